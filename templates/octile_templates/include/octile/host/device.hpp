@@ -1,0 +1,34 @@
+// The card that a call runs on, and kernel launches on it.
+#pragma once
+
+#include <cuda_runtime_api.h>
+
+namespace octile {
+
+constexpr int kMaxDevices = 64;
+
+struct Device {
+  int ordinal;
+  int sm_count;
+  char name[256];
+};
+
+// The current device. Throws unless it is a Hopper card.
+const Device& current_device();
+
+// The current device, or an H100 SXM where there is no Hopper card.
+const Device& planning_device();
+
+struct Launch {
+  dim3 grid;
+  int threads;
+  int shared_bytes = 0;
+  int cluster = 1;
+  bool dependent = true;  // the kernel itself waits for the one before it
+  void* stream = nullptr;
+};
+
+// Launches a kernel that takes one parameter by value.
+void launch_kernel(const void* kernel, const Launch& launch, const void* parameter);
+
+}  // namespace octile
