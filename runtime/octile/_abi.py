@@ -1,0 +1,143 @@
+"""octile.h in ctypes. Nothing here needs PyTorch."""
+
+import functools
+import struct
+from collections.abc import Iterable
+from ctypes import CDLL, Structure, c_char, c_char_p, c_double, c_int32, c_int64, c_void_p
+from enum import IntEnum
+
+from octile.errors import ArgumentError, CudaError, LibraryError, UnsupportedError
+
+DTYPE_CODES = {
+    "bfloat16": 0,
+    "float16": 1,
+    "float32": 2,
+    "float8_e4m3fn": 3,
+    "float8_e5m2": 4,
+    "float8_e8m0fnu": 5,
+}
+SCHEDULE_CODES = {None: 0, "data_parallel": 1, "split_k": 2, "stream_k": 3}
+RASTER_CODES = {None: 0, "heuristic": 0, "along_m": 1, "along_n": 2}
+SWITCH_CODES = {None: 0, True: 1, False: 2}
+_ERRORS = {1: ArgumentError, 2: UnsupportedError, 3: CudaError}
+
+
+class Layout(IntEnum):
+    DENSE = 0
+    OFFSETS = 1
+    INDICES = 2
+    MASKED = 3
+    K_GROUPED = 4
+
+
+def fields(kind: type, names: str) -> list[tuple[str, type]]:
+    """Struct fields of one type."""
+    return [(name, kind) for name in names.split()]
+
+
+class Operand(Structure):
+    _fields_ = (
+        *fields(c_void_p, "data scale"),
+        *fields(c_int64, "row_stride batch_stride"),
+        *fields(c_int64, "scale_row_stride scale_k_stride scale_batch_stride"),
+        *fields(c_int32, "dtype block_rows"),
+    )
+
+
+class Output(Structure):
+    _fields_ = (
+        ("data", c_void_p),
+        *fields(c_int64, "row_stride batch_stride"),
+        *fields(c_int32, "dtype accumulate"),
+    )
+
+
+class Options(Structure):
+    _fields_ = (
+        ("kernel", c_char_p),
+        *fields(c_int32, "schedule splits raster swizzle sm_limit pdl constant_b batch_invariant"),
+    )
+
+
+class GemmArgs(Structure):
+    _fields_ = (
+        *fields(c_int64, "size m n k batch"),
+        *fields(Operand, "a b"),
+        ("out", Output),
+        ("bias", c_void_p),
+        *fields(c_int32, "bias_dtype layout"),
+        ("groups", c_void_p),
+        *fields(c_int64, "alignment expected_m"),
+        ("options", Options),
+        ("workspace", c_void_p),
+        ("workspace_bytes", c_int64),
+        ("stream", c_void_p),
+    )
+
+
+class Plan(Structure):
+    _fields_ = (
+        ("size", c_int64),
+        ("kernel", c_char_p),
+        *fields(c_int32, "schedule splits raster swizzle"),
+        ("workspace_bytes", c_int64),
+        ("estimated_us", c_double),
+        ("rule", c_char * 64),
+        ("reason", c_char * 256),
+    )
+
+
+def dtype_code(dtype: object) -> int:
+    """The octile_dtype of a torch dtype or its name."""
+    return DTYPE_CODES[str(dtype).removeprefix("torch.")]
+
+
+@functools.cache
+def library() -> CDLL:
+    """The loaded library, with the results declared that are not a status."""
+    from octile._library import load  # CPU tensors never need it
+
+    loaded = load()
+    loaded.octile_last_error.restype = c_char_p
+    loaded.octile_kernel_count.restype = c_int64
+    loaded.octile_kernel_manifest.restype = c_char_p
+    return loaded
+
+
+def check(status: int) -> None:
+    """Raises this thread's last error, unless `status` is success."""
+    if status:
+        message = library().octile_last_error().decode(errors="replace")
+        raise _ERRORS.get(status, LibraryError)(message)
+
+
+def _offset(kind: type, path: str) -> int:
+    name, _, rest = path.partition(".")
+    inner = _offset(dict(vars(kind)["_fields_"])[name], rest) if rest else 0
+    return int(getattr(kind, name).offset) + inner
+
+
+class Template:
+    """A filled struct whose pointers change from call to call.
+
+    `fill` returns new bytes, which ctypes passes as the struct's address, so threads can share a
+    template. `pointers` are field paths such as "a.data", in the struct's order.
+    """
+
+    def __init__(self, args: Structure, pointers: Iterable[str]) -> None:
+        self._args = args  # owns the strings that the bytes point to
+        packed, start = bytes(args), 0
+        self._parts: list[bytes | int] = []
+        layout = "="
+        for path in pointers:
+            offset = _offset(type(args), path)
+            layout += f"{offset - start}sQ"
+            self._parts += [packed[start:offset], 0]
+            start = offset + 8
+        self._parts.append(packed[start:])
+        self._pack = struct.Struct(f"{layout}{len(packed) - start}s").pack
+
+    def fill(self, addresses: tuple[int, ...]) -> bytes:
+        parts = self._parts.copy()
+        parts[1::2] = addresses
+        return self._pack(*parts)
