@@ -1,0 +1,235 @@
+"""Random operands for one GEMM problem, as the tuner and the benchmarks time and check it."""
+
+from __future__ import annotations
+
+import copy
+import dataclasses
+import itertools
+import math
+import random
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+import octile
+from octile import timing
+from octile.scaled import Scaled, ceil_div, round_up
+from octile_gen.shapes import ROW_GROUPED_LAYOUTS, Shape
+
+# Rounding to bfloat16 errs by 3.9e-3 at the very most, and a wrong scale or tile by about 1e-1.
+TOLERANCE = 5e-3
+BLOCK = 128
+_SPREAD = 0.3
+_MAX_SETS = 1024
+_CHECKED_GROUPS = 4
+_CHECKED_ROWS = 32
+_E4M3_MAX = 448.0
+_MASKED_CAPACITY_STEP = 256
+
+GemmCall = Callable[[int], torch.Tensor]
+
+
+def group_sizes(shape: Shape) -> list[int]:
+    """Seeded rows per group (columns under `k_grouped`), within 30% of the shape's figure."""
+    if shape.layout == "dense":
+        return [shape.m]
+    draw = random.Random(shape.groups)
+    factors = [draw.uniform(1 - _SPREAD, 1 + _SPREAD) for _ in range(shape.groups)]
+    if shape.layout == "k_grouped":
+        return [round(shape.k // BLOCK * factor) * BLOCK for factor in factors]
+    return [round(shape.m * factor) for factor in factors]
+
+
+def group_starts(sizes: Sequence[int], alignment: int) -> list[int]:
+    """Where each group starts, and then the padded total."""
+    return [0, *itertools.accumulate(round_up(size, alignment) for size in sizes)]
+
+
+def random_operand(size: Sequence[int], block_rows: int, device: torch.device) -> Scaled:
+    """Normal data that fills e4m3's range, as a cast leaves it, under scales that all differ."""
+    generator = torch.Generator(device).manual_seed(math.prod(size) + block_rows)
+    deviation = _E4M3_MAX / 4
+    data = torch.empty(tuple(size), dtype=torch.float16, device=device)
+    data.normal_(0, deviation, generator=generator).clamp_(-_E4M3_MAX, _E4M3_MAX)
+    *batch, rows, columns = size
+    scale_rows, k_blocks = ceil_div(rows, block_rows), ceil_div(columns, BLOCK)
+    if block_rows == 1:
+        scale = torch.empty(*batch, k_blocks, round_up(rows, 4), device=device).mT[..., :rows, :]
+    else:
+        scale = torch.empty(*batch, scale_rows, k_blocks, device=device)
+    scale.uniform_(0.5 / deviation, 1.5 / deviation, generator=generator)
+    return Scaled(data.to(torch.float8_e4m3fn), scale)
+
+
+def operand_copies(operand: Scaled, count: int) -> list[Scaled]:
+    data, scales = timing.copies(operand.data, count), timing.copies(operand.scale, count)
+    return [Scaled(*pair) for pair in zip(data, scales, strict=True)]
+
+
+class Problem:
+    """Equal sets `a[i]`, `b[i]`, `out[i]` for a shape, enough to keep L2 cold.
+
+    `alignment` is that of the groups' first rows: by default 1, or 128 for indices. `sizes`
+    replaces the seeded routing. With `accumulate` the call adds into float32.
+    """
+
+    def __init__(
+        self,
+        shape: Shape,
+        *,
+        alignment: int | None = None,
+        sizes: Sequence[int] | None = None,
+        accumulate: bool = False,
+        device: torch.device | str = "cuda",
+    ) -> None:
+        self.shape, self.accumulate, self.device = shape, accumulate, torch.device(device)
+        self.sizes = list(sizes or group_sizes(shape))
+        self.sets = min(timing.set_count(self.bytes), _MAX_SETS)
+        b_size: tuple[int, ...] = (shape.n, shape.k)
+        if shape.layout in ROW_GROUPED_LAYOUTS:
+            b_size = (shape.groups, *b_size)
+        elif shape.layout == "k_grouped":
+            b_size = (shape.n, sum(self.sizes))
+        self.b = self._operands(b_size, shape.granularity[1])
+        self._lay_out(alignment)
+
+    @property
+    def flops(self) -> int:
+        other = self.shape.m if self.shape.layout == "k_grouped" else self.shape.k
+        return 2 * sum(self.sizes) * self.shape.n * other
+
+    @property
+    def bytes(self) -> int:
+        """The valid data that a call reads and writes, without the scales."""
+        shape, total = self.shape, sum(self.sizes)
+        out_bytes = 4 if self.accumulate else 2
+        if shape.layout == "k_grouped":
+            return (shape.m + shape.n) * total + shape.groups * shape.m * shape.n * out_bytes
+        return total * (shape.k + shape.n * out_bytes) + shape.groups * shape.n * shape.k
+
+    def in_layout(self, layout: str, alignment: int | None = None) -> Problem:
+        """The same routing and the same weights, in another row-grouped layout."""
+        other = copy.copy(self)
+        other.shape = dataclasses.replace(self.shape, layout=layout)
+        other._lay_out(alignment)
+        return other
+
+    def accumulating(self) -> Problem:
+        """The same operands, added into float32."""
+        other = copy.copy(self)
+        other.accumulate = True
+        other.out = other._outputs(self.out[0].shape)
+        return other
+
+    def with_row_major_scales(self) -> Problem:
+        """The same operands, with `a`'s scales contiguous along K."""
+        other = copy.copy(self)
+        scales = timing.copies(self.a[0].scale.new_empty(self.a[0].scale.shape), self.sets)
+        other.a = [Scaled(a.data, s.copy_(a.scale)) for a, s in zip(self.a, scales, strict=True)]
+        return other
+
+    def call(self, options: octile.Options | None = None) -> GemmCall:
+        """Octile's public call on set `i`."""
+        a, b, out, add = self.a, self.b, self.out, self.accumulate
+        if self.shape.layout == "dense":
+            return lambda i: octile.gemm(a[i], b[i], out=out[i], accumulate=add, options=options)
+        if self.shape.layout == "k_grouped":
+            return lambda i: octile.k_grouped_gemm(
+                a[i], b[i], self.routing, out=out[i], accumulate=add, options=options
+            )
+        groups = self._groups()
+        return lambda i: octile.grouped_gemm(
+            a[i], b[i], groups, out=out[i], expected_m=self.shape.m, options=options
+        )
+
+    def error(self, call: GemmCall) -> float:
+        """Runs `call(0)` on a poisoned output and gives its relative L2 error on sampled rows.
+
+        The error is infinite if any valid element was left unwritten. Compare with `TOLERANCE`.
+        """
+        self.out[0].fill_(0 if self.accumulate else math.nan)
+        result = call(0).reshape(-1, self.shape.n)
+        if self._check is None:
+            self._check = self._prepare_check()
+        valid_rows, sampled_rows, expected = self._check
+        error = (result[sampled_rows].double() - expected).norm() / expected.norm()
+        value = float(error + 0 * result.sum(dim=1, dtype=torch.float32)[valid_rows].sum())
+        return value if math.isfinite(value) else math.inf
+
+    def _operands(self, size: Sequence[int], block_rows: int) -> list[Scaled]:
+        return operand_copies(random_operand(size, block_rows, self.device), self.sets)
+
+    def _outputs(self, size: Sequence[int]) -> tuple[torch.Tensor, ...]:
+        dtype = torch.float32 if self.accumulate else torch.bfloat16
+        return timing.copies(torch.zeros(tuple(size), dtype=dtype, device=self.device), self.sets)
+
+    def _lay_out(self, alignment: int | None) -> None:
+        shape, sizes = self.shape, self.sizes
+        self.alignment = alignment or (BLOCK if shape.layout == "indices" else 1)
+        *self.starts, total = group_starts(sizes, self.alignment)
+        routing = [start + size for start, size in zip(self.starts, sizes, strict=True)]
+        a_size: tuple[int, ...] = (total, shape.k)
+        out_size: tuple[int, ...] = (total, shape.n)
+        if shape.layout == "k_grouped":
+            a_size, out_size = (shape.m, total), (shape.groups, shape.m, shape.n)
+        elif shape.layout == "masked":
+            capacity = round_up(max(sizes), _MASKED_CAPACITY_STEP)
+            self.starts, routing = [group * capacity for group in range(shape.groups)], sizes
+            a_size, out_size = (shape.groups, capacity, shape.k), (shape.groups, capacity, shape.n)
+        elif shape.layout == "indices":
+            routing = []
+            for group, size in enumerate(sizes):
+                routing += [group] * size + [-1] * (-size % self.alignment)
+        self.routing = torch.tensor(routing, dtype=torch.int32, device=self.device)
+        self.a = self._operands(a_size, shape.granularity[0])
+        self.out = self._outputs(out_size)
+        self._check: tuple[torch.Tensor, torch.Tensor, torch.Tensor] | None = None
+
+    def _groups(self) -> Any:
+        if self.shape.layout == "masked":
+            return octile.Masked(self.routing)
+        layout = octile.Offsets if self.shape.layout == "offsets" else octile.Indices
+        return layout(self.routing, self.alignment)
+
+    def _prepare_check(self) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
+        """Of the output as one matrix: the valid rows, the sampled rows and what those hold."""
+        shape = self.shape
+        spans = list(zip(self.starts, self.sizes, strict=True))
+        if shape.layout == "k_grouped":
+            spans = [(group * shape.m, shape.m) for group in range(shape.groups)]
+        sampled, expected = [], []
+        for group in _sample(shape.groups, _CHECKED_GROUPS):
+            start, count = spans[group]
+            rows = torch.tensor(_sample(count, _CHECKED_ROWS), device=self.device)
+            sampled.append(start + rows)
+            expected.append(self._product(group, rows))
+        valid = torch.cat([torch.arange(start, start + count) for start, count in spans])
+        return valid.to(self.device), torch.cat(sampled), torch.cat(expected)
+
+    def _product(self, group: int, rows: torch.Tensor) -> torch.Tensor:
+        """These rows of one group's result, in float64."""
+        shape, a, b = self.shape, self.a[0], self.b[0]
+        columns = slice(None)
+        if shape.layout == "k_grouped":
+            columns = slice(self.starts[group], self.starts[group] + self.sizes[group])
+        elif shape.layout == "masked":
+            a = Scaled(a.data[group], a.scale[group])
+        else:
+            rows = rows + self.starts[group]
+        if shape.layout in ROW_GROUPED_LAYOUTS:
+            b = Scaled(b.data[group], b.scale[group])
+        left = _values(a, rows, columns, shape.granularity[0])
+        right = _values(b, torch.arange(shape.n, device=self.device), columns, shape.granularity[1])
+        return left @ right.T
+
+
+def _values(operand: Scaled, rows: torch.Tensor, columns: slice, block_rows: int) -> torch.Tensor:
+    data = operand.data.view(torch.uint8)[rows, columns].view(operand.data.dtype)
+    k_blocks = torch.arange(operand.data.shape[1], device=rows.device)[columns] // BLOCK
+    return data.double().mul_(operand.scale[rows // block_rows][:, k_blocks])
+
+
+def _sample(count: int, most: int) -> list[int]:
+    """The first and last of `range(count)`, and seeded picks between."""
+    return sorted({0, count - 1, *random.Random(count).sample(range(count), min(count, most - 2))})
