@@ -1,0 +1,37 @@
+"""Defines the `torch.ops.octile` operators, and tells when a call must go through them."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+_LIBRARY = torch.library.Library("octile", "DEF")
+_TAGS = (torch.Tag.pt2_compliant_tag, torch.Tag.needs_exact_strides)
+_FAKE_MODE = torch._C._TorchDispatchModeKey.FAKE
+_dispatch_mode = torch._C._get_dispatch_mode
+_is_dynamo_compiling = torch.compiler.is_dynamo_compiling
+
+
+def is_tracing() -> bool:
+    """Whether this thread is recording a graph, so that its tensors have no memory.
+
+    `torch.compiler.is_compiling` would not do: it is also true on every other thread.
+    """
+    return _is_dynamo_compiling() or _dispatch_mode(_FAKE_MODE) is not None
+
+
+def define(schema: str, kernel: Callable[..., Any], fake: Callable[..., Any]) -> None:
+    """Defines an operator. Like the function that it wraps, it records no gradient."""
+    name = _LIBRARY.define(schema, tags=_TAGS)
+    _LIBRARY.impl(name, kernel, "CompositeExplicitAutograd")
+    _LIBRARY.impl(name, torch.library.fallthrough_kernel, "Autograd")
+    torch.library.register_fake(f"octile::{name}", fake, lib=_LIBRARY)
+
+
+def define_out(schema: str, kernel: Callable[..., Any]) -> None:
+    """Defines an operator that writes into its arguments and returns nothing."""
+
+    def discard_result(*arguments: Any) -> None:
+        kernel(*arguments)
+
+    define(schema, discard_result, lambda *arguments: None)
