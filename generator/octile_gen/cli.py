@@ -1,0 +1,150 @@
+"""The command line of `generate.py` and `octile-generate`."""
+
+import argparse
+import os
+import re
+import sys
+from collections.abc import Sequence
+from importlib import import_module
+from importlib.util import find_spec
+from pathlib import Path
+
+from filelock import FileLock
+
+from octile_gen import locations, space
+from octile_gen.build import build
+from octile_gen.diagnostics import slow_kernels
+from octile_gen.errors import GeneratorError
+from octile_gen.folder import differences, sync
+from octile_gen.instance import GRANULARITIES, PROFILES, SCHEDULES, GemmInstance, Instance, Pair
+from octile_gen.render import Project, render_project
+from octile_gen.toolchain import find_toolchain
+
+
+def _pair(text: str) -> Pair:
+    if not (match := re.fullmatch(r"([0-9]{1,4})[xX]([0-9]{1,4})", text)):
+        raise argparse.ArgumentTypeError(f"{text!r} is not of the form MxN, such as 128x128")
+    return int(match[1]), int(match[2])
+
+
+def _granularity(text: str) -> Pair:
+    if _pair(text) not in GRANULARITIES:
+        raise argparse.ArgumentTypeError(f"{text!r} is none of 1x1, 1x128, 128x1 and 128x128")
+    return _pair(text)
+
+
+def _positive(text: str) -> int:
+    if not re.fullmatch(r"[1-9][0-9]{0,8}", text):
+        raise argparse.ArgumentTypeError(f"{text!r} is not a positive whole number")
+    return int(text)
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        description="Renders Octile's kernels and builds the library.", allow_abbrev=False
+    )
+    add = parser.add_mutually_exclusive_group().add_argument
+    add("--list", action="store_true", help="print the instances, one a line")
+    add("--emit-only", action="store_true", help="render only; needs no CUDA")
+    add("--check", action="store_true", help="exit with 1 if the rendered files are out of date")
+    add("--prefix", type=Path, metavar="DIR", help="build, then install for C and C++ into DIR")
+    add = parser.add_argument
+    add("--rejected", action="store_true", help="with --list: the pruned instances, and why")
+    add("--out", type=Path, metavar="DIR", help="where to render and build (default: emitted)")
+    add("--rules", type=Path, metavar="FILE", help="build in rules from `python -m octile.tune`")
+    add("--cutlass", type=Path, metavar="DIR", help="a CUTLASS tree to use instead of the wheel's")
+    add("--jobs", "-j", type=_positive, metavar="N", help="compilers to run at once")
+    add("--strict", action="store_true", help="fail if a kernel spills or serializes its WGMMAs")
+    add = parser.add_argument_group("instances", "Repeat a filter for alternatives.").add_argument
+    add("--profile", choices=PROFILES, default="default")
+    add("--only", action="append", metavar="GLOB", help="instances whose name matches")
+    add("--tile", action="append", type=_pair, metavar="MxN", help="GEMMs with this tile")
+    add("--granularity", action="append", type=_granularity, metavar="MxN", help="GEMMs for it")
+    add("--schedule", action="append", choices=SCHEDULES, help="GEMMs that can run it")
+    add(
+        "--alignment",
+        action="append",
+        type=_positive,
+        metavar="A",
+        help="GEMMs that serve outputs, scales and groups aligned to A elements",
+    )
+    return parser
+
+
+def _filters(options: argparse.Namespace) -> space.Filters:
+    given = (options.only, options.tile, options.granularity, options.schedule, options.alignment)
+    return space.Filters(*(values or () for values in given))
+
+
+def _choose(options: argparse.Namespace) -> list[Instance]:
+    filters = _filters(options)
+    wanted = GemmInstance if filters.narrows_gemms else Instance
+    instances = space.legal(options.profile, filters)
+    if (
+        not any(isinstance(instance, wanted) for instance in instances)
+        and filters != space.Filters()
+    ):
+        in_full = any(isinstance(instance, wanted) for instance in space.legal("full", filters))
+        remedy = "add --profile full, which has some" if in_full else "see --list for the instances"
+        raise GeneratorError(
+            f"the filters match nothing in the {options.profile} profile; {remedy}"
+        )
+    return instances
+
+
+def _check(project: Project, out: Path) -> int:
+    stale = differences(out, project.files)
+    for name in stale:
+        print(f"out of date: {out / name}", file=sys.stderr)
+    if stale:
+        print("run the generator with --emit-only to update", file=sys.stderr)
+    return 1 if stale else 0
+
+
+def _build(project: Project, folder: Path, options: argparse.Namespace) -> None:
+    library = build(project, folder, find_toolchain(options.cutlass), options.jobs)
+    faults = slow_kernels(project, folder)
+    if faults and options.strict:
+        raise GeneratorError("the compiler made slow kernels:\n" + "\n".join(faults))
+    for fault in faults:
+        print(f"warning: {fault}", file=sys.stderr)
+    print(f"Built {library}")
+
+
+def _run(options: argparse.Namespace) -> int:
+    if options.rejected:
+        for instance in space.rejected(options.profile, _filters(options)):
+            print(f"{instance.name}: {instance.rejection()}")
+        return 0
+    instances = _choose(options)
+    if options.list:
+        print("\n".join(instance.name for instance in instances))
+        return 0
+    extra = []
+    if find_spec("octile_gen.rules"):
+        extra.append(import_module("octile_gen.rules").rules_source(instances, options.rules))
+    project = render_project(instances, extra)
+    out = options.out or (locations.checkout() or Path()) / "emitted"
+    if options.check:
+        return _check(project, out)
+    (out / "build").mkdir(parents=True, exist_ok=True)
+    with FileLock(out / "build/.octile-lock"):
+        sync(out, project.files)
+        print(f"Rendered {len(instances)} instances into {out}", flush=True)
+        if not options.emit_only:
+            _build(project, out / "build", options)
+    return 0
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    options = _parser().parse_args(arguments)
+    try:
+        return _run(options)
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # as in `--list | head`
+        return 0
+    except (GeneratorError, OSError) as error:
+        print(f"error: {error}", file=sys.stderr)
+        return 1
+    except KeyboardInterrupt:
+        return 130

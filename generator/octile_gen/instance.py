@@ -1,0 +1,99 @@
+"""What a kernel family tells the generator: its instances and the sources that hold them."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, ClassVar, Generic, TypeVar
+
+Pair = tuple[int, int]
+
+PROFILES = ("default", "full")
+GRANULARITIES: tuple[Pair, ...] = ((1, 1), (1, 128), (128, 1), (128, 128))
+SCHEDULES = ("data_parallel", "split_k", "stream_k")
+
+
+def spell(pair: Pair) -> str:
+    """A tile, cluster or granularity as names and flags write it: 128x64."""
+    return f"{pair[0]}x{pair[1]}"
+
+
+@dataclass(frozen=True)
+class Instance(ABC):
+    """One point of a family's search space."""
+
+    family: ClassVar[str]
+
+    @property
+    @abstractmethod
+    def name(self) -> str:
+        """A C identifier that starts with the family."""
+
+    @property
+    def kernel_signature(self) -> str:
+        """Text in the demangled names of its kernels that tells them from the others in its file."""
+        return ""
+
+    def rejection(self) -> str | None:
+        """Why it is not legal, or None."""
+        return None
+
+    def manifest(self) -> dict[str, Any]:
+        """Its entry in the manifest; families add their own keys."""
+        return {"name": self.name, "family": self.family}
+
+
+@dataclass(frozen=True)
+class GemmInstance(Instance):
+    """A row of the dispatcher's table, `gemm_instances()`."""
+
+    tile: Pair
+    cluster: Pair
+    a_dtype: str  # "e4m3" or "e5m2"
+
+    @property
+    @abstractmethod
+    def granularities(self) -> tuple[Pair, ...]: ...
+
+    @property
+    @abstractmethod
+    def schedules(self) -> tuple[str, ...]: ...
+
+    @property
+    def symbol(self) -> str:
+        """Its descriptor's C++ name, in the namespace `octile::<family>`."""
+        return self.name
+
+    @abstractmethod
+    def serves_alignment(self, elements: int) -> bool:
+        """Whether it runs with outputs, scales and groups that are aligned to `elements`."""
+
+    def manifest(self) -> dict[str, Any]:
+        return super().manifest() | {
+            "tile": self.tile,
+            "cluster": self.cluster,
+            "granularities": self.granularities,
+            "schedules": self.schedules,
+            "a_dtype": self.a_dtype,
+        }
+
+
+@dataclass(frozen=True)
+class Source:
+    """A file to render and compile: a .cu file with nvcc, a .cpp file with the host compiler."""
+
+    filename: str
+    template: str  # sees `instances` and the keys of `context`
+    instances: Sequence[Instance] = ()
+    context: Mapping[str, Any] = field(default_factory=dict)
+    nvcc_flags: tuple[str, ...] = ()  # beyond those of build.ninja.j2
+
+
+Record = TypeVar("Record", bound=Instance)
+
+
+@dataclass(frozen=True)
+class Family(Generic[Record]):
+    name: str
+    candidates: Callable[[str], Iterable[Record]]  # of a profile, legal or not
+    sources: Callable[[Sequence[Record]], Iterable[Source]]  # for any subset, even an empty one
+    must_not_spill: bool = True

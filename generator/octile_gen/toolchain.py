@@ -1,0 +1,154 @@
+"""Finds nvcc, the host compiler, ninja and CUTLASS."""
+
+import os
+import re
+import shlex
+import shutil
+import subprocess
+import sys
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+from octile_gen.errors import GeneratorError
+from octile_gen.locations import digest, read_tree
+
+OLDEST_NVCC = (12, 8)
+OLDEST_CUTLASS = (4, 2)
+_GET_NVCC = (
+    "install a CUDA toolkit, or NVIDIA's wheels with "
+    "`pip install 'cuda-toolkit[nvcc,cudart,cccl]==13.0.*'`, or set OCTILE_NVCC to an nvcc"
+)
+_GET_CUTLASS = (
+    "run `pip install nvidia-cutlass==4.2.0.0`, or name a CUTLASS tree with --cutlass or "
+    "OCTILE_CUTLASS"
+)
+
+
+@dataclass(frozen=True)
+class Tool:
+    path: Path
+    version: str
+
+
+@dataclass(frozen=True)
+class Cuda:
+    nvcc: Tool
+    include: Path
+    cudart: Path  # the static library
+
+
+@dataclass(frozen=True)
+class Toolchain:
+    cuda: Cuda
+    cxx: Tool
+    ninja: Tool
+    cutlass: Tool  # its include folder
+
+    def host_identity(self) -> bytes:
+        return f"nvcc {self.cuda.nvcc.version}\n{self.cxx.version}\n".encode()
+
+    def device_identity(self) -> bytes:
+        content = digest(read_tree(self.cutlass.path, (".h", ".hpp", ".inl")))
+        return self.host_identity() + f"CUTLASS {self.cutlass.version} {content}\n".encode()
+
+
+def _output(program: Path, *arguments: str) -> str:
+    try:
+        result = subprocess.run(
+            [program, *arguments], capture_output=True, text=True, errors="replace", check=False
+        )
+    except OSError as error:
+        raise GeneratorError(f"cannot run {program}: {error.strerror}") from error
+    if result.returncode:
+        raise GeneratorError(f"`{program} {' '.join(arguments)}` failed: {result.stderr.strip()}")
+    return result.stdout + result.stderr
+
+
+def _in_packages(relative: str) -> Iterator[Path]:
+    return (path for entry in sys.path if (path := Path(entry, relative).absolute()).exists())
+
+
+def _program(name: str | Path) -> Path | None:
+    found = shutil.which(name)
+    return Path(found).absolute() if found else None
+
+
+def _inspect_cuda(nvcc: Path) -> Cuda:
+    version = re.search(r"V((\d+)\.(\d+)\.\d+)", _output(nvcc, "--version"))
+    if not version:
+        raise GeneratorError(f"{nvcc} does not report a CUDA version")
+    if (int(version[2]), int(version[3])) < OLDEST_NVCC:
+        oldest = ".".join(map(str, OLDEST_NVCC))
+        raise GeneratorError(f"{nvcc} is version {version[1]}, and Octile needs {oldest} or later")
+    # nvcc may be a wrapper script, so ask it where its toolkit is.
+    settings = dict(re.findall(r"^#\$ (\w+)=(.*)$", _output(nvcc, "--dryrun", "-E", "a.cu"), re.M))
+    top = Path(settings.get("TOP", nvcc.parents[1])).resolve()
+    roots = [top / settings.get("_TARGET_DIR_", ""), top, Path("/usr")]
+    for root in roots:
+        folders = [root / "lib64", root / "lib", *root.glob("lib/*-linux-gnu")]
+        for cudart in (folder / "libcudart_static.a" for folder in folders):
+            if cudart.is_file() and (root / "include/cuda_runtime_api.h").is_file():
+                return Cuda(Tool(nvcc, version[1]), root / "include", cudart)
+    raise GeneratorError(f"{nvcc} has no CUDA runtime (libcudart_static.a and headers) in {top}")
+
+
+def find_cuda() -> Cuda:
+    """OCTILE_NVCC, or else the first usable nvcc of CUDA_HOME, PATH, the wheels and /usr/local."""
+    places: list[str | Path]
+    if chosen := os.environ.get("OCTILE_NVCC"):
+        places = [chosen]
+    else:
+        homes = [Path(home, "bin/nvcc")] if (home := os.environ.get("CUDA_HOME")) else []
+        wheels = _in_packages("nvidia/cu13/bin/nvcc")
+        places = [*homes, "nvcc", *wheels, "/usr/local/cuda/bin/nvcc"]
+    faults = []
+    for nvcc in dict.fromkeys(filter(None, map(_program, places))):
+        try:
+            return _inspect_cuda(nvcc)
+        except GeneratorError as error:
+            faults.append(str(error))
+    missing = f"OCTILE_NVCC is {chosen}, which is not a program" if chosen else "nvcc was not found"
+    raise GeneratorError(f"{'; '.join(faults) or missing}; {_GET_NVCC}")
+
+
+def find_cxx() -> Tool:
+    name = os.environ.get("CXX") or "g++"
+    if not (path := _program(name)):
+        raise GeneratorError(
+            f"the C++ compiler {shlex.quote(name)} was not found; install g++, or set CXX to the "
+            "path of one compiler, without arguments"
+        )
+    return Tool(path, _output(path, "--version").partition("\n")[0])
+
+
+def find_ninja() -> Tool:
+    try:
+        import ninja  # its folder is not on PATH unless the environment is activated
+
+        path = _program(Path(ninja.BIN_DIR, "ninja")) or _program("ninja")
+    except ImportError:
+        path = _program("ninja")
+    if not path:
+        raise GeneratorError("ninja was not found; run `pip install ninja`")
+    return Tool(path, _output(path, "--version").strip())
+
+
+def find_cutlass(tree: Path | None = None) -> Tool:
+    chosen = tree or os.environ.get("OCTILE_CUTLASS")
+    root = Path(chosen) if chosen else next(_in_packages("cutlass_library/source"), None)
+    if root is None:
+        raise GeneratorError(f"CUTLASS's headers were not found; {_GET_CUTLASS}")
+    for include in (root / "include", root):
+        if (header := include / "cutlass/version.h").is_file():
+            numbers = re.findall(r"#define CUTLASS_(?:MAJOR|MINOR|PATCH) (\d+)", header.read_text())
+            version = ".".join(numbers)
+            if tuple(map(int, numbers)) < OLDEST_CUTLASS:
+                raise GeneratorError(f"CUTLASS {version} in {root} is too old; {_GET_CUTLASS}")
+            return Tool(include.resolve(), version)
+    raise GeneratorError(f"{root} has no include/cutlass/version.h; {_GET_CUTLASS}")
+
+
+def find_toolchain(cutlass: Path | None = None) -> Toolchain:
+    cxx = find_cxx()  # first, since nvcc fails obscurely without one
+    return Toolchain(find_cuda(), cxx, find_ninja(), find_cutlass(cutlass))
