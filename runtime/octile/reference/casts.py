@@ -1,0 +1,175 @@
+"""The casts in plain PyTorch, on any device. The kernels give the same bits in the same layouts."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from octile import _cast_spec
+from octile._cast_spec import CastSpec
+from octile.errors import ArgumentError
+from octile.scaled import Block, Operand, Scaled, scale_shape
+
+_SMALLEST_AMAX = 1e-12
+_MANTISSA_BITS = 23
+_MANTISSA_MASK = (1 << _MANTISSA_BITS) - 1
+_FP8_NAN = 0x7F
+_E8M0_NAN = 0xFF
+# Each format's largest exponent, and its mantissa bits.
+_FORMATS = {torch.float8_e4m3fn: (8, 3), torch.float8_e5m2: (15, 2)}
+
+
+def quantize(
+    x: Tensor,
+    block: Block = (1, 128),
+    *,
+    dtype: torch.dtype = torch.float8_e4m3fn,
+    scaling: str | None = None,
+    column_major: bool | None = None,
+    out: Operand | None = None,
+) -> Scaled:
+    """See `octile.quantize`."""
+    spec = _cast_spec.quantize(x, out, block, dtype, scaling, column_major)
+    result = _result(spec, x, out)
+    _quantize_into(result, x, spec.block, spec.scaling)
+    return result
+
+
+def quantize_both(
+    x: Tensor,
+    block: Block = (1, 128),
+    *,
+    dtype: torch.dtype = torch.float8_e4m3fn,
+    scaling: str | None = None,
+    out: tuple[Operand, Operand] | None = None,
+) -> tuple[Scaled, Scaled]:
+    """See `octile.quantize_both`."""
+    spec = _cast_spec.quantize_both(x, out, block, dtype, scaling)
+    tensors = spec.allocate() if out is None else _apart_from(x, [*out[0], *out[1]])
+    first, second = Scaled(*tensors[:2]), Scaled(*tensors[2:])
+    _quantize_into(first, x, spec.block, spec.scaling)
+    _quantize_into(second, x, (spec.block[1], spec.block[0]), spec.scaling)
+    return first, second
+
+
+def silu_mul_quantize(
+    x: Tensor,
+    *,
+    scaling: str | None = None,
+    counts: Tensor | None = None,
+    out: Operand | None = None,
+) -> Scaled:
+    """See `octile.silu_mul_quantize`."""
+    spec = _cast_spec.silu_mul_quantize(x, out, counts, scaling)
+    result = _result(spec, x, out)
+    half = x.shape[-1] // 2
+    gate, up = x.detach()[..., :half].float(), x.detach()[..., half:].float()
+    valid = None
+    if counts is not None:
+        valid = torch.arange(x.shape[1], device=x.device)[:, None] < counts[:, None, None]
+    _quantize_into(result, functional.silu(gate) * up, spec.block, spec.scaling, valid)
+    return result
+
+
+def dequantize(q: Operand, dtype: torch.dtype = torch.bfloat16) -> Tensor:
+    """See `octile.dequantize`."""
+    spec = _cast_spec.dequantize(q, dtype)
+    data, scale = q[0].detach(), q[1].detach()
+    if scale.dtype == torch.float8_e8m0fnu:
+        byte = scale.view(torch.uint8).int()
+        scale = _power_of_two(byte).masked_fill(byte == _E8M0_NAN, torch.nan)
+    values = _split(data.float(), spec.block) * scale[..., :, None, :, None]
+    return spec.allocate()[0].copy_(_join(values, data.shape))
+
+
+def scale_dim0(x: Tensor, block_size: int = 32) -> tuple[Tensor, Tensor]:
+    """See `octile.scale_dim0`."""
+    return _normalize(_cast_spec.normalize(x, block_size, 0), x)
+
+
+def scale_dim1(x: Tensor, block_size: int = 32) -> tuple[Tensor, Tensor]:
+    """See `octile.scale_dim1`."""
+    return _normalize(_cast_spec.normalize(x, block_size, 1), x)
+
+
+def _normalize(spec: CastSpec, x: Tensor) -> tuple[Tensor, Tensor]:
+    data, maxima = spec.allocate()
+    blocks = _split(x.detach(), spec.block)
+    amax = blocks.abs().amax((-3, -1), keepdim=True)
+    data.copy_(_join(blocks / amax, x.shape))
+    _cast_spec.maxima_by_block(maxima, x.shape, spec.block).copy_(amax.squeeze((-3, -1)))
+    return data, maxima
+
+
+def _quantize_into(
+    out: Scaled, x: Tensor, block: Block, scaling: str | None, valid: Tensor | None = None
+) -> None:
+    """Writes all of `out`, or only the rows that `valid` marks."""
+    dtype, largest = out.data.dtype, torch.finfo(out.data.dtype).max
+    blocks = _split(x.detach().float(), block)
+    amax = blocks.abs().amax((-3, -1), keepdim=True)
+    broken = ~amax.isfinite()
+    if out.scale.dtype == torch.float32:
+        # A Python number divided by a tensor would round twice, through the reciprocal.
+        ratio = torch.full_like(amax, largest) / amax.clamp_min(_SMALLEST_AMAX)
+        if scaling == "pow2":
+            ratio = (ratio.view(torch.int32) & ~_MANTISSA_MASK).view(torch.float32)
+        scale = ratio.reciprocal().masked_fill(broken, torch.nan)
+    else:
+        byte = _scale_byte(amax.masked_fill(broken, 0), dtype, scaling)
+        ratio = _power_of_two(254 - byte)
+        scale = byte.masked_fill(broken, _E8M0_NAN).to(torch.uint8)
+    data = (blocks * ratio).clamp(-largest, largest).to(dtype).view(torch.uint8)
+    data = _join(data.masked_fill(broken, _FP8_NAN), x.shape)
+    for target, values in zip(out, (data, scale.squeeze((-3, -1))), strict=True):
+        raw = target.detach().view(values.dtype)
+        raw.copy_(values if valid is None else torch.where(valid, values, raw))
+
+
+def _scale_byte(amax: Tensor, dtype: torch.dtype, scaling: str | None) -> Tensor:
+    """The MX scale of a finite `amax`."""
+    largest_exponent, mantissa_bits = _FORMATS[dtype]
+    if scaling == "rceil":
+        bits = (amax * (1 / torch.finfo(dtype).max)).view(torch.int32)
+        byte = (bits + _MANTISSA_MASK) >> _MANTISSA_BITS
+        return byte.masked_fill(bits <= 1 << (_MANTISSA_BITS - 1), 0)  # at most 2^-127
+    half_step = 1 << (_MANTISSA_BITS - mantissa_bits - 1)
+    carry = {"floor": 0, "ceil": _MANTISSA_MASK, "even": half_step}[str(scaling)]
+    exponent = (amax.view(torch.int32) + carry) >> _MANTISSA_BITS
+    return (exponent - largest_exponent).clamp_min(0)
+
+
+def _power_of_two(biased: Tensor) -> Tensor:
+    """2^(biased - 127), which is subnormal for 0."""
+    return (biased << _MANTISSA_BITS).clamp_min(1 << (_MANTISSA_BITS - 1)).view(torch.float32)
+
+
+def _split(x: Tensor, block: Block) -> Tensor:
+    """[..., R, C] as [..., row blocks, block rows, column blocks, block columns], zero-padded."""
+    *leading, rows, columns = scale_shape(x.shape, block)
+    padded = functional.pad(x, (0, -x.shape[-1] % block[1], 0, -x.shape[-2] % block[0]))
+    return padded.reshape(*leading, rows, block[0], columns, block[1])
+
+
+def _join(blocks: Tensor, shape: Sequence[int]) -> Tensor:
+    return blocks.flatten(-2).flatten(-3, -2)[..., : shape[-2], : shape[-1]]
+
+
+def _result(spec: CastSpec, x: Tensor, out: Operand | None) -> Scaled:
+    return Scaled(*(spec.allocate() if out is None else _apart_from(x, out)))
+
+
+def _apart_from(x: Tensor, outputs: Sequence[Tensor]) -> Sequence[Tensor]:
+    """Refuses what the library refuses: a kernel would overwrite input that it has yet to read."""
+    start, end = _span(x)
+    for output in outputs:
+        low, high = _span(output)
+        if x.numel() and not x.is_meta and low < end and start < high:
+            raise ArgumentError("an output overlaps x in memory; pass separate buffers")
+    return outputs
+
+
+def _span(tensor: Tensor) -> tuple[int, int]:
+    last = sum((n - 1) * stride for n, stride in zip(tensor.shape, tensor.stride(), strict=True))
+    return tensor.data_ptr(), tensor.data_ptr() + (last + 1) * tensor.element_size()
