@@ -10,16 +10,52 @@ from octile.errors import LibraryError as LibraryError
 from octile.errors import OctileError as OctileError
 from octile.errors import UnsupportedError as UnsupportedError
 
-# Names that need PyTorch load on first use, so the dispatcher can be asked without it. Each is
+# Names load on first use, so the dispatcher can be asked without PyTorch. Each is
 # listed twice: with its module in this table, and for type checkers below. No module may share
 # its name with a function, since importing the module would replace the function.
 _LAZY = {
+    "dequantize": "casts",
+    "quantize": "casts",
+    "quantize_both": "casts",
+    "scale_dim0": "casts",
+    "scale_dim1": "casts",
+    "silu_mul_quantize": "casts",
     "reference": "reference",
     "Scaled": "scaled",
+    "KernelInfo": "dispatch",
+    "Plan": "dispatch",
+    "explain": "dispatch",
+    "kernels": "dispatch",
+    "recommended_alignment": "dispatch",
+    "Indices": "groups",
+    "Masked": "groups",
+    "Offsets": "groups",
+    "gemm": "matmul",
+    "grouped_gemm": "matmul",
+    "k_grouped_gemm": "matmul",
+    "Options": "options",
 }
 
 if TYPE_CHECKING:
     from octile import reference as reference
+    from octile.casts import dequantize as dequantize
+    from octile.casts import quantize as quantize
+    from octile.casts import quantize_both as quantize_both
+    from octile.casts import scale_dim0 as scale_dim0
+    from octile.casts import scale_dim1 as scale_dim1
+    from octile.casts import silu_mul_quantize as silu_mul_quantize
+    from octile.dispatch import KernelInfo as KernelInfo
+    from octile.dispatch import Plan as Plan
+    from octile.dispatch import explain as explain
+    from octile.dispatch import kernels as kernels
+    from octile.dispatch import recommended_alignment as recommended_alignment
+    from octile.groups import Indices as Indices
+    from octile.groups import Masked as Masked
+    from octile.groups import Offsets as Offsets
+    from octile.matmul import gemm as gemm
+    from octile.matmul import grouped_gemm as grouped_gemm
+    from octile.matmul import k_grouped_gemm as k_grouped_gemm
+    from octile.options import Options as Options
     from octile.scaled import Scaled as Scaled
 else:
 

@@ -87,9 +87,13 @@ class Plan(Structure):
     )
 
 
+def dtype_name(dtype: object) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
 def dtype_code(dtype: object) -> int:
     """The octile_dtype of a torch dtype or its name."""
-    return DTYPE_CODES[str(dtype).removeprefix("torch.")]
+    return DTYPE_CODES[dtype_name(dtype)]
 
 
 @functools.cache

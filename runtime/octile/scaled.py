@@ -27,7 +27,7 @@ class Scaled(NamedTuple):
     scale: Tensor
 
     @property
-    def T(self) -> "Scaled":  # noqa: N802
+    def T(self) -> "Scaled":
         """Both tensors with their last two dimensions swapped, without a copy."""
         return Scaled(self.data.mT, self.scale.mT)
 

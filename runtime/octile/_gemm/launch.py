@@ -1,0 +1,180 @@
+"""Runs a GEMM of any layout.
+
+The first call with given shapes, strides and options is checked, packed and planned. Later ones
+only fill in addresses, since the host's time is most of a small GEMM's.
+"""
+
+import itertools
+from collections.abc import Callable
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from torch.autograd.graph import increment_version
+
+from octile import _abi, _launch
+from octile._abi import Layout
+from octile._gemm.args import gemm_args
+from octile._gemm.call import Call, Problem, check_call
+from octile._gemm.memory import check_memory, span_bytes
+from octile.dispatch import ask_plan
+from octile.errors import UnsupportedError
+from octile.options import Options
+from octile.reference.matmul import compute
+from octile.scaled import Operand
+
+MAX_CACHED = 4096
+_TENSORS = ("a.data", "a.scale", "b.data", "b.scale", "out.data", "bias", "groups")
+
+
+class _Prepared(NamedTuple):
+    fill: Callable[[tuple[int, ...]], bytes]
+    function: Callable[..., int]
+    device: int
+    workspace_bytes: int
+    problem: Problem
+    spans: tuple[int, ...]  # in bytes: a, its scale, b, its scale, the vector, out
+
+
+_cache: dict[object, _Prepared] = {}
+
+
+def forget_plans() -> None:
+    """For when the library's rules change, and with them the workspace that a call needs."""
+    _cache.clear()
+
+
+def run(
+    layout: Layout,
+    a: Operand,
+    b: Operand,
+    bias: Tensor | None,
+    groups: Tensor | None,
+    alignment: int,
+    expected_m: int | None,
+    out: Tensor | None,
+    out_dtype: torch.dtype | None,
+    accumulate: bool,
+    options: Options | None,
+) -> Tensor:
+    """Takes the fields of `Call`, and builds one only if the call is new or needs a closer look."""
+    vector = bias if groups is None else groups  # no layout has both
+    key = prepared = None
+    try:
+        (a_data, a_scale), (b_data, b_scale) = a, b
+        a_at, a_scale_at = a_data.data_ptr(), a_scale.data_ptr()
+        b_at, b_scale_at = b_data.data_ptr(), b_scale.data_ptr()
+        vector_at = 0 if vector is None else vector.data_ptr()
+        out_at = 0 if out is None else out.data_ptr()
+        # fmt: off
+        key = (
+            layout, alignment, expected_m, out_dtype, accumulate, options,
+            a_data.shape, a_data.stride(), a_data.dtype, a_data.device,
+            a_scale.shape, a_scale.stride(), a_scale.dtype, a_scale.device,
+            b_data.shape, b_data.stride(), b_data.dtype, b_data.device,
+            b_scale.shape, b_scale.stride(), b_scale.dtype, b_scale.device,
+            vector is not None and (vector.shape, vector.stride(), vector.dtype, vector.device),
+            out is not None and (out.shape, out.stride(), out.dtype, out.device),
+            (a_at | a_scale_at | b_at | b_scale_at | vector_at | out_at) & 15 and (
+                a_at & 15, a_scale_at & 15, b_at & 15, b_scale_at & 15, vector_at & 15, out_at & 15
+            ),
+        )
+        # fmt: on
+        prepared = _cache.get(key)
+    except (AttributeError, RuntimeError, TypeError, ValueError):
+        key = None  # the checks below name the fault
+
+    if prepared is not None and out is not None:
+        a_span, a_scale_span, b_span, b_scale_span, vector_span, out_span = prepared.spans
+        if (
+            -out_span < out_at - a_at < a_span
+            or -out_span < out_at - a_scale_at < a_scale_span
+            or -out_span < out_at - b_at < b_span
+            or -out_span < out_at - b_scale_at < b_scale_span
+            or -out_span < out_at - vector_at < vector_span
+            or (out.requires_grad and torch.is_grad_enabled())
+        ):
+            prepared = None
+    if prepared is None:
+        rest = (alignment, expected_m, out, out_dtype, accumulate, options)
+        return _run_checked(Call(layout, a, b, bias, groups, *rest), key)
+
+    if out is None:
+        out = a_data.new_empty(prepared.problem.out_shape, dtype=prepared.problem.out_dtype)
+        out_at = out.data_ptr()
+    else:
+        increment_version(out)
+    bias_at, groups_at = (vector_at, 0) if groups is None else (0, vector_at)
+    _start(prepared, out, (a_at, a_scale_at, b_at, b_scale_at, out_at, bias_at, groups_at))
+    return out
+
+
+def _start(prepared: _Prepared, out: Tensor, addresses: tuple[int, ...]) -> None:
+    fill, function, device, workspace_bytes, _, _ = prepared
+    workspace_at = 0
+    if workspace_bytes:
+        # The allocator reuses this only in stream order, and a captured graph keeps its own.
+        workspace = out.new_empty(workspace_bytes, dtype=torch.uint8)
+        workspace_at = workspace.data_ptr()
+    _launch.call(device, function, fill((*addresses, workspace_at, _launch.current_stream(device))))
+
+
+def _run_checked(call: Call, key: object) -> Tensor:
+    problem = check_call(call)
+    check_memory(call)
+    if not call.a[0].is_cuda:
+        return compute(call, problem)
+    out = call.out
+    if out is None:
+        out = call.a[0].new_empty(problem.out_shape, dtype=problem.out_dtype)
+    parts = _split(call._replace(out=out), problem, out)
+    # All are planned before any starts, so a refusal leaves `out` as it was.
+    launches = [(_prepare(part, problem, args), args) for part, args in parts]
+    increment_version(out)
+    for prepared, args in launches:
+        operands = (args.a.data, args.a.scale, args.b.data, args.b.scale)
+        addresses = (*operands, args.out.data, args.bias, args.groups)
+        _start(prepared, out, tuple(address or 0 for address in addresses))
+    if key is not None and len(launches) == 1:
+        if len(_cache) >= MAX_CACHED:
+            _cache.clear()
+        _cache[key] = launches[0][0]
+    return out
+
+
+def _split(call: Call, problem: Problem, out: Tensor) -> list[tuple[Call, _abi.GemmArgs]]:
+    """The call as one launch, or as one per index of leading dimensions that don't merge."""
+    if args := gemm_args(call, problem, out):
+        return [(call, args)]
+    return [
+        launch
+        for data, scale, part in zip(*call.a, out, strict=True)
+        for launch in _split(call._replace(a=(data, scale), out=part), problem, part)
+    ]
+
+
+def _prepare(call: Call, problem: Problem, args: _abi.GemmArgs) -> _Prepared:
+    device = call.a[0].get_device()
+    with torch.cuda.device(device):
+        args.workspace_bytes = _workspace_bytes(args)
+    tensors = (*call.a, *call.b, call.bias if call.groups is None else call.groups, call.out)
+    spans = tuple(0 if tensor is None else span_bytes(tensor) for tensor in tensors)
+    fill = _abi.Template(args, (*_TENSORS, "workspace", "stream")).fill
+    return _Prepared(fill, _abi.library().octile_gemm, device, args.workspace_bytes, problem, spans)
+
+
+def _workspace_bytes(args: _abi.GemmArgs) -> int:
+    """Plans the call. A single row has both block sizes, so it takes one that can run."""
+    readings = [
+        (operand.block_rows, 129 - operand.block_rows)[: 2 if rows <= 1 else 1]
+        for operand, rows in ((args.a, args.m), (args.b, args.n))
+    ]
+    refusals = []
+    for args.a.block_rows, args.b.block_rows in itertools.product(*readings):
+        try:
+            return ask_plan(args).workspace_bytes
+        except UnsupportedError as refusal:
+            refusals.append(refusal)
+        if args.layout != Layout.DENSE:
+            break
+    raise refusals[0]

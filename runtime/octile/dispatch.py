@@ -1,0 +1,159 @@
+"""Questions to the library's dispatcher. They need neither a GPU nor PyTorch."""
+
+import json
+from ctypes import byref, c_int64, sizeof
+from dataclasses import dataclass, field
+from typing import Any
+
+from octile import _abi
+from octile._checks import check_bool, check_choice, check_int
+from octile.options import Options, check_options, pack_options
+
+_GRANULARITIES = ((1, 1), (1, 128), (128, 1), (128, 128))
+_LAYOUTS = {layout.name.lower(): layout for layout in _abi.Layout}
+_SCHEDULES = {code: name for name, code in _abi.SCHEDULE_CODES.items() if name}
+_RASTERS = {code: name for name, code in _abi.RASTER_CODES.items() if name}
+
+
+@dataclass(frozen=True)
+class KernelInfo:
+    """An instance in the library, with its whole `manifest` entry (tile, schedules and so on)."""
+
+    name: str
+    family: str
+    manifest: dict[str, Any] = field(compare=False, repr=False)
+
+
+@dataclass(frozen=True)
+class Plan:
+    """What a GEMM would run. `rule` made the choice, for `reason`."""
+
+    kernel: str
+    rule: str
+    reason: str
+    schedule: str
+    splits: int
+    raster: str
+    swizzle: int
+    workspace_bytes: int
+    estimated_us: float
+
+    def __str__(self) -> str:
+        shown = {**vars(self), "estimated_us": f"{self.estimated_us:.1f}"}
+        return "\n".join(f"{name:<16} {value}" for name, value in shown.items())
+
+
+def kernels() -> list[KernelInfo]:
+    """Every instance in the loaded library."""
+    library = _abi.library()
+    entries = [
+        json.loads(library.octile_kernel_manifest(c_int64(index)))
+        for index in range(library.octile_kernel_count())
+    ]
+    return [KernelInfo(entry["name"], entry["family"], entry) for entry in entries]
+
+
+def explain(
+    m: int,
+    n: int,
+    k: int,
+    *,
+    granularity: tuple[int, int] = (1, 128),
+    options: Options | None = None,
+    batch: int = 1,
+    a_dtype: object = "float8_e4m3fn",
+    out_dtype: object = "bfloat16",
+    layout: str = "dense",
+    alignment: int | None = None,
+    expected_m: int | None = None,
+) -> Plan:
+    """The plan for operands laid out as `quantize` gives them, and a contiguous output.
+
+    Without a GPU it is the plan for an H100 SXM.
+
+    Args:
+        granularity: Rows per scale of `a` and of `b`.
+        batch: The number of matrices, or of groups.
+        a_dtype, out_dtype: A torch dtype or its name.
+        layout: "dense", "offsets", "indices", "masked" or "k_grouped".
+        alignment: As in `Offsets` and `Indices`, with the same defaults.
+    """
+    for name, size in (("m", m), ("n", n), ("k", k), ("batch", batch)):
+        check_int(name, size, 0)
+    granularity = tuple(granularity) if isinstance(granularity, list) else granularity
+    check_choice("granularity", granularity, _GRANULARITIES)
+    check_choice("layout", layout, _LAYOUTS)
+    check_choice("a_dtype", _abi.dtype_name(a_dtype), ("float8_e4m3fn", "float8_e5m2"))
+    check_choice("out_dtype", _abi.dtype_name(out_dtype), ("bfloat16", "float16", "float32"))
+    check_options(options)
+    if alignment is None:
+        alignment = {"offsets": 1, "indices": 128}.get(layout, 0)
+    check_int("alignment", alignment, 0)
+    check_int("expected_m", 0 if expected_m is None else expected_m, 0)
+    args = packed_args(int(m), int(n), int(k), int(batch), granularity)
+    args.a.dtype = _abi.dtype_code(a_dtype)
+    args.out.dtype = _abi.dtype_code(out_dtype)
+    args.layout = _LAYOUTS[layout]
+    args.alignment = alignment
+    args.expected_m = expected_m or 0
+    args.options = pack_options(options)
+    return ask_plan(args)
+
+
+def recommended_alignment(
+    num_groups: int, expected_m: int, n: int, k: int, *, psum: bool = False
+) -> int:
+    """The group alignment that runs fastest: for `Offsets` if `psum`, else for `Indices`."""
+    sizes = {"num_groups": num_groups, "expected_m": expected_m, "n": n, "k": k}
+    for name, size in sizes.items():
+        check_int(name, size, 0)
+    check_bool("psum", psum)
+    alignment = c_int64()
+    ask = _abi.library().octile_recommended_alignment
+    _abi.check(ask(*map(c_int64, sizes.values()), int(psum), byref(alignment)))
+    return alignment.value
+
+
+def packed_args(m: int, n: int, k: int, batch: int, granularity: tuple[int, int]) -> _abi.GemmArgs:
+    """A dense e4m3 problem in the fastest layout, with null pointers."""
+    return _abi.GemmArgs(
+        size=sizeof(_abi.GemmArgs),
+        m=m,
+        n=n,
+        k=k,
+        batch=batch,
+        a=_packed_operand(m, k, granularity[0]),
+        b=_packed_operand(n, k, granularity[1]),
+        out=_abi.Output(row_stride=n, batch_stride=m * n),
+    )
+
+
+def _packed_operand(rows: int, k: int, block_rows: int) -> _abi.Operand:
+    k_blocks = -(-k // 128)
+    scale_rows = -(-rows // 4) * 4 if block_rows == 1 else -(-rows // 128)
+    return _abi.Operand(
+        row_stride=k,
+        batch_stride=rows * k,
+        scale_row_stride=1 if block_rows == 1 else k_blocks,
+        scale_k_stride=scale_rows if block_rows == 1 else 1,
+        scale_batch_stride=scale_rows * k_blocks,
+        dtype=_abi.DTYPE_CODES["float8_e4m3fn"],
+        block_rows=block_rows,
+    )
+
+
+def ask_plan(args: _abi.GemmArgs) -> Plan:
+    """The library's plan for `args` on the current device."""
+    plan = _abi.Plan(size=sizeof(_abi.Plan))
+    _abi.check(_abi.library().octile_gemm_plan(byref(args), byref(plan)))
+    return Plan(
+        kernel=(plan.kernel or b"").decode(),
+        rule=plan.rule.decode(errors="replace"),
+        reason=plan.reason.decode(errors="replace"),
+        schedule=_SCHEDULES[plan.schedule],
+        splits=plan.splits,
+        raster=_RASTERS[plan.raster],
+        swizzle=plan.swizzle,
+        workspace_bytes=plan.workspace_bytes,
+        estimated_us=plan.estimated_us,
+    )

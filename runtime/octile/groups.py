@@ -1,0 +1,52 @@
+"""Which rows of a grouped GEMM belong to which group.
+
+Each layout holds an int32 tensor on the operands' device. The host never reads it, so one
+captured CUDA graph serves every routing.
+"""
+
+from typing import NamedTuple
+
+from torch import Tensor
+
+from octile._abi import Layout
+from octile.errors import ArgumentTypeError
+
+
+class Offsets(NamedTuple):
+    """Group g ends at row `ends[g]` and starts at the previous end rounded up to `alignment`."""
+
+    ends: Tensor
+    alignment: int = 1
+
+
+class Indices(NamedTuple):
+    """Row i belongs to group `m_indices[i]`, or is padding if that is -1.
+
+    Groups start on multiples of `alignment`: 16, 32, 64 or 128.
+    """
+
+    m_indices: Tensor
+    alignment: int = 128
+
+
+class Masked(NamedTuple):
+    """The first `counts[g]` rows of group g are valid, in an `a` of shape `[G, M, K]`."""
+
+    counts: Tensor
+
+
+Groups = Offsets | Indices | Masked
+
+
+def unpack_groups(groups: Groups) -> tuple[Layout, Tensor, int]:
+    """The layout, its tensor and its alignment."""
+    if isinstance(groups, Offsets):
+        return Layout.OFFSETS, groups.ends, groups.alignment
+    if isinstance(groups, Indices):
+        return Layout.INDICES, groups.m_indices, groups.alignment
+    if isinstance(groups, Masked):
+        return Layout.MASKED, groups.counts, 0
+    raise ArgumentTypeError(
+        "groups must be octile.Offsets(ends), octile.Indices(m_indices) or octile.Masked(counts), "
+        f"not {type(groups).__name__}"
+    )
