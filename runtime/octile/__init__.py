@@ -34,9 +34,16 @@ _LAZY = {
     "grouped_gemm": "matmul",
     "k_grouped_gemm": "matmul",
     "Options": "options",
+    "Routing": "routing",
+    "route": "routing",
+    "deep_gemm": "deep_gemm",
+    "nn": "nn",
+    "linear": "nn.training",
 }
 
 if TYPE_CHECKING:
+    from octile import deep_gemm as deep_gemm
+    from octile import nn as nn
     from octile import reference as reference
     from octile.casts import dequantize as dequantize
     from octile.casts import quantize as quantize
@@ -55,7 +62,10 @@ if TYPE_CHECKING:
     from octile.matmul import gemm as gemm
     from octile.matmul import grouped_gemm as grouped_gemm
     from octile.matmul import k_grouped_gemm as k_grouped_gemm
+    from octile.nn.training import linear as linear
     from octile.options import Options as Options
+    from octile.routing import Routing as Routing
+    from octile.routing import route as route
     from octile.scaled import Scaled as Scaled
 else:
 

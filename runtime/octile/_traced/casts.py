@@ -1,0 +1,117 @@
+"""The casts as operators. Their results are flat lists: each cast's data, then its scale."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+import octile
+from octile import _cast_spec
+from octile._traced.registry import define, define_out
+from octile.scaled import Block, Operand, Scaled, as_scaled
+
+
+def quantize(
+    x: Tensor,
+    block: Block,
+    dtype: torch.dtype,
+    scaling: str | None,
+    column_major: bool | None,
+    out: Operand | None,
+) -> Scaled:
+    if out is None:
+        return Scaled(*torch.ops.octile.quantize(x, block, dtype, scaling, column_major))
+    result = as_scaled("out", out)
+    torch.ops.octile.quantize_out([*result], x, block, dtype, scaling, column_major)
+    return result
+
+
+def quantize_both(
+    x: Tensor,
+    block: Block,
+    dtype: torch.dtype,
+    scaling: str | None,
+    out: tuple[Operand, Operand] | None,
+) -> tuple[Scaled, Scaled]:
+    if out is None:
+        return _two(torch.ops.octile.quantize_both(x, block, dtype, scaling))
+    first, second = out
+    tensors = [*as_scaled("out[0]", first), *as_scaled("out[1]", second)]
+    torch.ops.octile.quantize_both_out(tensors, x, block, dtype, scaling)
+    return _two(tensors)
+
+
+def silu_mul_quantize(
+    x: Tensor, scaling: str | None, counts: Tensor | None, out: Operand | None
+) -> Scaled:
+    if out is None:
+        return Scaled(*torch.ops.octile.silu_mul_quantize(x, counts, scaling))
+    result = as_scaled("out", out)
+    torch.ops.octile.silu_mul_quantize_out([*result], x, counts, scaling)
+    return result
+
+
+def dequantize(q: Operand, dtype: torch.dtype) -> Tensor:
+    result: Tensor = torch.ops.octile.dequantize(*as_scaled("q", q), dtype)
+    return result
+
+
+def scale_dim0(x: Tensor, block_size: int) -> tuple[Tensor, Tensor]:
+    data, maxima = torch.ops.octile.scale_dim(x, block_size, 0)
+    return data, maxima
+
+
+def scale_dim1(x: Tensor, block_size: int) -> tuple[Tensor, Tensor]:
+    data, maxima = torch.ops.octile.scale_dim(x, block_size, 1)
+    return data, maxima
+
+
+def _two(tensors: Sequence[Tensor]) -> tuple[Scaled, Scaled]:
+    return Scaled(tensors[0], tensors[1]), Scaled(tensors[2], tensors[3])
+
+
+def _quantize_kernel(out: Any, x: Tensor, *settings: Any) -> list[Tensor]:
+    block, dtype, scaling, column_major = settings
+    result = octile.quantize(
+        x, tuple(block), dtype=dtype, scaling=scaling, column_major=column_major, out=out
+    )
+    return [*result]
+
+
+def _quantize_both_kernel(out: Any, x: Tensor, *settings: Any) -> list[Tensor]:
+    block, dtype, scaling = settings
+    first, second = octile.quantize_both(
+        x, tuple(block), dtype=dtype, scaling=scaling, out=out and _two(out)
+    )
+    return [*first, *second]
+
+
+def _silu_mul_quantize_kernel(out: Any, x: Tensor, counts: Any, scaling: Any) -> list[Tensor]:
+    return [*octile.silu_mul_quantize(x, scaling=scaling, counts=counts, out=out)]
+
+
+def _define_both_forms(name: str, settings: str, kernel: Any) -> None:
+    check = getattr(_cast_spec, name)
+    define(
+        f"{name}(Tensor x, {settings}) -> Tensor[]",
+        lambda *arguments: kernel(None, *arguments),
+        lambda x, *arguments: check(x, None, *arguments).allocate(),
+    )
+    define_out(f"{name}_out(Tensor(a!)[] out, Tensor x, {settings}) -> ()", kernel)
+
+
+_SETTINGS = "int[] block, ScalarType dtype, str? scaling"
+_define_both_forms("quantize", f"{_SETTINGS}, bool? column_major", _quantize_kernel)
+_define_both_forms("quantize_both", _SETTINGS, _quantize_both_kernel)
+_define_both_forms("silu_mul_quantize", "Tensor? counts, str? scaling", _silu_mul_quantize_kernel)
+define(
+    "dequantize(Tensor data, Tensor scale, ScalarType dtype) -> Tensor",
+    lambda data, scale, dtype: octile.dequantize((data, scale), dtype),
+    lambda data, scale, dtype: _cast_spec.dequantize((data, scale), dtype).allocate()[0],
+)
+define(
+    "scale_dim(Tensor x, int block_size, int dim) -> Tensor[]",
+    lambda x, size, dim: [*(octile.scale_dim1 if dim else octile.scale_dim0)(x, size)],
+    lambda x, size, dim: _cast_spec.normalize(x, size, dim).allocate(),
+)

@@ -1,0 +1,87 @@
+"""The GEMM of every layout as two operators: `gemm` returns its result and `gemm_out` writes it."""
+
+import functools
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from octile._abi import Layout
+from octile._gemm.launch import run
+from octile._traced.registry import define, define_out
+from octile.groups import Groups, unpack_groups
+from octile.options import Options, check_options
+from octile.scaled import Operand, as_scaled
+
+_DEFAULT_OPTIONS = Options()
+_ARGUMENTS = (
+    "str layout, Tensor a, Tensor a_scale, Tensor b, Tensor b_scale, Tensor? bias, Tensor? groups, "
+    "int alignment, SymInt? expected_m, ScalarType? out_dtype, bool accumulate, "
+    "str? kernel, str? schedule, int? splits, str? raster, int? swizzle, int? sm_limit, "
+    "bool? pdl, bool constant_b, bool batch_invariant"
+)
+_cached_options = functools.lru_cache(maxsize=256)(Options)
+
+
+def gemm(a: Operand, b: Operand, bias: Tensor | None, *rest: Any) -> Tensor:
+    return _record(Layout.DENSE, a, b, bias, None, 0, None, *rest)
+
+
+def grouped_gemm(a: Operand, b: Operand, groups: Groups, *rest: Any) -> Tensor:
+    out, out_dtype, expected_m, options = rest
+    layout, routing, align = unpack_groups(groups)
+    return _record(layout, a, b, None, routing, align, expected_m, out, out_dtype, False, options)
+
+
+def k_grouped_gemm(a: Operand, b: Operand, ends: Tensor, *rest: Any) -> Tensor:
+    return _record(Layout.K_GROUPED, a, b, None, ends, 0, None, *rest)
+
+
+def _record(
+    layout: Layout,
+    a: Operand,
+    b: Operand,
+    bias: Tensor | None,
+    groups: Tensor | None,
+    alignment: int,
+    expected_m: int | None,
+    out: Tensor | None,
+    out_dtype: torch.dtype | None,
+    accumulate: bool,
+    options: Options | None,
+) -> Tensor:
+    """Records `run` in the graph."""
+    check_options(options)
+    chosen = _DEFAULT_OPTIONS if options is None else options
+    arguments = (
+        layout.name,
+        *as_scaled("a", a),
+        *as_scaled("b", b),
+        *(bias, groups, alignment, expected_m, out_dtype, accumulate),
+        *(chosen.kernel, chosen.schedule, chosen.splits, chosen.raster, chosen.swizzle),
+        *(chosen.sm_limit, chosen.pdl, chosen.constant_b, chosen.batch_invariant),
+    )
+    if out is None:
+        result: Tensor = torch.ops.octile.gemm(*arguments)
+        return result
+    torch.ops.octile.gemm_out(out, *arguments)
+    return out
+
+
+def _kernel(out: Tensor | None, layout: str, *arguments: Any) -> Tensor:
+    a, a_scale, b, b_scale, bias, groups, alignment, expected_m, *rest = arguments
+    out_dtype, accumulate, *options = rest
+    settings = (alignment, expected_m, out, out_dtype, accumulate, _cached_options(*options))
+    return run(Layout[layout], (a, a_scale), (b, b_scale), bias, groups, *settings)
+
+
+def _fake(layout: str, a: Tensor, *arguments: Any) -> Tensor:
+    _, b, _, _, groups, _, _, out_dtype, *_ = arguments
+    shape = (*a.shape[:-1], b.shape[-2])
+    if Layout[layout] == Layout.K_GROUPED:
+        shape = (groups.numel(), *shape)
+    return a.new_empty(shape, dtype=out_dtype or torch.bfloat16)
+
+
+define(f"gemm({_ARGUMENTS}) -> Tensor", functools.partial(_kernel, None), _fake)
+define_out(f"gemm_out(Tensor(a!) out, {_ARGUMENTS}) -> ()", _kernel)

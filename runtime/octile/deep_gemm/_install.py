@@ -1,0 +1,64 @@
+"""Puts `octile.deep_gemm` where DeepGEMM's callers look for it."""
+
+import functools
+import importlib
+import sys
+import warnings
+from types import ModuleType
+from typing import NoReturn
+
+from octile.errors import UnsupportedError
+
+_PACKAGE = "octile.deep_gemm"
+_MODULES = ("", ".utils", ".utils.layout", ".utils.math")
+# transformers refuses a DeepGEMM that lacks these, though its FP8 path on Hopper calls the first
+# only for transposed experts and the others never.
+_ALSO_REQUIRED_BY_TRANSFORMERS = (
+    "m_grouped_fp8_fp4_gemm_nn_contiguous",
+    "m_grouped_bf16_gemm_nt_contiguous",
+    "m_grouped_bf16_gemm_nn_contiguous",
+    "transform_weights_for_mega_moe",
+    "get_symm_buffer_for_mega_moe",
+    "fp8_fp4_mega_moe",
+)
+
+
+def install(*, transformers: bool = False) -> None:
+    """Makes `import deep_gemm` give `octile.deep_gemm` in this process.
+
+    transformers fetches DeepGEMM from a hub instead of importing it; `transformers=True` imports
+    that library and redirects it too.
+    """
+    package = sys.modules[_PACKAGE]
+    if transformers:
+        _redirect_transformers(package)
+    previous = sys.modules.get("deep_gemm")
+    if previous is not package and hasattr(previous, "fp8_gemm_nt"):
+        warnings.warn(
+            "DeepGEMM was imported before install(), and code that imported it keeps using it",
+            stacklevel=2,
+        )
+    for module in _MODULES:
+        sys.modules[f"deep_gemm{module}"] = sys.modules[f"{_PACKAGE}{module}"]
+
+
+def _redirect_transformers(package: ModuleType) -> None:
+    try:
+        loaded = importlib.import_module("transformers.integrations.hub_kernels")
+        kernels = loaded._KERNEL_MODULE_MAPPING
+    except (ImportError, AttributeError) as error:
+        raise UnsupportedError(
+            f"transformers=True needs a transformers that loads DeepGEMM from the hub: {error}"
+        ) from error
+    # A module of its own, so that engines which probe `deep_gemm` still find these names absent.
+    module = ModuleType(package.__name__)
+    vars(module).update({name: getattr(package, name) for name in package.__all__})
+    for name in _ALSO_REQUIRED_BY_TRANSFORMERS:
+        setattr(module, name, functools.partial(_refuse, name))
+    kernels["deep-gemm"] = module
+
+
+def _refuse(name: str, *arguments: object, **keywords: object) -> NoReturn:
+    raise UnsupportedError(
+        f"Octile has no {name}; give these experts another `experts_implementation`"
+    )

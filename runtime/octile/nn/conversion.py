@@ -1,0 +1,120 @@
+"""Replaces a model's linear layers with FP8 ones."""
+
+import logging
+from collections import Counter, defaultdict
+from collections.abc import Iterable
+from fnmatch import fnmatchcase
+
+import torch
+from torch.nn import Module, Parameter
+
+from octile.errors import ArgumentTypeError
+from octile.nn._operands import K_MULTIPLE
+from octile.nn.inference import Linear
+from octile.nn.training import TrainableLinear
+from octile.scaled import FLOAT_DTYPES
+
+_logger = logging.getLogger("octile.nn")
+
+
+def convert(model: Module, skip: Iterable[str] = (), *, trainable: bool = False) -> Module:
+    """Replaces the model's `torch.nn.Linear` layers in place, and logs those it leaves and why.
+
+    Args:
+        model: Any module. A bare linear layer can't change in place: use the result.
+        skip: Layers, or modules that contain them, to leave. Each entry is a glob for whole parts
+            of the dotted name, such as "lm_head", "layers.0" or "*_gate".
+        trainable: Keep the same parameters, in `TrainableLinear` layers. By default the weights
+            are quantized once, into `Linear` layers.
+    """
+    patterns = [skip] if isinstance(skip, str) else list(skip)
+    if not isinstance(model, Module):
+        raise ArgumentTypeError(f"model must be a torch.nn.Module, not {type(model).__name__}")
+    if not all(isinstance(pattern, str) for pattern in patterns):
+        raise ArgumentTypeError("skip must hold names, as model.named_modules() gives them")
+    chosen, left = _choose(model, patterns, trainable)
+    # Only names are held, so each old weight is freed as soon as its layer is replaced.
+    for names in chosen:
+        layer = model.get_submodule(names[0])
+        assert isinstance(layer, torch.nn.Linear)
+        replacement = _share_parameters(layer) if trainable else Linear.from_linear(layer)
+        if layer is model:
+            return replacement
+        for name in names:
+            parent, _, child = name.rpartition(".")
+            setattr(model.get_submodule(parent), child, replacement)
+    _disable_fused_encoders(model)
+    if left:
+        lines = [f"  {reason}: {', '.join(names)}" for reason, names in left.items()]
+        count = sum(len(names) for names in left.values())
+        _logger.warning(
+            "octile.nn.convert converted %d linear layers and left %d:\n%s",
+            *(len(chosen), count, "\n".join(lines)),
+        )
+    return model
+
+
+def _choose(
+    model: Module, patterns: list[str], trainable: bool
+) -> tuple[list[list[str]], dict[str, list[str]]]:
+    """All the names of each layer to convert, and the layers to leave, by reason."""
+    names_of: dict[torch.nn.Linear, list[str]] = defaultdict(list)
+    for name, module in model.named_modules(remove_duplicate=False):
+        if isinstance(module, torch.nn.Linear):
+            names_of[module].append(name)
+    owners = Counter(id(p) for module in model.modules() for p in module.parameters(recurse=False))
+    chosen, left = [], defaultdict(list)
+    for layer, names in names_of.items():
+        if any(_matches(name, pattern) for name in names for pattern in patterns):
+            reason: str | None = "matched by skip"
+        else:
+            reason = _obstacle(layer) or (None if trainable else _inference_obstacle(layer, owners))
+        if reason:
+            left[reason].append(names[0] or "the model itself")
+        else:
+            chosen.append(names)
+    for pattern in patterns:
+        if not any(
+            _matches(name, pattern) for name, _ in model.named_modules(remove_duplicate=False)
+        ):
+            _logger.warning("octile.nn.convert: skip's %r matches no module", pattern)
+    return chosen, left
+
+
+def _matches(name: str, pattern: str) -> bool:
+    return fnmatchcase(f".{name}.", f"*.{pattern}.*")
+
+
+def _obstacle(layer: torch.nn.Linear) -> str | None:
+    if type(layer) not in (torch.nn.Linear, TrainableLinear):
+        return f"a {type(layer).__name__} may compute something else, or be read by its parent"
+    hooks = (layer._forward_hooks, layer._forward_pre_hooks)
+    if any((*hooks, layer._backward_hooks, layer._backward_pre_hooks)) or "forward" in vars(layer):
+        return "its hooks would be lost"
+    if type(layer.weight) is not Parameter or layer.weight.dtype not in FLOAT_DTYPES:
+        return "its weight is not a plain bfloat16, float16 or float32 parameter"
+    return None
+
+
+def _inference_obstacle(layer: torch.nn.Linear, owners: Counter[int]) -> str | None:
+    if layer.weight.shape[1] % K_MULTIPLE:
+        return f"in_features is not a multiple of {K_MULTIPLE}"
+    if owners[id(layer.weight)] > 1:
+        return "its weight is tied to another module's"
+    return None
+
+
+def _share_parameters(layer: torch.nn.Linear) -> TrainableLinear:
+    result = TrainableLinear(layer.in_features, layer.out_features, device="meta")
+    result.weight, result.bias = layer.weight, layer.bias
+    return result.train(layer.training)
+
+
+def _disable_fused_encoders(model: Module) -> None:
+    """In inference, PyTorch's own encoders read their layers' weights instead of calling them."""
+    for module in model.modules():
+        encoder = isinstance(module, torch.nn.TransformerEncoder)
+        if not encoder and not isinstance(module, torch.nn.TransformerEncoderLayer):
+            continue
+        if any(isinstance(part, (Linear, TrainableLinear)) for part in module.modules()):
+            setattr(module, "use_nested_tensor" if encoder else "activation_relu_or_gelu", False)

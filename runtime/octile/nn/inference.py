@@ -1,0 +1,192 @@
+"""A linear layer that holds its weight in FP8."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd.function import once_differentiable
+from torch.nn import Parameter
+
+import octile
+from octile._checks import check_int
+from octile._traced.registry import define, is_tracing
+from octile.errors import ArgumentError
+from octile.nn._operands import K_MULTIPLE, as_matrix, cast, result_dtype
+from octile.scaled import FLOAT_DTYPES, scale_shape
+
+_BLOCK = (128, 128)
+# The cast just before the GEMM waits for all earlier work, and does not write the weight.
+_OPTIONS = octile.Options(constant_b=True)
+
+
+class Linear(torch.nn.Module):
+    """`torch.nn.Linear` with a frozen FP8 weight, stored as block-scaled checkpoints store it.
+
+    A new layer's weight is zero: load a checkpoint into it, or use `from_linear`. Gradients pass
+    through the layer to its input.
+
+    Attributes:
+        weight: `[out_features, in_features]` in e4m3.
+        weight_scale_inv: One float32 for each 128x128 block. Despite its name it multiplies.
+        bias: `[out_features]` in `dtype`, or None.
+    """
+
+    _version = 1  # of the state's layout; PyTorch writes it into every state_dict
+
+    def __init__(
+        self,
+        in_features: int,
+        out_features: int,
+        bias: bool = True,
+        device: torch.device | str | None = None,
+        dtype: torch.dtype | None = None,
+    ) -> None:
+        check_int("in_features", in_features, 0)
+        check_int("out_features", out_features, 0)
+        if in_features % K_MULTIPLE:
+            raise ArgumentError(
+                f"in_features is {in_features}, but must be a multiple of {K_MULTIPLE}; "
+                "keep this layer a torch.nn.Linear"
+            )
+        super().__init__()
+        self.in_features, self.out_features = in_features, out_features
+        shape = (out_features, in_features)
+        self.weight = _frozen(torch.zeros(shape, dtype=torch.float8_e4m3fn, device=device))
+        self.weight_scale_inv = _frozen(
+            torch.ones(scale_shape(shape, _BLOCK), dtype=torch.float32, device=device)
+        )
+        self.bias: Parameter | None
+        zeros = torch.zeros(out_features, dtype=dtype, device=device)
+        self.register_parameter("bias", _frozen(zeros) if bias else None)
+
+    @classmethod
+    def from_linear(cls, layer: torch.nn.Linear) -> Linear:
+        """Quantizes a layer on its own device. One on the meta device gives an empty layer."""
+        weight, bias = layer.weight.detach(), layer.bias
+        result = cls(weight.shape[1], weight.shape[0], False, weight.device)
+        if not weight.is_meta:
+            octile.quantize(weight, _BLOCK, out=(result.weight, result.weight_scale_inv))
+        if bias is not None:
+            result.bias = _frozen(bias.detach().clone(memory_format=torch.contiguous_format))
+        return result.train(layer.training)
+
+    def forward(self, input: Tensor) -> Tensor:
+        x, bias = as_matrix(input, self.in_features), self.bias
+        arguments = (x, self.weight, self.weight_scale_inv, bias, result_dtype(input))
+        if torch.is_grad_enabled() and (
+            x.requires_grad or (bias is not None and bias.requires_grad)
+        ):
+            y: Tensor = _FrozenLinear.apply(*arguments)
+        else:
+            y = _multiply(*arguments)
+        return y.view(*input.shape[:-1], self.out_features)
+
+    def extra_repr(self) -> str:
+        sizes = f"in_features={self.in_features}, out_features={self.out_features}"
+        return f"{sizes}, bias={self.bias is not None}, weight=e4m3"
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
+        """Lets `to`, `half` and their like move the weight and its scales, but not convert them."""
+
+        def keep_dtype(tensor: Tensor) -> Tensor:
+            if tensor is not self.weight and tensor is not self.weight_scale_inv:
+                return fn(tensor)
+            # Those methods leave integers as they are; only `type` converts every tensor.
+            bits = tensor.detach().view(torch.int32 if tensor.element_size() == 4 else torch.uint8)
+            moved = fn(bits)
+            return (moved if moved.dtype == bits.dtype else bits.to(moved.device)).view(
+                tensor.dtype
+            )
+
+        return super()._apply(keep_dtype, recurse)
+
+    def _load_from_state_dict(
+        self, state: dict[str, Any], prefix: str, metadata: dict[str, Any], *rest: Any
+    ) -> None:
+        """Loads all of the layer's tensors or none. PyTorch would cast any weight, unscaled."""
+        faults = self._faults(state, prefix, metadata.get("version", self._version))
+        if faults:
+            error_messages = rest[-1]
+            error_messages.extend(faults)
+            return
+        # Under `assign=True` these become the parameters. Qwen3 stores its scales in bfloat16.
+        for name, dtype in (("weight", torch.float8_e4m3fn), ("weight_scale_inv", torch.float32)):
+            if prefix + name in state:
+                state[prefix + name] = state[prefix + name].to(dtype).contiguous()
+        super()._load_from_state_dict(state, prefix, metadata, *rest)
+
+    def _faults(self, state: dict[str, Any], prefix: str, version: int) -> list[str]:
+        if version > self._version:
+            return [f"{prefix}weight has layout version {version}; upgrade Octile to load it"]
+        dtypes = {
+            "weight": (torch.float8_e4m3fn,),
+            "weight_scale_inv": (*FLOAT_DTYPES, torch.float8_e8m0fnu),
+            "bias": FLOAT_DTYPES,
+        }
+        faults = []
+        for name, parameter in self.named_parameters(recurse=False):
+            saved = state.get(prefix + name)
+            if not isinstance(saved, Tensor):
+                continue
+            if saved.dtype not in dtypes[name]:
+                faults.append(
+                    f"{prefix}{name} is {saved.dtype}, but the layer holds {parameter.dtype}; "
+                    "load an unquantized checkpoint before octile.nn.convert, or skip this layer"
+                )
+            elif saved.shape != parameter.shape:
+                faults.append(
+                    f"{prefix}{name} has shape {tuple(saved.shape)}, but this layer, with its "
+                    f"128x128 blocks, needs {tuple(parameter.shape)}"
+                )
+        return faults
+
+
+def _frozen(tensor: Tensor) -> Parameter:
+    return Parameter(tensor, requires_grad=False)
+
+
+def _multiply(
+    x: Tensor, weight: Tensor, scale: Tensor, bias: Tensor | None, dtype: torch.dtype
+) -> Tensor:
+    if is_tracing():  # one operator, so that a compiler puts nothing between the two launches
+        y: Tensor = torch.ops.octile.frozen_linear(x, weight, scale, bias, dtype)
+        return y
+    a = octile.quantize(x)
+    return octile.gemm(a, (weight, scale), bias=bias, out_dtype=dtype, options=_OPTIONS)
+
+
+class _FrozenLinear(torch.autograd.Function):
+    """Passes gradients on to what lies before the layer, such as adapters."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, x: Tensor, weight: Tensor, scale: Tensor, bias: Tensor | None, dtype: torch.dtype
+    ) -> Tensor:
+        ctx.save_for_backward(weight, scale)
+        ctx.dtypes = (x.dtype, None if bias is None else bias.dtype)
+        return _multiply(x, weight, scale, bias, dtype)
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
+        (weight, scale), (x_dtype, bias_dtype) = ctx.saved_tensors, ctx.dtypes
+        dx = dbias = None
+        if ctx.needs_input_grad[0]:
+            data, dy_scale = cast(dy, 1, True, False)
+            padding = (0, data.shape[1] - weight.shape[0])
+            transposed = torch.nn.functional.pad(weight.view(torch.uint8).T, padding).contiguous()
+            b = (transposed.view(weight.dtype), scale.T)
+            dx = octile.gemm((data, dy_scale), b, out_dtype=x_dtype)
+        if ctx.needs_input_grad[3]:
+            dbias = dy.sum(0, dtype=torch.float32).to(bias_dtype)
+        return dx, None, None, dbias, None
+
+
+define(
+    "frozen_linear(Tensor x, Tensor weight, Tensor scale, Tensor? bias, ScalarType dtype) -> Tensor",
+    _multiply,
+    lambda x, weight, scale, bias, dtype: x.new_empty((x.shape[0], weight.shape[0]), dtype=dtype),
+)
