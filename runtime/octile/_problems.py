@@ -8,7 +8,6 @@ import itertools
 import math
 import random
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import torch
 
@@ -143,6 +142,22 @@ class Problem:
             a[i], b[i], groups, out=out[i], expected_m=self.shape.m, options=options
         )
 
+    def plan(self, options: octile.Options | None = None) -> octile.Plan:
+        """What `call(options)` runs, given scales in the fastest layout."""
+        shape, (m, k) = self.shape, self.a[0].data.shape[-2:]
+        return octile.explain(
+            m,
+            shape.n,
+            k,
+            granularity=shape.granularity,
+            options=options,
+            batch=shape.groups,
+            out_dtype=self.out[0].dtype,
+            layout=shape.layout,
+            alignment=self.alignment if shape.layout in ("offsets", "indices") else None,
+            expected_m=shape.m if shape.layout in ROW_GROUPED_LAYOUTS else None,
+        )
+
     def error(self, call: GemmCall) -> float:
         """Runs `call(0)` on a poisoned output and gives its relative L2 error on sampled rows.
 
@@ -186,7 +201,7 @@ class Problem:
         self.out = self._outputs(out_size)
         self._check: tuple[torch.Tensor, torch.Tensor, torch.Tensor] | None = None
 
-    def _groups(self) -> Any:
+    def _groups(self) -> octile.Offsets | octile.Indices | octile.Masked:
         if self.shape.layout == "masked":
             return octile.Masked(self.routing)
         layout = octile.Offsets if self.shape.layout == "offsets" else octile.Indices

@@ -1,0 +1,1 @@
+"""Times Octile beside its peers. Run `python -m benchmarks --help` from the checkout."""

@@ -1,0 +1,115 @@
+"""The command line of `python -m benchmarks`."""
+
+import argparse
+import dataclasses
+import shlex
+import sys
+import time
+from collections.abc import Sequence
+from pathlib import Path
+
+import torch
+from tqdm import tqdm
+
+import octile
+from benchmarks import environment, results, suites, tables, warm_up
+from benchmarks.contest import DeviceLostError, noting_failure
+from benchmarks.settings import Settings
+from octile import timing
+
+_SAVE_EVERY_SECONDS = 2.0
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    arguments = sys.argv[1:] if arguments is None else arguments
+    parser = _parser()
+    options = parser.parse_args(arguments)
+    if options.rounds < 1:
+        parser.error("--rounds must be at least 1")
+    if options.json and (problem := _why_unwritable(options.json)):
+        parser.error(f"--json: {problem}")
+    if not torch.cuda.is_available():
+        parser.error("the benchmarks need a Hopper GPU, and PyTorch sees no CUDA device")
+    chosen = suites.tables_of(options.suites)
+    if options.warm_up:
+        failures = warm_up.compile_deepgemm(chosen)
+        for name, message in failures.items():
+            print(f"{name}: {message}", file=sys.stderr)
+        return 1 if failures else 0
+
+    method = dataclasses.replace(timing.FULL, rounds=options.rounds)
+    run: results.Run = {
+        "format": results.FORMAT,
+        "command": shlex.join(["python", "-m", "benchmarks", *_without_json(arguments)]),
+        "card": environment.card(),
+        "versions": environment.versions(),
+        "method": dataclasses.asdict(method),
+        "tables": {},
+    }
+    print(tables.provenance(run))
+    try:
+        octile.kernels()  # a library that cannot load would fail every problem
+        settings = Settings(method, options.layouts, options.yardsticks)
+        succeeded = [measure(table, settings, run, options.json) for table in chosen]
+    except (DeviceLostError, octile.OctileError) as error:
+        print(f"error: {error}", file=sys.stderr)
+        return 1
+    return 0 if all(succeeded) else 1
+
+
+def measure(table: str, settings: Settings, run: results.Run, path: Path | None) -> bool:
+    """Measures and prints one table, saving as it goes. Tells whether Octile ran it all."""
+    rows = run["tables"][table] = []
+    failures: dict[str, str] = {}
+    started = saved = time.monotonic()
+    try:
+        with noting_failure(table, failures):
+            for row in tqdm(suites.MEASUREMENTS[table](settings), table, leave=False, disable=None):
+                rows.append(row)
+                if path and time.monotonic() - saved > _SAVE_EVERY_SECONDS:
+                    results.save(run, path)
+                    saved = time.monotonic()
+    finally:
+        if path:
+            results.save(run, path)
+        print(f"\n## {table} ({time.monotonic() - started:.1f} s)\n")
+        print(tables.render(table, rows, detailed=True), flush=True)
+        if failures:
+            print(f"error: {table} stopped early: {failures[table]}", file=sys.stderr)
+    return not failures and not any(results.own_failures(row) for row in rows)
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="python -m benchmarks",
+        description="Times Octile beside its peers. docs/performance.md describes the suites.",
+        allow_abbrev=False,
+    )
+    add = parser.add_argument
+    add("suites", nargs="+", choices=suites.NAMES, metavar="SUITE", help=", ".join(suites.NAMES))
+    add("--json", type=Path, metavar="FILE", help="save the results, for benchmarks.report")
+    add("--rounds", type=int, default=timing.FULL.rounds, help="samples of each (default: 7)")
+    add("--layouts", action="store_true", help="also time Octile's padded grouped layouts")
+    add("--yardsticks", action="store_true", help="also time calls that do less work")
+    add("--warm-up", action="store_true", help="only compile DeepGEMM's kernels, in parallel")
+    return parser
+
+
+def _why_unwritable(path: Path) -> str | None:
+    if not path.parent.is_dir():
+        return f"the folder {path.parent} does not exist"
+    try:
+        if path.exists():
+            results.load(path)
+    except (OSError, ValueError):
+        return f"{path} exists and is not an earlier run; choose another name"
+    return None
+
+
+def _without_json(arguments: Sequence[str]) -> list[str]:
+    """Where a run was saved does not help to repeat it."""
+    return [
+        argument
+        for before, argument in zip(["", *arguments], arguments, strict=False)
+        if before != "--json" and not argument.startswith("--json")
+    ]

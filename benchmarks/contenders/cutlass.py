@@ -1,0 +1,38 @@
+"""Stock CUTLASS: the library's instances of the collective family."""
+
+import functools
+
+import octile
+from benchmarks.contest import Entry, Runner
+from benchmarks.results import CUTLASS
+from octile._problems import Problem
+from octile_gen.shapes import Shape
+
+
+def instances(shape: Shape) -> list[octile.KernelInfo]:
+    return [
+        kernel
+        for kernel in octile.kernels()
+        if kernel.family == "collective"
+        and list(shape.granularity) in kernel.manifest["granularities"]
+    ]
+
+
+def entries(shape: Shape) -> list[Entry]:
+    if shape.layout != "dense":
+        return []
+    found = [
+        Entry(CUTLASS, functools.partial(_prepare, kernel.name, name), f"{kernel.name}, {name}")
+        for kernel in instances(shape)
+        for name in ("data_parallel", "stream_k")
+        if name in kernel.manifest["schedules"]
+    ]
+    return found or [Entry(CUTLASS, _missing)]
+
+
+def _prepare(kernel: str, schedule: str, problem: Problem) -> Runner:
+    return problem, problem.call(octile.Options(kernel=kernel, schedule=schedule))
+
+
+def _missing(problem: Problem) -> Runner:
+    raise LookupError("missing: the library has no collective instance for this granularity")

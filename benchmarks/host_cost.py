@@ -1,0 +1,39 @@
+"""What one eager call with `out=` costs the host."""
+
+import statistics
+import time
+from collections.abc import Iterator
+
+import torch
+
+from benchmarks.contenders import deepgemm, ours, yardsticks
+from benchmarks.contest import Entry, noting_failure
+from benchmarks.results import SCALED_MM, Row
+from benchmarks.settings import Settings
+from octile._problems import GemmCall, Problem
+from octile_gen.shapes import Shape
+
+SHAPES = (Shape(16, 576, 7168), Shape(1024, 512, 1024))
+_BURSTS = 15
+_BURST_CALLS = 200  # few enough that the host never waits for room in the launch queue
+
+
+def run(settings: Settings) -> Iterator[Row]:
+    for shape in SHAPES:
+        problem = Problem(shape, device=settings.device)
+        row: Row = {"problem": str(shape), "us": {}, "failures": {}}
+        baseline = Entry(SCALED_MM, yardsticks.per_tensor_gemm)
+        for entry in (ours.entry(), baseline, *deepgemm.entries(shape)):
+            with noting_failure(entry.contender, row["failures"]):
+                _, call = entry.prepare(problem)
+                bursts = [_burst_us(call, problem.sets) for _ in range(_BURSTS)]
+                row["us"][entry.contender] = statistics.median(bursts)
+        yield row
+
+
+def _burst_us(call: GemmCall, sets: int) -> float:
+    torch.cuda.synchronize()
+    start = time.perf_counter()
+    for index in range(_BURST_CALLS):
+        call(index % sets)
+    return (time.perf_counter() - start) * 1e6 / _BURST_CALLS

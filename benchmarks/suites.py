@@ -1,0 +1,44 @@
+"""The tables that each suite measures, and the function that measures each table."""
+
+import functools
+import importlib
+from collections.abc import Callable, Iterable, Sequence
+
+from benchmarks import against_peers, agreement, alignments, host_cost, schedules
+from benchmarks.cases import CASES
+from benchmarks.results import Row
+from benchmarks.settings import Settings
+
+MEASUREMENTS: dict[str, Callable[[Settings], Iterable[Row]]] = {
+    **{table: functools.partial(against_peers.run, table) for table in CASES},
+    "groupwise-schedules": schedules.run,
+    "small-groups-alignment": alignments.small_groups,
+    "alignment-scan": alignments.scan,
+    "alignment-survey": alignments.survey,
+    "agreement": agreement.run,
+    "host": host_cost.run,
+    "casts": lambda settings: importlib.import_module("benchmarks.casts").run(settings.method),
+}
+
+# A name stands for its members; a suite's own name among them is its main table.
+_MEMBERS = {
+    "groupwise": ("groupwise", "groupwise-schedules"),
+    "wgrad": ("wgrad", "wgrad-grouped"),
+    "small-groups": ("small-groups", "small-groups-alignment"),
+    "dense": ("groupwise", "decode", "batch", "prefill", "ragged", "wgrad"),
+    "grouped": ("small-groups", "moe-decode", "moe-batch", "moe-prefill", "wgrad-grouped"),
+    "gemm": ("dense", "grouped"),
+    "all": ("agreement", "gemm", "row-major", "host", "casts", "alignment-scan"),
+}
+NAMES = tuple({**MEASUREMENTS, **_MEMBERS})
+
+
+def tables_of(names: Sequence[str]) -> list[str]:
+    """The tables that these suites measure, in order and each once."""
+    tables = [
+        table
+        for name in names
+        for member in _MEMBERS.get(name, (name,))
+        for table in ([member] if member == name else tables_of([member]))
+    ]
+    return list(dict.fromkeys(tables))

@@ -1,0 +1,238 @@
+"""Writes a run's rows as Markdown, for the terminal and for the manual."""
+
+import collections
+import statistics
+from collections.abc import Callable, Mapping, Sequence
+
+from tabulate import tabulate
+
+from benchmarks import results
+from benchmarks.results import CONSTANT_B, CUTLASS, OCTILE, PEERS, SCALED_MM, YARDSTICK, Row, Run
+
+_TILE_K = 128
+_LOSS_LIMIT = 0.98
+
+
+def provenance(run: Run) -> str:
+    versions = ", ".join(f"{name} {version}" for name, version in run["versions"].items())
+    return f"`{run['command']}` on {run['card']}; {versions}."
+
+
+def render(table: str, rows: Sequence[Row], detailed: bool = False) -> str:
+    """A table and its notes. `detailed` adds instance names, and all of the alignment scan."""
+    if not rows:
+        return "Not measured."
+    parts = _RENDERERS.get(table, _against_peers)(rows, detailed)
+    return "\n\n".join(filter(None, [*parts, _failures(rows)]))
+
+
+def overview(tables: Mapping[str, Sequence[Row]]) -> str:
+    """One line for each table that holds Octile against its peers."""
+    lines = []
+    for table, rows in tables.items():
+        for ours, label in ((OCTILE, f"`{table}`"), (CONSTANT_B, f"`{table}` with `constant_b`")):
+            if table not in _RENDERERS and (summary := results.summarize(rows, ours)):
+                lines.append(
+                    {
+                        "Suite": label,
+                        "Problems": _count(summary.problems, len(rows)),
+                        "Geometric mean": _ratio(summary.mean),
+                        "Worst": _ratio(summary.worst),
+                        "Worst problem": summary.worst_problem,
+                    }
+                )
+    return _markdown(lines) if lines else "Not measured."
+
+
+def _against_peers(rows: Sequence[Row], detailed: bool) -> list[str]:
+    names = _contenders(rows)
+    lines = []
+    for row in rows:
+        line = {"Problem": row["problem"].removesuffix(", offsets")}
+        for name in names:
+            # The collective family's variants are long instance names.
+            variant = row["variants"].get(name) if name != CUTLASS else None
+            line[f"{name}, µs"] = _time(row, name) + (f" ({variant})" if variant else "")
+        line["Speedup"] = _ratio(results.speedup(row))
+        if CONSTANT_B in names:
+            line["With constant_b"] = _ratio(results.speedup(row, CONSTANT_B))
+        line["TFLOPS"] = _rate(row["flops"] / 1e6, row)
+        line["GB/s"] = _rate(row["bytes"] / 1e3, row)
+        if detailed:
+            line["Instance"] = row.get("kernel", "")
+            line["Schedule"] = _schedule(row)
+        lines.append(line)
+    notes = [
+        _summary("Against the best peer", rows, OCTILE, PEERS),
+        _summary("With `constant_b`", rows, CONSTANT_B, PEERS),
+        _summary("Against stock CUTLASS", rows, OCTILE, [CUTLASS]),
+    ]
+    return [_markdown(lines), " ".join(filter(None, notes))]
+
+
+def _schedules(rows: Sequence[Row], detailed: bool) -> list[str]:
+    lines = []
+    for row in rows:
+        shape, tile = row["shape"], row.get("tile")
+        line = {
+            "Size": f"{shape['m']}x{shape['n']}x{shape['k']}",
+            "Granularity": _pair(shape["granularity"]),
+            "Schedule": _schedule(row),
+            "Family": row.get("family", ""),
+            "Tile": _pair([*tile, _TILE_K]) if tile else "",
+            "Scales per tile": _pair(_scales_per_tile(tile, shape["granularity"])) if tile else "",
+            "Rasterization": f"{row['raster']}, swizzle {row['swizzle']}" if tile else "",
+            "Result": "passed" if OCTILE in row["us"] else "FAILED",
+            "µs": _time(row, OCTILE),
+            "GFLOPS": _rate(row["flops"] / 1e3, row),
+        }
+        lines.append(line | ({"Instance": row.get("kernel", "")} if detailed else {}))
+    return [_markdown(lines)]
+
+
+def _alignments(rows: Sequence[Row], detailed: bool) -> list[str]:
+    names = sorted(_contenders(rows), key=int, reverse=True)
+    lines = [
+        {
+            "Groups": str(row["shape"]["groups"]),
+            "Expected rows": str(row["shape"]["m"]),
+            "N": str(row["shape"]["n"]),
+            "K": str(row["shape"]["k"]),
+            "psum": "yes" if row["psum"] else "no",
+            "Alignments": f"{row['baseline']}, {row['alignment']}",
+            "Padded rows": f"{row['baseline_rows']}, {row['rows']}",
+            **{f"At {name}, µs": _time(row, name) for name in names},
+            "Speedup": _ratio(results.alignment_speedup(row)),
+        }
+        for row in rows
+    ]
+    return [_markdown(lines)]
+
+
+def _alignment_scan(rows: Sequence[Row], detailed: bool) -> list[str]:
+    points: dict[int, list[float | None]] = collections.defaultdict(list)
+    for row in rows:
+        points[row["alignment"]].append(results.alignment_speedup(row))
+    lines = []
+    for alignment, outcomes in sorted(points.items()):
+        speedups = [speedup for speedup in outcomes if speedup]
+        lines.append(
+            {
+                "Recommended": str(alignment),
+                "Points": _count(len(speedups), len(outcomes)),
+                "Geometric mean": _ratio(statistics.geometric_mean(speedups) if speedups else None),
+                "Best": _ratio(max(speedups, default=None)),
+                "Worst": _ratio(min(speedups, default=None)),
+                "Over 2% slower": str(sum(speedup < _LOSS_LIMIT for speedup in speedups)),
+            }
+        )
+    return [*(_alignments(rows, detailed) if detailed else []), _markdown(lines)]
+
+
+def _agreement(rows: Sequence[Row], detailed: bool) -> list[str]:
+    lines = []
+    for row in rows:
+        ratio = results.speedup(row, "first", ["second"])
+        line = {"Problem": row["problem"]}
+        line |= {f"{name.title()}, µs": _time(row, name) for name in ("first", "second")}
+        lines.append(line | {"Difference": f"{abs(ratio - 1):.1%}" if ratio else ""})
+    return [_markdown(lines)]
+
+
+def _host(rows: Sequence[Row], detailed: bool) -> list[str]:
+    names = _contenders(rows)
+    lines = [
+        {
+            "Problem": row["problem"],
+            **{f"{name}, µs": _time(row, name) for name in names},
+            f"Octile over {SCALED_MM}": _ratio(results.speedup(row, SCALED_MM, [OCTILE])),
+        }
+        for row in rows
+    ]
+    return [_markdown(lines)]
+
+
+def _casts(rows: Sequence[Row], detailed: bool) -> list[str]:
+    lines = []
+    for row in rows:
+        rates = results.cast_bandwidths(row)
+        line = {"Cast": row["cast"], "Size": f"{row['rows']}x{row['columns']}"}
+        for name, label in (("octile", OCTILE), ("torch.compile", "torch.compile")):
+            line[f"{label}, µs"] = _time(row, name)
+            line[f"{label}, GB/s"] = f"{rates[name]:.0f}" if name in rates else ""
+        line["Speedup"] = _ratio(results.speedup(row, "octile", ["torch.compile"]))
+        both = "octile" in rates and "ceiling" in rates
+        line["Of the ceiling"] = f"{rates['octile'] / rates['ceiling']:.2f}" if both else ""
+        lines.append(line)
+    return [_markdown(lines)]
+
+
+_RENDERERS: dict[str, Callable[[Sequence[Row], bool], list[str]]] = {
+    "groupwise-schedules": _schedules,
+    "small-groups-alignment": _alignments,
+    "alignment-scan": _alignment_scan,
+    "alignment-survey": _alignment_scan,
+    "agreement": _agreement,
+    "host": _host,
+    "casts": _casts,
+}
+
+
+def _summary(label: str, rows: Sequence[Row], ours: str, peers: Sequence[str]) -> str:
+    if not (summary := results.summarize(rows, ours, peers)):
+        return ""
+    part = f" of {summary.problems} problems" if summary.problems < len(rows) else ""
+    mean, worst = _ratio(summary.mean), _ratio(summary.worst)
+    return f"{label}: {mean} in the geometric mean{part}, {worst} at worst."
+
+
+def _failures(rows: Sequence[Row]) -> str:
+    counts = collections.Counter(item for row in rows for item in row.get("failures", {}).items())
+    return "\n".join(
+        f"- {name} has no time on {count} of {len(rows)} rows: {message}"
+        for (name, message), count in counts.items()
+    )
+
+
+def _contenders(rows: Sequence[Row]) -> list[str]:
+    """Ours first, then the peers in their usual order. A peer that only failed is there too."""
+    names = {name for row in rows for name in row["us"]}
+    failed = {name for row in rows for name in row["failures"]}
+    names |= {peer for peer in PEERS if any(name.startswith(peer) for name in failed)}
+    last = (*PEERS, YARDSTICK)
+    return sorted(names, key=lambda name: (last.index(name) if name in last else -1, name))
+
+
+def _scales_per_tile(tile: Sequence[int], granularity: Sequence[int]) -> list[int]:
+    return [-(-size // rows) for size, rows in zip(tile, granularity, strict=True)]
+
+
+def _schedule(row: Row) -> str:
+    splits = f" {row['splits']}" if row.get("splits", 1) > 1 else ""
+    return f"{row.get('schedule', '')}{splits}"
+
+
+def _time(row: Row, name: str) -> str:
+    if name in row["us"]:
+        return f"{row['us'][name]:.{2 if row['us'][name] < 10 else 1}f}"
+    return "missing" if any(failed.startswith(name) for failed in row.get("failures", ())) else ""
+
+
+def _rate(amount: float, row: Row) -> str:
+    return f"{amount / row['us'][OCTILE]:.0f}" if OCTILE in row["us"] else ""
+
+
+def _ratio(value: float | None) -> str:
+    return "" if value is None else f"{value:.2f}x"
+
+
+def _count(measured: int, total: int) -> str:
+    return str(total) if measured == total else f"{measured} of {total}"
+
+
+def _pair(sizes: Sequence[int]) -> str:
+    return "x".join(map(str, sizes))
+
+
+def _markdown(lines: Sequence[Mapping[str, str]]) -> str:
+    return tabulate(lines, headers="keys", tablefmt="github", disable_numparse=True)

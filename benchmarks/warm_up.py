@@ -1,0 +1,44 @@
+"""Has DeepGEMM compile its kernels from many processes, since each takes it 5 to 15 s."""
+
+import multiprocessing
+import os
+from collections.abc import Sequence
+from concurrent.futures import ProcessPoolExecutor
+from contextlib import suppress
+
+from tqdm import tqdm
+
+from benchmarks.cases import CASES, Case
+from benchmarks.contenders import deepgemm
+from benchmarks.contest import DeviceLostError, noting_failure
+
+_SPARE_CORES = 2
+_MOST_WORKERS = 14  # each holds a problem of up to 4 GB on the GPU
+
+
+def compile_deepgemm(tables: Sequence[str]) -> dict[str, str]:
+    """Makes each of its calls for these tables once, and gives the failures."""
+    jobs = [
+        (case, index)
+        for table in tables
+        for case in CASES.get(table, ())
+        for index in range(len(deepgemm.entries(case.shape)))
+    ]
+    # Sizes that differ only in M may share a kernel: kept apart, they compile it once.
+    jobs.sort(key=lambda job: job[0].shape.m == 1 or job[0].row_major_scales)
+    workers = min(max(1, len(os.sched_getaffinity(0)) - _SPARE_CORES), _MOST_WORKERS)
+    failures: dict[str, str] = {}
+    with ProcessPoolExecutor(workers, multiprocessing.get_context("spawn")) as pool:
+        for failed in tqdm(pool.map(call_once, jobs), "DeepGEMM", len(jobs), disable=None):
+            failures |= failed
+    return failures
+
+
+def call_once(job: tuple[Case, int], device: str = "cuda") -> dict[str, str]:
+    case, index = job
+    entry = deepgemm.entries(case.shape)[index]
+    failures: dict[str, str] = {}
+    # After a fault, this worker's later calls fail too, but the other workers carry on.
+    with suppress(DeviceLostError), noting_failure(f"{entry} on {case.shape}", failures):
+        entry.checked_runner(case.problem(device))
+    return failures
