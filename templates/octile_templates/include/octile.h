@@ -149,6 +149,58 @@ OCTILE_API octile_status octile_recommended_alignment(int64_t num_groups, int64_
                                                       int64_t n, int64_t k, int32_t psum,
                                                       int64_t* alignment);
 
+/* ---- Casts ---- */
+
+typedef enum octile_cast_op {
+  OCTILE_QUANTIZE = 0,          /* x to data and scale */
+  OCTILE_QUANTIZE_BOTH = 1,     /* also to second_data and second_scale, by the transposed block */
+  OCTILE_SILU_MUL_QUANTIZE = 2, /* x has 2 * cols columns, the gate's first; block 1x128 */
+  OCTILE_DEQUANTIZE = 3,        /* data and scale to x */
+  OCTILE_NORMALIZE = 4          /* data = x / its block's largest magnitude, which scale gets */
+} octile_cast_op;
+
+typedef enum octile_scaling {
+  OCTILE_SCALING_DEFAULT = 0, /* OCTILE_AMAX, or OCTILE_RCEIL for blocks of 32 */
+  OCTILE_AMAX = 1,            /* blocks of 128, with OCTILE_FLOAT32 scales */
+  OCTILE_POW2 = 2,
+  OCTILE_RCEIL = 3, /* blocks of 32, with OCTILE_E8M0 scales */
+  OCTILE_FLOOR = 4,
+  OCTILE_CEIL = 5,
+  OCTILE_EVEN = 6
+} octile_scaling;
+
+/* [outer, batch, rows, cols] with any strides from 0 up. It is fastest with one of the last two
+ * strides 1, and the address and the other strides multiples of 16 bytes. */
+typedef struct octile_tensor {
+  void* data;
+  int64_t row_stride, col_stride, batch_stride, outer_stride;
+  int32_t dtype; /* an octile_dtype */
+  int32_t reserved;
+} octile_tensor;
+
+typedef struct octile_cast_args {
+  int64_t size;
+  int64_t rows, cols; /* of data */
+  int64_t batch;      /* matrices: 1 for a plain one, and 0 is an empty cast */
+  int64_t outer;      /* batches, for a second leading dimension; 0 counts as 1 */
+  int32_t op;         /* an octile_cast_op */
+  int32_t scaling;    /* an octile_scaling */
+  /* 1x128, 128x1, 128x128, 1x32 or 32x1. OCTILE_NORMALIZE: 1 by 16, 32, 64 or 128, either way. */
+  int32_t block_rows, block_cols;
+  octile_tensor x;     /* bfloat16, float16 or float32; overlaps no other tensor */
+  octile_tensor data;  /* OCTILE_E4M3 or OCTILE_E5M2; x's type for OCTILE_NORMALIZE */
+  octile_tensor scale; /* one per block, partial ones too; x's type for OCTILE_NORMALIZE */
+  octile_tensor second_data, second_scale;
+  const int32_t* counts; /* OCTILE_SILU_MUL_QUANTIZE: each matrix's valid rows, or NULL */
+  void* stream;
+} octile_cast_args;
+
+OCTILE_API octile_status octile_cast(const octile_cast_args* args);
+
+/* The static name of the instance that octile_cast would run, or "" for an empty cast. It needs no
+ * GPU, and pointers may be NULL. */
+OCTILE_API octile_status octile_cast_kernel(const octile_cast_args* args, const char** name);
+
 #ifdef __cplusplus
 }
 #endif
