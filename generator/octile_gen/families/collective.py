@@ -1,0 +1,92 @@
+"""The collective family: CUTLASS's stock blockwise GEMM, the baseline and the cross-check."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from octile_gen.instance import GRANULARITIES, SCHEDULES, Family, GemmInstance, Pair, Source, spell
+
+TILE_K = 128
+TMA_OUT_ALIGNMENT = 8
+ACCUMULATOR_REGISTERS = 192  # of a thread's 232, leaving room for scales and addresses
+INSTANCES_PER_FILE = 2  # they share the cost of the headers; more would pass 3 GB of memory
+
+# The full profile changes the default instance along one axis at a time.
+VARIATIONS: tuple[dict[str, Any], ...] = (
+    {"tile": (128, 64)},
+    {"tile": (256, 128)},
+    {"tile": (64, 128)},
+    {"tile": (64, 128), "pingpong": True},
+    {"cluster": (1, 1)},
+    {"cluster": (2, 1)},
+    {"out_alignment": 1},
+    {"scale_alignment": 1},
+)
+
+
+@dataclass(frozen=True)
+class Collective(GemmInstance):
+    family = "collective"
+
+    granularity: Pair
+    out_alignment: int  # 8 stores by TMA, 1 straight from registers
+    scale_alignment: int  # 4: scales of single rows run along the rows; 1: along K
+    pingpong: bool = False
+
+    @property
+    def name(self) -> str:
+        return (
+            f"collective_{spell(self.tile)}x{TILE_K}_c{spell(self.cluster)}"
+            f"_g{spell(self.granularity)}_o{self.out_alignment}_s{self.scale_alignment}"
+            + ("_pingpong" if self.pingpong else "")
+        )
+
+    @property
+    def granularities(self) -> tuple[Pair, ...]:
+        return (self.granularity,)
+
+    @property
+    def schedules(self) -> tuple[str, ...]:
+        return ("data_parallel",) if self.pingpong else SCHEDULES
+
+    def serves_alignment(self, elements: int) -> bool:
+        return elements % self.out_alignment == 0 and elements % self.scale_alignment == 0
+
+    def rejection(self) -> str | None:
+        tile_m, tile_n = self.tile
+        if tile_m < 128 and not self.pingpong:
+            return "the cooperative kernel needs 128 rows, 64 for each math warpgroup"
+        if tile_m % self.granularity[0] or tile_n % self.granularity[1]:
+            return f"a {spell(self.tile)} tile holds no whole {spell(self.granularity)} scale block"
+        registers = 2 * tile_m * tile_n // (128 if self.pingpong else 256)
+        if registers > ACCUMULATOR_REGISTERS:
+            return f"the accumulator and its unscaled copy need {registers} registers a thread"
+        return None
+
+    def manifest(self) -> dict[str, Any]:
+        return super().manifest() | {
+            "out_alignment": self.out_alignment,
+            "scale_alignment": self.scale_alignment,
+            "pingpong": self.pingpong,
+        }
+
+
+def candidates(profile: str) -> Iterator[Collective]:
+    defaults = [
+        Collective((128, 128), (1, 2), "e4m3", blocks, TMA_OUT_ALIGNMENT, 4 if 1 in blocks else 1)
+        for blocks in GRANULARITIES
+    ]
+    yield from defaults
+    if profile == "full":
+        varied = (replace(default, **change) for change in VARIATIONS for default in defaults)
+        yield from (instance for instance in varied if instance not in defaults)
+
+
+def sources(instances: Sequence[Collective]) -> Iterator[Source]:
+    for first in range(0, len(instances), INSTANCES_PER_FILE):
+        group = instances[first : first + INSTANCES_PER_FILE]
+        yield Source(f"collective_{first // INSTANCES_PER_FILE}.cu", "collective.cu.j2", group)
+    yield Source("collective_instances.cpp", "collective_instances.cpp.j2", instances)
+
+
+FAMILY = Family("collective", candidates, sources, must_not_spill=False)
