@@ -6,7 +6,6 @@ through links and environment variables.
 """
 
 import os
-import re
 import subprocess
 import sys
 from pathlib import Path
@@ -20,7 +19,8 @@ from octile_gen.render import Project
 from octile_gen.toolchain import Toolchain
 
 _BYTES_PER_JOB = 3 << 30
-_STATUS = re.compile(r"octile-step (\d+) (\d+) (.*)")
+_STEP = "octile-step "
+_BAR = "{desc} |{bar}| {n}/{total} files, {elapsed}"  # files differ too much to estimate the rest
 
 
 def default_jobs() -> int:
@@ -50,31 +50,34 @@ def _stage(project: Project, folder: Path, toolchain: Toolchain) -> None:
     _link(folder / "toolchain/bin", toolchain.cxx.path.parent)
 
 
-def _run_ninja(folder: Path, toolchain: Toolchain, jobs: int) -> None:
-    environment = os.environ | {
-        "NINJA_STATUS": "octile-step %f %t ",
-        "NVCC": str(toolchain.cuda.nvcc.path),
-        "CXX": f"toolchain/bin/{toolchain.cxx.path.name}",
-    }
+def _ninja(folder: Path, toolchain: Toolchain, *arguments: str) -> subprocess.Popen[str]:
+    return subprocess.Popen(
+        [toolchain.ninja.path, *arguments],
+        cwd=folder,
+        env=os.environ
+        | {
+            "NINJA_STATUS": _STEP,
+            "NVCC": str(toolchain.cuda.nvcc.path),
+            "CXX": f"toolchain/bin/{toolchain.cxx.path.name}",
+        },
+        stdin=subprocess.DEVNULL,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        text=True,
+        errors="replace",
+    )
+
+
+def _compile(folder: Path, toolchain: Toolchain, jobs: int) -> None:
+    steps = _ninja(folder, toolchain, "-n").communicate()[0].count(_STEP)
     messages = []
     with (
-        subprocess.Popen(
-            [toolchain.ninja.path, "-j", str(jobs)],
-            cwd=folder,
-            env=environment,
-            stdin=subprocess.DEVNULL,
-            stdout=subprocess.PIPE,
-            stderr=subprocess.STDOUT,
-            text=True,
-            errors="replace",
-        ) as ninja,
-        tqdm(desc="Building Octile", unit="file", delay=0.5) as bar,
+        _ninja(folder, toolchain, "-j", str(jobs)) as ninja,
+        tqdm(desc="Building Octile", total=steps, bar_format=_BAR, disable=not steps) as bar,
     ):
         for line in ninja.stdout or ():
-            if step := _STATUS.match(line):
-                bar.total = int(step[2])
-                bar.set_postfix_str(step[3], refresh=False)
-                bar.update(int(step[1]) - bar.n)
+            if line.startswith(_STEP):
+                bar.update()
             elif not line.startswith("ninja: no work"):
                 messages.append(line)
     if ninja.returncode:
@@ -89,6 +92,6 @@ def build(project: Project, folder: Path, toolchain: Toolchain, jobs: int | None
     library = folder / locations.SHARED_LIBRARY
     if locations.built_from(library) is None:
         (folder / "exports.map").touch()  # link again: ninja cannot see that a library is damaged
-    _run_ninja(folder, toolchain, jobs or default_jobs())
+    _compile(folder, toolchain, jobs or default_jobs())
     write_if_changed(folder / locations.STAMP, locations.stamp(library, sources))
     return library

@@ -5,8 +5,6 @@ import os
 import re
 import sys
 from collections.abc import Sequence
-from importlib import import_module
-from importlib.util import find_spec
 from pathlib import Path
 
 from filelock import FileLock
@@ -16,6 +14,7 @@ from octile_gen.build import build
 from octile_gen.diagnostics import slow_kernels
 from octile_gen.errors import GeneratorError
 from octile_gen.folder import differences, sync
+from octile_gen.install import install
 from octile_gen.instance import GRANULARITIES, PROFILES, SCHEDULES, GemmInstance, Instance, Pair
 from octile_gen.render import Project, render_project
 from octile_gen.toolchain import find_toolchain
@@ -109,6 +108,9 @@ def _build(project: Project, folder: Path, options: argparse.Namespace) -> None:
     for fault in faults:
         print(f"warning: {fault}", file=sys.stderr)
     print(f"Built {library}")
+    if options.prefix:
+        install(folder, options.prefix)
+        print(f"Installed into {options.prefix}")
 
 
 def _run(options: argparse.Namespace) -> int:
@@ -120,10 +122,7 @@ def _run(options: argparse.Namespace) -> int:
     if options.list:
         print("\n".join(instance.name for instance in instances))
         return 0
-    extra = []
-    if find_spec("octile_gen.rules"):
-        extra.append(import_module("octile_gen.rules").rules_source(instances, options.rules))
-    project = render_project(instances, extra)
+    project = render_project(instances, options.rules)
     out = options.out or (locations.checkout() or Path()) / "emitted"
     if options.check:
         return _check(project, out)

@@ -30,7 +30,7 @@ class Instance(ABC):
 
     @property
     def kernel_signature(self) -> str:
-        """Text in the demangled names of its kernels that tells them from the others in its file."""
+        """Text in its kernels' demangled names that tells them from the others in its file."""
         return ""
 
     def rejection(self) -> str | None:

@@ -4,6 +4,9 @@ import json
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cache
+from importlib import import_module
+from importlib.util import find_spec
+from pathlib import Path
 from typing import Any
 
 import jinja2
@@ -65,7 +68,7 @@ def _fixed_sources() -> list[str]:
     return sorted(path.relative_to(include.parent).as_posix() for path in paths)
 
 
-def render_project(instances: Sequence[Instance], extra: Sequence[Source] = ()) -> Project:
+def render_project(instances: Sequence[Instance], rules: Path | None = None) -> Project:
     sources: list[Source] = []
     for family in FAMILIES:
         sources += family.sources([each for each in instances if each.family == family.name])
@@ -73,8 +76,9 @@ def render_project(instances: Sequence[Instance], extra: Sequence[Source] = ()) 
     sources += [
         Source("catalog.cpp", "catalog.cpp.j2", instances),
         Source("gemm_instances.cpp", "gemm_instances.cpp.j2", gemms),
-        *extra,
     ]
+    if find_spec("octile_gen.rules"):
+        sources.append(import_module("octile_gen.rules").rules_source(instances, rules))
     files = {
         source_path(source): render(source.template, instances=source.instances, **source.context)
         for source in sources

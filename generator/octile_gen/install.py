@@ -1,0 +1,26 @@
+"""Installs a built library for C and C++ programs, with a CMake package and a pkg-config file."""
+
+from pathlib import Path
+
+from octile_gen import locations
+from octile_gen.folder import write_if_changed
+from octile_gen.render import render
+
+
+def install(build_folder: Path, prefix: Path) -> None:
+    """The installed files name no absolute path, so the prefix can be moved."""
+    copies = {
+        "include/octile.h": "include/octile.h",
+        f"lib/{locations.SHARED_LIBRARY}": locations.SHARED_LIBRARY,
+        f"lib/{locations.STATIC_LIBRARY}": locations.STATIC_LIBRARY,
+        # The static library must be linked with the runtime that it was compiled against.
+        "lib/octile/libcudart_static.a": "toolchain/libcudart_static.a",
+    }
+    for target, source in copies.items():
+        write_if_changed(prefix / target, (build_folder / source).read_bytes())
+    for target in (
+        "lib/cmake/octile/octile-config.cmake",
+        "lib/cmake/octile/octile-config-version.cmake",
+        "lib/pkgconfig/octile.pc",
+    ):
+        write_if_changed(prefix / target, render(f"package/{Path(target).name}.j2", "#"))
