@@ -1,24 +1,12 @@
 """Tests under tests/gpu/ need a Hopper card, but for the CPU half of those that take `device`."""
 
-import functools
+import os
 from pathlib import Path
 
 import pytest
-
-pytest.register_assert_rewrite("support")
+from support.gpu import context_is_lost, why_no_gpu
 
 GPU_TESTS = Path(__file__).parent / "gpu"
-
-
-@functools.cache
-def why_no_gpu():
-    import torch
-
-    if not torch.cuda.is_available():
-        return "needs a Hopper GPU, and PyTorch sees no CUDA device"
-    if torch.cuda.get_device_capability() != (9, 0):
-        return f"needs a Hopper GPU, not {torch.cuda.get_device_name()}"
-    return None
 
 
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
@@ -38,3 +26,10 @@ def pytest_collection_modifyitems(items):
             item.add_marker(pytest.mark.gpu)
         if item.get_closest_marker("gpu") and why_no_gpu():
             item.add_marker(pytest.mark.skip(reason=why_no_gpu()))
+
+
+def pytest_runtest_logreport(report):
+    """Ends an xdist worker whose CUDA context died, so that a new one runs the other tests."""
+    ended_on_gpu = report.when == "teardown" and "gpu" in report.keywords and not why_no_gpu()
+    if ended_on_gpu and "PYTEST_XDIST_WORKER" in os.environ and context_is_lost():
+        os._exit(1)

@@ -67,12 +67,13 @@ def describe_errors(wrong, actual, expected):
     return "\n".join(lines)
 
 
-def assert_same_bits(actual, expected):
-    assert (actual.shape, actual.dtype) == (expected.shape, expected.dtype)
+def assert_same_bits(actual, expected, context="bits differ"):
+    kinds = [(tuple(tensor.shape), tensor.dtype) for tensor in (actual, expected)]
+    assert kinds[0] == kinds[1], f"{context}: {kinds[0]}, expected {kinds[1]}"
     expected = expected.to(actual.device)
     wrong = bits(actual) != bits(expected)
     if wrong.any():
-        raise AssertionError("bits differ: " + describe_errors(wrong, actual, expected))
+        raise AssertionError(f"{context}: {describe_errors(wrong, actual, expected)}")
 
 
 def relative_error(actual, expected):

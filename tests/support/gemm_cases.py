@@ -1,0 +1,302 @@
+"""A GEMM problem as a value, which builds its tensors and checks its result in float64."""
+
+import dataclasses
+import math
+
+import torch
+
+import octile
+from octile import Options
+from octile.scaled import ceil_div, round_up
+from support.gpu import context_is_lost
+from support.tensors import GUARD_BYTES, POISON, Guarded, bits, describe_errors
+
+SCALE_LAYOUTS = ("fast", "row_major", "column_major", "shifted", "strided")
+OUT_LAYOUTS = ("packed", "padded", "unaligned")
+OUT_DTYPES = ("bfloat16", "float16", "float32")
+ROW_GROUPED = ("offsets", "indices", "masked")
+L2_LIMITS = {torch.bfloat16: 2.5e-3, torch.float16: 1e-3, torch.float32: 1e-3}
+# Tensor cores keep about 14 bits while they add the 128 products of one block.
+ELEMENT_LIMIT = 2.0**-7
+
+
+@dataclasses.dataclass(frozen=True, repr=False)
+class Case:
+    """`sizes` are the groups' rows, or columns if K-grouped; `m` or `k` grows to hold them."""
+
+    m: int
+    n: int
+    k: int
+    layout: str = "dense"
+    sizes: tuple = ()
+    alignment: int = 1
+    expected_m: int | None = None
+    batch: int | None = None
+    shared_b: bool = False
+    granularity: tuple = (1, 128)  # dense only
+    a_dtype: str = "float8_e4m3fn"
+    out_dtype: str = "bfloat16"
+    bias: str | None = None
+    accumulate: bool = False
+    scales: tuple = ("fast", "fast")
+    sliced: bool = False
+    out: str = "packed"
+    extreme: bool = False  # every FP8 value, scales over 2^40, and some zeros and NaN
+    options: Options = dataclasses.field(default_factory=Options)
+    seed: int = 0
+
+    def __repr__(self):
+        return _changed_fields(self, Case(None, None, None))
+
+    def but(self, **changes):
+        return dataclasses.replace(self, **changes)
+
+    def using(self, **options):
+        return self.but(options=dataclasses.replace(self.options, **options))
+
+    def spans(self):
+        """Each group's first and end row, or column."""
+        spans, end = [], 0
+        for size in self.sizes:
+            start = 0 if self.layout == "masked" else round_up(end, self.alignment)
+            end = start + size
+            spans.append((start, end))
+        return spans
+
+    def routing(self, m):
+        if self.layout != "indices":
+            return [end for _, end in self.spans()]
+        indices = [-1] * m
+        for group, (start, end) in enumerate(self.spans()):
+            indices[start:end] = [group] * (end - start)
+        return indices
+
+    def check(self, device, guard=GUARD_BYTES):
+        """Runs the case and returns its checked output."""
+        problem = Problem(self, device, guard)
+        problem.run()
+        problem.check()
+        return problem.out
+
+
+def _changed_fields(value, default):
+    shown = [
+        f"{name}={_changed_fields(field, Options()) if name == 'options' else repr(field)}"
+        for name, field in vars(value).items()
+        if field != getattr(default, name)
+    ]
+    return f"{type(value).__name__}({', '.join(shown)})"
+
+
+def check_all(cases, device):
+    """Checks every case, and reports the failures together."""
+    failures = []
+    for case in cases:
+        try:
+            case.check(device)
+        except (AssertionError, RuntimeError, octile.OctileError) as error:
+            failures.append(f"{case}: {error}")
+            if device != "cpu" and context_is_lost():
+                break
+    if failures:
+        raise AssertionError("\n".join([f"{len(failures)} of {len(cases)} failed", *failures[:4]]))
+
+
+def _strides(shape, row_stride, column_stride, gap=0):
+    matrix = max(shape[-2] * row_stride, shape[-1] * column_stride) + gap
+    return (matrix, row_stride, column_stride)[-len(shape) :]
+
+
+def _scale_layout(name, shape, block_rows):
+    """Strides, and the address's offset."""
+    rows, blocks = shape[-2:]
+    if name == "fast":
+        name = "padded" if block_rows == 1 else "row_major"
+    row_stride, block_stride, offset = {
+        "padded": (1, round_up(rows, 4), 0),
+        "row_major": (blocks, 1, 0),
+        "column_major": (1, rows, 0),
+        "shifted": (1, round_up(rows, 4), 1),
+        "strided": (2 * blocks + 1, 2, 3),
+    }[name]
+    return _strides(shape, row_stride, block_stride), offset
+
+
+class Problem:
+    """A case's tensors. Padding, gaps between rows and the output all start as NaN."""
+
+    def __init__(self, case, device, guard=GUARD_BYTES):
+        self.case, self.device, self.guard = case, device, guard
+        self.random = torch.Generator(device).manual_seed(case.seed)
+        m, n, k, groups = case.m, case.n, case.k, (len(case.sizes),)
+        reach = max([end for _, end in case.spans()], default=0)
+        if case.layout == "dense":
+            self.granularity = case.granularity
+            a_batch = out_batch = () if case.batch is None else (case.batch,)
+            b_batch = () if case.shared_b else a_batch
+        elif case.layout == "k_grouped":
+            self.granularity, k = (1, 1), max(k, reach)
+            a_batch, b_batch, out_batch = (), (), groups
+        else:
+            self.granularity, m, b_batch = (1, 128), max(m, reach), groups
+            a_batch = out_batch = groups if case.layout == "masked" else ()
+        self.a = self._operand((*a_batch, m, k), case.a_dtype, self.granularity[0], case.scales[0])
+        self.b = self._operand(
+            (*b_batch, n, k), "float8_e4m3fn", self.granularity[1], case.scales[1]
+        )
+        self.bias = case.bias and (self._normal(n) * 10).to(getattr(torch, case.bias))
+        self.guarded = self._output((*out_batch, m, n))
+        self.out = self.guarded.tensor
+        self.initial = (self._normal(*self.out.shape) * 10).to(self.out.dtype)
+        self.routing = torch.tensor(case.routing(m), dtype=torch.int32, device=device)
+        self.valid = self._valid_rows()
+        self.poison_padding()
+        self.reset()
+
+    def _normal(self, *shape):
+        return torch.randn(shape, generator=self.random, device=self.device)
+
+    def _uniform(self, *shape):
+        return torch.rand(shape, generator=self.random, device=self.device)
+
+    def _operand(self, shape, dtype, block_rows, scale_layout):
+        dtype, (*batch, rows, k) = getattr(torch, dtype), shape
+        scale_shape = (*batch, ceil_div(rows, block_rows), ceil_div(k, 128))
+        if self.case.extreme:
+            finite = 0x7F if dtype == torch.float8_e4m3fn else 0x7C
+            codes = (self._uniform(*shape) * finite).floor() + 128 * (self._uniform(*shape) < 0.5)
+            codes[self._uniform(*shape) < 0.5 / max(math.prod(shape), 1)] = POISON
+            values = codes.to(torch.uint8)
+            scales = torch.exp2(self._uniform(*scale_shape) * 40 - 30)
+            scales *= self._normal(*scale_shape).round().sign()
+        else:
+            values = bits((self._normal(*shape) * 100).clamp(-448, 448).to(dtype))
+            scales = (self._uniform(*scale_shape) * 1.5 + 0.5) / 100
+        gap = 48 if self.case.sliced else 0
+        data = Guarded(shape, dtype, self.device, _strides(shape, k + gap, 1, gap), gap, self.guard)
+        layout = _scale_layout(scale_layout, scale_shape, block_rows)
+        scale = Guarded(scale_shape, torch.float32, self.device, *layout, self.guard)
+        bits(data.tensor).copy_(values)
+        return octile.Scaled(data.tensor, scale.tensor.copy_(scales))
+
+    def _output(self, shape):
+        n, dtype = shape[-1], getattr(torch, self.case.out_dtype)
+        pitch, gap = {"packed": (n, 0), "padded": (round_up(n, 8) + 8, 8), "unaligned": (n + 3, 1)}[
+            self.case.out
+        ]
+        return Guarded(shape, dtype, self.device, _strides(shape, pitch, 1, gap), gap, self.guard)
+
+    def _parts(self):
+        """For each group with work: its place in a, in b and in the output."""
+        if self.case.layout == "dense":
+            yield (), (), ()
+        for group, (start, end) in enumerate(self.case.spans()):
+            span = slice(start, end)
+            if self.case.layout == "k_grouped":
+                yield (slice(None), span), (slice(None), span), group
+            elif end > start:
+                rows = (group, span) if self.case.layout == "masked" else span
+                yield rows, group, rows
+
+    def _valid_rows(self):
+        valid = torch.zeros(self.out.shape[:-1], dtype=torch.bool)
+        for *_, rows in self._parts():
+            valid[rows] = True
+        return valid.to(self.device)[..., None]
+
+    def poison_padding(self, byte=POISON, scale=math.nan):
+        if self.case.layout in ROW_GROUPED:
+            bits(self.a.data).masked_fill_(~self.valid, byte)
+            self.a.scale.masked_fill_(~self.valid, scale)
+
+    def reroute(self, sizes):
+        """New groups, and new rows for them, in the same memory."""
+        self.case = self.case.but(sizes=sizes)
+        self.routing.copy_(torch.tensor(self.case.routing(self.out.shape[-2])))
+        self.refill()
+
+    def refill(self):
+        """New values for `a`, in the same memory."""
+        case = self.case
+        data, scale = self._operand(self.a.data.shape, case.a_dtype, self.granularity[0], "fast")
+        bits(self.a.data).copy_(bits(data))
+        self.a.scale.copy_(scale)
+        self.valid = self._valid_rows()
+        self.poison_padding()
+        self.reset()
+
+    def reset(self):
+        if self.case.accumulate:
+            self.out.copy_(self.initial)
+        else:
+            bits(self.out).fill_(-1)
+
+    def run(self, options=None):
+        case, a, b = self.case, self.a, self.b
+        common = {"out": self.out, "options": options or case.options}
+        if case.layout == "dense":
+            return octile.gemm(a, b, bias=self.bias, accumulate=case.accumulate, **common)
+        if case.layout == "k_grouped":
+            return octile.k_grouped_gemm(a, b, self.routing, accumulate=case.accumulate, **common)
+        return octile.grouped_gemm(a, b, self.groups(), expected_m=case.expected_m, **common)
+
+    def groups(self):
+        if self.case.layout == "masked":
+            return octile.Masked(self.routing)
+        layout = octile.Offsets if self.case.layout == "offsets" else octile.Indices
+        return layout(self.routing, self.case.alignment)
+
+    def result(self):
+        """A copy of the output with its padding rows zeroed, to compare bits."""
+        return self.out.masked_fill(~self.valid, 0)
+
+    def expected(self):
+        """The float64 result, and the size of the terms that each element sums."""
+        a, b = map(_dequantize, (self.a, self.b), self.granularity)
+        power = 1 if self.case.extreme else 2
+        a_size, b_size = a.abs() ** power, b.abs() ** power
+        expected, size = a.new_zeros(2, *self.out.shape)
+        for in_a, in_b, in_out in self._parts():
+            expected[in_out] = a[in_a] @ b[in_b].mT
+            size[in_out] = a_size[in_a] @ b_size[in_b].mT
+        if self.bias is not None:
+            expected += self.bias
+        if self.case.accumulate:
+            expected += self.initial
+        return expected, size ** (1 / power)
+
+    def check(self):
+        expected, size = self.expected()
+        error = (self.result() - expected).abs()
+        rounded = expected.abs() + torch.finfo(self.out.dtype).tiny
+        if self.case.accumulate:
+            rounded += self.initial.abs()
+        close = error <= ELEMENT_LIMIT * size + torch.finfo(self.out.dtype).eps * rounded
+        wrong = ~(close | (expected.isnan() & self.out.isnan()))
+        stray = ~self.valid & (bits(self.out) != -1) & (self.case.layout != "indices")
+        summary = [wrong.sum(), stray.sum(), self.valid.sum(), error.norm() / expected.norm()]
+        any_wrong, any_stray, rows, l2 = torch.stack([value.double() for value in summary]).tolist()
+        if any_wrong:
+            raise AssertionError(describe_errors(wrong, self.out, expected))
+        if any_stray:
+            raise AssertionError(
+                "wrote padding rows: " + describe_errors(stray, self.out, expected)
+            )
+        # The L2 limits are averages over normal data, which a few elements may exceed.
+        if not self.case.extreme and rows * self.case.n >= 1024 and l2 > L2_LIMITS[self.out.dtype]:
+            raise AssertionError(f"the relative L2 error is {l2:.2e}")
+        self.guarded.assert_intact()
+
+
+def _dequantize(operand, block_rows):
+    rows, k = (torch.arange(size, device=operand.data.device) for size in operand.data.shape[-2:])
+    return operand.data.double() * operand.scale[..., rows // block_rows, :][..., k // 128]
+
+
+def ones(*shape, block_rows=1, device):
+    """An operand whose data and scales are all 1."""
+    *batch, rows, k = shape
+    return octile.Scaled(
+        torch.ones(shape, device=device).to(torch.float8_e4m3fn),
+        torch.ones(*batch, ceil_div(rows, block_rows), ceil_div(k, 128), device=device),
+    )

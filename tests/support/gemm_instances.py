@@ -1,0 +1,61 @@
+"""Cases that force one GEMM instance of the library."""
+
+import functools
+
+import octile
+from octile import Options
+from support.gemm_cases import Case
+
+A_DTYPES = {"e4m3": "float8_e4m3fn", "e5m2": "float8_e5m2"}
+LONG_K = 9 * 128 + 48  # past an unrolled loop of 8 blocks, with a tail
+
+
+@functools.cache
+def gemm_instances():
+    return [kernel for kernel in octile.kernels() if "granularities" in kernel.manifest]
+
+
+def granularities(kernel):
+    return [tuple(granularity) for granularity in kernel.manifest["granularities"]]
+
+
+def cluster_tile(kernel):
+    """The rows and columns that one cluster computes at a time, and its CTAs."""
+    (tile_m, tile_n), (cluster_m, cluster_n) = kernel.manifest["tile"], kernel.manifest["cluster"]
+    return tile_m * cluster_m, tile_n * cluster_n, cluster_m * cluster_n
+
+
+def dense_case(kernel, granularity, schedule, splits=2):
+    """Ragged edges, and so few SMs that each CTA takes many tiles, the last wave a partial one."""
+    rows, columns, ctas = cluster_tile(kernel)
+    splits = splits if schedule == "split_k" else None
+    sm_limit = (3 if splits else 7) * ctas * (splits or 1)
+    return Case(
+        m=max(4 * rows, 128) + 5,
+        n=max(4 * columns, 384) + 24,
+        k=LONG_K,
+        granularity=granularity,
+        a_dtype=A_DTYPES[kernel.manifest["a_dtype"]],
+        options=Options(kernel=kernel.name, schedule=schedule, splits=splits, sm_limit=sm_limit),
+    )
+
+
+def grouped_cases(kernel):
+    """One case for each layout and alignment that a tuned instance serves."""
+    rows, columns, ctas = cluster_tile(kernel)
+    base = Case(
+        m=0,
+        n=max(2 * columns, 256) + 24,
+        k=3 * 128 + 48,
+        sizes=(2 * rows + 3, 0, 1, rows, 37, 0, rows + 17, 150),
+        a_dtype=A_DTYPES[kernel.manifest["a_dtype"]],
+        options=Options(kernel=kernel.name, sm_limit=3 * ctas),
+    )
+    cases = []
+    if kernel.family == "tuned" and (1, 128) in granularities(kernel):
+        cases += [base.but(layout="offsets", alignment=alignment) for alignment in (1, 64)]
+        cases += [base.but(layout="indices", alignment=alignment) for alignment in (16, 128)]
+        cases += [base.but(layout="masked")]
+    if kernel.family == "tuned" and (1, 1) in granularities(kernel):
+        cases += [base.but(layout="k_grouped", m=2 * rows + 5, sizes=(0, 128, 1152, 0, 256, 0))]
+    return cases
