@@ -8,8 +8,8 @@ from torch import Tensor
 
 import octile
 from octile import _cast_spec
-from octile._traced.registry import define, define_out
-from octile.scaled import Block, Operand, Scaled, as_scaled
+from octile._traced.registry import as_pair, define, define_out
+from octile.scaled import Block, Operand, Scaled
 
 
 def quantize(
@@ -22,7 +22,7 @@ def quantize(
 ) -> Scaled:
     if out is None:
         return Scaled(*torch.ops.octile.quantize(x, block, dtype, scaling, column_major))
-    result = as_scaled("out", out)
+    result = as_pair("out", out)
     torch.ops.octile.quantize_out([*result], x, block, dtype, scaling, column_major)
     return result
 
@@ -37,7 +37,7 @@ def quantize_both(
     if out is None:
         return _two(torch.ops.octile.quantize_both(x, block, dtype, scaling))
     first, second = out
-    tensors = [*as_scaled("out[0]", first), *as_scaled("out[1]", second)]
+    tensors = [*as_pair("out[0]", first), *as_pair("out[1]", second)]
     torch.ops.octile.quantize_both_out(tensors, x, block, dtype, scaling)
     return _two(tensors)
 
@@ -47,13 +47,13 @@ def silu_mul_quantize(
 ) -> Scaled:
     if out is None:
         return Scaled(*torch.ops.octile.silu_mul_quantize(x, counts, scaling))
-    result = as_scaled("out", out)
+    result = as_pair("out", out)
     torch.ops.octile.silu_mul_quantize_out([*result], x, counts, scaling)
     return result
 
 
 def dequantize(q: Operand, dtype: torch.dtype) -> Tensor:
-    result: Tensor = torch.ops.octile.dequantize(*as_scaled("q", q), dtype)
+    result: Tensor = torch.ops.octile.dequantize(*as_pair("q", q), dtype)
     return result
 
 

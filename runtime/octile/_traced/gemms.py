@@ -8,10 +8,10 @@ from torch import Tensor
 
 from octile._abi import Layout
 from octile._gemm.launch import run
-from octile._traced.registry import define, define_out
+from octile._traced.registry import as_pair, define, define_out
 from octile.groups import Groups, unpack_groups
 from octile.options import Options, check_options
-from octile.scaled import Operand, as_scaled
+from octile.scaled import Operand
 
 _DEFAULT_OPTIONS = Options()
 _ARGUMENTS = (
@@ -55,8 +55,8 @@ def _record(
     chosen = _DEFAULT_OPTIONS if options is None else options
     arguments = (
         layout.name,
-        *as_scaled("a", a),
-        *as_scaled("b", b),
+        *as_pair("a", a),
+        *as_pair("b", b),
         *(bias, groups, alignment, expected_m, out_dtype, accumulate),
         *(chosen.kernel, chosen.schedule, chosen.splits, chosen.raster, chosen.swizzle),
         *(chosen.sm_limit, chosen.pdl, chosen.constant_b, chosen.batch_invariant),

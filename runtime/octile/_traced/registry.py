@@ -5,6 +5,8 @@ from typing import Any
 
 import torch
 
+from octile.scaled import Operand, Scaled, as_scaled
+
 _LIBRARY = torch.library.Library("octile", "DEF")
 _TAGS = (torch.Tag.pt2_compliant_tag, torch.Tag.needs_exact_strides)
 _FAKE_MODE = torch._C._TorchDispatchModeKey.FAKE
@@ -18,6 +20,13 @@ def is_tracing() -> bool:
     `torch.compiler.is_compiling` would not do: it is also true on every other thread.
     """
     return _is_dynamo_compiling() or _dispatch_mode(_FAKE_MODE) is not None
+
+
+def as_pair(name: str, operand: Operand) -> Scaled:
+    """Leaves the tensors' checks to the kernel: Dynamo bans some of them in a backward pass."""
+    if isinstance(operand, (tuple, list)) and len(operand) == 2:
+        return Scaled(operand[0], operand[1])
+    return as_scaled(name, operand)  # raises
 
 
 def define(schema: str, kernel: Callable[..., Any], fake: Callable[..., Any]) -> None:

@@ -186,7 +186,8 @@ class _FrozenLinear(torch.autograd.Function):
 
 
 define(
-    "frozen_linear(Tensor x, Tensor weight, Tensor scale, Tensor? bias, ScalarType dtype) -> Tensor",
+    "frozen_linear(Tensor x, Tensor weight, Tensor scale, Tensor? bias, ScalarType dtype)"
+    " -> Tensor",
     _multiply,
     lambda x, weight, scale, bias, dtype: x.new_empty((x.shape[0], weight.shape[0]), dtype=dtype),
 )

@@ -13,7 +13,7 @@ from octile.scaled import FLOAT_DTYPES, check_tensor
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    """`torch.nn.functional.linear` of any sizes, with the forward product and both gradients in FP8.
+    """`torch.nn.functional.linear` of any sizes, with its product and both gradients in FP8.
 
     Activations and gradients are cast to e4m3 in blocks of 128 along each product's K, and the
     weight in 128x128 blocks. Each is read once, and only FP8 copies are kept for backward.

@@ -1,0 +1,189 @@
+"""Every operator passes `torch.library.opcheck`, and traces to the bits of the eager call."""
+
+import pytest
+import torch
+from support.tensors import assert_same_bits, bits
+from torch._dynamo.testing import CompileCounterWithBackend
+from torch.fx.experimental.proxy_tensor import make_fx
+from torch.utils._pytree import tree_leaves
+
+import octile
+from octile import deep_gemm
+
+K, N, GROUPS = 384, 272, 3
+E5M2 = torch.float8_e5m2
+
+
+@pytest.fixture(autouse=True)
+def fresh_compiler():
+    torch.compiler.reset()
+
+
+def inputs(rows, device):
+    torch.manual_seed(rows)
+    x = torch.randn(rows, K, dtype=torch.bfloat16, device=device)
+    return x, torch.randn(GROUPS, N, K, dtype=torch.bfloat16, device=device)
+
+
+def operands(x, w):
+    return octile.quantize(x), octile.quantize(w, (128, 128))
+
+
+def zeros_like(q):
+    return tuple(torch.zeros(t.shape, dtype=t.dtype, device=t.device) for t in q)
+
+
+def all_in_one_group(x):
+    return torch.full((GROUPS,), x.shape[0], dtype=torch.int32, device=x.device)
+
+
+def some_counts(x):
+    return torch.arange(GROUPS, dtype=torch.int32, device=x.device)
+
+
+def gemm_with_everything(x, w):
+    options = octile.Options(schedule="data_parallel", swizzle=2, pdl=False, batch_invariant=True)
+    a, b = operands(x, w[0])
+    return octile.gemm(a, b, bias=w[1, :, 0].float(), out_dtype=torch.float16, options=options)
+
+
+def gemm_into_a_slice(x, w):
+    out = x.new_ones(x.shape[0], N + 16, dtype=torch.float32)
+    octile.gemm(*operands(x, w[0]), out=out[:, 8:-8], accumulate=True)
+    return out
+
+
+def offsets(x, w):
+    groups = octile.Offsets(all_in_one_group(x))
+    return octile.grouped_gemm(*operands(x, w), groups, expected_m=x.shape[0] // GROUPS)
+
+
+def indices(x, w):
+    m_indices = x.new_ones(x.shape[0], dtype=torch.int32)
+    return octile.grouped_gemm(*operands(x, w), octile.Indices(m_indices, 64))
+
+
+def masked_out(x, w):
+    out = x.new_zeros(GROUPS, x.shape[0], N)
+    a, b = operands(x.expand(GROUPS, *x.shape), w)
+    return octile.grouped_gemm(a, b, octile.Masked(some_counts(x)), out=out)
+
+
+def k_grouped(x, w):
+    return octile.k_grouped_gemm(octile.quantize(x), octile.quantize(w[0]), some_counts(x) * 128)
+
+
+def silu_masked_out(x, w):
+    x = x.expand(GROUPS, *x.shape)
+    out = zeros_like(octile.quantize(x[..., : K // 2]))
+    return octile.silu_mul_quantize(x, counts=some_counts(x), out=out)
+
+
+def through_deep_gemm(x, w):
+    d = x.new_empty(x.shape[0], N)
+    a, b = deep_gemm.per_token_cast_to_fp8(x, False), deep_gemm.per_block_cast_to_fp8(w[0], True)
+    deep_gemm.fp8_gemm_nt(a, b, d, recipe=(1, 128, 128))
+    return d
+
+
+CALLS = {
+    "gemm": lambda x, w: octile.gemm(*operands(x, w[0])),
+    "batched": lambda x, w: octile.gemm(*operands(x.expand(GROUPS, *x.shape), w)),
+    "gemm_with_everything": gemm_with_everything,
+    "gemm_into_a_slice": gemm_into_a_slice,
+    "offsets": offsets,
+    "indices": indices,
+    "masked_out": masked_out,
+    "k_grouped": k_grouped,
+    "mx_columns": lambda x, w: octile.quantize(x, (32, 1), dtype=E5M2, scaling="floor"),
+    "quantize_out": lambda x, w: octile.quantize(x, out=zeros_like(octile.quantize(x))),
+    "quantize_both": lambda x, w: octile.quantize_both(x, scaling="pow2"),
+    "quantize_both_out": lambda x, w: octile.quantize_both(
+        x, out=[zeros_like(q) for q in octile.quantize_both(x)]
+    ),
+    "silu": lambda x, w: octile.silu_mul_quantize(x),
+    "silu_masked_out": silu_masked_out,
+    "dequantize": lambda x, w: octile.dequantize(octile.quantize(x, (128, 1)), torch.float32),
+    "scale_dims": lambda x, w: (octile.scale_dim0(x, 64), octile.scale_dim1(x)),
+    "through_deep_gemm": through_deep_gemm,
+}
+
+
+def assert_same_results(actual, expected):
+    for ours, theirs in zip(tree_leaves(actual), tree_leaves(expected), strict=True):
+        assert_same_bits(ours, theirs)
+
+
+@pytest.mark.parametrize("name", CALLS)
+def test_one_graph_gives_the_eager_bits_at_every_m(name, device):
+    counter = CompileCounterWithBackend("aot_eager")
+    compiled = torch.compile(CALLS[name], backend=counter, fullgraph=True, dynamic=True)
+    for rows in (5, 4, 7, 8, 32):
+        x, w = inputs(rows, device)
+        assert_same_results(compiled(x, w), CALLS[name](x, w))
+    assert counter.frame_count == 1
+
+
+def test_inductor_gives_the_eager_bits_without_recompiling(device):
+    def cast_then_gemm(x, w):
+        return CALLS["gemm"](x, w)
+
+    counter = CompileCounterWithBackend("inductor")
+    compiled = torch.compile(cast_then_gemm, backend=counter, fullgraph=True, dynamic=True)
+    for rows in (4, 5, 7, 8, 129, 1000):
+        x, w = inputs(rows, device)
+        assert_same_bits(compiled(x, w), cast_then_gemm(x, w))
+    assert counter.frame_count == 1
+
+
+def test_inductor_writes_into_the_callers_tensors(device):
+    def step(x, b, a, out):
+        octile.gemm(octile.quantize(x, out=a), b, out=out, accumulate=True)
+
+    compiled = torch.compile(step, fullgraph=True, dynamic=True)
+    for rows in (5, 8):
+        x, w = inputs(rows, device)
+        a, b = operands(x, w[0])
+        blank, out = octile.quantize(torch.zeros_like(x)), x.new_ones(rows, N)
+        compiled(x, b, blank, out)
+        assert_same_results(blank, a)
+        assert_same_bits(out, octile.gemm(a, b, out=x.new_ones(rows, N), accumulate=True))
+
+
+def recorded_calls(function, *arguments):
+    """Each Octile operator that `function` traces to, with its real arguments."""
+    calls = []
+
+    class Recorder(torch.fx.Interpreter):
+        def call_function(self, target, args, kwargs):
+            if getattr(target, "namespace", None) == "octile":
+                calls.append((target, args))
+            return super().call_function(target, args, kwargs)
+
+    graph = make_fx(function, tracing_mode="fake", _allow_non_fake_inputs=True)(*arguments)
+    Recorder(graph).run(*arguments)
+    return calls
+
+
+def layers(x, w):
+    frozen = octile.nn.Linear(K, N, device=x.device)
+    return octile.linear(x, w[0].detach().requires_grad_()), frozen(x)
+
+
+def one_call_of_each_operator(device):
+    x, w = inputs(37, device)
+    functions = [*CALLS.values(), layers]
+    return dict(call for f in functions for call in recorded_calls(f, x, w))
+
+
+def test_every_operator_passes_opcheck(device, monkeypatch):
+    # opcheck looks for hidden writes with allclose, which PyTorch lacks for FP8.
+    monkeypatch.setattr(torch, "allclose", lambda a, b, **_: torch.equal(bits(a), bits(b)))
+    calls = one_call_of_each_operator(device)
+    defined = {name for name in torch._C._dispatch_get_all_op_names() if "octile::" in name}
+    assert {operator.name() for operator in calls} == defined
+    failures = {}
+    for operator, arguments in calls.items():
+        verdicts = torch.library.opcheck(operator, arguments, raise_exception=False)
+        failures |= {(operator, test): v for test, v in verdicts.items() if v != "SUCCESS"}
+    assert not failures
