@@ -1,10 +1,12 @@
 """The record that describes one GEMM problem."""
 
-from __future__ import annotations
-
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 
-GRANULARITIES = ((1, 1), (1, 128), (128, 1), (128, 128))
+from octile_gen.errors import GeneratorError
+from octile_gen.instance import GRANULARITIES, spell
+
 ROW_GROUPED_LAYOUTS = ("offsets", "indices", "masked")
 LAYOUTS = ("dense", *ROW_GROUPED_LAYOUTS, "k_grouped")
 MAX_SIZE = 2**24
@@ -12,8 +14,17 @@ MAX_GROUPS = 4096
 MAX_ELEMENTS = 2**34
 
 
-class ShapeError(ValueError):
+class ShapeError(GeneratorError, ValueError):
     """A shape, or a file of shapes, that cannot be used."""
+
+
+@contextmanager
+def located(place: str) -> Iterator[None]:
+    """Puts `place` in front of the message of any ShapeError."""
+    try:
+        yield
+    except ShapeError as error:
+        raise ShapeError(f"{place}: {error}") from None
 
 
 @dataclass(frozen=True, order=True)
@@ -36,7 +47,7 @@ class Shape:
         if self.layout != "dense":
             return f"{self.groups} groups of {text}, {self.layout}"
         if self.granularity != (1, 128):
-            return f"{text}, {self.granularity[0]}x{self.granularity[1]} scales"
+            return f"{text}, {spell(self.granularity)} scales"
         return text
 
     def _check_sizes(self) -> None:
@@ -54,7 +65,8 @@ class Shape:
         if self.layout not in LAYOUTS:
             raise ShapeError(f"layout is {self.layout!r}; use one of {', '.join(LAYOUTS)}")
         if self.granularity not in GRANULARITIES:
-            raise ShapeError(f"granularity is {self.granularity}; use 1x1, 1x128, 128x1 or 128x128")
+            choices = ", ".join(map(spell, GRANULARITIES))
+            raise ShapeError(f"granularity is {spell(self.granularity)}; use one of {choices}")
         if self.layout == "dense" and self.groups != 1:
             raise ShapeError(f"a dense shape has 1 group, not {self.groups}; name a grouped layout")
         if self.layout in ROW_GROUPED_LAYOUTS and self.granularity != (1, 128):

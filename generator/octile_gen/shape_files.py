@@ -1,0 +1,156 @@
+"""Reads a file of shapes: a table, lines of MxNxK, or JSON."""
+
+import csv
+import re
+from collections.abc import Iterator, Sized
+from pathlib import Path
+from typing import NamedTuple
+
+from octile_gen.shape_fields import SIZES, TIMES, field_name, fields_of, make_shape
+from octile_gen.shapes import Shape, ShapeError, located
+from octile_gen.user_files import excerpt, parse_json, read_text
+
+FORMAT = 1
+MAX_ENTRIES = 10_000
+
+# In order of precedence: where semicolons separate the cells, commas may be in the numbers.
+_SEPARATORS = ("\t", ";", "|", ",", "x", " ")
+_DECORATION = re.compile(r"""[\s,;|"':=+-]*|```\w*""")
+_COMMENT = re.compile(r'[ "]*#(?!DIV/0|N/A|NAME|NULL|NUM|REF|VALUE|#*[,;|\t])')  # or a failed cell
+_TOTAL = re.compile(r'[\s",;|]*(grand )?(totals?|sum)[:" ]*[,;|\t]', re.IGNORECASE)
+_PRODUCT = re.compile(rf"[0-9][0-9, ]*(?:{TIMES.pattern} *[0-9][0-9, ]*){{2}}(?<![, ])")
+
+
+class _Header(NamedTuple):
+    separator: str
+    headings: list[str]
+
+
+def read_shape_file(path: Path) -> list[Shape]:
+    """The file's shapes in their order, each once."""
+    with located(str(path)):
+        text = read_text(path)
+        is_json = re.match(r'\s*(\{|\[\s*[\[\]{"0-9])', text) or path.suffix.lower() == ".json"
+        shapes = list(dict.fromkeys(_from_json(text) if is_json else _from_lines(text)))
+        if not shapes:
+            raise ShapeError("no shapes found; write a header m,n,k and a row for each shape")
+        return shapes
+
+
+def _check_length(entries: Sized) -> None:
+    if len(entries) > MAX_ENTRIES:
+        raise ShapeError(f"it has {len(entries)} rows or entries; the limit is {MAX_ENTRIES}")
+
+
+def _from_json(text: str) -> Iterator[Shape]:
+    entries = parse_json(text)
+    if isinstance(entries, dict):
+        document = {field_name(key): value for key, value in entries.items()}
+        if document.get("format", FORMAT) not in (FORMAT, str(FORMAT)):
+            raise ShapeError(
+                f"format is {excerpt(document['format'])}; this version reads {FORMAT}"
+            )
+        entries = document.get("shapes")
+    if not isinstance(entries, list):
+        raise ShapeError('expected a list of shapes, or an object with such a list under "shapes"')
+    _check_length(entries)
+    for number, entry in enumerate(entries, 1):
+        with located(f"shape {number}"):
+            sizes = TIMES.split(entry) if isinstance(entry, str) else entry
+            if isinstance(entry, dict):
+                yield make_shape(list(entry), list(entry.values()))
+            elif isinstance(sizes, list) and len(sizes) == len(SIZES):
+                yield make_shape(SIZES, sizes)
+            else:
+                raise ShapeError(f'{excerpt(entry)} is not an object, [m, n, k] or "MxNxK"')
+
+
+def _from_lines(text: str) -> Iterator[Shape]:
+    records = [record for record in _records(text) if not _DECORATION.fullmatch(record[1])]
+    _check_length(records)
+    headers = {}
+    for number, line in records:
+        with located(f"line {number}"):
+            if found := _as_header(line):
+                headers[number] = found
+    header, title, started = None, "", False
+    for number, line in records:
+        with located(f"line {number}"):
+            if number in headers:
+                header = headers[number]
+            elif _COMMENT.match(line) or _TOTAL.match(line):
+                continue
+            elif header:
+                yield _table_row(line, header)
+            elif _is_data(line, above_header=bool(headers)) or (started and not headers):
+                yield _bare_row(line, title)
+                started = True
+            else:
+                title = line
+
+
+def _records(text: str) -> Iterator[tuple[int, str]]:
+    """Each line with its number. A quoted cell, such as a note, may run over several lines."""
+    cell = r'(?<![^\n,;|\t])"(?:[^"]|"")*"(?![^\n,;|\t])'
+    number = 1
+    for match in re.finditer(rf"((?:{cell}|[^\n])*)\n", text + "\n"):
+        yield number, match[1].replace("\n", " ")
+        number += match[0].count("\n")
+
+
+def _cells(line: str, separator: str) -> list[str]:
+    if separator == "x":
+        return TIMES.split(line.strip(',;"\t '))
+    if separator == " ":
+        line = " ".join(line.split())
+    try:
+        return next(csv.reader([line], delimiter=separator, skipinitialspace=separator != "\t"))
+    except csv.Error:
+        raise ShapeError("a cell is too long") from None
+
+
+def _as_header(line: str) -> _Header | None:
+    """The header, if the line names m, n and k. It may be written as a comment."""
+    text = line.lstrip("# ") if _COMMENT.match(line) else line
+    for separator in _SEPARATORS:
+        headings = _cells(text, separator)
+        if set(SIZES) <= set(map(field_name, headings)):
+            is_prose = None in fields_of(headings) and (separator == " " or text != line)
+            return None if is_prose else _Header(separator, headings)
+    return None
+
+
+def _table_row(line: str, header: _Header) -> Shape:
+    if header.separator != "x" and _PRODUCT.fullmatch(line.strip(',;"\t ')):
+        if [field for field in fields_of(header.headings) if field in SIZES] != list(SIZES):
+            raise ShapeError("this may be MxNxK or follow the header's order; write it as a row")
+        return make_shape(SIZES, _cells(line, "x"))
+    cells = _cells(line, header.separator)
+    if any(cell.strip() for cell in cells[len(header.headings) :]):
+        raise ShapeError(
+            f"there are {len(cells)} cells under {len(header.headings)} headings; "
+            "write numbers in plain digits, and quote text that holds the separator"
+        )
+    return make_shape(header.headings, cells)
+
+
+def _bare_row(line: str, title: str) -> Shape:
+    """Without a header, a line is m, n and k in that order."""
+    product = _PRODUCT.fullmatch(line.strip(',;"\t '))
+    separator = "x" if product else next((s for s in _SEPARATORS if s in line.strip()), " ")
+    cells = [cell for cell in _cells(line, separator) if cell.strip()]
+    if len(cells) != len(SIZES):
+        raise ShapeError(
+            f"{excerpt(line)} is not three sizes; write MxNxK, or name the columns in a header "
+            "that has m, n and k"
+        )
+    if not product and sum(bool(cell.strip()) for cell in _cells(title, separator)) == len(SIZES):
+        raise ShapeError(f"the header {excerpt(title)} must name the columns m, n and k")
+    return make_shape(SIZES, cells)
+
+
+def _is_data(line: str, above_header: bool) -> bool:
+    """Whether a line ahead of the first shape is meant as one, rather than as a title."""
+    cells = [cell for cell in re.split(rf"""[\s,;|"]|{TIMES.pattern}""", line) if cell]
+    numbers = sum(cell.isdecimal() for cell in cells)
+    return numbers == len(cells) >= 3 if above_header else 2 * numbers > len(cells)

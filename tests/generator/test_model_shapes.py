@@ -1,0 +1,123 @@
+import argparse
+import json
+import re
+
+import pytest
+
+from octile_gen import shape_flags
+from octile_gen.model_shapes import TOKENS
+from octile_gen.shapes import Shape, ShapeError
+
+DEEPSEEK_V3 = {
+    "model_type": "deepseek_v3",
+    "hidden_size": 7168,
+    "intermediate_size": 18432,
+    "moe_intermediate_size": 2048,
+    "first_k_dense_replace": 3,
+    "n_routed_experts": 256,
+    "n_shared_experts": 1,
+    "num_experts_per_tok": 8,
+    "num_attention_heads": 128,
+    "q_lora_rank": 1536,
+    "kv_lora_rank": 512,
+    "qk_nope_head_dim": 128,
+    "qk_rope_head_dim": 64,
+    "v_head_dim": 128,
+}
+LLAMA = {
+    "model_type": "llama",
+    "hidden_size": 4096,
+    "intermediate_size": 14336,
+    "num_attention_heads": 32,
+    "num_key_value_heads": 8,
+}
+QWEN3 = LLAMA | {"model_type": "qwen3", "hidden_size": 2560, "head_dim": 128}
+QWEN3_MOE = QWEN3 | {
+    "model_type": "qwen3_moe",
+    "hidden_size": 2048,
+    "num_key_value_heads": 4,
+    "moe_intermediate_size": 768,
+    "num_experts": 128,
+    "num_experts_per_tok": 8,
+    "mlp_only_layers": [],
+}
+
+
+def from_flags(*flags):
+    parser = argparse.ArgumentParser()
+    shape_flags.add_arguments(parser)
+    return shape_flags.read_shapes(parser.parse_args([str(flag) for flag in flags]))
+
+
+@pytest.fixture
+def read(tmp_path):
+    def read(config, tp=1):
+        (tmp_path / "config.json").write_text(json.dumps(config))
+        return from_flags("--model", tmp_path, "--tp", tp)
+
+    return read
+
+
+def weights(shapes, groups=1):
+    return {(shape.n, shape.k) for shape in shapes if shape.groups == groups}
+
+
+def test_deepseek_v3(read):
+    attention = {(2112, 7168), (24576, 1536), (32768, 512), (7168, 16384)}
+    mlp, expert = {(36864, 7168), (7168, 18432)}, {(4096, 7168), (7168, 2048)}
+    shapes = read(DEEPSEEK_V3)
+    assert (weights(shapes), weights(shapes, 256)) == (attention | mlp | expert, expert)
+    assert {shape.m for shape in shapes if shape.groups == 1} == set(TOKENS)
+    assert {shape.m for shape in shapes if shape.groups == 256} == {2**p for p in range(10)}
+    assert len(shapes) == len(set(shapes))
+
+
+def test_latent_compression_is_not_split(read):
+    assert weights(read(DEEPSEEK_V3, 8)) >= {(2112, 7168), (3072, 1536), (4096, 512), (7168, 2048)}
+    assert weights(read(DEEPSEEK_V3 | {"q_lora_rank": None})) >= {(576, 7168), (24576, 7168)}
+
+
+@pytest.mark.parametrize(
+    ("config", "tp", "expected"),
+    [
+        (LLAMA, 1, {(6144, 4096), (4096, 4096), (28672, 4096), (4096, 14336)}),
+        (LLAMA, 4, {(1536, 4096), (4096, 1024), (7168, 4096), (4096, 3584)}),
+        (LLAMA, 16, {(512, 4096), (4096, 256), (1792, 4096), (4096, 896)}),
+        (QWEN3, 1, {(6144, 2560), (2560, 4096), (28672, 2560), (2560, 14336)}),
+        (QWEN3_MOE, 1, {(5120, 2048), (2048, 4096)}),
+    ],
+)
+def test_dense_layers(read, config, tp, expected):
+    assert weights(read(config, tp)) == expected
+
+
+def test_qwen3_experts(read):
+    assert weights(read(QWEN3_MOE, 2), 128) == {(768, 2048), (2048, 384)}
+    assert (28672, 2048) in weights(read(QWEN3_MOE | {"mlp_only_layers": [0]}))
+
+
+@pytest.mark.parametrize(
+    ("config", "tp", "message"),
+    [
+        (LLAMA, 3, "--tp 3 does not divide num_attention_heads, which is 32"),
+        (LLAMA, 0, "--tp is 0"),
+        (LLAMA | {"intermediate_size": 1000}, 1, "the MLP down layer at --tp 1: k is 1000"),
+        (LLAMA | {"hidden_size": None}, 1, "hidden_size is missing"),
+        (LLAMA | {"hidden_size": 10**12}, 1, "no size may be above"),
+        (LLAMA | {"model_type": "bert"}, 1, "model_type is 'bert'; use one of deepseek_v3"),
+        ([], 1, "model_type is missing"),
+    ],
+)
+def test_a_bad_config_is_refused(read, config, tp, message):
+    with pytest.raises(ShapeError, match=re.escape(message)):
+        read(config, tp)
+
+
+def test_flags_combine(tmp_path):
+    (tmp_path / "config.json").write_text(json.dumps(LLAMA))
+    (tmp_path / "more.csv").write_text("5x16x16\n1x6144x4096\n")
+    shapes = from_flags("--shapes", tmp_path / "more.csv", "--model", tmp_path / "config.json")
+    assert shapes[0] == Shape(5, 16, 16) and len(shapes) == 1 + 4 * len(TOKENS)
+    assert from_flags() == []
+    with pytest.raises(ShapeError, match="needs --model"):
+        from_flags("--tp", 2)
