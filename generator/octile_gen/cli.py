@@ -5,11 +5,12 @@ import os
 import re
 import sys
 from collections.abc import Sequence
+from importlib import import_module
 from pathlib import Path
 
 from filelock import FileLock
 
-from octile_gen import locations, space
+from octile_gen import locations, shape_flags, space
 from octile_gen.build import build
 from octile_gen.diagnostics import slow_kernels
 from octile_gen.errors import GeneratorError
@@ -67,6 +68,7 @@ def _parser() -> argparse.ArgumentParser:
         metavar="A",
         help="GEMMs that serve outputs, scales and groups aligned to A elements",
     )
+    shape_flags.add_arguments(parser)
     return parser
 
 
@@ -88,6 +90,8 @@ def _choose(options: argparse.Namespace) -> list[Instance]:
         raise GeneratorError(
             f"the filters match nothing in the {options.profile} profile; {remedy}"
         )
+    if shapes := shape_flags.read_shapes(options):
+        return list(import_module("octile_gen.rules").instances_for(shapes, instances))
     return instances
 
 

@@ -1,0 +1,18 @@
+# PKG_CONFIG_PATH=PREFIX/lib/pkgconfig make
+CUDA_HOME ?= /usr/local/cuda
+CFLAGS ?= -std=c99 -O2 -Wall
+
+# The example's own use of CUDA: it allocates and copies.
+CUDA_CFLAGS = -isystem $(CUDA_HOME)/include
+CUDA_LIBS = -L$(CUDA_HOME)/lib64 -L$(CUDA_HOME)/lib -lcudart_static -ldl -lrt -lpthread -lm
+
+all: example example_static
+
+example: main.c
+	$(CC) $(CFLAGS) $(CUDA_CFLAGS) $< -o $@ $(shell pkg-config --cflags --libs octile) \
+	    -Wl,-rpath,$(shell pkg-config --variable=libdir octile) $(CUDA_LIBS)
+
+# The linker prefers a shared library unless the archive is named.
+example_static: main.c
+	$(CC) $(CFLAGS) $(CUDA_CFLAGS) $< -o $@ \
+	    $(subst -loctile,-l:liboctile.a,$(shell pkg-config --static --cflags --libs octile))

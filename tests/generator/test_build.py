@@ -1,0 +1,92 @@
+"""The ninja build, with compilers that stand in for the real ones."""
+
+import pytest
+from support.fake_toolchain import Sandbox, edit_in_the_past
+
+ONLY = ("--only", "collective*")
+
+
+def test_only_what_includes_a_changed_header_is_rebuilt(sandbox):
+    sandbox.generate(*ONLY)
+    sandbox.take_outputs()
+    (sandbox.include / "octile.h").touch()
+    sandbox.generate(*ONLY)
+    assert sandbox.take_outputs() == []
+    edit_in_the_past(sandbox.include / "octile/host/catalog.hpp")
+    sandbox.generate(*ONLY)
+    assert set(sandbox.take_outputs()) == {
+        "obj/src/catalog.cpp.o",
+        "obj/include/octile/host/catalog.cpp.o",
+        "liboctile.so.tmp",
+    }
+
+
+def test_another_cutlass_rebuilds_the_kernels_but_not_the_host_code(sandbox):
+    sandbox.generate(*ONLY)
+    kernels = {output for output in sandbox.take_outputs() if output.endswith(".cu.o")}
+    edit_in_the_past(sandbox.fake / "cutlass/include/cutlass/version.h")
+    sandbox.generate(*ONLY)
+    assert kernels and set(sandbox.take_outputs()) == kernels | {"liboctile.so.tmp"}
+
+
+def test_a_damaged_library_is_linked_again(sandbox):
+    sandbox.generate(*ONLY)
+    library = sandbox.emitted / "build/liboctile.so"
+    library.write_bytes(b"")
+    sandbox.generate(*ONLY)
+    assert library.stat().st_size > 0
+
+
+def test_a_failed_build_keeps_the_library_and_compiles_its_torn_object_again(sandbox):
+    sandbox.generate(*ONLY)
+    edit_in_the_past(sandbox.include / "octile/collective/gemm.cuh")
+    sandbox.before_compiling(': > "$out"; echo No space left on device; exit 1')
+    assert "No space left on device" in sandbox.generate(*ONLY, status=1).stderr
+    assert (sandbox.emitted / "build/liboctile.so").stat().st_size > 0
+    sandbox.before_compiling("")
+    sandbox.generate(*ONLY)
+    assert all(path.stat().st_size for path in sandbox.emitted.glob("build/obj/src/*.o"))
+
+
+def test_odd_paths_reach_neither_ninja_nor_a_shell(tmp_path):
+    odd = "a b $HOME $(touch ran) 'é字\""
+    sandbox = Sandbox(tmp_path / odd)
+    sandbox.generate(*ONLY, "--out", odd, "--prefix", tmp_path / odd / "prefix")
+    assert (tmp_path / odd / "prefix/lib/liboctile.so").is_file()
+    assert "HOME" not in (sandbox.checkout / odd / "build/build.ninja").read_text()
+    assert not list(tmp_path.rglob("ran"))
+
+
+def test_two_generators_share_a_folder(sandbox):
+    processes = [sandbox.start("generate.py", *ONLY) for _ in range(2)]
+    results = [process.communicate(timeout=300) for process in processes]
+    assert [process.returncode for process in processes] == [0, 0], results
+    assert sandbox.take_outputs().count("liboctile.so.tmp") == 1
+
+
+def test_a_spill_is_a_warning_and_with_strict_an_error(sandbox):
+    only = ("--only", "cast*")
+    sandbox.before_compiling(
+        'case $source in *.cu) echo "ptxas info : Function properties for slow_kernel";'
+        'echo "8 bytes stack frame, 12 bytes spill stores, 12 bytes spill loads"; esac'
+    )
+    assert "warning: slow_kernel spills 12 bytes" in sandbox.generate(*only).stderr
+    assert "slow_kernel spills" in sandbox.generate(*only, "--strict", status=1).stderr
+
+
+@pytest.mark.parametrize(
+    ("variable", "remedy"),
+    [("OCTILE_NVCC", "cuda-toolkit["), ("OCTILE_CUTLASS", "nvidia-cutlass"), ("CXX", "g++")],
+)
+def test_a_missing_tool_is_named_with_its_remedy_but_rendering_needs_none(
+    sandbox, variable, remedy
+):
+    sandbox.environment[variable] = "/absent"
+    stderr = sandbox.generate(status=1).stderr
+    assert "/absent" in stderr and remedy in stderr
+    sandbox.generate("--emit-only")
+
+
+def test_an_old_nvcc_is_refused(sandbox):
+    (sandbox.fake / "version").write_text("release 11.8, V11.8.89\n")
+    assert "version 11.8.89" in sandbox.generate(status=1).stderr

@@ -1,0 +1,119 @@
+"""Listing, filtering and rendering: all that needs no compiler."""
+
+import json
+import subprocess
+
+import pytest
+
+from octile_gen import locations, space
+from octile_gen.cli import main
+from octile_gen.instance import GemmInstance
+from octile_gen.render import c_string
+
+
+@pytest.fixture
+def listed(capsys):
+    def run(*arguments):
+        assert main(["--list", *arguments]) == 0
+        return capsys.readouterr().out.splitlines()
+
+    return run
+
+
+def test_the_checked_in_sources_are_current():
+    assert main(["--check"]) == 0
+
+
+def test_full_adds_to_the_default_profile(listed):
+    assert set(listed()) < set(listed("--profile", "full"))
+    assert len(listed("--only", "collective*")) == 4
+
+
+def test_each_rejected_instance_has_a_reason_and_is_not_listed(listed):
+    rejected = dict(line.split(": ", 1) for line in listed("--rejected", "--profile", "full"))
+    assert rejected and all(rejected.values())
+    assert not rejected.keys() & set(listed("--profile", "full"))
+
+
+@pytest.mark.parametrize(
+    ("flag", "value", "holds"),
+    [
+        ("--tile", "128x128", lambda gemm: gemm.tile == (128, 128)),
+        ("--granularity", "128x1", lambda gemm: (128, 1) in gemm.granularities),
+        ("--schedule", "stream_k", lambda gemm: "stream_k" in gemm.schedules),
+        ("--alignment", "4", lambda gemm: gemm.serves_alignment(4)),
+    ],
+)
+def test_a_filter_narrows_the_gemms_and_keeps_the_casts(listed, flag, value, holds):
+    everything = space.legal("full")
+    kept = [each.name for each in everything if not isinstance(each, GemmInstance) or holds(each)]
+    assert listed("--profile", "full", flag, value) == kept
+    assert len(kept) < len(everything)
+
+
+def test_a_repeated_filter_lists_alternatives(listed):
+    first, *_, last = listed()
+    assert listed("--only", last, "--only", first) == [first, last]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "remedy"),
+    [(["--tile", "7x7"], "--list"), (["--only", "x"], "--list"), (["--only", "coll*pong"], "full")],
+)
+def test_filters_that_match_nothing_write_nothing(tmp_path, capsys, arguments, remedy):
+    assert main([*arguments, "--out", str(tmp_path)]) == 1
+    assert remedy in capsys.readouterr().err
+    assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize(
+    "arguments",
+    ["--tile 128", "--granularity 2x2", "--alignment 0", "--schedule fast", "--check --emit-only"],
+)
+def test_a_malformed_flag_is_named(capsys, arguments):
+    with pytest.raises(SystemExit, match="2"):
+        main(arguments.split())
+    assert arguments.split()[0] in capsys.readouterr().err.splitlines()[-1]
+
+
+def test_check_sees_missing_changed_and_leftover_files_and_writes_nothing(tmp_path):
+    out = ["--out", str(tmp_path)]
+    assert main(["--check", *out]) == 1
+    assert not list(tmp_path.iterdir())
+    assert main(["--emit-only", "--profile", "full", *out]) == 0
+    assert main(["--check", *out]) == 1
+    assert main(["--emit-only", *out]) == 0
+    assert main(["--check", *out]) == 0
+    (tmp_path / "src/catalog.cpp").write_text("edited")
+    assert main(["--check", *out]) == 1
+
+
+def test_the_manifest_lists_what_was_chosen(tmp_path, listed):
+    names = listed("--tile", "128x128")
+    assert main(["--emit-only", "--tile", "128x128", "--out", str(tmp_path)]) == 0
+    manifest = json.loads((tmp_path / "manifest.json").read_text())
+    assert manifest["format"] == 1
+    assert [entry["name"] for entry in manifest["instances"]] == names
+
+
+def test_output_depends_on_neither_the_place_nor_the_process(sandbox, tmp_path):
+    assert main(["--emit-only", "--profile", "full", "--out", str(tmp_path / "here")]) == 0
+    sandbox.environment |= {"PYTHONHASHSEED": "1", "LC_ALL": "C", "TZ": "Asia/Tokyo"}
+    sandbox.generate("--emit-only", "--profile", "full")
+    here, there = (locations.read_tree(out, ("",)) for out in (tmp_path / "here", sandbox.emitted))
+    assert here and here == there
+
+
+def test_the_generator_never_imports_the_runtime_or_torch(sandbox):
+    code = (
+        "import sys, octile_gen.cli, octile_gen.cache; print({'torch', 'octile'} & {*sys.modules})"
+    )
+    assert sandbox.python("-c", code).stdout == "set()\n"
+
+
+def test_any_text_stays_one_string_literal(tmp_path):
+    text = '"; abort(); "\\\n\r\t1??/ */ // é字\\'
+    program = f"#include <stdio.h>\nint main(void) {{ fputs({c_string(text)}, stdout); }}"
+    compiler = ["gcc", "-std=c99", "-xc", "-", "-o", tmp_path / "echo"]
+    subprocess.run(compiler, input=program, text=True, check=True)
+    assert subprocess.check_output([tmp_path / "echo"]) == text.encode()

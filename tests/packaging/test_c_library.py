@@ -1,0 +1,54 @@
+"""The built library as C sees it: its header, its symbols, and programs that link it."""
+
+import re
+import subprocess
+
+import pytest
+from support.installed import build_examples, run
+
+from octile_templates import INCLUDE
+
+HEADER = INCLUDE / "octile.h"
+
+
+@pytest.fixture(scope="module")
+def programs(build, tmp_path_factory):
+    return build_examples(build, tmp_path_factory.mktemp("examples"))
+
+
+def needed_libraries(binary):
+    return re.findall(r"\(NEEDED\).*\[(.*)\]", run("readelf", "-d", binary))
+
+
+@pytest.mark.parametrize("language", [("-xc", "-std=c99"), ("-xc++", "-std=c++11")])
+def test_the_header_stands_alone(language):
+    run("gcc", *language, "-pedantic", "-Wall", "-Wextra", "-Werror", "-fsyntax-only", HEADER)
+    assert re.findall(r"#include (.*)", HEADER.read_text()) == ["<stdint.h>"]
+
+
+def test_the_exports_are_exactly_the_headers_functions(build):
+    declared = re.findall(r"^OCTILE_API .*?\b(octile_\w+)\(", HEADER.read_text(), re.M)
+    symbols = run("nm", "-D", "--defined-only", build / "liboctile.so").splitlines()
+    assert sorted(line.split()[-1] for line in symbols) == sorted(declared)
+
+
+def test_the_library_is_small_and_needs_only_the_c_and_cxx_runtimes(build):
+    library = build / "liboctile.so"
+    assert library.stat().st_size <= 25_000_000
+    system = r"(ld-linux.*|lib(c|m|dl|rt|pthread|gcc_s|stdc\+\+))\.so\.\d+"
+    assert [name for name in needed_libraries(library) if not re.fullmatch(system, name)] == []
+
+
+def test_the_examples_link_shared_and_static(programs):
+    for program in programs:
+        assert ("liboctile.so" in needed_libraries(program)) == (program.name == "example")
+        hidden = {"CUDA_VISIBLE_DEVICES": ""}
+        result = subprocess.run([program], env=hidden, capture_output=True, text=True, check=False)
+        assert re.match(r"Octile \S+ with [1-9]\d* instances", result.stdout), result.stderr
+        assert result.returncode == 1 and result.stderr.startswith("error: ")
+
+
+@pytest.mark.gpu
+def test_the_examples_get_right_results(programs):
+    for program in programs:
+        assert run(program).endswith("all results are right\n")
