@@ -1,0 +1,61 @@
+"""The ctypes structs and codes against octile.h, as a C99 compiler reads it."""
+
+import ctypes
+import subprocess
+from pathlib import Path
+
+import pytest
+
+import octile_templates
+from octile import _abi, _cast_launch
+
+INCLUDE = Path(octile_templates.__file__).parent / "include"
+STRUCTS = {
+    "octile_operand": _abi.Operand,
+    "octile_output": _abi.Output,
+    "octile_options": _abi.Options,
+    "octile_gemm_args": _abi.GemmArgs,
+    "octile_plan": _abi.Plan,
+    "octile_tensor": _cast_launch.CastTensor,
+    "octile_cast_args": _cast_launch.CastArgs,
+}
+
+
+def evaluate(expressions, folder):
+    lines = "".join(f'printf("%ld\\n", (long)({expression}));' for expression in expressions)
+    headers = "".join(f"#include <{name}.h>\n" for name in ("octile", "stddef", "stdio"))
+    source, probe = f"{headers}int main(void) {{ {lines} return 0; }}\n", folder / "probe"
+    command = ["cc", "-std=c99", "-pedantic-errors", f"-I{INCLUDE}", "-xc", "-", "-o", probe]
+    subprocess.run(command, input=source, text=True, check=True)
+    return dict(zip(expressions, map(int, subprocess.check_output([probe]).split()), strict=True))
+
+
+@pytest.mark.parametrize("name", STRUCTS)
+def test_structs(name, tmp_path):
+    expected = {f"sizeof({name})": ctypes.sizeof(STRUCTS[name])}
+    for field, _ in STRUCTS[name]._fields_:
+        expected[f"offsetof({name}, {field})"] = getattr(STRUCTS[name], field).offset
+        expected[f"sizeof((({name}*)0)->{field})"] = getattr(STRUCTS[name], field).size
+    assert evaluate(expected, tmp_path) == expected
+
+
+def test_codes(tmp_path):
+    codes = {
+        name.removeprefix("float8_")[:4] if name.startswith("float8") else name: code
+        for name, code in _abi.DTYPE_CODES.items()
+    }
+    codes |= {layout.name: layout.value for layout in _abi.Layout}
+    codes |= {name or "schedule_auto": code for name, code in _abi.SCHEDULE_CODES.items()}
+    codes |= {name: _abi.RASTER_CODES[name] for name in ("along_m", "along_n")}
+    codes |= {"raster_heuristic": _abi.RASTER_CODES["heuristic"]}
+    codes |= {"on": _abi.SWITCH_CODES[True], "off": _abi.SWITCH_CODES[False]}
+    expected = {f"OCTILE_{name.upper()}": code for name, code in codes.items()}
+    assert evaluate(expected, tmp_path) == expected
+
+
+def test_a_template_changes_only_its_pointers():
+    args = _abi.GemmArgs(m=5, bias=16, workspace_bytes=7)
+    template = _abi.Template(args, ["a.scale", "out.data", "stream"])
+    filled = template.fill((2**63 + 1, 2, 3))
+    args.a.scale, args.out.data, args.stream = 2**63 + 1, 2, 3
+    assert filled == bytes(args)
