@@ -39,6 +39,13 @@ def _link(link: Path, target: Path) -> None:
     link.symlink_to(target)
 
 
+def _link_program(folder: Path, name: str, program: Path) -> str:
+    """A plain relative path to a compiler: nvcc passes its own path and g++'s through a shell."""
+    bin_folder = program.parent.resolve()
+    _link(folder / "toolchain" / name, bin_folder.parent)
+    return f"toolchain/{name}/{bin_folder.name}/{program.name}"
+
+
 def _stage(project: Project, folder: Path, toolchain: Toolchain) -> None:
     files = {f"include/{name}": content for name, content in locations.headers().items()}
     files["toolchain/host.txt"] = toolchain.host_identity()
@@ -47,19 +54,15 @@ def _stage(project: Project, folder: Path, toolchain: Toolchain) -> None:
     _link(folder / "toolchain/cutlass", toolchain.cutlass.path)
     _link(folder / "toolchain/cuda", toolchain.cuda.include)
     _link(folder / "toolchain/libcudart_static.a", toolchain.cuda.cudart)
-    _link(folder / "toolchain/bin", toolchain.cxx.path.parent)
 
 
 def _ninja(folder: Path, toolchain: Toolchain, *arguments: str) -> subprocess.Popen[str]:
+    programs = {"NVCC": toolchain.cuda.nvcc.path, "CXX": toolchain.cxx.path}
+    linked = {name: _link_program(folder, name.lower(), path) for name, path in programs.items()}
     return subprocess.Popen(
         [toolchain.ninja.path, *arguments],
         cwd=folder,
-        env=os.environ
-        | {
-            "NINJA_STATUS": _STEP,
-            "NVCC": str(toolchain.cuda.nvcc.path),
-            "CXX": f"toolchain/bin/{toolchain.cxx.path.name}",
-        },
+        env=os.environ | linked | {"NINJA_STATUS": _STEP},
         stdin=subprocess.DEVNULL,
         stdout=subprocess.PIPE,
         stderr=subprocess.STDOUT,
