@@ -66,8 +66,12 @@ def cast_bandwidths(row: Row) -> dict[str, float]:
 
 
 def save(run: Run, path: Path) -> None:
+    write_atomically(path, json.dumps(run) + "\n")
+
+
+def write_atomically(path: Path, text: str) -> None:
     draft = path.with_name(f".{path.name}.{os.getpid()}")
-    draft.write_text(json.dumps(run, indent=1) + "\n")
+    draft.write_text(text, encoding="utf-8")
     draft.replace(path)
 
 

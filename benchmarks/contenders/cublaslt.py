@@ -3,10 +3,11 @@
 import torch
 from torch.nn import functional
 
+from benchmarks.contenders.padding import with_rows_padded
 from benchmarks.contest import Entry, Runner
 from benchmarks.results import CUBLASLT
-from octile._problems import Problem, operand_copies
-from octile.scaled import Scaled, round_up
+from octile._problems import Problem
+from octile.scaled import Scaled
 from octile_gen.shapes import Shape
 
 
@@ -35,16 +36,8 @@ def _prepare(problem: Problem) -> Runner:
 
 
 def _operands(operands: list[Scaled], block_rows: int) -> list[Scaled]:
-    """The operands as it needs them, which for the scales means padded to multiples of 4."""
-    data, scale = operands[0]
-    if block_rows == 128:
-        # Without this padding of K, the result can be silently wrong.
-        padded = functional.pad(scale, (0, -scale.shape[1] % 4))
-        return [Scaled(operand.data, padded.clone().T) for operand in operands]
-    rows = round_up(len(data), 4)
-    if rows == len(data):
-        return operands
-    padding = rows - len(data)
-    data = functional.pad(data.view(torch.uint8), (0, 0, 0, padding)).view(data.dtype)
-    scale = functional.pad(scale.T, (0, padding)).contiguous().T
-    return operand_copies(Scaled(data, scale), len(operands))
+    if block_rows == 1:
+        return with_rows_padded(operands)
+    # Unless the K blocks are padded to a multiple of 4, the result can be silently wrong.
+    padding = (0, -operands[0].scale.shape[1] % 4)
+    return [Scaled(data, functional.pad(scale, padding).T) for data, scale in operands]

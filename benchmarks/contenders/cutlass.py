@@ -3,6 +3,7 @@
 import functools
 
 import octile
+from benchmarks.contenders.padding import with_rows_padded
 from benchmarks.contest import Entry, Runner
 from benchmarks.results import CUTLASS
 from octile._problems import Problem
@@ -31,7 +32,11 @@ def entries(shape: Shape) -> list[Entry]:
 
 
 def _prepare(kernel: str, schedule: str, problem: Problem) -> Runner:
-    return problem, problem.call(octile.Options(kernel=kernel, schedule=schedule))
+    shape, options = problem.shape, octile.Options(kernel=kernel, schedule=schedule)
+    a = with_rows_padded(problem.a) if shape.granularity[0] == 1 else problem.a
+    if a is problem.a:
+        return problem, problem.call(options)
+    return problem, lambda i: octile.gemm(a[i], problem.b[i], options=options)[: shape.m]
 
 
 def _missing(problem: Problem) -> Runner:

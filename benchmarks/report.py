@@ -1,0 +1,63 @@
+"""Rewrites the tables and plots of docs/performance.md from saved benchmark runs."""
+
+import argparse
+import re
+import sys
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+from benchmarks import plots, results, tables
+from benchmarks.results import Run
+
+PAGE = Path(__file__).resolve().parent.parent / "docs/performance.md"
+
+_BLOCK = re.compile(r"(<!-- begin (\S+) -->\n).*?(<!-- end \2 -->)", re.DOTALL)
+_PLOTS = {
+    "speedup-over-m": (plots.speedup_over_m, "Speedup of the dense GEMM over M"),
+    "cast-bandwidth": (plots.cast_bandwidth, "Bandwidth of the casts against the ceiling"),
+}
+
+
+def write_report(runs: Sequence[Run], page: Path) -> None:
+    """Fills each marked block. Of several runs that hold a table, the last one counts."""
+    text = page.read_text(encoding="utf-8")
+    names = [match[2] for match in _BLOCK.finditer(text)]
+    if not names or len(names) != text.count("<!-- begin "):
+        raise ValueError(f"{page} needs pairs of <!-- begin NAME --> and <!-- end NAME --> lines")
+    sources = {name: run for run in runs for name in names if run["tables"].get(name)}
+    rows = {name: sources[name]["tables"][name] for name in names if name in sources}
+    blocks = {name: tables.render(name, rows.get(name, ())) for name in names}
+    blocks |= {"overview": tables.overview(rows), "runs": _origins(runs, sources)}
+    for name, (draw, caption) in _PLOTS.items():
+        if figure := draw(rows):
+            plots.save(figure, page.with_name(f"{name}.svg"))
+            blocks[name] = f"![{caption}]({name}.svg)"
+    text = _BLOCK.sub(lambda match: f"{match[1]}{blocks[match[2]]}\n{match[3]}", text)
+    results.write_atomically(page, text)
+
+
+def _origins(runs: Sequence[Run], sources: Mapping[str, Run]) -> str:
+    lines = []
+    for run in runs:
+        if names := [f"`{name}`" for name, source in sources.items() if source is run]:
+            scope = "Everything" if len(names) == len(sources) else ", ".join(names)
+            lines.append(f"- {scope}: {tables.provenance(run)}")
+    return "\n".join(lines) or "Not measured."
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.report", description=__doc__)
+    add = parser.add_argument
+    add("runs", nargs="+", type=Path, metavar="JSON", help="from `python -m benchmarks --json`")
+    add("--page", type=Path, default=PAGE, help="the page to rewrite; plots go beside it")
+    options = parser.parse_args(arguments)
+    try:
+        write_report([results.load(path) for path in options.runs], options.page)
+    except (OSError, ValueError) as error:
+        print(f"error: {error}", file=sys.stderr)
+        return 1
+    return 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())
