@@ -1,0 +1,200 @@
+"""The parts of tests/stress.py."""
+
+import dataclasses
+import mmap
+import random
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import torch
+
+import octile
+from octile import _problems, timing
+from octile_gen.shapes import Shape
+from support.cast_fuzz import check_random_cast
+from support.gemm_cases import Case, Problem
+from support.gemm_fuzz import random_case
+from support.gemm_instances import dense_case, gemm_instances, granularities, grouped_cases
+from support.gpu import capture
+from support.tensors import assert_same_bits, bits
+
+REPEATS, REPEATS_PER_GRAPH = 1000, 20
+THREADS = 8
+CALLS, HOST_GROWTH_LIMIT = 100_000, 4 * 2**20
+SCALING_LIMIT = 1.1  # a long call runs into the card's power limit
+
+
+def fuzz(tally, seeds):
+    for seed in seeds:
+        command = f"python tests/stress.py fuzz --first {seed} --count 1"
+        if seed % 4 == 3:
+            with tally.check("casts", command):
+                check_random_cast(seed, "cuda")
+            continue
+        case = random_case(seed, gemm_instances())
+        with tally.check(case.layout, f"{command}  # {case}"):
+            problem = Problem(case, "cuda")
+            try:
+                problem.run()
+            except octile.UnsupportedError:
+                if case.options.kernel is None:
+                    raise
+                tally.counts["refused and run unforced"] += 1
+                problem.run(octile.Options())
+            problem.check()
+
+
+def _kinds_of_instance():
+    """The first instance of each family, cluster shape, and set of granularities and schedules."""
+    kinds = {}
+    for kernel in gemm_instances():
+        traits = [
+            kernel.manifest[key] for key in ("family", "granularities", "cluster", "schedules")
+        ]
+        kinds.setdefault(str(traits), kernel)
+    return list(kinds.values())
+
+
+def _scheduled_cases(kernels):
+    return [
+        dense_case(kernel, granularities(kernel)[0], schedule)
+        for kernel in kernels
+        for schedule in kernel.manifest["schedules"]
+    ]
+
+
+def schedules(tally):
+    """For compute-sanitizer: ragged problems whose allocations end at their last element."""
+    kernels = _kinds_of_instance()
+    cases = [case.but(k=3 * 128 + 16) for case in _scheduled_cases(kernels)]
+    cases += [case.but(k=144) for kernel in kernels for case in grouped_cases(kernel)[::2]]
+    unaligned = {"out": "unaligned", "scales": ("row_major", "strided"), "bias": "float16"}
+    cases += [Case(m, 131, 272, accumulate=True, **unaligned) for m in (3, 261)]
+    for case in cases:
+        with tally.check("gemms", case):
+            case.check("cuda", guard=0)
+    for seed in range(60):
+        with tally.check("casts", f"cast {seed}"):
+            check_random_cast(seed, "cuda", guard=0)
+
+
+def _repeater(problem):
+    """A graph that runs `problem` repeatedly, and the flags it sets where a result changes."""
+    problem.run()
+    problem.check()
+    first = bits(problem.out).clone()
+    changed = torch.zeros_like(first, dtype=torch.bool)
+
+    def once():
+        problem.reset()
+        changed.logical_or_(bits(problem.run()) != first)
+
+    return capture(*[once] * REPEATS_PER_GRAPH), changed
+
+
+def _sm_holder():
+    """A call that holds all but 24 SMs for tens of milliseconds."""
+    sms = torch.cuda.get_device_properties().multi_processor_count - 24
+    data = torch.zeros(16384, 65536, dtype=torch.float8_e4m3fn, device="cuda")
+    operand = (data, torch.ones(128, 512, device="cuda"))
+    options = octile.Options(schedule="data_parallel", sm_limit=sms)
+    return lambda: octile.gemm(operand, operand, options=options)
+
+
+def repeats(tally):
+    """Each schedule on a full grid: alone, beside a busy stream, and with few SMs free."""
+    families = {kernel.family: kernel for kernel in reversed(gemm_instances())}
+    cases = [case.but(k=4096).using(sm_limit=None) for case in _scheduled_cases(families.values())]
+    cases += [Case(16, 2560, 8192), Case(1100, 4096, 1024).using(schedule="stream_k")]
+    cases += [Case(0, 1024, 512, "offsets", (300, 0, 5, 131))]
+    square = torch.randn(4096, 4096, dtype=torch.bfloat16, device="cuda")
+    other, hold_sms = torch.cuda.Stream(), _sm_holder()
+    neighbours = {
+        "alone": lambda: None,
+        "beside a busy stream": lambda: [square @ square for _ in range(100)],
+        "with few SMs free": hold_sms,
+    }
+    for case in cases:
+        graph = None
+        for condition, neighbour in neighbours.items():
+            with tally.check(f"runs of {REPEATS} {condition}", f"{case} {condition}"):
+                if graph is None:
+                    problem = Problem(case, "cuda")
+                    graph, changed = _repeater(problem)
+                torch.cuda.synchronize()
+                with torch.cuda.stream(other):
+                    neighbour()
+                graph.replay()
+                torch.cuda.current_stream().synchronize()
+                if neighbour is hold_sms and not other.query():
+                    tally.counts["seen to progress while the SMs were held"] += 1
+                for _ in range(REPEATS // REPEATS_PER_GRAPH - 1):
+                    graph.replay()
+                assert not changed.any(), f"{int(changed.sum())} elements changed between runs"
+
+
+def threads(tally):
+    def work(index):
+        with torch.cuda.stream(torch.cuda.Stream()):
+            for seed in range(10):
+                random_case(100 * index + seed).check("cuda")
+            for schedule in ("data_parallel", "split_k", "stream_k"):  # all threads share the plan
+                problem = Problem(Case(40, 2560, 4096, seed=index).using(schedule=schedule), "cuda")
+                first = problem.run().clone()
+                problem.check()
+                results = [problem.run().clone() for _ in range(100)]
+                assert_same_bits(torch.stack(results), first.expand(100, -1, -1), problem.case)
+
+    with ThreadPoolExecutor(THREADS) as pool:
+        for index, future in enumerate([pool.submit(work, index) for index in range(THREADS)]):
+            with tally.check("threads", f"thread {index}"):
+                future.result()
+
+
+def _memory_in_use():
+    torch.cuda.synchronize()
+    torch.cuda.empty_cache()
+    host = int(Path("/proc/self/statm").read_text().split()[1]) * mmap.PAGESIZE
+    return host, -torch.cuda.mem_get_info()[0]
+
+
+def memory(tally):
+    """Each new shape is used for a cast and three products. The first fifth fills the caches."""
+    x = torch.randn(4096, 2048, dtype=torch.bfloat16, device="cuda")
+    data, scale = Problem(Case(1, 256, 2048), "cuda").b
+    ends = torch.tensor([9999], dtype=torch.int32, device="cuda")
+    shapes = [(m, k) for m in range(1, 4097) for k in range(128, 2049, 128)]
+    shapes = random.Random(0).sample(shapes, CALLS // 4)
+
+    def run(shapes):
+        for m, k in shapes:
+            a, b = octile.quantize(x[:m, :k]), (data[:, :k], scale[:, : k // 128])
+            octile.gemm(a, b)
+            octile.gemm(a, b)
+            octile.grouped_gemm(a, [tensor[None] for tensor in b], octile.Offsets(ends))
+        tally.counts["calls"] += 4 * len(shapes)
+        return _memory_in_use()
+
+    with tally.check("flat", "memory"):
+        before, after = run(shapes[: CALLS // 20]), run(shapes[CALLS // 20 :])
+        host, device = after[0] - before[0], after[1] - before[1]
+        tally.counts.update({"host bytes gained": host, "device bytes gained": device})
+        # The driver loads a kernel's code when it is first launched.
+        assert host < HOST_GROWTH_LIMIT and device <= 2**21, "memory grew"
+
+
+def scaling(tally):
+    """Ten times the rows take no more than ten times as long."""
+    rows = (16, 128, 512, 4224)
+    shapes = [Shape(m, n, k) for m in rows for n, k in ((2112, 7168), (7168, 2048))]
+    shapes += [Shape(m, 1536, 2048, layout="offsets", groups=32) for m in (20, 256, 4096)]
+    for shape in shapes:
+        with tally.check("shapes", shape):
+            ratio = _time(dataclasses.replace(shape, m=10 * shape.m)) / _time(shape)
+            tally.counts["largest ratio"] = max(tally.counts["largest ratio"], round(ratio, 1))
+            assert ratio <= 10 * SCALING_LIMIT, f"ten times the rows took {ratio:.1f} times as long"
+
+
+def _time(shape):
+    problem = _problems.Problem(shape)
+    return timing.measure(problem.call(), problem.sets, timing.Method(rounds=3))
