@@ -54,6 +54,13 @@ def test_any_output_and_scale_layout(kernel):
     check_all(cases, "cuda")
 
 
+@each(KERNELS)
+def test_one_row(kernel):
+    """Its scales fit either block size, whichever the instance was built for."""
+    cases = [dense_case(kernel, each, "data_parallel") for each in granularities(kernel)]
+    check_all([case.but(m=1) for case in cases], "cuda")
+
+
 @each(TUNED)
 def test_problems_smaller_than_a_tile(kernel):
     case = dense_case(kernel, granularities(kernel)[0], "data_parallel")

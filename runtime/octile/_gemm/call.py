@@ -157,7 +157,7 @@ def _check_groups(call: Call) -> None:
         count = groups.numel() if call.layout == Layout.K_GROUPED else call.b[0].shape[0]
         _check_vector(name, groups, (torch.int32,), count, "group")
     if call.layout == Layout.OFFSETS:
-        check_int("alignment", call.alignment, 1)
+        check_int("alignment", call.alignment, 1, 2**20)
     if call.expected_m is not None and not isinstance(call.expected_m, torch.SymInt):
         check_int("expected_m", call.expected_m, 0)
 

@@ -4,7 +4,6 @@ The first call with given shapes, strides and options is checked, packed and pla
 only fill in addresses, since the host's time is most of a small GEMM's.
 """
 
-import itertools
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -18,7 +17,6 @@ from octile._gemm.args import gemm_args
 from octile._gemm.call import Call, Problem, check_call
 from octile._gemm.memory import check_memory, span_bytes
 from octile.dispatch import ask_plan
-from octile.errors import UnsupportedError
 from octile.options import Options
 from octile.reference.matmul import compute
 from octile.scaled import Operand
@@ -156,25 +154,8 @@ def _split(call: Call, problem: Problem, out: Tensor) -> list[tuple[Call, _abi.G
 def _prepare(call: Call, problem: Problem, args: _abi.GemmArgs) -> _Prepared:
     device = call.a[0].get_device()
     with torch.cuda.device(device):
-        args.workspace_bytes = _workspace_bytes(args)
+        args.workspace_bytes = ask_plan(args).workspace_bytes
     tensors = (*call.a, *call.b, call.bias if call.groups is None else call.groups, call.out)
     spans = tuple(0 if tensor is None else span_bytes(tensor) for tensor in tensors)
     fill = _abi.Template(args, (*_TENSORS, "workspace", "stream")).fill
     return _Prepared(fill, _abi.library().octile_gemm, device, args.workspace_bytes, problem, spans)
-
-
-def _workspace_bytes(args: _abi.GemmArgs) -> int:
-    """Plans the call. A single row has both block sizes, so it takes one that can run."""
-    readings = [
-        (operand.block_rows, 129 - operand.block_rows)[: 2 if rows <= 1 else 1]
-        for operand, rows in ((args.a, args.m), (args.b, args.n))
-    ]
-    refusals = []
-    for args.a.block_rows, args.b.block_rows in itertools.product(*readings):
-        try:
-            return ask_plan(args).workspace_bytes
-        except UnsupportedError as refusal:
-            refusals.append(refusal)
-        if args.layout != Layout.DENSE:
-            break
-    raise refusals[0]
