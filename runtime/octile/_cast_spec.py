@@ -3,6 +3,7 @@
 Nothing here reads a tensor's values or address, and sizes may be symbolic.
 """
 
+import math
 from collections.abc import Sequence
 from enum import IntEnum
 from typing import NamedTuple
@@ -152,25 +153,32 @@ def maxima_by_block(maxima: Tensor, shape: Sequence[int], block: Block) -> Tenso
     return maxima.view(*leading, columns, rows).mT
 
 
-def _matrices(
-    shape: Sequence[int], dtype: torch.dtype, column_major: bool, pitch_multiple: int = 1
+def _matrices(shape: Sequence[int], dtype: torch.dtype, column_major: bool) -> Result:
+    rows, columns = shape[-2:]
+    strides = (1, rows) if column_major else (columns, 1)
+    return _stacked(shape, dtype, strides, rows * columns)
+
+
+def _stacked(
+    shape: Sequence[int], dtype: torch.dtype, strides: tuple[int, ...], step: int
 ) -> Result:
-    *leading, rows, columns = shape
-    pitch = round_up(rows if column_major else columns, pitch_multiple)
-    strides = [1, pitch] if column_major else [pitch, 1]
-    step = pitch * (columns if column_major else rows)
-    for size in reversed(leading):
-        strides.insert(0, step)
-        step = step * size
-    return Result(tuple(shape), tuple(strides), dtype)
+    """Matrices with `strides` that start `step` elements apart."""
+    for size in reversed(shape[:-2]):
+        strides, step = (step, *strides), step * size
+    return Result(tuple(shape), strides, dtype)
 
 
 def _scaled(
     shape: Sequence[int], block: Block, dtype: torch.dtype, column_major: bool
 ) -> tuple[Result, Result]:
     scales, scale_dtype = scale_shape(shape, block), SCALE_DTYPES[block]
-    if block in ((1, 128), (128, 1)):
-        scale = _matrices(scales, scale_dtype, block[0] == 1, _SCALE_PITCH)
+    rows, columns = scales[-2:]
+    if block == (1, 128):  # the leading dimensions join the rows, as they do in the GEMM
+        pitch = round_up(math.prod(scales[:-1]), _SCALE_PITCH)
+        scale = _stacked(scales, scale_dtype, (1, pitch), rows)
+    elif block == (128, 1):
+        pitch = round_up(columns, _SCALE_PITCH)
+        scale = _stacked(scales, scale_dtype, (pitch, 1), rows * pitch)
     else:
         scale = _matrices(scales, scale_dtype, column_major=block == (32, 1))
     return _matrices(shape, dtype, column_major), scale

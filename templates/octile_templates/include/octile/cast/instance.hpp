@@ -1,0 +1,27 @@
+// The cast instances of this build, as the generator describes them to the selector.
+#pragma once
+
+#include <octile.h>
+
+#include <vector>
+
+namespace octile::cast {
+
+enum class Kind { kStream, kTiled };
+
+struct Instance {
+  const char* name;
+  Kind kind;
+  int op;     // an octile_cast_op; the tiled OCTILE_QUANTIZE also serves OCTILE_QUANTIZE_BOTH
+  int dtype;  // of the high-precision tensor
+  int run;    // elements
+  int threads;
+  int steps;                    // streaming: the most runs a thread has in flight
+  int tile_lines, tile_length;  // tiled
+  int shared_bytes;
+  const void* kernel;
+};
+
+const std::vector<Instance>& instances();
+
+}  // namespace octile::cast

@@ -1,0 +1,96 @@
+// What the host tells a cast kernel.
+//
+// Kernels see a matrix as lines of positions: a line is a row of the tensor that streams, or a
+// column if that tensor is column-major. A thread handles runs of neighbouring positions.
+#pragma once
+
+#include <cstdint>
+
+#include "octile/common/math.hpp"
+
+namespace octile::cast {
+
+// Divides numbers below 2^31 by multiplying.
+struct Divisor {
+  uint32_t value, multiplier, shift;
+
+  static Divisor of(uint32_t value) {
+    uint32_t shift = 31;
+    while ((uint64_t{1} << (shift - 31)) < value) ++shift;
+    return {value, static_cast<uint32_t>(ceil_div(uint64_t{1} << shift, value)), shift};
+  }
+
+  // Returns the remainder and leaves the quotient in `number`.
+  OCTILE_HOST_DEVICE uint32_t take(uint32_t& number) const {
+    const uint32_t quotient = uint64_t{number} * multiplier >> shift;
+    const uint32_t remainder = number - quotient * value;
+    number = quotient;
+    return remainder;
+  }
+};
+
+// One element of one matrix.
+struct Place {
+  uint32_t outer, batch;
+  uint64_t line, position;
+
+  OCTILE_HOST_DEVICE Place moved(uint32_t lines, uint32_t positions) const {
+    return {outer, batch, line + lines, position + positions};
+  }
+  OCTILE_HOST_DEVICE Place transposed() const { return {outer, batch, position, line}; }
+};
+
+// CTAs walk along bands of 2^band_shift tiles, which keeps both the reads and the transposed
+// writes of those that run together close in memory.
+struct Raster {
+  int line_shift, position_shift;  // of a tile's extents
+  int band_shift;
+  Divisor tiles_along, bands, batch;
+
+  OCTILE_HOST_DEVICE Place place_of(uint32_t cta) const {
+    const uint32_t within = cta & ((1 << band_shift) - 1);
+    cta >>= band_shift;
+    const uint64_t along = tiles_along.take(cta);
+    const uint64_t across = (bands.take(cta) << band_shift) + within;
+    const uint32_t matrix = batch.take(cta);
+    return {cta, matrix, across << line_shift, along << position_shift};
+  }
+};
+
+// Strides count bytes.
+struct View {
+  char* data;
+  int64_t line_stride, step, batch_stride, outer_stride;
+};
+
+// FP8 data and its scales, or normalized data and its maxima.
+struct Blocks {
+  View data, scale;
+  int line_shift, position_shift;  // of a block's extents
+  bool transposed;                 // its lines are the input's positions
+};
+
+// How a block's largest magnitude becomes its scale.
+struct Scaling {
+  bool e5m2, mx;
+  float largest;         // FP8 value
+  uint32_t ratio_mask;   // float32 scales: the bits of largest / amax that count
+  float factor;          // MX: the byte is the exponent of amax * factor,
+  uint32_t carry;        // after adding this to its bits,
+  int largest_exponent;  // less this
+};
+
+struct Params {
+  Raster raster;
+  int64_t lines, length;
+  View x;
+  Blocks blocks[2];
+  int outputs;
+  Scaling scaling;
+  bool whole_runs;      // every run is full, contiguous and aligned
+  int lane_shift;       // streaming: 2^lane_shift threads share a line
+  uint32_t first_wave;  // CTAs that may start before the previous kernel ends
+  const int32_t* counts;
+};
+
+}  // namespace octile::cast

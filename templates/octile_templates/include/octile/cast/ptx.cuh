@@ -1,0 +1,106 @@
+// The instructions that the casts spell in PTX.
+#pragma once
+
+#include <cstdint>
+
+#include "octile/common/math.hpp"
+
+namespace octile::cast {
+
+// Unlike fmaxf, this keeps a NaN.
+OCTILE_DEVICE float max_or_nan(float a, float b) {
+  float result;
+  asm("max.NaN.f32 %0, %1, %2;" : "=f"(result) : "f"(a), "f"(b));
+  return result;
+}
+
+OCTILE_DEVICE float approximate_reciprocal(float value) {
+  float result;
+  asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(result) : "f"(value));
+  return result;
+}
+
+// Rounds four values to FP8, saturating. The first lands in the low byte.
+template <bool kE5m2>
+OCTILE_DEVICE uint32_t encode_quad(float a, float b, float c, float d) {
+  uint32_t word;
+#define OCTILE_ENCODE(type)        \
+  asm("{ .reg .b16 low, high;"     \
+      "cvt.rn.satfinite." type     \
+      ".f32 low, %2, %1;"          \
+      "cvt.rn.satfinite." type     \
+      ".f32 high, %4, %3;"         \
+      "mov.b32 %0, {low, high}; }" \
+      : "=r"(word)                 \
+      : "f"(a), "f"(b), "f"(c), "f"(d))
+  if constexpr (kE5m2) {
+    OCTILE_ENCODE("e5m2x2");
+  } else {
+    OCTILE_ENCODE("e4m3x2");
+  }
+#undef OCTILE_ENCODE
+  return word;
+}
+
+// Two FP8 values as two float16.
+OCTILE_DEVICE uint32_t decode_pair(uint16_t pair, bool e5m2) {
+  uint32_t word;
+  if (e5m2) {
+    asm("cvt.rn.f16x2.e5m2x2 %0, %1;" : "=r"(word) : "h"(pair));
+  } else {
+    asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(word) : "h"(pair));
+  }
+  return word;
+}
+
+// Makes the compiler keep an address in a register instead of working it out again at each use.
+OCTILE_DEVICE char* pinned(char* address) {
+  asm("" : "+l"(address));
+  return address;
+}
+
+template <int kWords>
+OCTILE_DEVICE void load_words(const char* from, uint32_t* to) {
+  if constexpr (kWords == 1) {
+    asm volatile("ld.global.b32 %0, [%1];" : "=r"(to[0]) : "l"(from));
+  } else if constexpr (kWords == 2) {
+    asm volatile("ld.global.v2.b32 {%0, %1}, [%2];" : "=r"(to[0]), "=r"(to[1]) : "l"(from));
+  } else {
+    asm volatile("ld.global.v4.b32 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(to[0]), "=r"(to[1]), "=r"(to[2]), "=r"(to[3])
+                 : "l"(from));
+  }
+}
+
+template <int kWords>
+OCTILE_DEVICE void store_words(char* to, const uint32_t* from) {
+  if constexpr (kWords == 1) {
+    asm volatile("st.global.b32 [%0], %1;" ::"l"(to), "r"(from[0]));
+  } else if constexpr (kWords == 2) {
+    asm volatile("st.global.v2.b32 [%0], {%1, %2};" ::"l"(to), "r"(from[0]), "r"(from[1]));
+  } else {
+    asm volatile("st.global.v4.b32 [%0], {%1, %2, %3, %4};" ::"l"(to), "r"(from[0]), "r"(from[1]),
+                 "r"(from[2]), "r"(from[3]));
+  }
+}
+
+template <class T>
+OCTILE_DEVICE T& global(char* address) {
+  __builtin_assume(__isGlobal(address));
+  return *reinterpret_cast<T*>(address);
+}
+
+// Returns nothing to the thread, so it is safe while the previous kernel still writes there.
+OCTILE_DEVICE void prefetch(const char* address) {
+  asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
+}
+
+// Copies 16 bytes to shared memory.
+OCTILE_DEVICE void copy_async(char* to, const char* from) {
+  const auto address = static_cast<uint32_t>(__cvta_generic_to_shared(to));
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(address), "l"(from) : "memory");
+}
+
+OCTILE_DEVICE void wait_for_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
+
+}  // namespace octile::cast

@@ -1,0 +1,191 @@
+// The streaming kernel, for casts whose input, blocks and output all lie along the same lines.
+// Runs go from global memory to registers and back.
+#pragma once
+
+#include "octile/cast/writer.cuh"
+#include "octile/common/dependent_launch.cuh"
+
+namespace octile::cast::stream {
+
+// An operation is one thread's view of the cast. It loads its runs first and then finishes them, so
+// that several loads are in flight.
+
+template <class T, int kCount>
+struct Quantize {
+  static constexpr int kRun = kCount;
+  static constexpr bool kMasked = false;
+  using Loaded = Run<T, kRun>;
+  const Params& p;
+  Cursor x;
+  Writer<kRun> writer;
+
+  OCTILE_DEVICE Quantize(const Params& p, const Place& place, int64_t lines)
+      : p(p), x(p.x, place), writer(p.blocks[0], place, lines, p.length) {}
+
+  OCTILE_DEVICE void prefetch(int line) const {
+    if (writer.inside.has(line)) cast::prefetch(x.at(line));
+  }
+
+  template <bool kWhole>
+  OCTILE_DEVICE Loaded load(int line) const {
+    return load_run<T, kWhole>(x, writer.inside, line);
+  }
+
+  template <bool kWhole>
+  OCTILE_DEVICE void finish(int line, const Loaded& run) const {
+    float values[kRun];
+    unpack(run, values);
+    writer.template quantize<kWhole>(p.scaling, line, values);
+  }
+};
+
+template <class T, int kCount>
+struct Normalize : Quantize<T, kCount> {
+  using Quantize<T, kCount>::Quantize;
+
+  template <bool kWhole>
+  OCTILE_DEVICE void finish(int line, const Run<T, kCount>& run) const {
+    float values[kCount];
+    unpack(run, values);
+    this->writer.template normalize<T, kWhole>(line, values);
+  }
+};
+
+template <class T, int kCount>
+struct SiluMulQuantize {
+  static constexpr int kRun = kCount;
+  static constexpr bool kMasked = true;
+  struct Loaded {
+    Run<T, kRun> gate, up;
+  };
+  const Params& p;
+  Cursor gate, up;
+  Writer<kRun> writer;
+
+  OCTILE_DEVICE SiluMulQuantize(const Params& p, const Place& place, int64_t lines)
+      : p(p), gate(p.x, place), up(gate), writer(p.blocks[0], place, lines, p.length) {
+    up.first += p.length * p.x.step;
+  }
+
+  OCTILE_DEVICE void prefetch(int line) const {
+    if (!writer.inside.has(line)) return;
+    cast::prefetch(gate.at(line));
+    cast::prefetch(up.at(line));
+  }
+
+  template <bool kWhole>
+  OCTILE_DEVICE Loaded load(int line) const {
+    return {load_run<T, kWhole>(gate, writer.inside, line),
+            load_run<T, kWhole>(up, writer.inside, line)};
+  }
+
+  template <bool kWhole>
+  OCTILE_DEVICE void finish(int line, const Loaded& runs) const {
+    float values[kRun], factors[kRun];
+    unpack(runs.gate, values);
+    silu(values);
+    unpack(runs.up, factors);
+#pragma unroll
+    for (int i = 0; i < kRun; ++i) values[i] = __fmul_rn(values[i], factors[i]);
+    writer.template quantize<kWhole>(p.scaling, line, values);
+  }
+};
+
+template <class T, int kCount>
+struct Dequantize {
+  static constexpr int kRun = kCount;
+  static constexpr bool kMasked = false;
+  struct Loaded {
+    Run<uint8_t, kRun> run;
+    uint32_t scale;  // of its first element
+  };
+  const Params& p;
+  Cursor x, data, scale;
+  Inside<kRun> inside;
+
+  OCTILE_DEVICE Dequantize(const Params& p, const Place& place, int64_t lines)
+      : p(p),
+        x(p.x, place),
+        data(p.blocks[0].data, place),
+        scale(p.blocks[0].scale, place, p.blocks[0].line_shift, p.blocks[0].position_shift),
+        inside(place, lines, p.length) {}
+
+  // A thread's lines are whole strides from one below the stride, so they split the same way.
+  OCTILE_DEVICE uint32_t load_scale(int line, int element) const {
+    if (!inside.has(line) || element >= inside.elements) return 0;
+    char* address = scale.at(line >> p.blocks[0].line_shift) + element * scale.step;
+    return p.scaling.mx ? global<uint8_t>(address) : global<uint32_t>(address);
+  }
+
+  OCTILE_DEVICE void prefetch(int line) const {
+    if (!inside.has(line)) return;
+    cast::prefetch(data.at(line));
+    cast::prefetch(scale.at(line >> p.blocks[0].line_shift));
+  }
+
+  template <bool kWhole>
+  OCTILE_DEVICE Loaded load(int line) const {
+    return {load_run<uint8_t, kWhole>(data, inside, line), load_scale(line, 0)};
+  }
+
+  // Blocks that lie across the lines never count as whole runs.
+  template <bool kWhole>
+  OCTILE_DEVICE void finish(int line, const Loaded& loaded) const {
+    float values[kRun];
+    decode(loaded.run, p.scaling.e5m2, values);
+#pragma unroll
+    for (int i = 0; i < kRun; ++i) {
+      const bool shared = kWhole || i == 0 || p.blocks[0].position_shift > 0;
+      const uint32_t bits = shared ? loaded.scale : load_scale(line, i);
+      values[i] = __fmul_rn(values[i], p.scaling.mx ? decode_mx(bits) : __uint_as_float(bits));
+    }
+    store_run<kWhole>(x, inside, line, pack<T>(values));
+  }
+};
+
+template <int kSteps, class Op>
+OCTILE_DEVICE void cast_lines(const Op& op, int stride, bool whole_runs) {
+  if (whole_runs) {
+    typename Op::Loaded loaded[kSteps];
+#pragma unroll
+    for (int i = 0; i < kSteps; ++i) loaded[i] = op.template load<true>(i * stride);
+#pragma unroll
+    for (int i = 0; i < kSteps; ++i) op.template finish<true>(i * stride, loaded[i]);
+  } else {
+#pragma unroll 1
+    for (int line = 0; line < kSteps * stride; line += stride) {
+      op.template finish<false>(line, op.template load<false>(line));
+    }
+  }
+}
+
+template <class Op, int kThreads, int kSteps, int kResident>
+__global__ void __launch_bounds__(kThreads, kResident) kernel(const __grid_constant__ Params p) {
+  const int stride = kThreads >> p.lane_shift;
+  const uint32_t lane = threadIdx.x & ((1 << p.lane_shift) - 1);
+  Place corner = p.raster.place_of(blockIdx.x);
+  const auto op_for = [&](int64_t lines) {
+    return Op(p, corner.moved(threadIdx.x >> p.lane_shift, lane * Op::kRun), lines);
+  };
+  const Op op = op_for(p.lines);
+  if (blockIdx.x < p.first_wave) {
+#pragma unroll
+    for (int i = 0; i < kSteps; ++i) op.prefetch(i * stride);
+  }
+  wait_for_previous_kernel();
+  release_next_kernel();
+  if (Op::kMasked && p.counts) {
+    // The host cannot know how many lines are valid, so a smaller grid walks down them.
+    const uint64_t lines = clamp<int64_t>(p.counts[corner.batch], 0, p.lines);
+    const uint64_t grid_lines = uint64_t{p.raster.bands.value}
+                                << (p.raster.band_shift + p.raster.line_shift);
+#pragma unroll 1
+    for (; corner.line < lines; corner.line += grid_lines) {
+      cast_lines<kSteps>(op_for(lines), stride, p.whole_runs);
+    }
+  } else {
+    cast_lines<kSteps>(op, stride, p.whole_runs);
+  }
+}
+
+}  // namespace octile::cast::stream

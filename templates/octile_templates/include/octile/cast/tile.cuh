@@ -1,0 +1,108 @@
+// A tile of the input in shared memory, which threads read in runs along either dimension.
+#pragma once
+
+#include "octile/cast/run.cuh"
+
+namespace octile::cast {
+
+template <class T, int kCount, int kLines, int kLength, int kThreads>
+struct Tile {
+  static constexpr int kLineBytes = kLength * sizeof(T);
+  // Each kCount lines start 16 bytes later, so the lanes of a transposed read hit different banks.
+  static constexpr int kBytes = kLines * kLineBytes + kLines / kCount * 16;
+  char* memory;
+
+  OCTILE_DEVICE char* at(uint32_t line, uint32_t position) const {
+    return memory + line * kLineBytes + line / kCount * 16 + position * sizeof(T);
+  }
+
+  // Copies the input in; what lies outside the matrix becomes zero.
+  struct Filler {
+    static constexpr int kChunk = 16 / sizeof(T), kStride = kThreads / (kLength / kChunk);
+    uint32_t first, position;
+    Cursor x;
+    Inside<kChunk> inside;
+
+    OCTILE_DEVICE Filler(const Params& p, const Place& corner)
+        : first(threadIdx.x / (kLength / kChunk)),
+          position(threadIdx.x % (kLength / kChunk) * kChunk),
+          x(p.x, corner.moved(first, position)),
+          inside(corner.moved(first, position), p.lines, p.length) {}
+
+    OCTILE_DEVICE void prefetch() const {
+#pragma unroll
+      for (int line = 0; line < kLines; line += kStride) {
+        if (inside.has(line)) cast::prefetch(x.at(line));
+      }
+    }
+
+    OCTILE_DEVICE void fill(const Tile& tile, bool aligned) const {
+      if (aligned && inside.has(kLines - kStride) && inside.elements == kChunk) {
+#pragma unroll
+        for (int line = 0; line < kLines; line += kStride) {
+          copy_async(tile.at(first + line, position), x.at(line));
+        }
+        wait_for_copies();
+      } else {
+#pragma unroll 1
+        for (int line = 0; line < kLines; line += kStride) {
+          char* to = tile.at(first + line, position);
+          if (aligned && inside.has(line) && inside.elements == kChunk) {
+            copy_async(to, x.at(line));
+          } else {
+            const auto run = load_run<T, false>(x, inside, line);
+            *reinterpret_cast<uint4*>(to) = {run.words[0], run.words[1], run.words[2],
+                                             run.words[3]};
+          }
+        }
+        wait_for_copies();
+      }
+      __syncthreads();
+    }
+  };
+
+  // A thread's runs of the tile or of its transpose. Neighbouring lanes get neighbouring runs.
+  template <bool kTransposed>
+  struct Walk {
+    static constexpr int kRuns = (kTransposed ? kLines : kLength) / kCount;
+    // A transposed read takes whole words, so it gets the runs of that many lines together.
+    static constexpr int kTogether = kTransposed ? 4 / sizeof(T) : 1;
+    uint32_t first = threadIdx.x / kRuns * kTogether, position = threadIdx.x % kRuns * kCount;
+
+    // Calls visit(line, values), counting lines from `first`.
+    template <class Visit>
+    OCTILE_DEVICE void for_each(const Tile& tile, Visit&& visit) const {
+      constexpr int kEnd = kTransposed ? kLength : kLines, kStride = kThreads / kRuns * kTogether;
+#pragma unroll 1
+      for (int line = 0; line < kEnd; line += kStride) {
+        float values[kCount];
+        if constexpr (kTransposed) {
+          const char* from = tile.at(position, first + line);
+          uint32_t words[kCount];
+#pragma unroll
+          for (int i = 0; i < kCount; ++i) {
+            words[i] = *reinterpret_cast<const uint32_t*>(from + i * kLineBytes);
+          }
+#pragma unroll
+          for (int part = 0; part < kTogether; ++part) {
+#pragma unroll
+            for (int i = 0; i < kCount; ++i) values[i] = unpack<T>(words[i], part);
+            visit(line + part, values);
+          }
+        } else {
+          const auto* from = reinterpret_cast<const uint4*>(tile.at(first + line, position));
+          Run<T, kCount> run;
+#pragma unroll
+          for (int i = 0; i < run.kWords / 4; ++i) {
+            const uint4 vector = from[i];
+            memcpy(run.words + 4 * i, &vector, sizeof vector);
+          }
+          unpack(run, values);
+          visit(line, values);
+        }
+      }
+    }
+  };
+};
+
+}  // namespace octile::cast

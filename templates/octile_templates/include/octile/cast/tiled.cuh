@@ -1,0 +1,140 @@
+// The tiled kernel, for casts whose blocks or outputs cross the input's lines. A CTA copies a tile
+// to shared memory once, and writes each output from there in runs along that output's own lines.
+#pragma once
+
+#include "octile/cast/tile.cuh"
+#include "octile/cast/writer.cuh"
+#include "octile/common/dependent_launch.cuh"
+
+namespace octile::cast::tiled {
+
+// A thread's share of one output, whose lines are the tile's lines or, if kTransposed, positions.
+template <bool kTransposed, int kRun, class Tile>
+struct Pass {
+  typename Tile::template Walk<kTransposed> walk;
+  Writer<kRun> writer;
+
+  OCTILE_DEVICE Pass(const Params& p, const Blocks& blocks, const Place& corner)
+      : writer(blocks,
+               (kTransposed ? corner.transposed() : corner).moved(walk.first, walk.position),
+               kTransposed ? p.length : p.lines, kTransposed ? p.lines : p.length) {}
+};
+
+template <class T, int kCount>
+struct Normalize {
+  using Element = T;
+  static constexpr int kRun = kCount;
+
+  template <int kThreads, class Tile>
+  OCTILE_DEVICE static void write(const Params& p, const Place& corner, const Tile& tile) {
+    const Pass<true, kRun, Tile> pass(p, p.blocks[0], corner);
+    pass.walk.for_each(tile, [&](int line, float (&values)[kRun]) {
+      pass.writer.template normalize<T, false>(line, values);
+    });
+  }
+};
+
+template <class T, int kCount>
+struct Quantize {
+  using Element = T;
+  static constexpr int kRun = kCount;
+  using Values = float[kRun];
+  // For blocks that span several lines: what to multiply by, per block of lines and position.
+  using Ratios = float[kLargestBlock / 32][kLargestBlock];
+
+  template <int kThreads, class Tile>
+  OCTILE_DEVICE static void write(const Params& p, const Place& corner, const Tile& tile) {
+    __shared__ __align__(16) Ratios ratios;
+#pragma unroll 1
+    for (int i = 0; i < p.outputs; ++i) {
+      if (p.blocks[i].transposed) {
+        write_output<true, kThreads>(p, p.blocks[i], corner, tile, ratios);
+      } else {
+        write_output<false, kThreads>(p, p.blocks[i], corner, tile, ratios);
+      }
+    }
+  }
+
+  template <bool kTransposed, int kThreads, class Tile>
+  OCTILE_DEVICE static void write_output(const Params& p, const Blocks& blocks, const Place& corner,
+                                         const Tile& tile, Ratios& ratios) {
+    if (blocks.line_shift == 0) {
+      const Pass<kTransposed, kRun, Tile> pass(p, blocks, corner);
+      pass.walk.for_each(tile, [&](int line, Values& values) {
+        pass.writer.template quantize<false>(p.scaling, line, values);
+      });
+      return;
+    }
+    if (blocks.position_shift == 0) {
+      scale_across<!kTransposed>(p, blocks, corner, tile, ratios);
+    } else {
+      const Cursor scale(blocks.scale, kTransposed ? corner.transposed() : corner,
+                         blocks.line_shift, blocks.position_shift);
+      scale_square<kThreads>(p.scaling, scale.first, tile, ratios);
+    }
+    __syncthreads();
+    const Pass<kTransposed, kRun, Tile> pass(p, blocks, corner);
+    pass.walk.for_each(tile, [&](int line, Values& values) {
+      const float* ratio = ratios[(pass.walk.first + line) >> blocks.line_shift];
+#pragma unroll
+      for (int i = 0; i < kRun; i += 4) {
+        const float4 quad = *reinterpret_cast<const float4*>(ratio + pass.walk.position + i);
+        values[i] = __fmul_rn(values[i], quad.x);
+        values[i + 1] = __fmul_rn(values[i + 1], quad.y);
+        values[i + 2] = __fmul_rn(values[i + 2], quad.z);
+        values[i + 3] = __fmul_rn(values[i + 3], quad.w);
+      }
+      store_run<false>(pass.writer.data, pass.writer.inside, line, encode(values, p.scaling.e5m2));
+    });
+    __syncthreads();  // the next output reuses `ratios`
+  }
+
+  // Blocks that lie across an output's lines lie along the lines of its transpose.
+  template <bool kTransposed, class Tile>
+  OCTILE_DEVICE static void scale_across(const Params& p, const Blocks& blocks, const Place& corner,
+                                         const Tile& tile, Ratios& ratios) {
+    Blocks turned = blocks;
+    turned.scale.line_stride = blocks.scale.step;
+    turned.scale.step = blocks.scale.line_stride;
+    turned.position_shift = blocks.line_shift;
+    const Pass<kTransposed, kRun, Tile> pass(p, turned, corner);
+    float* row = ratios[pass.walk.position >> blocks.line_shift] + pass.walk.first;
+    pass.walk.for_each(tile, [&](int line, Values& values) {
+      const float ratio = pass.writer.write_scale(p.scaling, line, values);
+      if (pass.writer.leads) row[line] = ratio;
+    });
+  }
+
+  template <int kThreads, class Tile>
+  OCTILE_DEVICE static void scale_square(const Scaling& scaling, char* scale, const Tile& tile,
+                                         Ratios& ratios) {
+    constexpr int kWarps = kThreads / 32;
+    float* warp_maxima = ratios[1];
+    float amax = 0;
+    typename Tile::template Walk<false>().for_each(
+        tile, [&](int, Values& values) { amax = max_or_nan(amax, largest_magnitude(values)); });
+    amax = largest_among<32>(amax, 32);
+    if (threadIdx.x % 32 == 0) warp_maxima[threadIdx.x / 32] = amax;
+    __syncthreads();
+    if (threadIdx.x >= kLargestBlock) return;
+    amax = largest_among<kWarps>(warp_maxima[threadIdx.x % kWarps], kWarps);
+    ratios[0][threadIdx.x] = scale_block(scaling, amax, scale, threadIdx.x == 0);
+  }
+};
+
+template <class Op, int kLines, int kLength, int kThreads, int kResident>
+__global__ void __launch_bounds__(kThreads, kResident) kernel(const __grid_constant__ Params p) {
+  using InputTile = Tile<typename Op::Element, Op::kRun, kLines, kLength, kThreads>;
+  extern __shared__ __align__(16) char memory[];
+  const InputTile tile{memory};
+  const Place corner = p.raster.place_of(blockIdx.x);
+  if (corner.line >= uint64_t(p.lines)) return;  // the last band may overhang
+  const typename InputTile::Filler filler(p, corner);
+  if (blockIdx.x < p.first_wave) filler.prefetch();
+  wait_for_previous_kernel();
+  release_next_kernel();
+  filler.fill(tile, p.whole_runs);
+  Op::template write<kThreads>(p, corner, tile);
+}
+
+}  // namespace octile::cast::tiled
