@@ -1,0 +1,50 @@
+// A checked GEMM call, reduced to what dispatch depends on.
+#pragma once
+
+#include <octile.h>
+
+#include "octile/common/math.hpp"
+
+namespace octile {
+
+// How an operand's scales lie in memory.
+enum ScaleOrder : int32_t {
+  kScattered = 0,
+  kAlongRows = 1,  // and each K block's start on 16 bytes
+  kAlongK = 2,
+  kBothOrders = kAlongRows | kAlongK,
+};
+
+// Holds no padding, so equal problems have equal bytes.
+struct Problem {
+  int32_t layout;
+  int32_t m, n, k, batch;
+  int32_t alignment, expected_m;
+  int32_t a_block_rows, b_block_rows;
+  int32_t a_scale_order, b_scale_order;
+  int32_t a_dtype, out_dtype;
+  int32_t out_aligned, accumulate, has_bias;
+  int32_t limits_sms;
+
+  bool is_empty() const { return m == 0 || n == 0 || batch == 0; }
+  bool stacks_groups() const { return layout == OCTILE_OFFSETS || layout == OCTILE_INDICES; }
+  bool groups_rows() const { return stacks_groups() || layout == OCTILE_MASKED; }
+  int a_matrices() const { return stacks_groups() || layout == OCTILE_K_GROUPED ? 1 : batch; }
+  int b_matrices() const { return layout == OCTILE_K_GROUPED ? 1 : batch; }
+  int out_matrices() const { return stacks_groups() ? 1 : batch; }
+  // Of one product, or as expected of one group.
+  int rows_per_matrix() const { return groups_rows() ? expected_m : m; }
+  int depth_per_matrix() const { return layout == OCTILE_K_GROUPED ? k / larger(batch, 1) : k; }
+};
+
+// Throws on arguments that break the interface's rules. Only planning accepts NULL pointers.
+Problem check_problem(const octile_gemm_args& args, bool planning);
+
+ScaleOrder scale_order(const octile_operand& operand, int64_t rows, int64_t k, int64_t matrices);
+
+// A bound on the tiles of this size, whatever the routing.
+int64_t most_tiles(const Problem& problem, int tile_m, int tile_n);
+
+const char* layout_name(int layout);
+
+}  // namespace octile

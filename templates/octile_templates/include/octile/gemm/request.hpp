@@ -1,0 +1,26 @@
+// What a caller asks of the dispatcher: a problem, and checked options.
+#pragma once
+
+#include "octile/gemm/instance.hpp"
+#include "octile/gemm/problem.hpp"
+#include "octile/host/device.hpp"
+
+namespace octile {
+
+// Holds no padding, so equal requests have equal bytes. Zero leaves a choice to the dispatcher.
+struct Request {
+  Problem problem;
+  int32_t device, sm_count;
+  int32_t kernel;  // an index into gemm_instances(), plus one
+  int32_t schedule, splits, raster, swizzle;
+  int32_t batch_invariant;
+};
+
+Request check_request(const octile_gemm_args& args, const Device& device, bool planning);
+
+// The instance with this name, or null.
+const GemmInstance* find_instance(const char* name);
+
+const char* schedule_name(int schedule);
+
+}  // namespace octile

@@ -1,0 +1,76 @@
+#include "octile/gemm/selector.hpp"
+
+#include "octile/gemm/cost_model.hpp"
+#include "octile/gemm/legality.hpp"
+#include "octile/host/error.hpp"
+#include "octile/tuned/params.hpp"
+
+namespace octile {
+namespace {
+
+constexpr double kUnmodelled = 1e30;
+
+// Calls `visit` with each schedule and split count that the request leaves open.
+template <class Visit>
+void for_each_settings(const Request& r, const GemmInstance& instance, Visit&& visit) {
+  const auto offer = [&](int schedule, int splits) {
+    // One split is no split, so every instance takes it.
+    if (splits == 1 && instance.tuned) schedule = OCTILE_DATA_PARALLEL;
+    visit(Settings{schedule, splits, r.raster, instance.tuned ? r.swizzle : larger(r.swizzle, 1),
+                   r.sm_count});
+  };
+  const auto allows = [&](int schedule) {
+    return r.schedule == schedule || (r.schedule == OCTILE_SCHEDULE_AUTO && instance.tuned);
+  };
+  if (r.splits > 0) return offer(r.schedule, r.splits);
+  if (r.schedule <= OCTILE_DATA_PARALLEL) offer(OCTILE_DATA_PARALLEL, 1);
+  if (allows(OCTILE_SPLIT_K)) {
+    const int most = smaller(ceil_div(r.problem.k, tuned::kBlockK), tuned::kMaxSplits);
+    if (most < 2 || r.sm_count < 2) offer(OCTILE_SPLIT_K, 1);
+    for (int splits = 2; splits <= most; ++splits) offer(OCTILE_SPLIT_K, splits);
+  }
+  if (allows(OCTILE_STREAM_K)) {
+    for (int splits : {2, 3, 4, 6, 8, 16}) offer(OCTILE_STREAM_K, splits);
+  }
+}
+
+}  // namespace
+
+Choice select(const Request& r) {
+  Choice best;
+  const GemmInstance* nearest = nullptr;  // whose refusal says the most
+  const char* refusal = nullptr;
+  bool nearest_fits = false;
+  const auto refuse = [&](const GemmInstance& instance, const char* obstacle, bool fits) {
+    if (nearest && (nearest_fits || !fits)) return;
+    nearest = &instance, refusal = obstacle, nearest_fits = fits;
+  };
+  for (const GemmInstance& instance : gemm_instances()) {
+    if (r.kernel && &instance != &gemm_instances()[r.kernel - 1]) continue;
+    if (const char* obstacle = instance_obstacle(r, instance)) {
+      refuse(instance, obstacle, false);
+      continue;
+    }
+    for_each_settings(r, instance, [&](const Settings& settings) {
+      if (const char* obstacle = settings_obstacle(r, instance, settings)) {
+        return refuse(instance, obstacle, true);
+      }
+      const double us = instance.tuned ? estimate_us(r.problem, instance, settings) : kUnmodelled;
+      if (!best.instance || us < best.estimated_us) best = {&instance, settings, us};
+    });
+  }
+  if (!best.instance) {
+    if (r.kernel) {
+      fail(OCTILE_UNSUPPORTED, "options.kernel ", nearest->name, " can't run this: ", refusal,
+           "; change the options or leave the choice to the dispatcher");
+    }
+    fail(OCTILE_UNSUPPORTED, "no GEMM instance in this library can run this",
+         nearest ? join(" (", nearest->name, ": ", refusal, ")") : "",
+         "; change the options or build with fewer filters");
+  }
+  if (!best.instance->tuned) best.estimated_us = 0, best.basis = Basis::kFallback;
+  if (r.kernel) best.basis = Basis::kForced;
+  return best;
+}
+
+}  // namespace octile

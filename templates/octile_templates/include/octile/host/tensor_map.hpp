@@ -1,0 +1,24 @@
+// TMA descriptors, made through the runtime's driver entry point so that libcuda isn't linked.
+#pragma once
+
+#include <cuda.h>
+#include <octile.h>
+
+namespace octile {
+
+constexpr int element_bytes(int dtype) {
+  return dtype == OCTILE_FLOAT32 ? 4 : dtype == OCTILE_BFLOAT16 || dtype == OCTILE_FLOAT16 ? 2 : 1;
+}
+
+// Matrices with contiguous rows. The address and strides must be multiples of 16 bytes.
+struct Matrices {
+  const void* data;
+  int dtype;
+  int64_t columns, rows, count;
+  int64_t row_stride, matrix_stride;
+};
+
+// The box is swizzled over its whole width: 32, 64 or 128 bytes.
+CUtensorMap make_tensor_map(const Matrices& matrices, int box_columns, int box_rows);
+
+}  // namespace octile

@@ -1,0 +1,112 @@
+#include "octile/tuned/launch.hpp"
+
+#include <atomic>
+#include <chrono>
+#include <numeric>
+
+#include "octile/host/device.hpp"
+#include "octile/host/tensor_map.hpp"
+
+extern "C" {
+OCTILE_API int octile_dev[8];
+}  // DEV
+
+namespace octile::tuned {
+namespace {
+
+constexpr uint64_t kEvictNormal = 0x1000000000000000, kEvictFirst = 0x12F0000000000000;
+
+// A different, well-mixed number for each launch, which no workspace holds by chance.
+uint64_t next_ticket() {
+  static std::atomic<uint64_t> state = std::chrono::steady_clock::now().time_since_epoch().count();
+  const uint64_t ticket = (state++ + 0x9e3779b97f4a7c15) * 0xd1342543de82ef95;
+  return (ticket ^ ticket >> 32) | 1;
+}
+
+Operand describe(const octile_operand& given, int rows, int k, int matrices, int box_rows) {
+  Operand operand = {};
+  operand.batched = matrices > 1 && given.batch_stride != 0;
+  operand.box_rows = box_rows;
+  operand.cache_hint = kEvictNormal;
+  operand.scales = {given.scale,
+                    given.scale_row_stride,
+                    given.scale_k_stride,
+                    matrices > 1 ? given.scale_batch_stride : 0,
+                    given.block_rows == 1 ? 0 : 7,
+                    given.block_rows == 1 && (scale_order(given, rows, k, matrices) & kAlongRows)};
+  if (k > 0) {
+    operand.map = make_tensor_map({given.data, given.dtype, k, rows, operand.batched ? matrices : 1,
+                                   given.row_stride, given.batch_stride},
+                                  kBlockK, box_rows);
+  }
+  return operand;
+}
+
+Output describe(const octile_gemm_args& args, const Problem& problem, const Variant& variant) {
+  Output out = {};
+  out.data = args.out.data;
+  out.row_stride = args.out.row_stride;
+  out.batched = problem.out_matrices() > 1;
+  out.batch_stride = out.batched ? args.out.batch_stride : 0;
+  out.bias = args.bias;
+  out.dtype = args.out.dtype;
+  out.bias_dtype = args.bias_dtype;
+  out.accumulate = args.out.accumulate;
+  out.aligned = problem.out_aligned;
+  out.clipped = !problem.groups_rows();
+  if (out.aligned && !variant.swapped) {
+    out.map = make_tensor_map({out.data, out.dtype, problem.n, problem.m, problem.out_matrices(),
+                               out.row_stride, out.batch_stride},
+                              variant.store_row_bytes / element_bytes(out.dtype), kStripRows);
+  }
+  return out;
+}
+
+// Groups end anywhere in a tile, so theirs come in several boxes, of which the empty ones are left.
+int a_box_rows(const Problem& problem, const Schedule& s) {
+  const int share = s.tile_m / s.cluster_n;
+  if (!problem.groups_rows() || share <= 48) return share;
+  return std::gcd(share, problem.rows_per_matrix() < 128 ? 32 : 64);
+}
+
+}  // namespace
+
+void launch(const octile_gemm_args& args, const Problem& problem, const GemmInstance& instance,
+            const Settings& settings) {
+  const Variant& variant = *instance.tuned;
+  Params p = {};
+  Schedule& s = p.schedule = make_schedule(problem, instance, settings);
+  s.groups = args.groups;
+  p.a = describe(args.a, problem.m, problem.k, problem.a_matrices(), a_box_rows(problem, s));
+  p.b = describe(args.b, problem.n, problem.k, problem.b_matrices(), s.tile_n / s.cluster_m);
+  p.b.constant = args.options.constant_b;
+  // Weights that only one tile reads would just push everything else out of L2.
+  if (problem.rows_per_matrix() <= s.tile_m * s.cluster_m && !(octile_dev[0] & 4))
+    p.b.cache_hint = kEvictFirst;
+  p.out = describe(args, problem, variant);
+  p.n = problem.n;
+
+  const int cluster = s.cluster_m * s.cluster_n * s.cluster_k;
+  if (s.streaming_clusters > 0) {
+    p.partials.sums = static_cast<float*>(args.workspace);
+    p.partials.flags = reinterpret_cast<uint64_t*>(
+        p.partials.sums + int64_t{s.streaming_clusters} * cluster * s.tile_m * s.tile_n);
+    p.partials.ticket = next_ticket();
+  }
+
+  p.stages = variant.stages;
+  p.tiles_offset = round_up(kControlBytes + p.stages * variant.scale_bytes, 1024);
+  p.staging_offset = p.tiles_offset + p.stages * (s.tile_m + s.tile_n) * kBlockK;
+  p.staging_slots =
+      variant.staging_bytes / (variant.math_warps * kStripRows * variant.store_row_bytes);
+
+  const bool dependent = args.options.pdl != OCTILE_OFF;
+  p.prefetch_blocks = dependent ? (octile_dev[1] ? octile_dev[1] : p.stages) : 0;
+  p.dev = octile_dev[0];  // DEV
+  launch_kernel(variant.kernel,
+                {dim3(s.clusters * cluster), 32 * variant.math_warps + 128,
+                 p.staging_offset + variant.staging_bytes, cluster, dependent, args.stream},
+                &p);
+}
+
+}  // namespace octile::tuned

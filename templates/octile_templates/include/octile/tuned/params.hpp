@@ -1,0 +1,76 @@
+// What the host hands to a tuned kernel, and what it knows about one.
+#pragma once
+
+#include <cuda.h>
+
+#include "octile/tuned/schedule.hpp"
+
+namespace octile::tuned {
+
+constexpr int kMaxStages = 16;
+constexpr int kMaxSplits = 8;       // the largest portable cluster
+constexpr int kControlBytes = 512;  // barriers and the work queue, at the start of shared memory
+constexpr int kStripRows = 16;      // rows of accumulators in one warp
+
+// An instance: a compiled kernel, and how its shared memory is divided.
+struct Variant {
+  const void* kernel;
+  bool swapped;
+  int math_warps;
+  int store_row_bytes;  // width of a TMA store
+  int scale_bytes;      // of one stage
+  int stages;
+  int staging_bytes;  // for the output on its way out, or for the cluster's partial sums
+  int resident;       // CTAs on one SM
+};
+
+struct Scales {
+  const float* data;
+  int64_t row_stride, k_stride, batch_stride;
+  int shift;  // log2 of the rows that share a scale
+  bool bulk;  // one K block's scales are contiguous and 16-byte aligned
+};
+
+struct Operand {
+  CUtensorMap map;
+  Scales scales;
+  uint64_t cache_hint;
+  int box_rows;
+  bool batched;
+  bool constant;  // may be loaded before the previous kernel ends
+};
+
+struct Output {
+  CUtensorMap map;  // valid if `aligned`
+  void* data;
+  int64_t row_stride, batch_stride;
+  const void* bias;
+  int dtype, bias_dtype;
+  bool accumulate;
+  bool aligned;  // rows start and end on 16 bytes
+  bool batched;
+  bool clipped;  // the tensor's end is the only limit on rows, so TMA may store partial strips
+};
+
+// Stream-K's workspace. A flag is raised by storing `ticket`, a random number, and lowered by its
+// reader: so the workspace needs no clearing, and a captured launch can be replayed.
+struct Partials {
+  uint64_t* flags;
+  float* sums;
+  uint64_t ticket;
+};
+
+struct Params {
+  Operand a, b;
+  Output out;
+  Schedule schedule;
+  Partials partials;
+  int n;
+  int stages;
+  int tiles_offset, staging_offset;  // in shared memory
+  int staging_slots;                 // per warp
+  int prefetch_blocks;               // K blocks to fetch into L2 while the previous kernel runs
+  int dev;                           // DEV
+};
+
+}  // namespace octile::tuned

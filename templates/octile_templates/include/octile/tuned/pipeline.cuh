@@ -1,0 +1,110 @@
+// Shared memory, and the two rings in it: pieces of work, and stages of operands.
+#pragma once
+
+#include <cutlass/arch/barrier.h>
+
+#include <cute/arch/cluster_sm90.hpp>
+
+#include "octile/tuned/config.cuh"
+#include "octile/tuned/ptx.cuh"
+
+namespace octile::tuned {
+
+using Barrier = cutlass::arch::ClusterTransactionBarrier;
+
+constexpr int kQueueSlots = 4;
+constexpr int kLoaderWarps = 3;  // a, b and scales
+
+struct Control {
+  Work queue[kQueueSlots];
+  uint64_t queue_full[kQueueSlots], queue_empty[kQueueSlots];
+  uint64_t stage_full[kMaxStages], stage_empty[kMaxStages];
+  uint64_t sums_full, sums_empty;  // split-K
+};
+static_assert(sizeof(Control) <= kControlBytes);
+
+// Control block, each stage's scales, each stage's tiles (a, then b), staging.
+extern __shared__ __align__(1024) unsigned char shared_memory[];
+
+OCTILE_DEVICE Control& control() { return *reinterpret_cast<Control*>(shared_memory); }
+
+template <class C>
+OCTILE_DEVICE float* stage_scales(int stage) {
+  return reinterpret_cast<float*>(shared_memory + kControlBytes + stage * C::kScaleBytes);
+}
+
+template <class C>
+OCTILE_DEVICE unsigned char* stage_tiles(const Params& p, int stage) {
+  return shared_memory + p.tiles_offset + stage * C::kStageBytes;
+}
+
+// CTAs that load for each other, and so must all release a stage.
+OCTILE_DEVICE int sharing_ctas(const Params& p) {
+  return p.schedule.cluster_m * p.schedule.cluster_n;
+}
+
+OCTILE_DEVICE Place this_place(const Params& p) {
+  return place_of(p.schedule, cluster_index(), cute::block_rank_in_cluster());
+}
+
+// Called by one warp.
+template <class C>
+OCTILE_DEVICE void initialize_barriers(const Params& p) {
+  Control& c = control();
+  const int lane = lane_index();
+  if (lane < kMaxStages) {
+    Barrier::init(&c.stage_full[lane], kLoaderWarps);
+    Barrier::init(&c.stage_empty[lane], C::kMathWarps * sharing_ctas(p));
+  }
+  if (lane < kQueueSlots) {
+    Barrier::init(&c.queue_full[lane], 1);
+    Barrier::init(&c.queue_empty[lane], C::kMathWarps + kLoaderWarps);
+  }
+  if (lane == 0) {
+    Barrier::init(&c.sums_full, 1);
+    Barrier::init(&c.sums_empty, C::kMathWarps * p.schedule.cluster_k);
+  }
+  cutlass::arch::fence_barrier_init();
+}
+
+struct StageCursor {
+  int index = 0;
+  uint32_t phase = 0;
+
+  OCTILE_DEVICE uint64_t* full() const { return &control().stage_full[index]; }
+  OCTILE_DEVICE uint64_t* empty() const { return &control().stage_empty[index]; }
+  OCTILE_DEVICE void wait_until_full() const { Barrier::wait(full(), phase); }
+  OCTILE_DEVICE void wait_until_empty() const { Barrier::wait(empty(), phase ^ 1); }
+  OCTILE_DEVICE void advance(const Params& p) {
+    if (++index == p.stages) {
+      index = 0;
+      phase ^= 1;
+    }
+  }
+};
+
+struct QueueCursor {
+  unsigned count = 0;
+
+  OCTILE_DEVICE int slot() const { return count % kQueueSlots; }
+  OCTILE_DEVICE uint32_t phase() const { return count / kQueueSlots % 2; }
+
+  OCTILE_DEVICE void push(const Work& work, bool leader) {
+    Barrier::wait(&control().queue_empty[slot()], phase() ^ 1);
+    if (leader) {
+      control().queue[slot()] = work;
+      Barrier::arrive(&control().queue_full[slot()]);
+    }
+    ++count;
+  }
+  OCTILE_DEVICE const Work& front() const {
+    Barrier::wait(&control().queue_full[slot()], phase());
+    return control().queue[slot()];
+  }
+  OCTILE_DEVICE void pop(bool leader) {
+    if (leader) Barrier::arrive(&control().queue_empty[slot()]);
+    ++count;
+  }
+};
+
+}  // namespace octile::tuned

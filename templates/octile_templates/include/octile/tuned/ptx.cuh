@@ -1,0 +1,90 @@
+// Instructions on 32-bit shared memory addresses that CuTe and CUTLASS have no atom for.
+#pragma once
+
+#include <cstdint>
+
+#include "octile/common/math.hpp"
+
+namespace octile::tuned {
+
+constexpr unsigned kAllLanes = 0xffffffff;
+
+OCTILE_DEVICE uint32_t shared_address(const void* pointer) {
+  return static_cast<uint32_t>(__cvta_generic_to_shared(pointer));
+}
+
+// Tells the compiler that a value is the same in all lanes, which keeps it in a uniform register.
+OCTILE_DEVICE int uniform(int value) { return __shfl_sync(kAllLanes, value, 0); }
+
+OCTILE_DEVICE int lane_index() { return threadIdx.x % 32; }
+
+// The `_if` forms are predicated in PTX, where C++ would compile to branches.
+#define OCTILE_IF "{ .reg .pred p; setp.ne.b32 p, %0, 0; @p "
+
+OCTILE_DEVICE void copy_word_if(int condition, uint32_t to, const float* from) {
+  asm volatile(OCTILE_IF "cp.async.ca.shared.global [%1], [%2], 4; }" ::"r"(condition), "r"(to),
+               "l"(from)
+               : "memory");
+}
+
+// Keeps the barrier's phase open until this thread's copies have landed. It is no arrival.
+OCTILE_DEVICE void hold_barrier_for_words_if(int condition, uint64_t* barrier) {
+  asm volatile(OCTILE_IF "cp.async.mbarrier.arrive.shared::cta.b64 [%1]; }" ::"r"(condition),
+               "r"(shared_address(barrier))
+               : "memory");
+}
+
+OCTILE_DEVICE void store_word_if(int condition, void* address, uint32_t value) {
+  asm volatile(OCTILE_IF "st.global.b32 [%1], %2; }" ::"r"(condition), "l"(address), "r"(value)
+               : "memory");
+}
+
+#undef OCTILE_IF
+
+OCTILE_DEVICE void prefetch_line(const void* address) {
+  asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
+}
+
+OCTILE_DEVICE void load_matrices(uint32_t (&to)[4], uint32_t from) {
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+               : "=r"(to[0]), "=r"(to[1]), "=r"(to[2]), "=r"(to[3])
+               : "r"(from)
+               : "memory");
+}
+
+OCTILE_DEVICE void store_matrices(uint32_t to, uint32_t a, uint32_t b, uint32_t c, uint32_t d) {
+  asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(to), "r"(a),
+               "r"(b), "r"(c), "r"(d)
+               : "memory");
+}
+
+OCTILE_DEVICE void store_pair(uint32_t to, float a, float b) {
+  asm volatile("st.shared.v2.f32 [%0], {%1, %2};" ::"r"(to), "f"(a), "f"(b) : "memory");
+}
+
+// Stores four values in another CTA's shared memory and counts them on its barrier.
+OCTILE_DEVICE void send_quad(uint32_t to, uint32_t barrier, const float* values) {
+  asm volatile(
+      "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.f32"
+      " [%0], {%2, %3, %4, %5}, [%1];" ::"r"(to),
+      "r"(barrier), "f"(values[0]), "f"(values[1]), "f"(values[2]), "f"(values[3])
+      : "memory");
+}
+
+OCTILE_DEVICE void store_release(uint64_t* address, uint64_t value) {
+  asm volatile("st.release.gpu.global.u64 [%0], %1;" ::"l"(address), "l"(value) : "memory");
+}
+
+OCTILE_DEVICE uint64_t load_acquire(const uint64_t* address) {
+  uint64_t value;
+  asm volatile("ld.acquire.gpu.global.u64 %0, [%1];" : "=l"(value) : "l"(address) : "memory");
+  return value;
+}
+
+OCTILE_DEVICE int cluster_index() {
+  int index;
+  asm("mov.u32 %0, %%clusterid.x;" : "=r"(index));
+  return index;
+}
+
+}  // namespace octile::tuned

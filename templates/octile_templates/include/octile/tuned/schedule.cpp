@@ -1,0 +1,77 @@
+#include <cstdint>
+
+#include "octile/tuned/launch.hpp"
+
+namespace octile::tuned {
+namespace {
+
+// Below this depth, looking for padding takes longer than multiplying it.
+constexpr int kTrimFromBlocks = 8;
+
+// A band of this many rows or columns keeps the tiles in flight about square, which shares the most
+// through L2. It runs along the longer side, so that the larger operand is read the fewest times.
+constexpr int kBandElements = 2048;
+
+void choose_raster(Schedule& s, const Problem& problem, const Settings& settings) {
+  s.along_m = settings.raster == OCTILE_RASTER_HEURISTIC ? problem.rows_per_matrix() > problem.n
+                                                         : settings.raster == OCTILE_ALONG_M;
+  const int breadth = s.along_m ? s.tiles_n : s.tiles_m;
+  const int tile = s.along_m ? s.tile_n * s.cluster_n : s.tile_m * s.cluster_m;
+  const int widest = ceil_div(kBandElements, tile);
+  const bool known = s.along_m || !problem.groups_rows();
+  const int even = known ? ceil_div(breadth, ceil_div(breadth, widest)) : widest;
+  s.band = settings.swizzle ? settings.swizzle : even;
+}
+
+// Shares the tiles of the last, partial wave among up to `splits` clusters each.
+void stream_last_wave(Schedule& s, int capacity, int splits) {
+  const int tiles = s.whole_tiles % capacity;
+  const int64_t blocks = int64_t{tiles} * s.k_blocks;
+  const int clusters =
+      smaller<int64_t>(smaller<int64_t>(capacity, int64_t{tiles} * splits), blocks);
+  if (clusters <= tiles || (blocks + 1) * clusters > UINT32_MAX) return;
+  s.whole_tiles -= tiles;
+  s.streamed_tiles = tiles;
+  s.streaming_clusters = clusters;
+  s.clusters = larger(s.clusters, clusters);
+}
+
+}  // namespace
+
+Schedule make_schedule(const Problem& problem, const GemmInstance& instance,
+                       const Settings& settings) {
+  Schedule s = {};
+  s.layout = problem.layout;
+  s.m = problem.m;
+  s.k = problem.k;
+  s.k_blocks = ceil_div(problem.k, kBlockK);
+  s.batch = problem.batch;
+  s.tile_m = instance.tile_m;
+  s.tile_n = instance.tile_n;
+  s.cluster_m = instance.cluster_m;
+  s.cluster_n = instance.cluster_n;
+  s.cluster_k = settings.schedule == OCTILE_SPLIT_K ? settings.splits : 1;
+  s.tiles_m = ceil_div(s.m, s.tile_m * s.cluster_m);
+  s.tiles_n = ceil_div(problem.n, s.tile_n * s.cluster_n);
+  s.alignment = problem.alignment;
+  s.segments = s.layout == OCTILE_INDICES ? ceil_div(s.m, s.alignment) : s.batch;
+  s.trim_padding = s.k_blocks >= kTrimFromBlocks || s.alignment > s.tile_m;
+  choose_raster(s, problem, settings);
+
+  const int tiles = most_tiles(problem, s.tile_m * s.cluster_m, s.tile_n * s.cluster_n);
+  // Under a limit every CTA counts as an SM, because the card spreads them before it stacks them.
+  const int ctas = settings.sm_count * (problem.limits_sms ? 1 : instance.tuned->resident);
+  const int capacity = ctas / (s.cluster_m * s.cluster_n * s.cluster_k);
+  // Large clusters fit the card unevenly, so the hardware deals them out better than a fixed grid.
+  s.clusters = s.cluster_k > 1 && !problem.limits_sms ? tiles : smaller(tiles, capacity);
+  s.whole_tiles = tiles;
+  if (settings.schedule == OCTILE_STREAM_K) stream_last_wave(s, capacity, settings.splits);
+  return s;
+}
+
+int64_t partials_bytes(const Schedule& s, const Variant& variant) {
+  const int64_t ctas = s.streaming_clusters * s.cluster_m * s.cluster_n;
+  return ctas * (s.tile_m * s.tile_n * sizeof(float) + variant.math_warps * sizeof(uint64_t));
+}
+
+}  // namespace octile::tuned

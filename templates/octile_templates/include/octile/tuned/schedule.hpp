@@ -1,0 +1,70 @@
+// How a problem is cut into tiles, and the pieces of work that a CTA gets.
+#pragma once
+
+#include <octile.h>
+
+#include "octile/common/math.hpp"
+
+namespace octile::tuned {
+
+constexpr int kBlockK = 128;
+
+// CTAs of a cluster take neighbouring tiles and share loads, or take one tile and share its K.
+// "Tiles" here are a cluster's: tile_m * cluster_m rows by tile_n * cluster_n columns.
+struct Schedule {
+  int layout;
+  int m, k, k_blocks;
+  int batch;
+  int tile_m, tile_n;
+  int cluster_m, cluster_n, cluster_k;
+  int tiles_m, tiles_n;
+  int clusters;
+  bool along_m;  // bands of the raster run along M
+  int band;
+
+  // Stream-K: the tiles from `whole_tiles` on are shared out by K block among the first clusters.
+  int whole_tiles, streamed_tiles, streaming_clusters;
+
+  const int32_t* groups;
+  int segments;  // entries of the routing to walk: groups, or aligned blocks of rows
+  int alignment;
+  bool trim_padding;  // look for the last valid row of each run of indices
+};
+
+// A CTA's position in the grid.
+struct Place {
+  int cluster;
+  int rank_m, rank_n, rank_k;
+};
+
+OCTILE_HOST_DEVICE Place place_of(const Schedule& s, int cluster, int rank) {
+  if (s.cluster_k > 1) return {cluster, 0, 0, rank};
+  return {cluster, rank & (s.cluster_m - 1), rank >> (s.cluster_m - 1), 0};
+}
+
+constexpr int kWritesPartial = -1;
+
+struct alignas(16) Work {
+  int k_begin, k_end;  // in K blocks
+  int m, rows;         // rows is 0 in a CTA that only helps its cluster to load, -1 after the end
+  int n;
+  int batch;
+  int peers;  // clusters just below this one that hold partial sums, or kWritesPartial
+};
+
+// The tile at `index` in the raster of a matrix's rows from `begin` to `end`, over all of K.
+OCTILE_HOST_DEVICE Work tile_at(const Schedule& s, const Place& place, int batch, int begin,
+                                int end, unsigned tiles_m, unsigned index) {
+  const unsigned length = s.along_m ? tiles_m : s.tiles_n;
+  const unsigned breadth = s.along_m ? s.tiles_n : tiles_m;
+  const unsigned band_start = index / length / s.band * s.band;
+  const unsigned width = smaller<unsigned>(s.band, breadth - band_start);
+  const unsigned within = index - band_start * length;
+  const int along = within / width;
+  const int across = band_start + within % width;
+  const int m = begin + ((s.along_m ? along : across) * s.cluster_m + place.rank_m) * s.tile_m;
+  const int n = ((s.along_m ? across : along) * s.cluster_n + place.rank_n) * s.tile_n;
+  return {0, s.k_blocks, m, clamp(end - m, 0, s.tile_m), n, batch, 0};
+}
+
+}  // namespace octile::tuned

@@ -1,0 +1,56 @@
+// The thread that fills the stages with one operand's tiles.
+#pragma once
+
+#include <cute/arch/copy_sm90_tma.hpp>
+
+#include "octile/common/dependent_launch.cuh"
+#include "octile/tuned/pipeline.cuh"
+
+namespace octile::tuned {
+
+template <class C, bool kIsA>
+OCTILE_DEVICE void run_tile_loader(const Params& p) {
+  const Operand& operand = kIsA ? p.a : p.b;
+  const Schedule& s = p.schedule;
+  const Place place = this_place(p);
+  // Two CTAs that need the same tile each load every other box, for both.
+  const int sharers = kIsA ? s.cluster_n : s.cluster_m;
+  const int first_row = (kIsA ? place.rank_n : place.rank_m) * operand.box_rows;
+  const uint16_t receivers =
+      kIsA ? (1 | 1 << s.cluster_m) << place.rank_m : 3 << place.rank_n * s.cluster_m;
+  cute::prefetch_tma_descriptor(&operand.map);
+
+  StageCursor stage;
+  QueueCursor queue;
+  for (Work work; (work = queue.front()).rows >= 0;) {
+    queue.pop(true);
+    const int rows = kIsA ? round_up<unsigned>(work.rows, operand.box_rows) : C::kTileN;
+    const int origin = kIsA ? work.m : work.n;
+    const int batch = operand.batched ? work.batch : 0;
+    if (queue.count == 1 && !operand.constant) wait_for_previous_kernel();
+#pragma unroll 1
+    for (int block = work.k_begin; block < work.k_end; ++block, stage.advance(p)) {
+      stage.wait_until_empty();
+      unsigned char* tile = stage_tiles<C>(p, stage.index) + (kIsA ? 0 : C::kTileM * kBlockK);
+#pragma unroll 1
+      for (int row = first_row; row < rows; row += sharers * operand.box_rows) {
+        if (sharers > 1) {
+          cute::SM90_TMA_LOAD_MULTICAST_3D::copy(&operand.map, stage.full(), receivers,
+                                                 operand.cache_hint, tile + row * kBlockK,
+                                                 block * kBlockK, origin + row, batch);
+        } else {
+          cute::SM90_TMA_LOAD_3D::copy(&operand.map, stage.full(), operand.cache_hint,
+                                       tile + row * kBlockK, block * kBlockK, origin + row, batch);
+        }
+      }
+      Barrier::arrive_and_expect_tx(stage.full(), rows * kBlockK);
+    }
+  }
+  // The CTA must outlive its neighbours' last arrivals on its barriers.
+  if (kIsA && sharing_ctas(p) > 1) {
+#pragma unroll 1
+    for (int i = 0; i < p.stages; ++i, stage.advance(p)) stage.wait_until_empty();
+  }
+}
+
+}  // namespace octile::tuned
