@@ -46,12 +46,9 @@ def fuzz(tally, seeds):
 
 def _kinds_of_instance():
     """The first instance of each family, cluster shape, and set of granularities and schedules."""
-    kinds = {}
+    kinds, traits = {}, ("family", "granularities", "cluster", "schedules")
     for kernel in gemm_instances():
-        traits = [
-            kernel.manifest[key] for key in ("family", "granularities", "cluster", "schedules")
-        ]
-        kinds.setdefault(str(traits), kernel)
+        kinds.setdefault(str([kernel.manifest[trait] for trait in traits]), kernel)
     return list(kinds.values())
 
 

@@ -1,0 +1,142 @@
+"""Properties of the library's selector, over seeded random problems."""
+
+import ctypes
+import dataclasses
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from support.gemm_fuzz import GRANULARITIES, GROUPED_GRANULARITY
+from support.gemm_instances import A_DTYPES, gemm_instances, granularities
+
+import octile
+from octile import Options, _abi
+from octile.dispatch import packed_args
+from octile.options import pack_options
+
+WORKSPACE_LIMIT = 32_000_000
+seeded = settings(max_examples=200, derandomize=True, deadline=None, database=None)
+
+
+def sizes(bits):
+    return st.integers(0, bits).flatmap(lambda power: st.integers(2**power, 2 ** (power + 1)))
+
+
+def optional(strategy):
+    return st.none() | strategy
+
+
+depths = sizes(11).map(lambda size: 16 * size)
+schedules = optional(st.sampled_from(["data_parallel", "split_k", "stream_k"]))
+
+
+@st.composite
+def problems(draw):
+    layout = draw(st.sampled_from(["dense", "dense", *GROUPED_GRANULARITY]))
+    return {
+        "m": draw(sizes(16)),
+        "n": draw(sizes(15)),
+        "k": draw(depths),
+        "layout": layout,
+        "granularity": GROUPED_GRANULARITY.get(layout) or draw(st.sampled_from(GRANULARITIES)),
+        "batch": draw(st.just(1) | sizes(7)),
+        "a_dtype": draw(st.sampled_from(list(A_DTYPES.values()))),
+        "out_dtype": draw(st.sampled_from(["bfloat16", "float16", "float32"])),
+    }
+
+
+def assert_legal(plan, problem):
+    (kernel,) = [kernel for kernel in gemm_instances() if kernel.name == plan.kernel]
+    one_row = 1 in (problem["m"], problem["n"])  # its scales fit either block size
+    assert problem["granularity"] in granularities(kernel) or one_row
+    assert problem["a_dtype"] == A_DTYPES[kernel.manifest["a_dtype"]]
+    assert plan.schedule in kernel.manifest["schedules"]
+    assert problem["layout"] == "dense" or plan.schedule == "data_parallel"
+    assert 0 <= plan.workspace_bytes < WORKSPACE_LIMIT
+    assert plan.rule and plan.reason and plan.splits >= 1
+
+
+@seeded
+@given(problems(), optional(st.integers(1, 200)), st.booleans())
+def test_every_valid_problem_gets_a_legal_plan(problem, sm_limit, batch_invariant):
+    options = Options(sm_limit=sm_limit, batch_invariant=batch_invariant)
+    plan = octile.explain(**problem, options=options)
+    assert_legal(plan, problem)
+    assert plan == octile.explain(**problem, options=options)
+
+
+@seeded
+@given(problems(), schedules, optional(sizes(7)), optional(sizes(7)), optional(st.integers(0)))
+def test_options_are_honoured_or_refused_with_a_reason(problem, schedule, splits, sms, index):
+    kernel = None if index is None else gemm_instances()[index % len(gemm_instances())].name
+    options = Options(kernel=kernel, schedule=schedule, splits=splits, sm_limit=sms)
+    try:
+        plan = octile.explain(**problem, options=options)
+    except (octile.UnsupportedError, octile.ArgumentError) as refusal:
+        assert len(str(refusal).split()) > 5
+        assert (kernel, schedule, splits) != (None, None, None)
+        return
+    assert_legal(plan, problem)
+    assert kernel in (None, plan.kernel)
+    if plan.splits > 1:
+        assert schedule in (None, plan.schedule) and plan.splits <= (splits or plan.splits)
+
+
+@seeded
+@given(
+    sizes(15), depths, st.sampled_from(GRANULARITIES), schedules, st.lists(sizes(17), max_size=9)
+)
+def test_the_workspace_bound_holds_for_every_m(n, k, granularity, schedule, rows):
+    options, args = Options(schedule=schedule), packed_args(1, n, k, 1, granularity)
+    args.options, bound = pack_options(options), ctypes.c_int64(-1)
+    _abi.check(_abi.library().octile_gemm_workspace_bound(ctypes.byref(args), ctypes.byref(bound)))
+    assert 0 <= bound.value < WORKSPACE_LIMIT
+    for m in rows:
+        plan = octile.explain(m, n, k, granularity=granularity, options=options)
+        assert plan.workspace_bytes <= bound.value
+
+
+@seeded
+@given(problems(), sizes(16))
+def test_batch_invariant_sums_in_one_order_at_every_m(problem, other_m):
+    options = Options(batch_invariant=True)
+    plans = [octile.explain(**problem | {"m": m}, options=options) for m in (problem["m"], other_m)]
+    assert plans[0].splits == plans[1].splits
+    assert all(plan.schedule != "stream_k" and plan.kernel.startswith("tuned") for plan in plans)
+
+
+@seeded
+@given(sizes(10), sizes(13), sizes(14), depths, st.booleans())
+def test_recommended_alignments_can_be_used(groups, expected_m, n, k, psum):
+    alignment = octile.recommended_alignment(groups, expected_m, n, k, psum=psum)
+    assert alignment in (16, 32, 64, 128) or (psum and alignment >= 1)
+
+
+def test_instances_have_distinct_names_that_start_with_their_family():
+    kernels = octile.kernels()
+    assert len({kernel.name for kernel in kernels}) == len(set(kernels)) == len(kernels) > 0
+    assert all(kernel.name.startswith(kernel.family) for kernel in kernels)
+
+
+def test_a_plan_prints_each_field():
+    plan = octile.explain(16, 4096, 7168)
+    printed = dict(line.split(maxsplit=1) for line in str(plan).splitlines())
+    assert list(printed) == list(dataclasses.asdict(plan)) and printed["kernel"] == plan.kernel
+
+
+@pytest.mark.parametrize(
+    ("message", "changes"),
+    [
+        ("m is -1", {"m": -1}),
+        ("n is 18446744073709551617", {"n": 2**64 + 1}),
+        ("k must be an int", {"k": 128.0}),
+        ("multiple of 16", {"k": 100}),
+        ("granularity is", {"granularity": (1, 64)}),
+        ("layout is 'psum'", {"layout": "psum"}),
+        ("out_dtype is 'int8'", {"out_dtype": "int8"}),
+        ("nonesuch", {"options": Options(kernel="nonesuch")}),
+    ],
+)
+def test_explain_names_a_bad_argument(message, changes):
+    with pytest.raises(octile.OctileError, match=message):
+        octile.explain(**{"m": 16, "n": 128, "k": 128} | changes)
