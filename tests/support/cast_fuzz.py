@@ -1,4 +1,4 @@
-"""Seeded random casts over shapes, strides, alignments and extreme values, against the reference."""
+"""Seeded random casts over shapes, strides, alignments and extreme values."""
 
 import math
 import random
