@@ -1,6 +1,5 @@
 """Dense inputs that have broken other FP8 libraries."""
 
-import ctypes
 import functools
 import math
 
@@ -101,7 +100,7 @@ def test_split_counts_end_or_are_refused(schedule, splits):
         launches.append(args)
     torch.cuda.synchronize()
     for args in launches * 2:
-        _abi.check(_abi.library().octile_gemm(ctypes.byref(args)))
+        _abi.check(_abi.library().octile_gemm(bytes(args)))
     torch.cuda.synchronize()
     for problem in problems:
         problem.check()
