@@ -58,6 +58,7 @@ def route(
     alignment = alignment or _DEFAULT_ALIGNMENTS[layout]
     num_tokens, top_k = expert_ids.shape
     num_choices, device = num_tokens * top_k, expert_ids.device
+    capacity = num_tokens if capacity is None else capacity
 
     # Invalid ids form one more group, after the last expert's.
     ids = expert_ids.flatten()
@@ -69,7 +70,6 @@ def route(
     kept = ids < num_experts
 
     if layout == "masked":
-        capacity = num_tokens if capacity is None else capacity
         num_rows, starts = num_experts * capacity, experts.long() * capacity
         kept &= ranks < capacity
     else:

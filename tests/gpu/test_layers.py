@@ -69,6 +69,13 @@ def test_no_tokens_give_zero_gradients(device):
     assert not weight.grad.any() and not bias.grad.any()
 
 
+def test_second_derivatives_raise(device):
+    x, weight = leaves(device, (4, 128), (64, 128))
+    (dx,) = torch.autograd.grad(octile.linear(x, weight).square().sum(), x, create_graph=True)
+    with pytest.raises(RuntimeError, match="differentiate twice"):
+        dx.sum().backward()
+
+
 def test_autocast_sets_the_result_type_and_gradients_keep_their_own(device):
     x, weight = leaves(device, (40, 128), (64, 128))
     with torch.autocast(device, torch.bfloat16):

@@ -124,7 +124,7 @@ def test_one_graph_gives_the_eager_bits_at_every_m(name, device):
     assert counter.frame_count == 1
 
 
-def test_inductor_gives_the_eager_bits_without_recompiling(device):
+def test_known_faults_inductor_keeps_the_eager_bits_without_recompiling(device):
     def cast_then_gemm(x, w):
         return CALLS["gemm"](x, w)
 

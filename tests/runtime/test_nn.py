@@ -42,7 +42,7 @@ def test_the_state_is_what_fp8_checkpoints_hold():
 def test_a_published_checkpoints_scale_multiplies(dtype, assign):
     layer = Linear(256, 130, bias=False, device="meta" if assign else "cpu")
     state = {
-        "weight": torch.ones(130, 256).to(torch.float8_e4m3fn),
+        "weight": torch.ones(4 + 130 * 256).to(torch.float8_e4m3fn)[4:].view(130, 256),  # unaligned
         "weight_scale_inv": torch.tensor([[1.0, 2.0], [4.0, 8.0]]).to(dtype),
     }
     layer.load_state_dict(state, assign=assign)

@@ -112,10 +112,12 @@ class Linear(torch.nn.Module):
             error_messages = rest[-1]
             error_messages.extend(faults)
             return
-        # Under `assign=True` these become the parameters. Qwen3 stores its scales in bfloat16.
+        # Under `assign=True` these become the parameters. Qwen3 stores its scales in bfloat16, and
+        # a tensor in a mapped file may start at any address.
         for name, dtype in (("weight", torch.float8_e4m3fn), ("weight_scale_inv", torch.float32)):
             if prefix + name in state:
-                state[prefix + name] = state[prefix + name].to(dtype).contiguous()
+                tensor = state[prefix + name].to(dtype).contiguous()
+                state[prefix + name] = tensor.clone() if tensor.data_ptr() % 16 else tensor
         super()._load_from_state_dict(state, prefix, metadata, *rest)
 
     def _faults(self, state: dict[str, Any], prefix: str, version: int) -> list[str]:

@@ -1,0 +1,111 @@
+"""Trains a small transformer twice from the same start, in bfloat16 and in FP8.
+
+    python examples/train.py [--steps 300] [--width 256] [--batch 32] [--device cpu]
+
+It learns the bytes of Python's built-in help topics, so nothing is downloaded. Both runs keep
+float32 parameters and compute under bfloat16 autocast.
+"""
+
+import argparse
+import copy
+import sys
+from pydoc_data.topics import topics
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+import octile
+
+CONTEXT = 128
+HEAD_SIZE = 32
+LAYERS = 4
+HELD_OUT_BATCHES = 8
+MOST_LOSS_DIFFERENCE = 0.02
+
+
+class Block(nn.Module):
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        self.qkv = nn.Sequential(nn.LayerNorm(width), nn.Linear(width, 3 * width))
+        self.merge = nn.Linear(width, width)
+        self.mlp = nn.Sequential(
+            nn.LayerNorm(width), nn.Linear(width, 4 * width), nn.GELU(), nn.Linear(4 * width, width)
+        )
+
+    def forward(self, x: Tensor) -> Tensor:
+        q, k, v = self.qkv(x).unflatten(-1, (3, -1, HEAD_SIZE)).permute(2, 0, 3, 1, 4)
+        heads = functional.scaled_dot_product_attention(q, k, v, is_causal=True)
+        x = x + self.merge(heads.transpose(1, 2).flatten(2))
+        return x + self.mlp(x)
+
+
+class Transformer(nn.Module):
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        self.bytes = nn.Embedding(256, width)
+        self.positions = nn.Parameter(torch.randn(CONTEXT, width))
+        self.blocks = nn.Sequential(*[Block(width) for _ in range(LAYERS)])
+        self.head = nn.Sequential(nn.LayerNorm(width), nn.Linear(width, 256))
+
+    def forward(self, windows: Tensor) -> Tensor:
+        """The loss of predicting each byte from those before it."""
+        with torch.autocast(windows.device.type, torch.bfloat16):
+            logits = self.head(self.blocks(self.bytes(windows[:, :-1]) + self.positions))
+        return functional.cross_entropy(logits.float().flatten(0, 1), windows[:, 1:].flatten())
+
+
+def draw(text: Tensor, batches: int, batch: int) -> Tensor:
+    starts = torch.randint(len(text) - CONTEXT, (batches, batch, 1))
+    return text[starts + torch.arange(CONTEXT + 1)]
+
+
+def train(model: nn.Module, batches: Tensor) -> None:
+    optimizer = torch.optim.AdamW(model.parameters(), fused=True)
+    schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, 2e-3, total_steps=len(batches))
+    for windows in batches:
+        model(windows).backward()
+        nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+        optimizer.step()
+        optimizer.zero_grad()
+        schedule.step()
+
+
+@torch.no_grad()
+def mean_loss(model: nn.Module, batches: Tensor) -> float:
+    return sum(float(model(windows)) for windows in batches) / len(batches)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("--steps", type=int, default=300)
+    parser.add_argument("--width", type=int, default=256, help=f"a multiple of {HEAD_SIZE}")
+    parser.add_argument("--batch", type=int, default=32, help=f"windows of {CONTEXT} bytes")
+    parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu")
+    args = parser.parse_args()
+    if min(args.steps, args.width, args.batch) < 1 or args.width % HEAD_SIZE:
+        parser.error(f"sizes must be positive, and --width a multiple of {HEAD_SIZE}")
+
+    torch.manual_seed(args.seed)
+    text = torch.tensor(list("".join(topics.values()).encode()))
+    split = len(text) * 9 // 10
+    batches = draw(text[:split], args.steps, args.batch).to(args.device)
+    held_out = draw(text[split:], HELD_OUT_BATCHES, args.batch).to(args.device)
+    baseline = Transformer(args.width).to(args.device)
+    fp8 = octile.nn.convert(copy.deepcopy(baseline), trainable=True)
+
+    print(f"held-out loss at the start: {mean_loss(baseline, held_out):.4f}")
+    losses = []
+    for name, model in (("bfloat16", baseline), ("FP8", fp8)):
+        train(model, batches)
+        losses.append(mean_loss(model, held_out))
+        print(f"after {args.steps} steps in {name}: {losses[-1]:.4f}")
+    difference = losses[1] / losses[0] - 1
+    print(f"difference: {difference:+.2%}")
+    if not abs(difference) <= MOST_LOSS_DIFFERENCE:
+        sys.exit(f"error: that is more than {MOST_LOSS_DIFFERENCE:.0%}")
+
+
+if __name__ == "__main__":
+    main()

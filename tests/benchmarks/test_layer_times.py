@@ -1,0 +1,34 @@
+import sys
+
+import pytest
+
+import octile
+from benchmarks import layers
+
+TORCHAO = "torchao.prototype.blockwise_fp8_training.linear"
+
+
+def rows(table):
+    return [[cell.strip() for cell in line.split("|")[1:-1]] for line in table.splitlines()]
+
+
+def test_inference_times_every_layer_and_weighs_them(gpu):
+    table = layers.inference([(1024, 512), (512, 1024)], [1, 16], device="cpu")
+    for row, tokens in zip(rows(table)[2:4], ["1", "16"], strict=True):
+        assert row[0] == tokens and float(row[2]) == pytest.approx(2 * 80, rel=0.01)
+    assert table.endswith("2.1 MB in bfloat16, 1.0 MB in FP8.")
+
+
+def test_training_times_three_products_and_shows_a_missing_peer(gpu, monkeypatch):
+    monkeypatch.setitem(sys.modules, TORCHAO, None)
+    header, _, values = rows(layers.training((128, 128, 256), device="cpu"))
+    row = dict(zip(header, values, strict=True))
+    assert float(row["Octile, µs"]) == pytest.approx(3 * 100, rel=0.01)
+    assert row["torchao"].startswith("missing")
+
+
+def test_a_wrong_result_is_not_timed(gpu, monkeypatch):
+    linear = octile.linear
+    monkeypatch.setattr(octile, "linear", lambda x, weight: 1.1 * linear(x, weight))
+    with pytest.raises(ArithmeticError, match="Octile has a wrong result"):
+        layers.training((128, 128, 256), device="cpu")

@@ -1,0 +1,54 @@
+"""The examples for models and engines. Each also exits with an error if its own check fails."""
+
+import re
+import runpy
+import sys
+from pathlib import Path
+
+import pytest
+
+EXAMPLES = Path(__file__).parents[2] / "examples"
+
+
+@pytest.fixture
+def run(device, monkeypatch, capsys):
+    def run(script, *arguments):
+        monkeypatch.setattr(sys, "argv", [script, "--device", device, *arguments])
+        runpy.run_path(str(EXAMPLES / script), run_name="__main__")
+        return capsys.readouterr().out
+
+    return run
+
+
+@pytest.mark.parametrize("layout", ["offsets", "indices", "masked"])
+def test_moe(run, device, layout):
+    printed = run("moe.py", "--layout", layout)
+    assert printed.count("against bfloat16") == 3
+    assert printed.startswith("One CUDA graph") == (device == "cuda")
+
+
+def test_compiled(run, device):
+    assert run("compiled.py").count("the same bits as eager") == 4
+
+
+def test_from_deep_gemm(run, device, monkeypatch):
+    for module in ("", ".utils", ".utils.layout", ".utils.math"):  # restored afterwards
+        monkeypatch.setitem(sys.modules, f"deep_gemm{module}", None)
+    assert run("from_deep_gemm.py").startswith("deep_gemm is octile.deep_gemm")
+
+
+def test_embeddings(run, device):
+    pytest.importorskip("transformers")
+    try:
+        printed = run("embeddings.py")
+    except SystemExit as exit:
+        if "cannot load" in str(exit):
+            pytest.skip("the model cannot be downloaded")
+        raise
+    assert printed.startswith("37 layers in FP8")
+
+
+def test_train(run, device):
+    sizes = [] if device == "cuda" else ["--steps", "20", "--width", "64", "--batch", "2"]
+    start, bfloat16, fp8 = map(float, re.findall(r": (\d\.\d+)", run("train.py", *sizes)))
+    assert max(bfloat16, fp8) < 0.7 * start and fp8 != bfloat16
