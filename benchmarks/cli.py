@@ -12,7 +12,7 @@ import torch
 from tqdm import tqdm
 
 import octile
-from benchmarks import environment, results, suites, tables, warm_up
+from benchmarks import casts, environment, results, suites, tables, warm_up
 from benchmarks.contest import DeviceLostError, noting_failure
 from benchmarks.settings import Settings
 from octile import timing
@@ -32,10 +32,10 @@ def main(arguments: Sequence[str] | None = None) -> int:
         parser.error("the benchmarks need a Hopper GPU, and PyTorch sees no CUDA device")
     chosen = suites.tables_of(options.suites)
     if options.warm_up:
-        failures = warm_up.compile_deepgemm(chosen)
-        for name, message in failures.items():
-            print(f"{name}: {message}", file=sys.stderr)
-        return 1 if failures else 0
+        passed = warm_up.compile_deepgemm(chosen)
+        if "casts" in chosen:
+            casts.warm_up(options.compiled_casts)
+        return 0 if passed else 1
 
     method = dataclasses.replace(timing.FULL, rounds=options.rounds)
     run: results.Run = {
@@ -49,7 +49,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     print(tables.provenance(run))
     try:
         octile.kernels()  # a library that cannot load would fail every problem
-        settings = Settings(method, options.layouts, options.yardsticks)
+        settings = Settings(method, options.layouts, options.yardsticks, options.compiled_casts)
         succeeded = [measure(table, settings, run, options.json) for table in chosen]
     except (DeviceLostError, octile.OctileError) as error:
         print(f"error: {error}", file=sys.stderr)
@@ -91,7 +91,13 @@ def _parser() -> argparse.ArgumentParser:
     add("--rounds", type=int, default=timing.FULL.rounds, help="samples of each (default: 7)")
     add("--layouts", action="store_true", help="also time Octile's padded grouped layouts")
     add("--yardsticks", action="store_true", help="also time calls that do less work")
-    add("--warm-up", action="store_true", help="only compile DeepGEMM's kernels, in parallel")
+    add("--warm-up", action="store_true", help="only compile the peers' kernels, in parallel")
+    add(
+        "--no-compiled-casts",
+        dest="compiled_casts",
+        action="store_false",
+        help="time the casts without torch.compile beside them, but for the ceiling",
+    )
     return parser
 
 

@@ -10,4 +10,5 @@ class Settings:
     method: timing.Method = timing.FULL
     layouts: bool = False  # also time Octile's padded layouts
     yardsticks: bool = False
+    compiled_casts: bool = True
     device: str = "cuda"

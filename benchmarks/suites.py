@@ -1,10 +1,9 @@
 """The tables that each suite measures, and the function that measures each table."""
 
 import functools
-import importlib
 from collections.abc import Callable, Iterable, Sequence
 
-from benchmarks import against_peers, agreement, alignments, host_cost, schedules
+from benchmarks import against_peers, agreement, alignments, casts, host_cost, schedules
 from benchmarks.cases import CASES
 from benchmarks.results import Row
 from benchmarks.settings import Settings
@@ -17,7 +16,7 @@ MEASUREMENTS: dict[str, Callable[[Settings], Iterable[Row]]] = {
     "alignment-survey": alignments.survey,
     "agreement": agreement.run,
     "host": host_cost.run,
-    "casts": lambda settings: importlib.import_module("benchmarks.casts").run(settings.method),
+    "casts": lambda settings: casts.run(settings.method, settings.compiled_casts, settings.device),
 }
 
 # A name stands for its members; a suite's own name among them is its main table.
