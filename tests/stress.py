@@ -24,13 +24,14 @@ TIME_LIMIT = 600
 PARTS = ["fuzz", "schedules", "repeats", "threads", "memory", "scaling"]
 ALONE = ["memory", "scaling"]  # they measure the whole card
 SANITIZERS = ["memcheck", "racecheck", "synccheck"]
+KNOWN_FAULTS = "known_faults or past_two_to_the_31"
 
 
 def commands(first, count):
     """The parts that may run side by side, by name."""
     stress = [sys.executable, __file__]
     pytest = [sys.executable, "-m", "pytest", "-q", "-m", "gpu", "-p", "no:cacheprovider"]
-    listed = {"known faults": [*pytest, "-k", "known_faults", TESTS / "gpu"]}
+    listed = {"known faults": [*pytest, "-k", KNOWN_FAULTS, TESTS / "gpu"]}
     share = -(-count // FUZZ_PROCESSES)
     for start in range(first, first + count, share):
         size = min(share, first + count - start)

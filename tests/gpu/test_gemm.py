@@ -51,7 +51,7 @@ def test_one_b_for_a_batch(device):
     cases = [
         case.but(batch=3, shared_b=True, scales=(scales, "fast"), granularity=granularity)
         for case in (SMALL, SMALL.but(m=1), LARGE.but(m=128))
-        for scales in ("fast", "row_major")
+        for scales in ("fast", "stacked", "row_major")
         for granularity in [(1, 128), (128, 128)]
     ]
     check_all(cases, device)

@@ -11,7 +11,7 @@ from octile.scaled import ceil_div, round_up
 from support.gpu import context_is_lost
 from support.tensors import GUARD_BYTES, POISON, Guarded, bits, describe_errors
 
-SCALE_LAYOUTS = ("fast", "row_major", "column_major", "shifted", "strided")
+SCALE_LAYOUTS = ("fast", "row_major", "column_major", "stacked", "shifted", "strided")
 OUT_LAYOUTS = ("packed", "padded", "unaligned")
 OUT_DTYPES = ("bfloat16", "float16", "float32")
 ROW_GROUPED = ("offsets", "indices", "masked")
@@ -110,6 +110,8 @@ def _strides(shape, row_stride, column_stride, gap=0):
 def _scale_layout(name, shape, block_rows):
     """Strides, and the address's offset."""
     rows, blocks = shape[-2:]
+    if name == "stacked":  # all matrices' rows in one column, as quantize gives them
+        return (rows, 1, round_up(math.prod(shape[:-1]), 4))[-len(shape) :], 0
     if name == "fast":
         name = "padded" if block_rows == 1 else "row_major"
     row_stride, block_stride, offset = {
