@@ -1,0 +1,220 @@
+// Calls every function of octile.h with null pointers, structs of other sizes and extreme values.
+// Each call must succeed, or be refused with a message before the card sees it.
+#include <octile.h>
+
+#include <algorithm>
+#include <cstdio>
+#include <cstdlib>
+#include <cstring>
+#include <random>
+#include <string>
+#include <utility>
+#include <vector>
+
+extern int refusals;
+
+namespace {
+
+std::mt19937_64 generator(1);
+std::string changes;
+int failures = 0, succeeded = 0, refused = 0;
+
+#define EXPECT(condition) expect(condition, #condition)
+void expect(bool holds, const char* what) {
+  if (holds || ++failures > 20) return;
+  std::printf("FAILED %s:%s (%s)\n", what, changes.c_str(), octile_last_error());
+}
+
+bool clean(octile_status status) {
+  const bool explained = (status == OCTILE_INVALID || status == OCTILE_UNSUPPORTED) &&
+                         std::strlen(octile_last_error()) > 0;
+  ++(status == OCTILE_SUCCESS ? succeeded : refused);
+  return (status == OCTILE_SUCCESS || explained) && std::exchange(refusals, 0) == 0;
+}
+
+int64_t pick(std::initializer_list<int64_t> values) {
+  return values.begin()[generator() % values.size()];
+}
+
+int64_t extreme() {
+  const int64_t power = int64_t{1} << generator() % 63;
+  return pick({0,     1,     2,         3,          4,          5,         16,
+               128,   -1,    INT32_MAX, INT32_MIN,  INT64_MAX,  INT64_MIN, power,
+               power, power, power - 1, power - 16, power + 16, -power});
+}
+
+// Device memory is never read by the host, so any address serves.
+template <class T = void>
+T* address(int64_t buffer) {
+  return reinterpret_cast<T*>(buffer << 44);
+}
+
+#define CHANGE(field) change(args.field, #field)
+template <class T>
+void change(T& field, const char* name) {
+  if (generator() % 16) return;
+  const int64_t value = extreme();
+  std::memcpy(&field, &value, sizeof field);
+  changes += std::string(" ") + name + "=" + std::to_string((int64_t)field);
+}
+
+void lay_out(octile_operand& operand, int64_t rows, int64_t k) {
+  // Unsigned, so that extreme sizes wrap here and not in a report of the sanitizer.
+  const uint64_t pitch = (uint64_t(rows) + 3) / 4 * 4, k_blocks = (uint64_t(k) + 127) / 128;
+  const bool row_major = generator() % 2;
+  operand.row_stride = k;
+  operand.batch_stride = uint64_t(rows) * k;
+  operand.scale_row_stride = row_major ? k_blocks : 1;
+  operand.scale_k_stride = row_major ? 1 : pitch;
+  operand.scale_batch_stride = pitch * k_blocks;
+}
+
+octile_gemm_args valid_gemm(int64_t m, int64_t n, int64_t k) {
+  octile_gemm_args args = {};
+  args.size = sizeof args;
+  args.m = m, args.n = n, args.k = k, args.batch = 1;
+  args.a = {address(1), address<float>(2), 0, 0, 0, 0, 0, OCTILE_E4M3, 1};
+  args.b = {address(3), address<float>(4), 0, 0, 0, 0, 0, OCTILE_E4M3, 128};
+  lay_out(args.a, m, k);
+  lay_out(args.b, n, k);
+  args.out = {address(5), n, int64_t(uint64_t(m) * n), OCTILE_BFLOAT16, 0};
+  args.workspace = address(6);
+  args.workspace_bytes = 32 << 20;
+  return args;
+}
+
+int64_t extent(int64_t usual) { return generator() % 6 ? usual : extreme(); }
+
+void call_gemm() {
+  octile_gemm_args args = valid_gemm(extent(300), extent(512), extent(2048));
+  args.layout = generator() % 2 ? OCTILE_DENSE : generator() % 5;
+  args.batch = extent(pick({1, 3}));
+  if (args.layout != OCTILE_DENSE) args.groups = address<int32_t>(7);
+  if (args.layout == OCTILE_OFFSETS || args.layout == OCTILE_INDICES) args.alignment = 128;
+  if (args.layout == OCTILE_K_GROUPED) args.b.block_rows = 1;
+  if (generator() % 4 == 0) args.options.schedule = generator() % 4;
+  if (generator() % 4 == 0) args.options.kernel = octile_kernel_name(generator() % 64);
+  changes = " layout=" + std::to_string(args.layout) + " size=" + std::to_string(args.batch) + "x" +
+            std::to_string(args.m) + "x" + std::to_string(args.n) + "x" + std::to_string(args.k) +
+            " schedule=" + std::to_string(args.options.schedule) + " " +
+            (args.options.kernel ? args.options.kernel : "");
+  const auto change_operand = [](octile_operand& args) {
+    CHANGE(data), CHANGE(scale), CHANGE(row_stride), CHANGE(batch_stride), CHANGE(dtype);
+    CHANGE(scale_row_stride), CHANGE(scale_k_stride), CHANGE(scale_batch_stride);
+    CHANGE(block_rows);
+  };
+  if (generator() % 2) change_operand(generator() % 2 ? args.a : args.b);
+  CHANGE(out.data), CHANGE(out.row_stride), CHANGE(out.batch_stride), CHANGE(out.dtype);
+  CHANGE(out.accumulate), CHANGE(bias), CHANGE(bias_dtype), CHANGE(layout), CHANGE(groups);
+  CHANGE(alignment), CHANGE(expected_m), CHANGE(workspace), CHANGE(workspace_bytes);
+  CHANGE(options.schedule), CHANGE(options.splits), CHANGE(options.raster), CHANGE(options.swizzle);
+  CHANGE(options.sm_limit), CHANGE(options.pdl), CHANGE(options.batch_invariant);
+
+  octile_plan plan = {};
+  plan.size = sizeof plan;
+  int64_t bound = 0;
+  const octile_status planned = octile_gemm_plan(&args, &plan);
+  EXPECT(clean(planned));
+  const octile_status bounded = octile_gemm_workspace_bound(&args, &bound);
+  EXPECT(clean(bounded));
+  if (planned == OCTILE_SUCCESS && bounded == OCTILE_SUCCESS) EXPECT(plan.workspace_bytes <= bound);
+  EXPECT(clean(octile_gemm(&args)));
+}
+
+octile_cast_args valid_cast(int64_t rows, int64_t cols) {
+  octile_cast_args args = {};
+  args.size = sizeof args;
+  args.rows = rows, args.cols = cols, args.batch = 1;
+  args.block_rows = 1, args.block_cols = 128;
+  const auto tensor = [&](int buffer, int dtype) {
+    const bool row_major = generator() % 3;
+    const int64_t matrix = uint64_t(rows) * cols;
+    return octile_tensor{
+        address(buffer), row_major ? cols : 1, row_major ? 1 : rows, matrix, matrix, dtype, 0};
+  };
+  args.x = tensor(1, OCTILE_BFLOAT16);
+  args.data = tensor(2, OCTILE_E4M3), args.scale = tensor(3, OCTILE_FLOAT32);
+  args.second_data = tensor(4, OCTILE_E4M3), args.second_scale = tensor(5, OCTILE_FLOAT32);
+  return args;
+}
+
+void call_cast() {
+  octile_cast_args args = valid_cast(extent(300), extent(512));
+  args.op = generator() % 5;
+  args.batch = extent(1), args.outer = extent(0);
+  if (generator() % 2) std::swap(args.block_rows, args.block_cols);
+  if (args.op == OCTILE_NORMALIZE) args.data.dtype = args.scale.dtype = args.x.dtype;
+  changes = " op=" + std::to_string(args.op) + " size=" + std::to_string(args.outer) + "x" +
+            std::to_string(args.batch) + "x" + std::to_string(args.rows) + "x" +
+            std::to_string(args.cols);
+  CHANGE(op), CHANGE(scaling), CHANGE(block_rows), CHANGE(block_cols), CHANGE(counts);
+  octile_tensor* tensors[] = {&args.x, &args.data, &args.scale, &args.second_data,
+                              &args.second_scale};
+  [](octile_tensor& args) {
+    CHANGE(data), CHANGE(row_stride), CHANGE(col_stride), CHANGE(batch_stride);
+    CHANGE(outer_stride), CHANGE(dtype), CHANGE(reserved);
+  }(*tensors[generator() % 5]);
+  const char* name;
+  EXPECT(clean(octile_cast_kernel(&args, &name)));
+  EXPECT(clean(octile_cast(&args)));
+}
+
+// Gives `call` a heap block of exactly the size that the struct claims.
+template <class Struct, class Call>
+void check_sizes(const char* type, const Struct& valid, Call call, bool is_read = true) {
+  const auto with_size = [&](int64_t size, char tail = 0) {
+    changes = std::string(" ") + type + ".size=" + std::to_string(size);
+    std::vector<char> bytes(size >= 8 && size <= 4096 ? size : 8, tail);
+    std::memcpy(bytes.data(), &valid, std::min(bytes.size(), sizeof valid));
+    std::memcpy(bytes.data(), &size, sizeof size);
+    return call(reinterpret_cast<Struct*>(bytes.data()));
+  };
+  constexpr int64_t kSize = sizeof valid;
+  for (int64_t size : {INT64_MIN, int64_t{-1}, int64_t{0}, int64_t{8}, kSize - 8, INT64_MAX}) {
+    EXPECT(with_size(size) == OCTILE_INVALID);
+  }
+  EXPECT(with_size(kSize) == OCTILE_SUCCESS);
+  EXPECT(with_size(kSize + 64) == OCTILE_SUCCESS);
+  if (is_read) EXPECT(with_size(kSize + 64, 1) == OCTILE_UNSUPPORTED);
+  EXPECT(call(nullptr) == OCTILE_INVALID);
+}
+
+void check_structs_and_pointers() {
+  const octile_gemm_args gemm = valid_gemm(300, 512, 2048);
+  const octile_cast_args cast = valid_cast(300, 512);
+  octile_plan plan = {};
+  plan.size = sizeof plan;
+  int64_t number;
+  const char* name;
+  check_sizes("gemm", gemm, octile_gemm);
+  check_sizes("gemm", gemm, [&](octile_gemm_args* args) { return octile_gemm_plan(args, &plan); });
+  check_sizes("gemm", gemm,
+              [&](octile_gemm_args* args) { return octile_gemm_workspace_bound(args, &number); });
+  check_sizes("plan", plan, [&](octile_plan* out) { return octile_gemm_plan(&gemm, out); }, false);
+  check_sizes("cast", cast, octile_cast);
+  check_sizes("cast", cast,
+              [&](octile_cast_args* args) { return octile_cast_kernel(args, &name); });
+  changes.clear();
+  EXPECT(octile_gemm_workspace_bound(&gemm, nullptr) == OCTILE_INVALID);
+  EXPECT(octile_cast_kernel(&cast, nullptr) == OCTILE_INVALID);
+  EXPECT(octile_recommended_alignment(4, 128, 4096, 256, 0, nullptr) == OCTILE_INVALID);
+  for (int64_t index : {INT64_MIN, int64_t{-1}, octile_kernel_count(), INT64_MAX}) {
+    EXPECT(!octile_kernel_name(index) && !octile_kernel_family(index));
+    EXPECT(!octile_kernel_manifest(index));
+  }
+}
+
+}  // namespace
+
+int main(int, char** arguments) {
+  check_structs_and_pointers();
+  for (int round = std::atoi(arguments[1]); round > 0; --round) {
+    call_gemm();
+    call_cast();
+    int64_t alignment;
+    EXPECT(clean(octile_recommended_alignment(extent(8), extent(64), extent(4096), extent(512),
+                                              generator() % 2, &alignment)));
+  }
+  std::printf("%d succeeded, %d refused, %d failed\n", succeeded, refused, failures);
+  return failures > 0;
+}
