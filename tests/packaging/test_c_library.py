@@ -1,11 +1,14 @@
 """The built library as C sees it: its header, its symbols, and programs that link it."""
 
+import os
 import re
 import subprocess
 
 import pytest
-from support.installed import build_examples, run
+from support.fake_toolchain import ROOT
+from support.installed import build_examples, need, run
 
+from octile_gen.install import install
 from octile_templates import INCLUDE
 
 HEADER = INCLUDE / "octile.h"
@@ -46,6 +49,18 @@ def test_the_examples_link_shared_and_static(programs):
         result = subprocess.run([program], env=hidden, capture_output=True, text=True, check=False)
         assert re.match(r"Octile \S+ with [1-9]\d* instances", result.stdout), result.stderr
         assert result.returncode == 1 and result.stderr.startswith("error: ")
+
+
+def test_the_manuals_program_builds_by_the_manuals_commands(build, tmp_path):
+    need("pkg-config")
+    page = (ROOT / "docs/c-api.md").read_text()
+    (tmp_path / "app.c").write_text(re.search(r"```c\n(.*?)```", page, re.S)[1])
+    install(build, tmp_path)
+    paths = {"PREFIX": str(tmp_path), "PKG_CONFIG_PATH": str(tmp_path / "lib/pkgconfig")}
+    shared, static = re.findall(r"^cc .*", page, re.M)
+    for command in (shared, static):
+        printed = run("sh", "-c", f"{command} && ./a.out", cwd=tmp_path, env=os.environ | paths)
+        assert printed.endswith("bytes of workspace\n")
 
 
 @pytest.mark.gpu
