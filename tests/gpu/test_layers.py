@@ -114,7 +114,7 @@ def test_one_compiled_graph_trains_at_any_token_count(device, trainable):
     counter = CompileCounterWithBackend("inductor")
     compiled = torch.compile(model, backend=counter, fullgraph=True, dynamic=True)
     weights = [layer.weight for layer in model if trainable]
-    for tokens in (131, 160, 1001):
+    for tokens in (5, 128, 160, 1001):
         x, dy = leaves(device, (tokens, 256), (tokens, 200))
         ours, eager = compiled(x), model(x)
         assert_same_bits(ours.detach(), eager.detach())

@@ -167,7 +167,8 @@ def recorded_calls(function, *arguments):
 
 def layers(x, w):
     frozen = octile.nn.Linear(K, N, device=x.device)
-    return octile.linear(x, w[0].detach().requires_grad_()), frozen(x)
+    weight = w[0].detach().requires_grad_()
+    return torch.autograd.grad(octile.linear(x, weight), weight, frozen(x))
 
 
 def one_call_of_each_operator(device):

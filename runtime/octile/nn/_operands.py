@@ -32,45 +32,73 @@ def result_dtype(x: Tensor) -> torch.dtype:
 def cast(x: Tensor, block_rows: int, plain: bool, transposed: bool) -> list[Tensor]:
     """The data and scale of `x`, then of `x.T`, as far as asked for, from one read of `x`.
 
-    Each operand's K is padded with zeros to the GEMM's multiple, which adds no block.
+    Each operand's K is padded with zeros to the GEMM's multiple, which adds no block. With 1x128
+    blocks, the scale of `x.T` is flat, for `sum_over_tokens`: as a matrix it would have one column
+    up to 128 tokens, and PyTorch compiles a separate graph for a dimension of size 1.
     """
     if is_tracing():  # one operator, so that no graph depends on whether there is padding
         tensors: list[Tensor] = torch.ops.octile.cast_operands(x, block_rows, plain, transposed)
         return tensors
     tensors = _allocate(x, block_rows, plain, transposed)
-    block = (block_rows, 128)
+    block, (rows, columns) = (block_rows, 128), x.shape
     if plain and transposed:
-        out = _unpadded(tensors[:2], x.shape[1]), _unpadded(tensors[2:], x.shape[0]).T
+        out = _unpadded(*tensors[:2], k=columns), _unpadded(*tensors[2:], k=rows).T
         octile.quantize_both(x, block, out=out)
     elif plain:
-        octile.quantize(x, block, out=_unpadded(tensors, x.shape[1]))
+        octile.quantize(x, block, out=_unpadded(*tensors, k=columns))
     elif transposed:
-        octile.quantize(x, (128, block_rows), out=_unpadded(tensors, x.shape[0]).T)
+        octile.quantize(x, (128, block_rows), out=_unpadded(*tensors, k=rows).T)
     return tensors
+
+
+def sum_over_tokens(
+    a: Tensor, a_scale: Tensor, b: Tensor, b_scale: Tensor, dtype: torch.dtype
+) -> Tensor:
+    """The product of two transposed casts with 1x128 blocks."""
+    if is_tracing():
+        product: Tensor = torch.ops.octile.sum_over_tokens(a, a_scale, b, b_scale, dtype)
+        return product
+    return octile.gemm(_operand(a, a_scale), _operand(b, b_scale), out_dtype=dtype)
 
 
 def _allocate(x: Tensor, block_rows: int, plain: bool, transposed: bool) -> list[Tensor]:
     tensors = []
-    for rows, k in [x.shape] * plain + [x.shape[::-1]] * transposed:
-        shape = (ceil_div(rows, block_rows), ceil_div(k, 128))
-        # The layouts that the GEMM loads fastest.
-        strides = (1, round_up(rows, 4)) if block_rows == 1 else (shape[1], 1)
+    for is_transposed in [False] * plain + [True] * transposed:
+        rows, k = x.shape[::-1] if is_transposed else x.shape
         tensors.append(x.new_empty((rows, round_up(k, K_MULTIPLE)), dtype=torch.float8_e4m3fn))
-        tensors.append(x.new_empty_strided(shape, strides, dtype=torch.float32))
+        shape = (ceil_div(rows, block_rows), ceil_div(k, 128))
+        if block_rows > 1:
+            tensors.append(x.new_empty(shape, dtype=torch.float32))
+        elif is_transposed:
+            tensors.append(x.new_empty(shape[0] * shape[1], dtype=torch.float32))
+        else:  # the layout that the GEMM loads fastest
+            tensors.append(x.new_empty_strided(shape, (1, round_up(rows, 4)), dtype=torch.float32))
     return tensors
 
 
-def _unpadded(operand: list[Tensor], k: int) -> Scaled:
+def _operand(data: Tensor, scale: Tensor) -> Scaled:
+    if scale.dim() == 1:
+        scale = scale.view(ceil_div(data.shape[1], 128), data.shape[0]).T
+    return Scaled(data, scale)
+
+
+def _unpadded(*operand: Tensor, k: int) -> Scaled:
     """Zeroes an operand's padding, and returns the rest."""
-    data, scale = operand
-    if data.shape[1] == k:
-        return Scaled(data, scale)
-    data[:, k:].zero_()
-    return Scaled(data[:, :k], scale)
+    data, scale = _operand(*operand)
+    if data.shape[1] > k:
+        data[:, k:].zero_()
+        data = data[:, :k]
+    return Scaled(data, scale)
 
 
 define(
     "cast_operands(Tensor x, int block_rows, bool plain, bool transposed) -> Tensor[]",
     cast,
     _allocate,
+)
+define(
+    "sum_over_tokens(Tensor a, Tensor a_scale, Tensor b, Tensor b_scale, ScalarType dtype)"
+    " -> Tensor",
+    sum_over_tokens,
+    lambda a, a_scale, b, b_scale, dtype: a.new_empty((a.shape[0], b.shape[0]), dtype=dtype),
 )

@@ -8,7 +8,7 @@ from torch.autograd.function import once_differentiable
 
 import octile
 from octile.errors import ArgumentError
-from octile.nn._operands import as_matrix, cast, result_dtype
+from octile.nn._operands import as_matrix, cast, result_dtype, sum_over_tokens
 from octile.scaled import FLOAT_DTYPES, check_tensor
 
 
@@ -61,7 +61,7 @@ class _Linear(torch.autograd.Function):
         if needs_x:
             dx = octile.gemm((casts[0], casts[1]), saved[:2], out_dtype=x_dtype)
         if needs_weight:
-            dweight = octile.gemm((casts[-2], casts[-1]), saved[-2:], out_dtype=weight_dtype)
+            dweight = sum_over_tokens(casts[-2], casts[-1], saved[-2], saved[-1], weight_dtype)
         if needs_bias:
             dbias = dy.sum(0, dtype=torch.float32).to(bias_dtype)
         return dx, dweight, dbias, None, None
