@@ -1,0 +1,123 @@
+"""Which instance the library picks for a cast, and what it refuses. None of this needs a GPU."""
+
+import ctypes
+import operator
+
+import pytest
+import torch
+from support.casts import BLOCKS, DTYPES, E4M3
+from support.installed import need
+
+import octile
+from octile import _abi, _cast_spec
+from octile._cast_launch import cast_args, leading_dimensions
+from octile_gen import space
+from octile_gen.cli import main
+
+UNSUPPORTED = 2
+
+
+def args_of(spec, x):
+    return cast_args(spec, [x, *spec.allocate()])[0]
+
+
+def quantize_args(x, block=(1, 128), column_major=None):
+    return args_of(_cast_spec.quantize(x, None, block, E4M3, None, column_major), x)
+
+
+def selected(args):
+    name = ctypes.c_char_p()
+    _abi.check(_abi.library().octile_cast_kernel(ctypes.byref(args), ctypes.byref(name)))
+    return name.value.decode()
+
+
+def matrix(*shape, dtype=torch.bfloat16):
+    return torch.empty(shape or (256, 512), dtype=dtype, device="meta")
+
+
+@pytest.mark.parametrize("block", BLOCKS, ids=str)
+@pytest.mark.parametrize("transposed", [False, True])
+@pytest.mark.parametrize("column_major", [False, True])
+def test_a_cast_streams_if_input_block_and_output_lie_the_same_way(block, transposed, column_major):
+    x = matrix().T if transposed else matrix()
+    streams = transposed == column_major and block[transposed] == 1
+    name = selected(quantize_args(x, block, column_major))
+    assert name == f"cast_{'stream' if streams else 'tiled'}_quantize_bfloat16"
+
+
+def test_every_instance_is_reachable():
+    names = set()
+    for dtype in DTYPES:
+        x = matrix(dtype=dtype)
+        specs = [
+            _cast_spec.quantize(x, None, (1, 128), E4M3, None, None),
+            _cast_spec.quantize_both(x, None, (1, 128), E4M3, None),
+            _cast_spec.silu_mul_quantize(x, None, None, None),
+            *(_cast_spec.normalize(x, 32, dim) for dim in (0, 1)),
+        ]
+        names |= {selected(args_of(spec, x)) for spec in specs}
+        q = specs[0].allocate()
+        names.add(selected(cast_args(_cast_spec.dequantize(q, dtype), [x, *q])[0]))
+    assert names == {kernel.name for kernel in octile.kernels() if kernel.family == "cast"}
+
+
+def test_an_empty_cast_has_no_instance_and_needs_no_device():
+    args = quantize_args(matrix(0, 128))
+    assert selected(args) == ""
+    _abi.check(_abi.library().octile_cast(ctypes.byref(args)))
+
+
+def test_a_build_without_casts_links_and_names_what_it_lacks(tmp_path):
+    need("nvcc")
+    first_tuned = next(each.name for each in space.legal() if each.family == "tuned")
+    assert main(["--out", str(tmp_path), "--only", first_tuned]) == 0
+    library = ctypes.CDLL(str(tmp_path / "build/liboctile.so"))
+    library.octile_last_error.restype = ctypes.c_char_p
+    args, name = quantize_args(matrix()), ctypes.c_char_p()
+    assert library.octile_cast_kernel(ctypes.byref(args), ctypes.byref(name)) == UNSUPPORTED
+    assert b"lacks the instance cast_stream_quantize_bfloat16" in library.octile_last_error()
+
+
+def test_more_tiles_than_a_grid_holds_are_unsupported():
+    with pytest.raises(octile.UnsupportedError, match="split it"):
+        selected(quantize_args(matrix(2**25, 2**25)))
+
+
+@pytest.mark.parametrize(
+    ("field", "value", "message"),
+    [
+        ("size", 8, "sizeof"),
+        ("op", 9, "op is 9"),
+        ("rows", -1, "rows is -1"),
+        ("outer", 2**62, "outer is"),
+        ("block_cols", 64, "1x128, 128x1, 128x128, 1x32 or 32x1"),
+        ("scaling", 4, "OCTILE_AMAX or OCTILE_POW2"),
+        ("counts", 16, "only OCTILE_SILU_MUL_QUANTIZE"),
+        ("x.dtype", 3, "x.dtype is 3"),
+        ("x.data", 1, "x.data is not aligned"),
+        ("x.row_stride", -512, "negative"),
+        ("x.row_stride", 2**60, "past 2"),
+        ("data.dtype", 0, "OCTILE_E4M3 or OCTILE_E5M2"),
+        ("data.col_stride", 0, "share memory"),
+        ("scale.dtype", 5, "needs OCTILE_FLOAT32"),
+        ("scale.reserved", 1, "leave it 0"),
+    ],
+)
+def test_bad_fields_are_named(field, value, message):
+    args = quantize_args(matrix())
+    owner, _, name = field.rpartition(".")
+    setattr(operator.attrgetter(owner)(args) if owner else args, name, value)
+    with pytest.raises(octile.ArgumentError, match=message):
+        selected(args)
+
+
+def test_a_launch_needs_pointers():
+    with pytest.raises(octile.ArgumentError, match=r"x\.data is NULL"):
+        _abi.check(_abi.library().octile_cast(ctypes.byref(quantize_args(matrix()))))
+
+
+def test_leading_dimensions_merge_where_all_tensors_allow():
+    dense = matrix(2, 3, 1, 4, 8, 8)
+    sliced = matrix(2, 5, 1, 4, 8, 8)[:, :3]
+    assert leading_dimensions([dense, dense]) == [(1, [0, 0]), (24, [64, 64])]
+    assert leading_dimensions([sliced, dense]) == [(2, [1280, 768]), (12, [64, 64])]
