@@ -35,8 +35,9 @@ class Routing(NamedTuple):
                 f"y and weights have shapes {tuple(y.shape)} and {tuple(weights.shape)}, but this "
                 f"routing has {tuple(self.tokens.shape)} rows and {tuple(self.rows.shape)} choices"
             )
-        weighted = y.flatten(0, -2)[self.rows] * weights.float()[..., None]
-        return weighted.masked_fill_(self.rows[..., None] < 0, 0).sum(dim=1).to(y.dtype)
+        dropped = self.rows < 0
+        chosen = y.flatten(0, -2)[self.rows].masked_fill_(dropped[..., None], 0)
+        return (chosen * weights.float().masked_fill(dropped, 0)[..., None]).sum(dim=1).to(y.dtype)
 
 
 def route(
