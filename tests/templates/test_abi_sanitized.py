@@ -10,7 +10,7 @@ from octile_gen.build import default_jobs
 
 HERE = Path(__file__).parent / "abi"
 FLAGS = ("-std=c++17", "-g1", "-fsanitize=address,undefined,float-cast-overflow")
-ROUNDS = 20_000
+ROUNDS = 200_000
 
 
 def test_careless_calls_are_refused_without_a_fault(tmp_path):

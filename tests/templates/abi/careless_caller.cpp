@@ -8,12 +8,15 @@
 #include <cstring>
 #include <random>
 #include <string>
+#include <type_traits>
 #include <utility>
 #include <vector>
 
 extern int refusals;
 
 namespace {
+
+constexpr int64_t kAddressBits = (int64_t{1} << 47) - 1;
 
 std::mt19937_64 generator(1);
 std::string changes;
@@ -29,7 +32,7 @@ bool clean(octile_status status) {
   const bool explained = (status == OCTILE_INVALID || status == OCTILE_UNSUPPORTED) &&
                          std::strlen(octile_last_error()) > 0;
   ++(status == OCTILE_SUCCESS ? succeeded : refused);
-  return (status == OCTILE_SUCCESS || explained) && std::exchange(refusals, 0) == 0;
+  return std::exchange(refusals, 0) == 0 && (status == OCTILE_SUCCESS || explained);
 }
 
 int64_t pick(std::initializer_list<int64_t> values) {
@@ -53,7 +56,7 @@ T* address(int64_t buffer) {
 template <class T>
 void change(T& field, const char* name) {
   if (generator() % 16) return;
-  const int64_t value = extreme();
+  const int64_t value = std::is_pointer_v<T> ? extreme() & kAddressBits : extreme();
   std::memcpy(&field, &value, sizeof field);
   changes += std::string(" ") + name + "=" + std::to_string((int64_t)field);
 }
@@ -93,11 +96,15 @@ void call_gemm() {
   if (args.layout == OCTILE_OFFSETS || args.layout == OCTILE_INDICES) args.alignment = 128;
   if (args.layout == OCTILE_K_GROUPED) args.b.block_rows = 1;
   if (generator() % 4 == 0) args.options.schedule = generator() % 4;
-  if (generator() % 4 == 0) args.options.kernel = octile_kernel_name(generator() % 64);
+  if (generator() % 4 == 0) args.options.sm_limit = generator() % 20;
+  if (generator() % 4 == 0) args.options.raster = generator() % 3;
+  if (generator() % 2)
+    args.options.kernel = octile_kernel_name(generator() % octile_kernel_count());
   changes = " layout=" + std::to_string(args.layout) + " size=" + std::to_string(args.batch) + "x" +
             std::to_string(args.m) + "x" + std::to_string(args.n) + "x" + std::to_string(args.k) +
             " schedule=" + std::to_string(args.options.schedule) + " " +
-            (args.options.kernel ? args.options.kernel : "");
+            (args.options.kernel ? args.options.kernel : "") +
+            " sm_limit=" + std::to_string(args.options.sm_limit);
   const auto change_operand = [](octile_operand& args) {
     CHANGE(data), CHANGE(scale), CHANGE(row_stride), CHANGE(batch_stride), CHANGE(dtype);
     CHANGE(scale_row_stride), CHANGE(scale_k_stride), CHANGE(scale_batch_stride);

@@ -55,9 +55,11 @@ void set_schedule(Problem& problem, const Kernel& kernel, const octile_options& 
             "cluster of ", kernel.cluster_size, "; raise it or use another instance");
   supported(kernel.splits_k || settings.schedule == OCTILE_DATA_PARALLEL,
             "a ping-pong kernel cannot split k; set options.schedule to data_parallel");
+  // Given few SMs, CUTLASS would size a grid that is no whole number of clusters.
+  problem.sm_count = settings.sm_count / kernel.cluster_size * kernel.cluster_size;
   problem.splits = 1;
   if (settings.schedule == OCTILE_SPLIT_K) {
-    const int most = std::min(ceil_div(problem.k, 128), settings.sm_count);
+    const int most = std::min(ceil_div(problem.k, 128), problem.sm_count);
     supported(settings.splits >= 1 && settings.splits <= most, "options.splits is ",
               settings.splits, ", but a collective kernel takes at most one split for each SM and ",
               "each 128 of k; use 1 to ", most);
@@ -72,7 +74,6 @@ void set_schedule(Problem& problem, const Kernel& kernel, const octile_options& 
                    : settings.raster == OCTILE_ALONG_N ? Raster::kAlongN
                                                        : Raster::kHeuristic;
   problem.swizzle = settings.swizzle;
-  problem.sm_count = settings.sm_count;
 }
 
 // All but the operands, which the dispatcher may yet repack.
