@@ -3,6 +3,7 @@
 import os
 import re
 import subprocess
+import sys
 
 import pytest
 from support.fake_toolchain import ROOT
@@ -67,3 +68,10 @@ def test_the_manuals_program_builds_by_the_manuals_commands(build, tmp_path):
 def test_the_examples_get_right_results(programs):
     for program in programs:
         assert run(program).endswith("all results are right\n")
+
+
+@pytest.mark.gpu
+def test_loading_the_library_does_not_load_the_driver(build):
+    code = "import ctypes, sys; ctypes.CDLL(sys.argv[1]); print(open('/proc/self/maps').read())"
+    mapped = run(sys.executable, "-c", code, build / "liboctile.so")
+    assert "liboctile.so" in mapped and "libcuda.so" not in mapped
