@@ -13,7 +13,7 @@ import octile_templates
 
 SHARED_LIBRARY = "liboctile.so"
 STATIC_LIBRARY = "liboctile.a"
-STAMP = "stamp.json"
+STAMP = "liboctile.stamp"
 _GENERATOR = Path(__file__).resolve().parent
 
 

@@ -63,7 +63,7 @@ def test_a_disk_that_takes_no_more_is_named(sandbox):
 
 def test_a_broken_entry_is_rebuilt(sandbox):
     library = sandbox.load()
-    whole, stamp = library.read_bytes(), library.with_name("stamp.json")
+    whole, stamp = library.read_bytes(), library.with_name("liboctile.stamp")
     for path, content in [(library, b""), (library, whole[:4096]), (stamp, b"[]")]:
         path.write_bytes(content)
         assert sandbox.load().read_bytes() == whole
@@ -86,14 +86,14 @@ def test_every_input_is_in_the_key_by_content(sandbox):
 
 def test_the_cache_is_bounded_and_removes_only_its_own_files(sandbox):
     for age in range(KEPT_ENTRIES + 2):
-        stamp = sandbox.cache / f"liboctile-{age:016}-{age:016}/stamp.json"
+        stamp = sandbox.cache / f"liboctile-{age:016}-{age:016}/liboctile.stamp"
         stamp.parent.mkdir(parents=True)
         stamp.touch()
         os.utime(stamp, (1000 - age, 1000 - age))
     notes = stamp.with_name("notes.txt")
     notes.touch()
     assert sandbox.load().is_file()
-    assert len(list(sandbox.cache.glob("*/stamp.json"))) == KEPT_ENTRIES
+    assert len(list(sandbox.cache.glob("*/liboctile.stamp"))) == KEPT_ENTRIES
     assert notes.exists()
 
 
