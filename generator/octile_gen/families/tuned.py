@@ -130,34 +130,44 @@ class Tuned(GemmInstance):
 _C1, _C2, _C3 = [(1, 1)], [(1, 1), (1, 2)], [(1, 1), (1, 2), (2, 1)]
 _BIG, _MID = [(1, "lean"), (1, "tile")], [(1, "tile"), (1, "split")]
 _SMALL = [(1, "split"), (2, "split"), (2, "tile")]
+_T = _BIG[1:]
 _MENU = [
-    (Kernel((256, 128), "block"), _C2, _BIG),
-    (Kernel((256, 128), "block", unroll=4), _C2[1:], _BIG),
-    (Kernel((128, 256), "block", chunks=2), _C3, _BIG),
-    (Kernel((128, 256), "block", chunks=2, unroll=4), _C3[2:], _BIG),
-    (Kernel((128, 256), "block", chunks=4, temporaries=2), _C3[2:], _BIG),
-    (Kernel((128, 224), "block", chunks=2), _C3[2:], _BIG),
-    (Kernel((192, 128), "block"), _C2, _BIG),
-    (Kernel((128, 192), "block"), _C3, _BIG),
-    (Kernel((128, 192), "block", chunks=2, temporaries=2), _C3[2:], _BIG),
-    (Kernel((128, 176), "block"), _C3[::2], _BIG),
+    *[
+        (Kernel((256, 128), "block", unroll=u, dev=d), _C2[1:], _T)
+        for u, d in ((1, 1), (1, 2), (2, 1), (8, 0), (4, 4), (4, 8), (1, 9))
+    ],
+    (Kernel((256, 128), "block", unroll=4), _C2, _BIG),
+    (Kernel((128, 256), "block", chunks=2, unroll=2, dev=1), _C3[2:], _T),
+    (Kernel((128, 256), "block", chunks=2, unroll=4, dev=4), _C3[2:], _T),
+    (Kernel((192, 128), "block"), _C2, _T),
+    (Kernel((192, 128), "block", dev=9), _C2[1:], _T),
+    (Kernel((192, 128), "block", unroll=2, dev=1), _C2[1:], _T),
+    (Kernel((128, 192), "block", unroll=4), _C3, _T),
+    (Kernel((128, 192), "block", dev=1), _C3[2:], _T),
+    (Kernel((128, 192), "block", dev=9), _C3[2:], _T),
+    (Kernel((128, 128), "block", dev=1), _C2, _T),
+    (Kernel((64, 64), "block", most_resident=2, dev=1), [(1, 1), (2, 2)], _SMALL),
+    (Kernel((128, 128), "column", dev=1), _C2, _T),
+    (Kernel((128, 128), "column", unroll=4), _C2, _T),
+    (Kernel((128, 128), "column", dev=17, unroll=2), _C2, _T),
+    (Kernel((192, 128), "column", unroll=2, dev=1), _C2[1:], _T),
+    (Kernel((256, 128), "column", unroll=2, dev=1), _C2[1:], _T),
     (Kernel((128, 144), "block"), _C3[::2], _BIG),
     (Kernel((128, 128), "block"), _C2, _MID),
-    (Kernel((128, 128), "block", chunks=2, temporaries=2), _C2, _MID),
     (Kernel((128, 96), "block"), _C2, _MID),
     (Kernel((128, 64), "block", most_resident=2), _C2, _SMALL),
     (Kernel((128, 32), "block", most_resident=2), _C2, _SMALL),
     (Kernel((64, 128), "block", most_resident=2), _C1, _SMALL),
     (Kernel((64, 64), "block", most_resident=2), _C2, _SMALL),
     (Kernel((64, 32), "block", most_resident=3), _C1, [*_SMALL, (3, "split")]),
-    (Kernel((256, 128), "column"), _C2[1:], _BIG),
-    (Kernel((128, 256), "column", chunks=4, temporaries=2), _C3[2:], _BIG),
-    (Kernel((128, 192), "column", chunks=2), _C3[2:], _BIG),
-    (Kernel((192, 128), "column"), _C2[1:], _BIG),
     (Kernel((128, 128), "column"), _C2, _MID),
     (Kernel((64, 64), "column", most_resident=2), _C1, _SMALL),
     *[
-        (Kernel((tokens, 64), "swapped", most_resident=most), _C1, [(r, "split") for r in range(1, most + 1)])
+        (
+            Kernel((tokens, 64), "swapped", most_resident=most),
+            _C1,
+            [(r, "split") for r in range(1, most + 1)],
+        )
         for tokens, most in ((8, 4), (16, 4), (32, 3), (64, 2))
     ],
     (Kernel((16, 128), "swapped", most_resident=2), _C1, _SMALL[:2]),
@@ -189,3 +199,4 @@ def _sources(chosen: Sequence[Tuned]) -> Iterator[Source]:
 
 
 FAMILY = Family("tuned", _candidates, _sources)
+FALLBACKS: tuple[str, ...] = ()

@@ -144,6 +144,15 @@ OCTILE_API octile_status octile_gemm_plan(const octile_gemm_args* args, octile_p
 /* A workspace size that serves these arguments at every m. */
 OCTILE_API octile_status octile_gemm_workspace_bound(const octile_gemm_args* args, int64_t* bytes);
 
+/* Reads a file of measured rules, which then come before the built-in ones. It replaces the file
+ * loaded before, or the one that OCTILE_RULES named when the library was loaded; NULL drops it.
+ * Plans and their workspace sizes may change. On failure the rules stay as they were. */
+OCTILE_API octile_status octile_load_rules(const char* path);
+
+/* Which loaded or built-in rules the current device ignores, and why: a line each, or "". The text
+ * is valid until this thread calls the function again. */
+OCTILE_API const char* octile_rules_warnings(void);
+
 /* The group alignment that runs fastest; `psum` selects OCTILE_OFFSETS over OCTILE_INDICES. */
 OCTILE_API octile_status octile_recommended_alignment(int64_t num_groups, int64_t expected_m,
                                                       int64_t n, int64_t k, int32_t psum,

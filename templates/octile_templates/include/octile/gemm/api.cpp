@@ -1,6 +1,6 @@
 // The GEMM functions of octile.h.
 #include <cstdio>
-#include <memory>
+#include <utility>
 
 #include "octile/gemm/plan.hpp"
 #include "octile/host/error.hpp"
@@ -18,6 +18,25 @@ octile_gemm_args read_args(const octile_gemm_args* given) {
   return args;
 }
 
+// The rule's name, and why it chose as it did.
+std::pair<std::string, std::string> justify(const Choice& choice) {
+  switch (choice.basis) {
+    case Basis::kForced:
+      return {"forced", "options.kernel names the instance"};
+    case Basis::kFallback:
+      return {"fallback", "no tuned instance in this library can run the problem"};
+    case Basis::kCostModel:
+      return {"cost model", "no measured rule fits, and this has the shortest estimated time"};
+    case Basis::kRule:
+      break;
+  }
+  const RuleFile& file = *choice.match.file;
+  const Rule& rule = *choice.match.rule;
+  return {join("measured: ", file.origin.substr(file.origin.rfind('/') + 1), ":", rule.line),
+          join("the fastest for ", rule.m, "x", rule.n, "x", rule.k, " on ", file.card, ", at ",
+               rule.us, " us")};
+}
+
 }  // namespace
 }  // namespace octile
 
@@ -26,10 +45,11 @@ using namespace octile;
 octile_status octile_gemm(const octile_gemm_args* given) {
   return guarded([&] {
     const octile_gemm_args args = read_args(given);
-    const Request request = check_request(args, planning_device(), false);
+    const Device& device = planning_device();
+    const Request request = check_request(args, device, false);
     if (request.problem.is_empty()) return;
-    current_device();  // throws if the plan was for a card that isn't there
-    run_plan(args, request.problem, make_plan(args, request));
+    if (device.ordinal < 0) current_device();  // throws, and says what is wrong with the card
+    run_plan(args, request.problem, find_plan(args, request, device));
   });
 }
 
@@ -39,7 +59,8 @@ octile_status octile_gemm_plan(const octile_gemm_args* given, octile_plan* resul
     require(result, "plan is NULL; pass the address of an octile_plan");
     require(result->size >= kFirstPlanSize, "octile_plan.size is ", result->size,
             "; set it to sizeof(octile_plan)");
-    const Plan plan = make_plan(args, check_request(args, planning_device(), true));
+    const Device& device = planning_device();
+    const Plan plan = find_plan(args, check_request(args, device, true), device);
     const Choice& choice = plan.choice;
     result->kernel = choice.instance->name;
     result->schedule = choice.settings.schedule;
@@ -48,8 +69,9 @@ octile_status octile_gemm_plan(const octile_gemm_args* given, octile_plan* resul
     result->swizzle = choice.settings.swizzle;
     result->workspace_bytes = plan.workspace_bytes();
     result->estimated_us = choice.estimated_us;
-    std::snprintf(result->rule, sizeof result->rule, "%s", "cost model");
-    std::snprintf(result->reason, sizeof result->reason, "%s", "the shortest estimated time");
+    const auto [rule, reason] = justify(choice);
+    std::snprintf(result->rule, sizeof result->rule, "%s", rule.c_str());
+    std::snprintf(result->reason, sizeof result->reason, "%s", reason.c_str());
   });
 }
 

@@ -1,5 +1,8 @@
 #include "octile/gemm/plan.hpp"
 
+#include <mutex>
+#include <string_view>
+
 #include "octile/gemm/repack.hpp"
 #include "octile/host/error.hpp"
 #include "octile/tuned/launch.hpp"
@@ -7,6 +10,7 @@
 namespace octile {
 namespace {
 
+constexpr int kRememberedPlans = 2048;
 constexpr int64_t kWorkspaceLimit = 31'000'000;
 constexpr int64_t kRepackLimit = 12'000'000;  // leaves stream-K a 256x128 tile for each SM
 
@@ -14,10 +18,16 @@ constexpr int64_t kRepackLimit = 12'000'000;  // leaves stream-K a 256x128 tile 
 constexpr double kRepackFromUs = 12;
 constexpr int kRepackFromRows = 48;
 
+constexpr unsigned kPerRowOfA = k1x1 | k1x128, kPerRowOfB = k1x1 | k128x1;
+
+// A collective kernel goes by its own granularity, which a single row need not share.
+int block_rows_for(const GemmInstance& instance, int given, unsigned per_row) {
+  return instance.tuned ? given : instance.granularities & per_row ? 1 : 128;
+}
+
 ScaleOrder wanted_order(const GemmInstance& instance, int block_rows) {
-  const bool along_rows =
-      block_rows == 1 && (instance.tuned || instance.collective->scale_alignment > 1);
-  return along_rows ? kAlongRows : kAlongK;
+  if (instance.tuned) return kAlongRows;
+  return block_rows == 1 && instance.collective->scale_alignment > 1 ? kAlongRows : kAlongK;
 }
 
 int64_t repack_bytes(const Problem& p, const Choice& choice, const ScaleShape& shape,
@@ -29,18 +39,18 @@ int64_t repack_bytes(const Problem& p, const Choice& choice, const ScaleShape& s
   return pays || instance.collective ? shape.packed_bytes() : 0;
 }
 
-}  // namespace
-
-Plan make_plan(const octile_gemm_args& args, const Request& request) {
+Plan make_plan(const octile_gemm_args& args, const Request& request, const Device& device) {
   const Problem& p = request.problem;
-  Plan plan{select(request)};
+  Plan plan{select(request, device)};
   if (p.is_empty()) return plan;
   const GemmInstance& instance = *plan.choice.instance;
   const Settings& settings = plan.choice.settings;
   plan.a_repack_bytes =
-      repack_bytes(p, plan.choice, a_scale_shape(p), p.a_block_rows, p.a_scale_order);
+      repack_bytes(p, plan.choice, a_scale_shape(p),
+                   block_rows_for(instance, p.a_block_rows, kPerRowOfA), p.a_scale_order);
   plan.b_repack_bytes =
-      repack_bytes(p, plan.choice, b_scale_shape(p), p.b_block_rows, p.b_scale_order);
+      repack_bytes(p, plan.choice, b_scale_shape(p),
+                   block_rows_for(instance, p.b_block_rows, kPerRowOfB), p.b_scale_order);
   if (instance.tuned) {
     if (plan.workspace_bytes() > kRepackLimit) plan.a_repack_bytes = plan.b_repack_bytes = 0;
     plan.kernel_bytes =
@@ -53,6 +63,26 @@ Plan make_plan(const octile_gemm_args& args, const Request& request) {
          " bytes of workspace, over the limit of ", kWorkspaceLimit, "; use a tuned instance");
   }
   return plan;
+}
+
+}  // namespace
+
+Plan find_plan(const octile_gemm_args& args, const Request& request, const Device& device) {
+  struct Entry {
+    Request request;
+    int generation = -1;
+    Plan plan;
+  };
+  static Entry entries[kRememberedPlans];
+  static std::mutex mutex;
+  const std::string_view bytes(reinterpret_cast<const char*>(&request), sizeof request);
+  Entry& entry = entries[std::hash<std::string_view>()(bytes) % kRememberedPlans];
+  const int generation = rules_generation();
+  std::lock_guard lock(mutex);
+  if (entry.generation != generation || std::memcmp(&entry.request, &request, sizeof request)) {
+    entry = {request, generation, make_plan(args, request, device)};
+  }
+  return entry.plan;
 }
 
 int64_t workspace_bound(const Request& request) {
@@ -68,15 +98,17 @@ void run_plan(octile_gemm_args args, const Problem& p, const Plan& plan) {
     require(reinterpret_cast<uintptr_t>(args.workspace) % 16 == 0,
             "workspace is not aligned to 16 bytes; pass an aligned address");
   }
-  const auto repack = [&](octile_operand& operand, const ScaleShape& shape, int64_t bytes) {
+  const auto repack = [&](octile_operand& operand, const ScaleShape& shape, int64_t bytes,
+                          unsigned per_row) {
+    operand.block_rows = block_rows_for(instance, operand.block_rows, per_row);
     if (bytes == 0) return;
     repack_scales(operand, shape, wanted_order(instance, operand.block_rows), args.workspace,
                   args.options.pdl != OCTILE_OFF, args.stream);
     args.workspace = static_cast<char*>(args.workspace) + bytes;
     args.workspace_bytes -= bytes;
   };
-  repack(args.a, a_scale_shape(p), plan.a_repack_bytes);
-  repack(args.b, b_scale_shape(p), plan.b_repack_bytes);
+  repack(args.a, a_scale_shape(p), plan.a_repack_bytes, kPerRowOfA);
+  repack(args.b, b_scale_shape(p), plan.b_repack_bytes, kPerRowOfB);
   if (instance.tuned) {
     tuned::launch(args, p, instance, plan.choice.settings);
   } else {

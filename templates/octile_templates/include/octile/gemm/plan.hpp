@@ -13,7 +13,8 @@ struct Plan {
   int64_t workspace_bytes() const { return a_repack_bytes + b_repack_bytes + kernel_bytes; }
 };
 
-Plan make_plan(const octile_gemm_args& args, const Request& request);
+// Remembers recent plans, in a table of fixed size.
+Plan find_plan(const octile_gemm_args& args, const Request& request, const Device& device);
 
 // Covers the plans of this request at every m.
 int64_t workspace_bound(const Request& request);

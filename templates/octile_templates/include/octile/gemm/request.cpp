@@ -8,8 +8,6 @@
 namespace octile {
 namespace {
 
-constexpr int kMaxSetting = 1 << 20;
-
 int32_t checked_option(int32_t value, int32_t most, const char* name) {
   require(value >= 0 && value <= most, "options.", name, " is ", value,
           "; it must lie between 0 (the default) and ", most);

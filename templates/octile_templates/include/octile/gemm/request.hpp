@@ -7,6 +7,8 @@
 
 namespace octile {
 
+constexpr int kMaxSetting = 1 << 20;  // of splits and swizzle
+
 // Holds no padding, so equal requests have equal bytes. Zero leaves a choice to the dispatcher.
 struct Request {
   Problem problem;

@@ -34,9 +34,18 @@ void for_each_settings(const Request& r, const GemmInstance& instance, Visit&& v
   }
 }
 
+Choice follow(const RuleMatch& match, const Request& r) {
+  Settings settings = match.rule->settings;
+  settings.sm_count = r.sm_count;
+  if (r.raster || r.swizzle) settings.raster = r.raster, settings.swizzle = r.swizzle;
+  if (!match.rule->instance->tuned) settings.swizzle = larger(settings.swizzle, 1);
+  return {match.rule->instance, settings, match.rule->us, Basis::kRule, match};
+}
+
 }  // namespace
 
-Choice select(const Request& r) {
+Choice select(const Request& r, const Device& device) {
+  if (const RuleMatch match = find_rule(r, device); match.rule) return follow(match, r);
   Choice best;
   const GemmInstance* nearest = nullptr;  // whose refusal says the most
   const char* refusal = nullptr;
@@ -55,7 +64,8 @@ Choice select(const Request& r) {
       if (const char* obstacle = settings_obstacle(r, instance, settings)) {
         return refuse(instance, obstacle, true);
       }
-      const double us = instance.tuned ? estimate_us(r.problem, instance, settings) : kUnmodelled;
+      const double us =
+          instance.tuned ? estimate_us(r.problem, instance, settings, device) : kUnmodelled;
       if (!best.instance || us < best.estimated_us) best = {&instance, settings, us};
     });
   }

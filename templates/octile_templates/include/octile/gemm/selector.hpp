@@ -2,7 +2,7 @@
 // else anything legal.
 #pragma once
 
-#include "octile/gemm/request.hpp"
+#include "octile/gemm/rules.hpp"
 
 namespace octile {
 
@@ -13,9 +13,10 @@ struct Choice {
   Settings settings;
   double estimated_us = 0;
   Basis basis = Basis::kCostModel;
+  RuleMatch match = {};  // under Basis::kRule
 };
 
 // Throws, with the reason, if nothing in this library can run the request.
-Choice select(const Request& request);
+Choice select(const Request& request, const Device& device);
 
 }  // namespace octile

@@ -11,6 +11,7 @@ namespace octile {
 namespace {
 
 constexpr int kDefaultSharedLimit = 48 * 1024;
+constexpr double kH100MemoryRate = 3.35e6;
 
 Device describe(int ordinal) {
   cudaDeviceProp properties;
@@ -20,7 +21,12 @@ Device describe(int ordinal) {
          properties.major, ".", properties.minor,
          "; Octile's kernels need a Hopper card (9.0), such as an H100 or H200");
   }
-  Device device{ordinal, properties.multiProcessorCount, {}};
+  int memory_khz = 0;
+  check_cuda(cudaDeviceGetAttribute(&memory_khz, cudaDevAttrMemoryClockRate, ordinal),
+             "read the memory clock");
+  const double memory_rate = 2 * (memory_khz / 1e3) * (properties.memoryBusWidth / 8);
+  Device device{
+      ordinal, properties.multiProcessorCount, memory_rate > 0 ? memory_rate : kH100MemoryRate, {}};
   std::memcpy(device.name, properties.name, sizeof device.name);
   return device;
 }
@@ -68,7 +74,7 @@ const Device& current_device() {
 }
 
 const Device& planning_device() {
-  static const Device h100{-1, 132, "NVIDIA H100 80GB HBM3"};
+  static const Device h100{-1, 132, kH100MemoryRate, "NVIDIA H100 80GB HBM3"};
   try {
     return current_device();
   } catch (const Error&) {

@@ -10,6 +10,7 @@ constexpr int kMaxDevices = 64;
 struct Device {
   int ordinal;
   int sm_count;
+  double memory_bytes_per_us;  // at the peak
   char name[256];
 };
 

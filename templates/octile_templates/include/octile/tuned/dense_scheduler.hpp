@@ -5,6 +5,17 @@
 
 namespace octile::tuned {
 
+OCTILE_HOST_DEVICE Work dense_tile(const Schedule& s, const Place& place, unsigned index) {
+  const unsigned batch = s.matrix_tiles.divide(index);
+  index -= batch * s.matrix_tiles.value;
+  const unsigned band = s.band_tiles.divide(index);
+  index -= band * s.band_tiles.value;
+  const Divisor width =
+      (band + 1) * s.band_tiles.value > s.matrix_tiles.value ? s.last_band : s.band;
+  const unsigned along = width.divide(index);
+  return tile_at(s, place, batch, 0, s.m, along, band * s.band.value + index - along * width.value);
+}
+
 // Calls `take(work)` for each piece, until it returns false.
 template <class Take>
 OCTILE_HOST_DEVICE void walk_dense(const Schedule& s, const Place& place, Take&& take) {
@@ -30,11 +41,10 @@ OCTILE_HOST_DEVICE void walk_dense(const Schedule& s, const Place& place, Take&&
       end = first;
       tile += s.whole_tiles;
     } else if (s.cluster_k > 1) {
-      k_begin = place.rank_k * s.k_blocks / s.cluster_k;
-      k_end = (place.rank_k + 1) * s.k_blocks / s.cluster_k;
+      k_begin = s.splits.divide(place.rank_k * s.k_blocks);
+      k_end = s.splits.divide((place.rank_k + 1) * s.k_blocks);
     }
-    const unsigned per_matrix = s.tiles_m * s.tiles_n;
-    Work work = tile_at(s, place, tile / per_matrix, 0, s.m, s.tiles_m, tile % per_matrix);
+    Work work = dense_tile(s, place, tile);
     work.k_begin = k_begin;
     work.k_end = k_end;
     work.peers = peers;

@@ -45,6 +45,25 @@ template <class C>
 struct Staging {
   int warp;
   int next = 0;
+  // Slots of a staged tile that TMA has yet to be told of, and where the tile goes.
+  int unsent = 0, m, n, batch;
+
+  static constexpr int kSpan = C::kStoreRowBytes / 2, kSpans = C::kColumns / kSpan;
+  static constexpr int kTileSlots = C::kRowChunks * kSpans;
+
+  OCTILE_DEVICE void send_one(const Params& p) {
+    const unsigned index = kTileSlots - unsent--;
+    if (cute::elect_one_sync() && !(p.dev & 128)) {
+      cute::SM90_TMA_STORE_3D::copy(&p.out_map, slot(p, index), n + index % kSpans * kSpan,
+                                    m + strip_row<C>(0, index / kSpans), batch);
+    }
+  }
+
+  OCTILE_DEVICE void send_all(const Params& p) {
+#pragma unroll 1
+    while (unsent > 0) send_one(p);
+    cute::tma_store_arrive();
+  }
 
   OCTILE_DEVICE unsigned char* slot(const Params& p, int index) const {
     return shared_memory + p.staging_offset + (warp * p.staging_slots + index) * C::kSlotBytes;
@@ -76,9 +95,9 @@ struct Staging {
     for (int index = next - count; index < next; ++index, n += span) {
       if (cute::elect_one_sync()) {
         if constexpr (kAdds) {
-          cute::SM90_TMA_REDUCE_ADD_3D::copy(&p.out.map, slot(p, index), n, work.m + row, batch);
+          cute::SM90_TMA_REDUCE_ADD_3D::copy(&p.out_map, slot(p, index), n, work.m + row, batch);
         } else {
-          cute::SM90_TMA_STORE_3D::copy(&p.out.map, slot(p, index), n, work.m + row, batch);
+          cute::SM90_TMA_STORE_3D::copy(&p.out_map, slot(p, index), n, work.m + row, batch);
         }
       }
     }
@@ -108,6 +127,41 @@ OCTILE_DEVICE void store_packed_strip(const Params& p, const Work& work, Staging
                                    pending);
       pending = 0;
     }
+  }
+}
+
+// All of a warp's strips at once, where staging holds them.
+template <class C, class T>
+OCTILE_DEVICE void store_packed_tile(const Params& p, const Work& work, Staging<C>& staging,
+                                     const Accumulators<C>& sums) {
+  constexpr int kSpan = Staging<C>::kSpan, kSpans = Staging<C>::kSpans;
+  const int lane = lane_index();
+  cute::tma_store_wait<0>();
+  __syncwarp();
+  const uint32_t first = shared_address(staging.slot(p, 0));
+#pragma unroll
+  for (int index = 0; index < Staging<C>::kTileSlots; ++index) {
+#pragma unroll
+    for (int column = 0; column < kSpan; column += 16) {
+      const float* from = sums[index / kSpans] + (index % kSpans * kSpan + column) / 2;
+      store_matrices(
+          first + index * C::kSlotBytes + staging.swizzled(lane % 16, 2 * column + lane / 16 * 16),
+          pack<T>(from), pack<T>(from + 2), pack<T>(from + 4), pack<T>(from + 6));
+    }
+  }
+  cute::tma_store_fence();
+  __syncwarp();
+  staging.next = p.staging_slots;
+  staging.unsent = Staging<C>::kTileSlots;
+  staging.m = work.m + strip_row<C>(staging.warp, 0);
+  staging.n = work.n;
+  staging.batch = p.out.batched ? work.batch : 0;
+  if constexpr (C::kDev & 8) {
+    staging.send_one(p);
+  } else {
+#pragma unroll
+    for (int index = 0; index < Staging<C>::kTileSlots; ++index) staging.send_one(p);
+    cute::tma_store_arrive();
   }
 }
 
@@ -183,6 +237,12 @@ OCTILE_DEVICE void store_tile(const Params& p, const Work& work, Staging<C>& sta
   }
   with_type(p.out.dtype, [&](auto type) {
     using T = decltype(type);
+    if constexpr (!C::kSwapped && sizeof(T) == 2) {
+      const int end = strip_row<C>(staging.warp, C::kRowChunks - 1) + kStripRows;
+      if (p.staging_slots >= Staging<C>::kTileSlots && end <= work.rows) {
+        return store_packed_tile<C, T>(p, work, staging, sums);
+      }
+    }
 #pragma unroll
     for (int chunk = 0; chunk < C::kRowChunks; ++chunk) {
       const int row = strip_row<C>(staging.warp, chunk);

@@ -65,6 +65,17 @@ OCTILE_HOST_DEVICE Segment read_segment(const Schedule& s, Warp& warp, int index
   return {index, 0, index < s.batch ? clamp(warp.load(s.groups + index), 0, s.m) : 0};
 }
 
+// The tile at `index` in the raster of a group that is `tiles_m` high.
+OCTILE_HOST_DEVICE Work group_tile(const Schedule& s, const Place& place, const Segment& rows,
+                                   unsigned tiles_m, unsigned index) {
+  const unsigned length = s.along_m ? tiles_m : s.tiles_n;
+  const unsigned breadth = s.along_m ? s.tiles_n : tiles_m;
+  const unsigned first = breadth <= s.band.value ? 0 : s.band.divide(index / length) * s.band.value;
+  const unsigned width = smaller(s.band.value, breadth - first);
+  index -= first * length;
+  return tile_at(s, place, rows.group, rows.begin, rows.end, index / width, first + index % width);
+}
+
 // Calls `take(work)` on all lanes for each piece, until it returns false.
 template <class Warp, class Take>
 OCTILE_HOST_DEVICE void walk_groups(const Schedule& s, const Place& place, Warp& warp,
@@ -85,8 +96,9 @@ OCTILE_HOST_DEVICE void walk_groups(const Schedule& s, const Place& place, Warp&
       const int end = warp.shuffle(mine.end, owner);
       const int height = warp.shuffle(tiles_m, owner);
       const int index = next - warp.shuffle(tiles_end, owner) + height * s.tiles_n;
-      Work work = tile_at(s, place, warp.shuffle(mine.group, owner), along_k ? 0 : begin,
-                          along_k ? s.m : end, height, index);
+      const int group = warp.shuffle(mine.group, owner);
+      Work work =
+          group_tile(s, place, {group, along_k ? 0 : begin, along_k ? s.m : end}, height, index);
       if (along_k) {
         work.k_begin = begin;
         work.k_end = end;

@@ -31,7 +31,22 @@ OCTILE_DEVICE void run_math(const Params& p, int warp) {
     const int row_slot = row_scale_slot(row_scales<C>(p), C::kSwapped ? queued.n : queued.m,
                                         strip_row<C>(warp, 0) + lane_index() / 4);
     Accumulators<C> sums = {};
-    run_mainloop<C>(p, sums, stage, warp, rows, row_slot, queued.k_end - queued.k_begin);
+    if (p.trace && queue.count == 0) {
+      stage.wait_until_full();
+      trace(p, 4, warp == 0);
+    }
+    run_mainloop<C>(p, sums, stage, warp, rows, row_slot, queued.k_end - queued.k_begin,
+                    [&](int left) {
+                      if constexpr (C::kDev & 8) {
+                        if (staging.unsent > 0 && ((left + warp) & p.drip_mask) == 0) {
+                          staging.send_one(p);
+                          cute::tma_store_arrive();
+                        }
+                      }
+                    });
+    if constexpr (C::kDev & 8)
+      if (staging.unsent) staging.send_all(p);
+    trace(p, queue.count == 0 ? 5 : queue.count == 1 ? 7 : 11, warp == 0 && queue.count < 3);
 
     const Work work = queued;
     __syncwarp();
@@ -43,29 +58,42 @@ OCTILE_DEVICE void run_math(const Params& p, int warp) {
     } else {
       store_tile<C>(p, work, staging, sums);
     }
+    if constexpr (C::kDev & 8) cute::tma_store_arrive();
+    trace(p, queue.count == 1 ? 6 : 8, warp == 0 && queue.count < 3);
   }
+  if constexpr (C::kDev & 8) staging.send_all(p);
   cute::tma_store_wait<0>();
+  trace(p, 9, warp == 0);
 }
 
 template <class C>
 __global__ void __launch_bounds__(C::kThreads, C::kResident)
     gemm_kernel(const __grid_constant__ Params p) {
+  const uint64_t entry = now();
   const int warp = uniform(threadIdx.x / 32);
   if (!(p.dev & 1)) release_next_kernel();
   if (warp == 0) initialize_barriers<C>(p);
-  if (warp == 1 && !C::kSwapped && p.out.aligned) cute::prefetch_tma_descriptor(&p.out.map);
+  if (warp == 1 && !C::kSwapped && p.out.aligned) cute::prefetch_tma_descriptor(&p.out_map);
+  if (warp > 1 && (p.dev & 256)) {
+    constexpr int kLines = ceil_div<int>(offsetof(Params, a_map), 64);
+    const int touched =
+        reinterpret_cast<const int*>(&p)[(warp - 2) % kLines * 16] +
+        reinterpret_cast<const int*>(&p)[(kLines + 1 - warp % kLines) % kLines * 16];
+    if (touched == 0x7fe12345) __nanosleep(1);
+  }
   __syncthreads();
   if (sharing_ctas(p) * p.schedule.cluster_k > 1) {
     cute::cluster_arrive_relaxed();
     cute::cluster_wait();
   }
 
+  if (p.trace && warp == 0) p.trace[blockIdx.x * 16] = entry;
+  trace(p, 1, warp == 0);
   if (warp < C::kMathWarps) {
     if constexpr (C::kMathRegisters > 0) cutlass::arch::warpgroup_reg_alloc<C::kMathRegisters>();
     run_math<C>(p, warp);
   } else {
     if constexpr (C::kMathRegisters > 0) cutlass::arch::warpgroup_reg_dealloc<C::kLoadRegisters>();
-    if (p.dev & 1) release_next_kernel();  // DEV
     const int role = warp - C::kMathWarps;
     if (role == 0) {
       run_scheduler(p);

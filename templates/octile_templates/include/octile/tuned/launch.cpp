@@ -23,9 +23,13 @@ uint64_t next_ticket() {
   return (ticket ^ ticket >> 32) | 1;
 }
 
-Operand describe(const octile_operand& given, int rows, int k, int matrices, int box_rows) {
+Operand describe(CUtensorMap& map, const octile_operand& given, int rows, int k, int matrices,
+                 int box_rows) {
   Operand operand = {};
   operand.batched = matrices > 1 && given.batch_stride != 0;
+  operand.data = static_cast<const char*>(given.data);
+  operand.row_stride = given.row_stride;
+  operand.batch_stride = operand.batched ? given.batch_stride : 0;
   operand.box_rows = box_rows;
   operand.cache_hint = kEvictNormal;
   operand.scales = {given.scale,
@@ -35,14 +39,15 @@ Operand describe(const octile_operand& given, int rows, int k, int matrices, int
                     given.block_rows == 1 ? 0 : 7,
                     given.block_rows == 1 && (scale_order(given, rows, k, matrices) & kAlongRows)};
   if (k > 0) {
-    operand.map = make_tensor_map({given.data, given.dtype, k, rows, operand.batched ? matrices : 1,
-                                   given.row_stride, given.batch_stride},
-                                  kBlockK, box_rows);
+    map = make_tensor_map({given.data, given.dtype, k, rows, operand.batched ? matrices : 1,
+                           given.row_stride, given.batch_stride},
+                          kBlockK, box_rows);
   }
   return operand;
 }
 
-Output describe(const octile_gemm_args& args, const Problem& problem, const Variant& variant) {
+Output describe(CUtensorMap& map, const octile_gemm_args& args, const Problem& problem,
+                const Variant& variant) {
   Output out = {};
   out.data = args.out.data;
   out.row_stride = args.out.row_stride;
@@ -55,9 +60,9 @@ Output describe(const octile_gemm_args& args, const Problem& problem, const Vari
   out.aligned = problem.out_aligned;
   out.clipped = !problem.groups_rows();
   if (out.aligned && !variant.swapped) {
-    out.map = make_tensor_map({out.data, out.dtype, problem.n, problem.m, problem.out_matrices(),
-                               out.row_stride, out.batch_stride},
-                              variant.store_row_bytes / element_bytes(out.dtype), kStripRows);
+    map = make_tensor_map({out.data, out.dtype, problem.n, problem.m, problem.out_matrices(),
+                           out.row_stride, out.batch_stride},
+                          variant.store_row_bytes / element_bytes(out.dtype), kStripRows);
   }
   return out;
 }
@@ -77,13 +82,15 @@ void launch(const octile_gemm_args& args, const Problem& problem, const GemmInst
   Params p = {};
   Schedule& s = p.schedule = make_schedule(problem, instance, settings);
   s.groups = args.groups;
-  p.a = describe(args.a, problem.m, problem.k, problem.a_matrices(), a_box_rows(problem, s));
-  p.b = describe(args.b, problem.n, problem.k, problem.b_matrices(), s.tile_n / s.cluster_m);
+  p.a =
+      describe(p.a_map, args.a, problem.m, problem.k, problem.a_matrices(), a_box_rows(problem, s));
+  p.b =
+      describe(p.b_map, args.b, problem.n, problem.k, problem.b_matrices(), s.tile_n / s.cluster_m);
   p.b.constant = args.options.constant_b;
   // Weights that only one tile reads would just push everything else out of L2.
   if (problem.rows_per_matrix() <= s.tile_m * s.cluster_m && !(octile_dev[0] & 4))
     p.b.cache_hint = kEvictFirst;
-  p.out = describe(args, problem, variant);
+  p.out = describe(p.out_map, args, problem, variant);
   p.n = problem.n;
 
   const int cluster = s.cluster_m * s.cluster_n * s.cluster_k;
@@ -101,8 +108,10 @@ void launch(const octile_gemm_args& args, const Problem& problem, const GemmInst
       variant.staging_bytes / (variant.math_warps * kStripRows * variant.store_row_bytes);
 
   const bool dependent = args.options.pdl != OCTILE_OFF;
-  p.prefetch_blocks = dependent ? (octile_dev[1] ? octile_dev[1] : p.stages) : 0;
+  p.prefetch_blocks = dependent ? octile_dev[1] : 0;
   p.dev = octile_dev[0];  // DEV
+  p.drip_mask = octile_dev[2];
+  p.trace = *reinterpret_cast<uint64_t**>(octile_dev + 4);
   launch_kernel(variant.kernel,
                 {dim3(s.clusters * cluster), 32 * variant.math_warps + 128,
                  p.staging_offset + variant.staging_bytes, cluster, dependent, args.stream},

@@ -42,6 +42,7 @@ struct ProductScales {
   static constexpr int kGroups = C::kChunkColumns / 8;
 
   float upper, lower;
+  float all[4 * kGroups];
   float2 groups[kGroups];  // of 8 columns: this thread's two scales, or its two rows' full scales
   const float* columns;
 
@@ -60,6 +61,14 @@ struct ProductScales {
         groups[group] = {upper * column, lower * column};
       } else if constexpr (kReadEarly) {
         groups[group] = read_pair(group);
+        if constexpr (C::kDev & 16) {
+#pragma unroll
+          for (int i = 0; i < 4; ++i) {
+            all[4 * group + i] =
+                (i < 2 ? upper : lower) * (i % 2 ? groups[group].y : groups[group].x);
+            cute::warpgroup_fence_operand(all[4 * group + i]);
+          }
+        }
       }
     }
   }
@@ -70,8 +79,10 @@ struct ProductScales {
       const float2 pair = kReadEarly ? groups[group] : read_pair(group);
 #pragma unroll
       for (int i = 0; i < 4; ++i) {
-        const float scale = C::kScalePerColumn ? (i < 2 ? upper : lower) * (i % 2 ? pair.y : pair.x)
-                                               : (i < 2 ? pair.x : pair.y);
+        const float scale = (C::kDev & 16) ? all[4 * group + i]
+                            : C::kScalePerColumn
+                                ? (i < 2 ? upper : lower) * (i % 2 ? pair.y : pair.x)
+                                : (i < 2 ? pair.x : pair.y);
         sums[4 * group + i] = fmaf(scale, product[4 * group + i], sums[4 * group + i]);
       }
     }
@@ -79,9 +90,9 @@ struct ProductScales {
 };
 
 // Adds `blocks` stages into the warpgroup's first kChunks row chunks.
-template <class C, int kChunks>
+template <class C, int kChunks, class Idle>
 OCTILE_DEVICE void accumulate(const Params& p, Accumulators<C>& sums, StageCursor& stage, int warp,
-                              int row_slot, int blocks) {
+                              int row_slot, int blocks, Idle idle) {
   using Mma = Wgmma<C>;
   constexpr int kProducts = kChunks * C::kColumnChunks;
   constexpr int kRowsOffset = C::kSwapped ? C::kTileM * kBlockK : 0;
@@ -93,9 +104,12 @@ OCTILE_DEVICE void accumulate(const Params& p, Accumulators<C>& sums, StageCurso
   const int fragment_offset =
       kRowsOffset + (strip_row<C>(warp, 0) + lane % 16) * kBlockK + (lane / 16 ^ lane % 8) * 16;
 
-#pragma unroll C::kUnroll
-  for (; blocks > 0; --blocks, stage.advance(p)) {
-    stage.wait_until_full();
+  constexpr int kUnroll = kChunks == C::kRowChunks ? C::kUnroll : 1;
+  bool ready = false;
+#pragma unroll kUnroll
+  for (StageCursor next = stage; blocks > 0; --blocks, stage = next) {
+    if (!ready) stage.wait_until_full();
+    next.advance(p);
     if constexpr (kProducts == 0) release(stage);
     const uint32_t tiles = first_tiles + stage.index * (C::kStageBytes / 16);
     typename Mma::Fragments fragments;
@@ -122,24 +136,30 @@ OCTILE_DEVICE void accumulate(const Params& p, Accumulators<C>& sums, StageCurso
       ProductScales<C> scales;
       scales.read(stage_scales<C>(stage.index), row_slot + strip_row<C>(0, chunk), column);
       float (&product)[Mma::kValues] = products[i % C::kTemporaries];
+      if (i == 0) idle(blocks);
+      if ((C::kDev & 1) && i + 1 == kProducts) ready = next.is_full();
       overlaps ? Mma::template finish<1>(product) : Mma::template finish<0>(product);
       if (i + 1 == kProducts && scales.kReadEarly) release(stage);
-      scales.add(sums[chunk] + column / 2, product);
+      if ((C::kDev & 2) && i + 1 == kProducts) ready = next.is_full();
+      if constexpr (C::kDev & 4) {
+        sums[chunk][column / 2] += product[0] * scales.groups[0].x;
+      } else
+        scales.add(sums[chunk] + column / 2, product);
       if (i + 1 == kProducts && !scales.kReadEarly) release(stage);
     }
   }
 }
 
 // Runs the loop for as many of the warpgroup's chunks as hold valid rows.
-template <class C, int kChunks = C::kRowChunks>
+template <class C, int kChunks = C::kRowChunks, class Idle>
 OCTILE_DEVICE void run_mainloop(const Params& p, Accumulators<C>& sums, StageCursor& stage,
-                                int warp, int rows, int row_slot, int blocks) {
+                                int warp, int rows, int row_slot, int blocks, Idle idle) {
   if constexpr (kChunks > 0 && !C::kSwapped) {
     if (rows <= strip_row<C>(warp / 4 * 4, kChunks - 1)) {
-      return run_mainloop<C, kChunks - 1>(p, sums, stage, warp, rows, row_slot, blocks);
+      return run_mainloop<C, kChunks - 1>(p, sums, stage, warp, rows, row_slot, blocks, idle);
     }
   }
-  accumulate<C, kChunks>(p, sums, stage, warp, row_slot, blocks);
+  accumulate<C, kChunks>(p, sums, stage, warp, row_slot, blocks, idle);
 }
 
 }  // namespace octile::tuned

@@ -32,8 +32,9 @@ struct Scales {
 };
 
 struct Operand {
-  CUtensorMap map;
   Scales scales;
+  const char* data;
+  int64_t row_stride, batch_stride;
   uint64_t cache_hint;
   int box_rows;
   bool batched;
@@ -41,7 +42,6 @@ struct Operand {
 };
 
 struct Output {
-  CUtensorMap map;  // valid if `aligned`
   void* data;
   int64_t row_stride, batch_stride;
   const void* bias;
@@ -60,17 +60,21 @@ struct Partials {
   uint64_t ticket;
 };
 
+// Each line of 64 bytes misses the constant cache once, so the small fields stay together.
 struct Params {
-  Operand a, b;
-  Output out;
-  Schedule schedule;
-  Partials partials;
   int n;
   int stages;
   int tiles_offset, staging_offset;  // in shared memory
   int staging_slots;                 // per warp
   int prefetch_blocks;               // K blocks to fetch into L2 while the previous kernel runs
-  int dev;                           // DEV
+  int dev, drip_mask;                // DEV
+  uint64_t* trace;                   // DEV
+  Schedule schedule;
+  Operand a, b;
+  Output out;
+  Partials partials;
+  CUtensorMap a_map, b_map;
+  CUtensorMap out_map;  // valid if `out.aligned`
 };
 
 }  // namespace octile::tuned

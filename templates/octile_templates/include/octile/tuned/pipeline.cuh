@@ -38,6 +38,15 @@ OCTILE_DEVICE unsigned char* stage_tiles(const Params& p, int stage) {
   return shared_memory + p.tiles_offset + stage * C::kStageBytes;
 }
 
+OCTILE_DEVICE uint64_t now() {  // DEV
+  uint32_t t, c;
+  asm volatile("mov.u32 %0, %%globaltimer_lo; mov.u32 %1, %%clock;" : "=r"(t), "=r"(c)::"memory");
+  return uint64_t{t} << 32 | c;
+}
+OCTILE_DEVICE void trace(const Params& p, int event, bool on = true) {  // DEV
+  if (p.trace && on) p.trace[blockIdx.x * 16 + event] = now();
+}
+
 // CTAs that load for each other, and so must all release a stage.
 OCTILE_DEVICE int sharing_ctas(const Params& p) {
   return p.schedule.cluster_m * p.schedule.cluster_n;
@@ -74,6 +83,7 @@ struct StageCursor {
   OCTILE_DEVICE uint64_t* full() const { return &control().stage_full[index]; }
   OCTILE_DEVICE uint64_t* empty() const { return &control().stage_empty[index]; }
   OCTILE_DEVICE void wait_until_full() const { Barrier::wait(full(), phase); }
+  OCTILE_DEVICE bool is_full() const { return Barrier::test_wait(full(), phase, true); }
   OCTILE_DEVICE void wait_until_empty() const { Barrier::wait(empty(), phase ^ 1); }
   OCTILE_DEVICE void advance(const Params& p) {
     if (++index == p.stages) {

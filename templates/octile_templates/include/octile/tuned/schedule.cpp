@@ -20,7 +20,13 @@ void choose_raster(Schedule& s, const Problem& problem, const Settings& settings
   const int widest = ceil_div(kBandElements, tile);
   const bool known = s.along_m || !problem.groups_rows();
   const int even = known ? ceil_div(breadth, ceil_div(breadth, widest)) : widest;
-  s.band = settings.swizzle ? settings.swizzle : even;
+  const int band = smaller(settings.swizzle ? settings.swizzle : even, breadth);
+  s.band = Divisor::of(band);
+  if (problem.layout != OCTILE_DENSE) return;
+  s.matrix_tiles = Divisor::of(s.tiles_m * s.tiles_n);
+  s.band_tiles = Divisor::of(band * (s.along_m ? s.tiles_m : s.tiles_n));
+  s.last_band = Divisor::of(breadth % band);
+  s.splits = Divisor::of(s.cluster_k);
 }
 
 // Shares the tiles of the last, partial wave among up to `splits` clusters each.

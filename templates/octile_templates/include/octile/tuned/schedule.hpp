@@ -3,7 +3,7 @@
 
 #include <octile.h>
 
-#include "octile/common/math.hpp"
+#include "octile/common/divisor.hpp"
 
 namespace octile::tuned {
 
@@ -19,8 +19,12 @@ struct Schedule {
   int cluster_m, cluster_n, cluster_k;
   int tiles_m, tiles_n;
   int clusters;
-  bool along_m;  // bands of the raster run along M
-  int band;
+
+  // The raster walks bands that are `band` tiles wide, along M or N. The last may be narrower.
+  bool along_m;
+  Divisor band;
+  // Dense only, where all matrices are alike.
+  Divisor matrix_tiles, band_tiles, last_band, splits;
 
   // Stream-K: the tiles from `whole_tiles` on are shared out by K block among the first clusters.
   int whole_tiles, streamed_tiles, streaming_clusters;
@@ -52,16 +56,9 @@ struct alignas(16) Work {
   int peers;  // clusters just below this one that hold partial sums, or kWritesPartial
 };
 
-// The tile at `index` in the raster of a matrix's rows from `begin` to `end`, over all of K.
+// A CTA's part of the tile at `along`, `across` in the raster of rows `begin` to `end`.
 OCTILE_HOST_DEVICE Work tile_at(const Schedule& s, const Place& place, int batch, int begin,
-                                int end, unsigned tiles_m, unsigned index) {
-  const unsigned length = s.along_m ? tiles_m : s.tiles_n;
-  const unsigned breadth = s.along_m ? s.tiles_n : tiles_m;
-  const unsigned band_start = index / length / s.band * s.band;
-  const unsigned width = smaller<unsigned>(s.band, breadth - band_start);
-  const unsigned within = index - band_start * length;
-  const int along = within / width;
-  const int across = band_start + within % width;
+                                int end, int along, int across) {
   const int m = begin + ((s.along_m ? along : across) * s.cluster_m + place.rank_m) * s.tile_m;
   const int n = ((s.along_m ? across : along) * s.cluster_n + place.rank_n) * s.tile_n;
   return {0, s.k_blocks, m, clamp(end - m, 0, s.tile_m), n, batch, 0};

@@ -25,44 +25,59 @@ struct DeviceWarp {
 
 // Pulls a tile's first K blocks into L2. That is safe while the previous kernel still writes them,
 // because all SMs see memory through L2.
-OCTILE_DEVICE void prefetch(const Params& p, const Operand& operand, const Work& work, int first,
-                            int rows) {
+OCTILE_DEVICE void prefetch(const Params& p, const Operand& operand, const CUtensorMap& map,
+                            const Work& work, int first, int rows) {
   const int k_end = smaller(work.k_end, work.k_begin + p.prefetch_blocks);
   const Scales& scales = operand.scales;
   const float* column = scales.data + work.batch * scales.batch_stride +
                         (work.k_begin + lane_index()) * scales.k_stride;
 #pragma unroll 1
-  for (int row = first; row < first + rows && work.k_begin + lane_index() < k_end; row += 32) {
-    prefetch_line(column + (row >> scales.shift) * scales.row_stride);
+  for (int row = first; row < first + rows; row += 32) {
+    if (work.k_begin + lane_index() < k_end)
+      prefetch_line(column + (row >> scales.shift) * scales.row_stride);
   }
-  if (cute::elect_one_sync()) {
+  if (p.dev & 8) {
 #pragma unroll 1
     for (int block = work.k_begin; block < k_end; ++block) {
 #pragma unroll 1
-      for (int row = first; row < first + rows; row += operand.box_rows) {
-        cute::SM90_TMA_LOAD_3D::PREFETCH::copy(&operand.map, block * kBlockK, row,
+      for (int row = first; row < first + rows; row += 32) {
+        const char* line = operand.data + work.batch * operand.batch_stride +
+                           smaller(row + lane_index(), first + rows - 1) * operand.row_stride +
+                           block * kBlockK;
+        prefetch_line(line);
+        if (p.dev & 16) prefetch_line(line + 64);
+      }
+    }
+    return;
+  }
+#pragma unroll 1
+  for (int block = work.k_begin; block < k_end; ++block) {
+#pragma unroll 1
+    for (int row = first; row < first + rows; row += operand.box_rows) {
+      if (cute::elect_one_sync()) {
+        cute::SM90_TMA_LOAD_3D::PREFETCH::copy(&map, block * kBlockK, row,
                                                operand.batched ? work.batch : 0);
       }
     }
   }
-  __syncwarp();
 }
 
 OCTILE_DEVICE void run_scheduler(const Params& p) {
   const Schedule& s = p.schedule;
   QueueCursor queue;
   DeviceWarp warp;
-  // A first pass looks ahead, to prefetch. Routing that it reads too early only spoils the guess.
+  // Routing that is read before the previous kernel ends is only a guess, good enough to prefetch.
+  const bool guesses = s.layout != OCTILE_DENSE && p.prefetch_blocks > 0;
 #pragma unroll 1
-  for (int pass = p.prefetch_blocks > 0 ? 0 : 1; pass < 2; ++pass) {
+  for (int pass = guesses ? 0 : 1; pass < 2; ++pass) {
     const auto take = [&](const Work& work) {
-      if (pass == 0) {
-        prefetch(p, p.b, work, work.n, smaller(p.n - work.n, s.tile_n));
-        if (!(p.dev & 2)) prefetch(p, p.a, work, work.m, work.rows);
-        return false;
+      if (pass == 1) queue.push(work, warp.lane() == 0);
+      trace(p, 2, queue.count == 1);
+      if (p.prefetch_blocks > 0 && queue.count == (guesses ? 0 : 1)) {
+        prefetch(p, p.b, p.b_map, work, work.n, smaller(p.n - work.n, s.tile_n));
+        if (!(p.dev & 2)) prefetch(p, p.a, p.a_map, work, work.m, work.rows);
       }
-      queue.push(work, warp.lane() == 0);
-      return true;
+      return pass == 1;
     };
     if (s.layout == OCTILE_DENSE) {
       walk_dense(s, this_place(p), take);

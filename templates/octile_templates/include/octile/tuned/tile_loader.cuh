@@ -11,6 +11,7 @@ namespace octile::tuned {
 template <class C, bool kIsA>
 OCTILE_DEVICE void run_tile_loader(const Params& p) {
   const Operand& operand = kIsA ? p.a : p.b;
+  const CUtensorMap& map = kIsA ? p.a_map : p.b_map;
   const Schedule& s = p.schedule;
   const Place place = this_place(p);
   // Two CTAs that need the same tile each load every other box, for both.
@@ -18,16 +19,19 @@ OCTILE_DEVICE void run_tile_loader(const Params& p) {
   const int first_row = (kIsA ? place.rank_n : place.rank_m) * operand.box_rows;
   const uint16_t receivers =
       kIsA ? (1 | 1 << s.cluster_m) << place.rank_m : 3 << place.rank_n * s.cluster_m;
-  cute::prefetch_tma_descriptor(&operand.map);
+  cute::prefetch_tma_descriptor(&map);
 
   StageCursor stage;
   QueueCursor queue;
   for (Work work; (work = queue.front()).rows >= 0;) {
     queue.pop(true);
-    const int rows = kIsA ? round_up<unsigned>(work.rows, operand.box_rows) : C::kTileN;
+    const int rows = (p.dev & 64) && queue.count > 1 ? 0
+                     : kIsA ? round_up<unsigned>(work.rows, operand.box_rows)
+                            : C::kTileN;
     const int origin = kIsA ? work.m : work.n;
     const int batch = operand.batched ? work.batch : 0;
     if (queue.count == 1 && !operand.constant) wait_for_previous_kernel();
+    trace(p, 3, !kIsA && queue.count == 1);
 #pragma unroll 1
     for (int block = work.k_begin; block < work.k_end; ++block, stage.advance(p)) {
       stage.wait_until_empty();
@@ -35,12 +39,12 @@ OCTILE_DEVICE void run_tile_loader(const Params& p) {
 #pragma unroll 1
       for (int row = first_row; row < rows; row += sharers * operand.box_rows) {
         if (sharers > 1) {
-          cute::SM90_TMA_LOAD_MULTICAST_3D::copy(&operand.map, stage.full(), receivers,
-                                                 operand.cache_hint, tile + row * kBlockK,
-                                                 block * kBlockK, origin + row, batch);
+          cute::SM90_TMA_LOAD_MULTICAST_3D::copy(&map, stage.full(), receivers, operand.cache_hint,
+                                                 tile + row * kBlockK, block * kBlockK,
+                                                 origin + row, batch);
         } else {
-          cute::SM90_TMA_LOAD_3D::copy(&operand.map, stage.full(), operand.cache_hint,
-                                       tile + row * kBlockK, block * kBlockK, origin + row, batch);
+          cute::SM90_TMA_LOAD_3D::copy(&map, stage.full(), operand.cache_hint, tile + row * kBlockK,
+                                       block * kBlockK, origin + row, batch);
         }
       }
       Barrier::arrive_and_expect_tx(stage.full(), rows * kBlockK);

@@ -1,0 +1,82 @@
+"""Builds measured rules into the library, and finds the instances that a list of shapes needs."""
+
+import dataclasses
+import json
+import math
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+
+from octile_gen.families.tuned import FALLBACKS
+from octile_gen.instance import GemmInstance, Instance, Source
+from octile_gen.rule_files import Rule, RuleFile, read_rules
+from octile_gen.shapes import ROW_GROUPED_LAYOUTS, Shape
+
+MEASURED = Path(__file__).with_name("measured")
+COST_WEIGHTS = MEASURED / "cost_weights.json"
+_NEIGHBOURS = 3
+
+
+def default_rules() -> dict[str, RuleFile]:
+    return {path.name: read_rules(path) for path in sorted(MEASURED.glob("*.rules"))}
+
+
+def rules_source(instances: Sequence[Instance], path: Path | None) -> Source:
+    """The user's rules in `path`, then Octile's own, without those for absent instances."""
+    names = {instance.name for instance in instances}
+    files = [(origin, file, True) for origin, file in default_rules().items()]
+    if path is not None:
+        given = read_rules(path)
+        for kernel in sorted({rule.choice.kernel for rule in given.rules} - names):
+            message = f"{path}: ignoring the rules for {kernel!r}, which this build lacks"
+            print(f"warning: {message}", file=sys.stderr)
+        files.insert(0, (path.name, given, False))
+    rendered = []
+    for origin, file, is_default in files:
+        kept = tuple(rule for rule in file.rules if rule.choice.kernel in names)
+        lines = [
+            f"{line}\n" for line in str(dataclasses.replace(file, rules=kept)).split("\n")[:-1]
+        ]
+        rendered.append((origin, lines, is_default))
+    context = {"files": rendered, "costs": _cost_weights(instances)}
+    return Source("rules.cpp", "rules.cpp.j2", context=context)
+
+
+def _cost_weights(instances: Sequence[Instance]) -> list[tuple[str, list[float]]]:
+    """For each GEMM instance in order. One that was never measured gets cautious weights."""
+    weights = json.loads(COST_WEIGHTS.read_text())
+    gemms = [each.name for each in instances if isinstance(each, GemmInstance)]
+    return [(name, weights.get(name, weights["unmeasured"])) for name in gemms]
+
+
+def instances_for(
+    shapes: Sequence[Shape], instances: Sequence[Instance], path: Path | None = None
+) -> list[Instance]:
+    """The winners of each shape or of its nearest measured ones, the fallbacks, and the casts."""
+    files = [*default_rules().values(), *([read_rules(path)] if path else [])]
+    rules = [rule for file in files for rule in file.rules]
+    wanted = set(FALLBACKS)
+    for shape in shapes:
+        wanted.update(rule.choice.kernel for rule in _nearest(shape, rules))
+    return [each for each in instances if each.name in wanted or not isinstance(each, GemmInstance)]
+
+
+def _nearest(shape: Shape, rules: Sequence[Rule]) -> list[Rule]:
+    def kind(each: Shape) -> tuple[bool, int]:
+        return each.layout in ROW_GROUPED_LAYOUTS, each.granularity[1]
+
+    def distance(rule: Rule) -> float:
+        other = rule.shape
+        ratios = (
+            shape.m / other.m,
+            shape.n * shape.groups / (other.n * other.groups),
+            shape.k / other.k,
+        )
+        # M decides the kind of tile, so it counts the most.
+        return math.hypot(
+            *(weight * math.log(x) for weight, x in zip((3, 1, 0.5), ratios, strict=True))
+        )
+
+    alike = [rule for rule in rules if kind(rule.shape) == kind(shape)]
+    exact = [rule for rule in alike if rule.shape == shape]
+    return exact or sorted(alike, key=distance)[:_NEIGHBOURS]

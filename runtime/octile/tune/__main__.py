@@ -1,0 +1,139 @@
+"""The tuner's command line."""
+
+import argparse
+import dataclasses
+import hashlib
+import math
+import statistics
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+
+from filelock import FileLock, Timeout
+from tqdm import tqdm
+
+import octile
+from octile_gen import __version__, shape_flags
+from octile_gen.errors import GeneratorError
+from octile_gen.rule_files import Rule, RuleFile, RulesError, read_rules, write_rules
+from octile_gen.shapes import Shape
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="python -m octile.tune",
+        description="Times every instance and setting on this GPU for your shapes, and writes the "
+        "fastest as rules for OCTILE_RULES or the generator's --rules.",
+    )
+    shape_flags.add_arguments(parser)
+    add = parser.add_argument
+    add("--out", type=Path, default=Path("octile.rules"), metavar="FILE",
+        help="the rules file; one that exists is continued (default: %(default)s)")  # fmt: skip
+    add("--within", type=float, default=math.inf, metavar="FACTOR",
+        help="try only what the cost model puts within this factor of its best")  # fmt: skip
+    add("--samples", type=Path, metavar="FILE", help="also collect every timing, as a rules file")
+    return parser
+
+
+def _stamp() -> RuleFile:
+    """An empty file for this card and library."""
+    try:
+        import torch
+    except ImportError:
+        raise octile.OctileError("the tuner needs PyTorch; install the `torch` extra") from None
+    if not torch.cuda.is_available():
+        raise octile.OctileError("the tuner needs a Hopper GPU, but PyTorch sees no CUDA device")
+    card = torch.cuda.get_device_properties(torch.cuda.current_device())
+    instances = hashlib.sha256(" ".join(each.name for each in octile.kernels()).encode())
+    return RuleFile(
+        card.name, card.multi_processor_count, f"{__version__} {instances.hexdigest()[:12]}"
+    )
+
+
+def _continued(path: Path, earlier: RuleFile | None, stamp: RuleFile) -> RuleFile:
+    if earlier is None:
+        return stamp
+    if (earlier.card, earlier.sms) != (stamp.card, stamp.sms):
+        raise RulesError(
+            f"{path} was measured on {earlier.card}, not {stamp.card}; name another file"
+        )
+    return dataclasses.replace(stamp, rules=earlier.rules)
+
+
+def _extended(file: RuleFile, shape: Shape, rules: Sequence[Rule]) -> RuleFile:
+    others = [rule for rule in file.rules if rule.shape != shape]
+    return dataclasses.replace(file, rules=(*others, *rules))
+
+
+def _tune(options: argparse.Namespace, shapes: Sequence[Shape]) -> int:
+    """Returns how many results were wrong or could not be measured."""
+    paths = [options.out, *([options.samples] if options.samples else [])]
+    earlier = [read_rules(path) if path.exists() else None for path in paths]
+    stamp = _stamp()
+    files = [_continued(path, file, stamp) for path, file in zip(paths, earlier, strict=True)]
+
+    import torch
+
+    from octile._problems import Problem
+    from octile.tune.search import search
+
+    names = {kernel.name for kernel in octile.kernels()}
+    done = {rule.shape for rule in files[0].rules if rule.choice.kernel in names}
+    todo = [shape for shape in shapes if shape not in done]
+    print(f"Tuning {len(todo)} shapes on {stamp.card}; {len(shapes) - len(todo)} are done already")
+    gains, faults = [], 0
+    for shape in tqdm(todo, unit="shape", disable=None):
+        try:
+            outcome = search(Problem(shape), options.within)
+        except (torch.OutOfMemoryError, octile.UnsupportedError) as error:
+            tqdm.write(f"{shape}: skipped: {str(error).splitlines()[0]}", file=sys.stderr)
+            faults += 1
+            continue
+        for choice in outcome.wrong:
+            tqdm.write(f"{shape}: {choice} gave a wrong result; please report it", file=sys.stderr)
+        faults += len(outcome.wrong)
+        best = outcome.best
+        found = [
+            [Rule(shape, best, outcome.best_us)],
+            [Rule(shape, choice, us) for choice, us in outcome.samples.items()],
+        ]
+        for index, path in enumerate(paths):
+            files[index] = _extended(files[index], shape, found[index])
+            write_rules(path, files[index])
+        gains.append(outcome.dispatched_us / outcome.best_us)
+        tqdm.write(
+            f"{shape}: {outcome.best_us:.2f} us, {gains[-1]:.3f}x the dispatcher's choice, "
+            f"with {best.kernel} {best.schedule} {best.splits}"
+        )
+    if gains:
+        mean, most = statistics.fmean(gains), max(gains)
+        print(f"Wrote {options.out}: {mean:.3f}x in the mean and {most:.3f}x at most")
+    return faults
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    parser = _parser()
+    options = parser.parse_args(argv)
+    if not options.shapes and not options.model:
+        parser.error("name the shapes to tune with --shapes or --model")
+    if not options.within >= 1:
+        parser.error(f"--within is {options.within}; it must be at least 1")
+    if options.samples and options.samples.resolve() == options.out.resolve():
+        parser.error("--samples and --out name the same file; choose two")
+    try:
+        shapes = shape_flags.read_shapes(options)
+        if not options.out.resolve().parent.is_dir():
+            raise RulesError(f"--out is in {options.out.parent}, which is no folder; create it")
+        with FileLock(f"{options.out}.lock", timeout=0):
+            return 1 if _tune(options, shapes) else 0
+    except Timeout:
+        print(f"error: another tuner is writing {options.out}; name another file", file=sys.stderr)
+    except (GeneratorError, octile.OctileError, OSError) as error:
+        print(f"error: {error}", file=sys.stderr)
+    except KeyboardInterrupt:
+        print("Interrupted; the same command continues from here", file=sys.stderr)
+    return 1
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,101 @@
+"""Times the ways to run one shape."""
+
+import dataclasses
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import octile
+from octile import timing
+from octile._problems import TOLERANCE, Problem
+from octile_gen.rule_files import Choice
+
+_SPLITS = {"data_parallel": (1,), "split_k": range(2, 9), "stream_k": (2, 3, 4, 6, 8, 16)}
+_RASTERS = [(raster, band) for raster in ("along_m", "along_n") for band in (4, 8, 16, 64)]
+_FINALISTS = 4
+_SMALLEST_GAIN = 0.01  # below this, a difference is noise
+_L2_BYTES = 30_000_000  # the raster matters only to operands that outsize the cache
+
+_HEAT = timing.Method(rounds=1, rest_ms=0, warm_ms=0.1, timed_ms=0.3, graph_calls=8)
+_FINAL = timing.Method(rounds=3, rest_ms=0, warm_ms=0.3, timed_ms=0.8, graph_calls=32)
+# A card that multiplies without a rest lowers its clock, which would favour the earlier entrants.
+_HEAVY_FLOPS = 3e10
+_REST_PER_BUSY = 3
+
+
+@dataclass(frozen=True)
+class Outcome:
+    best: Choice
+    best_us: float
+    dispatched_us: float  # of the library's own choice
+    samples: dict[Choice, float]  # a quick time of everything tried
+    wrong: list[Choice]
+
+
+def options_of(choice: Choice) -> octile.Options:
+    return octile.Options(**dataclasses.asdict(choice) | {"swizzle": choice.swizzle or None})
+
+
+def search(problem: Problem, within: float = math.inf) -> Outcome:
+    """Tries every legal choice whose estimate is at most `within` times the lowest."""
+    estimates = dict(_legal_choices(problem))
+    plan = problem.plan()
+    dispatched = Choice(plan.kernel, plan.schedule, plan.splits, plan.raster, plan.swizzle)
+    # Instances that the cost model doesn't cover run only in a search without a bound.
+    cutoff = within * min((us for us in estimates.values() if us), default=math.inf)
+    entrants = [choice for choice, us in estimates.items() if (us or math.inf) <= cutoff]
+    samples: dict[Choice, float] = {}
+    wrong = []
+
+    def enter(choice: Choice) -> None:
+        call = problem.call(options_of(choice))
+        if problem.error(call) <= TOLERANCE:
+            samples[choice] = timing.measure(call, problem.sets, _rested(_HEAT, problem))
+        else:
+            wrong.append(choice)
+
+    for choice in dict.fromkeys([dispatched, *entrants]):
+        enter(choice)
+    if not samples:
+        raise octile.OctileError(f"every instance gave a wrong result for {problem.shape}")
+    finalists = sorted(samples, key=samples.__getitem__)[:_FINALISTS]
+    shape = problem.shape
+    if min(shape.m, shape.n) > 1024 and (shape.m + shape.n) * shape.k > _L2_BYTES:
+        rasters = [dataclasses.replace(finalists[0], raster=r, swizzle=s) for r, s in _RASTERS]
+        for choice in rasters:
+            enter(choice)
+        finalists += sorted(samples.keys() & rasters, key=samples.__getitem__)[:1]
+    if dispatched in samples:
+        finalists.append(dispatched)
+    final = _rested(_FINAL, problem)
+    replays = {
+        choice: timing.Replay(problem.call(options_of(choice)), problem.sets, final)
+        for choice in dict.fromkeys(finalists)
+    }
+    times = timing.compare(replays, final)
+    best = min(times, key=lambda each: times[each] * (1 + _SMALLEST_GAIN * (each != dispatched)))
+    return Outcome(best, times[best], times.get(dispatched, math.inf), samples, wrong)
+
+
+def _rested(method: timing.Method, problem: Problem) -> timing.Method:
+    if problem.flops < _HEAVY_FLOPS:
+        return method
+    return dataclasses.replace(method, rest_ms=_REST_PER_BUSY * (method.warm_ms + method.timed_ms))
+
+
+def _legal_choices(problem: Problem) -> Iterator[tuple[Choice, float]]:
+    """Each with its estimate, leaving out those that only repeat another's launch."""
+    for kernel in octile.kernels():
+        launches = set()
+        for schedule in kernel.manifest.get("schedules", ()):
+            for splits in _SPLITS[schedule]:
+                choice = Choice(kernel.name, schedule, splits)
+                try:
+                    plan = problem.plan(options_of(choice))
+                except octile.OctileError:
+                    continue
+                # Stream-K's workspace tells how many CTAs it spreads over; none means no spreading.
+                launch = (plan.workspace_bytes, splits if schedule == "split_k" else 1)
+                if launch not in launches and splits <= -(-problem.shape.k // 128):
+                    launches.add(launch)
+                    yield choice, plan.estimated_us

@@ -1,0 +1,213 @@
+// Runs the tuned kernel's schedulers for every CTA of random problems, and checks that each valid
+// row, tile of columns and K block is computed exactly once. Prints the number of problems.
+#include <cstdio>
+#include <cstdlib>
+#include <map>
+#include <random>
+#include <tuple>
+#include <utility>
+
+#include "fiber_warp.hpp"
+#include "octile/tuned/dense_scheduler.hpp"
+#include "octile/tuned/grouped_scheduler.hpp"
+#include "octile/tuned/launch.hpp"
+
+using namespace octile;
+using namespace octile::tuned;
+
+namespace {
+
+int seed;
+std::mt19937 engine;
+
+int draw(int low, int high) { return std::uniform_int_distribution<>(low, high)(engine); }
+
+int pick(std::initializer_list<int> choices) {
+  return choices.begin()[draw(0, choices.size() - 1)];
+}
+
+#define CHECK(condition) \
+  if (!(condition)) std::printf("seed %d, line %d: %s\n", seed, __LINE__, #condition), std::exit(1)
+
+struct Case {
+  Problem problem = {};
+  std::vector<int32_t> routing;
+  Schedule schedule;
+  std::vector<std::vector<Work>> work;  // of each CTA
+};
+
+void draw_routing(Case& c) {
+  Problem& p = c.problem;
+  const bool wild = draw(0, 3) == 0;
+  if (p.layout == OCTILE_INDICES) {
+    p.alignment = pick({16, 32, 64, 128});
+    while (static_cast<int>(c.routing.size()) < p.m) {
+      const int group = draw(wild ? -2 : 0, p.batch - !wild), rows = draw(1, pick({20, 300}));
+      for (int i = 0; i < rows; ++i)
+        c.routing.push_back(i % p.alignment && wild && !draw(0, 3) ? -1 : group);
+      c.routing.resize(round_up(c.routing.size(), p.alignment) + p.alignment * draw(0, 1), -1);
+    }
+    c.routing.resize(p.m);
+    return;
+  }
+  if (p.layout == OCTILE_OFFSETS) p.alignment = pick({1, 1, 24, 64, 128});
+  const int limit = p.layout == OCTILE_K_GROUPED ? p.k : p.m;
+  for (int group = 0, end = 0; group < p.batch; ++group) {
+    end = round_up(end, p.alignment) + draw(0, 1) * draw(0, 4 * limit / p.batch + 1);
+    c.routing.push_back(wild || p.layout == OCTILE_MASKED ? draw(-9, limit + 9) : end);
+  }
+}
+
+Case draw_case(int layout) {
+  Case c;
+  Problem& p = c.problem;
+  const bool dense = layout == OCTILE_DENSE;
+  p.layout = layout;
+  p.batch = dense ? pick({1, 1, 3}) : draw(1, pick({4, 40, 100}));
+  p.m = draw(1, p.stacks_groups() ? 3000 : dense ? 900 : 150);
+  p.n = draw(1, dense ? 1500 : 300);
+  p.k = 16 * draw(0, dense || layout == OCTILE_K_GROUPED ? 120 : pick({8, 70}));
+  p.alignment = 1;
+  p.expected_m = draw(1, 999);
+  p.limits_sms = draw(0, 1);
+  if (!dense) draw_routing(c);
+
+  Variant variant = {};
+  variant.resident = draw(1, 2);
+  Settings settings = {dense ? draw(1, 3) : OCTILE_DATA_PARALLEL, 1, draw(0, 2), pick({0, 1, 3, 8}),
+                       dense ? pick({8, 13, 132}) : draw(4, 5)};
+  if (settings.schedule != OCTILE_DATA_PARALLEL) settings.splits = draw(2, 8);
+  const int widest = settings.schedule == OCTILE_SPLIT_K ? 1 : 2;
+  const GemmInstance instance = {"",
+                                 pick({32, 64, 192, 256}),
+                                 pick({64, 112, 128}),
+                                 draw(1, widest),
+                                 draw(1, widest),
+                                 0,
+                                 0,
+                                 0,
+                                 &variant};
+  Schedule& s = c.schedule = make_schedule(p, instance, settings);
+  s.groups = c.routing.data();
+  const int size = s.cluster_m * s.cluster_n * s.cluster_k;
+  CHECK(!p.limits_sms || s.clusters * size <= settings.sm_count);
+  for (int cta = 0; cta < s.clusters * size; ++cta) {
+    std::vector<Work>& taken = c.work.emplace_back();
+    const Place place = place_of(s, cta / size, cta % size);
+    FiberWarp warp(c.routing);
+    const auto take = [&](const Work& work) {
+      if (warp.lane() == 0) taken.push_back(work);
+      return true;
+    };
+    dense ? walk_dense(s, place, take) : warp.run([&] { walk_groups(s, place, warp, take); });
+  }
+  return c;
+}
+
+// The K blocks that each (batch, row) must get, straight from the interface's words.
+std::map<std::pair<int, int>, std::pair<int, int>> expected_rows(const Case& c) {
+  const Problem& p = c.problem;
+  std::map<std::pair<int, int>, std::pair<int, int>> rows;
+  for (int group = 0, previous = 0; group < p.batch; ++group) {
+    int begin = 0, end = p.m, k_begin = 0, k_end = c.schedule.k_blocks;
+    if (p.layout == OCTILE_MASKED) end = clamp(c.routing[group], 0, p.m);
+    if (p.layout == OCTILE_OFFSETS) {
+      begin = round_up(previous, p.alignment);
+      previous = end = clamp(c.routing[group], previous, p.m);
+    }
+    if (p.layout == OCTILE_K_GROUPED) {
+      k_begin = previous;
+      if (c.routing[group] < p.k) k_end = larger(previous, c.routing[group] / kBlockK);
+      previous = k_end;
+    }
+    for (int row = begin; row < end; ++row) {
+      if (p.layout != OCTILE_INDICES || c.routing[row] == group) {
+        rows[{group, row}] = {k_begin, k_end};
+      }
+    }
+  }
+  return rows;
+}
+
+void check_coverage(const Case& c) {
+  const Problem& p = c.problem;
+  const auto rows = expected_rows(c);
+  std::map<std::tuple<int, int, int>, std::multimap<int, int>> pieces;
+  for (const auto& taken : c.work) {
+    for (const Work& w : taken) {
+      CHECK(w.rows >= 0 && w.rows <= c.schedule.tile_m && w.n % c.schedule.tile_n == 0);
+      CHECK(w.batch >= 0 && w.batch < p.batch && w.m >= 0 && w.n >= 0);
+      CHECK(w.rows > 0 || c.schedule.cluster_m > 1);
+      for (int row = w.m; row < w.m + w.rows && w.n < p.n; ++row) {
+        if (rows.count({w.batch, row})) {
+          pieces[{w.batch, row, w.n}].emplace(w.k_begin, w.k_end);
+        } else {
+          CHECK(p.layout == OCTILE_INDICES && c.routing.at(row) == -1);
+        }
+      }
+    }
+  }
+  CHECK(pieces.size() == rows.size() * ceil_div(p.n, c.schedule.tile_n));
+  for (const auto& [where, ranges] : pieces) {
+    auto [reached, end] = rows.at({std::get<0>(where), std::get<1>(where)});
+    CHECK(c.schedule.cluster_k == 1 ? ranges.size() == 1 || c.schedule.streamed_tiles
+                                    : static_cast<int>(ranges.size()) == c.schedule.cluster_k);
+    for (const auto& [from, to] : ranges) {
+      CHECK(from == reached && to >= from);
+      reached = to;
+    }
+    CHECK(reached == end);
+  }
+}
+
+// CTAs of a cluster move in step, and stream-K's partial sums reach the CTA that waits for them.
+void check_cooperation(const Case& c) {
+  const Schedule& s = c.schedule;
+  const int size = s.cluster_m * s.cluster_n * s.cluster_k;
+  std::vector<const Work*> partial(c.work.size());
+  for (size_t cta = 0; cta < c.work.size(); ++cta) {
+    const auto& leader = c.work[cta / size * size];
+    CHECK(c.work[cta].size() == leader.size());
+    bool waited = false;
+    for (size_t i = 0; i < leader.size(); ++i) {
+      const Work& w = c.work[cta][i];
+      CHECK(s.cluster_k > 1 || (w.k_begin == leader[i].k_begin && w.k_end == leader[i].k_end));
+      if (w.peers == kWritesPartial) {
+        CHECK(!waited && !partial[cta] && static_cast<int>(cta) < s.streaming_clusters * size);
+        partial[cta] = &w;
+      }
+      int k_begin = w.k_begin;
+      for (int distance = 1; distance <= w.peers; ++distance, waited = true) {
+        const Work* part = std::exchange(partial.at(cta - distance * size), nullptr);
+        CHECK(part && part->m == w.m && part->n == w.n && part->batch == w.batch);
+        CHECK(part->k_end == std::exchange(k_begin, part->k_begin));
+      }
+      CHECK(s.streamed_tiles == 0 || w.peers == kWritesPartial || k_begin == 0);
+    }
+  }
+  for (const Work* unread : partial) CHECK(!unread);
+}
+
+void check_divisors() {
+  for (int i = 0; i < 2000; ++i) {
+    const uint32_t value = draw(1, INT32_MAX >> draw(0, 30));
+    const uint32_t multiple = draw(1, INT32_MAX / value) * value;
+    for (const uint32_t dividend : {multiple - 1, multiple, uint32_t{INT32_MAX}}) {
+      CHECK(Divisor::of(value).divide(dividend) == dividend / value);
+    }
+  }
+}
+
+}  // namespace
+
+int main(int, char** arguments) {
+  const int layout = std::atoi(arguments[1]), problems = std::atoi(arguments[2]);
+  check_divisors();
+  for (seed = 0; seed < problems; ++seed) {
+    engine.seed(seed);
+    const Case c = draw_case(layout);
+    check_coverage(c);
+    check_cooperation(c);
+  }
+  std::printf("%d\n", seed);
+}

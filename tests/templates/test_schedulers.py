@@ -1,0 +1,31 @@
+"""The tuned kernel's own scheduler code, run on the CPU for every CTA of random problems."""
+
+from pathlib import Path
+
+import pytest
+from support.installed import run
+
+from octile_gen.toolchain import find_toolchain
+from octile_templates import INCLUDE
+
+LAYOUTS = {"dense": 600, "offsets": 150, "indices": 150, "masked": 80, "k_grouped": 80}
+
+
+@pytest.fixture(scope="module")
+def program(tmp_path_factory):
+    binary = tmp_path_factory.mktemp("schedulers") / "coverage"
+    sources = [
+        Path(__file__).parent / "schedulers/coverage.cpp",
+        INCLUDE / "octile/tuned/schedule.cpp",
+        INCLUDE / "octile/gemm/problem.cpp",
+    ]
+    flags = ("-std=c++17", "-O1", "-fsanitize=undefined", "-fno-sanitize-recover=all")
+    includes = ("-I", INCLUDE, "-isystem", find_toolchain(None).cuda.include)
+    run("g++", *flags, *includes, *sources, "-o", binary)
+    return binary
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_every_row_tile_and_k_block_is_computed_once(program, layout):
+    problems = LAYOUTS[layout]
+    assert int(run(program, list(LAYOUTS).index(layout), problems)) == problems
