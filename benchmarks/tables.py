@@ -81,7 +81,7 @@ def _schedules(rows: Sequence[Row], detailed: bool) -> list[str]:
             "Family": row.get("family", ""),
             "Tile": _pair([*tile, _TILE_K]) if tile else "",
             "Scales per tile": _pair(_scales_per_tile(tile, shape["granularity"])) if tile else "",
-            "Rasterization": f"{row['raster']}, swizzle {row['swizzle']}" if tile else "",
+            "Rasterization": _rasterization(row),
             "Result": "passed" if OCTILE in row["us"] else "FAILED",
             "µs": _time(row, OCTILE),
             "GFLOPS": _rate(row["flops"] / 1e3, row),
@@ -210,6 +210,11 @@ def _scales_per_tile(tile: Sequence[int], granularity: Sequence[int]) -> list[in
 def _schedule(row: Row) -> str:
     splits = f" {row['splits']}" if row.get("splits", 1) > 1 else ""
     return f"{row.get('schedule', '')}{splits}"
+
+
+def _rasterization(row: Row) -> str:
+    swizzle = f", swizzle {row['swizzle']}" if row.get("swizzle") else ""
+    return f"{row.get('raster', '')}{swizzle}"
 
 
 def _time(row: Row, name: str) -> str:
