@@ -26,6 +26,7 @@ _LAZY = {
     "Plan": "dispatch",
     "explain": "dispatch",
     "kernels": "dispatch",
+    "load_rules": "dispatch",
     "recommended_alignment": "dispatch",
     "Indices": "groups",
     "Masked": "groups",
@@ -55,6 +56,7 @@ if TYPE_CHECKING:
     from octile.dispatch import Plan as Plan
     from octile.dispatch import explain as explain
     from octile.dispatch import kernels as kernels
+    from octile.dispatch import load_rules as load_rules
     from octile.dispatch import recommended_alignment as recommended_alignment
     from octile.groups import Indices as Indices
     from octile.groups import Masked as Masked

@@ -1,7 +1,9 @@
 """octile.h in ctypes. Nothing here needs PyTorch."""
 
 import functools
+import os
 import struct
+import warnings
 from collections.abc import Iterable
 from ctypes import CDLL, Structure, c_char, c_char_p, c_double, c_int32, c_int64, c_void_p
 from enum import IntEnum
@@ -105,14 +107,23 @@ def library() -> CDLL:
     loaded.octile_last_error.restype = c_char_p
     loaded.octile_kernel_count.restype = c_int64
     loaded.octile_kernel_manifest.restype = c_char_p
+    loaded.octile_rules_warnings.restype = c_char_p
+    if path := os.environ.get("OCTILE_RULES"):  # the library read it too, but could not raise
+        check(loaded.octile_load_rules(os.fsencode(path)), loaded, "OCTILE_RULES: ")
+    warn_of_ignored_rules(loaded)
     return loaded
 
 
-def check(status: int) -> None:
+def check(status: int, loaded: CDLL | None = None, prefix: str = "") -> None:
     """Raises this thread's last error, unless `status` is success."""
     if status:
-        message = library().octile_last_error().decode(errors="replace")
-        raise _ERRORS.get(status, LibraryError)(message)
+        message = (loaded or library()).octile_last_error().decode(errors="replace")
+        raise _ERRORS.get(status, LibraryError)(prefix + message)
+
+
+def warn_of_ignored_rules(loaded: CDLL) -> None:
+    for line in loaded.octile_rules_warnings().decode(errors="replace").splitlines():
+        warnings.warn(line, RuntimeWarning, stacklevel=3)
 
 
 def _offset(kind: type, path: str) -> int:

@@ -1,18 +1,23 @@
 """Questions to the library's dispatcher. They need neither a GPU nor PyTorch."""
 
 import json
+import os
 from ctypes import byref, c_int64, sizeof
 from dataclasses import dataclass, field
 from typing import Any
 
 from octile import _abi
 from octile._checks import check_bool, check_choice, check_int
+from octile.errors import ArgumentTypeError
 from octile.options import Options, check_options, pack_options
 
 _GRANULARITIES = ((1, 1), (1, 128), (128, 1), (128, 128))
 _LAYOUTS = {layout.name.lower(): layout for layout in _abi.Layout}
 _SCHEDULES = {code: name for name, code in _abi.SCHEDULE_CODES.items() if name}
 _RASTERS = {code: name for name, code in _abi.RASTER_CODES.items() if name}
+
+# Calls that are planned already. They hold workspace sizes, which new rules may change.
+planned_calls: dict[object, Any] = {}
 
 
 @dataclass(frozen=True)
@@ -112,6 +117,22 @@ def recommended_alignment(
     ask = _abi.library().octile_recommended_alignment
     _abi.check(ask(*map(c_int64, sizes.values()), int(psum), byref(alignment)))
     return alignment.value
+
+
+def load_rules(path: str | os.PathLike[str] | None) -> None:
+    """Puts a file from `python -m octile.tune` before the built-in rules; `None` drops it.
+
+    It replaces the file loaded before, or named by `OCTILE_RULES`. Rules for another card or an
+    unknown instance are ignored with a warning. A file that cannot be read changes nothing.
+    """
+    if path is not None and not (
+        isinstance(path, (str, os.PathLike)) and b"\0" not in os.fsencode(path)
+    ):
+        raise ArgumentTypeError(f"path must be a file's path or None, not {path!r}")
+    library = _abi.library()
+    _abi.check(library.octile_load_rules(None if path is None else os.fsencode(path)))
+    planned_calls.clear()
+    _abi.warn_of_ignored_rules(library)
 
 
 def packed_args(m: int, n: int, k: int, batch: int, granularity: tuple[int, int]) -> _abi.GemmArgs:

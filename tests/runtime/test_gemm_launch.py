@@ -70,7 +70,7 @@ def test_the_cache_is_bounded(launches, monkeypatch):
     monkeypatch.setattr(launch, "MAX_CACHED", 4)
     for m in range(1, 12):
         octile.gemm(ones(m, 128, device="cpu"), B)
-        assert 1 <= len(launch._cache) <= 4
+        assert 1 <= len(launch.planned_calls) <= 4
 
 
 def test_a_workspace_is_passed_only_where_the_plan_needs_one(launches):

@@ -7,7 +7,7 @@ import ctypes
 
 import torch
 
-from octile import _abi, _launch
+from octile import _abi, _launch, dispatch
 from octile._abi import Layout
 from octile._gemm import launch
 from octile._gemm.call import Call, Problem
@@ -20,7 +20,7 @@ STREAM = 0x5EED
 
 def emulate(monkeypatch):
     """Returns the list to which each launch's struct is added."""
-    launches = []
+    launches, planned = [], {}
 
     def octile_gemm(packed):
         launches.append(_abi.GemmArgs.from_buffer_copy(packed))
@@ -28,7 +28,8 @@ def emulate(monkeypatch):
         return 0
 
     monkeypatch.setattr(_abi.library(), "octile_gemm", octile_gemm)
-    monkeypatch.setattr(launch, "_cache", {})
+    for module in (dispatch, launch):
+        monkeypatch.setattr(module, "planned_calls", planned)
     monkeypatch.setattr(torch.Tensor, "is_cuda", True, raising=False)
     monkeypatch.setattr(_launch, "current_stream", lambda device: STREAM)
     monkeypatch.setattr(_launch, "_current_device", lambda: -1)

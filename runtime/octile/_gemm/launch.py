@@ -16,7 +16,7 @@ from octile._abi import Layout
 from octile._gemm.args import gemm_args
 from octile._gemm.call import Call, Problem, check_call
 from octile._gemm.memory import check_memory, span_bytes
-from octile.dispatch import ask_plan
+from octile.dispatch import ask_plan, planned_calls
 from octile.options import Options
 from octile.reference.matmul import compute
 from octile.scaled import Operand
@@ -34,14 +34,6 @@ class _Prepared(NamedTuple):
     spans: tuple[int, ...]  # in bytes: a, its scale, b, its scale, the vector, out
 
 
-_cache: dict[object, _Prepared] = {}
-
-
-def forget_plans() -> None:
-    """For when the library's rules change, and with them the workspace that a call needs."""
-    _cache.clear()
-
-
 def run(
     layout: Layout,
     a: Operand,
@@ -57,7 +49,8 @@ def run(
 ) -> Tensor:
     """Takes the fields of `Call`, and builds one only if the call is new or needs a closer look."""
     vector = bias if groups is None else groups  # no layout has both
-    key = prepared = None
+    key = None
+    prepared: _Prepared | None = None
     try:
         (a_data, a_scale), (b_data, b_scale) = a, b
         a_at, a_scale_at = a_data.data_ptr(), a_scale.data_ptr()
@@ -78,7 +71,7 @@ def run(
             ),
         )
         # fmt: on
-        prepared = _cache.get(key)
+        prepared = planned_calls.get(key)
     except (AttributeError, RuntimeError, TypeError, ValueError):
         key = None  # the checks below name the fault
 
@@ -134,9 +127,9 @@ def _run_checked(call: Call, key: object) -> Tensor:
         addresses = (*operands, args.out.data, args.bias, args.groups)
         _start(prepared, out, tuple(address or 0 for address in addresses))
     if key is not None and len(launches) == 1:
-        if len(_cache) >= MAX_CACHED:
-            _cache.clear()
-        _cache[key] = launches[0][0]
+        if len(planned_calls) >= MAX_CACHED:
+            planned_calls.clear()
+        planned_calls[key] = launches[0][0]
     return out
 
 
