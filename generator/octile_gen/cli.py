@@ -5,7 +5,6 @@ import os
 import re
 import sys
 from collections.abc import Sequence
-from importlib import import_module
 from pathlib import Path
 
 from filelock import FileLock
@@ -18,6 +17,7 @@ from octile_gen.folder import differences, sync
 from octile_gen.install import install
 from octile_gen.instance import GRANULARITIES, PROFILES, SCHEDULES, GemmInstance, Instance, Pair
 from octile_gen.render import Project, render_project
+from octile_gen.rules import instances_for
 from octile_gen.toolchain import find_toolchain
 
 
@@ -91,7 +91,7 @@ def _choose(options: argparse.Namespace) -> list[Instance]:
             f"the filters match nothing in the {options.profile} profile; {remedy}"
         )
     if shapes := shape_flags.read_shapes(options):
-        return list(import_module("octile_gen.rules").instances_for(shapes, instances))
+        return instances_for(shapes, instances, options.rules)
     return instances
 
 

@@ -50,7 +50,7 @@ def headers() -> dict[str, bytes]:
 
 def sources_digest() -> str:
     """Covers everything in Octile that a library is made from."""
-    generator = read_tree(_GENERATOR, (".py", ".json", ".csv", ".toml"))
+    generator = read_tree(_GENERATOR, (".py", ".json", ".rules"))
     return digest(generator | read_tree(octile_templates.ROOT, (".j2",)) | headers())
 
 

@@ -4,8 +4,6 @@ import json
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cache
-from importlib import import_module
-from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +13,7 @@ import octile_templates
 from octile_gen import __version__
 from octile_gen.families import FAMILIES
 from octile_gen.instance import GemmInstance, Instance, Source, spell
+from octile_gen.rules import rules_source
 
 MANIFEST_FORMAT = 1
 
@@ -76,9 +75,8 @@ def render_project(instances: Sequence[Instance], rules: Path | None = None) -> 
     sources += [
         Source("catalog.cpp", "catalog.cpp.j2", instances),
         Source("gemm_instances.cpp", "gemm_instances.cpp.j2", gemms),
+        rules_source(instances, rules),
     ]
-    if find_spec("octile_gen.rules"):
-        sources.append(import_module("octile_gen.rules").rules_source(instances, rules))
     files = {
         source_path(source): render(source.template, instances=source.instances, **source.context)
         for source in sources

@@ -1,6 +1,7 @@
 """Listing, filtering and rendering: all that needs no compiler."""
 
 import json
+import re
 import subprocess
 
 import pytest
@@ -109,6 +110,25 @@ def test_the_generator_never_imports_the_runtime_or_torch(sandbox):
         "import sys, octile_gen.cli, octile_gen.cache; print({'torch', 'octile'} & {*sys.modules})"
     )
     assert sandbox.python("-c", code).stdout == "set()\n"
+
+
+def test_shapes_keep_the_casts_and_few_gemms(tmp_path, listed):
+    (tmp_path / "shapes.csv").write_text("m,n,k\n16,4096,7168\n")
+    kept, everything = set(listed("--shapes", str(tmp_path / "shapes.csv"))), set(listed())
+    assert set(listed("--only", "cast*")) < kept < everything
+
+
+def test_text_from_a_rules_file_is_only_ever_a_string(tmp_path, listed):
+    text = 'PLANTED"); $(x) */ \\'
+    rule = (
+        f"gemm dense 1 16 512 512 1x128 {listed('--only', 'tuned*')[0]} data_parallel 1 along_m 1 9"
+    )
+    rules = tmp_path / 'PLANTED"\n.rules'
+    rules.write_text(f"octile-rules 1\ncard {text}\nsms 132\nlibrary {text}\n{rule}\n")
+    assert main(["--emit-only", "--rules", str(rules), "--out", str(tmp_path / "out")]) == 0
+    rendered = locations.read_tree(tmp_path / "out", ("",))
+    assert [name for name in rendered if b"PLANTED" in rendered[name]] == ["src/rules.cpp"]
+    assert b"PLANTED" not in re.sub(rb'"(\\.|[^"\\\n])*"', b"", rendered["src/rules.cpp"])
 
 
 def test_any_text_stays_one_string_literal(tmp_path):

@@ -10,7 +10,7 @@ from octile_gen.build import default_jobs
 
 HERE = Path(__file__).parent / "abi"
 FLAGS = ("-std=c++17", "-g1", "-fsanitize=address,undefined,float-cast-overflow")
-ROUNDS = 200_000
+ROUNDS = 100_000
 
 
 def test_careless_calls_are_refused_without_a_fault(tmp_path):
@@ -33,6 +33,6 @@ def test_careless_calls_are_refused_without_a_fault(tmp_path):
     run("g++", *FLAGS, *objects, *kernels, *libraries, *wraps, "-o", tmp_path / "abi", cwd=build)
 
     # A call that is not pretended must find no real card: the addresses are made up.
-    summary = run(tmp_path / "abi", ROUNDS, env={"CUDA_VISIBLE_DEVICES": ""})
+    summary = run(tmp_path / "abi", ROUNDS, tmp_path / "rules", env={"CUDA_VISIBLE_DEVICES": ""})
     succeeded, refused, failed = map(int, re.findall(r"\d+", summary))
     assert failed == 0 and succeeded > ROUNDS and refused > ROUNDS

@@ -6,6 +6,7 @@
 #include <cstdio>
 #include <cstdlib>
 #include <cstring>
+#include <fstream>
 #include <random>
 #include <string>
 #include <type_traits>
@@ -86,6 +87,8 @@ octile_gemm_args valid_gemm(int64_t m, int64_t n, int64_t k) {
   return args;
 }
 
+const char* random_kernel() { return octile_kernel_name(generator() % octile_kernel_count()); }
+
 int64_t extent(int64_t usual) { return generator() % 6 ? usual : extreme(); }
 
 void call_gemm() {
@@ -98,8 +101,7 @@ void call_gemm() {
   if (generator() % 4 == 0) args.options.schedule = generator() % 4;
   if (generator() % 4 == 0) args.options.sm_limit = generator() % 20;
   if (generator() % 4 == 0) args.options.raster = generator() % 3;
-  if (generator() % 2)
-    args.options.kernel = octile_kernel_name(generator() % octile_kernel_count());
+  if (generator() % 2) args.options.kernel = random_kernel();
   changes = " layout=" + std::to_string(args.layout) + " size=" + std::to_string(args.batch) + "x" +
             std::to_string(args.m) + "x" + std::to_string(args.n) + "x" + std::to_string(args.k) +
             " schedule=" + std::to_string(args.options.schedule) + " " +
@@ -211,10 +213,42 @@ void check_structs_and_pointers() {
   }
 }
 
+// Loads a rule with one word replaced and perhaps a byte, and runs the shape that it was for.
+void call_with_rules(const char* path) {
+  std::vector<std::string> words = {"gemm dense",
+                                    "1",
+                                    "300",
+                                    "512",
+                                    "2048",
+                                    "1x128",
+                                    random_kernel(),
+                                    generator() % 2 ? "split_k" : "stream_k",
+                                    "2",
+                                    "along_m",
+                                    "4",
+                                    "9.5"};
+  if (generator() % 2) words[generator() % words.size()] = std::to_string(extreme());
+  std::string text = "octile-rules 1\ncard NVIDIA H100 80GB HBM3\nsms 132\n";
+  for (const std::string& word : words) text += word + " ";
+  if (generator() % 4 == 0) text[generator() % text.size()] = char(generator());
+  if (generator() % 8 == 0) text.resize(generator() % text.size());
+  changes = " " + text;
+  std::ofstream(path) << text;
+  EXPECT(clean(octile_load_rules(path)));
+  EXPECT(octile_rules_warnings() != nullptr);
+  const octile_gemm_args args = valid_gemm(300, 512, 2048);
+  EXPECT(clean(octile_gemm(&args)));
+}
+
 }  // namespace
 
+// Takes the number of rounds, and a file to write rules into.
 int main(int, char** arguments) {
   check_structs_and_pointers();
+  EXPECT(octile_load_rules(arguments[2]) == OCTILE_INVALID);
+  EXPECT(octile_load_rules(".") == OCTILE_INVALID);
+  for (int round = std::atoi(arguments[1]) / 20; round > 0; --round) call_with_rules(arguments[2]);
+  EXPECT(octile_load_rules(nullptr) == OCTILE_SUCCESS);
   for (int round = std::atoi(arguments[1]); round > 0; --round) {
     call_gemm();
     call_cast();
