@@ -1,202 +1,176 @@
 """The tuned GEMM family: one warp-specialized kernel over a menu of tiles."""
 
-import math
-from collections.abc import Iterable, Iterator, Sequence
+import itertools
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Any
 
+from octile_gen.families.tuned_kernel import Kernel, Memory
 from octile_gen.instance import GRANULARITIES, Family, GemmInstance, Pair, Source, spell
 
-_SM_SHARED_BYTES = 228 * 1024
-_SM_REGISTERS = 65536
-
-
-def _round_up(value: int, multiple: int) -> int:
-    return -(-value // multiple) * multiple
-
-
-@dataclass(frozen=True)
-class Kernel:
-    tile: Pair
-    form: str
-    a_dtype: str = "e4m3"
-    chunks: int = 1
-    temporaries: int = 1
-    unroll: int = 1
-    most_resident: int = 1
-    dev: int = 0
-
-    @property
-    def rows(self) -> int:
-        return self.tile[self.form == "swapped"]
-
-    @property
-    def columns(self) -> int:
-        return self.tile[self.form != "swapped"]
-
-    @property
-    def warpgroups(self) -> int:
-        return 2 if self.rows == 256 else self.rows // 64
-
-    @property
-    def registers(self) -> Pair:
-        launch = _SM_REGISTERS // (128 * (self.warpgroups + 1) * self.most_resident) // 8 * 8
-        needed = self.rows * self.columns // 128 // self.warpgroups + self.columns // 2 + 56
-        if needed <= launch:
-            return 0, 0
-        load = 32 if self.warpgroups == 3 else 40
-        return (launch * (self.warpgroups + 1) - load) // self.warpgroups // 8 * 8, load
-
-    @property
-    def scale_bytes(self) -> int:
-        granule = math.gcd(self.columns, 128) if self.form == "block" else 1
-        return 4 * (self.rows + 4 + _round_up(self.columns // granule, 4))
-
-    @property
-    def config(self) -> str:
-        values = (
-            self.warpgroups, self.rows // 64 // self.warpgroups, self.chunks,
-            self.columns // self.chunks, self.form == "swapped", self.form != "block",
-            self.a_dtype == "e5m2", self.most_resident, *self.registers, self.temporaries,
-            self.unroll, self.dev,
-        )  # fmt: skip
-        return f"Config<{', '.join(str(value).lower() for value in values)}>"
+_FILES = 4  # compiled side by side
+_FEWEST_STAGES = 2
+_CLUSTERS = ((1, 1), (1, 2), (2, 1))
 
 
 @dataclass(frozen=True)
 class Tuned(GemmInstance):
     family = "tuned"
+
     kernel: Kernel
-    resident: int
-    staging: str
+    resident: int  # CTAs that share an SM's memory
 
     @property
     def name(self) -> str:
-        k = self.kernel
-        extra = f"_n{k.chunks}t{k.temporaries}u{k.unroll}d{k.dev}".replace("_n1t1u1d0", "")
         return (
-            f"tuned_{spell(self.tile)}_{k.form}{extra}_{self.a_dtype}_c{spell(self.cluster)}"
-            f"_s{self.stages}_r{self.resident}"
+            f"tuned_{spell(self.tile)}_{self.kernel.form}_{self.a_dtype}"
+            f"_c{spell(self.cluster)}_r{self.resident}"
         )
 
     @property
     def kernel_signature(self) -> str:
         return self.kernel.config
 
-    def _staging_need(self, kind: str) -> int:
-        k = self.kernel
-        if kind == "split":
-            return (k.rows * k.columns // 128 + 7) * 512
-        if k.form == "swapped":
-            return 0
-        span = k.columns * (k.rows // 64 // k.warpgroups)
-        return k.warpgroups * 64 * 2 * (span if kind == "tile" else math.gcd(k.columns, 64))
-
-    def _spare_bytes(self, stages: int) -> int:
-        budget = (_SM_SHARED_BYTES // self.resident - 1024) // 1024 * 1024
-        head = _round_up(512 + stages * self.kernel.scale_bytes, 1024)
-        return budget - head - stages * sum(self.tile) * 128
+    @cached_property
+    def memory(self) -> Memory:
+        return self.kernel.memory(self.resident, split=False)
 
     @cached_property
-    def stages(self) -> int:
-        need = self._staging_need(self.staging)
-        return max((count for count in range(17) if self._spare_bytes(count) >= need), default=0)
-
-    @property
-    def staging_bytes(self) -> int:
-        return min(self._spare_bytes(self.stages), self._staging_need("split"))
+    def split_memory(self) -> Memory:
+        return self.kernel.memory(self.resident, split=True)
 
     @property
     def granularities(self) -> tuple[Pair, ...]:
-        wanted = {"block": (128,), "column": (1,), "swapped": (1, 128)}[self.kernel.form]
-        return tuple(each for each in GRANULARITIES if each[1] in wanted)
+        b_rows = {"block": (128,), "column": (1,), "swapped": (1, 128)}[self.kernel.form]
+        return tuple(each for each in GRANULARITIES if each[1] in b_rows)
 
     @property
     def schedules(self) -> tuple[str, ...]:
-        splits = (
-            self.cluster == (1, 1)
-            and math.prod(self.tile) <= 128 * 128
-            and self.staging_bytes >= self._staging_need("split")
-        )
-        return ("data_parallel", *(("split_k",) if splits else ()), "stream_k")
+        # Split-K takes the cluster for itself.
+        splits = self.cluster == (1, 1) and self.kernel.can_split
+        if splits and self.split_memory.stages >= _FEWEST_STAGES:
+            return "data_parallel", "split_k", "stream_k"
+        return "data_parallel", "stream_k"
 
     def serves_alignment(self, elements: int) -> bool:
+        """All run at any alignment, but groups padded to 16 or more want tiles that fit them."""
         return elements < 16 or elements % min(self.tile[0], 64) == 0
 
     def rejection(self) -> str | None:
-        return "fewer than 2 stages fit in shared memory" if self.stages < 2 else None
+        if reason := self.kernel.rejection():
+            return reason
+        if self.memory.stages < _FEWEST_STAGES:
+            return f"fewer than {_FEWEST_STAGES} stages fit in shared memory"
+        if self.tile[0] % (8 * self.cluster[1]) or self.tile[1] % (8 * self.cluster[0]):
+            return "a CTA's share of a multicast tile must be a multiple of 8 rows"
+        return None
+
+    def manifest(self) -> dict[str, Any]:
+        own = {"form": self.kernel.form, "resident": self.resident, "stages": self.memory.stages}
+        return super().manifest() | own
 
 
-_C1, _C2, _C3 = [(1, 1)], [(1, 1), (1, 2)], [(1, 1), (1, 2), (2, 1)]
-_BIG, _MID = [(1, "lean"), (1, "tile")], [(1, "tile"), (1, "split")]
-_SMALL = [(1, "split"), (2, "split"), (2, "tile")]
-_T = _BIG[1:]
-_MENU = [
-    *[
-        (Kernel((256, 128), "block", unroll=u, dev=d), _C2[1:], _T)
-        for u, d in ((1, 1), (1, 2), (2, 1), (8, 0), (4, 4), (4, 8), (1, 9))
-    ],
-    (Kernel((256, 128), "block", unroll=4), _C2, _BIG),
-    (Kernel((128, 256), "block", chunks=2, unroll=2, dev=1), _C3[2:], _T),
-    (Kernel((128, 256), "block", chunks=2, unroll=4, dev=4), _C3[2:], _T),
-    (Kernel((192, 128), "block"), _C2, _T),
-    (Kernel((192, 128), "block", dev=9), _C2[1:], _T),
-    (Kernel((192, 128), "block", unroll=2, dev=1), _C2[1:], _T),
-    (Kernel((128, 192), "block", unroll=4), _C3, _T),
-    (Kernel((128, 192), "block", dev=1), _C3[2:], _T),
-    (Kernel((128, 192), "block", dev=9), _C3[2:], _T),
-    (Kernel((128, 128), "block", dev=1), _C2, _T),
-    (Kernel((64, 64), "block", most_resident=2, dev=1), [(1, 1), (2, 2)], _SMALL),
-    (Kernel((128, 128), "column", dev=1), _C2, _T),
-    (Kernel((128, 128), "column", unroll=4), _C2, _T),
-    (Kernel((128, 128), "column", dev=17, unroll=2), _C2, _T),
-    (Kernel((192, 128), "column", unroll=2, dev=1), _C2[1:], _T),
-    (Kernel((256, 128), "column", unroll=2, dev=1), _C2[1:], _T),
-    (Kernel((128, 144), "block"), _C3[::2], _BIG),
-    (Kernel((128, 128), "block"), _C2, _MID),
-    (Kernel((128, 96), "block"), _C2, _MID),
-    (Kernel((128, 64), "block", most_resident=2), _C2, _SMALL),
-    (Kernel((128, 32), "block", most_resident=2), _C2, _SMALL),
-    (Kernel((64, 128), "block", most_resident=2), _C1, _SMALL),
-    (Kernel((64, 64), "block", most_resident=2), _C2, _SMALL),
-    (Kernel((64, 32), "block", most_resident=3), _C1, [*_SMALL, (3, "split")]),
-    (Kernel((128, 128), "column"), _C2, _MID),
-    (Kernel((64, 64), "column", most_resident=2), _C1, _SMALL),
-    *[
-        (
-            Kernel((tokens, 64), "swapped", most_resident=most),
-            _C1,
-            [(r, "split") for r in range(1, most + 1)],
-        )
-        for tokens, most in ((8, 4), (16, 4), (32, 3), (64, 2))
-    ],
-    (Kernel((16, 128), "swapped", most_resident=2), _C1, _SMALL[:2]),
-    (Kernel((32, 128), "swapped", most_resident=2), _C1, _SMALL[:2]),
-    (Kernel((16, 64), "swapped", "e5m2", most_resident=4), _C1, [(2, "split")]),
-    (Kernel((128, 128), "block", "e5m2"), _C1, _MID),
-    (Kernel((128, 128), "column", "e5m2"), _C1, _MID),
-]
+@dataclass(frozen=True)
+class Offer:
+    """A kernel, and the ways to launch it: without a cluster at each of `residents`, and in each of
+    `clusters` with an SM to each CTA."""
+
+    form: str
+    tile: Pair
+    residents: tuple[int, ...] = (1,)
+    clusters: tuple[Pair, ...] = ()
+    a_dtype: str = "e4m3"
+
+    def instances(self, every: bool) -> Iterator[Tuned]:
+        kernel = Kernel(self.tile, self.form, self.a_dtype, max(self.residents, default=1))
+        launches = [((1, 1), resident) for resident in self.residents]
+        launches += [(cluster, 1) for cluster in self.clusters]
+        if every:
+            launches += itertools.product(_CLUSTERS, range(1, kernel.most_resident + 1))
+        for cluster, resident in dict.fromkeys(launches):
+            yield Tuned(self.tile, cluster, self.a_dtype, kernel, resident)
 
 
-def _candidates(profile: str) -> Iterable[Tuned]:
-    found = {}
-    for kernel, clusters, plans in _MENU:
-        for cluster in clusters:
-            for resident, staging in plans:
-                if cluster == (1, 1) or staging != "split":
-                    each = Tuned(kernel.tile, cluster, kernel.a_dtype, kernel, resident, staging)
-                    found[each.name] = each
-    return found.values()
+_SHARE_A, _SHARE_B, _SHARE_EITHER = ((1, 2),), ((2, 1),), ((1, 2), (2, 1))
+
+MENU = (
+    Offer("block", (256, 128), clusters=_SHARE_EITHER),
+    Offer("block", (256, 112), clusters=_SHARE_EITHER),
+    Offer("block", (256, 96), clusters=_SHARE_A),
+    Offer("block", (192, 128), clusters=_SHARE_EITHER),
+    Offer("block", (192, 112), clusters=_SHARE_A),
+    Offer("block", (192, 96), clusters=_SHARE_A),
+    Offer("block", (128, 192), clusters=_SHARE_EITHER),
+    Offer("block", (128, 176), clusters=_SHARE_EITHER),
+    Offer("block", (128, 160), clusters=_SHARE_EITHER),
+    Offer("block", (128, 144), clusters=_SHARE_EITHER),
+    Offer("block", (128, 128), clusters=_SHARE_EITHER),
+    Offer("block", (128, 112), clusters=_SHARE_EITHER),
+    Offer("block", (128, 96), clusters=_SHARE_A),
+    Offer("block", (128, 80), clusters=_SHARE_A),
+    Offer("block", (128, 64), (1, 2), _SHARE_A),
+    Offer("block", (128, 48), (1, 2), _SHARE_A),
+    Offer("block", (128, 32), (1, 2), _SHARE_A),
+    Offer("block", (64, 192)),
+    Offer("block", (64, 128), (1, 2), _SHARE_B),
+    Offer("block", (64, 112), (1, 2)),
+    Offer("block", (64, 96), (1, 2)),
+    Offer("block", (64, 64), (1, 2, 3), _SHARE_A),
+    Offer("block", (64, 48), (1, 2, 3)),
+    Offer("block", (64, 32), (1, 2, 3)),
+    Offer("block", (64, 16), (2, 4)),
+    Offer("column", (256, 128), clusters=_SHARE_A),
+    Offer("column", (192, 128), clusters=_SHARE_A),
+    Offer("column", (128, 192), clusters=_SHARE_B),
+    Offer("column", (128, 128), clusters=_SHARE_EITHER),
+    Offer("column", (128, 64)),
+    Offer("column", (64, 128), (1, 2)),
+    Offer("column", (64, 64), (1, 2)),
+    Offer("swapped", (8, 64), (2, 3, 4)),
+    Offer("swapped", (16, 64), (1, 2, 3, 4)),
+    Offer("swapped", (32, 64), (1, 2, 3)),
+    Offer("swapped", (48, 64), (2, 3)),
+    Offer("swapped", (64, 64), (1, 2)),
+    Offer("swapped", (8, 128), (1, 2)),
+    Offer("swapped", (16, 128), (1, 2)),
+    Offer("swapped", (32, 128), (1, 2)),
+    Offer("swapped", (48, 128), (1, 2)),
+    Offer("block", (256, 128), (), _SHARE_A, "e5m2"),
+    Offer("block", (128, 128), a_dtype="e5m2"),
+    Offer("column", (128, 128), a_dtype="e5m2"),
+    Offer("swapped", (16, 64), (3,), a_dtype="e5m2"),
+)
+
+# Between them they run every problem, so a build for some shapes keeps them for all others.
+FALLBACKS = tuple(
+    f"tuned_128x128_{form}_{dtype}_c1x1_r1"
+    for form in ("block", "column")
+    for dtype in ("e4m3", "e5m2")
+)
 
 
-def _sources(chosen: Sequence[Tuned]) -> Iterator[Source]:
+def _full_menu() -> Iterator[Offer]:
+    """The default menu, then every other tile of a grid."""
+    offers = {(offer.form, offer.tile, offer.a_dtype): offer for offer in MENU}
+    for rows, columns in itertools.product((64, 128, 192, 256), range(32, 257, 32)):
+        for form in ("block", "column"):
+            offers.setdefault((form, (rows, columns), "e4m3"), Offer(form, (rows, columns)))
+    yield from offers.values()
+
+
+def candidates(profile: str) -> Iterator[Tuned]:
+    full = profile == "full"
+    for offer in _full_menu() if full else MENU:
+        yield from offer.instances(every=full)
+
+
+def sources(chosen: Sequence[Tuned]) -> Iterator[Source]:
     kernels = list(dict.fromkeys(each.kernel for each in chosen))
-    for part in range(4):
-        instances = [each for each in chosen if each.kernel in kernels[part::4]]
-        if instances:
-            flags = ("-Xptxas=--register-usage-level=10",)
-            yield Source(f"tuned_{part}.cu", "tuned.cu.j2", instances, nvcc_flags=flags)
+    flags = ("-Xptxas=--register-usage-level=10",)
+    for part in range(min(_FILES, len(kernels))):
+        instances = [each for each in chosen if each.kernel in kernels[part::_FILES]]
+        yield Source(f"tuned_{part}.cu", "tuned.cu.j2", instances, nvcc_flags=flags)
 
 
-FAMILY = Family("tuned", _candidates, _sources)
-FALLBACKS: tuple[str, ...] = ()
+FAMILY = Family("tuned", candidates, sources)

@@ -94,12 +94,15 @@ Case draw_case(int layout) {
   for (int cta = 0; cta < s.clusters * size; ++cta) {
     std::vector<Work>& taken = c.work.emplace_back();
     const Place place = place_of(s, cta / size, cta % size);
-    FiberWarp warp(c.routing);
+    std::vector<int32_t> stale = c.routing;
+    for (int& entry : stale) entry = cta % 3 && draw(0, 9) == 0 ? draw(-9, 999) : entry;
+    FiberWarp warp(c.routing, stale);
     const auto take = [&](const Work& work) {
       if (warp.lane() == 0) taken.push_back(work);
-      return true;
     };
-    dense ? walk_dense(s, place, take) : warp.run([&] { walk_groups(s, place, warp, take); });
+    const auto foresee = [&](const Work& work) { CHECK(work.batch >= 0 && work.batch < p.batch); };
+    const auto walk = [&] { walk_groups(s, place, warp, foresee, take); };
+    dense ? walk_dense(s, place, take) : warp.run(walk);
   }
   return c;
 }

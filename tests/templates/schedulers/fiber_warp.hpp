@@ -10,8 +10,9 @@
 
 class FiberWarp {
  public:
-  // `load` refuses addresses outside `routing`.
-  explicit FiberWarp(const std::vector<int32_t>& routing) : routing_(routing) {}
+  // `load` refuses addresses outside `routing`, and reads `stale` until the lane has waited.
+  FiberWarp(const std::vector<int32_t>& routing, const std::vector<int32_t>& stale)
+      : routing_(routing), stale_(stale) {}
 
   void run(std::function<void()> body) {
     static char stacks[kLanes][1 << 16];
@@ -39,7 +40,10 @@ class FiberWarp {
     return mask;
   }
   int first_lane(unsigned mask) const { return __builtin_ffs(mask) - 1; }
-  int load(const int32_t* address) const { return routing_.at(address - routing_.data()); }
+  int load(const int32_t* address) const {
+    return (waited_[lane_] ? routing_ : stale_).at(address - routing_.data());
+  }
+  void wait_for_routing() { waited_[lane_] = true; }
 
  private:
   static constexpr int kLanes = 32;
@@ -51,7 +55,8 @@ class FiberWarp {
     return posted;
   }
 
-  const std::vector<int32_t>& routing_;
+  const std::vector<int32_t>&routing_, &stale_;
+  bool waited_[kLanes] = {};
   std::function<void()> body_;
   ucontext_t main_, lanes_[kLanes];
   int values_[2][kLanes];

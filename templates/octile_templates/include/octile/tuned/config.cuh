@@ -8,28 +8,21 @@
 namespace octile::tuned {
 
 // "Rows" and "columns" are WGMMA's. They are M and N, or N and M if the operands are swapped, which
-// lets a few tokens take the narrow side. Each math warpgroup owns RowChunks x ColumnChunks
-// products of 64 x ChunkColumns.
-template <int Warpgroups, int RowChunks, int ColumnChunks, int ChunkColumns, bool Swapped,
-          bool ScalePerColumn, bool E5m2, int Resident, int MathRegisters, int LoadRegisters,
-          int Temporaries, int Unroll, int Dev>
+// lets a few tokens take the narrow side. Each math warpgroup owns Chunks products of 64 x Columns.
+template <int Warpgroups, int Chunks, int Columns, bool Swapped, bool ScalePerColumn, bool E5m2,
+          int Resident, int MathRegisters, int LoadRegisters>
 struct Config {
   static constexpr int kWarpgroups = Warpgroups;
-  static constexpr int kRowChunks = RowChunks;
-  static constexpr int kColumnChunks = ColumnChunks;
-  static constexpr int kChunkColumns = ChunkColumns;
+  static constexpr int kChunks = Chunks;
+  static constexpr int kColumns = Columns;
   static constexpr bool kSwapped = Swapped;
   static constexpr bool kScalePerColumn = ScalePerColumn;
   static constexpr bool kE5m2 = E5m2;
   static constexpr int kResident = Resident;
   static constexpr int kMathRegisters = MathRegisters;  // 0 keeps the even split of the launch
   static constexpr int kLoadRegisters = LoadRegisters;
-  static constexpr int kTemporaries = Temporaries;
-  static constexpr int kUnroll = Unroll;
-  static constexpr int kDev = Dev;  // DEV
 
-  static constexpr int kRows = 64 * Warpgroups * RowChunks;
-  static constexpr int kColumns = ColumnChunks * ChunkColumns;
+  static constexpr int kRows = 64 * Warpgroups * Chunks;
   static constexpr int kTileM = Swapped ? kColumns : kRows;
   static constexpr int kTileN = Swapped ? kRows : kColumns;
   static constexpr int kMathWarps = 4 * Warpgroups;
@@ -38,9 +31,6 @@ struct Config {
 
   // Split-K stages a whole tile in float32, which leaves a larger one too few stages.
   static constexpr bool kCanSplit = kRows * kColumns <= 128 * 128;
-
-  // Rows that several products share are read from shared memory once, into registers.
-  static constexpr bool kRowsInRegisters = ColumnChunks > 1;
 
   // A tile may straddle scale blocks, but a granule of columns never does.
   static constexpr int kGranule = ScalePerColumn ? 1 : std::gcd(kColumns, 128);
@@ -51,13 +41,12 @@ struct Config {
   static constexpr int kStoreRowBytes = 2 * std::gcd(kColumns, 64);
   static constexpr int kSlotBytes = kStripRows * kStoreRowBytes;
 
-  static_assert(ChunkColumns % 8 == 0 && kColumns <= 256 && kRows <= 256);
+  static_assert(kColumns % 8 == 0 && kColumns <= 256 && kRows <= 256);
   static_assert(Swapped ? ScalePerColumn : kColumns % 16 == 0);
-  static_assert(RowChunks == 1 || ColumnChunks == 1);
 };
 
 // A thread's sums. Each 8 columns hold 4 values: 2 columns of one row, then of the row 8 below.
 template <class C>
-using Accumulators = float[C::kRowChunks][C::kColumns / 2];
+using Accumulators = float[C::kChunks][C::kColumns / 2];
 
 }  // namespace octile::tuned

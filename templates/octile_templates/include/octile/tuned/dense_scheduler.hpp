@@ -16,7 +16,7 @@ OCTILE_HOST_DEVICE Work dense_tile(const Schedule& s, const Place& place, unsign
   return tile_at(s, place, batch, 0, s.m, along, band * s.band.value + index - along * width.value);
 }
 
-// Calls `take(work)` for each piece, until it returns false.
+// Calls `take(work)` for each piece.
 template <class Take>
 OCTILE_HOST_DEVICE void walk_dense(const Schedule& s, const Place& place, Take&& take) {
   // This cluster's share of the streamed K blocks. The host keeps the products below 2^32.
@@ -48,7 +48,7 @@ OCTILE_HOST_DEVICE void walk_dense(const Schedule& s, const Place& place, Take&&
     work.k_begin = k_begin;
     work.k_end = k_end;
     work.peers = peers;
-    if (!take(work)) return;
+    take(work);
   }
 }
 

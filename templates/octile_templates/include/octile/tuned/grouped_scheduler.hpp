@@ -1,7 +1,8 @@
 // The work of one CTA in a grouped problem. A warp reads the routing 32 entries at a time, so there
 // is no table and no limit on groups.
 //
-// `Warp` has lane(), shuffle(value, lane), ballot(condition), first_lane(mask) and load(address).
+// `Warp` has lane(), shuffle(value, lane), ballot(condition), first_lane(mask), load(address) and
+// wait_for_routing(), before which loads may give anything.
 #pragma once
 
 #include "octile/tuned/schedule.hpp"
@@ -12,6 +13,31 @@ namespace octile::tuned {
 struct Segment {
   int group, begin, end;
 };
+
+// What a lane reads of the routing. Of an aligned block of indices, that is its first index and how
+// far its valid rows seem to reach.
+struct Entry {
+  int value, reach;
+
+  OCTILE_HOST_DEVICE bool operator!=(const Entry& other) const {
+    return value != other.value || reach != other.reach;
+  }
+};
+
+constexpr int kSampledRows = 16, kLargestIndexBlock = 128;
+
+template <class Warp>
+OCTILE_HOST_DEVICE Entry read_entry(const Schedule& s, Warp& warp, int index) {
+  if (index >= s.segments) return {-1, 0};
+  if (s.layout != OCTILE_INDICES) return {warp.load(s.groups + index), 0};
+  const int32_t* block = s.groups + index * s.alignment;
+  const int rows = smaller(s.alignment, s.m - index * s.alignment);
+  Entry entry = {warp.load(block), kSampledRows};
+  for (int row = kSampledRows; row < kLargestIndexBlock; row += kSampledRows) {
+    if ((row < rows ? warp.load(block + row) : -1) >= 0) entry.reach = row + kSampledRows;
+  }
+  return entry;
+}
 
 template <class Warp, class Combine>
 OCTILE_HOST_DEVICE int inclusive_scan(Warp& warp, int value, Combine combine) {
@@ -24,10 +50,10 @@ OCTILE_HOST_DEVICE int inclusive_scan(Warp& warp, int value, Combine combine) {
 
 // A running maximum keeps groups apart whatever `ends` holds. `reached` carries it between calls.
 template <class Warp>
-OCTILE_HOST_DEVICE Segment segment_from_ends(const Schedule& s, Warp& warp, int group,
+OCTILE_HOST_DEVICE Segment segment_from_ends(const Schedule& s, Warp& warp, int group, int end,
                                              int& reached) {
   const bool along_k = s.layout == OCTILE_K_GROUPED;
-  int end = group < s.batch ? clamp(warp.load(s.groups + group), 0, along_k ? s.k : s.m) : 0;
+  end = clamp(end, 0, along_k ? s.k : s.m);
   if (along_k) end = end == s.k ? s.k_blocks : end / kBlockK;
   end = inclusive_scan(warp, larger(end, reached), [](int a, int b) { return larger(a, b); });
   const int below = warp.shuffle(end, warp.lane() - 1);
@@ -38,31 +64,42 @@ OCTILE_HOST_DEVICE Segment segment_from_ends(const Schedule& s, Warp& warp, int 
 
 // The lane at the head of a run of aligned blocks with one index gets the whole run.
 template <class Warp>
-OCTILE_HOST_DEVICE Segment segment_from_indices(const Schedule& s, Warp& warp, int block) {
-  const int begin = block * s.alignment;
-  const int group = block < s.segments ? warp.load(s.groups + begin) : -1;
-  const int below = warp.shuffle(group, warp.lane() - 1);
+OCTILE_HOST_DEVICE Segment segment_from_indices(const Schedule& s, Warp& warp, int block,
+                                                const Entry& entry) {
+  const int group = entry.value, below = warp.shuffle(group, warp.lane() - 1);
   const bool is_head = warp.lane() == 0 || group != below;
   const unsigned heads_above = warp.ballot(is_head) >> warp.lane() >> 1;
+  const int further = heads_above ? warp.first_lane(heads_above) : 31 - warp.lane();
+  const int reach = warp.shuffle(entry.reach, warp.lane() + further);
   if (!is_head || group < 0 || group >= s.batch) return {group, 0, 0};
-  const int blocks = heads_above ? warp.first_lane(heads_above) + 1 : 32 - warp.lane();
-  int end = smaller(begin + blocks * s.alignment, s.m);
-  constexpr int kLoadsInFlight = 8;
-  for (int padding = s.trim_padding ? kLoadsInFlight : 0; padding == kLoadsInFlight;) {
-    for (int i = kLoadsInFlight - 1; i >= 0; --i) {
-      const int row = larger(end - 1 - i, begin);
-      if (warp.load(s.groups + row) == group || row == begin) padding = i;
-    }
-    end -= padding;
-  }
-  return {group, begin, end};
+  return {group, block * s.alignment, smaller((block + further) * s.alignment + reach, s.m)};
 }
 
 template <class Warp>
-OCTILE_HOST_DEVICE Segment read_segment(const Schedule& s, Warp& warp, int index, int& reached) {
-  if (s.layout == OCTILE_INDICES) return segment_from_indices(s, warp, index);
-  if (s.layout != OCTILE_MASKED) return segment_from_ends(s, warp, index, reached);
-  return {index, 0, index < s.batch ? clamp(warp.load(s.groups + index), 0, s.m) : 0};
+OCTILE_HOST_DEVICE Segment segment_from(const Schedule& s, Warp& warp, int index,
+                                        const Entry& entry, int& reached) {
+  if (s.layout == OCTILE_INDICES) return segment_from_indices(s, warp, index, entry);
+  if (s.layout == OCTILE_MASKED) return {index, 0, clamp(entry.value, 0, s.m)};
+  return segment_from_ends(s, warp, index, entry.value, reached);
+}
+
+// A gap in a group can make the samples end its run too soon. Whoever has the last tile of a column
+// looks at the rest of the block, and takes that too if it holds a valid row.
+template <class Warp, class Take>
+OCTILE_HOST_DEVICE void take_strays(const Schedule& s, const Place& place, Warp& warp, Work work,
+                                    int end, Take&& take) {
+  const int height = s.tile_m * s.cluster_m, offset = place.rank_m * s.tile_m;
+  const int limit = smaller((end + s.alignment - 1) & -s.alignment, s.m);
+  if (work.m - offset + height < end || end == limit) return;
+  int all = -1;
+  for (int row = 0; row < kLargestIndexBlock; row += 32) {
+    all &= warp.load(s.groups + smaller(end + row + warp.lane(), limit - 1));
+  }
+  if (!warp.ballot(all >= 0)) return;
+  for (work.m = end + offset; work.m - offset < limit; work.m += height) {
+    work.rows = clamp(limit - work.m, 0, s.tile_m);
+    take(work);
+  }
 }
 
 // The tile at `index` in the raster of a group that is `tiles_m` high.
@@ -76,36 +113,53 @@ OCTILE_HOST_DEVICE Work group_tile(const Schedule& s, const Place& place, const 
   return tile_at(s, place, rows.group, rows.begin, rows.end, index / width, first + index % width);
 }
 
-// Calls `take(work)` on all lanes for each piece, until it returns false.
-template <class Warp, class Take>
+// Calls `take(work)` on all lanes for each piece. The first is worked out from a guess, while the
+// previous kernel may still write the routing, and shown to `foresee`. It stands if the guess does.
+template <class Warp, class Foresee, class Take>
 OCTILE_HOST_DEVICE void walk_groups(const Schedule& s, const Place& place, Warp& warp,
-                                    Take&& take) {
+                                    Foresee&& foresee, Take&& take) {
   const bool along_k = s.layout == OCTILE_K_GROUPED;
   int next = place.cluster;  // counted from the first tile of the current 32 segments
-  int reached = 0;
-  for (int first = 0; first < s.segments; first += 32) {
-    const Segment mine = read_segment(s, warp, first + warp.lane(), reached);
+  int first = 0, reached = 0;
+  for (bool guessing = true; first < s.segments; guessing = false) {
+    const Entry entry = read_entry(s, warp, first + warp.lane());
+    const Segment mine = segment_from(s, warp, first + warp.lane(), entry, reached);
     int tiles_m = ceil_div<unsigned>(larger(mine.end - mine.begin, 0), s.tile_m * s.cluster_m);
     if (along_k) tiles_m = mine.group < s.batch ? s.tiles_m : 0;
     const int tiles_end =
         inclusive_scan(warp, tiles_m * s.tiles_n, [](int a, int b) { return a + b; });
     const int total = warp.shuffle(tiles_end, 31);
-    for (; next < total; next += s.clusters) {
-      const int owner = warp.first_lane(warp.ballot(tiles_end > next));
-      const int begin = warp.shuffle(mine.begin, owner);
-      const int end = warp.shuffle(mine.end, owner);
-      const int height = warp.shuffle(tiles_m, owner);
-      const int index = next - warp.shuffle(tiles_end, owner) + height * s.tiles_n;
-      const int group = warp.shuffle(mine.group, owner);
-      Work work =
-          group_tile(s, place, {group, along_k ? 0 : begin, along_k ? s.m : end}, height, index);
-      if (along_k) {
-        work.k_begin = begin;
-        work.k_end = end;
+    for (;; next += s.clusters) {
+      Work work = {};
+      int end = 0;
+      if (next < total) {
+        const int owner = warp.first_lane(warp.ballot(tiles_end > next));
+        const int begin = warp.shuffle(mine.begin, owner);
+        const int height = warp.shuffle(tiles_m, owner);
+        const int index = next - warp.shuffle(tiles_end, owner) + height * s.tiles_n;
+        const int group = warp.shuffle(mine.group, owner);
+        end = warp.shuffle(mine.end, owner);
+        work =
+            group_tile(s, place, {group, along_k ? 0 : begin, along_k ? s.m : end}, height, index);
+        if (along_k) work.k_begin = begin, work.k_end = end;
       }
-      if (!take(work)) return;
+      if (guessing) {
+        guessing = false;
+        foresee(work);
+        warp.wait_for_routing();
+        if (warp.ballot(read_entry(s, warp, warp.lane()) != entry)) {
+          reached = 0;
+          break;
+        }
+      }
+      if (next >= total) {
+        next -= total;
+        first += 32;
+        break;
+      }
+      take(work);
+      if (s.layout == OCTILE_INDICES) take_strays(s, place, warp, work, end, take);
     }
-    next -= total;
   }
 }
 

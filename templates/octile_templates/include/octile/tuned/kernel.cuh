@@ -19,34 +19,20 @@ template <class C>
 OCTILE_DEVICE void run_math(const Params& p, int warp) {
   StageCursor stage;
   QueueCursor queue;
-  Staging<C> staging{warp};
+  DeferredTile<C> deferred{warp};
+  SlotRing<C> ring{warp};
+  Accumulators<C> sums = {};
   wait_for_previous_kernel();
-  if (p.dev & 1) release_next_kernel();  // DEV
   // Without a bound ptxas takes this for a spin loop, and gives up uniform registers inside it.
   while (queue.count < INT_MAX) {
     // The work stays in the queue during the K loop, where registers are scarce.
     const Work& queued = queue.front();
-    const int rows = queued.rows;
+    const int rows = queued.rows, blocks = queued.k_end - queued.k_begin;
+    if (blocks == 0 || !is_active<C>(warp, C::kChunks - 1, rows)) deferred.flush(p, sums);
     if (rows < 0) break;
     const int row_slot = row_scale_slot(row_scales<C>(p), C::kSwapped ? queued.n : queued.m,
                                         strip_row<C>(warp, 0) + lane_index() / 4);
-    Accumulators<C> sums = {};
-    if (p.trace && queue.count == 0) {
-      stage.wait_until_full();
-      trace(p, 4, warp == 0);
-    }
-    run_mainloop<C>(p, sums, stage, warp, rows, row_slot, queued.k_end - queued.k_begin,
-                    [&](int left) {
-                      if constexpr (C::kDev & 8) {
-                        if (staging.unsent > 0 && ((left + warp) & p.drip_mask) == 0) {
-                          staging.send_one(p);
-                          cute::tma_store_arrive();
-                        }
-                      }
-                    });
-    if constexpr (C::kDev & 8)
-      if (staging.unsent) staging.send_all(p);
-    trace(p, queue.count == 0 ? 5 : queue.count == 1 ? 7 : 11, warp == 0 && queue.count < 3);
+    run_mainloop<C>(p, sums, stage, warp, rows, row_slot, blocks, deferred);
 
     const Work work = queued;
     __syncwarp();
@@ -56,50 +42,55 @@ OCTILE_DEVICE void run_math(const Params& p, int warp) {
     if (C::kCanSplit && p.schedule.cluster_k > 1) {
       reduce_in_cluster<C>(p, work, warp, queue.count - 1, sums);
     } else {
-      store_tile<C>(p, work, staging, sums);
+      store_tile<C>(p, work, deferred, ring, sums);
     }
-    if constexpr (C::kDev & 8) cute::tma_store_arrive();
-    trace(p, queue.count == 1 ? 6 : 8, warp == 0 && queue.count < 3);
   }
-  if constexpr (C::kDev & 8) staging.send_all(p);
   cute::tma_store_wait<0>();
-  trace(p, 9, warp == 0);
+}
+
+// Fetches what the first tile will need, so that the misses overlap instead of queueing up.
+template <class C>
+OCTILE_DEVICE void warm_caches(const Params& p, int warp) {
+  constexpr int kLines = ceil_div<int>(offsetof(Params, a_map), 64);
+  if (warp == C::kMathWarps + 2) cute::prefetch_tma_descriptor(&p.a_map);
+  if (warp == C::kMathWarps + 3) cute::prefetch_tma_descriptor(&p.b_map);
+  if (warp == 0 && !C::kSwapped && p.out.aligned) cute::prefetch_tma_descriptor(&p.out_map);
+  if (warp > C::kMathWarps) {
+    const int* words = reinterpret_cast<const int*>(&p);
+    const int line = 1 + 2 * (warp - C::kMathWarps - 1);
+    // There is no prefetch of constants, and a load without a use is dropped.
+    if ((words[16 * line] ^ words[16 * smaller(line + 1, kLines - 1)]) == INT_MIN) __nanosleep(0);
+  }
 }
 
 template <class C>
 __global__ void __launch_bounds__(C::kThreads, C::kResident)
     gemm_kernel(const __grid_constant__ Params p) {
-  const uint64_t entry = now();
-  const int warp = uniform(threadIdx.x / 32);
-  if (!(p.dev & 1)) release_next_kernel();
-  if (warp == 0) initialize_barriers<C>(p);
-  if (warp == 1 && !C::kSwapped && p.out.aligned) cute::prefetch_tma_descriptor(&p.out_map);
-  if (warp > 1 && (p.dev & 256)) {
-    constexpr int kLines = ceil_div<int>(offsetof(Params, a_map), 64);
-    const int touched =
-        reinterpret_cast<const int*>(&p)[(warp - 2) % kLines * 16] +
-        reinterpret_cast<const int*>(&p)[(kLines + 1 - warp % kLines) % kLines * 16];
-    if (touched == 0x7fe12345) __nanosleep(1);
-  }
-  __syncthreads();
-  if (sharing_ctas(p) * p.schedule.cluster_k > 1) {
-    cute::cluster_arrive_relaxed();
-    cute::cluster_wait();
+  enum { kScheduler, kScaleLoader, kALoader };
+  const int warp = uniform(threadIdx.x / 32), role = warp - C::kMathWarps;
+  release_next_kernel();
+  warm_caches<C>(p, warp);
+  initialize_barriers<C>(p, warp);
+  const bool clustered = sharing_ctas(p) * p.schedule.cluster_k > 1;
+  if (clustered) cute::cluster_arrive_relaxed();
+  // Only warps that use other warps' barriers wait for them. The scheduler has set up its own.
+  if (role == kScheduler) {
+    arrive_at_cta_barrier(C::kThreads);
+  } else {
+    wait_at_cta_barrier(C::kThreads);
+    if (role < 0 ? clustered : sharing_ctas(p) > 1) cute::cluster_wait();
   }
 
-  if (p.trace && warp == 0) p.trace[blockIdx.x * 16] = entry;
-  trace(p, 1, warp == 0);
-  if (warp < C::kMathWarps) {
+  if (role < 0) {
     if constexpr (C::kMathRegisters > 0) cutlass::arch::warpgroup_reg_alloc<C::kMathRegisters>();
     run_math<C>(p, warp);
   } else {
     if constexpr (C::kMathRegisters > 0) cutlass::arch::warpgroup_reg_dealloc<C::kLoadRegisters>();
-    const int role = warp - C::kMathWarps;
-    if (role == 0) {
+    if (role == kScheduler) {
       run_scheduler(p);
-    } else if (role == 1) {
+    } else if (role == kScaleLoader) {
       run_scale_loader<C>(p);
-    } else if (role == 2) {
+    } else if (role == kALoader) {
       if (cute::elect_one_sync()) run_tile_loader<C, true>(p);
     } else {
       if (cute::elect_one_sync()) run_tile_loader<C, false>(p);
@@ -108,15 +99,15 @@ __global__ void __launch_bounds__(C::kThreads, C::kResident)
 }
 
 template <class C>
-Variant make_variant(int stages, int staging_bytes, int resident) {
+Variant make_variant(int resident, Memory whole, Memory split) {
   return {reinterpret_cast<const void*>(&gemm_kernel<C>),
           C::kSwapped,
           C::kMathWarps,
           C::kStoreRowBytes,
           C::kScaleBytes,
-          stages,
-          staging_bytes,
-          resident};
+          resident,
+          whole,
+          split};
 }
 
 }  // namespace octile::tuned

@@ -7,10 +7,6 @@
 #include "octile/host/device.hpp"
 #include "octile/host/tensor_map.hpp"
 
-extern "C" {
-OCTILE_API int octile_dev[8];
-}  // DEV
-
 namespace octile::tuned {
 namespace {
 
@@ -27,9 +23,6 @@ Operand describe(CUtensorMap& map, const octile_operand& given, int rows, int k,
                  int box_rows) {
   Operand operand = {};
   operand.batched = matrices > 1 && given.batch_stride != 0;
-  operand.data = static_cast<const char*>(given.data);
-  operand.row_stride = given.row_stride;
-  operand.batch_stride = operand.batched ? given.batch_stride : 0;
   operand.box_rows = box_rows;
   operand.cache_hint = kEvictNormal;
   operand.scales = {given.scale,
@@ -88,8 +81,7 @@ void launch(const octile_gemm_args& args, const Problem& problem, const GemmInst
       describe(p.b_map, args.b, problem.n, problem.k, problem.b_matrices(), s.tile_n / s.cluster_m);
   p.b.constant = args.options.constant_b;
   // Weights that only one tile reads would just push everything else out of L2.
-  if (problem.rows_per_matrix() <= s.tile_m * s.cluster_m && !(octile_dev[0] & 4))
-    p.b.cache_hint = kEvictFirst;
+  if (problem.rows_per_matrix() <= s.tile_m * s.cluster_m) p.b.cache_hint = kEvictFirst;
   p.out = describe(p.out_map, args, problem, variant);
   p.n = problem.n;
 
@@ -101,20 +93,18 @@ void launch(const octile_gemm_args& args, const Problem& problem, const GemmInst
     p.partials.ticket = next_ticket();
   }
 
-  p.stages = variant.stages;
+  const Memory& memory = s.cluster_k > 1 ? variant.split : variant.whole;
+  p.stages = memory.stages;
   p.tiles_offset = round_up(kControlBytes + p.stages * variant.scale_bytes, 1024);
   p.staging_offset = p.tiles_offset + p.stages * (s.tile_m + s.tile_n) * kBlockK;
   p.staging_slots =
-      variant.staging_bytes / (variant.math_warps * kStripRows * variant.store_row_bytes);
+      memory.staging_bytes / (variant.math_warps * kStripRows * variant.store_row_bytes);
 
   const bool dependent = args.options.pdl != OCTILE_OFF;
-  p.prefetch_blocks = dependent ? octile_dev[1] : 0;
-  p.dev = octile_dev[0];  // DEV
-  p.drip_mask = octile_dev[2];
-  p.trace = *reinterpret_cast<uint64_t**>(octile_dev + 4);
+  p.prefetch_blocks = 0;
   launch_kernel(variant.kernel,
                 {dim3(s.clusters * cluster), 32 * variant.math_warps + 128,
-                 p.staging_offset + variant.staging_bytes, cluster, dependent, args.stream},
+                 p.staging_offset + memory.staging_bytes, cluster, dependent, args.stream},
                 &p);
 }
 

@@ -35,131 +35,122 @@ template <class C>
 struct ProductScales {
   // Column scales are read under the running WGMMA if there are registers to hold them.
   static constexpr bool kReadEarly =
-      !C::kScalePerColumn || C::kRowChunks * C::kColumns / 2 +
-                                     C::kChunkColumns * (2 * C::kTemporaries + 1) / 4 +
-                                     (C::kRowsInRegisters ? 16 : 0) <=
-                                 (C::kMathRegisters ? C::kMathRegisters - 28 : 256);
-  static constexpr int kGroups = C::kChunkColumns / 8;
+      !C::kScalePerColumn || C::kMathRegisters == 0 ||
+      (C::kChunks + 1) * C::kColumns / 2 + C::kColumns / 4 + 28 <= C::kMathRegisters;
+  static constexpr int kGroups = C::kColumns / 8;
 
   float upper, lower;
-  float all[4 * kGroups];
   float2 groups[kGroups];  // of 8 columns: this thread's two scales, or its two rows' full scales
   const float* columns;
+
+  OCTILE_DEVICE ProductScales(const float* scales, int row_slot)
+      : upper(scales[row_slot]), lower(scales[row_slot + 8]), columns(scales + C::kRowScales) {
+#pragma unroll
+    for (int group = 0; group < kGroups; ++group) {
+      if constexpr (!C::kScalePerColumn) {
+        const float column = columns[8 * group / C::kGranule];
+        groups[group] = {upper * column, lower * column};
+      } else if constexpr (kReadEarly) {
+        groups[group] = read_pair(group);
+      }
+    }
+  }
 
   OCTILE_DEVICE float2 read_pair(int group) const {
     return *reinterpret_cast<const float2*>(columns + 8 * group + lane_index() % 4 * 2);
   }
 
-  OCTILE_DEVICE void read(const float* scales, int row_slot, int first_column) {
-    upper = scales[row_slot];
-    lower = scales[row_slot + 8];
-    columns = scales + C::kRowScales + (C::kScalePerColumn ? first_column : 0);
-#pragma unroll
-    for (int group = 0; group < kGroups; ++group) {
-      if constexpr (!C::kScalePerColumn) {
-        const float column = columns[(first_column + 8 * group) / C::kGranule];
-        groups[group] = {upper * column, lower * column};
-      } else if constexpr (kReadEarly) {
-        groups[group] = read_pair(group);
-        if constexpr (C::kDev & 16) {
-#pragma unroll
-          for (int i = 0; i < 4; ++i) {
-            all[4 * group + i] =
-                (i < 2 ? upper : lower) * (i % 2 ? groups[group].y : groups[group].x);
-            cute::warpgroup_fence_operand(all[4 * group + i]);
-          }
-        }
-      }
-    }
-  }
-
+  template <bool kFirst>
   OCTILE_DEVICE void add(float* sums, const float* product) const {
 #pragma unroll
     for (int group = 0; group < kGroups; ++group) {
       const float2 pair = kReadEarly ? groups[group] : read_pair(group);
 #pragma unroll
       for (int i = 0; i < 4; ++i) {
-        const float scale = (C::kDev & 16) ? all[4 * group + i]
-                            : C::kScalePerColumn
-                                ? (i < 2 ? upper : lower) * (i % 2 ? pair.y : pair.x)
-                                : (i < 2 ? pair.x : pair.y);
-        sums[4 * group + i] = fmaf(scale, product[4 * group + i], sums[4 * group + i]);
+        const float scale = C::kScalePerColumn ? (i < 2 ? upper : lower) * (i % 2 ? pair.y : pair.x)
+                                               : (i < 2 ? pair.x : pair.y);
+        sums[4 * group + i] = fmaf(scale, product[4 * group + i], kFirst ? 0 : sums[4 * group + i]);
       }
     }
   }
 };
 
-// Adds `blocks` stages into the warpgroup's first kChunks row chunks.
-template <class C, int kChunks, class Idle>
+// Whether the warpgroup's chunk holds any of a tile's valid rows.
+template <class C>
+OCTILE_DEVICE bool is_active(int warp, int chunk, int rows) {
+  return (C::kSwapped ? 0 : strip_row<C>(warp / 4 * 4, chunk)) < rows;
+}
+
+// Sums `blocks` stages, at least one, in the warpgroup's first kActive chunks. If that is all of
+// them, the previous tile is written under the products.
+template <class C, int kActive, class Previous>
 OCTILE_DEVICE void accumulate(const Params& p, Accumulators<C>& sums, StageCursor& stage, int warp,
-                              int row_slot, int blocks, Idle idle) {
-  using Mma = Wgmma<C>;
-  constexpr int kProducts = kChunks * C::kColumnChunks;
+                              int row_slot, int blocks, Previous& previous) {
   constexpr int kRowsOffset = C::kSwapped ? C::kTileM * kBlockK : 0;
   constexpr int kColumnsOffset = C::kSwapped ? 0 : C::kTileM * kBlockK;
+  constexpr int kStagePitch = C::kStageBytes / 16;
   // Descriptors take an address within this CTA, without its rank in the cluster.
   const uint32_t first_tiles = shared_address(stage_tiles<C>(p, 0)) % (1 << 18) / 16;
   const StageReleaser release(p);
-  const int lane = lane_index();
-  const int fragment_offset =
-      kRowsOffset + (strip_row<C>(warp, 0) + lane % 16) * kBlockK + (lane / 16 ^ lane % 8) * 16;
+  // Both are found a block ahead, which shortens the pause between one block's products and the
+  // next's.
+  uint32_t tiles = first_tiles + stage.index * kStagePitch;
+  bool arrived = false;
 
-  constexpr int kUnroll = kChunks == C::kRowChunks ? C::kUnroll : 1;
-  bool ready = false;
-#pragma unroll kUnroll
-  for (StageCursor next = stage; blocks > 0; --blocks, stage = next) {
-    if (!ready) stage.wait_until_full();
-    next.advance(p);
-    if constexpr (kProducts == 0) release(stage);
-    const uint32_t tiles = first_tiles + stage.index * (C::kStageBytes / 16);
-    typename Mma::Fragments fragments;
-    if constexpr (C::kRowsInRegisters && kProducts > 0) {
+  const auto add_block = [&](auto is_first) {
+    if (!arrived) stage.wait_until_full();
+    const StageCursor current = stage;
+    stage.advance(p);
 #pragma unroll
-      for (int step = 0; step < kSteps; ++step) {
-        load_matrices(fragments[step], shared_address(stage_tiles<C>(p, stage.index)) +
-                                           (fragment_offset ^ step * kStepK));
+    for (int chunk = 0; chunk < kActive; ++chunk) {
+      const bool last = chunk + 1 == kActive;
+      const int row = strip_row<C>(warp / 4 * 4, chunk);
+      float product[Wgmma<C>::kValues];
+      Wgmma<C>::start(product, tiles + (kRowsOffset + row * kBlockK) / 16,
+                      tiles + kColumnsOffset / 16);
+      if constexpr (kActive == C::kChunks) {
+        if constexpr (is_first.value) previous.stage(p, sums, chunk);
+        if (last) previous.send(p, blocks - 2);
       }
+      const ProductScales<C> scales(stage_scales<C>(current.index),
+                                    row_slot + strip_row<C>(0, chunk));
+      if (last) {
+        tiles = stage.index == 0 ? first_tiles : tiles + kStagePitch;
+        arrived = stage.is_full();
+      }
+      Wgmma<C>::finish(product);
+      if (last && scales.kReadEarly) release(current);
+      scales.template add<is_first.value>(sums[chunk], product);
+      pin(sums[chunk]);
+      if (last && !scales.kReadEarly) release(current);
     }
-    float products[C::kTemporaries][Mma::kValues];
-    const auto start = [&](int i) {
-      const int row = strip_row<C>(warp / 4 * 4, i / C::kColumnChunks);
-      const int column = i % C::kColumnChunks * C::kChunkColumns;
-      Mma::start(products[i % C::kTemporaries], tiles + (kRowsOffset + row * kBlockK) / 16,
-                 fragments, tiles + (kColumnsOffset + column * kBlockK) / 16);
-    };
-#pragma unroll
-    for (int i = 0; i < kProducts; ++i) {
-      const bool overlaps = C::kTemporaries > 1 && i + 1 < kProducts;
-      if (i == 0 || C::kTemporaries == 1) start(i);
-      if (overlaps) start(i + 1);
-      const int chunk = i / C::kColumnChunks, column = i % C::kColumnChunks * C::kChunkColumns;
-      ProductScales<C> scales;
-      scales.read(stage_scales<C>(stage.index), row_slot + strip_row<C>(0, chunk), column);
-      float (&product)[Mma::kValues] = products[i % C::kTemporaries];
-      if (i == 0) idle(blocks);
-      if ((C::kDev & 1) && i + 1 == kProducts) ready = next.is_full();
-      overlaps ? Mma::template finish<1>(product) : Mma::template finish<0>(product);
-      if (i + 1 == kProducts && scales.kReadEarly) release(stage);
-      if ((C::kDev & 2) && i + 1 == kProducts) ready = next.is_full();
-      if constexpr (C::kDev & 4) {
-        sums[chunk][column / 2] += product[0] * scales.groups[0].x;
-      } else
-        scales.add(sums[chunk] + column / 2, product);
-      if (i + 1 == kProducts && !scales.kReadEarly) release(stage);
-    }
-  }
+  };
+  add_block(std::true_type());
+#pragma unroll 1
+  while (--blocks > 0) add_block(std::false_type());
 }
 
-// Runs the loop for as many of the warpgroup's chunks as hold valid rows.
-template <class C, int kChunks = C::kRowChunks, class Idle>
+// Runs the loop for as many of the warpgroup's chunks as hold valid rows. The other sums are zero.
+template <class C, int kActive = C::kChunks, class Previous>
 OCTILE_DEVICE void run_mainloop(const Params& p, Accumulators<C>& sums, StageCursor& stage,
-                                int warp, int rows, int row_slot, int blocks, Idle idle) {
-  if constexpr (kChunks > 0 && !C::kSwapped) {
-    if (rows <= strip_row<C>(warp / 4 * 4, kChunks - 1)) {
-      return run_mainloop<C, kChunks - 1>(p, sums, stage, warp, rows, row_slot, blocks, idle);
+                                int warp, int rows, int row_slot, int blocks, Previous& previous) {
+  if constexpr (kActive == 0) {
+    const StageReleaser release(p);
+#pragma unroll 1
+    for (; blocks > 0; --blocks, stage.advance(p)) {
+      stage.wait_until_full();
+      release(stage);
     }
+  } else if (blocks > 0 && is_active<C>(warp, kActive - 1, rows)) {
+    accumulate<C, kActive>(p, sums, stage, warp, row_slot, blocks, previous);
+  } else {
+    return run_mainloop<C, kActive - 1>(p, sums, stage, warp, rows, row_slot, blocks, previous);
   }
-  accumulate<C, kChunks>(p, sums, stage, warp, row_slot, blocks, idle);
+#pragma unroll
+  for (int chunk = kActive; chunk < C::kChunks; ++chunk) {
+#pragma unroll
+    for (float& sum : sums[chunk]) sum = 0;
+  }
 }
 
 }  // namespace octile::tuned

@@ -12,16 +12,21 @@ constexpr int kMaxSplits = 8;       // the largest portable cluster
 constexpr int kControlBytes = 512;  // barriers and the work queue, at the start of shared memory
 constexpr int kStripRows = 16;      // rows of accumulators in one warp
 
-// An instance: a compiled kernel, and how its shared memory is divided.
+// How a CTA's shared memory is divided.
+struct Memory {
+  int stages;
+  int staging_bytes;  // for the output on its way out, or for the cluster's partial sums
+};
+
+// An instance: a compiled kernel, and what a launch of it takes.
 struct Variant {
   const void* kernel;
   bool swapped;
   int math_warps;
   int store_row_bytes;  // width of a TMA store
   int scale_bytes;      // of one stage
-  int stages;
-  int staging_bytes;  // for the output on its way out, or for the cluster's partial sums
-  int resident;       // CTAs on one SM
+  int resident;         // CTAs on one SM
+  Memory whole, split;  // without and with split-K
 };
 
 struct Scales {
@@ -33,8 +38,6 @@ struct Scales {
 
 struct Operand {
   Scales scales;
-  const char* data;
-  int64_t row_stride, batch_stride;
   uint64_t cache_hint;
   int box_rows;
   bool batched;
@@ -67,8 +70,6 @@ struct Params {
   int tiles_offset, staging_offset;  // in shared memory
   int staging_slots;                 // per warp
   int prefetch_blocks;               // K blocks to fetch into L2 while the previous kernel runs
-  int dev, drip_mask;                // DEV
-  uint64_t* trace;                   // DEV
   Schedule schedule;
   Operand a, b;
   Output out;

@@ -38,15 +38,6 @@ OCTILE_DEVICE unsigned char* stage_tiles(const Params& p, int stage) {
   return shared_memory + p.tiles_offset + stage * C::kStageBytes;
 }
 
-OCTILE_DEVICE uint64_t now() {  // DEV
-  uint32_t t, c;
-  asm volatile("mov.u32 %0, %%globaltimer_lo; mov.u32 %1, %%clock;" : "=r"(t), "=r"(c)::"memory");
-  return uint64_t{t} << 32 | c;
-}
-OCTILE_DEVICE void trace(const Params& p, int event, bool on = true) {  // DEV
-  if (p.trace && on) p.trace[blockIdx.x * 16 + event] = now();
-}
-
 // CTAs that load for each other, and so must all release a stage.
 OCTILE_DEVICE int sharing_ctas(const Params& p) {
   return p.schedule.cluster_m * p.schedule.cluster_n;
@@ -56,24 +47,31 @@ OCTILE_DEVICE Place this_place(const Params& p) {
   return place_of(p.schedule, cluster_index(), cute::block_rank_in_cluster());
 }
 
-// Called by one warp.
+// A warp sets up one barrier at a time, however many lanes ask, so the work is shared among warps.
 template <class C>
-OCTILE_DEVICE void initialize_barriers(const Params& p) {
+OCTILE_DEVICE void initialize_barriers(const Params& p, int warp) {
+  constexpr int kInitializers = 4;
   Control& c = control();
-  const int lane = lane_index();
-  if (lane < kMaxStages) {
-    Barrier::init(&c.stage_full[lane], kLoaderWarps);
-    Barrier::init(&c.stage_empty[lane], C::kMathWarps * sharing_ctas(p));
+  if (warp < kInitializers && cute::elect_one_sync()) {
+#pragma unroll
+    for (int stage = 0; stage < kMaxStages; stage += kInitializers) {
+      Barrier::init(&c.stage_full[stage + warp], kLoaderWarps);
+      Barrier::init(&c.stage_empty[stage + warp], C::kMathWarps * sharing_ctas(p));
+    }
   }
-  if (lane < kQueueSlots) {
-    Barrier::init(&c.queue_full[lane], 1);
-    Barrier::init(&c.queue_empty[lane], C::kMathWarps + kLoaderWarps);
+  if (warp == C::kMathWarps && cute::elect_one_sync()) {
+#pragma unroll
+    for (int slot = 0; slot < kQueueSlots; ++slot) {
+      Barrier::init(&c.queue_full[slot], 1);
+      Barrier::init(&c.queue_empty[slot], C::kMathWarps + kLoaderWarps);
+    }
   }
-  if (lane == 0) {
+  if (C::kCanSplit && warp == C::kMathWarps + 1 && cute::elect_one_sync()) {
     Barrier::init(&c.sums_full, 1);
     Barrier::init(&c.sums_empty, C::kMathWarps * p.schedule.cluster_k);
   }
   cutlass::arch::fence_barrier_init();
+  __syncwarp();
 }
 
 struct StageCursor {

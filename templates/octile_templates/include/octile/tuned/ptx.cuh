@@ -45,29 +45,33 @@ OCTILE_DEVICE void prefetch_line(const void* address) {
   asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
 }
 
-OCTILE_DEVICE void load_matrices(uint32_t (&to)[4], uint32_t from) {
-  asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
-               : "=r"(to[0]), "=r"(to[1]), "=r"(to[2]), "=r"(to[3])
-               : "r"(from)
-               : "memory");
-}
-
 OCTILE_DEVICE void store_matrices(uint32_t to, uint32_t a, uint32_t b, uint32_t c, uint32_t d) {
   asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(to), "r"(a),
                "r"(b), "r"(c), "r"(d)
                : "memory");
 }
 
-OCTILE_DEVICE void store_pair(uint32_t to, float a, float b) {
-  asm volatile("st.shared.v2.f32 [%0], {%1, %2};" ::"r"(to), "f"(a), "f"(b) : "memory");
+// A sum and its product must lie in different register banks, even and odd, or each multiply-add
+// takes two cycles. WGMMA fixes the product's bank, and a vector access would give the sum the
+// same. So sums travel with their pairs exchanged, or as copies.
+OCTILE_DEVICE float4 quad_of(const float* sums) { return {sums[1], sums[0], sums[3], sums[2]}; }
+
+OCTILE_DEVICE void add_quad(float* sums, const float4& quad) {
+  sums[0] += quad.y, sums[1] += quad.x, sums[2] += quad.w, sums[3] += quad.z;
+}
+
+OCTILE_DEVICE void store_pair(uint32_t to, const float* sums) {
+  asm volatile("st.shared.v2.f32 [%0], {%1, %2};" ::"r"(to), "f"(sums[0] + 0.0f),
+               "f"(sums[1] + 0.0f)
+               : "memory");
 }
 
 // Stores four values in another CTA's shared memory and counts them on its barrier.
-OCTILE_DEVICE void send_quad(uint32_t to, uint32_t barrier, const float* values) {
+OCTILE_DEVICE void send_quad(uint32_t to, uint32_t barrier, const float4& quad) {
   asm volatile(
       "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.f32"
       " [%0], {%2, %3, %4, %5}, [%1];" ::"r"(to),
-      "r"(barrier), "f"(values[0]), "f"(values[1]), "f"(values[2]), "f"(values[3])
+      "r"(barrier), "f"(quad.x), "f"(quad.y), "f"(quad.z), "f"(quad.w)
       : "memory");
 }
 
@@ -79,6 +83,14 @@ OCTILE_DEVICE uint64_t load_acquire(const uint64_t* address) {
   uint64_t value;
   asm volatile("ld.acquire.gpu.global.u64 %0, [%1];" : "=l"(value) : "l"(address) : "memory");
   return value;
+}
+
+OCTILE_DEVICE void arrive_at_cta_barrier(int threads) {
+  asm volatile("bar.arrive 1, %0;" ::"r"(threads) : "memory");
+}
+
+OCTILE_DEVICE void wait_at_cta_barrier(int threads) {
+  asm volatile("bar.sync 1, %0;" ::"r"(threads) : "memory");
 }
 
 OCTILE_DEVICE int cluster_index() {

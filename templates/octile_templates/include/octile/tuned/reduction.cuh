@@ -14,17 +14,16 @@ OCTILE_DEVICE bool exchange_partials(const Params& p, const Work& work, int warp
   constexpr int kQuads = C::kColumns / 8;
   const auto quads_of = [&](int slot, int chunk) {
     return reinterpret_cast<float4*>(p.partials.sums) +
-           (slot * C::kRowChunks + chunk) * (kQuads * 32) + lane_index();
+           (slot * C::kChunks + chunk) * (kQuads * 32) + lane_index();
   };
   const int mine = blockIdx.x * C::kMathWarps + warp;
   if (work.peers == kWritesPartial) {
 #pragma unroll
-    for (int chunk = 0; chunk < C::kRowChunks; ++chunk) {
+    for (int chunk = 0; chunk < C::kChunks; ++chunk) {
       if (!C::kSwapped && strip_row<C>(warp, chunk) >= work.rows) break;
 #pragma unroll
       for (int quad = 0; quad < kQuads; ++quad) {
-        const float* from = sums[chunk] + 4 * quad;
-        __stcg(quads_of(mine, chunk) + 32 * quad, {from[0], from[1], from[2], from[3]});
+        __stcg(quads_of(mine, chunk) + 32 * quad, quad_of(sums[chunk] + 4 * quad));
       }
     }
     __syncwarp();
@@ -39,13 +38,11 @@ OCTILE_DEVICE bool exchange_partials(const Params& p, const Work& work, int warp
     while (__any_sync(kAllLanes, load_acquire(flag) != p.partials.ticket)) continue;
     *flag = 0;
 #pragma unroll
-    for (int chunk = 0; chunk < C::kRowChunks; ++chunk) {
+    for (int chunk = 0; chunk < C::kChunks; ++chunk) {
       if (!C::kSwapped && strip_row<C>(warp, chunk) >= work.rows) break;
 #pragma unroll
       for (int quad = 0; quad < kQuads; ++quad) {
-        const float4 part = __ldcg(quads_of(theirs, chunk) + 32 * quad);
-        float* to = sums[chunk] + 4 * quad;
-        to[0] += part.x, to[1] += part.y, to[2] += part.z, to[3] += part.w;
+        add_quad(sums[chunk] + 4 * quad, __ldcg(quads_of(theirs, chunk) + 32 * quad));
       }
     }
   }
@@ -73,7 +70,7 @@ OCTILE_DEVICE void reduce_in_cluster(const Params& p, const Work& work, int warp
   }
   if (threadIdx.x == 0) Barrier::arrive_and_expect_tx(&c.sums_full, owned * splits * kBlockBytes);
 #pragma unroll
-  for (int chunk = 0; chunk < C::kRowChunks; ++chunk) {
+  for (int chunk = 0; chunk < C::kChunks; ++chunk) {
     const int strip = strip_row<C>(warp, chunk) / kStripRows;
     if (strip >= strips) break;
     int owner = static_cast<unsigned>(strip * kQuads) / share;
@@ -82,7 +79,8 @@ OCTILE_DEVICE void reduce_in_cluster(const Params& p, const Work& work, int warp
     for (int quad = 0; quad < kQuads; ++quad) {
       const uint32_t to = shared_address(received) + (index * splits + rank) * kBlockBytes;
       send_quad(cute::set_block_rank(to, owner),
-                cute::set_block_rank(shared_address(&c.sums_full), owner), sums[chunk] + 4 * quad);
+                cute::set_block_rank(shared_address(&c.sums_full), owner),
+                quad_of(sums[chunk] + 4 * quad));
       if (++index == share) index = 0, ++owner;
     }
   }
@@ -95,9 +93,8 @@ OCTILE_DEVICE void reduce_in_cluster(const Params& p, const Work& work, int warp
 #pragma unroll
       for (int part = 0; part < kMaxSplits; ++part) {
         if (part >= splits) continue;
-        const float4 quad =
-            *reinterpret_cast<const float4*>(received + (index * splits + part) * kBlockBytes);
-        total[0] += quad.x, total[1] += quad.y, total[2] += quad.z, total[3] += quad.w;
+        add_quad(total, *reinterpret_cast<const float4*>(received +
+                                                         (index * splits + part) * kBlockBytes));
       }
       const unsigned block = rank * share + index;
       store_quad<C, decltype(type)>(p, work, block / kQuads * kStripRows, block % kQuads * 8,

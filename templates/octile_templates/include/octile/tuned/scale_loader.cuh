@@ -91,14 +91,9 @@ OCTILE_DEVICE void run_scale_loader(const Params& p) {
     ScaleCopy<C::kGranule> columns(of_columns, work, first_column, C::kSwapped ? work.rows : n_rows,
                                    C::kGranule, first_column);
     if (queue.count == 1) wait_for_previous_kernel();
-    trace(p, 10, queue.count == 1);
 #pragma unroll 1
     for (int left = work.k_end - work.k_begin; left > 0; --left, stage.advance(p)) {
       stage.wait_until_empty();
-      if ((p.dev & 32) && queue.count > 1) {
-        if (cute::elect_one_sync()) Barrier::arrive(stage.full());
-        continue;
-      }  // DEV
       float* slots = stage_scales<C>(stage.index);
       rows.copy_words(slots);
       columns.copy_words(slots + C::kRowScales);

@@ -5,9 +5,6 @@
 namespace octile::tuned {
 namespace {
 
-// Below this depth, looking for padding takes longer than multiplying it.
-constexpr int kTrimFromBlocks = 8;
-
 // A band of this many rows or columns keeps the tiles in flight about square, which shares the most
 // through L2. It runs along the longer side, so that the larger operand is read the fewest times.
 constexpr int kBandElements = 2048;
@@ -61,7 +58,6 @@ Schedule make_schedule(const Problem& problem, const GemmInstance& instance,
   s.tiles_n = ceil_div(problem.n, s.tile_n * s.cluster_n);
   s.alignment = problem.alignment;
   s.segments = s.layout == OCTILE_INDICES ? ceil_div(s.m, s.alignment) : s.batch;
-  s.trim_padding = s.k_blocks >= kTrimFromBlocks || s.alignment > s.tile_m;
   choose_raster(s, problem, settings);
 
   const int tiles = most_tiles(problem, s.tile_m * s.cluster_m, s.tile_n * s.cluster_n);

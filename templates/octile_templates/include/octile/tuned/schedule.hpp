@@ -32,7 +32,6 @@ struct Schedule {
   const int32_t* groups;
   int segments;  // entries of the routing to walk: groups, or aligned blocks of rows
   int alignment;
-  bool trim_padding;  // look for the last valid row of each run of indices
 };
 
 // A CTA's position in the grid.

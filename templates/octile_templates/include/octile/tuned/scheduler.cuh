@@ -19,8 +19,9 @@ struct DeviceWarp {
     return __ballot_sync(kAllLanes, condition);
   }
   OCTILE_DEVICE int first_lane(unsigned mask) const { return __ffs(mask) - 1; }
-  // Past L1, which may hold what the look ahead saw.
+  // Past L1, which would keep what a guess saw.
   OCTILE_DEVICE int load(const int32_t* address) const { return __ldcg(address); }
+  OCTILE_DEVICE void wait_for_routing() const { wait_for_previous_kernel(); }
 };
 
 // Pulls a tile's first K blocks into L2. That is safe while the previous kernel still writes them,
@@ -35,20 +36,6 @@ OCTILE_DEVICE void prefetch(const Params& p, const Operand& operand, const CUten
   for (int row = first; row < first + rows; row += 32) {
     if (work.k_begin + lane_index() < k_end)
       prefetch_line(column + (row >> scales.shift) * scales.row_stride);
-  }
-  if (p.dev & 8) {
-#pragma unroll 1
-    for (int block = work.k_begin; block < k_end; ++block) {
-#pragma unroll 1
-      for (int row = first; row < first + rows; row += 32) {
-        const char* line = operand.data + work.batch * operand.batch_stride +
-                           smaller(row + lane_index(), first + rows - 1) * operand.row_stride +
-                           block * kBlockK;
-        prefetch_line(line);
-        if (p.dev & 16) prefetch_line(line + 64);
-      }
-    }
-    return;
   }
 #pragma unroll 1
   for (int block = work.k_begin; block < k_end; ++block) {
@@ -66,25 +53,19 @@ OCTILE_DEVICE void run_scheduler(const Params& p) {
   const Schedule& s = p.schedule;
   QueueCursor queue;
   DeviceWarp warp;
-  // Routing that is read before the previous kernel ends is only a guess, good enough to prefetch.
-  const bool guesses = s.layout != OCTILE_DENSE && p.prefetch_blocks > 0;
-#pragma unroll 1
-  for (int pass = guesses ? 0 : 1; pass < 2; ++pass) {
-    const auto take = [&](const Work& work) {
-      if (pass == 1) queue.push(work, warp.lane() == 0);
-      trace(p, 2, queue.count == 1);
-      if (p.prefetch_blocks > 0 && queue.count == (guesses ? 0 : 1)) {
-        prefetch(p, p.b, p.b_map, work, work.n, smaller(p.n - work.n, s.tile_n));
-        if (!(p.dev & 2)) prefetch(p, p.a, p.a_map, work, work.m, work.rows);
-      }
-      return pass == 1;
-    };
-    if (s.layout == OCTILE_DENSE) {
-      walk_dense(s, this_place(p), take);
-    } else {
-      if (pass == 1) wait_for_previous_kernel();
-      walk_groups(s, this_place(p), warp, take);
-    }
+  const auto foresee = [&](const Work& work) {
+    if (p.prefetch_blocks == 0) return;
+    prefetch(p, p.b, p.b_map, work, work.n, smaller(p.n - work.n, s.tile_n));
+    prefetch(p, p.a, p.a_map, work, work.m, work.rows);
+  };
+  const auto take = [&](const Work& work) { queue.push(work, warp.lane() == 0); };
+  if (s.layout == OCTILE_DENSE) {
+    walk_dense(s, this_place(p), [&](const Work& work) {
+      take(work);
+      if (queue.count == 1) foresee(work);
+    });
+  } else {
+    walk_groups(s, this_place(p), warp, foresee, take);
   }
   Work end = {};
   end.rows = -1;

@@ -19,19 +19,15 @@ OCTILE_DEVICE void run_tile_loader(const Params& p) {
   const int first_row = (kIsA ? place.rank_n : place.rank_m) * operand.box_rows;
   const uint16_t receivers =
       kIsA ? (1 | 1 << s.cluster_m) << place.rank_m : 3 << place.rank_n * s.cluster_m;
-  cute::prefetch_tma_descriptor(&map);
 
   StageCursor stage;
   QueueCursor queue;
   for (Work work; (work = queue.front()).rows >= 0;) {
     queue.pop(true);
-    const int rows = (p.dev & 64) && queue.count > 1 ? 0
-                     : kIsA ? round_up<unsigned>(work.rows, operand.box_rows)
-                            : C::kTileN;
+    const int rows = kIsA ? round_up<unsigned>(work.rows, operand.box_rows) : C::kTileN;
     const int origin = kIsA ? work.m : work.n;
     const int batch = operand.batched ? work.batch : 0;
     if (queue.count == 1 && !operand.constant) wait_for_previous_kernel();
-    trace(p, 3, !kIsA && queue.count == 1);
 #pragma unroll 1
     for (int block = work.k_begin; block < work.k_end; ++block, stage.advance(p)) {
       stage.wait_until_empty();

@@ -22,54 +22,46 @@ OCTILE_DEVICE uint64_t descriptor(uint32_t position) {
   return kSwizzle128 | kEightRowsApart | position;
 }
 
+// Stops the compiler from moving the values' computation or their uses across this point.
+template <class T, int kCount>
+OCTILE_DEVICE void pin(T (&values)[kCount]) {
+#pragma unroll
+  for (T& value : values) cute::warpgroup_fence_operand(value);
+}
+
 template <class C>
 struct Wgmma {
-  static constexpr int kValues = C::kChunkColumns / 2;
+  static constexpr int kValues = C::kColumns / 2;
   using A = std::conditional_t<C::kE5m2, cute::float_e5m2_t, cute::float_e4m3_t>;
   using Rows = std::conditional_t<C::kSwapped, cute::float_e4m3_t, A>;
   using Columns = std::conditional_t<C::kSwapped, A, cute::float_e4m3_t>;
-  using Shape = cute::tuple<cute::Int<64>, cute::Int<C::kChunkColumns>, cute::Int<kStepK>>;
-  using Fragments = uint32_t[kSteps][4];
+  using Shape = cute::tuple<cute::Int<64>, cute::Int<C::kColumns>, cute::Int<kStepK>>;
+  using Atom = decltype(gmma::ss_op_selector<Rows, Columns, float, Shape>());
 
-  // Starts product = rows * columns. The rows come from `fragments` if the kernel keeps them there.
-  static OCTILE_DEVICE void start(float (&product)[kValues], uint32_t rows,
-                                  const Fragments& fragments, uint32_t columns) {
+  // Starts product = rows * columns.
+  static OCTILE_DEVICE void start(float (&product)[kValues], uint32_t rows, uint32_t columns) {
     pin(product);
     cute::warpgroup_arrive();
 #pragma unroll
     for (int step = 0; step < kSteps; ++step) {
       const uint32_t along = step * kStepK / 16;
-      multiply(product, descriptor(rows + along), fragments[step], descriptor(columns + along),
+      multiply(product, descriptor(rows + along), descriptor(columns + along),
                step == 0 ? gmma::ScaleOut::Zero : gmma::ScaleOut::One,
                std::make_index_sequence<kValues>());
     }
     cute::warpgroup_commit_batch();
   }
 
-  template <int kStillRunning>
   static OCTILE_DEVICE void finish(float (&product)[kValues]) {
-    cute::warpgroup_wait<kStillRunning>();
+    cute::warpgroup_wait<0>();
     pin(product);
   }
 
  private:
-  // Stops the compiler from moving uses of the registers across this point.
-  static OCTILE_DEVICE void pin(float (&product)[kValues]) {
-#pragma unroll
-    for (float& value : product) cute::warpgroup_fence_operand(value);
-  }
-
   template <size_t... I>
-  static OCTILE_DEVICE void multiply(float (&product)[kValues], uint64_t rows,
-                                     const uint32_t (&fragment)[4], uint64_t columns,
+  static OCTILE_DEVICE void multiply(float (&product)[kValues], uint64_t rows, uint64_t columns,
                                      gmma::ScaleOut keep, std::index_sequence<I...>) {
-    if constexpr (C::kRowsInRegisters) {
-      using Atom = decltype(gmma::rs_op_selector<Rows, Columns, float, Shape>());
-      Atom::fma(fragment[0], fragment[1], fragment[2], fragment[3], columns, product[I]..., keep);
-    } else {
-      using Atom = decltype(gmma::ss_op_selector<Rows, Columns, float, Shape>());
-      Atom::fma(rows, columns, product[I]..., keep);
-    }
+    Atom::fma(rows, columns, product[I]..., keep);
   }
 };
 

@@ -1,0 +1,117 @@
+"""One compiled kernel of the tuned family, and the registers and shared memory that it needs.
+
+The figures mirror tuned/config.cuh and tuned/launch.cpp.
+"""
+
+import math
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from octile_gen.instance import Pair
+
+MOST_STAGES = 16
+_SM_SHARED_BYTES = 228 * 1024
+_RESERVED_BYTES = 1024  # of each CTA's shared memory, by the system
+_CONTROL_BYTES = 512
+_SM_REGISTERS = 65536
+_MOST_REGISTERS = 232  # of a math thread
+_LARGEST_SPLIT_TILE = 128 * 128
+_MOST_SPLITS = 8
+
+
+class Memory(NamedTuple):
+    """How a CTA's shared memory is divided."""
+
+    stages: int
+    staging_bytes: int
+
+
+def _round_up(value: int, multiple: int) -> int:
+    return -(-value // multiple) * multiple
+
+
+@dataclass(frozen=True)
+class Kernel:
+    """`form` is "block" or "column" for B's scales per 128 rows or per row, or "swapped".
+
+    A swapped kernel takes either, and gives M the narrow side of WGMMA. "Rows" and "columns" are
+    WGMMA's.
+    """
+
+    tile: Pair
+    form: str
+    a_dtype: str
+    most_resident: int  # CTAs on an SM, which caps the registers
+
+    @property
+    def rows(self) -> int:
+        return self.tile[self.form == "swapped"]
+
+    @property
+    def columns(self) -> int:
+        return self.tile[self.form != "swapped"]
+
+    @property
+    def chunks(self) -> int:
+        """Products of 64 rows for each math warpgroup."""
+        return 2 if self.rows == 256 else 1
+
+    @property
+    def warpgroups(self) -> int:
+        return self.rows // 64 // self.chunks
+
+    @property
+    def can_split(self) -> bool:
+        return self.rows * self.columns <= _LARGEST_SPLIT_TILE
+
+    @property
+    def config(self) -> str:
+        values = (
+            *(self.warpgroups, self.chunks, self.columns),
+            *(self.form == "swapped", self.form != "block", self.a_dtype == "e5m2"),
+            *(self.most_resident, *self._registers),
+        )
+        return f"Config<{', '.join(str(value).lower() for value in values)}>"
+
+    def memory(self, resident: int, split: bool) -> Memory:
+        """As many stages as leave room to stage the whole tile: in float32 under split-K."""
+        elements = self.rows * self.columns
+        # Shares of 16 x 8 blocks are rounded up, by less than one block for each CTA.
+        floats = 4 * (elements + 128 * (_MOST_SPLITS - 1))
+        least = floats if split else 0 if self.form == "swapped" else 2 * elements
+        fitting = [n for n in range(MOST_STAGES + 1) if self._spare_bytes(resident, n) >= least]
+        stages = max(fitting, default=0)
+        return Memory(stages, min(self._spare_bytes(resident, stages), floats))
+
+    def rejection(self) -> str | None:
+        step = 8 if self.form == "swapped" else 16
+        if self.rows not in (64, 128, 192, 256) or self.columns % step or self.columns > 256:
+            return f"WGMMA takes 64 to 256 rows in steps of 64, and up to 256 columns in {step}s"
+        available = self._registers[0] or self._even_registers
+        if self._tile_registers + 24 > available:
+            return f"the sums and a product take {self._tile_registers} of {available} registers"
+        return None
+
+    @property
+    def _tile_registers(self) -> int:
+        return (self.chunks + 1) * self.columns // 2
+
+    @property
+    def _even_registers(self) -> int:
+        return _SM_REGISTERS // (128 * (self.warpgroups + 1) * self.most_resident) // 8 * 8
+
+    @property
+    def _registers(self) -> Pair:
+        """Of a math thread and of a loader, or zeros if an even split is enough."""
+        if self._tile_registers + 56 <= self._even_registers:
+            return 0, 0
+        load = 32 if self.warpgroups == 3 else 40
+        math_registers = (self._even_registers * (self.warpgroups + 1) - load) // self.warpgroups
+        return min(math_registers // 8 * 8, _MOST_REGISTERS), load
+
+    def _spare_bytes(self, resident: int, stages: int) -> int:
+        granule = math.gcd(self.columns, 128) if self.form == "block" else 1
+        scale_bytes = 4 * (self.rows + 4 + _round_up(self.columns // granule, 4))
+        budget = (_SM_SHARED_BYTES // resident - _RESERVED_BYTES) // 1024 * 1024
+        head = _round_up(_CONTROL_BYTES + stages * scale_bytes, 1024)
+        return budget - head - stages * sum(self.tile) * 128
