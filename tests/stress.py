@@ -40,7 +40,7 @@ def commands(first, count):
         # Without PyTorch's cache each tensor is an allocation of its exact size.
         prefix = ["env", "PYTORCH_NO_CUDA_MEMORY_CACHING=1", "compute-sanitizer", f"--tool={tool}"]
         prefix += ["--error-exitcode=1", "--report-api-errors=no", "--show-backtrace=no"]
-        prefix += ["--print-limit=20", "--padding=256"]
+        prefix += ["--print-limit=200", "--demangle=simple", "--padding=256"]
         prefix += ["--kernel-name=kns=octile", "--kernel-name=kns=cutlass13device_kernel"]
         listed[tool] = [*prefix, *stress, "schedules"]
     return listed | {part: [*stress, part] for part in ("repeats", "threads")}

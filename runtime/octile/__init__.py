@@ -9,6 +9,7 @@ from octile.errors import CudaError as CudaError
 from octile.errors import LibraryError as LibraryError
 from octile.errors import OctileError as OctileError
 from octile.errors import UnsupportedError as UnsupportedError
+from octile_gen import __version__ as __version__
 
 # Names load on first use, so the dispatcher can be asked without PyTorch. Each is
 # listed twice: with its module in this table, and for type checkers below. No module may share

@@ -66,6 +66,17 @@ def test_a_repeated_call_is_still_checked(launches):
     assert len(launches) == 1
 
 
+@pytest.mark.parametrize("has_guards", [True, False])
+def test_calls_that_differ_only_in_layout_are_told_apart(launches, monkeypatch, has_guards):
+    if not has_guards:
+        monkeypatch.delattr(torch._C._dynamo.guards, "TensorGuards")
+    case = Case(24, 136, 272)
+    others = [{"sliced": True}, {"out": "padded"}, {"out_dtype": "float32"}]
+    others += [{"scales": ("row_major", "strided")}, {"a_dtype": "float8_e5m2"}]
+    check_all([each for other in others for each in [case] * 3 + [case.but(**other)] * 3], "cpu")
+    assert len(launches) == 30
+
+
 def test_the_cache_is_bounded(launches, monkeypatch):
     monkeypatch.setattr(launch, "MAX_CACHED", 4)
     for m in range(1, 12):

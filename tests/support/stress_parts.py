@@ -63,7 +63,10 @@ def _scheduled_cases(kernels):
 def schedules(tally):
     """For compute-sanitizer: ragged problems whose allocations end at their last element."""
     kernels = _kinds_of_instance()
-    cases = [case.but(k=3 * 128 + 16) for case in _scheduled_cases(kernels)]
+    cases = [
+        case.but(m=case.m // 2 + 3, n=case.n // 2 + 4, k=3 * 128 + 16)
+        for case in _scheduled_cases(kernels)
+    ]
     cases += [case.but(k=144) for kernel in kernels for case in grouped_cases(kernel)[::2]]
     unaligned = {"out": "unaligned", "scales": ("row_major", "strided"), "bias": "float16"}
     cases += [Case(m, 131, 272, accumulate=True, **unaligned) for m in (3, 261)]

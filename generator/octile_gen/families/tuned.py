@@ -11,7 +11,6 @@ from octile_gen.instance import GRANULARITIES, Family, GemmInstance, Pair, Sourc
 
 _FILES = 4  # compiled side by side
 _FEWEST_STAGES = 2
-_CLUSTERS = ((1, 1), (1, 2), (2, 1))
 
 
 @dataclass(frozen=True)
@@ -82,62 +81,52 @@ class Offer:
     clusters: tuple[Pair, ...] = ()
     a_dtype: str = "e4m3"
 
-    def instances(self, every: bool) -> Iterator[Tuned]:
+    def instances(self) -> Iterator[Tuned]:
         kernel = Kernel(self.tile, self.form, self.a_dtype, max(self.residents, default=1))
         launches = [((1, 1), resident) for resident in self.residents]
         launches += [(cluster, 1) for cluster in self.clusters]
-        if every:
-            launches += itertools.product(_CLUSTERS, range(1, kernel.most_resident + 1))
-        for cluster, resident in dict.fromkeys(launches):
+        for cluster, resident in launches:
             yield Tuned(self.tile, cluster, self.a_dtype, kernel, resident)
 
 
 _SHARE_A, _SHARE_B, _SHARE_EITHER = ((1, 2),), ((2, 1),), ((1, 2), (2, 1))
 
 MENU = (
-    Offer("block", (256, 128), clusters=_SHARE_EITHER),
-    Offer("block", (256, 112), clusters=_SHARE_EITHER),
-    Offer("block", (256, 96), clusters=_SHARE_A),
+    Offer("block", (256, 128), clusters=_SHARE_A),
     Offer("block", (192, 128), clusters=_SHARE_EITHER),
     Offer("block", (192, 112), clusters=_SHARE_A),
     Offer("block", (192, 96), clusters=_SHARE_A),
+    Offer("block", (192, 80), clusters=_SHARE_A),
     Offer("block", (128, 192), clusters=_SHARE_EITHER),
-    Offer("block", (128, 176), clusters=_SHARE_EITHER),
-    Offer("block", (128, 160), clusters=_SHARE_EITHER),
-    Offer("block", (128, 144), clusters=_SHARE_EITHER),
+    Offer("block", (128, 160), clusters=_SHARE_B),
+    Offer("block", (128, 144), clusters=_SHARE_B),
     Offer("block", (128, 128), clusters=_SHARE_EITHER),
-    Offer("block", (128, 112), clusters=_SHARE_EITHER),
+    Offer("block", (128, 112), clusters=_SHARE_A),
     Offer("block", (128, 96), clusters=_SHARE_A),
     Offer("block", (128, 80), clusters=_SHARE_A),
-    Offer("block", (128, 64), (1, 2), _SHARE_A),
-    Offer("block", (128, 48), (1, 2), _SHARE_A),
+    Offer("block", (128, 64), clusters=_SHARE_EITHER),
+    Offer("block", (128, 48), (1, 2)),
     Offer("block", (128, 32), (1, 2), _SHARE_A),
-    Offer("block", (64, 192)),
     Offer("block", (64, 128), (1, 2), _SHARE_B),
-    Offer("block", (64, 112), (1, 2)),
+    Offer("block", (64, 112), (2,)),
     Offer("block", (64, 96), (1, 2)),
     Offer("block", (64, 64), (1, 2, 3), _SHARE_A),
     Offer("block", (64, 48), (1, 2, 3)),
     Offer("block", (64, 32), (1, 2, 3)),
-    Offer("block", (64, 16), (2, 4)),
-    Offer("column", (256, 128), clusters=_SHARE_A),
+    Offer("block", (64, 16), (2, 3)),
     Offer("column", (192, 128), clusters=_SHARE_A),
-    Offer("column", (128, 192), clusters=_SHARE_B),
-    Offer("column", (128, 128), clusters=_SHARE_EITHER),
+    Offer("column", (128, 128), clusters=_SHARE_A),
     Offer("column", (128, 64)),
-    Offer("column", (64, 128), (1, 2)),
+    Offer("column", (64, 128), (2,)),
     Offer("column", (64, 64), (1, 2)),
     Offer("swapped", (8, 64), (2, 3, 4)),
     Offer("swapped", (16, 64), (1, 2, 3, 4)),
     Offer("swapped", (32, 64), (1, 2, 3)),
-    Offer("swapped", (48, 64), (2, 3)),
-    Offer("swapped", (64, 64), (1, 2)),
-    Offer("swapped", (8, 128), (1, 2)),
-    Offer("swapped", (16, 128), (1, 2)),
-    Offer("swapped", (32, 128), (1, 2)),
-    Offer("swapped", (48, 128), (1, 2)),
-    Offer("block", (256, 128), (), _SHARE_A, "e5m2"),
+    Offer("swapped", (16, 128), (2,)),
+    Offer("block", (192, 128), (), _SHARE_A, "e5m2"),
     Offer("block", (128, 128), a_dtype="e5m2"),
+    Offer("block", (64, 64), (2,), a_dtype="e5m2"),
+    Offer("column", (192, 128), (), _SHARE_A, "e5m2"),
     Offer("column", (128, 128), a_dtype="e5m2"),
     Offer("swapped", (16, 64), (3,), a_dtype="e5m2"),
 )
@@ -151,18 +140,18 @@ FALLBACKS = tuple(
 
 
 def _full_menu() -> Iterator[Offer]:
-    """The default menu, then every other tile of a grid."""
-    offers = {(offer.form, offer.tile, offer.a_dtype): offer for offer in MENU}
-    for rows, columns in itertools.product((64, 128, 192, 256), range(32, 257, 32)):
-        for form in ("block", "column"):
-            offers.setdefault((form, (rows, columns), "e4m3"), Offer(form, (rows, columns)))
-    yield from offers.values()
+    """The default menu, and a grid of further tiles in every cluster."""
+    yield from MENU
+    taken = {(offer.form, offer.tile) for offer in MENU}
+    tiles = itertools.product((64, 128, 192, 256), range(32, 257, 32))
+    for tile, form in itertools.product(tiles, ("block", "column")):
+        if (form, tile) not in taken:
+            yield Offer(form, tile, clusters=_SHARE_EITHER)
 
 
 def candidates(profile: str) -> Iterator[Tuned]:
-    full = profile == "full"
-    for offer in _full_menu() if full else MENU:
-        yield from offer.instances(every=full)
+    for offer in _full_menu() if profile == "full" else MENU:
+        yield from offer.instances()
 
 
 def sources(chosen: Sequence[Tuned]) -> Iterator[Source]:

@@ -65,11 +65,20 @@ class Kernel:
         return self.rows * self.columns <= _LARGEST_SPLIT_TILE
 
     @property
+    def overlaps(self) -> bool:
+        """Whether a second product runs while the first is scaled.
+
+        That takes registers, and pays only where scaling lasts longer than a product.
+        """
+        pays = self.columns > 16 and (self.columns <= 96 or self.form == "column")
+        return pays and self.chunks == 1 and self._overlap_registers <= self._most_registers
+
+    @property
     def config(self) -> str:
         values = (
             *(self.warpgroups, self.chunks, self.columns),
             *(self.form == "swapped", self.form != "block", self.a_dtype == "e5m2"),
-            *(self.most_resident, *self._registers),
+            *(self.most_resident, *self._registers, self.overlaps),
         )
         return f"Config<{', '.join(str(value).lower() for value in values)}>"
 
@@ -87,7 +96,7 @@ class Kernel:
         step = 8 if self.form == "swapped" else 16
         if self.rows not in (64, 128, 192, 256) or self.columns % step or self.columns > 256:
             return f"WGMMA takes 64 to 256 rows in steps of 64, and up to 256 columns in {step}s"
-        available = self._registers[0] or self._even_registers
+        available = self._most_registers
         if self._tile_registers + 24 > available:
             return f"the sums and a product take {self._tile_registers} of {available} registers"
         return None
@@ -101,13 +110,25 @@ class Kernel:
         return _SM_REGISTERS // (128 * (self.warpgroups + 1) * self.most_resident) // 8 * 8
 
     @property
+    def _overlap_registers(self) -> int:
+        return self._tile_registers + self.columns // 2 + 32
+
+    @property
+    def _load_registers(self) -> int:
+        return 32 if self.warpgroups == 3 else 40
+
+    @property
+    def _most_registers(self) -> int:
+        """Of a math thread, once the loaders have given up theirs."""
+        spare = self._even_registers * (self.warpgroups + 1) - self._load_registers
+        return min(spare // self.warpgroups // 8 * 8, _MOST_REGISTERS)
+
+    @property
     def _registers(self) -> Pair:
         """Of a math thread and of a loader, or zeros if an even split is enough."""
-        if self._tile_registers + 56 <= self._even_registers:
+        if self._tile_registers + self.overlaps * self.columns // 2 + 48 <= self._even_registers:
             return 0, 0
-        load = 32 if self.warpgroups == 3 else 40
-        math_registers = (self._even_registers * (self.warpgroups + 1) - load) // self.warpgroups
-        return min(math_registers // 8 * 8, _MOST_REGISTERS), load
+        return self._most_registers, self._load_registers
 
     def _spare_bytes(self, resident: int, stages: int) -> int:
         granule = math.gcd(self.columns, 128) if self.form == "block" else 1

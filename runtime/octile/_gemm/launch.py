@@ -1,7 +1,8 @@
 """Runs a GEMM of any layout.
 
 The first call with given shapes, strides and options is checked, packed and planned. Later ones
-only fill in addresses, since the host's time is most of a small GEMM's.
+only fill in addresses, since the host's time is most of a small GEMM's. A call is remembered under
+its exact key, and under a rough one that is cheaper to make and that a guard confirms.
 """
 
 from collections.abc import Callable
@@ -9,12 +10,12 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
-from torch.autograd.graph import increment_version
 
 from octile import _abi, _launch
 from octile._abi import Layout
 from octile._gemm.args import gemm_args
 from octile._gemm.call import Call, Problem, check_call
+from octile._gemm.guards import Guard, guard_for
 from octile._gemm.memory import check_memory, span_bytes
 from octile.dispatch import ask_plan, planned_calls
 from octile.options import Options
@@ -22,6 +23,7 @@ from octile.reference.matmul import compute
 from octile.scaled import Operand
 
 MAX_CACHED = 4096
+_increment_versions = torch._C._increment_version  # the public wrapper costs as much again
 _TENSORS = ("a.data", "a.scale", "b.data", "b.scale", "out.data", "bias", "groups")
 
 
@@ -32,6 +34,7 @@ class _Prepared(NamedTuple):
     workspace_bytes: int
     problem: Problem
     spans: tuple[int, ...]  # in bytes: a, its scale, b, its scale, the vector, out
+    guard: Guard  # of the call's tensors
 
 
 def run(
@@ -57,21 +60,26 @@ def run(
         b_at, b_scale_at = b_data.data_ptr(), b_scale.data_ptr()
         vector_at = 0 if vector is None else vector.data_ptr()
         out_at = 0 if out is None else out.data_ptr()
+        tensors: tuple[Tensor, ...] = (a_data, a_scale, b_data, b_scale)
+        if vector is not None:
+            tensors += (vector,)
+        if out is not None:
+            tensors += (out,)
         # fmt: off
-        key = (
+        rough_key = (
             layout, alignment, expected_m, out_dtype, accumulate, options,
-            a_data.shape, a_data.stride(), a_data.dtype, a_data.device,
-            a_scale.shape, a_scale.stride(), a_scale.dtype, a_scale.device,
-            b_data.shape, b_data.stride(), b_data.dtype, b_data.device,
-            b_scale.shape, b_scale.stride(), b_scale.dtype, b_scale.device,
-            vector is not None and (vector.shape, vector.stride(), vector.dtype, vector.device),
-            out is not None and (out.shape, out.stride(), out.dtype, out.device),
+            a_data.shape, b_data.shape, vector is None, out is None,
             (a_at | a_scale_at | b_at | b_scale_at | vector_at | out_at) & 15 and (
                 a_at & 15, a_scale_at & 15, b_at & 15, b_scale_at & 15, vector_at & 15, out_at & 15
             ),
         )
         # fmt: on
-        prepared = planned_calls.get(key)
+        prepared = planned_calls.get(rough_key)
+        if prepared is None or not prepared.guard(*tensors):
+            key = (rough_key, *[(t.shape, t.stride(), t.dtype, t.device) for t in tensors])
+            prepared = planned_calls.get(key)
+            if prepared is not None:
+                _remember(rough_key, prepared)
     except (AttributeError, RuntimeError, TypeError, ValueError):
         key = None  # the checks below name the fault
 
@@ -94,14 +102,14 @@ def run(
         out = a_data.new_empty(prepared.problem.out_shape, dtype=prepared.problem.out_dtype)
         out_at = out.data_ptr()
     else:
-        increment_version(out)
+        _increment_versions((out,))
     bias_at, groups_at = (vector_at, 0) if groups is None else (0, vector_at)
     _start(prepared, out, (a_at, a_scale_at, b_at, b_scale_at, out_at, bias_at, groups_at))
     return out
 
 
 def _start(prepared: _Prepared, out: Tensor, addresses: tuple[int, ...]) -> None:
-    fill, function, device, workspace_bytes, _, _ = prepared
+    fill, function, device, workspace_bytes, _, _, _ = prepared
     workspace_at = 0
     if workspace_bytes:
         # The allocator reuses this only in stream order, and a captured graph keeps its own.
@@ -120,17 +128,24 @@ def _run_checked(call: Call, key: object) -> Tensor:
         out = call.a[0].new_empty(problem.out_shape, dtype=problem.out_dtype)
     parts = _split(call._replace(out=out), problem, out)
     # All are planned before any starts, so a refusal leaves `out` as it was.
-    launches = [(_prepare(part, problem, args), args) for part, args in parts]
-    increment_version(out)
+    guard = guard_for(
+        [t for t in (*call.a, *call.b, call.bias, call.groups, call.out) if t is not None]
+    )
+    launches = [(_prepare(part, problem, args, guard), args) for part, args in parts]
+    _increment_versions((out,))
     for prepared, args in launches:
         operands = (args.a.data, args.a.scale, args.b.data, args.b.scale)
         addresses = (*operands, args.out.data, args.bias, args.groups)
         _start(prepared, out, tuple(address or 0 for address in addresses))
     if key is not None and len(launches) == 1:
-        if len(planned_calls) >= MAX_CACHED:
-            planned_calls.clear()
-        planned_calls[key] = launches[0][0]
+        _remember(key, launches[0][0])
     return out
+
+
+def _remember(key: object, prepared: _Prepared) -> None:
+    if len(planned_calls) >= MAX_CACHED:
+        planned_calls.clear()
+    planned_calls[key] = prepared
 
 
 def _split(call: Call, problem: Problem, out: Tensor) -> list[tuple[Call, _abi.GemmArgs]]:
@@ -144,11 +159,13 @@ def _split(call: Call, problem: Problem, out: Tensor) -> list[tuple[Call, _abi.G
     ]
 
 
-def _prepare(call: Call, problem: Problem, args: _abi.GemmArgs) -> _Prepared:
+def _prepare(call: Call, problem: Problem, args: _abi.GemmArgs, guard: Guard) -> _Prepared:
     device = call.a[0].get_device()
     with torch.cuda.device(device):
         args.workspace_bytes = ask_plan(args).workspace_bytes
     tensors = (*call.a, *call.b, call.bias if call.groups is None else call.groups, call.out)
     spans = tuple(0 if tensor is None else span_bytes(tensor) for tensor in tensors)
     fill = _abi.Template(args, (*_TENSORS, "workspace", "stream")).fill
-    return _Prepared(fill, _abi.library().octile_gemm, device, args.workspace_bytes, problem, spans)
+    return _Prepared(
+        fill, _abi.library().octile_gemm, device, args.workspace_bytes, problem, spans, guard
+    )

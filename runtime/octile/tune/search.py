@@ -21,6 +21,7 @@ _FINAL = timing.Method(rounds=3, rest_ms=0, warm_ms=0.3, timed_ms=0.8, graph_cal
 # A card that multiplies without a rest lowers its clock, which would favour the earlier entrants.
 _HEAVY_FLOPS = 3e10
 _REST_PER_BUSY = 3
+_FLOPS_PER_MS = 1.2e12
 
 
 @dataclass(frozen=True)
@@ -80,7 +81,11 @@ def search(problem: Problem, within: float = math.inf) -> Outcome:
 def _rested(method: timing.Method, problem: Problem) -> timing.Method:
     if problem.flops < _HEAVY_FLOPS:
         return method
-    return dataclasses.replace(method, rest_ms=_REST_PER_BUSY * (method.warm_ms + method.timed_ms))
+    # A sample replays each set at least twice.
+    busy_ms = max(
+        method.warm_ms + method.timed_ms, 2 * problem.sets * problem.flops / _FLOPS_PER_MS
+    )
+    return dataclasses.replace(method, rest_ms=_REST_PER_BUSY * busy_ms)
 
 
 def _legal_choices(problem: Problem) -> Iterator[tuple[Choice, float]]:

@@ -100,9 +100,7 @@ Case draw_case(int layout) {
     const auto take = [&](const Work& work) {
       if (warp.lane() == 0) taken.push_back(work);
     };
-    const auto foresee = [&](const Work& work) { CHECK(work.batch >= 0 && work.batch < p.batch); };
-    const auto walk = [&] { walk_groups(s, place, warp, foresee, take); };
-    dense ? walk_dense(s, place, take) : warp.run(walk);
+    dense ? walk_dense(s, place, take) : warp.run([&] { walk_groups(s, place, warp, take); });
   }
   return c;
 }

@@ -6,28 +6,11 @@
 
 #include <cstdint>
 
-#include "octile/common/math.hpp"
+#include "octile/common/divisor.hpp"
 
 namespace octile::cast {
 
-// Divides numbers below 2^31 by multiplying.
-struct Divisor {
-  uint32_t value, multiplier, shift;
-
-  static Divisor of(uint32_t value) {
-    uint32_t shift = 31;
-    while ((uint64_t{1} << (shift - 31)) < value) ++shift;
-    return {value, static_cast<uint32_t>(ceil_div(uint64_t{1} << shift, value)), shift};
-  }
-
-  // Returns the remainder and leaves the quotient in `number`.
-  OCTILE_HOST_DEVICE uint32_t take(uint32_t& number) const {
-    const uint32_t quotient = uint64_t{number} * multiplier >> shift;
-    const uint32_t remainder = number - quotient * value;
-    number = quotient;
-    return remainder;
-  }
-};
+constexpr int kLargestBlock = 128;
 
 // One element of one matrix.
 struct Place {

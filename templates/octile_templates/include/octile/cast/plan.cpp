@@ -10,6 +10,7 @@ namespace octile::cast {
 namespace {
 
 constexpr int kMaskedCtasPerSm = 64;
+constexpr int kEarlyCtasPerSm = 4;
 
 int ceil_log2(int64_t value) {
   int shift = 0;
@@ -173,7 +174,7 @@ Plan plan(const octile_cast_args& args, int sm_count) {
   } else {
     shape_tiled(a, *result.instance, p);
   }
-  p.first_wave = p.counts ? 0 : sm_count;
+  p.first_wave = p.counts ? 0 : kEarlyCtasPerSm * sm_count;
   result.ctas = lay_out_grid(a, sm_count, p);
   return result;
 }

@@ -39,39 +39,50 @@ struct Quantize {
   using Element = T;
   static constexpr int kRun = kCount;
   using Values = float[kRun];
-  // For blocks that span several lines: what to multiply by, per block of lines and position.
+  // For blocks across an output's lines: what to multiply by, per block of lines and position.
   using Ratios = float[kLargestBlock / 32][kLargestBlock];
 
+  // Both outputs of a square block share its maximum.
   template <int kThreads, class Tile>
   OCTILE_DEVICE static void write(const Params& p, const Place& corner, const Tile& tile) {
-    __shared__ __align__(16) Ratios ratios;
+    const bool square = p.blocks[0].line_shift > 0 && p.blocks[0].position_shift > 0;
+    const float amax = Tile::kIsBlock && square ? largest_in<kThreads>(tile) : 0;
 #pragma unroll 1
     for (int i = 0; i < p.outputs; ++i) {
       if (p.blocks[i].transposed) {
-        write_output<true, kThreads>(p, p.blocks[i], corner, tile, ratios);
+        write_output<true>(p, p.blocks[i], corner, tile, amax);
       } else {
-        write_output<false, kThreads>(p, p.blocks[i], corner, tile, ratios);
+        write_output<false>(p, p.blocks[i], corner, tile, amax);
       }
     }
   }
 
-  template <bool kTransposed, int kThreads, class Tile>
+  template <bool kTransposed, class Tile>
   OCTILE_DEVICE static void write_output(const Params& p, const Blocks& blocks, const Place& corner,
-                                         const Tile& tile, Ratios& ratios) {
-    if (blocks.line_shift == 0) {
+                                         const Tile& tile, float amax) {
+    if (!Tile::kIsBlock || blocks.line_shift == 0) {
       const Pass<kTransposed, kRun, Tile> pass(p, blocks, corner);
       pass.walk.for_each(tile, [&](int line, Values& values) {
         pass.writer.template quantize<false>(p.scaling, line, values);
       });
-      return;
-    }
-    if (blocks.position_shift == 0) {
-      scale_across<!kTransposed>(p, blocks, corner, tile, ratios);
-    } else {
+    } else if (blocks.position_shift > 0) {
       const Cursor scale(blocks.scale, kTransposed ? corner.transposed() : corner,
                          blocks.line_shift, blocks.position_shift);
-      scale_square<kThreads>(p.scaling, scale.first, tile, ratios);
+      const float ratio = scale_block(p.scaling, amax, scale.first, threadIdx.x == 0);
+      const Pass<kTransposed, kRun, Tile> pass(p, blocks, corner);
+      pass.walk.for_each(tile, [&](int line, Values& values) {
+        pass.writer.template write_data<false>(p.scaling, line, values, ratio);
+      });
+    } else if constexpr (Tile::kIsBlock) {
+      write_across<kTransposed>(p, blocks, corner, tile);
     }
+  }
+
+  template <bool kTransposed, class Tile>
+  OCTILE_DEVICE static void write_across(const Params& p, const Blocks& blocks, const Place& corner,
+                                         const Tile& tile) {
+    __shared__ __align__(16) Ratios ratios;
+    scale_across<!kTransposed>(p, blocks, corner, tile, ratios);
     __syncthreads();
     const Pass<kTransposed, kRun, Tile> pass(p, blocks, corner);
     pass.walk.for_each(tile, [&](int line, Values& values) {
@@ -106,19 +117,16 @@ struct Quantize {
   }
 
   template <int kThreads, class Tile>
-  OCTILE_DEVICE static void scale_square(const Scaling& scaling, char* scale, const Tile& tile,
-                                         Ratios& ratios) {
+  OCTILE_DEVICE static float largest_in(const Tile& tile) {
     constexpr int kWarps = kThreads / 32;
-    float* warp_maxima = ratios[1];
+    __shared__ float warp_maxima[kWarps];
     float amax = 0;
     typename Tile::template Walk<false>().for_each(
         tile, [&](int, Values& values) { amax = max_or_nan(amax, largest_magnitude(values)); });
     amax = largest_among<32>(amax, 32);
     if (threadIdx.x % 32 == 0) warp_maxima[threadIdx.x / 32] = amax;
     __syncthreads();
-    if (threadIdx.x >= kLargestBlock) return;
-    amax = largest_among<kWarps>(warp_maxima[threadIdx.x % kWarps], kWarps);
-    ratios[0][threadIdx.x] = scale_block(scaling, amax, scale, threadIdx.x == 0);
+    return largest_among<kWarps>(warp_maxima[threadIdx.x % kWarps], kWarps);
   }
 };
 

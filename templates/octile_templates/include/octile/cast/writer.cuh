@@ -5,8 +5,6 @@
 
 namespace octile::cast {
 
-constexpr int kLargestBlock = 128;
-
 // Blocks lie along a line, where neighbouring lanes hold their runs, so whole warps call these.
 template <int kCount>
 struct Writer {
@@ -34,7 +32,12 @@ struct Writer {
 
   template <bool kWhole>
   OCTILE_DEVICE void quantize(const Scaling& scaling, int line, Values& values) const {
-    const float ratio = write_scale(scaling, line, values);
+    write_data<kWhole>(scaling, line, values, write_scale(scaling, line, values));
+  }
+
+  template <bool kWhole>
+  OCTILE_DEVICE void write_data(const Scaling& scaling, int line, Values& values,
+                                float ratio) const {
 #pragma unroll
     for (float& value : values) value = __fmul_rn(value, ratio);
     store_run<kWhole>(data, inside, line, encode(values, scaling.e5m2));

@@ -20,6 +20,13 @@ struct Divisor {
   OCTILE_HOST_DEVICE uint32_t divide(uint32_t dividend) const {
     return uint64_t{dividend} * multiplier >> shift;
   }
+
+  // Returns the remainder and leaves the quotient in `number`.
+  OCTILE_HOST_DEVICE uint32_t take(uint32_t& number) const {
+    const uint32_t quotient = divide(number), remainder = number - quotient * value;
+    number = quotient;
+    return remainder;
+  }
 };
 
 }  // namespace octile

@@ -8,6 +8,8 @@
 #define OCTILE_HOST_DEVICE inline
 #endif
 
+#define OCTILE_UNLIKELY(condition) __builtin_expect(!!(condition), 0)
+
 namespace octile {
 
 template <class T, class U>

@@ -114,10 +114,10 @@ OCTILE_HOST_DEVICE Work group_tile(const Schedule& s, const Place& place, const 
 }
 
 // Calls `take(work)` on all lanes for each piece. The first is worked out from a guess, while the
-// previous kernel may still write the routing, and shown to `foresee`. It stands if the guess does.
-template <class Warp, class Foresee, class Take>
+// previous kernel may still write the routing. It stands if the guess does.
+template <class Warp, class Take>
 OCTILE_HOST_DEVICE void walk_groups(const Schedule& s, const Place& place, Warp& warp,
-                                    Foresee&& foresee, Take&& take) {
+                                    Take&& take) {
   const bool along_k = s.layout == OCTILE_K_GROUPED;
   int next = place.cluster;  // counted from the first tile of the current 32 segments
   int first = 0, reached = 0;
@@ -145,7 +145,6 @@ OCTILE_HOST_DEVICE void walk_groups(const Schedule& s, const Place& place, Warp&
       }
       if (guessing) {
         guessing = false;
-        foresee(work);
         warp.wait_for_routing();
         if (warp.ballot(read_entry(s, warp, warp.lane()) != entry)) {
           reached = 0;

@@ -17,27 +17,34 @@ namespace octile::tuned {
 
 template <class C>
 OCTILE_DEVICE void run_math(const Params& p, int warp) {
-  StageCursor stage;
   QueueCursor queue;
+  Mainloop<C> mainloop(p, warp);
   DeferredTile<C> deferred{warp};
   SlotRing<C> ring{warp};
   Accumulators<C> sums = {};
+  if (warp == 0 && !C::kSwapped && p.out.aligned) cute::prefetch_tma_descriptor(&p.out_map);
   wait_for_previous_kernel();
+  // Any sooner, and several later kernels would take the free places on the SMs, unevenly.
+  release_next_kernel();
   // Without a bound ptxas takes this for a spin loop, and gives up uniform registers inside it.
   while (queue.count < INT_MAX) {
     // The work stays in the queue during the K loop, where registers are scarce.
     const Work& queued = queue.front();
-    const int rows = queued.rows, blocks = queued.k_end - queued.k_begin;
-    if (blocks == 0 || !is_active<C>(warp, C::kChunks - 1, rows)) deferred.flush(p, sums);
+    const int rows = queued.rows;
     if (rows < 0) break;
     const int row_slot = row_scale_slot(row_scales<C>(p), C::kSwapped ? queued.n : queued.m,
                                         strip_row<C>(warp, 0) + lane_index() / 4);
-    run_mainloop<C>(p, sums, stage, warp, rows, row_slot, blocks, deferred);
+    mainloop.run(sums, rows, row_slot, queued.k_end - queued.k_begin, deferred);
 
     const Work work = queued;
     __syncwarp();
     queue.pop(lane_index() == 0);
-    if (work.peers != 0 && !exchange_partials<C>(p, work, warp, sums)) continue;
+    const bool whole = strip_row<C>(warp, C::kChunks - 1) + kStripRows <= work.rows;
+    if (!C::kSwapped && !OCTILE_UNLIKELY(!(p.out.packed & whole & (work.peers == 0)))) {
+      deferred.hold(p, work, C::kChunks);
+      continue;
+    }
+    if (OCTILE_UNLIKELY(work.peers != 0) && !exchange_partials<C>(p, work, warp, sums)) continue;
     if (p.out.bias && this_place(p).rank_k == 0) add_bias<C>(p, work, warp, sums);
     if (C::kCanSplit && p.schedule.cluster_k > 1) {
       reduce_in_cluster<C>(p, work, warp, queue.count - 1, sums);
@@ -45,31 +52,23 @@ OCTILE_DEVICE void run_math(const Params& p, int warp) {
       store_tile<C>(p, work, deferred, ring, sums);
     }
   }
+  deferred.flush(p, sums);
   cute::tma_store_wait<0>();
 }
 
-// Fetches what the first tile will need, so that the misses overlap instead of queueing up.
-template <class C>
-OCTILE_DEVICE void warm_caches(const Params& p, int warp) {
-  constexpr int kLines = ceil_div<int>(offsetof(Params, a_map), 64);
-  if (warp == C::kMathWarps + 2) cute::prefetch_tma_descriptor(&p.a_map);
-  if (warp == C::kMathWarps + 3) cute::prefetch_tma_descriptor(&p.b_map);
-  if (warp == 0 && !C::kSwapped && p.out.aligned) cute::prefetch_tma_descriptor(&p.out_map);
-  if (warp > C::kMathWarps) {
-    const int* words = reinterpret_cast<const int*>(&p);
-    const int line = 1 + 2 * (warp - C::kMathWarps - 1);
-    // There is no prefetch of constants, and a load without a use is dropped.
-    if ((words[16 * line] ^ words[16 * smaller(line + 1, kLines - 1)]) == INT_MIN) __nanosleep(0);
-  }
+// Each warp touches one line of the parameters, so that their misses overlap.
+OCTILE_DEVICE int touch_parameters(const Params& p) {
+  constexpr unsigned kLines = ceil_div<int>(offsetof(Params, a_map), 64);
+  return reinterpret_cast<const int*>(&p)[smaller(threadIdx.x / 32, kLines - 1) * 16];
 }
 
 template <class C>
 __global__ void __launch_bounds__(C::kThreads, C::kResident)
     gemm_kernel(const __grid_constant__ Params p) {
   enum { kScheduler, kScaleLoader, kALoader };
+  const int touched = touch_parameters(p);
   const int warp = uniform(threadIdx.x / 32), role = warp - C::kMathWarps;
-  release_next_kernel();
-  warm_caches<C>(p, warp);
+  if (role >= kALoader) cute::prefetch_tma_descriptor(role == kALoader ? &p.a_map : &p.b_map);
   initialize_barriers<C>(p, warp);
   const bool clustered = sharing_ctas(p) * p.schedule.cluster_k > 1;
   if (clustered) cute::cluster_arrive_relaxed();
@@ -81,6 +80,7 @@ __global__ void __launch_bounds__(C::kThreads, C::kResident)
     if (role < 0 ? clustered : sharing_ctas(p) > 1) cute::cluster_wait();
   }
 
+  if (uniform(touched) == INT_MIN) __nanosleep(0);  // a load without a use would be dropped
   if (role < 0) {
     if constexpr (C::kMathRegisters > 0) cutlass::arch::warpgroup_reg_alloc<C::kMathRegisters>();
     run_math<C>(p, warp);

@@ -12,6 +12,9 @@ namespace {
 
 constexpr uint64_t kEvictNormal = 0x1000000000000000, kEvictFirst = 0x12F0000000000000;
 
+// More would take bandwidth from the kernel that is still running.
+constexpr int kPrefetchBlocks = 2;
+
 // A different, well-mixed number for each launch, which no workspace holds by chance.
 uint64_t next_ticket() {
   static std::atomic<uint64_t> state = std::chrono::steady_clock::now().time_since_epoch().count();
@@ -67,6 +70,11 @@ int a_box_rows(const Problem& problem, const Schedule& s) {
   return std::gcd(share, problem.rows_per_matrix() < 128 ? 32 : 64);
 }
 
+// Whether CTAs are likely to start well before the previous kernel ends, and to know their tile.
+bool starts_early(const Schedule& s, const Variant& variant) {
+  return s.layout == OCTILE_DENSE && (variant.resident > 1 || s.whole_tiles > s.clusters);
+}
+
 }  // namespace
 
 void launch(const octile_gemm_args& args, const Problem& problem, const GemmInstance& instance,
@@ -83,6 +91,8 @@ void launch(const octile_gemm_args& args, const Problem& problem, const GemmInst
   // Weights that only one tile reads would just push everything else out of L2.
   if (problem.rows_per_matrix() <= s.tile_m * s.cluster_m) p.b.cache_hint = kEvictFirst;
   p.out = describe(p.out_map, args, problem, variant);
+  p.out.packed = p.out.aligned && p.out.dtype != OCTILE_FLOAT32 && !p.out.accumulate &&
+                 !p.out.bias && s.cluster_k == 1;
   p.n = problem.n;
 
   const int cluster = s.cluster_m * s.cluster_n * s.cluster_k;
@@ -101,7 +111,7 @@ void launch(const octile_gemm_args& args, const Problem& problem, const GemmInst
       memory.staging_bytes / (variant.math_warps * kStripRows * variant.store_row_bytes);
 
   const bool dependent = args.options.pdl != OCTILE_OFF;
-  p.prefetch_blocks = 0;
+  if (dependent && starts_early(s, variant)) p.b.prefetch_blocks = kPrefetchBlocks;
   launch_kernel(variant.kernel,
                 {dim3(s.clusters * cluster), 32 * variant.math_warps + 128,
                  p.staging_offset + memory.staging_bytes, cluster, dependent, args.stream},

@@ -1,156 +1,177 @@
 // The K loop of a math warpgroup: multiply a block into a temporary, then scale it into the sums.
-//
-// Every instance computes sum = fma(scale_a * scale_b, product, sum) block by block, so all of them
-// give the same bits unless K is split.
 #pragma once
 
 #include "octile/tuned/pipeline.cuh"
+#include "octile/tuned/product_scales.cuh"
+#include "octile/tuned/staging.cuh"
 #include "octile/tuned/wgmma.cuh"
 
 namespace octile::tuned {
 
-// The first row, within the tile, of a warp's 16-row strip of a chunk. Warpgroups take chunks in
-// turn, so that a short tile still spreads over all of them.
+// Whatever a warp does between one product's end and the next one's start leaves the tensor cores
+// idle. So all that can be is found beforehand, or while a product runs.
 template <class C>
-OCTILE_DEVICE int strip_row(int warp, int chunk) {
-  return kStripRows * warp + 64 * C::kWarpgroups * chunk;
-}
+class Mainloop {
+ public:
+  OCTILE_DEVICE Mainloop(const Params& p, int warp)
+      : p_(p),
+        first_row_(strip_row<C>(warp / 4 * 4, 0)),
+        // Descriptors take an address within this CTA, without its rank in the cluster.
+        first_tiles_(uniform(shared_address(stage_tiles<C>(p, 0)) % (1 << 18) / 16)),
+        tiles_(first_tiles_) {
+    // One lane hands a stage back to the loaders of each CTA that fills it.
+    const uint32_t barrier = cute::set_block_rank(shared_address(control().stage_empty),
+                                                  this_place(p).rank_k + lane_index() % 4);
+    first_empty_ = opaque(lane_index() < sharing_ctas(p) ? barrier : 0);
+  }
 
-// Hands a stage back to the loaders of every CTA that fills it.
-struct StageReleaser {
-  bool signals;
-  int rank;
+  // Sums `blocks` stages in those of the warpgroup's chunks that hold valid rows; the other sums
+  // become zero. `previous` is written first, under the products where that pays.
+  OCTILE_DEVICE void run(Accumulators<C>& sums, int rows, int row_slot, int blocks,
+                         DeferredTile<C>& previous) {
+    row_slot_ = row_slot;
+    if (OCTILE_UNLIKELY(blocks == 0 || !is_active(C::kChunks - 1, rows))) {
+      previous.flush(p_, sums);
+      return run_short<C::kChunks - 1>(sums, rows, blocks);
+    }
+    if constexpr (C::kOverlaps) {
+      previous.flush(p_, sums);
+      clear(sums);
+      if (blocks & 1) add_block<1>(sums, [](int) {});
+      if (blocks & 2) add_overlapped<2>(sums);
+#pragma unroll 1
+      for (; blocks >= 4; blocks -= 4) add_overlapped<4>(sums);
+    } else {
+      const auto send = [&](int chunk) {
+        if (chunk + 1 == C::kChunks) previous.send(p_, blocks - 2);
+      };
+      // The loops must not depend on what `previous` holds, which differs from warp to warp: all of
+      // a warpgroup must run the very same WGMMA instructions.
+      const int quiet = larger(blocks - DeferredTile<C>::kSlots, 0) & ~1;
+      add_block<C::kChunks, true>(sums,
+                                  [&](int chunk) { previous.stage(p_, sums, chunk), send(chunk); });
+#pragma unroll 1
+      while (--blocks > quiet) add_block<C::kChunks>(sums, send);
+#pragma unroll 1
+      for (; blocks > 0; blocks -= 2) {
+        add_block<C::kChunks>(sums, [](int) {});
+        add_block<C::kChunks>(sums, [](int) {});
+      }
+    }
+  }
 
-  OCTILE_DEVICE explicit StageReleaser(const Params& p)
-      : signals(lane_index() < sharing_ctas(p)), rank(this_place(p).rank_k + lane_index()) {}
+ private:
+  using Mma = Wgmma<C>;
+  using Product = float[Mma::kValues];
 
-  OCTILE_DEVICE void operator()(const StageCursor& stage) const {
+  OCTILE_DEVICE bool is_active(int chunk, int rows) const {
+    return (C::kSwapped ? 0 : first_row_ + strip_row<C>(0, chunk)) < rows;
+  }
+
+  OCTILE_DEVICE void await_stage() const {
+    if (OCTILE_UNLIKELY(!arrived_)) stage_.wait_until_full();
+  }
+
+  OCTILE_DEVICE void start(Product& product, int chunk) const {
+    constexpr int kRowsOffset = C::kSwapped ? C::kTileM * kBlockK : 0;
+    constexpr int kColumnsOffset = C::kSwapped ? 0 : C::kTileM * kBlockK;
+    const int row = first_row_ + strip_row<C>(0, chunk);
+    Mma::start(product, tiles_ + kRowsOffset / 16 + row * (kBlockK / 16),
+               tiles_ + kColumnsOffset / 16);
+  }
+
+  OCTILE_DEVICE void advance() {
+    stage_.advance(p_);
+    tiles_ = first_tiles_ + stage_.index * (C::kStageBytes / 16);
+    arrived_ = stage_.is_full();
+  }
+
+  OCTILE_DEVICE void release(int index) const {
     __syncwarp();
-    Barrier::arrive(stage.empty(), rank, signals);
-  }
-};
-
-// The scales that a thread needs for one product.
-template <class C>
-struct ProductScales {
-  // Column scales are read under the running WGMMA if there are registers to hold them.
-  static constexpr bool kReadEarly =
-      !C::kScalePerColumn || C::kMathRegisters == 0 ||
-      (C::kChunks + 1) * C::kColumns / 2 + C::kColumns / 4 + 28 <= C::kMathRegisters;
-  static constexpr int kGroups = C::kColumns / 8;
-
-  float upper, lower;
-  float2 groups[kGroups];  // of 8 columns: this thread's two scales, or its two rows' full scales
-  const float* columns;
-
-  OCTILE_DEVICE ProductScales(const float* scales, int row_slot)
-      : upper(scales[row_slot]), lower(scales[row_slot + 8]), columns(scales + C::kRowScales) {
-#pragma unroll
-    for (int group = 0; group < kGroups; ++group) {
-      if constexpr (!C::kScalePerColumn) {
-        const float column = columns[8 * group / C::kGranule];
-        groups[group] = {upper * column, lower * column};
-      } else if constexpr (kReadEarly) {
-        groups[group] = read_pair(group);
-      }
-    }
+    arrive_in_cluster_if(first_empty_, first_empty_ + index * sizeof(uint64_t));
   }
 
-  OCTILE_DEVICE float2 read_pair(int group) const {
-    return *reinterpret_cast<const float2*>(columns + 8 * group + lane_index() % 4 * 2);
+  // Scales a product of stage `index` into the sums, and hands the stage back if it `is_last`.
+  // `meanwhile` runs just before the wait for the product.
+  template <int kStillRunning, bool kFirst, class Meanwhile>
+  OCTILE_DEVICE void finish(Accumulators<C>& sums, Product& product, int chunk, int index,
+                            bool is_last, Meanwhile meanwhile) const {
+    const ProductScales<C> scales(stage_scales<C>(index), row_slot_ + strip_row<C>(0, chunk));
+    meanwhile();
+    Mma::template finish<kStillRunning>(product);
+    if (is_last && scales.kReadEarly) release(index);
+    scales.template add<kFirst>(sums[chunk], product);
+    pin(sums[chunk]);
+    if (is_last && !scales.kReadEarly) release(index);
   }
 
-  template <bool kFirst>
-  OCTILE_DEVICE void add(float* sums, const float* product) const {
-#pragma unroll
-    for (int group = 0; group < kGroups; ++group) {
-      const float2 pair = kReadEarly ? groups[group] : read_pair(group);
-#pragma unroll
-      for (int i = 0; i < 4; ++i) {
-        const float scale = C::kScalePerColumn ? (i < 2 ? upper : lower) * (i % 2 ? pair.y : pair.x)
-                                               : (i < 2 ? pair.x : pair.y);
-        sums[4 * group + i] = fmaf(scale, product[4 * group + i], kFirst ? 0 : sums[4 * group + i]);
-      }
-    }
-  }
-};
-
-// Whether the warpgroup's chunk holds any of a tile's valid rows.
-template <class C>
-OCTILE_DEVICE bool is_active(int warp, int chunk, int rows) {
-  return (C::kSwapped ? 0 : strip_row<C>(warp / 4 * 4, chunk)) < rows;
-}
-
-// Sums `blocks` stages, at least one, in the warpgroup's first kActive chunks. If that is all of
-// them, the previous tile is written under the products.
-template <class C, int kActive, class Previous>
-OCTILE_DEVICE void accumulate(const Params& p, Accumulators<C>& sums, StageCursor& stage, int warp,
-                              int row_slot, int blocks, Previous& previous) {
-  constexpr int kRowsOffset = C::kSwapped ? C::kTileM * kBlockK : 0;
-  constexpr int kColumnsOffset = C::kSwapped ? 0 : C::kTileM * kBlockK;
-  constexpr int kStagePitch = C::kStageBytes / 16;
-  // Descriptors take an address within this CTA, without its rank in the cluster.
-  const uint32_t first_tiles = shared_address(stage_tiles<C>(p, 0)) % (1 << 18) / 16;
-  const StageReleaser release(p);
-  // Both are found a block ahead, which shortens the pause between one block's products and the
-  // next's.
-  uint32_t tiles = first_tiles + stage.index * kStagePitch;
-  bool arrived = false;
-
-  const auto add_block = [&](auto is_first) {
-    if (!arrived) stage.wait_until_full();
-    const StageCursor current = stage;
-    stage.advance(p);
+  // `under(chunk)` runs under each product, before the chunk's sums are touched.
+  template <int kActive, bool kFirst = false, class Under>
+  OCTILE_DEVICE void add_block(Accumulators<C>& sums, Under under) {
+    await_stage();
+    const int index = stage_.index;
 #pragma unroll
     for (int chunk = 0; chunk < kActive; ++chunk) {
-      const bool last = chunk + 1 == kActive;
-      const int row = strip_row<C>(warp / 4 * 4, chunk);
-      float product[Wgmma<C>::kValues];
-      Wgmma<C>::start(product, tiles + (kRowsOffset + row * kBlockK) / 16,
-                      tiles + kColumnsOffset / 16);
-      if constexpr (kActive == C::kChunks) {
-        if constexpr (is_first.value) previous.stage(p, sums, chunk);
-        if (last) previous.send(p, blocks - 2);
-      }
-      const ProductScales<C> scales(stage_scales<C>(current.index),
-                                    row_slot + strip_row<C>(0, chunk));
-      if (last) {
-        tiles = stage.index == 0 ? first_tiles : tiles + kStagePitch;
-        arrived = stage.is_full();
-      }
-      Wgmma<C>::finish(product);
-      if (last && scales.kReadEarly) release(current);
-      scales.template add<is_first.value>(sums[chunk], product);
-      pin(sums[chunk]);
-      if (last && !scales.kReadEarly) release(current);
+      const bool is_last = chunk + 1 == kActive;
+      Product product;
+      start(product, chunk);
+      under(chunk);
+      finish<0, kFirst>(sums, product, chunk, index, is_last, [&] {
+        if (is_last) advance();
+      });
     }
-  };
-  add_block(std::true_type());
-#pragma unroll 1
-  while (--blocks > 0) add_block(std::false_type());
-}
+    if constexpr (kActive == 0) release(index), advance();
+  }
 
-// Runs the loop for as many of the warpgroup's chunks as hold valid rows. The other sums are zero.
-template <class C, int kActive = C::kChunks, class Previous>
-OCTILE_DEVICE void run_mainloop(const Params& p, Accumulators<C>& sums, StageCursor& stage,
-                                int warp, int rows, int row_slot, int blocks, Previous& previous) {
-  if constexpr (kActive == 0) {
-    const StageReleaser release(p);
-#pragma unroll 1
-    for (; blocks > 0; --blocks, stage.advance(p)) {
-      stage.wait_until_full();
-      release(stage);
+  // A tile whose rows end before the warpgroup's last chunk.
+  template <int kActive>
+  OCTILE_DEVICE void run_short(Accumulators<C>& sums, int rows, int blocks) {
+    if constexpr (kActive > 0) {
+      if (!is_active(kActive - 1, rows)) return run_short<kActive - 1>(sums, rows, blocks);
     }
-  } else if (blocks > 0 && is_active<C>(warp, kActive - 1, rows)) {
-    accumulate<C, kActive>(p, sums, stage, warp, row_slot, blocks, previous);
-  } else {
-    return run_mainloop<C, kActive - 1>(p, sums, stage, warp, rows, row_slot, blocks, previous);
+    clear(sums);
+#pragma unroll 1
+    for (; blocks > 0; --blocks) add_block<kActive>(sums, [](int) {});
   }
+
+  // With a second temporary, each product starts before the one before it is scaled. None can run
+  // past the last block here: ptxas serializes products that cross the end of a loop.
+  template <int kBlocks>
+  OCTILE_DEVICE void add_overlapped(Accumulators<C>& sums) {
+    Product products[2];
+    int indices[2];
 #pragma unroll
-  for (int chunk = kActive; chunk < C::kChunks; ++chunk) {
-#pragma unroll
-    for (float& sum : sums[chunk]) sum = 0;
+    for (int i = 0; i < kBlocks; ++i) {
+      const int next = i % 2, running = 1 - next;
+      await_stage();
+      start(products[next], 0);
+      indices[next] = stage_.index;
+      if (i == 0) {
+        advance();
+      } else {
+        finish<1, false>(sums, products[running], 0, indices[running], true, [&] { advance(); });
+      }
+    }
+    constexpr int kLast = (kBlocks - 1) % 2;
+    finish<0, false>(sums, products[kLast], 0, indices[kLast], true, [] {});
   }
-}
+
+  static OCTILE_DEVICE void clear(Accumulators<C>& sums) {
+#pragma unroll
+    for (auto& chunk : sums) {
+#pragma unroll
+      for (float& sum : chunk) sum = 0;
+    }
+  }
+
+  const Params& p_;
+  const int first_row_;         // of the warpgroup
+  const uint32_t first_tiles_;  // in units of 16 bytes
+  uint32_t first_empty_;        // barrier that this lane arrives on, or 0
+  int row_slot_;
+  StageCursor stage_;
+  uint32_t tiles_;        // of `stage_`
+  bool arrived_ = false;  // `stage_` was seen to be full
+};
 
 }  // namespace octile::tuned

@@ -40,6 +40,7 @@ struct Operand {
   Scales scales;
   uint64_t cache_hint;
   int box_rows;
+  int prefetch_blocks;  // of its first tile, into L2 while the previous kernel runs
   bool batched;
   bool constant;  // may be loaded before the previous kernel ends
 };
@@ -52,6 +53,7 @@ struct Output {
   bool accumulate;
   bool aligned;  // rows start and end on 16 bytes
   bool batched;
+  bool packed;   // 16-bit and aligned, and nothing is added to the sums
   bool clipped;  // the tensor's end is the only limit on rows, so TMA may store partial strips
 };
 
@@ -69,7 +71,6 @@ struct Params {
   int stages;
   int tiles_offset, staging_offset;  // in shared memory
   int staging_slots;                 // per warp
-  int prefetch_blocks;               // K blocks to fetch into L2 while the previous kernel runs
   Schedule schedule;
   Operand a, b;
   Output out;

@@ -18,24 +18,37 @@ OCTILE_DEVICE int uniform(int value) { return __shfl_sync(kAllLanes, value, 0); 
 
 OCTILE_DEVICE int lane_index() { return threadIdx.x % 32; }
 
-// The `_if` forms are predicated in PTX, where C++ would compile to branches.
-#define OCTILE_IF "{ .reg .pred p; setp.ne.b32 p, %0, 0; @p "
+// Hides where a value came from, or ptxas would work it out again in the K loop to save a register.
+OCTILE_DEVICE int opaque(int value) { return __shfl_sync(kAllLanes, value, lane_index()); }
 
-OCTILE_DEVICE void copy_word_if(int condition, uint32_t to, const float* from) {
-  asm volatile(OCTILE_IF "cp.async.ca.shared.global [%1], [%2], 4; }" ::"r"(condition), "r"(to),
-               "l"(from)
-               : "memory");
+OCTILE_DEVICE void copy_word(uint32_t to, const float* from) {
+  asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(to), "l"(from) : "memory");
 }
 
 // Keeps the barrier's phase open until this thread's copies have landed. It is no arrival.
-OCTILE_DEVICE void hold_barrier_for_words_if(int condition, uint64_t* barrier) {
-  asm volatile(OCTILE_IF "cp.async.mbarrier.arrive.shared::cta.b64 [%1]; }" ::"r"(condition),
-               "r"(shared_address(barrier))
+OCTILE_DEVICE void hold_barrier_for_words(uint64_t* barrier) {
+  asm volatile("cp.async.mbarrier.arrive.shared::cta.b64 [%0];" ::"r"(shared_address(barrier))
+               : "memory");
+}
+
+// The `_if` forms are predicated in PTX, where C++ would compile to branches.
+#define OCTILE_IF "{ .reg .pred p; setp.ne.b32 p, %0, 0; @p "
+
+OCTILE_DEVICE void arrive_expecting_if(int condition, uint64_t* barrier, int bytes) {
+  asm volatile(OCTILE_IF
+               "mbarrier.arrive.expect_tx.shared::cta.b64 _, [%1], %2; }" ::"r"(condition),
+               "r"(shared_address(barrier)), "r"(bytes)
                : "memory");
 }
 
 OCTILE_DEVICE void store_word_if(int condition, void* address, uint32_t value) {
   asm volatile(OCTILE_IF "st.global.b32 [%1], %2; }" ::"r"(condition), "l"(address), "r"(value)
+               : "memory");
+}
+
+OCTILE_DEVICE void arrive_in_cluster_if(int condition, uint32_t barrier) {
+  asm volatile(OCTILE_IF "mbarrier.arrive.shared::cluster.b64 _, [%1]; }" ::"r"(condition),
+               "r"(barrier)
                : "memory");
 }
 

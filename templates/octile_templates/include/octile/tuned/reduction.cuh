@@ -1,8 +1,8 @@
 // Adds up the parts of a tile whose K was split. Both ways add in a fixed order.
 #pragma once
 
-#include "octile/tuned/mainloop.cuh"
 #include "octile/tuned/output.cuh"
+#include "octile/tuned/pipeline.cuh"
 
 namespace octile::tuned {
 

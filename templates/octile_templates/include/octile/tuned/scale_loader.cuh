@@ -18,59 +18,60 @@ OCTILE_DEVICE int row_scale_slot(const Scales& scales, int first, int row) {
   return scales.shift ? row & ~7 : (first & 3) + row;
 }
 
-// Copies a tile's scales along one side, one K block after another: one for every `step` rows from
-// `first`, to slot (row - origin) / kRowsPerSlot. Whole groups of four go in one bulk copy where
-// the layout allows it. The rest go word by word, so nothing past the end is read.
-template <int kRowsPerSlot>
-struct ScaleCopy {
+// One scale for each K block, and its place in a stage.
+struct Word {
+  const float* source;
+  int64_t k_stride;
+  int slot;
+};
+
+// A tile's scales along one side: one for every `step` rows from `first`, in slot
+// (row - origin) / kRowsPerSlot. Whole groups of four go in one bulk copy where the layout allows
+// it. The rest go word by word, so nothing past the end is read.
+template <int kRowsPerSlot, int kFirstSlot>
+struct Side {
   const Scales& scales;
   const float* source;  // of row 0, in the current K block
-  const float* word;    // this lane's first
-  int origin, step, end;
-  int bulk_bytes = 0;
-  int row;  // of `word`
-  bool many_words;
+  int origin, first, step;
+  int words, bulk_bytes = 0;
 
-  OCTILE_DEVICE ScaleCopy(const Scales& scales, const Work& work, int first, int rows, int step,
-                          int origin)
+  OCTILE_DEVICE Side(const Scales& scales, const Work& work, int begin, int rows, int step,
+                     int origin)
       : scales(scales),
         source(scales.data + work.batch * scales.batch_stride + work.k_begin * scales.k_stride),
         origin(origin),
-        step(step),
-        end(first + rows) {
+        first(begin),
+        step(step) {
+    const int end = begin + larger(rows, 0);
     if (kRowsPerSlot == 1 && scales.bulk && origin % 4 == 0 && rows > 0) {
       bulk_bytes = 4 * ((end & ~3) - origin);
-      first = larger(first, end & ~3);
+      first = larger(begin, end & ~3);
     }
-    row = first + lane_index() * step;
-    word = address_of(row);
-    many_words = kRowsPerSlot == 1 && end - first > 32 * step;
+    words = (end - first + step - 1) >> (__ffs(step) - 1);
   }
 
-  OCTILE_DEVICE const float* address_of(int i) const {
-    return source + (i >> scales.shift) * scales.row_stride;
+  OCTILE_DEVICE Word word(int index) const {
+    const int row = first + index * step;
+    return {source + (row >> scales.shift) * scales.row_stride, scales.k_stride,
+            kFirstSlot + static_cast<int>(static_cast<unsigned>(row - origin) / kRowsPerSlot)};
   }
-
-  OCTILE_DEVICE bool has_words() const { return row < end; }
 
   OCTILE_DEVICE void copy_words(float* slots) const {
-    const uint32_t slot =
-        shared_address(slots + static_cast<unsigned>(row - origin) / kRowsPerSlot);
-    copy_word_if(has_words(), slot, word);
-    if (!many_words) return;
 #pragma unroll 1
-    for (int offset = 32 * step; origin + offset < end; offset += 32 * step) {
-      copy_word_if(row + offset < end, slot + 4 * offset, address_of(row + offset));
+    for (int index = lane_index(); index < words; index += 32) {
+      const Word next = word(index);
+      copy_word(shared_address(slots + next.slot), next.source);
     }
   }
 
-  OCTILE_DEVICE void copy_bulk(float* slots, uint64_t* barrier) const {
-    if (bulk_bytes > 0) cute::SM90_BULK_COPY_G2S::copy(source + origin, barrier, slots, bulk_bytes);
-  }
-
-  OCTILE_DEVICE void advance() {
+  // Also moves on to the next K block.
+  OCTILE_DEVICE void copy_bulk(float* slots, uint64_t* barrier) {
+    if (bulk_bytes > 0) {
+      if (cute::elect_one_sync()) {
+        cute::SM90_BULK_COPY_G2S::copy(source + origin, barrier, slots + kFirstSlot, bulk_bytes);
+      }
+    }
     source += scales.k_stride;
-    word += scales.k_stride;
   }
 };
 
@@ -78,34 +79,50 @@ template <class C>
 OCTILE_DEVICE void run_scale_loader(const Params& p) {
   const Scales& of_rows = row_scales<C>(p);
   const Scales& of_columns = C::kSwapped ? p.a.scales : p.b.scales;
+  const int lane = lane_index();
   StageCursor stage;
   QueueCursor queue;
   for (Work work; (work = queue.front()).rows >= 0;) {
     __syncwarp();
-    queue.pop(lane_index() == 0);
+    queue.pop(lane == 0);
     const int n_rows = smaller(p.n - work.n, C::kTileN);
     const int first_row = C::kSwapped ? work.n : work.m;
     const int first_column = C::kSwapped ? work.m : work.n;
-    ScaleCopy<1> rows(of_rows, work, first_row, C::kSwapped ? n_rows : work.rows,
-                      of_rows.shift ? 8 : 1, first_row & ~3);
-    ScaleCopy<C::kGranule> columns(of_columns, work, first_column, C::kSwapped ? work.rows : n_rows,
-                                   C::kGranule, first_column);
-    if (queue.count == 1) wait_for_previous_kernel();
+    Side<1, 0> rows(of_rows, work, first_row, C::kSwapped ? n_rows : work.rows,
+                    of_rows.shift ? 8 : 1, first_row & ~3);
+    Side<C::kGranule, C::kRowScales> columns(of_columns, work, first_column,
+                                             C::kSwapped ? work.rows : n_rows, C::kGranule,
+                                             first_column);
+    const int words = rows.words + columns.words;
+    Word mine = lane < rows.words ? rows.word(lane) : columns.word(lane - rows.words);
+    if (queue.count == 1) {
+      if (p.b.prefetch_blocks > 0 && work.k_begin < work.k_end && lane < words)
+        prefetch_line(mine.source);
+      wait_for_previous_kernel();
+    }
+    const auto fill_stages = [&](auto copy_words) {
 #pragma unroll 1
-    for (int left = work.k_end - work.k_begin; left > 0; --left, stage.advance(p)) {
-      stage.wait_until_empty();
-      float* slots = stage_scales<C>(stage.index);
-      rows.copy_words(slots);
-      columns.copy_words(slots + C::kRowScales);
-      hold_barrier_for_words_if(rows.has_words() || columns.has_words(), stage.full());
-      __syncwarp();
-      if (cute::elect_one_sync()) {
+      for (int left = work.k_end - work.k_begin; left > 0; --left, stage.advance(p)) {
+        stage.wait_until_empty();
+        float* slots = stage_scales<C>(stage.index);
+        if (lane < words) {
+          copy_words(slots);
+          hold_barrier_for_words(stage.full());
+        }
+        __syncwarp();
         rows.copy_bulk(slots, stage.full());
-        columns.copy_bulk(slots + C::kRowScales, stage.full());
-        Barrier::arrive_and_expect_tx(stage.full(), rows.bulk_bytes + columns.bulk_bytes);
+        columns.copy_bulk(slots, stage.full());
+        arrive_expecting_if(lane == 0, stage.full(), rows.bulk_bytes + columns.bulk_bytes);
       }
-      rows.advance();
-      columns.advance();
+    };
+    // This loop sets the pace of small tiles, so the usual case of a word a lane has its own.
+    if (words <= 32) {
+      fill_stages([&](float* slots) {
+        copy_word(shared_address(slots + mine.slot), mine.source);
+        mine.source += mine.k_stride;
+      });
+    } else {
+      fill_stages([&](float* slots) { rows.copy_words(slots), columns.copy_words(slots); });
     }
   }
 }

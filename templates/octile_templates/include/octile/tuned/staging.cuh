@@ -3,8 +3,8 @@
 
 #include <cute/arch/copy_sm90_tma.hpp>
 
-#include "octile/tuned/mainloop.cuh"
 #include "octile/tuned/output.cuh"
+#include "octile/tuned/pipeline.cuh"
 
 namespace octile::tuned {
 
@@ -27,6 +27,7 @@ struct Slots {
 template <class C>
 struct DeferredTile {
   static constexpr int kSpan = C::kStoreRowBytes / 2, kSpans = C::kColumns / kSpan;
+  static constexpr int kSlots = C::kChunks * kSpans;
 
   int warp;
   int unsent = 0;  // slots; none after a tile's last K block
@@ -46,8 +47,11 @@ struct DeferredTile {
       cute::tma_store_wait<0>();
       __syncwarp();
     }
-    p.out.dtype == OCTILE_BFLOAT16 ? pack_strip<__nv_bfloat16>(p, sums[chunk], chunk)
-                                   : pack_strip<__half>(p, sums[chunk], chunk);
+    if (OCTILE_UNLIKELY(p.out.dtype == OCTILE_FLOAT16)) {
+      pack_strip<__half>(p, sums[chunk], chunk);
+    } else {
+      pack_strip<__nv_bfloat16>(p, sums[chunk], chunk);
+    }
     if (chunk + 1 == C::kChunks) {
       cute::tma_store_fence();
       __syncwarp();
@@ -79,12 +83,12 @@ struct DeferredTile {
   template <class T>
   OCTILE_DEVICE void pack_strip(const Params& p, const float* sums, int chunk) const {
     const int lane = lane_index();
-    const uint32_t first = shared_address(Slots<C>::at(p, warp, chunk * kSpans));
+    const uint32_t first = shared_address(Slots<C>::at(p, warp, chunk * kSpans)) +
+                           Slots<C>::swizzled(lane % 16, lane / 16 * 16);
 #pragma unroll
     for (int column = 0; column < C::kColumns; column += 16) {
       const float* from = sums + column / 2;
-      const int offset = Slots<C>::swizzled(lane % 16, 2 * (column % kSpan) + lane / 16 * 16);
-      store_matrices(first + column / kSpan * C::kSlotBytes + offset, pack<T>(from),
+      store_matrices((first ^ 2 * (column % kSpan)) + column / kSpan * C::kSlotBytes, pack<T>(from),
                      pack<T>(from + 2), pack<T>(from + 4), pack<T>(from + 6));
     }
   }

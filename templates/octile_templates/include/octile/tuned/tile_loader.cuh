@@ -27,24 +27,48 @@ OCTILE_DEVICE void run_tile_loader(const Params& p) {
     const int rows = kIsA ? round_up<unsigned>(work.rows, operand.box_rows) : C::kTileN;
     const int origin = kIsA ? work.m : work.n;
     const int batch = operand.batched ? work.batch : 0;
-    if (queue.count == 1 && !operand.constant) wait_for_previous_kernel();
+    if (queue.count == 1 && !operand.constant) {
+      // Safe while the previous kernel still writes the data, because all SMs see memory through
+      // L2. Tiles that share the data each fetch other blocks: misses on one line queue up.
+      const int tiles = kIsA ? s.tiles_n * s.cluster_n : s.tiles_m * s.cluster_m;
+      const int end = smaller(work.k_end, work.k_begin + operand.prefetch_blocks);
 #pragma unroll 1
-    for (int block = work.k_begin; block < work.k_end; ++block, stage.advance(p)) {
-      stage.wait_until_empty();
-      unsigned char* tile = stage_tiles<C>(p, stage.index) + (kIsA ? 0 : C::kTileM * kBlockK);
-#pragma unroll 1
-      for (int row = first_row; row < rows; row += sharers * operand.box_rows) {
-        if (sharers > 1) {
-          cute::SM90_TMA_LOAD_MULTICAST_3D::copy(&map, stage.full(), receivers, operand.cache_hint,
-                                                 tile + row * kBlockK, block * kBlockK,
-                                                 origin + row, batch);
-        } else {
-          cute::SM90_TMA_LOAD_3D::copy(&map, stage.full(), operand.cache_hint, tile + row * kBlockK,
-                                       block * kBlockK, origin + row, batch);
+      for (int block = work.k_begin + (kIsA ? work.n / C::kTileN : work.m / C::kTileM); block < end;
+           block += tiles) {
+        for (int row = 0; row < rows; row += operand.box_rows) {
+          cute::SM90_TMA_LOAD_3D::PREFETCH::copy(&map, block * kBlockK, origin + row, batch);
         }
       }
-      Barrier::arrive_and_expect_tx(stage.full(), rows * kBlockK);
+      wait_for_previous_kernel();
     }
+    const auto fill_stages = [&](auto copy_boxes) {
+#pragma unroll 1
+      for (int block = work.k_begin; block < work.k_end; ++block, stage.advance(p)) {
+        stage.wait_until_empty();
+        copy_boxes(stage_tiles<C>(p, stage.index) + (kIsA ? 0 : C::kTileM * kBlockK),
+                   block * kBlockK);
+        Barrier::arrive_and_expect_tx(stage.full(), rows * kBlockK);
+      }
+    };
+    const auto copy_box = [&](unsigned char* tile, int k, int row) {
+      cute::SM90_TMA_LOAD_3D::copy(&map, stage.full(), operand.cache_hint, tile + row * kBlockK, k,
+                                   origin + row, batch);
+    };
+    if (sharers == 1 && rows == operand.box_rows) {
+      fill_stages([&](unsigned char* tile, int k) { copy_box(tile, k, 0); });
+      continue;
+    }
+    fill_stages([&](unsigned char* tile, int k) {
+#pragma unroll 1
+      for (int row = first_row; row < rows; row += sharers * operand.box_rows) {
+        if (sharers == 1) {
+          copy_box(tile, k, row);
+        } else {
+          cute::SM90_TMA_LOAD_MULTICAST_3D::copy(&map, stage.full(), receivers, operand.cache_hint,
+                                                 tile + row * kBlockK, k, origin + row, batch);
+        }
+      }
+    });
   }
   // The CTA must outlive its neighbours' last arrivals on its barriers.
   if (kIsA && sharing_ctas(p) > 1) {

@@ -52,8 +52,9 @@ struct Wgmma {
     cute::warpgroup_commit_batch();
   }
 
+  template <int kStillRunning>
   static OCTILE_DEVICE void finish(float (&product)[kValues]) {
-    cute::warpgroup_wait<0>();
+    cute::warpgroup_wait<kStillRunning>();
     pin(product);
   }
 

@@ -1,0 +1,27 @@
+"""Tells quickly whether tensors are laid out like earlier ones."""
+
+from collections.abc import Callable, Sequence
+
+from torch import Tensor
+
+Guard = Callable[..., bool]
+
+
+def guard_for(tensors: Sequence[Tensor]) -> Guard:
+    """Passes only tensors with these shapes, strides, types and devices. It may fail even those.
+
+    Dynamo's check does that in one call, where reading the attributes takes twenty. It is no public
+    part of PyTorch, so without it the guard passes nothing.
+    """
+    try:
+        from torch._C._dynamo.guards import TensorGuards
+
+        guards = TensorGuards(
+            *tensors,
+            dynamic_dims_sizes=[list(tensor.shape) for tensor in tensors],
+            dynamic_dims_strides=[list(tensor.stride()) for tensor in tensors],
+        )
+        check: Guard = guards.check
+    except (ImportError, AttributeError, TypeError):
+        return lambda *tensors: False
+    return check

@@ -1,0 +1,57 @@
+// Scales one K block's product into the sums.
+//
+// Every instance computes sum = fma(scale_a * scale_b, product, sum) block by block, so all of them
+// give the same bits unless K is split.
+#pragma once
+
+#include "octile/tuned/config.cuh"
+#include "octile/tuned/ptx.cuh"
+
+namespace octile::tuned {
+
+// The scales that a thread needs for one product.
+template <class C>
+struct ProductScales {
+  // Column scales are read under the running WGMMA if there are registers to hold them.
+  static constexpr bool kReadEarly =
+      !C::kScalePerColumn || C::kMathRegisters == 0 ||
+      (C::kChunks + 1 + C::kOverlaps) * C::kColumns / 2 + C::kColumns / 4 + 28 <= C::kMathRegisters;
+  static constexpr int kGroups = C::kColumns / 8;
+
+  float upper, lower;
+  float2 groups[kGroups];  // of 8 columns: this thread's two scales, or its two rows' full scales
+  const float* columns;
+
+  OCTILE_DEVICE ProductScales(const float* scales, int row_slot)
+      : upper(scales[row_slot]), lower(scales[row_slot + 8]), columns(scales + C::kRowScales) {
+#pragma unroll
+    for (int group = 0; group < kGroups; ++group) {
+      if constexpr (!C::kScalePerColumn) {
+        const float column = columns[8 * group / C::kGranule];
+        groups[group] = {upper * column, lower * column};
+      } else if constexpr (kReadEarly) {
+        groups[group] = read_pair(group);
+      }
+    }
+  }
+
+  OCTILE_DEVICE float2 read_pair(int group) const {
+    return *reinterpret_cast<const float2*>(columns + 8 * group + lane_index() % 4 * 2);
+  }
+
+  template <bool kFirst>
+  OCTILE_DEVICE void add(float* sums, const float* product) const {
+#pragma unroll
+    for (int group = 0; group < kGroups; ++group) {
+      const float2 pair = kReadEarly ? groups[group] : read_pair(group);
+#pragma unroll
+      for (int i = 0; i < 4; ++i) {
+        const float scale = C::kScalePerColumn ? (i < 2 ? upper : lower) * (i % 2 ? pair.y : pair.x)
+                                               : (i < 2 ? pair.x : pair.y);
+        sums[4 * group + i] = fmaf(scale, product[4 * group + i], kFirst ? 0 : sums[4 * group + i]);
+      }
+    }
+  }
+};
+
+}  // namespace octile::tuned

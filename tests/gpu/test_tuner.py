@@ -1,0 +1,19 @@
+"""The tuner on a real card."""
+
+import octile
+from octile.tune.__main__ import main
+from octile_gen.rule_files import read_rules
+
+
+def test_tuned_rules_steer_dispatch(tmp_path):
+    shapes, rules = tmp_path / "shapes.csv", tmp_path / "my.rules"
+    shapes.write_text("m,n,k\n24,4000,4112\n")
+    assert main(["--shapes", str(shapes), "--out", str(rules), "--within", "1.2"]) == 0
+    (rule,) = read_rules(rules).rules
+    octile.load_rules(rules)
+    try:
+        plan = octile.explain(24, 4000, 4112)
+    finally:
+        octile.load_rules(None)
+    assert (plan.kernel, plan.schedule) == (rule.choice.kernel, rule.choice.schedule)
+    assert "my.rules" in plan.rule

@@ -1,0 +1,105 @@
+"""The tuner, on a simulated clock that makes one choice the fastest."""
+
+import functools
+from types import SimpleNamespace
+
+import pytest
+import torch
+from filelock import FileLock
+from support.fake_cuda import FakeGpu
+from support.gemm_instances import gemm_instances
+
+import octile
+from octile import _problems, timing
+from octile.tune.__main__ import main
+from octile_gen.rule_files import read_rules
+
+CARD = SimpleNamespace(name="NVIDIA H100 80GB HBM3", multi_processor_count=132)
+
+
+@pytest.fixture
+def card(monkeypatch):
+    """`winner` is fastest, under stream-K. Instances in `broken` give zeros."""
+    gpu, gemm = FakeGpu(monkeypatch), octile.gemm
+    winner = next(each.name for each in gemm_instances() if "128x128_block_e4m3" in each.name)
+    card = SimpleNamespace(winner=winner, broken=(), shapes=set(), stop_at=None)
+    products = {}
+
+    def timed(a, b, *, out, options, accumulate):
+        if len(out) == card.stop_at:
+            raise KeyboardInterrupt
+        card.shapes.add(len(out))
+        gpu.spend(500 if (options.kernel, options.schedule) == (winner, "stream_k") else 900)
+        if len(out) not in products:
+            products[len(out)] = gemm(a, b)
+        return out.copy_(products[len(out)] * (options.kernel not in card.broken))
+
+    monkeypatch.setattr(octile, "gemm", timed)
+    monkeypatch.setattr(timing, "COLD_BYTES", 0)
+    monkeypatch.setattr(_problems, "Problem", functools.partial(_problems.Problem, device="cpu"))
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda device: CARD)
+    return card
+
+
+@pytest.fixture
+def tune(tmp_path):
+    (tmp_path / "shapes.csv").write_text("m,n,k\n5,136,256\n70,136,256\n")
+    flags = ["--shapes", str(tmp_path / "shapes.csv"), "--out", str(tmp_path / "my.rules")]
+    return lambda *more: main([*flags, *more])
+
+
+def test_the_fastest_choice_becomes_the_rule(card, tune, tmp_path):
+    assert tune("--samples", str(tmp_path / "samples")) == 0
+    file = read_rules(tmp_path / "my.rules")
+    assert (file.card, file.sms) == (CARD.name, 132) and octile.__version__ in file.library
+    found = [(rule.shape.m, rule.choice.kernel, rule.choice.schedule) for rule in file.rules]
+    assert found == [(5, card.winner, "stream_k"), (70, card.winner, "stream_k")]
+    tried = {rule.choice.kernel for rule in read_rules(tmp_path / "samples").rules}
+    assert {kernel.family for kernel in octile.kernels() if kernel.name in tried} == {
+        "tuned",
+        "collective",
+    }
+
+
+def test_a_wrong_result_never_wins(card, tune, tmp_path, capsys):
+    card.broken = [card.winner]
+    assert tune() == 1
+    assert "gave a wrong result" in capsys.readouterr().err
+    assert card.winner not in (tmp_path / "my.rules").read_text()
+
+
+def test_an_interrupted_run_continues(card, tune, tmp_path):
+    card.stop_at = 70
+    assert tune() == 1
+    assert [rule.shape.m for rule in read_rules(tmp_path / "my.rules").rules] == [5]
+    card.stop_at, card.shapes = None, set()
+    assert tune() == 0
+    assert card.shapes == {70} and len(read_rules(tmp_path / "my.rules").rules) == 2
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("my notes\n", "my.rules:1"),
+        ("octile-rules 2\n", "update Octile"),
+        ("octile-rules 1\ncard Other\nsms 132\n", "was measured on Other"),
+    ],
+)
+def test_a_file_that_cannot_be_continued_is_left_alone(card, tune, tmp_path, capsys, text, message):
+    (tmp_path / "my.rules").write_text(text)
+    assert tune() == 1
+    assert message in capsys.readouterr().err
+    assert (tmp_path / "my.rules").read_text() == text and not card.shapes
+
+
+def test_two_tuners_do_not_share_a_file(card, tune, tmp_path, capsys):
+    with FileLock(tmp_path / "my.rules.lock"):
+        assert tune() == 1
+    assert "another tuner" in capsys.readouterr().err
+
+
+def test_without_a_gpu_it_says_so(tune, monkeypatch, capsys):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    assert tune() == 1
+    assert "needs a Hopper GPU" in capsys.readouterr().err
