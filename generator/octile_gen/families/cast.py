@@ -48,9 +48,10 @@ class CastInstance(Instance):
 def candidates(profile: str) -> Iterator[CastInstance]:
     for dtype, size in ELEMENT_BYTES.items():
         vector = VECTOR_BYTES // size
-        yield CastInstance("stream", "quantize", dtype, 16, 256, 4, steps=2)
+        resident = 6 if size == 2 else 4
+        yield CastInstance("stream", "quantize", dtype, 16, 256, resident, steps=1)
         yield CastInstance("stream", "silu_mul_quantize", dtype, 16, 256, 4, steps=1)
-        yield CastInstance("stream", "dequantize", dtype, vector, 256, 4, steps=4)
+        yield CastInstance("stream", "dequantize", dtype, vector, 256, 6, steps=2)
         yield CastInstance("stream", "normalize", dtype, vector, 256, 4, steps=4)
         yield CastInstance(
             "tiled", "quantize", dtype, 16, 256, 4 if size == 2 else 3, tile=(128, 128)

@@ -70,7 +70,8 @@ class Kernel:
 
         That takes registers, and pays only where scaling lasts longer than a product.
         """
-        pays = self.columns > 16 and (self.columns <= 96 or self.form == "column")
+        alone_or_narrow = self.warpgroups == 1 or self.columns < 64
+        pays = self.form == "column" or (16 < self.columns <= 96 and alone_or_narrow)
         return pays and self.chunks == 1 and self._overlap_registers <= self._most_registers
 
     @property

@@ -23,18 +23,15 @@ struct Place {
   OCTILE_HOST_DEVICE Place transposed() const { return {outer, batch, position, line}; }
 };
 
-// CTAs walk along bands of 2^band_shift tiles, which keeps both the reads and the transposed
-// writes of those that run together close in memory.
+// CTAs go across a band of tiles, then along it.
 struct Raster {
   int line_shift, position_shift;  // of a tile's extents
-  int band_shift;
-  Divisor tiles_along, bands, batch;
+  Divisor band, tiles_along, bands, batch;
 
   OCTILE_HOST_DEVICE Place place_of(uint32_t cta) const {
-    const uint32_t within = cta & ((1 << band_shift) - 1);
-    cta >>= band_shift;
+    const uint32_t within = band.take(cta);
     const uint64_t along = tiles_along.take(cta);
-    const uint64_t across = (bands.take(cta) << band_shift) + within;
+    const uint64_t across = bands.take(cta) * band.value + within;
     const uint32_t matrix = batch.take(cta);
     return {cta, matrix, across << line_shift, along << position_shift};
   }

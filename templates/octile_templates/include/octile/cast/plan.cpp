@@ -11,6 +11,7 @@ namespace {
 
 constexpr int kMaskedCtasPerSm = 64;
 constexpr int kEarlyCtasPerSm = 4;
+constexpr int kLinesInBand = 16384;
 
 int ceil_log2(int64_t value) {
   int shift = 0;
@@ -122,32 +123,40 @@ void shape_stream(const octile_cast_args& a, const Instance& instance, Params& p
   p.whole_runs = p.length % instance.run == 0 && out.position_shift > 0 &&
                  is_aligned(p.x, a.x.dtype, instance.run) &&
                  is_aligned(out.data, a.data.dtype, instance.run);
-  // A tile is a whole number of blocks wide, and as much wider as leaves few lanes idle.
+  // A tile is a whole number of blocks wide, and as much wider as leaves few lanes idle. It stays
+  // tall instead if its scales run across the lines, so that it writes whole sectors of them.
   const int run_shift = ceil_log2(instance.run), thread_shift = ceil_log2(instance.threads);
   const int narrowest = larger(out.position_shift - run_shift, 0);
   const int64_t runs = ceil_div(p.length, instance.run);
-  p.lane_shift = larger(smaller(6, thread_shift), narrowest);
+  const bool tall = a.op == OCTILE_QUANTIZE && out.scale.line_stride > 0 &&
+                    out.scale.line_stride < out.scale.step;
+  p.lane_shift = larger(tall ? 3 : a.op == OCTILE_SILU_MUL_QUANTIZE ? 6 : thread_shift, narrowest);
   while (p.lane_shift > narrowest && round_up(runs, 1 << p.lane_shift) > runs + runs / 8) {
     --p.lane_shift;
   }
   p.raster.position_shift = p.lane_shift + run_shift;
   p.raster.line_shift = thread_shift - p.lane_shift + ceil_log2(instance.steps);
-  p.raster.band_shift = 0;
+  p.raster.band = Divisor::of(1);
 }
 
 void shape_tiled(const octile_cast_args& a, const Instance& instance, Params& p) {
   p.whole_runs = is_aligned(p.x, a.x.dtype, 16);
   p.raster.line_shift = ceil_log2(instance.tile_lines);
   p.raster.position_shift = ceil_log2(instance.tile_length);
-  p.raster.band_shift = smaller(3, ceil_log2(ceil_div(p.lines, instance.tile_lines)));
+  // Memory minds scattered writes more than scattered reads, so CTAs follow a lone transposed
+  // output.
+  const bool follows_output = p.outputs == 1 && p.blocks[0].transposed;
+  const int64_t bands = ceil_div(p.lines, kLinesInBand);
+  p.raster.band =
+      Divisor::of(follows_output ? ceil_div(ceil_div(p.lines, instance.tile_lines), bands) : 1);
 }
 
 // Returns the number of CTAs.
 int64_t lay_out_grid(const octile_cast_args& a, int sm_count, Params& p) {
   Raster& raster = p.raster;
   const int64_t along = ceil_div(p.length, int64_t{1} << raster.position_shift);
-  int64_t bands = ceil_div(p.lines, int64_t{1} << (raster.line_shift + raster.band_shift));
-  const double per_band = static_cast<double>(along << raster.band_shift) * matrices(a);
+  int64_t bands = ceil_div(p.lines, int64_t{raster.band.value} << raster.line_shift);
+  const double per_band = static_cast<double>(along) * raster.band.value * matrices(a);
   if (p.counts) bands = smaller<int64_t>(bands, 1 + kMaskedCtasPerSm * sm_count / per_band);
   if (per_band * bands > INT_MAX) {
     fail(OCTILE_UNSUPPORTED, "this cast needs more than 2^31 tiles; split it into several calls");

@@ -177,8 +177,7 @@ __global__ void __launch_bounds__(kThreads, kResident) kernel(const __grid_const
   if (Op::kMasked && p.counts) {
     // The host cannot know how many lines are valid, so a smaller grid walks down them.
     const uint64_t lines = clamp<int64_t>(p.counts[corner.batch], 0, p.lines);
-    const uint64_t grid_lines = uint64_t{p.raster.bands.value}
-                                << (p.raster.band_shift + p.raster.line_shift);
+    const uint64_t grid_lines = uint64_t{p.raster.bands.value} << p.raster.line_shift;
 #pragma unroll 1
     for (; corner.line < lines; corner.line += grid_lines) {
       cast_lines<kSteps>(op_for(lines), stride, p.whole_runs);

@@ -10,8 +10,6 @@ struct Tile {
   static constexpr int kLineBytes = kLength * sizeof(T);
   // Each kCount lines start 16 bytes later, so the lanes of a transposed read hit different banks.
   static constexpr int kBytes = kLines * kLineBytes + kLines / kCount * 16;
-  // Only such a tile serves blocks that span several of an output's lines.
-  static constexpr bool kIsBlock = kLines == kLargestBlock && kLength == kLargestBlock;
   char* memory;
 
   OCTILE_DEVICE char* at(uint32_t line, uint32_t position) const {

@@ -46,7 +46,7 @@ struct Quantize {
   template <int kThreads, class Tile>
   OCTILE_DEVICE static void write(const Params& p, const Place& corner, const Tile& tile) {
     const bool square = p.blocks[0].line_shift > 0 && p.blocks[0].position_shift > 0;
-    const float amax = Tile::kIsBlock && square ? largest_in<kThreads>(tile) : 0;
+    const float amax = square ? largest_in<kThreads>(tile) : 0;
 #pragma unroll 1
     for (int i = 0; i < p.outputs; ++i) {
       if (p.blocks[i].transposed) {
@@ -60,7 +60,7 @@ struct Quantize {
   template <bool kTransposed, class Tile>
   OCTILE_DEVICE static void write_output(const Params& p, const Blocks& blocks, const Place& corner,
                                          const Tile& tile, float amax) {
-    if (!Tile::kIsBlock || blocks.line_shift == 0) {
+    if (blocks.line_shift == 0) {
       const Pass<kTransposed, kRun, Tile> pass(p, blocks, corner);
       pass.walk.for_each(tile, [&](int line, Values& values) {
         pass.writer.template quantize<false>(p.scaling, line, values);
@@ -73,7 +73,7 @@ struct Quantize {
       pass.walk.for_each(tile, [&](int line, Values& values) {
         pass.writer.template write_data<false>(p.scaling, line, values, ratio);
       });
-    } else if constexpr (Tile::kIsBlock) {
+    } else {
       write_across<kTransposed>(p, blocks, corner, tile);
     }
   }

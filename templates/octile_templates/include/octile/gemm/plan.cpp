@@ -17,6 +17,7 @@ constexpr int64_t kRepackLimit = 12'000'000;  // leaves stream-K a 256x128 tile 
 // Scattered scales slow a wide tile's K loop by a share of its time, and a repack costs a launch.
 constexpr double kRepackFromUs = 12;
 constexpr int kRepackFromRows = 48;
+constexpr int kRepackFromDepth = 4096;  // even in a short GEMM, if each stage takes over 64 scales
 
 constexpr unsigned kPerRowOfA = k1x1 | k1x128, kPerRowOfB = k1x1 | k128x1;
 
@@ -34,8 +35,10 @@ int64_t repack_bytes(const Problem& p, const Choice& choice, const ScaleShape& s
                      int block_rows, int order) {
   const GemmInstance& instance = *choice.instance;
   if (order & wanted_order(instance, block_rows)) return 0;
-  const bool pays = p.layout == OCTILE_DENSE && block_rows == 1 && shape.rows >= kRepackFromRows &&
-                    choice.estimated_us >= kRepackFromUs;
+  const bool is_long =
+      choice.estimated_us >= kRepackFromUs || (p.k >= kRepackFromDepth && shape.rows > 64);
+  const bool pays =
+      p.layout == OCTILE_DENSE && block_rows == 1 && shape.rows >= kRepackFromRows && is_long;
   return pays || instance.collective ? shape.packed_bytes() : 0;
 }
 

@@ -62,23 +62,26 @@ OCTILE_HOST_DEVICE Segment segment_from_ends(const Schedule& s, Warp& warp, int 
   return {group, s.alignment == 1 ? previous : round_up(previous, s.alignment), end};
 }
 
-// The lane at the head of a run of aligned blocks with one index gets the whole run.
+// The lane at the head of a run of aligned blocks with one index gets the whole run. The last run
+// may go on past these 32 blocks, so it is left for the next `step`, unless it is the only one.
 template <class Warp>
 OCTILE_HOST_DEVICE Segment segment_from_indices(const Schedule& s, Warp& warp, int block,
-                                                const Entry& entry) {
+                                                const Entry& entry, int& step) {
   const int group = entry.value, below = warp.shuffle(group, warp.lane() - 1);
   const bool is_head = warp.lane() == 0 || group != below;
   const unsigned heads_above = warp.ballot(is_head) >> warp.lane() >> 1;
+  const int last_head = warp.first_lane(warp.ballot(heads_above == 0));
+  if (last_head > 0 && block - warp.lane() + 32 < s.segments) step = last_head;
   const int further = heads_above ? warp.first_lane(heads_above) : 31 - warp.lane();
   const int reach = warp.shuffle(entry.reach, warp.lane() + further);
-  if (!is_head || group < 0 || group >= s.batch) return {group, 0, 0};
+  if (!is_head || warp.lane() == step || group < 0 || group >= s.batch) return {group, 0, 0};
   return {group, block * s.alignment, smaller((block + further) * s.alignment + reach, s.m)};
 }
 
 template <class Warp>
 OCTILE_HOST_DEVICE Segment segment_from(const Schedule& s, Warp& warp, int index,
-                                        const Entry& entry, int& reached) {
-  if (s.layout == OCTILE_INDICES) return segment_from_indices(s, warp, index, entry);
+                                        const Entry& entry, int& reached, int& step) {
+  if (s.layout == OCTILE_INDICES) return segment_from_indices(s, warp, index, entry, step);
   if (s.layout == OCTILE_MASKED) return {index, 0, clamp(entry.value, 0, s.m)};
   return segment_from_ends(s, warp, index, entry.value, reached);
 }
@@ -123,7 +126,8 @@ OCTILE_HOST_DEVICE void walk_groups(const Schedule& s, const Place& place, Warp&
   int first = 0, reached = 0;
   for (bool guessing = true; first < s.segments; guessing = false) {
     const Entry entry = read_entry(s, warp, first + warp.lane());
-    const Segment mine = segment_from(s, warp, first + warp.lane(), entry, reached);
+    int step = 32;
+    const Segment mine = segment_from(s, warp, first + warp.lane(), entry, reached, step);
     int tiles_m = ceil_div<unsigned>(larger(mine.end - mine.begin, 0), s.tile_m * s.cluster_m);
     if (along_k) tiles_m = mine.group < s.batch ? s.tiles_m : 0;
     const int tiles_end =
@@ -153,7 +157,7 @@ OCTILE_HOST_DEVICE void walk_groups(const Schedule& s, const Place& place, Warp&
       }
       if (next >= total) {
         next -= total;
-        first += 32;
+        first += step;
         break;
       }
       take(work);

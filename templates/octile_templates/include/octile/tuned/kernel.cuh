@@ -58,7 +58,7 @@ OCTILE_DEVICE void run_math(const Params& p, int warp) {
 
 // Each warp touches one line of the parameters, so that their misses overlap.
 OCTILE_DEVICE int touch_parameters(const Params& p) {
-  constexpr unsigned kLines = ceil_div<int>(offsetof(Params, a_map), 64);
+  constexpr unsigned kLines = ceil_div<int>(offsetof(Params, a_maps), 64);
   return reinterpret_cast<const int*>(&p)[smaller(threadIdx.x / 32, kLines - 1) * 16];
 }
 
@@ -68,7 +68,8 @@ __global__ void __launch_bounds__(C::kThreads, C::kResident)
   enum { kScheduler, kScaleLoader, kALoader };
   const int touched = touch_parameters(p);
   const int warp = uniform(threadIdx.x / 32), role = warp - C::kMathWarps;
-  if (role >= kALoader) cute::prefetch_tma_descriptor(role == kALoader ? &p.a_map : &p.b_map);
+  if (role >= kALoader)
+    cute::prefetch_tma_descriptor(role == kALoader ? &p.a_maps.whole : &p.b_maps.whole);
   initialize_barriers<C>(p, warp);
   const bool clustered = sharing_ctas(p) * p.schedule.cluster_k > 1;
   if (clustered) cute::cluster_arrive_relaxed();

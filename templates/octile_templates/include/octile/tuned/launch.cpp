@@ -12,8 +12,8 @@ namespace {
 
 constexpr uint64_t kEvictNormal = 0x1000000000000000, kEvictFirst = 0x12F0000000000000;
 
-// More would take bandwidth from the kernel that is still running.
-constexpr int kPrefetchBlocks = 2;
+// More of the weights would take bandwidth from the kernel that is still running.
+constexpr int kPrefetchBlocksOfA = 8, kPrefetchBlocksOfB = 2;
 
 // A different, well-mixed number for each launch, which no workspace holds by chance.
 uint64_t next_ticket() {
@@ -22,11 +22,14 @@ uint64_t next_ticket() {
   return (ticket ^ ticket >> 32) | 1;
 }
 
-Operand describe(CUtensorMap& map, const octile_operand& given, int rows, int k, int matrices,
-                 int box_rows) {
+// `tile_rows` is where the tiles end, or 0 if they may end anywhere.
+Operand describe(Maps& maps, const octile_operand& given, int rows, int k, int matrices,
+                 int tile_rows, int box_rows) {
   Operand operand = {};
   operand.batched = matrices > 1 && given.batch_stride != 0;
-  operand.box_rows = box_rows;
+  const bool has_whole_tile = rows >= larger(tile_rows, box_rows);
+  operand.box_rows = has_whole_tile ? box_rows : rows;
+  operand.edge_rows = has_whole_tile && tile_rows > 0 ? rows % tile_rows : 0;
   operand.cache_hint = kEvictNormal;
   operand.scales = {given.scale,
                     given.scale_row_stride,
@@ -34,11 +37,12 @@ Operand describe(CUtensorMap& map, const octile_operand& given, int rows, int k,
                     matrices > 1 ? given.scale_batch_stride : 0,
                     given.block_rows == 1 ? 0 : 7,
                     given.block_rows == 1 && (scale_order(given, rows, k, matrices) & kAlongRows)};
-  if (k > 0) {
-    map = make_tensor_map({given.data, given.dtype, k, rows, operand.batched ? matrices : 1,
-                           given.row_stride, given.batch_stride},
-                          kBlockK, box_rows);
-  }
+  if (k == 0) return operand;
+  const Matrices data = {
+      given.data,       given.dtype,       k, rows, operand.batched ? matrices : 1,
+      given.row_stride, given.batch_stride};
+  maps.whole = make_tensor_map(data, kBlockK, operand.box_rows);
+  if (operand.edge_rows > 0) maps.edge = make_tensor_map(data, kBlockK, operand.edge_rows);
   return operand;
 }
 
@@ -83,10 +87,10 @@ void launch(const octile_gemm_args& args, const Problem& problem, const GemmInst
   Params p = {};
   Schedule& s = p.schedule = make_schedule(problem, instance, settings);
   s.groups = args.groups;
-  p.a =
-      describe(p.a_map, args.a, problem.m, problem.k, problem.a_matrices(), a_box_rows(problem, s));
-  p.b =
-      describe(p.b_map, args.b, problem.n, problem.k, problem.b_matrices(), s.tile_n / s.cluster_m);
+  p.a = describe(p.a_maps, args.a, problem.m, problem.k, problem.a_matrices(),
+                 problem.groups_rows() ? 0 : s.tile_m, a_box_rows(problem, s));
+  p.b = describe(p.b_maps, args.b, problem.n, problem.k, problem.b_matrices(), s.tile_n,
+                 s.tile_n / s.cluster_m);
   p.b.constant = args.options.constant_b;
   // Weights that only one tile reads would just push everything else out of L2.
   if (problem.rows_per_matrix() <= s.tile_m * s.cluster_m) p.b.cache_hint = kEvictFirst;
@@ -111,7 +115,10 @@ void launch(const octile_gemm_args& args, const Problem& problem, const GemmInst
       memory.staging_bytes / (variant.math_warps * kStripRows * variant.store_row_bytes);
 
   const bool dependent = args.options.pdl != OCTILE_OFF;
-  if (dependent && starts_early(s, variant)) p.b.prefetch_blocks = kPrefetchBlocks;
+  if (dependent && starts_early(s, variant)) {
+    p.a.prefetch_blocks = kPrefetchBlocksOfA;
+    p.b.prefetch_blocks = kPrefetchBlocksOfB;
+  }
   launch_kernel(variant.kernel,
                 {dim3(s.clusters * cluster), 32 * variant.math_warps + 128,
                  p.staging_offset + memory.staging_bytes, cluster, dependent, args.stream},

@@ -40,6 +40,7 @@ struct Operand {
   Scales scales;
   uint64_t cache_hint;
   int box_rows;
+  int edge_rows;        // of the last tile, if it has a map of its own
   int prefetch_blocks;  // of its first tile, into L2 while the previous kernel runs
   bool batched;
   bool constant;  // may be loaded before the previous kernel ends
@@ -65,6 +66,12 @@ struct Partials {
   uint64_t ticket;
 };
 
+// TMA fills rows past a tensor's end several times more slowly than it loads real ones. So a short
+// last tile comes in a box of its exact size, and the rest of its stage holds leftovers.
+struct Maps {
+  CUtensorMap whole, edge;
+};
+
 // Each line of 64 bytes misses the constant cache once, so the small fields stay together.
 struct Params {
   int n;
@@ -75,7 +82,7 @@ struct Params {
   Operand a, b;
   Output out;
   Partials partials;
-  CUtensorMap a_map, b_map;
+  Maps a_maps, b_maps;
   CUtensorMap out_map;  // valid if `out.aligned`
 };
 

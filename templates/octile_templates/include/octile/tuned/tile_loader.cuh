@@ -11,12 +11,12 @@ namespace octile::tuned {
 template <class C, bool kIsA>
 OCTILE_DEVICE void run_tile_loader(const Params& p) {
   const Operand& operand = kIsA ? p.a : p.b;
-  const CUtensorMap& map = kIsA ? p.a_map : p.b_map;
+  const Maps& maps = kIsA ? p.a_maps : p.b_maps;
   const Schedule& s = p.schedule;
   const Place place = this_place(p);
   // Two CTAs that need the same tile each load every other box, for both.
   const int sharers = kIsA ? s.cluster_n : s.cluster_m;
-  const int first_row = (kIsA ? place.rank_n : place.rank_m) * operand.box_rows;
+  const int rank = kIsA ? place.rank_n : place.rank_m;
   const uint16_t receivers =
       kIsA ? (1 | 1 << s.cluster_m) << place.rank_m : 3 << place.rank_n * s.cluster_m;
 
@@ -24,7 +24,12 @@ OCTILE_DEVICE void run_tile_loader(const Params& p) {
   QueueCursor queue;
   for (Work work; (work = queue.front()).rows >= 0;) {
     queue.pop(true);
-    const int rows = kIsA ? round_up<unsigned>(work.rows, operand.box_rows) : C::kTileN;
+    const int valid = kIsA ? work.rows : clamp(p.n - work.n, 0, C::kTileN);
+    const bool at_edge = valid > 0 && valid == operand.edge_rows;
+    const CUtensorMap& map = at_edge ? maps.edge : maps.whole;
+    const int box_rows = at_edge ? valid : operand.box_rows;
+    const int rows = round_up<unsigned>(valid, box_rows);
+    if (at_edge) cute::prefetch_tma_descriptor(&map);
     const int origin = kIsA ? work.m : work.n;
     const int batch = operand.batched ? work.batch : 0;
     if (queue.count == 1 && !operand.constant) {
@@ -35,7 +40,7 @@ OCTILE_DEVICE void run_tile_loader(const Params& p) {
 #pragma unroll 1
       for (int block = work.k_begin + (kIsA ? work.n / C::kTileN : work.m / C::kTileM); block < end;
            block += tiles) {
-        for (int row = 0; row < rows; row += operand.box_rows) {
+        for (int row = 0; row < rows; row += box_rows) {
           cute::SM90_TMA_LOAD_3D::PREFETCH::copy(&map, block * kBlockK, origin + row, batch);
         }
       }
@@ -54,13 +59,13 @@ OCTILE_DEVICE void run_tile_loader(const Params& p) {
       cute::SM90_TMA_LOAD_3D::copy(&map, stage.full(), operand.cache_hint, tile + row * kBlockK, k,
                                    origin + row, batch);
     };
-    if (sharers == 1 && rows == operand.box_rows) {
+    if (sharers == 1 && rows == box_rows) {
       fill_stages([&](unsigned char* tile, int k) { copy_box(tile, k, 0); });
       continue;
     }
     fill_stages([&](unsigned char* tile, int k) {
 #pragma unroll 1
-      for (int row = first_row; row < rows; row += sharers * operand.box_rows) {
+      for (int row = rank * box_rows; row < rows; row += sharers * box_rows) {
         if (sharers == 1) {
           copy_box(tile, k, row);
         } else {
