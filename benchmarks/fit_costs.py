@@ -66,7 +66,7 @@ def _solve(rows: Array, targets: Array) -> Array:
     """Least squares without negative weights, which would run wild on shapes unlike the samples."""
     gram, moments = rows.T @ rows + 1e-9 * np.eye(rows.shape[1]), rows.T @ targets
     weights = np.zeros(len(moments))
-    for _ in range(500):
+    for _ in range(1000):
         for i in range(len(weights)):
             weights[i] = max(0, weights[i] + (moments[i] - gram[i] @ weights) / gram[i, i])
     return weights

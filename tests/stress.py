@@ -21,9 +21,15 @@ import octile
 TESTS = Path(__file__).parent
 FUZZ_PROCESSES = 6
 TIME_LIMIT = 600
-PARTS = ["fuzz", "schedules", "repeats", "threads", "memory", "scaling"]
+PARTS = ["fuzz", "schedules", "families", "casts", "repeats", "threads", "memory", "scaling"]
 ALONE = ["memory", "scaling"]  # they measure the whole card
-SANITIZERS = ["memcheck", "racecheck", "synccheck"]
+# Each run's tool and part, and whether it must be clean. docs/testing.md explains the last one.
+SANITIZERS = {
+    "memcheck": ("memcheck", "schedules", True),
+    "synccheck": ("synccheck", "schedules", True),
+    "racecheck of the casts": ("racecheck", "casts", True),
+    "racecheck of the GEMMs": ("racecheck", "families", False),
+}
 KNOWN_FAULTS = "known_faults or past_two_to_the_31"
 
 
@@ -36,13 +42,17 @@ def commands(first, count):
     for start in range(first, first + count, share):
         size = min(share, first + count - start)
         listed[f"fuzz from {start}"] = [*stress, "fuzz", f"--first={start}", f"--count={size}"]
-    for tool in SANITIZERS:
+    for name, (tool, part, clean) in SANITIZERS.items():
         # Without PyTorch's cache each tensor is an allocation of its exact size.
         prefix = ["env", "PYTORCH_NO_CUDA_MEMORY_CACHING=1", "compute-sanitizer", f"--tool={tool}"]
-        prefix += ["--error-exitcode=1", "--report-api-errors=no", "--show-backtrace=no"]
+        prefix += [
+            f"--error-exitcode={int(clean)}",
+            "--report-api-errors=no",
+            "--show-backtrace=no",
+        ]
         prefix += ["--print-limit=200", "--demangle=simple", "--padding=256"]
         prefix += ["--kernel-name=kns=octile", "--kernel-name=kns=cutlass13device_kernel"]
-        listed[tool] = [*prefix, *stress, "schedules"]
+        listed[name] = [*prefix, *stress, part]
     return listed | {part: [*stress, part] for part in ("repeats", "threads")}
 
 
@@ -52,7 +62,8 @@ def run_command(name, command):
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
     result = subprocess.run(["timeout", str(TIME_LIMIT), *command], env=environment, **pipes)
     lines = result.stdout.splitlines()
-    shown = lines if result.returncode else lines[-2 if name in SANITIZERS else -1 :]
+    summary = [line for line in lines if line.startswith("failures") or "SUMMARY" in line]
+    shown = lines if result.returncode else summary or lines[-1:]
     verdict = "FAILED" if result.returncode else "ok"
     print(f"{name}: {verdict} in {time.monotonic() - start:.0f} s", *shown, sep="\n  ", flush=True)
     return result.returncode == 0

@@ -97,8 +97,8 @@ def quantize_both(
     _check_input(x)
     block = _check_block(block)
     check_dtype("dtype", dtype, FP8_DTYPES)
-    first = _scaled(x.shape, block, dtype, column_major=False)
-    second = _scaled(x.shape, (block[1], block[0]), dtype, column_major=True)
+    first = _scaled(x.shape, block, dtype, column_major=False, paired=True)
+    second = _scaled(x.shape, (block[1], block[0]), dtype, column_major=True, paired=True)
     if out is not None:
         if not isinstance(out, (tuple, list)) or len(out) != 2:
             raise ArgumentTypeError("out must be two pairs (data, scale), one for each cast")
@@ -169,7 +169,7 @@ def _stacked(
 
 
 def _scaled(
-    shape: Sequence[int], block: Block, dtype: torch.dtype, column_major: bool
+    shape: Sequence[int], block: Block, dtype: torch.dtype, column_major: bool, paired: bool = False
 ) -> tuple[Result, Result]:
     scales, scale_dtype = scale_shape(shape, block), SCALE_DTYPES[block]
     rows, columns = scales[-2:]
@@ -180,7 +180,8 @@ def _scaled(
         pitch = round_up(columns, _SCALE_PITCH)
         scale = _stacked(scales, scale_dtype, (pitch, 1), rows * pitch)
     else:
-        scale = _matrices(scales, scale_dtype, column_major=block == (32, 1))
+        # No walk over the tiles writes a pair's MX scales in whole sectors, unless both are turned.
+        scale = _matrices(scales, scale_dtype, block == ((1, 32) if paired else (32, 1)))
     return _matrices(shape, dtype, column_major), scale
 
 

@@ -10,6 +10,7 @@ import torch
 
 import octile
 from octile import _problems, timing
+from octile_gen.families.tuned import FALLBACKS
 from octile_gen.shapes import Shape
 from support.cast_fuzz import check_random_cast
 from support.gemm_cases import Case, Problem
@@ -60,9 +61,12 @@ def _scheduled_cases(kernels):
     ]
 
 
-def schedules(tally):
+def _one_of_each_family():
+    return list({kernel.family: kernel for kernel in reversed(gemm_instances())}.values())
+
+
+def _check_exactly_allocated(tally, kernels):
     """For compute-sanitizer: ragged problems whose allocations end at their last element."""
-    kernels = _kinds_of_instance()
     cases = [
         case.but(m=case.m // 2 + 3, n=case.n // 2 + 4, k=3 * 128 + 16)
         for case in _scheduled_cases(kernels)
@@ -70,9 +74,26 @@ def schedules(tally):
     cases += [case.but(k=144) for kernel in kernels for case in grouped_cases(kernel)[::2]]
     unaligned = {"out": "unaligned", "scales": ("row_major", "strided"), "bias": "float16"}
     cases += [Case(m, 131, 272, accumulate=True, **unaligned) for m in (3, 261)]
+    repacked = Case(131, 136, 4112, scales=("row_major", "strided"))
+    cases += [repacked.using(kernel=FALLBACKS[0], schedule="split_k", splits=4)]
     for case in cases:
         with tally.check("gemms", case):
-            case.check("cuda", guard=0)
+            problem = Problem(case, "cuda", guard=0)
+            problem.run()
+            torch.cuda.synchronize()  # a fault found while freeing would end the process unnamed
+            problem.check()
+
+
+def families(tally):
+    _check_exactly_allocated(tally, _one_of_each_family())
+
+
+def schedules(tally):
+    _check_exactly_allocated(tally, _kinds_of_instance())
+    casts(tally)
+
+
+def casts(tally):
     for seed in range(60):
         with tally.check("casts", f"cast {seed}"):
             check_random_cast(seed, "cuda", guard=0)
@@ -103,8 +124,9 @@ def _sm_holder():
 
 def repeats(tally):
     """Each schedule on a full grid: alone, beside a busy stream, and with few SMs free."""
-    families = {kernel.family: kernel for kernel in reversed(gemm_instances())}
-    cases = [case.but(k=4096).using(sm_limit=None) for case in _scheduled_cases(families.values())]
+    cases = [
+        case.but(k=4096).using(sm_limit=None) for case in _scheduled_cases(_one_of_each_family())
+    ]
     cases += [Case(16, 2560, 8192), Case(1100, 4096, 1024).using(schedule="stream_k")]
     cases += [Case(0, 1024, 512, "offsets", (300, 0, 5, 131))]
     square = torch.randn(4096, 4096, dtype=torch.bfloat16, device="cuda")
@@ -159,24 +181,24 @@ def _memory_in_use():
 
 
 def memory(tally):
-    """Each new shape is used for a cast and three products. The first fifth fills the caches."""
+    """Each new shape is used for a cast and nine products. The first quarter fills the caches."""
     x = torch.randn(4096, 2048, dtype=torch.bfloat16, device="cuda")
     data, scale = Problem(Case(1, 256, 2048), "cuda").b
     ends = torch.tensor([9999], dtype=torch.int32, device="cuda")
     shapes = [(m, k) for m in range(1, 4097) for k in range(128, 2049, 128)]
-    shapes = random.Random(0).sample(shapes, CALLS // 4)
+    shapes = random.Random(0).sample(shapes, CALLS // 10)
 
     def run(shapes):
         for m, k in shapes:
             a, b = octile.quantize(x[:m, :k]), (data[:, :k], scale[:, : k // 128])
-            octile.gemm(a, b)
-            octile.gemm(a, b)
+            for _ in range(8):
+                octile.gemm(a, b)
             octile.grouped_gemm(a, [tensor[None] for tensor in b], octile.Offsets(ends))
-        tally.counts["calls"] += 4 * len(shapes)
+        tally.counts["calls"] += 10 * len(shapes)
         return _memory_in_use()
 
     with tally.check("flat", "memory"):
-        before, after = run(shapes[: CALLS // 20]), run(shapes[CALLS // 20 :])
+        before, after = run(shapes[: CALLS // 40]), run(shapes[CALLS // 40 :])
         host, device = after[0] - before[0], after[1] - before[1]
         tally.counts.update({"host bytes gained": host, "device bytes gained": device})
         # The driver loads a kernel's code when it is first launched.

@@ -56,6 +56,8 @@ def test_every_instance_is_reachable():
             *(_cast_spec.normalize(x, 32, dim) for dim in (0, 1)),
         ]
         names |= {selected(args_of(spec, x)) for spec in specs}
+        large = matrix(8192, 8192, dtype=dtype)
+        names.add(selected(args_of(_cast_spec.normalize(large, 32, 1), large)))
         q = specs[0].allocate()
         names.add(selected(cast_args(_cast_spec.dequantize(q, dtype), [x, *q])[0]))
     assert names == {kernel.name for kernel in octile.kernels() if kernel.family == "cast"}

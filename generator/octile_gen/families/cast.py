@@ -28,7 +28,7 @@ class CastInstance(Instance):
 
     @property
     def name(self) -> str:
-        return f"cast_{self.kind}_{self.op}_{self.dtype}"
+        return f"cast_{self.kind}_{self.op}_{self.dtype}" + "_tall" * (self.tile[0] > 128)
 
     @property
     def kernel(self) -> str:
@@ -59,6 +59,8 @@ def candidates(profile: str) -> Iterator[CastInstance]:
         yield CastInstance(
             "tiled", "normalize", dtype, vector, 256, 5 if size == 2 else 3, tile=(128, 128)
         )
+        if size == 2:
+            yield CastInstance("tiled", "normalize", dtype, vector, 256, 3, tile=(256, 128))
 
 
 def sources(instances: Sequence[CastInstance]) -> list[Source]:

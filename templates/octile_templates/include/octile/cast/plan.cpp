@@ -12,6 +12,8 @@ namespace {
 constexpr int kMaskedCtasPerSm = 64;
 constexpr int kEarlyCtasPerSm = 4;
 constexpr int kLinesInBand = 16384;
+// Tall tiles write longer runs, but leave SMs idle at the end of a short cast.
+constexpr int kTallFromLines = 8192, kTallFromLength = 8192;
 
 int ceil_log2(int64_t value) {
   int shift = 0;
@@ -95,9 +97,13 @@ const Instance& select(const octile_cast_args& a, const Params& p) {
       a.op == OCTILE_DEQUANTIZE || (p.outputs == 1 && !out.transposed && out.line_shift == 0);
   const Kind kind = streams ? Kind::kStream : Kind::kTiled;
   const int op = a.op == OCTILE_QUANTIZE_BOTH ? OCTILE_QUANTIZE : a.op;
+  const bool wants_tall = p.lines >= kTallFromLines && p.length >= kTallFromLength;
+  const Instance* found = nullptr;
   for (const Instance& instance : instances()) {
-    if (instance.kind == kind && instance.op == op && instance.dtype == a.x.dtype) return instance;
+    if (instance.kind != kind || instance.op != op || instance.dtype != a.x.dtype) continue;
+    if (!found || (instance.tile_lines > found->tile_lines) == wants_tall) found = &instance;
   }
+  if (found) return *found;
   constexpr const char* kOps[] = {"quantize", "", "silu_mul_quantize", "dequantize", "normalize"};
   constexpr const char* kDtypes[] = {"bfloat16", "float16", "float32"};
   fail(OCTILE_UNSUPPORTED, "this build of the library lacks the instance cast_",

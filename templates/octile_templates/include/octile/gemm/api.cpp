@@ -1,4 +1,4 @@
-// The GEMM functions of octile.h.
+// The GEMM calls of octile.h.
 #include <cstdio>
 #include <utility>
 
@@ -81,9 +81,4 @@ octile_status octile_gemm_workspace_bound(const octile_gemm_args* given, int64_t
     require(bytes, "bytes is NULL; pass the address of an int64_t");
     *bytes = workspace_bound(check_request(args, planning_device(), true));
   });
-}
-
-octile_status octile_recommended_alignment(int64_t, int64_t, int64_t, int64_t, int32_t,
-                                           int64_t* alignment) {
-  return guarded([&] { *alignment = 128; });
 }

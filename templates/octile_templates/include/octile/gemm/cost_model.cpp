@@ -14,7 +14,12 @@ constexpr double kProductsPerCycle = 4096;  // of one SM's tensor cores
 constexpr double kBytesPerCycle = 64;       // into one SM
 constexpr double kShortestBlockCycles = 150;
 constexpr double kStreamedShare = 0.9;  // of the memory's peak rate
-constexpr int kGpcSms = 16;
+constexpr double kFirstBlocksUs = 2, kLongestLateUs = 8;
+
+// A cluster of over two CTAs must fit one GPC, and these are the SMs that each GPC of a 132-SM card
+// has for them. They were inferred from the numbers of clusters at which times jump.
+constexpr int kGpcSms[] = {18, 18, 16, 16, 16, 16, 16, 8};
+constexpr double kGpcCardSms = 132;
 
 // What one matrix or group comes to, in the mean.
 struct Rows {
@@ -52,6 +57,14 @@ Rows measure_rows(const Problem& p, const GemmInstance& instance) {
   return mean;
 }
 
+// Clusters that run at once, with `slots` CTAs on each SM.
+double clusters_held(int size, int slots, int sms, bool limits_sms) {
+  if (size <= 2 || limits_sms) return larger(sms * slots / size, 1);
+  int held = 0;
+  for (const int gpc : kGpcSms) held += gpc * slots / size;
+  return larger(std::floor(held * sms / kGpcCardSms), 1.0);
+}
+
 // A maximum that rounds its corner: neither limit hides the other fully when they are close.
 double soft_maximum(double a, double b) {
   return std::sqrt(std::sqrt(a * a * a * a + b * b * b * b));
@@ -72,10 +85,17 @@ CostTerms cost_terms(const Problem& p, const GemmInstance& instance, const Setti
   const double share =
       s.streamed_tiles ? ceil_div(s.streamed_tiles * s.k_blocks, s.streaming_clusters) : 0;
 
-  const double waves = std::ceil(whole_tiles / std::floor(sms * resident / size));
-  const double turns = std::ceil(whole_tiles / std::floor(sms / size));
-  const double busiest_blocks =
-      turns * depth + share * std::ceil(s.streaming_clusters * size / sms);
+  const auto held = [&](int slots) { return clusters_held(size, slots, sms, p.limits_sms); };
+  const auto stacked = [&](double clusters) {
+    int slots = 0;
+    while (slots < resident && clusters > (slots ? held(slots) : 0)) ++slots;
+    return slots;
+  };
+  const double capacity = held(resident);
+  const double waves = std::ceil(whole_tiles / capacity);
+  const double turns =
+      std::floor(whole_tiles / capacity) * resident + stacked(std::fmod(whole_tiles, capacity));
+  const double busiest_blocks = turns * depth + share * stacked(s.streaming_clusters);
   // Short tiles even out over many turns, but the first turn lasts as long as its tallest.
   const double busiest = busiest_blocks * rows.block_us +
                          smaller(busiest_blocks, depth) * (rows.slowest_block_us - rows.block_us);
@@ -85,23 +105,35 @@ CostTerms cost_terms(const Problem& p, const GemmInstance& instance, const Setti
   const double memory = p.batch * (m + p.n) * p.depth_per_matrix() / bytes_per_us + output;
   const double tile_us = s.tile_m * s.tile_n * sizeof(float) / kBytesPerCycle / kCyclesPerUs;
 
+  const double average = tiles * size * depth * rows.block_us / sms;
+  const double chain = (waves * depth + share) * rows.block_us;
+  const double grid = s.cluster_k > 1
+                          ? tiles
+                          : larger<double>(smaller(whole_tiles, capacity), s.streaming_clusters);
+  const double late = clamp(2 - capacity / grid, 0.0, 1.0);
+
   CostTerms t = {};
   t[kBottleneck] = soft_maximum(busiest, memory);
+  t[kMeanBottleneck] = soft_maximum(average, memory);
   t[kLaunch] = 1;
   t[kBusiestSm] = busiest;
-  t[kAverageSm] = tiles * size * depth * rows.block_us / sms;
-  t[kLongestChain] = (waves * depth + share) * rows.block_us;
+  t[kAverageSm] = average;
+  t[kLongestChain] = chain;
+  t[kFirstBlocks] = smaller(chain, kFirstBlocksUs);
   t[kMemory] = memory;
+  t[kActivations] = p.batch * m * p.depth_per_matrix() / bytes_per_us;
   t[kOutput] = output;
+  t[kIdleMemory] =
+      memory * larger(1 - tiles * size * depth / sms / larger(busiest_blocks, 1.0), 0.0);
   t[kEpilogues] = (waves + (share > 0)) * tile_us;
-  t[kCrowding] =
-      smaller<double>(larger<double>(tiles, s.streaming_clusters) * size / sms, resident);
+  t[kCrowding] = smaller<double>(grid * size / sms, resident);
+  t[kAnyLate] = (late > 0) * smaller(chain, depth * rows.block_us);
+  t[kShareLate] = late * smaller(chain, kLongestLateUs);
   t[kRouting] = p.layout != OCTILE_DENSE;
   if (s.cluster_k > 1) {
-    const double held = std::floor(sms / kGpcSms - 0.5) * (kGpcSms * resident / size);
     t[kSplit] = 1;
     t[kSplitParts] = waves * size / 8;
-    t[kSplitOverflow] = (std::ceil(tiles / larger(held, 1.0)) - waves > 0) * depth * rows.block_us;
+    t[kSplitTraffic] = tiles * size / sms * tile_us * smaller(m / s.tile_m, 1.0);
   }
   if (s.streamed_tiles) {
     const bool in_step = s.streaming_clusters % s.streamed_tiles == 0;

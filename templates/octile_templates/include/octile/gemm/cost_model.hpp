@@ -11,23 +11,29 @@ namespace octile {
 
 // Each is in microseconds at nominal rates, so fitted weights stay near those of other instances.
 enum CostTerm {
-  kBottleneck,     // the busiest SM or memory, whichever is slower
-  kLaunch,         // constant
-  kBusiestSm,      // K blocks on the SM with the most
-  kAverageSm,      // K blocks over all SMs, which share L2 and the power budget
-  kLongestChain,   // K blocks that one CTA runs one after another
-  kMemory,         // every operand and the output, once
-  kOutput,         // the output alone
-  kEpilogues,      // tiles that one CTA stores
-  kCrowding,       // CTAs past one for each SM, which keep the next kernel from starting early
-  kRouting,        // constant, if the problem is grouped
-  kSplit,          // constant, under split-K
-  kSplitParts,     // CTAs in a split-K cluster, for each wave
-  kSplitOverflow,  // K blocks of the split-K clusters that the GPCs can't hold at once
-  kStream,         // constant, under stream-K
-  kStreamParts,    // partial sums that one CTA reads
-  kStreamTraffic,  // partial sums of all CTAs
-  kStreamSkew,     // streamed K blocks, where CTAs are out of step and so share less through L2
+  kBottleneck,      // the busiest SM or memory, whichever is slower
+  kMeanBottleneck,  // the average SM or memory
+  kLaunch,          // constant
+  kBusiestSm,       // K blocks on the SM with the most
+  kAverageSm,       // K blocks over all SMs, which share L2 and the power budget
+  kLongestChain,    // K blocks that one CTA runs one after another
+  kFirstBlocks,     // the start of that chain, before the pipeline is full
+  kMemory,          // every operand and the output, once
+  kActivations,     // a alone
+  kOutput,          // the output alone
+  kIdleMemory,      // memory's time, by the share of SMs that wait for the busiest
+  kEpilogues,       // tiles that one CTA stores
+  kCrowding,        // CTAs on each SM
+  kAnyLate,         // a tile's K blocks, if a like kernel can't start whole beside this one
+  kShareLate,       // the chain, by the share of that kernel's CTAs that can't
+  kRouting,         // constant, if the problem is grouped
+  kSplit,           // constant, under split-K
+  kSplitParts,      // CTAs in a split-K cluster, for each wave
+  kSplitTraffic,    // partial sums of all CTAs
+  kStream,          // constant, under stream-K
+  kStreamParts,     // partial sums that one CTA reads
+  kStreamTraffic,   // partial sums of all CTAs
+  kStreamSkew,      // streamed K blocks, where CTAs are out of step and so share less through L2
   kCostTerms
 };
 

@@ -37,8 +37,10 @@ int64_t repack_bytes(const Problem& p, const Choice& choice, const ScaleShape& s
   if (order & wanted_order(instance, block_rows)) return 0;
   const bool is_long =
       choice.estimated_us >= kRepackFromUs || (p.k >= kRepackFromDepth && shape.rows > 64);
-  const bool pays =
-      p.layout == OCTILE_DENSE && block_rows == 1 && shape.rows >= kRepackFromRows && is_long;
+  // A repack's CTAs would take the room that smaller CTAs keep for an even start of the next
+  // kernel.
+  const bool pays = p.layout == OCTILE_DENSE && block_rows == 1 && shape.rows >= kRepackFromRows &&
+                    is_long && instance.tuned && instance.tuned->resident == 1;
   return pays || instance.collective ? shape.packed_bytes() : 0;
 }
 

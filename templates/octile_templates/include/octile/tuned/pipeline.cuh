@@ -55,7 +55,7 @@ OCTILE_DEVICE void initialize_barriers(const Params& p, int warp) {
   if (warp < kInitializers && cute::elect_one_sync()) {
 #pragma unroll
     for (int stage = 0; stage < kMaxStages; stage += kInitializers) {
-      Barrier::init(&c.stage_full[stage + warp], kLoaderWarps);
+      Barrier::init(&c.stage_full[stage + warp], kLoaderWarps + 32);  // and each lane's words
       Barrier::init(&c.stage_empty[stage + warp], C::kMathWarps * sharing_ctas(p));
     }
   }

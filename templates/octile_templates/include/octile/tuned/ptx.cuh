@@ -25,9 +25,9 @@ OCTILE_DEVICE void copy_word(uint32_t to, const float* from) {
   asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(to), "l"(from) : "memory");
 }
 
-// Keeps the barrier's phase open until this thread's copies have landed. It is no arrival.
-OCTILE_DEVICE void hold_barrier_for_words(uint64_t* barrier) {
-  asm volatile("cp.async.mbarrier.arrive.shared::cta.b64 [%0];" ::"r"(shared_address(barrier))
+// Arrives on the barrier once this thread's copies have landed.
+OCTILE_DEVICE void arrive_after_words(uint64_t* barrier) {
+  asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(shared_address(barrier))
                : "memory");
 }
 

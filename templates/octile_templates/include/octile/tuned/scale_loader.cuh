@@ -105,11 +105,8 @@ OCTILE_DEVICE void run_scale_loader(const Params& p) {
       for (int left = work.k_end - work.k_begin; left > 0; --left, stage.advance(p)) {
         stage.wait_until_empty();
         float* slots = stage_scales<C>(stage.index);
-        if (lane < words) {
-          copy_words(slots);
-          hold_barrier_for_words(stage.full());
-        }
-        __syncwarp();
+        if (lane < words) copy_words(slots);
+        arrive_after_words(stage.full());
         rows.copy_bulk(slots, stage.full());
         columns.copy_bulk(slots, stage.full());
         arrive_expecting_if(lane == 0, stage.full(), rows.bulk_bytes + columns.bulk_bytes);
