@@ -3,7 +3,7 @@
 import functools
 from collections.abc import Callable, Iterable, Sequence
 
-from benchmarks import against_peers, agreement, alignments, casts, host_cost, schedules
+from benchmarks import against_peers, agreement, alignments, casts, held_out, host_cost, schedules
 from benchmarks.cases import CASES
 from benchmarks.results import Row
 from benchmarks.settings import Settings
@@ -16,6 +16,7 @@ MEASUREMENTS: dict[str, Callable[[Settings], Iterable[Row]]] = {
     "alignment-survey": alignments.survey,
     "agreement": agreement.run,
     "host": host_cost.run,
+    "held-out": held_out.run,
     "casts": lambda settings: casts.run(settings.method, settings.compiled_casts, settings.device),
 }
 
@@ -27,7 +28,7 @@ _MEMBERS = {
     "dense": ("groupwise", "decode", "batch", "prefill", "ragged", "wgrad"),
     "grouped": ("small-groups", "moe-decode", "moe-batch", "moe-prefill", "wgrad-grouped"),
     "gemm": ("dense", "grouped"),
-    "all": ("agreement", "gemm", "row-major", "host", "casts", "alignment-scan"),
+    "all": ("agreement", "gemm", "row-major", "host", "casts", "alignment-scan", "held-out"),
 }
 NAMES = tuple({**MEASUREMENTS, **_MEMBERS})
 

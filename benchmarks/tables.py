@@ -152,6 +152,26 @@ def _host(rows: Sequence[Row], detailed: bool) -> list[str]:
     return [_markdown(lines)]
 
 
+def _held_out(rows: Sequence[Row], detailed: bool) -> list[str]:
+    ratios = {row["problem"]: row["us"]["dispatched"] / row["us"]["best"] for row in rows}
+    worst = max(ratios, key=ratios.__getitem__)
+    lines = [
+        {
+            "Problem": row["problem"],
+            "Dispatched, µs": _time(row, "dispatched"),
+            "Best, µs": _time(row, "best"),
+            "Choices timed": str(row["tried"]),
+        }
+        for row in rows
+    ]
+    note = (
+        f"On {len(rows)} shapes, the dispatched kernel takes "
+        f"{statistics.fmean(ratios.values()) - 1:.1%} longer than the best in the mean, and "
+        f"{ratios[worst] - 1:.1%} at worst ({worst})."
+    )
+    return [_markdown(lines) if detailed else "", note]
+
+
 def _casts(rows: Sequence[Row], detailed: bool) -> list[str]:
     lines = []
     for row in rows:
@@ -174,6 +194,7 @@ _RENDERERS: dict[str, Callable[[Sequence[Row], bool], list[str]]] = {
     "alignment-survey": _alignment_scan,
     "agreement": _agreement,
     "host": _host,
+    "held-out": _held_out,
     "casts": _casts,
 }
 

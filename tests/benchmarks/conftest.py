@@ -7,7 +7,7 @@ import torch
 from support.fake_cuda import FakeGpu
 
 import octile
-from benchmarks import agreement, alignments, cases, host_cost
+from benchmarks import agreement, alignments, cases, held_out, host_cost
 from benchmarks.contenders import deepgemm
 from octile import timing
 from octile_gen.shapes import GRANULARITIES, Shape
@@ -119,5 +119,6 @@ def small_suites(monkeypatch):
     for name, values in {"GROUPS": (2,), "ROWS": (16, 192), "N": (16,), "K": (128,)}.items():
         monkeypatch.setattr(alignments, name, values)
     monkeypatch.setattr(agreement, "SHAPES", [Shape(16, 16, 128)])
+    monkeypatch.setattr(held_out, "shapes", lambda: [Shape(16, 16, 128)])
     monkeypatch.setattr(host_cost, "SHAPES", [Shape(16, 16, 128)])
     monkeypatch.setattr(host_cost, "_BURST_CALLS", 2)

@@ -77,6 +77,15 @@ def test_scale_dim(dtype, block_size, name):
             assert_same_bits(actual, expected)
 
 
+@pytest.mark.parametrize("dtype", HALVES, ids=str)
+def test_scale_dim1_in_tall_tiles_and_several_bands(dtype):
+    x = normal(16384 + 300, 8192 + 24, dtype=dtype)
+    for block_size in (16, 128):
+        results = octile.scale_dim1(x, block_size), reference.scale_dim1(x, block_size)
+        for actual, expected in zip(*results, strict=True):
+            assert_same_bits(actual, expected)
+
+
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 @pytest.mark.parametrize("scaling", ["amax", "pow2"])
 def test_silu_mul_quantize(dtype, scaling):

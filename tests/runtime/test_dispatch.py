@@ -112,6 +112,18 @@ def test_recommended_alignments_can_be_used(groups, expected_m, n, k, psum):
     assert alignment in (16, 32, 64, 128) or (psum and alignment >= 1)
 
 
+def test_the_alignment_is_128_outside_the_measured_family():
+    assert octile.recommended_alignment(4, 128, 4096, 256) == 64
+    assert octile.recommended_alignment(4, 128, 4096, 256, psum=True) == 128
+    for sizes in [
+        (16, 128, 4096, 256),
+        (4, 32, 4096, 256),
+        (4, 512, 4096, 256),
+        (4, 128, 64, 1024),
+    ]:
+        assert octile.recommended_alignment(*sizes) == 128
+
+
 def test_instances_have_distinct_names_that_start_with_their_family():
     kernels = octile.kernels()
     assert len({kernel.name for kernel in kernels}) == len(set(kernels)) == len(kernels) > 0

@@ -1,0 +1,41 @@
+"""The dispatcher's choice against the tuner's, on shapes that no rule or weight was measured on."""
+
+import math
+import random
+from collections.abc import Iterator
+
+from benchmarks.results import Row
+from benchmarks.settings import Settings
+from octile._problems import Problem
+from octile.tune.search import search
+from octile_gen.shapes import Shape
+
+COUNT = 40
+_SEED = 2048
+_MOST_FLOPS = 5e11  # larger ones take long to tune, and all choose among the same few tiles
+_WITHIN = 1.5
+
+
+def shapes() -> Iterator[Shape]:
+    draw = random.Random(_SEED)
+
+    def size(least: int, most: int, step: int) -> int:
+        return step * round(math.exp(draw.uniform(math.log(least), math.log(most))) / step)
+
+    found = 0
+    while found < COUNT:
+        shape = Shape(size(1, 16384, 1), size(512, 32768, 64), size(256, 16384, 128))
+        if 2 * shape.m * shape.n * shape.k <= _MOST_FLOPS:
+            found += 1
+            yield shape
+
+
+def run(settings: Settings) -> Iterator[Row]:
+    for shape in shapes():
+        outcome = search(Problem(shape, device=settings.device), _WITHIN)
+        yield {
+            "problem": str(shape),
+            "us": {"dispatched": outcome.dispatched_us, "best": outcome.best_us},
+            "tried": len(outcome.samples),
+            "failures": {f"Octile ({choice.kernel})": "wrong result" for choice in outcome.wrong},
+        }
