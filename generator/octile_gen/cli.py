@@ -91,7 +91,9 @@ def _choose(options: argparse.Namespace) -> list[Instance]:
             f"the filters match nothing in the {options.profile} profile; {remedy}"
         )
     if shapes := shape_flags.read_shapes(options):
-        return instances_for(shapes, instances, options.rules)
+        instances = instances_for(shapes, instances, options.rules)
+        if not any(isinstance(instance, GemmInstance) for instance in instances):
+            raise GeneratorError("the filters leave no GEMM that the shapes need; drop a filter")
     return instances
 
 
@@ -119,7 +121,7 @@ def _build(project: Project, folder: Path, options: argparse.Namespace) -> None:
 
 def _run(options: argparse.Namespace) -> int:
     if options.rejected:
-        for instance in space.rejected(options.profile, _filters(options)):
+        for instance in space.rejected(_filters(options)):
             print(f"{instance.name}: {instance.rejection()}")
         return 0
     instances = _choose(options)
@@ -140,7 +142,10 @@ def _run(options: argparse.Namespace) -> int:
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
-    options = _parser().parse_args(arguments)
+    parser = _parser()
+    options = parser.parse_args(arguments)
+    if options.rejected and (options.emit_only or options.check or options.prefix):
+        parser.error("--rejected only lists instances; use it with --list")
     try:
         return _run(options)
     except BrokenPipeError:

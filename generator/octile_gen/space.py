@@ -53,5 +53,6 @@ def legal(profile: str = "default", filters: Filters | None = None) -> list[Inst
     return [each for each in candidates(profile) if each.rejection() is None and keeps(each)]
 
 
-def rejected(profile: str, filters: Filters) -> list[Instance]:
-    return [each for each in candidates(profile) if each.rejection() and filters.keeps(each)]
+def rejected(filters: Filters) -> list[Instance]:
+    """What the whole search space loses to legality; profiles choose among the rest."""
+    return [each for each in candidates("full") if each.rejection() and filters.keeps(each)]

@@ -42,6 +42,7 @@ _LAZY = {
     "nn": "nn",
     "linear": "nn.training",
 }
+_ERRORS = [name for name in list(globals()) if name.endswith("Error")]
 
 if TYPE_CHECKING:
     from octile import deep_gemm as deep_gemm
@@ -71,6 +72,7 @@ if TYPE_CHECKING:
     from octile.routing import route as route
     from octile.scaled import Scaled as Scaled
 else:
+    __all__ = [*_ERRORS, *_LAZY]
 
     def __getattr__(name: str) -> object:
         if name not in _LAZY:

@@ -73,6 +73,8 @@ class Problem:
     replaces the seeded routing. With `accumulate` the call adds into float32.
     """
 
+    _check: tuple[torch.Tensor, torch.Tensor, torch.Tensor] | None
+
     def __init__(
         self,
         shape: Shape,
@@ -199,7 +201,7 @@ class Problem:
         self.routing = torch.tensor(routing, dtype=torch.int32, device=self.device)
         self.a = self._operands(a_size, shape.granularity[0])
         self.out = self._outputs(out_size)
-        self._check: tuple[torch.Tensor, torch.Tensor, torch.Tensor] | None = None
+        self._check = None
 
     def _groups(self) -> octile.Offsets | octile.Indices | octile.Masked:
         if self.shape.layout == "masked":

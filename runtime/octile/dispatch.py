@@ -77,7 +77,7 @@ def explain(
     Without a GPU it is the plan for an H100 SXM.
 
     Args:
-        granularity: Rows per scale of `a` and of `b`.
+        granularity: Rows per scale of `a` and of `b`. Under `k_grouped` it is always (1, 1).
         batch: The number of matrices, or of groups.
         a_dtype, out_dtype: A torch dtype or its name.
         layout: "dense", "offsets", "indices", "masked" or "k_grouped".
@@ -87,6 +87,7 @@ def explain(
         check_int(name, size, 0)
     granularity = tuple(granularity) if isinstance(granularity, list) else granularity
     check_choice("granularity", granularity, _GRANULARITIES)
+    granularity = (1, 1) if layout == "k_grouped" else (int(granularity[0]), int(granularity[1]))
     check_choice("layout", layout, _LAYOUTS)
     check_choice("a_dtype", _abi.dtype_name(a_dtype), ("float8_e4m3fn", "float8_e5m2"))
     check_choice("out_dtype", _abi.dtype_name(out_dtype), ("bfloat16", "float16", "float32"))

@@ -14,7 +14,7 @@ class Options:
     Attributes:
         kernel: The name of an instance, from `octile.kernels()`.
         schedule: "data_parallel", "split_k" or "stream_k".
-        splits: The parts of K under split-K, and the most parts under stream-K.
+        splits: The parts of K under split-K, or the most CTAs a tile under stream-K.
         raster: The order of tiles: "heuristic", "along_m" or "along_n".
         swizzle: The most tiles across a band of the raster.
         sm_limit: The most SMs to occupy.

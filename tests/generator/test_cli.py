@@ -31,7 +31,7 @@ def test_full_adds_to_the_default_profile(listed):
 
 
 def test_each_rejected_instance_has_a_reason_and_is_not_listed(listed):
-    rejected = dict(line.split(": ", 1) for line in listed("--rejected", "--profile", "full"))
+    rejected = dict(line.split(": ", 1) for line in listed("--rejected"))
     assert rejected and all(rejected.values())
     assert not rejected.keys() & set(listed("--profile", "full"))
 
@@ -116,6 +116,12 @@ def test_shapes_keep_the_casts_and_few_gemms(tmp_path, listed):
     (tmp_path / "shapes.csv").write_text("m,n,k\n16,4096,7168\n")
     kept, everything = set(listed("--shapes", str(tmp_path / "shapes.csv"))), set(listed())
     assert set(listed("--only", "cast*")) < kept < everything
+
+
+def test_shapes_and_filters_that_leave_no_gemm_are_refused(tmp_path, capsys):
+    (tmp_path / "shapes.csv").write_text("16x2112x7168\n")
+    assert main(["--list", "--shapes", str(tmp_path / "shapes.csv"), "--tile", "256x128"]) == 1
+    assert "leave no GEMM" in capsys.readouterr().err
 
 
 def test_text_from_a_rules_file_is_only_ever_a_string(tmp_path, listed):

@@ -33,6 +33,16 @@ def test_small_masked_capacity(device, capacity):
     out.assert_intact()
 
 
+@pytest.mark.parametrize("dropped", [0, 16, 96, 128, 256])
+def test_a_dropped_row_leaves_its_group_whole(device, dropped):
+    problem = Problem(Case(0, 256, 256, "indices", (100, 200), alignment=128), device)
+    problem.routing[dropped], problem.valid[dropped] = -1, False
+    problem.run()
+    kept = problem.valid[:, 0]
+    whole = Problem(problem.case, device).run()
+    assert_same_bits(problem.out[kept], whole[kept])
+
+
 @pytest.mark.parametrize("padding", [-1, 2, 2**31 - 1, -(2**31)])
 def test_padding_indices(device, padding):
     problem = Problem(Case(0, 256, 256, "indices", (100, 128), alignment=256), device)

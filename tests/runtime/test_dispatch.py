@@ -112,6 +112,24 @@ def test_recommended_alignments_can_be_used(groups, expected_m, n, k, psum):
     assert alignment in (16, 32, 64, 128) or (psum and alignment >= 1)
 
 
+@pytest.mark.parametrize(
+    ("problem", "options", "cause"),
+    [
+        ({"layout": "masked", "batch": 4}, {"splits": 2}, "only under data_parallel"),
+        ({"out_dtype": "float32"}, {"splits": 16}, "at most 8 splits"),
+        ({}, {"sm_limit": 1, "splits": 2}, "sm_limit"),
+    ],
+)
+def test_a_refusal_names_its_real_cause(problem, options, cause):
+    with pytest.raises(octile.UnsupportedError, match=cause):
+        octile.explain(64, 4096, 4096, options=octile.Options(**options), **problem)
+
+
+def test_groups_that_cannot_have_rows_cost_nothing():
+    few, many = (octile.explain(8, 4096, 7168, layout="offsets", batch=g) for g in (8, 256))
+    assert (few.kernel, few.estimated_us) == (many.kernel, many.estimated_us)
+
+
 def test_the_alignment_is_128_outside_the_measured_family():
     assert octile.recommended_alignment(4, 128, 4096, 256) == 64
     assert octile.recommended_alignment(4, 128, 4096, 256, psum=True) == 128

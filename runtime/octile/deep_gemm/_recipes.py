@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from octile.errors import ArgumentError, UnsupportedError
+from octile.errors import ArgumentError, ArgumentTypeError, UnsupportedError
 from octile.scaled import Block, check_tensor, scale_shape
 
 Recipe = Sequence[int] | None
@@ -17,7 +17,7 @@ def stated_blocks(recipe: Recipe, recipe_a: Recipe, recipe_b: Recipe) -> tuple[B
     """The blocks of `a` and `b`, from either spelling; None if the caller states none."""
     if recipe is None and recipe_a is None and recipe_b is None:
         return None
-    if recipe is not None and len(recipe) == 3 and recipe_a is None and recipe_b is None:
+    if isinstance(recipe, Sequence) and len(recipe) == 3 and recipe_a is None and recipe_b is None:
         return as_block((recipe[0], recipe[2])), as_block((recipe[1], recipe[2]))
     if recipe is None and recipe_a is not None and recipe_b is not None:
         return as_block(recipe_a), as_block(recipe_b)
@@ -28,6 +28,8 @@ def stated_blocks(recipe: Recipe, recipe_a: Recipe, recipe_b: Recipe) -> tuple[B
 
 
 def as_block(recipe: Sequence[int]) -> Block:
+    if not isinstance(recipe, Sequence):
+        raise ArgumentTypeError(f"a recipe must be a tuple such as (1, 128), not {recipe!r}")
     if tuple(recipe) not in _BLOCKS:
         raise UnsupportedError(
             f"the recipe asks for scale blocks of {tuple(recipe)}, "

@@ -17,7 +17,7 @@ from octile.scaled import FLOAT_DTYPES
 _logger = logging.getLogger("octile.nn")
 
 
-def convert(model: Module, skip: Iterable[str] = (), *, trainable: bool = False) -> Module:
+def convert(model: Module, skip: Iterable[str] | None = (), *, trainable: bool = False) -> Module:
     """Replaces the model's `torch.nn.Linear` layers in place, and logs those it leaves and why.
 
     Args:
@@ -27,7 +27,8 @@ def convert(model: Module, skip: Iterable[str] = (), *, trainable: bool = False)
         trainable: Keep the same parameters, in `TrainableLinear` layers. By default the weights
             are quantized once, into `Linear` layers.
     """
-    patterns = [skip] if isinstance(skip, str) else list(skip)
+    skip = () if skip is None else skip
+    patterns = [skip] if isinstance(skip, str) or not isinstance(skip, Iterable) else list(skip)
     if not isinstance(model, Module):
         raise ArgumentTypeError(f"model must be a torch.nn.Module, not {type(model).__name__}")
     if not all(isinstance(pattern, str) for pattern in patterns):

@@ -65,6 +65,10 @@ class Linear(torch.nn.Module):
     @classmethod
     def from_linear(cls, layer: torch.nn.Linear) -> Linear:
         """Quantizes a layer on its own device. One on the meta device gives an empty layer."""
+        if not isinstance(layer, torch.nn.Linear):
+            raise octile.ArgumentTypeError(
+                f"layer must be a torch.nn.Linear, not {type(layer).__name__}"
+            )
         weight, bias = layer.weight.detach(), layer.bias
         result = cls(weight.shape[1], weight.shape[0], False, weight.device)
         if not weight.is_meta:

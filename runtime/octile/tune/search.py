@@ -34,7 +34,9 @@ class Outcome:
 
 
 def options_of(choice: Choice) -> octile.Options:
-    return octile.Options(**dataclasses.asdict(choice) | {"swizzle": choice.swizzle or None})
+    return octile.Options(
+        choice.kernel, choice.schedule, choice.splits, choice.raster, choice.swizzle or None
+    )
 
 
 def search(problem: Problem, within: float = math.inf) -> Outcome:

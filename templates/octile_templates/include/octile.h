@@ -98,7 +98,7 @@ typedef struct octile_output {
 typedef struct octile_options {
   const char* kernel;      /* forces an instance by name */
   int32_t schedule;        /* an octile_schedule */
-  int32_t splits;          /* parts of k under OCTILE_SPLIT_K; most parts under OCTILE_STREAM_K */
+  int32_t splits;          /* parts of k; under OCTILE_STREAM_K, the most CTAs for each tile */
   int32_t raster;          /* an octile_raster */
   int32_t swizzle;         /* tiles across a band of the raster */
   int32_t sm_limit;        /* the most SMs to occupy */

@@ -43,8 +43,10 @@ void draw_routing(Case& c) {
     p.alignment = pick({16, 32, 64, 128});
     while (static_cast<int>(c.routing.size()) < p.m) {
       const int group = draw(wild ? -2 : 0, p.batch - !wild), rows = draw(1, pick({20, 300}));
-      for (int i = 0; i < rows; ++i)
-        c.routing.push_back(i % p.alignment && wild && !draw(0, 3) ? -1 : group);
+      for (int i = 0; i < rows; ++i) {
+        const bool follows_gap = i % p.alignment == 1 && c.routing.back() == -1;
+        c.routing.push_back(wild && !follows_gap && !draw(0, 3) ? -1 : group);
+      }
       c.routing.resize(round_up(c.routing.size(), p.alignment) + p.alignment * draw(0, 1), -1);
     }
     c.routing.resize(p.m);

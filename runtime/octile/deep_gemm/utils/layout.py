@@ -78,7 +78,7 @@ def transform_sf_into_required_layout(
 
     `recipe` is the operand's block, or the product's `(m, n, k)`, of which `is_sfa` picks a side.
     """
-    if len(recipe) == 3:
+    if isinstance(recipe, Sequence) and len(recipe) == 3:
         recipe = (recipe[0] if is_sfa else recipe[1], recipe[2])
     block = as_block(recipe)
     check_scale("sf", sf, (mn, k) if num_groups is None else (num_groups, mn, k), block)

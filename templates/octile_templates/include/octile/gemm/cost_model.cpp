@@ -77,9 +77,10 @@ CostTerms cost_terms(const Problem& p, const GemmInstance& instance, const Setti
   const tuned::Schedule s = tuned::make_schedule(p, instance, settings);
   const Rows rows = measure_rows(p, instance);
   const double sms = settings.sm_count;
+  const int matrices = p.stacks_groups() ? smaller(p.batch, p.m) : p.batch;  // that can have rows
   const int resident = p.limits_sms ? 1 : instance.tuned->resident;
   const int size = s.cluster_m * s.cluster_n * s.cluster_k;
-  const double tiles = std::ceil(p.batch * rows.tiles) * s.tiles_n;
+  const double tiles = std::ceil(matrices * rows.tiles) * s.tiles_n;
   const double whole_tiles = tiles - s.streamed_tiles;
   const double depth = ceil_div(ceil_div(p.depth_per_matrix(), tuned::kBlockK), s.cluster_k);
   const double share =
@@ -101,8 +102,8 @@ CostTerms cost_terms(const Problem& p, const GemmInstance& instance, const Setti
                          smaller(busiest_blocks, depth) * (rows.slowest_block_us - rows.block_us);
   const double bytes_per_us = kStreamedShare * device.memory_bytes_per_us;
   const double m = p.rows_per_matrix();
-  const double output = p.batch * m * p.n * element_bytes(p.out_dtype) / bytes_per_us;
-  const double memory = p.batch * (m + p.n) * p.depth_per_matrix() / bytes_per_us + output;
+  const double output = matrices * m * p.n * element_bytes(p.out_dtype) / bytes_per_us;
+  const double memory = matrices * (m + p.n) * p.depth_per_matrix() / bytes_per_us + output;
   const double tile_us = s.tile_m * s.tile_n * sizeof(float) / kBytesPerCycle / kCyclesPerUs;
 
   const double average = tiles * size * depth * rows.block_us / sms;
@@ -121,7 +122,7 @@ CostTerms cost_terms(const Problem& p, const GemmInstance& instance, const Setti
   t[kLongestChain] = chain;
   t[kFirstBlocks] = smaller(chain, kFirstBlocksUs);
   t[kMemory] = memory;
-  t[kActivations] = p.batch * m * p.depth_per_matrix() / bytes_per_us;
+  t[kActivations] = matrices * m * p.depth_per_matrix() / bytes_per_us;
   t[kOutput] = output;
   t[kIdleMemory] =
       memory * larger(1 - tiles * size * depth / sms / larger(busiest_blocks, 1.0), 0.0);

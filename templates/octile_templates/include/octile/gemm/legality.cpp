@@ -30,6 +30,9 @@ const char* collective_obstacle(const Problem& p) {
 
 const char* instance_obstacle(const Request& request, const GemmInstance& instance) {
   const Problem& p = request.problem;
+  if (most_tiles(p, instance.tile_m, instance.tile_n) > kMaxTiles) {
+    return "the problem has too many of its tiles";
+  }
   if (instance.a_dtype != p.a_dtype) return "it was built for the other FP8 type of a";
   if (!(instance.granularities & matching_granularities(p))) {
     return "it was built for other scale granularities";
@@ -37,15 +40,11 @@ const char* instance_obstacle(const Request& request, const GemmInstance& instan
   if (instance.cluster_m * instance.cluster_n > request.sm_count) {
     return "its cluster is larger than sm_limit";
   }
-  if (most_tiles(p, instance.tile_m, instance.tile_n) > kMaxTiles) {
-    return "the problem has too many of its tiles";
-  }
   return instance.collective ? collective_obstacle(p) : nullptr;
 }
 
 const char* settings_obstacle(const Request& request, const GemmInstance& instance,
                               const Settings& settings) {
-  if (!(instance.schedules & 1u << settings.schedule)) return "it lacks that schedule";
   if (settings.schedule != OCTILE_DATA_PARALLEL && request.problem.layout != OCTILE_DENSE) {
     return "grouped problems run only under data_parallel";
   }
@@ -55,7 +54,7 @@ const char* settings_obstacle(const Request& request, const GemmInstance& instan
     }
     if (settings.splits > request.sm_count) return "there are more splits than sm_limit allows";
   }
-  return nullptr;
+  return instance.schedules & 1u << settings.schedule ? nullptr : "it lacks that schedule";
 }
 
 }  // namespace octile

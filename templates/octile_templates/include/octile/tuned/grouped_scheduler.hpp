@@ -14,8 +14,8 @@ struct Segment {
   int group, begin, end;
 };
 
-// What a lane reads of the routing. Of an aligned block of indices, that is its first index and how
-// far its valid rows seem to reach.
+// What a lane reads of the routing. Of an aligned block of indices, that is its group and how far
+// its valid rows seem to reach, going by samples.
 struct Entry {
   int value, reach;
 
@@ -36,6 +36,8 @@ OCTILE_HOST_DEVICE Entry read_entry(const Schedule& s, Warp& warp, int index) {
   for (int row = kSampledRows; row < kLargestIndexBlock; row += kSampledRows) {
     if ((row < rows ? warp.load(block + row) : -1) >= 0) entry.reach = row + kSampledRows;
   }
+  // The first row may have been dropped from its group.
+  if (rows > 1 && (entry.value < 0 || entry.value >= s.batch)) entry.value = warp.load(block + 1);
   return entry;
 }
 
