@@ -56,9 +56,7 @@ octile_status octile_gemm(const octile_gemm_args* given) {
 octile_status octile_gemm_plan(const octile_gemm_args* given, octile_plan* result) {
   return guarded([&] {
     const octile_gemm_args args = read_args(given);
-    require(result, "plan is NULL; pass the address of an octile_plan");
-    require(result->size >= kFirstPlanSize, "octile_plan.size is ", result->size,
-            "; set it to sizeof(octile_plan)");
+    struct_size(result, kFirstPlanSize, "octile_plan");
     const Device& device = planning_device();
     const Plan plan = find_plan(args, check_request(args, device, true), device);
     const Choice& choice = plan.choice;

@@ -53,8 +53,11 @@ octile_status guarded(Body&& body) noexcept {
   }
 }
 
+// The checked size of a caller's struct. `first_size` is its size when released.
+int64_t struct_size(const void* given, int64_t first_size, const char* type);
+
 // Copies a caller's struct, which an older or a newer header may have laid out. Fields that it
-// lacks are zero; fields that this library lacks must be. `first_size` is its size when released.
+// lacks are zero; fields that this library lacks must be.
 void read_struct(const void* given, void* ours, int64_t our_size, int64_t first_size,
                  const char* type);
 
