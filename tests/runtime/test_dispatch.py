@@ -135,7 +135,7 @@ def test_the_alignment_is_128_outside_the_measured_family():
     assert octile.recommended_alignment(4, 128, 4096, 256, psum=True) == 128
     for sizes in [
         (16, 128, 4096, 256),
-        (4, 32, 4096, 256),
+        (8, 64, 4096, 256),
         (4, 512, 4096, 256),
         (4, 128, 64, 1024),
     ]:

@@ -181,24 +181,24 @@ def _memory_in_use():
 
 
 def memory(tally):
-    """Each new shape is used for a cast and nine products. The first quarter fills the caches."""
+    """Each new shape is used for a cast and three products. The first fifth fills the caches."""
     x = torch.randn(4096, 2048, dtype=torch.bfloat16, device="cuda")
     data, scale = Problem(Case(1, 256, 2048), "cuda").b
     ends = torch.tensor([9999], dtype=torch.int32, device="cuda")
     shapes = [(m, k) for m in range(1, 4097) for k in range(128, 2049, 128)]
-    shapes = random.Random(0).sample(shapes, CALLS // 10)
+    shapes = random.Random(0).sample(shapes, CALLS // 4)
 
     def run(shapes):
         for m, k in shapes:
             a, b = octile.quantize(x[:m, :k]), (data[:, :k], scale[:, : k // 128])
-            for _ in range(8):
-                octile.gemm(a, b)
+            octile.gemm(a, b)
+            octile.gemm(a, b)
             octile.grouped_gemm(a, [tensor[None] for tensor in b], octile.Offsets(ends))
-        tally.counts["calls"] += 10 * len(shapes)
+        tally.counts["calls"] += 4 * len(shapes)
         return _memory_in_use()
 
     with tally.check("flat", "memory"):
-        before, after = run(shapes[: CALLS // 40]), run(shapes[CALLS // 40 :])
+        before, after = run(shapes[: CALLS // 20]), run(shapes[CALLS // 20 :])
         host, device = after[0] - before[0], after[1] - before[1]
         tally.counts.update({"host bytes gained": host, "device bytes gained": device})
         # The driver loads a kernel's code when it is first launched.

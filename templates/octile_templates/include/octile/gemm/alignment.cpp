@@ -12,10 +12,10 @@ struct AlignmentRule {
   int64_t alignment;
 };
 
-// Tiles skip padding, so the alignment only changes how long the routing takes to read. In
-// `python -m benchmarks alignment-survey` on an H100 that showed in one family of short problems.
-// Elsewhere a smaller alignment was level or had losses; docs/performance.md has the scan.
-constexpr AlignmentRule kRules[] = {{false, 8, 64, 192, 512, 64}};
+// Tiles skip padding, so the alignment only changes how long the routing takes to read. On an H100,
+// `python -m benchmarks alignment-survey alignment-scan` showed that in these short problems.
+// Elsewhere a smaller alignment was level or had losses.
+constexpr AlignmentRule kRules[] = {{false, 4, 64, 192, 512, 64}, {false, 8, 128, 192, 512, 64}};
 
 }  // namespace
 }  // namespace octile
