@@ -136,7 +136,8 @@ class Template:
     """A filled struct whose pointers change from call to call.
 
     `fill` returns new bytes, which ctypes passes as the struct's address, so threads can share a
-    template. `pointers` are field paths such as "a.data", in the struct's order.
+    template. `pointers` are field paths such as "a.data", in the struct's order. `pack` is
+    quicker, and takes the addresses with the bytes of `gaps` around and between them.
     """
 
     def __init__(self, args: Structure, pointers: Iterable[str]) -> None:
@@ -150,9 +151,10 @@ class Template:
             self._parts += [packed[start:offset], 0]
             start = offset + 8
         self._parts.append(packed[start:])
-        self._pack = struct.Struct(f"{layout}{len(packed) - start}s").pack
+        self.gaps = self._parts[::2]
+        self.pack = struct.Struct(f"{layout}{len(packed) - start}s").pack
 
     def fill(self, addresses: tuple[int, ...]) -> bytes:
         parts = self._parts.copy()
         parts[1::2] = addresses
-        return self._pack(*parts)
+        return self.pack(*parts)

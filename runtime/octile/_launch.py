@@ -13,12 +13,12 @@ current_stream: Callable[[int], int] = getattr(
 _current_device: Callable[[], int] = getattr(torch._C, "_cuda_getDevice", torch.cuda.current_device)
 
 
-def call(device: int, function: Callable[..., int], *arguments: object) -> None:
+def call(device: int, function: Callable[..., int], args: object) -> None:
     """Calls `function` while CUDA device `device` is current, and raises if it fails."""
     if device == _current_device():
-        status = function(*arguments)
+        status = function(args)
     else:
         with torch.cuda.device(device):
-            status = function(*arguments)
+            status = function(args)
     if status:
         check(status)

@@ -1,5 +1,6 @@
 """What the runtime hands to the library, checked without a GPU."""
 
+import gc
 import itertools
 
 import pytest
@@ -75,6 +76,21 @@ def test_calls_that_differ_only_in_layout_are_told_apart(launches, monkeypatch, 
     others += [{"scales": ("row_major", "strided")}, {"a_dtype": "float8_e5m2"}]
     check_all([each for other in others for each in [case] * 3 + [case.but(**other)] * 3], "cpu")
     assert len(launches) == 30
+
+
+def test_shapes_with_equal_element_counts_and_strides_are_told_apart(launches):
+    data, scale = ones(64, 128, device="cpu")
+    for rows, k in [(8, 128)] * 3 + [(16, 64)] * 3 + [(8, 128)]:
+        operand = (data[:rows, :k], scale[:rows])
+        assert octile.gemm(operand, operand).tolist() == [[k] * rows] * rows
+
+
+def test_a_remembered_call_keeps_its_instance_name(launches):
+    name = octile.explain(8, 8, 128).kernel
+    for _ in range(3):
+        octile.gemm(ones(8, 128, device="cpu"), B, options=octile.Options(kernel=name))
+        gc.collect()
+        assert launches[-1].options.kernel == name.encode()
 
 
 def test_the_cache_is_bounded(launches, monkeypatch):

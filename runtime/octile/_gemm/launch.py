@@ -5,18 +5,18 @@ only fill in addresses, since the host's time is most of a small GEMM's. A call 
 its exact key, and under a rough one that is cheaper to make and that a guard confirms.
 """
 
-from collections.abc import Callable
-from typing import NamedTuple
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
-from octile import _abi, _launch
+from octile import _abi
 from octile._abi import Layout
 from octile._gemm.args import gemm_args
 from octile._gemm.call import Call, Problem, check_call
 from octile._gemm.guards import Guard, guard_for
 from octile._gemm.memory import check_memory, span_bytes
+from octile._gemm.start import Start, starter
 from octile.dispatch import ask_plan, planned_calls
 from octile.options import Options
 from octile.reference.matmul import compute
@@ -24,14 +24,11 @@ from octile.scaled import Operand
 
 MAX_CACHED = 4096
 _increment_versions = torch._C._increment_version  # the public wrapper costs as much again
-_TENSORS = ("a.data", "a.scale", "b.data", "b.scale", "out.data", "bias", "groups")
 
 
-class _Prepared(NamedTuple):
-    fill: Callable[[tuple[int, ...]], bytes]
-    function: Callable[..., int]
-    device: int
-    workspace_bytes: int
+@dataclass(slots=True)
+class _Prepared:
+    start: Start
     problem: Problem
     spans: tuple[int, ...]  # in bytes: a, its scale, b, its scale, the vector, out
     guard: Guard  # of the call's tensors
@@ -60,15 +57,17 @@ def run(
         b_at, b_scale_at = b_data.data_ptr(), b_scale.data_ptr()
         vector_at = 0 if vector is None else vector.data_ptr()
         out_at = 0 if out is None else out.data_ptr()
-        tensors: tuple[Tensor, ...] = (a_data, a_scale, b_data, b_scale)
+        tensors: tuple[Tensor, ...] = (
+            (a_data, a_scale, b_data, b_scale)
+            if out is None
+            else (a_data, a_scale, b_data, b_scale, out)
+        )
         if vector is not None:
             tensors += (vector,)
-        if out is not None:
-            tensors += (out,)
         # fmt: off
         rough_key = (
             layout, alignment, expected_m, out_dtype, accumulate, options,
-            a_data.shape, b_data.shape, vector is None, out is None,
+            a_data.numel(), b_data.numel(), vector is None, out is None,
             (a_at | a_scale_at | b_at | b_scale_at | vector_at | out_at) & 15 and (
                 a_at & 15, a_scale_at & 15, b_at & 15, b_scale_at & 15, vector_at & 15, out_at & 15
             ),
@@ -103,19 +102,8 @@ def run(
         out_at = out.data_ptr()
     else:
         _increment_versions((out,))
-    bias_at, groups_at = (vector_at, 0) if groups is None else (0, vector_at)
-    _start(prepared, out, (a_at, a_scale_at, b_at, b_scale_at, out_at, bias_at, groups_at))
+    prepared.start(out, a_at, a_scale_at, b_at, b_scale_at, out_at, vector_at)
     return out
-
-
-def _start(prepared: _Prepared, out: Tensor, addresses: tuple[int, ...]) -> None:
-    fill, function, device, workspace_bytes, _, _, _ = prepared
-    workspace_at = 0
-    if workspace_bytes:
-        # The allocator reuses this only in stream order, and a captured graph keeps its own.
-        workspace = out.new_empty(workspace_bytes, dtype=torch.uint8)
-        workspace_at = workspace.data_ptr()
-    _launch.call(device, function, fill((*addresses, workspace_at, _launch.current_stream(device))))
 
 
 def _run_checked(call: Call, key: object) -> Tensor:
@@ -129,14 +117,14 @@ def _run_checked(call: Call, key: object) -> Tensor:
     parts = _split(call._replace(out=out), problem, out)
     # All are planned before any starts, so a refusal leaves `out` as it was.
     guard = guard_for(
-        [t for t in (*call.a, *call.b, call.bias, call.groups, call.out) if t is not None]
+        [t for t in (*call.a, *call.b, call.out, call.bias, call.groups) if t is not None]
     )
     launches = [(_prepare(part, problem, args, guard), args) for part, args in parts]
     _increment_versions((out,))
     for prepared, args in launches:
         operands = (args.a.data, args.a.scale, args.b.data, args.b.scale)
-        addresses = (*operands, args.out.data, args.bias, args.groups)
-        _start(prepared, out, tuple(address or 0 for address in addresses))
+        addresses = (*operands, args.out.data, args.bias or args.groups)
+        prepared.start(out, *(address or 0 for address in addresses))
     if key is not None and len(launches) == 1:
         _remember(key, launches[0][0])
     return out
@@ -165,7 +153,4 @@ def _prepare(call: Call, problem: Problem, args: _abi.GemmArgs, guard: Guard) ->
         args.workspace_bytes = ask_plan(args).workspace_bytes
     tensors = (*call.a, *call.b, call.bias if call.groups is None else call.groups, call.out)
     spans = tuple(0 if tensor is None else span_bytes(tensor) for tensor in tensors)
-    fill = _abi.Template(args, (*_TENSORS, "workspace", "stream")).fill
-    return _Prepared(
-        fill, _abi.library().octile_gemm, device, args.workspace_bytes, problem, spans, guard
-    )
+    return _Prepared(starter(args, device), problem, spans, guard)
