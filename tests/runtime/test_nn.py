@@ -76,6 +76,15 @@ def test_a_wrong_checkpoint_is_refused_and_changes_nothing(name, tensor, message
     assert_same_state(layer.state_dict(), before)
 
 
+def test_a_scale_under_another_name_is_refused_with_its_weight():
+    layer, state = converted(), converted().state_dict()
+    before = copy.deepcopy(layer.state_dict())
+    state["weight_scale"] = state.pop("weight_scale_inv")
+    with pytest.raises(RuntimeError, match="rename it"):
+        layer.load_state_dict(state, strict=False)
+    assert_same_state(layer.state_dict(), before)
+
+
 def test_a_newer_layout_is_refused():
     state = converted().state_dict()
     state._metadata[""]["version"] = 2
@@ -91,6 +100,14 @@ def test_changing_the_models_dtype_changes_only_the_bias(change):
     expected = {**copy.deepcopy(layer.state_dict()), "bias": layer.bias.bfloat16()}
     change(nn.Sequential(layer))
     assert_same_state(layer.state_dict(), expected)
+
+
+def test_a_layer_made_in_inference_mode_survives_a_move_to_where_it_is():
+    x = torch.randn(4, 576)
+    with torch.inference_mode():
+        layer = converted()
+        expected = layer(x)
+    assert_same_bits(layer.to("cpu")(x), expected)
 
 
 def test_a_model_built_on_the_meta_device_converts_and_loads():
@@ -124,6 +141,46 @@ def test_convert_says_which_layers_it_left_and_why(caplog):
         assert line in caplog.text
 
 
+@pytest.mark.parametrize("trainable", [False, True])
+def test_convert_loses_nothing_that_a_layer_holds(caplog, trainable):
+    model = nn.Sequential(*[nn.Linear(32, 32) for _ in range(5)])
+    model[0].register_buffer("mask", torch.ones(3))
+    model[1].gain = nn.Parameter(torch.ones(3))
+    model[2].adapter = nn.Linear(16, 16)
+    model[3].register_state_dict_pre_hook(lambda *_: None)
+    model[4].mark = "kept"
+    before = set(model.state_dict())
+    convert(model, trainable=trainable)
+    assert before <= set(model.state_dict())
+    assert [type(layer) is nn.Linear for layer in model] == [True] * 4 + [False]
+    assert model[4].mark == "kept" and type(model[2].adapter) is not nn.Linear
+    assert "modules would be lost: 0, 1, 2" in caplog.text
+
+
+def test_convert_names_stacked_experts(caplog):
+    convert(nn.ModuleDict({"experts": nn.ParameterList([torch.ones(2, 16, 16)])}))
+    assert "left stacked experts: experts" in caplog.text
+
+
+@pytest.mark.parametrize("strict", [False, True])
+@pytest.mark.parametrize("trainable", [False, True])
+def test_an_exported_model_keeps_its_gradients(trainable, strict):
+    model = convert(nn.Sequential(nn.LayerNorm(128), nn.Linear(128, 48)), trainable=trainable)
+    x, tokens = torch.randn(20, 128), {0: torch.export.Dim("tokens")}
+    program = torch.export.export(model, (x[:8].clone(),), dynamic_shapes=(tokens,), strict=strict)
+
+    def gradients(module):
+        parameters = [parameter for parameter in module.parameters() if parameter.requires_grad]
+        return torch.autograd.grad(module(x).square().sum(), parameters)
+
+    expected = gradients(model)
+    assert len(expected) == (4 if trainable else 2)
+    for actual, wanted in zip(gradients(program.module()), expected, strict=True):
+        assert_same_bits(actual, wanted)
+    with torch.no_grad():
+        assert_same_bits(program.run_decompositions({}).module()(x), model(x))
+
+
 def test_a_trainable_model_keeps_its_parameters_and_can_be_frozen_later():
     model = nn.Sequential(nn.Linear(30, 32), nn.Linear(32, 8, bias=False)).eval()
     before = dict(model.named_parameters())
@@ -152,6 +209,10 @@ def test_pytorchs_encoder_calls_the_converted_layers(trainable):
         (lambda: octile.linear(torch.ones(4, 32), torch.ones(32)), "weight has shape"),
         (lambda: octile.linear(torch.ones(4, 32), Linear(32, 8).weight), "weight is torch.float8"),
         (lambda: octile.linear(torch.ones(4, 32), torch.ones(8, 32), torch.ones(4)), "bias has"),
+        (lambda: octile.linear(torch.ones(4, 32), torch.ones(8, 32), 1.0), "bias must be"),
+        (lambda: Linear(32, 8, dtype=torch.int8), "dtype is torch.int8"),
+        (lambda: Linear(32, 8, device="meta")(torch.ones(4, 32)), "load the weight first"),
+        (lambda: convert(nn.Linear(32, 8), trainable="no"), "trainable must be"),
         (lambda: convert({}), "torch.nn.Module"),
         (lambda: convert(nn.Linear(32, 8), skip=[nn.Linear]), "skip must hold names"),
     ],

@@ -22,6 +22,11 @@ def is_tracing() -> bool:
     return _is_dynamo_compiling() or _dispatch_mode(_FAKE_MODE) is not None
 
 
+def is_exporting() -> bool:
+    """In PyTorch 2.11, `torch.compiler.is_exporting` is also true under `torch.compile`."""
+    return getattr(torch.compiler, "_is_exporting_flag", False)
+
+
 def as_pair(name: str, operand: Operand) -> Scaled:
     """Leaves the tensors' checks to the kernel: Dynamo bans some of them in a backward pass."""
     if isinstance(operand, (tuple, list)) and len(operand) == 2:
@@ -35,6 +40,14 @@ def define(schema: str, kernel: Callable[..., Any], fake: Callable[..., Any]) ->
     _LIBRARY.impl(name, kernel, "CompositeExplicitAutograd")
     _LIBRARY.impl(name, torch.library.fallthrough_kernel, "Autograd")
     torch.library.register_fake(f"octile::{name}", fake, lib=_LIBRARY)
+
+
+def define_differentiable(schema: str, function: Callable[..., Any]) -> None:
+    """Defines an operator that just calls `function`, for `torch.export`.
+
+    Export keeps such an operator whole, where it would drop an `autograd.Function`'s backward.
+    """
+    _LIBRARY.impl(_LIBRARY.define(schema), function, "CompositeImplicitAutograd")
 
 
 def define_out(schema: str, kernel: Callable[..., Any]) -> None:

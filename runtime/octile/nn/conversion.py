@@ -8,6 +8,7 @@ from fnmatch import fnmatchcase
 import torch
 from torch.nn import Module, Parameter
 
+from octile._checks import check_bool
 from octile.errors import ArgumentTypeError
 from octile.nn._operands import K_MULTIPLE
 from octile.nn.inference import Linear
@@ -33,18 +34,22 @@ def convert(model: Module, skip: Iterable[str] | None = (), *, trainable: bool =
         raise ArgumentTypeError(f"model must be a torch.nn.Module, not {type(model).__name__}")
     if not all(isinstance(pattern, str) for pattern in patterns):
         raise ArgumentTypeError("skip must hold names, as model.named_modules() gives them")
+    check_bool("trainable", trainable)
     chosen, left = _choose(model, patterns, trainable)
     # Only names are held, so each old weight is freed as soon as its layer is replaced.
     for names in chosen:
         layer = model.get_submodule(names[0])
         assert isinstance(layer, torch.nn.Linear)
         replacement = _share_parameters(layer) if trainable else Linear.from_linear(layer)
+        _copy_marks(layer, replacement)
         if layer is model:
             return replacement
         for name in names:
             parent, _, child = name.rpartition(".")
             setattr(model.get_submodule(parent), child, replacement)
     _disable_fused_encoders(model)
+    if stacked := _stacked_experts(model):
+        _logger.warning("octile.nn.convert left stacked experts: %s", ", ".join(stacked))
     if left:
         lines = [f"  {reason}: {', '.join(names)}" for reason, names in left.items()]
         count = sum(len(names) for names in left.values())
@@ -82,6 +87,15 @@ def _choose(
     return chosen, left
 
 
+def _stacked_experts(model: Module) -> list[str]:
+    """They hold most of such a model's weights, but are no linear layers."""
+    return [
+        name
+        for name, module in model.named_modules()
+        if "expert" in name and any(p.dim() == 3 for p in module.parameters(recurse=False))
+    ]
+
+
 def _matches(name: str, pattern: str) -> bool:
     return fnmatchcase(f".{name}.", f"*.{pattern}.*")
 
@@ -89,9 +103,11 @@ def _matches(name: str, pattern: str) -> bool:
 def _obstacle(layer: torch.nn.Linear) -> str | None:
     if type(layer) not in (torch.nn.Linear, TrainableLinear):
         return f"a {type(layer).__name__} may compute something else, or be read by its parent"
-    hooks = (layer._forward_hooks, layer._forward_pre_hooks)
-    if any((*hooks, layer._backward_hooks, layer._backward_pre_hooks)) or "forward" in vars(layer):
+    hooks = [value for name, value in vars(layer).items() if name.endswith("_hooks")]
+    if any(hooks) or "forward" in vars(layer):
         return "its hooks would be lost"
+    if layer._buffers or layer._modules or layer._parameters.keys() - {"weight", "bias"}:
+        return "its other parameters, buffers or modules would be lost"
     if type(layer.weight) is not Parameter or layer.weight.dtype not in FLOAT_DTYPES:
         return "its weight is not a plain bfloat16, float16 or float32 parameter"
     return None
@@ -109,6 +125,13 @@ def _share_parameters(layer: torch.nn.Linear) -> TrainableLinear:
     result = TrainableLinear(layer.in_features, layer.out_features, device="meta")
     result.weight, result.bias = layer.weight, layer.bias
     return result.train(layer.training)
+
+
+def _copy_marks(layer: Module, replacement: Module) -> None:
+    """Libraries mark their layers with plain attributes. A callable may be bound to the layer."""
+    for name, value in vars(layer).items():
+        if not callable(value):
+            vars(replacement).setdefault(name, value)
 
 
 def _disable_fused_encoders(model: Module) -> None:

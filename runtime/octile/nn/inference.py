@@ -12,10 +12,10 @@ from torch.nn import Parameter
 
 import octile
 from octile._checks import check_int
-from octile._traced.registry import define, is_tracing
+from octile._traced.registry import define, define_differentiable, is_exporting, is_tracing
 from octile.errors import ArgumentError
 from octile.nn._operands import K_MULTIPLE, as_matrix, cast, result_dtype
-from octile.scaled import FLOAT_DTYPES, scale_shape
+from octile.scaled import FLOAT_DTYPES, check_dtype, scale_shape
 
 _BLOCK = (128, 128)
 # The cast just before the GEMM waits for all earlier work, and does not write the weight.
@@ -51,6 +51,8 @@ class Linear(torch.nn.Module):
                 f"in_features is {in_features}, but must be a multiple of {K_MULTIPLE}; "
                 "keep this layer a torch.nn.Linear"
             )
+        if dtype is not None:
+            check_dtype("dtype", dtype, FLOAT_DTYPES)
         super().__init__()
         self.in_features, self.out_features = in_features, out_features
         shape = (out_features, in_features)
@@ -78,14 +80,12 @@ class Linear(torch.nn.Module):
         return result.train(layer.training)
 
     def forward(self, input: Tensor) -> Tensor:
-        x, bias = as_matrix(input, self.in_features), self.bias
-        arguments = (x, self.weight, self.weight_scale_inv, bias, result_dtype(input))
-        if torch.is_grad_enabled() and (
-            x.requires_grad or (bias is not None and bias.requires_grad)
-        ):
-            y: Tensor = _FrozenLinear.apply(*arguments)
-        else:
-            y = _multiply(*arguments)
+        weight = self.weight
+        x = as_matrix(input, weight)
+        multiply = (
+            torch.ops.octile.differentiable_frozen_linear if is_exporting() else _differentiable
+        )
+        y: Tensor = multiply(x, weight, self.weight_scale_inv, self.bias, result_dtype(input))
         return y.view(*input.shape[:-1], self.out_features)
 
     def extra_repr(self) -> str:
@@ -101,6 +101,8 @@ class Linear(torch.nn.Module):
             # Those methods leave integers as they are; only `type` converts every tensor.
             bits = tensor.detach().view(torch.int32 if tensor.element_size() == 4 else torch.uint8)
             moved = fn(bits)
+            if moved is bits:  # a new view of an inference tensor would be unusable
+                return tensor
             return (moved if moved.dtype == bits.dtype else bits.to(moved.device)).view(
                 tensor.dtype
             )
@@ -110,7 +112,7 @@ class Linear(torch.nn.Module):
     def _load_from_state_dict(
         self, state: dict[str, Any], prefix: str, metadata: dict[str, Any], *rest: Any
     ) -> None:
-        """Loads all of the layer's tensors or none. PyTorch would cast any weight, unscaled."""
+        """Loads nothing if any tensor is unfit. PyTorch would cast any weight, unscaled."""
         faults = self._faults(state, prefix, metadata.get("version", self._version))
         if faults:
             error_messages = rest[-1]
@@ -133,6 +135,11 @@ class Linear(torch.nn.Module):
             "bias": FLOAT_DTYPES,
         }
         faults = []
+        if prefix + "weight_scale" in state and prefix + "weight_scale_inv" not in state:
+            faults.append(
+                f"{prefix}weight_scale is not the layer's weight_scale_inv; "
+                "rename it if it multiplies and has one value for each 128x128 block"
+            )
         for name, parameter in self.named_parameters(recurse=False):
             saved = state.get(prefix + name)
             if not isinstance(saved, Tensor):
@@ -164,6 +171,15 @@ def _multiply(
     return octile.gemm(a, (weight, scale), bias=bias, out_dtype=dtype, options=_OPTIONS)
 
 
+def _differentiable(
+    x: Tensor, weight: Tensor, scale: Tensor, bias: Tensor | None, dtype: torch.dtype
+) -> Tensor:
+    if torch.is_grad_enabled() and (x.requires_grad or (bias is not None and bias.requires_grad)):
+        y: Tensor = _FrozenLinear.apply(x, weight, scale, bias, dtype)
+        return y
+    return _multiply(x, weight, scale, bias, dtype)
+
+
 class _FrozenLinear(torch.autograd.Function):
     """Passes gradients on to what lies before the layer, such as adapters."""
 
@@ -191,9 +207,10 @@ class _FrozenLinear(torch.autograd.Function):
         return dx, None, None, dbias, None
 
 
+_SCHEMA = "(Tensor x, Tensor weight, Tensor scale, Tensor? bias, ScalarType dtype) -> Tensor"
 define(
-    "frozen_linear(Tensor x, Tensor weight, Tensor scale, Tensor? bias, ScalarType dtype)"
-    " -> Tensor",
+    f"frozen_linear{_SCHEMA}",
     _multiply,
     lambda x, weight, scale, bias, dtype: x.new_empty((x.shape[0], weight.shape[0]), dtype=dtype),
 )
+define_differentiable(f"differentiable_frozen_linear{_SCHEMA}", _differentiable)

@@ -7,6 +7,7 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 import octile
+from octile._traced.registry import define_differentiable, is_exporting
 from octile.errors import ArgumentError
 from octile.nn._operands import as_matrix, cast, result_dtype, sum_over_tokens
 from octile.scaled import FLOAT_DTYPES, check_tensor
@@ -23,9 +24,16 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
         raise ArgumentError(
             f"weight has shape {tuple(weight.shape)}, but must be [out_features, in_features]"
         )
-    tokens = as_matrix(x, weight.shape[1])
-    y: Tensor = _Linear.apply(tokens, weight, bias, result_dtype(x), torch.is_grad_enabled())
+    if bias is not None:
+        check_tensor("bias", bias, FLOAT_DTYPES)
+    multiply = torch.ops.octile.linear if is_exporting() else _differentiable
+    y: Tensor = multiply(as_matrix(x, weight), weight, bias, result_dtype(x))
     return y.view(*x.shape[:-1], weight.shape[0])
+
+
+def _differentiable(x: Tensor, weight: Tensor, bias: Tensor | None, dtype: torch.dtype) -> Tensor:
+    y: Tensor = _Linear.apply(x, weight, bias, dtype, torch.is_grad_enabled())
+    return y
 
 
 class TrainableLinear(torch.nn.Linear):
@@ -65,3 +73,8 @@ class _Linear(torch.autograd.Function):
         if needs_bias:
             dbias = dy.sum(0, dtype=torch.float32).to(bias_dtype)
         return dx, dweight, dbias, None, None
+
+
+define_differentiable(
+    "linear(Tensor x, Tensor weight, Tensor? bias, ScalarType dtype) -> Tensor", _differentiable
+)
