@@ -17,6 +17,8 @@ _OPTIONAL = {
     "groups": "groups",
     "num_groups": "groups",
 }
+# These count matrices in some tables, and in others are part of m already.
+_MAYBE_GROUPS = re.compile(r"g|(n_|num_)?experts|batch(es|_size|_count)?")
 _WHOLE_NUMBER = re.compile(
     r"""\+?(?P<digits>0 | [1-9][0-9]* | [1-9][0-9]{0,2} (?P<mark>[,.'\u2019_ ]) [0-9]{3}
                                         (?:(?P=mark)[0-9]{3})*)
@@ -88,6 +90,11 @@ def _field_of(heading: str) -> str | None:
     field = name if name in SIZES else _OPTIONAL.get(name)
     if not field and (close := difflib.get_close_matches(name, _OPTIONAL, 1, 0.8)):
         raise ShapeError(f"{excerpt(heading)} looks like {close[0]!r}; correct or rename it")
+    if _MAYBE_GROUPS.fullmatch(name):
+        raise ShapeError(
+            f"{excerpt(heading)} may count groups of m rows each; "
+            "name it 'groups' if so, or else 'note'"
+        )
     return field
 
 

@@ -19,6 +19,14 @@ _DECORATION = re.compile(r"""[\s,;|"':=+-]*|```\w*""")
 _COMMENT = re.compile(r'[ "]*#(?!DIV/0|N/A|NAME|NULL|NUM|REF|VALUE|#*[,;|\t])')  # or a failed cell
 _TOTAL = re.compile(r'[\s",;|]*(grand )?(totals?|sum)[:" ]*[,;|\t]', re.IGNORECASE)
 _PRODUCT = re.compile(rf"[0-9][0-9, ]*(?:{TIMES.pattern} *[0-9][0-9, ]*){{2}}(?<![, ])")
+_TRAILING_COMMENT = re.compile(r"\s#.*")
+_NUMBERED = re.compile(r'[ "]*#[0-9]')
+_THREE_SIZES = re.compile(
+    rf"(?<![\w.-])(?:[mnk] ?[=:] ?)?[0-9]+k?"
+    rf"(?:(?:[\s,;|]|{TIMES.pattern})+(?:[mnk] ?[=:] ?)?[0-9]+k?){{2}}\b",
+    re.IGNORECASE,
+)
+_ORDER = re.compile(r"\b([mnk])[\s,;x\u00d7*]*([mnk])[\s,;x\u00d7*]*([mnk])\b", re.IGNORECASE)
 
 
 class _Header(NamedTuple):
@@ -73,20 +81,23 @@ def _from_lines(text: str) -> Iterator[Shape]:
         with located(f"line {number}"):
             if found := _as_header(line):
                 headers[number] = found
-    header, title, started = None, "", False
+    header, title, order, started = None, "", "", False
     for number, line in records:
         with located(f"line {number}"):
             if number in headers:
                 header = headers[number]
-            elif _COMMENT.match(line) or _TOTAL.match(line):
+            elif _TOTAL.match(line):
                 continue
+            elif _COMMENT.match(line):
+                _check_comment(line, header)
+                order = _stated_order(line) or order
             elif header:
-                yield _table_row(line, header)
+                yield _table_row(_without_comment(line, header), header)
             elif _is_data(line, above_header=bool(headers)) or (started and not headers):
-                yield _bare_row(line, title)
+                yield _bare_row(_TRAILING_COMMENT.sub("", line), title, order)
                 started = True
             else:
-                title = line
+                title, order = line, _stated_order(line) or order
 
 
 def _records(text: str) -> Iterator[tuple[int, str]]:
@@ -120,6 +131,30 @@ def _as_header(line: str) -> _Header | None:
     return None
 
 
+def _stated_order(prose: str) -> str:
+    """Such as "mkn", if a title or a comment lists the three sizes."""
+    listed = ("".join(letters).lower() for letters in _ORDER.findall(prose))
+    return next((order for order in listed if set(order) == set(SIZES)), "")
+
+
+def _check_comment(line: str, header: _Header | None) -> None:
+    if not header or not _NUMBERED.match(line) or fields_of(header.headings)[0]:
+        return
+    if len(_cells(line, header.separator)) > len(SIZES):
+        raise ShapeError(
+            "this may be a comment or a numbered row; put a space after the # or remove it"
+        )
+
+
+def _without_comment(line: str, header: _Header) -> str:
+    """A # starts a comment only after the last field, since a name before that may hold one."""
+    last = max(index for index, field in enumerate(fields_of(header.headings)) if field)
+    row = _TRAILING_COMMENT.sub("", line)
+    cells = _cells(row, header.separator)
+    is_whole = len(cells) > last or len(cells) == len(_cells(line, header.separator))
+    return row if is_whole or _PRODUCT.fullmatch(row.strip()) else line
+
+
 def _table_row(line: str, header: _Header) -> Shape:
     if header.separator != "x" and _PRODUCT.fullmatch(line.strip(',;"\t ')):
         if [field for field in fields_of(header.headings) if field in SIZES] != list(SIZES):
@@ -134,7 +169,7 @@ def _table_row(line: str, header: _Header) -> Shape:
     return make_shape(header.headings, cells)
 
 
-def _bare_row(line: str, title: str) -> Shape:
+def _bare_row(line: str, title: str, order: str) -> Shape:
     """Without a header, a line is m, n and k in that order."""
     product = _PRODUCT.fullmatch(line.strip(',;"\t '))
     separator = "x" if product else next((s for s in _SEPARATORS if s in line.strip()), " ")
@@ -146,11 +181,19 @@ def _bare_row(line: str, title: str) -> Shape:
         )
     if not product and sum(bool(cell.strip()) for cell in _cells(title, separator)) == len(SIZES):
         raise ShapeError(f"the header {excerpt(title)} must name the columns m, n and k")
+    if order not in ("", "".join(SIZES)):
+        raise ShapeError(
+            f"this may be MxNxK or follow the order {order.upper()} that is named above; "
+            f"write the order as a header on a line of its own, such as {','.join(order)}"
+        )
     return make_shape(SIZES, cells)
 
 
 def _is_data(line: str, above_header: bool) -> bool:
     """Whether a line ahead of the first shape is meant as one, rather than as a title."""
+    line = _TRAILING_COMMENT.sub("", line)
     cells = [cell for cell in re.split(rf"""[\s,;|"]|{TIMES.pattern}""", line) if cell]
     numbers = sum(cell.isdecimal() for cell in cells)
-    return numbers == len(cells) >= 3 if above_header else 2 * numbers > len(cells)
+    if above_header:
+        return numbers == len(cells) >= 3
+    return 2 * numbers > len(cells) or bool(_THREE_SIZES.search(line))
