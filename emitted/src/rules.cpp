@@ -9,10 +9,10 @@ const std::vector<BuiltInRules>& built_in_rules() {
   static const std::vector<BuiltInRules> files = {
       {"h100.rules",
        "octile-rules 1\012"
-       "card NVIDIA H100 80GB HBM3\012"
-       "sms 132\012"
-       "library 0.1.0\012"
-       "#    layout groups m n k granularity kernel schedule splits raster swizzle us\012"
+       "\012"
+       "\012"
+       "\012"
+       "\012"
        "gemm dense 1 1024 512 1024 1x1 tuned_64x64_column_e4m3_c1x1_r2 data_parallel 1 heuristic 0 3.88\012"
        "gemm dense 1 1024 512 1024 1x128 tuned_64x64_block_e4m3_c1x1_r2 data_parallel 1 heuristic 0 3.53\012"
        "gemm dense 1 1024 512 1024 128x1 tuned_64x64_column_e4m3_c1x1_r2 data_parallel 1 heuristic 0 3.85\012"
@@ -120,6 +120,8 @@ const std::vector<BuiltInRules>& built_in_rules() {
        "gemm dense 1 8192 4096 7168 1x128 tuned_192x128_block_e4m3_c1x2_r1 stream_k 2 heuristic 0 333.55\012"
        "gemm dense 1 8192 7168 4096 1x128 tuned_192x128_block_e4m3_c1x2_r1 stream_k 4 heuristic 0 335.57\012"
        "gemm dense 1 4096 7168 8192 1x1 tuned_192x128_column_e4m3_c1x2_r1 stream_k 3 heuristic 0 437.94\012"
+       "card NVIDIA H100 80GB HBM3\012"
+       "sms 132\012"
        , true},
   };
   return files;

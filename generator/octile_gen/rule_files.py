@@ -2,9 +2,10 @@
 
 import os
 import re
+import shutil
 import tempfile
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from octile_gen.errors import GeneratorError
@@ -55,11 +56,27 @@ class RuleFile:
     sms: int
     library: str
     rules: tuple[Rule, ...] = ()
+    # The lines as they were read, each with its rule if it holds one.
+    lines: tuple[tuple[str, Rule | None], ...] = field(default=(), compare=False, repr=False)
 
     def __str__(self) -> str:
+        """What was read keeps its place and its comments. New rules follow it."""
         head = [f"octile-rules {FORMAT}", f"card {self.card}", f"sms {self.sms}"]
         head += [f"library {self.library}", f"#    {COLUMNS}"]
-        return "".join(f"{line}\n" for line in (*head, *self.rules))
+        read = {rule for _, rule in self.lines}
+        added = [rule for rule in self.rules if rule not in read]
+        return "".join(f"{line}\n" for line in (*(list(self._kept_lines()) or head), *added))
+
+    def _kept_lines(self) -> Iterator[str]:
+        rules = set(self.rules)
+        for text, rule in self.lines:
+            content, mark, comment = text.partition("#")
+            if content.split()[:1] == ["library"]:
+                yield f"library {self.library} {mark}{comment}".rstrip()
+            elif rule is None or rule in rules:
+                yield text
+            elif mark:
+                yield mark + comment
 
 
 def _integer(text: str, name: str, least: int, most: int = _LARGEST_NUMBER) -> int:
@@ -101,21 +118,26 @@ def _parse_rule(words: Sequence[str]) -> Rule:
 
 def parse_rules(text: str, origin: str) -> RuleFile:
     stamps: dict[str, str] = {}
-    rules = []
-    for number, line in enumerate(text.removeprefix("\ufeff").split("\n"), start=1):
+    rules: dict[int, Rule] = {}
+    lines = text.removeprefix("\ufeff").removesuffix("\n").split("\n")
+    for number, line in enumerate(lines, start=1):
         keyword, *words = re.split(r"[ \t\r]+", line.partition("#")[0].strip(" \t\r"))
         if not keyword:
             continue
         try:
             if not stamps:
-                _one_of(keyword, "the first word", ["octile-rules"])
+                if keyword != "octile-rules":
+                    raise RulesError(
+                        f"{origin}:{number}: a rules file starts with 'octile-rules'; "
+                        "name another file"
+                    )
                 version = _integer(" ".join(words), "the format", 1)
                 if version > FORMAT:
                     raise RulesError(
                         f"{origin} has format {version}, newer than {FORMAT}; update Octile"
                     )
             elif _one_of(keyword, "the keyword", ["card", "sms", "library", "gemm"]) == "gemm":
-                rules.append(_parse_rule(words))
+                rules[number] = _parse_rule(words)
             elif keyword == "sms":
                 _integer(" ".join(words), "sms", 1)
         except RulesError:
@@ -129,7 +151,9 @@ def parse_rules(text: str, origin: str) -> RuleFile:
         raise RulesError(
             f"{origin} lacks its 'card' or its 'sms' line; pass a file that the tuner wrote"
         )
-    return RuleFile(stamps["card"], int(stamps["sms"]), stamps.get("library", ""), tuple(rules))
+    stamp = (stamps["card"], int(stamps["sms"]), stamps.get("library", ""))
+    read = tuple((line, rules.get(number)) for number, line in enumerate(lines, start=1))
+    return RuleFile(*stamp, tuple(rules.values()), read)
 
 
 def read_rules(path: Path) -> RuleFile:
@@ -142,7 +166,7 @@ def read_rules(path: Path) -> RuleFile:
         ) from None
     if len(data) > _LARGEST_FILE:
         raise RulesError(f"{path} is over 16 MB; pass a file that the tuner wrote")
-    return parse_rules(data.decode(errors="replace"), str(path))
+    return parse_rules(data.decode(errors="surrogateescape"), str(path))
 
 
 def write_rules(path: Path, file: RuleFile) -> None:
@@ -151,10 +175,12 @@ def write_rules(path: Path, file: RuleFile) -> None:
     try:
         with tempfile.TemporaryDirectory(dir=target.parent, prefix=".octile-") as folder:
             draft = Path(folder, target.name)
-            with draft.open("w", encoding="utf-8") as stream:
+            with draft.open("w", encoding="utf-8", errors="surrogateescape") as stream:
                 stream.write(str(file))
                 stream.flush()
                 os.fsync(stream.fileno())
+            if target.exists():
+                shutil.copymode(target, draft)
             draft.replace(target)
     except OSError as error:
         raise RulesError(f"can't write {path}: {error.strerror}; choose another place") from None

@@ -1,6 +1,5 @@
 """Builds measured rules into the library, and finds the instances that a list of shapes needs."""
 
-import dataclasses
 import json
 import math
 import sys
@@ -9,7 +8,7 @@ from pathlib import Path
 
 from octile_gen.families.tuned import FALLBACKS
 from octile_gen.instance import GemmInstance, Instance, Source
-from octile_gen.rule_files import Rule, RuleFile, read_rules
+from octile_gen.rule_files import FORMAT, Rule, RuleFile, read_rules
 from octile_gen.shapes import ROW_GROUPED_LAYOUTS, Shape
 
 MEASURED = Path(__file__).with_name("measured")
@@ -31,15 +30,16 @@ def rules_source(instances: Sequence[Instance], path: Path | None) -> Source:
             message = f"{path}: ignoring the rules for {kernel!r}, which this build lacks"
             print(f"warning: {message}", file=sys.stderr)
         files.insert(0, (path.name, given, False))
-    rendered = []
-    for origin, file, is_default in files:
-        kept = tuple(rule for rule in file.rules if rule.choice.kernel in names)
-        lines = [
-            f"{line}\n" for line in str(dataclasses.replace(file, rules=kept)).split("\n")[:-1]
-        ]
-        rendered.append((origin, lines, is_default))
+    rendered = [(origin, _built_in(file, names), is_default) for origin, file, is_default in files]
     context = {"files": rendered, "costs": _cost_weights(instances)}
     return Source("rules.cpp", "rules.cpp.j2", context=context)
+
+
+def _built_in(file: RuleFile, names: set[str]) -> list[str]:
+    """The rules for these instances, each on the line that it came from, which plans cite."""
+    rules = [rule if rule and rule.choice.kernel in names else "" for _, rule in file.lines[1:]]
+    lines = [f"octile-rules {FORMAT}", *rules, f"card {file.card}", f"sms {file.sms}"]
+    return [f"{line}\n" for line in lines]
 
 
 def _cost_weights(instances: Sequence[Instance]) -> list[tuple[str, list[float]]]:

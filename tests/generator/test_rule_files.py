@@ -19,7 +19,7 @@ from octile_gen.rule_files import (
     read_rules,
     write_rules,
 )
-from octile_gen.rules import COST_WEIGHTS, default_rules, instances_for
+from octile_gen.rules import COST_WEIGHTS, default_rules, instances_for, rules_source
 from octile_gen.shapes import Shape
 
 # As the first release wrote it. Every later one must read it the same.
@@ -75,6 +75,14 @@ def test_a_failed_write_leaves_the_old_file(tmp_path, monkeypatch):
         write_rules(tmp_path / "my.rules", RuleFile("Other", 1, ""))
     assert read_rules(tmp_path / "my.rules") == FILE
     assert [path.name for path in Path(tmp_path).iterdir()] == ["my.rules"]
+
+
+def test_built_in_rules_stay_on_their_lines(tmp_path):
+    text = FORMAT_1.replace("tuned_b", FALLBACKS[0]).replace("gemm offsets", "# a\n\ngemm offsets")
+    (tmp_path / "my.rules").write_text(text)
+    _, lines, _ = rules_source(space.legal(), tmp_path / "my.rules").context["files"][0]
+    assert [rule.choice.kernel for rule in parse_rules("".join(lines), "x").rules] == [FALLBACKS[0]]
+    assert lines[8] == text.splitlines(keepends=True)[8]
 
 
 def test_the_shipped_measurements_are_of_the_default_profile():

@@ -112,3 +112,8 @@ def test_a_damaged_file_is_refused_by_name_or_gives_a_legal_plan(rules, position
     plan = octile.explain(*SHAPE)
     assert plan.kernel in [each.name for each in gemm_instances()]
     assert plan.workspace_bytes < 32_000_000
+
+
+def test_a_long_file_name_leaves_room_for_the_line(rules):
+    octile.load_rules(rules.rename(rules.with_name("long" * 30)))
+    assert octile.explain(*SHAPE).rule.endswith("...:4")

@@ -78,6 +78,17 @@ def test_an_interrupted_run_continues(card, tune, tmp_path):
     assert card.shapes == {70} and len(read_rules(tmp_path / "my.rules").rules) == 2
 
 
+def test_a_continued_file_keeps_its_comments_and_its_mode(card, tune, tmp_path):
+    path = tmp_path / "my.rules"
+    rule = f"gemm dense 1 5 136 256 1x128 {card.winner} data_parallel 1 heuristic 0 3.125"
+    text = f"# Gr\xf6\xdfen\noctile-rules 1\ncard {CARD.name}\nsms 132\n{rule} # mine\n#{rule}\n"
+    path.write_text(text, "cp1252")
+    path.chmod(0o600)
+    assert tune() == 0
+    assert path.read_text("cp1252").startswith(text) and path.stat().st_mode & 0o777 == 0o600
+    assert [rule.shape.m for rule in read_rules(path).rules] == [5, 70]
+
+
 @pytest.mark.parametrize(
     ("text", "message"),
     [

@@ -57,7 +57,7 @@ def _continued(path: Path, earlier: RuleFile | None, stamp: RuleFile) -> RuleFil
         raise RulesError(
             f"{path} was measured on {earlier.card}, not {stamp.card}; name another file"
         )
-    return dataclasses.replace(stamp, rules=earlier.rules)
+    return dataclasses.replace(earlier, library=stamp.library)
 
 
 def _extended(file: RuleFile, shape: Shape, rules: Sequence[Rule]) -> RuleFile:

@@ -12,6 +12,8 @@ namespace {
 constexpr int64_t kFirstArgsSize = 304, kFirstPlanSize = 368;
 static_assert(sizeof(octile_gemm_args) >= kFirstArgsSize && sizeof(octile_plan) >= kFirstPlanSize);
 
+constexpr size_t kLongestFileName = 44;  // leaves room for the line's number in octile_plan
+
 octile_gemm_args read_args(const octile_gemm_args* given) {
   octile_gemm_args args;
   read_struct(given, &args, sizeof args, kFirstArgsSize, "octile_gemm_args");
@@ -32,7 +34,9 @@ std::pair<std::string, std::string> justify(const Choice& choice) {
   }
   const RuleFile& file = *choice.match.file;
   const Rule& rule = *choice.match.rule;
-  return {join("measured: ", file.origin.substr(file.origin.rfind('/') + 1), ":", rule.line),
+  std::string name = file.origin.substr(file.origin.rfind('/') + 1);
+  if (name.size() > kLongestFileName) name = name.substr(0, kLongestFileName - 3) + "...";
+  return {join("measured: ", name, ":", rule.line),
           join("the fastest for ", rule.m, "x", rule.n, "x", rule.k, " on ", file.card, ", at ",
                rule.us, " us")};
 }
