@@ -4,7 +4,7 @@ import math
 
 import pytest
 import torch
-from support.casts import BLOCKS, DTYPES, E4M3, E5M2, assert_same_values, scalings
+from support.casts import BLOCKS, DTYPES, E4M3, E5M2, assert_same_cast, assert_same_values, scalings
 from support.tensors import POISON, Guarded, bits
 
 import octile
@@ -143,6 +143,20 @@ def test_an_output_over_the_input_is_refused_untouched(device):
     with pytest.raises(octile.ArgumentError, match="overlaps x"):
         octile.quantize(x, out=out)
     assert (x == 1).all()
+
+
+def test_outputs_may_interleave_but_not_overlap(device):
+    x = torch.randn(8, 256, device=device)
+    rows = torch.zeros(8, 272, dtype=torch.uint8, device=device)
+    scale = rows[:, 256:264].view(torch.float32)
+    with pytest.raises(octile.ArgumentError, match="overlaps"):
+        octile.quantize(x, out=(rows.flatten()[:2048].view(8, 256).view(E4M3), scale))
+    assert not rows.any()
+    out = octile.quantize(x, out=(rows[:, :256].view(E4M3), scale))
+    assert_same_cast(out, octile.quantize(x))
+    out = octile.quantize(x, (128, 128))
+    with pytest.raises(octile.ArgumentError, match="overlaps"):
+        octile.quantize_both(x, (128, 128), out=(out, out))
 
 
 def test_a_bad_call_is_refused_after_a_good_one_of_the_same_shape(device):

@@ -45,6 +45,14 @@ def test_a_cast_streams_if_input_block_and_output_lie_the_same_way(block, transp
     assert name == f"cast_{'stream' if streams else 'tiled'}_quantize_bfloat16"
 
 
+@pytest.mark.parametrize("offset", [0, 4, 256 * 512 - 4, -4])
+def test_scales_inside_the_data_are_refused(offset):
+    args = quantize_args(matrix())
+    args.x.data, args.data.data, args.scale.data = 2**30, 2**31, 2**31 + offset
+    with pytest.raises(octile.ArgumentError, match="scale overlaps data"):
+        _abi.check(_abi.library().octile_cast(ctypes.byref(args)))
+
+
 def test_every_instance_is_reachable():
     names = set()
     for dtype in DTYPES:

@@ -1,5 +1,6 @@
 """The casts in plain PyTorch, on any device. The kernels give the same bits in the same layouts."""
 
+import itertools
 from collections.abc import Sequence
 
 import torch
@@ -162,12 +163,20 @@ def _result(spec: CastSpec, x: Tensor, out: Operand | None) -> Scaled:
 
 def _apart_from(x: Tensor, outputs: Sequence[Tensor]) -> Sequence[Tensor]:
     """Refuses what the library refuses: a kernel would overwrite input that it has yet to read."""
+    if not x.numel() or x.is_meta:
+        return outputs
     start, end = _span(x)
-    for output in outputs:
-        low, high = _span(output)
-        if x.numel() and not x.is_meta and low < end and start < high:
-            raise ArgumentError("an output overlaps x in memory; pass separate buffers")
+    if any(low < end and start < high for low, high in map(_span, outputs)):
+        raise ArgumentError("an output overlaps x in memory; pass separate buffers")
+    if any(_holds(one, other.data_ptr()) for one, other in itertools.permutations(outputs, 2)):
+        raise ArgumentError("an output overlaps another in memory; pass separate buffers")
     return outputs
+
+
+def _holds(tensor: Tensor, address: int) -> bool:
+    """Outputs may interleave, so a tensor with gaps is sure to hold only its first address."""
+    start, end = _span(tensor)
+    return address == start or (end - start == tensor.nbytes and start < address < end)
 
 
 def _span(tensor: Tensor) -> tuple[int, int]:

@@ -1,4 +1,5 @@
 // The rules for octile_cast_args.
+#include <iterator>
 #include <utility>
 
 #include "octile/cast/plan.hpp"
@@ -78,9 +79,19 @@ void check_dtypes(const octile_cast_args& a) {
           "second_data.dtype or second_scale.dtype differs from the first cast's; use the same");
 }
 
-// Returns the address past its last element.
-uintptr_t check_tensor(const octile_cast_args& a, const Argument& argument, bool written,
-                       bool launching) {
+// From a tensor's address to the end of its last element.
+struct Span {
+  uintptr_t start, end;
+  bool gapless;
+
+  // Outputs may interleave, so a span with gaps is sure to hold only its first address.
+  bool holds(uintptr_t address) const {
+    return address == start || (gapless && start < address && address < end);
+  }
+};
+
+Span check_tensor(const octile_cast_args& a, const Argument& argument, bool written,
+                  bool launching) {
   const auto& [name, tensor, rows, cols] = argument;
   const int bytes = element_bytes(tensor.dtype);
   const auto start = reinterpret_cast<uintptr_t>(tensor.data);
@@ -92,6 +103,7 @@ uintptr_t check_tensor(const octile_cast_args& a, const Argument& argument, bool
                                                     {a.batch, tensor.batch_stride},
                                                     {a.outer, tensor.outer_stride}};
   int64_t last = 0;
+  double elements = 1;
   for (const auto& [extent, stride] : dimensions) {
     if (extent <= 1) continue;
     require(stride >= 0 && stride <= kLargestSpan / extent, name, " has a stride of ", stride,
@@ -99,26 +111,31 @@ uintptr_t check_tensor(const octile_cast_args& a, const Argument& argument, bool
     require(stride > 0 || !written, name, " has a stride of 0 over ", extent,
             " elements; an output's elements cannot share memory");
     last += (extent - 1) * stride;
+    elements *= extent;
   }
-  return start + (last + 1) * bytes;
+  return {start, start + (last + 1) * bytes, elements == last + 1};
 }
 
 void check_tensors(const octile_cast_args& a, bool launching) {
   const bool writes_x = a.op == OCTILE_DEQUANTIZE;
   const int64_t x_cols = a.op == OCTILE_SILU_MUL_QUANTIZE ? 2 * a.cols : a.cols;
-  const auto x_start = reinterpret_cast<uintptr_t>(a.x.data);
-  const uintptr_t x_end = check_tensor(a, {"x", a.x, a.rows, x_cols}, writes_x, launching);
+  const Span x = check_tensor(a, {"x", a.x, a.rows, x_cols}, writes_x, launching);
   const Argument others[] = {
       {"data", a.data, a.rows, a.cols},
       {"scale", a.scale, ceil_div(a.rows, a.block_rows), ceil_div(a.cols, a.block_cols)},
       {"second_data", a.second_data, a.rows, a.cols},
       {"second_scale", a.second_scale, ceil_div(a.rows, a.block_cols),
        ceil_div(a.cols, a.block_rows)}};
+  Span spans[std::size(others)];
   for (int i = 0; i < (a.op == OCTILE_QUANTIZE_BOTH ? 4 : 2); ++i) {
-    const auto start = reinterpret_cast<uintptr_t>(others[i].tensor.data);
-    const uintptr_t end = check_tensor(a, others[i], !writes_x, launching);
-    require(!launching || end <= x_start || x_end <= start, others[i].name,
+    const Span& span = spans[i] = check_tensor(a, others[i], !writes_x, launching);
+    if (!launching) continue;
+    require(span.end <= x.start || x.end <= span.start, others[i].name,
             " overlaps x in memory; pass separate buffers");
+    for (int j = 0; j < i && !writes_x; ++j) {
+      require(!span.holds(spans[j].start) && !spans[j].holds(span.start), others[i].name,
+              " overlaps ", others[j].name, " in memory; pass separate buffers");
+    }
   }
 }
 
