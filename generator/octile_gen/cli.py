@@ -9,7 +9,7 @@ from pathlib import Path
 
 from filelock import FileLock
 
-from octile_gen import locations, shape_flags, space
+from octile_gen import __version__, locations, shape_flags, space
 from octile_gen.build import build
 from octile_gen.diagnostics import slow_kernels
 from octile_gen.errors import GeneratorError
@@ -49,6 +49,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--check", action="store_true", help="exit with 1 if the rendered files are out of date")
     add("--prefix", type=Path, metavar="DIR", help="build, then install for C and C++ into DIR")
     add = parser.add_argument
+    add("--version", action="version", version=__version__)
     add("--rejected", action="store_true", help="with --list: the pruned instances, and why")
     add("--out", type=Path, metavar="DIR", help="where to render and build (default: emitted)")
     add("--rules", type=Path, metavar="FILE", help="build in rules from `python -m octile.tune`")

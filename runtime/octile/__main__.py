@@ -4,6 +4,7 @@ import argparse
 import sys
 from collections.abc import Sequence
 
+from octile import __version__
 from octile._doctor import FIX, diagnose
 from octile.dispatch import explain
 from octile.errors import OctileError
@@ -15,6 +16,7 @@ _GRANULARITIES = {spell(granularity): granularity for granularity in GRANULARITI
 
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="python -m octile")
+    parser.add_argument("--version", action="version", version=__version__)
     commands = parser.add_subparsers(dest="command", required=True)
     commands.add_parser("doctor", help="show the card, toolchain and library, and what to fix")
     add = commands.add_parser("explain", help="show what a GEMM would run, and why").add_argument
@@ -23,6 +25,8 @@ def _parser() -> argparse.ArgumentParser:
     add("--granularity", choices=_GRANULARITIES, default="1x128")
     add("--layout", default="dense", help="dense, offsets, indices, masked or k_grouped")
     add("--batch", type=int, default=1, help="the number of matrices or groups")
+    add("--alignment", type=int, help="of each group's first row")
+    add("--expected-m", type=int, help="the usual rows per group")
     add("--kernel", help="force an instance")
     add("--schedule", choices=SCHEDULES)
     add("--splits", type=int)
@@ -47,7 +51,7 @@ def _explain(given: argparse.Namespace) -> int:
         batch_invariant=given.batch_invariant,
     )
     granularity = _GRANULARITIES[given.granularity]
-    grouping = {"layout": given.layout, "batch": given.batch}
+    grouping = {name: vars(given)[name] for name in ("layout", "batch", "alignment", "expected_m")}
     print(explain(given.m, given.n, given.k, granularity=granularity, options=options, **grouping))
     return 0
 

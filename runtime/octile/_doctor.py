@@ -1,16 +1,19 @@
 """`python -m octile doctor`: the card, driver, toolchain and library in use. It builds nothing."""
 
 import ctypes
+import os
 import platform
 import warnings
 from collections.abc import Callable, Iterator
 from importlib import metadata
+from pathlib import Path
 from typing import NamedTuple
 
 from octile import _library
 from octile.errors import LibraryError
 from octile_gen import __version__, cache, toolchain
 from octile_gen.errors import GeneratorError
+from octile_gen.rule_files import read_rules
 
 OK, NOTE, FIX = "ok", "note", "FIX"
 _CAPABILITY_MAJOR, _CAPABILITY_MINOR, _SM_COUNT = 75, 76, 16  # CUdevice_attribute
@@ -114,6 +117,15 @@ def _check_library() -> Iterator[Finding]:
     yield Finding(OK, "library", f"{contents}, at {found.path} (from {found.origin})")
 
 
+def _check_rules() -> Iterator[Finding]:
+    if path := os.environ.get("OCTILE_RULES"):
+        try:
+            file = read_rules(Path(path))
+            yield Finding(OK, "rules", f"{len(file.rules)} for {file.card}, in {path}")
+        except GeneratorError as error:
+            yield Finding(FIX, "rules", f"OCTILE_RULES: {error}")
+
+
 def diagnose() -> list[Finding]:
     library = list(_check_library())
     return [
@@ -122,4 +134,5 @@ def diagnose() -> list[Finding]:
         *_check_gpu(),
         *_check_tools(needed=library[-1].verdict != OK),
         *library,
+        *_check_rules(),
     ]

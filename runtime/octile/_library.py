@@ -3,6 +3,7 @@
 import ctypes
 import functools
 import os
+import struct
 import warnings
 from pathlib import Path
 from typing import NamedTuple
@@ -10,6 +11,8 @@ from typing import NamedTuple
 from octile.errors import LibraryError
 from octile_gen import locations
 from octile_gen.errors import GeneratorError
+
+_ELF_HEADER = struct.Struct("<40xQ10xHH")
 
 
 class Found(NamedTuple):
@@ -37,8 +40,19 @@ def find_prebuilt() -> Found | None:
     return None
 
 
+def _check_length(path: Path) -> None:
+    """Loading a cut file ends the process. An ELF file ends with its table of sections."""
+    with path.open("rb") as file:
+        header = file.read(_ELF_HEADER.size)
+    if header.startswith(b"\x7fELF") and len(header) == _ELF_HEADER.size:
+        start, entry_bytes, entries = _ELF_HEADER.unpack(header)
+        if path.stat().st_size < start + entry_bytes * entries:
+            raise OSError(f"{path} is cut short")
+
+
 def open_library(found: Found) -> ctypes.CDLL:
     try:
+        _check_length(found.path)
         library = ctypes.CDLL(str(found.path))
         library.octile_version.restype = ctypes.c_char_p
     except (OSError, AttributeError) as error:

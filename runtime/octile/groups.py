@@ -11,6 +11,8 @@ from torch import Tensor
 from octile._abi import Layout
 from octile.errors import ArgumentTypeError
 
+INDICES_ALIGNMENTS = (16, 32, 64, 128)
+
 
 class Offsets(NamedTuple):
     """Group g ends at row `ends[g]` and starts at the previous end rounded up to `alignment`."""

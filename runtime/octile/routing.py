@@ -7,7 +7,7 @@ from torch import Tensor
 
 from octile._checks import check_choice, check_int
 from octile.errors import ArgumentError
-from octile.groups import Groups, Indices, Masked, Offsets
+from octile.groups import INDICES_ALIGNMENTS, Groups, Indices, Masked, Offsets
 from octile.scaled import FLOAT_DTYPES, check_tensor
 
 _DEFAULT_ALIGNMENTS = {"offsets": 1, "indices": 128, "masked": 1}
@@ -110,5 +110,7 @@ def _check_arguments(
     check_int("num_experts", num_experts, 1)
     if alignment is not None:
         check_int("alignment", alignment, 1)
+        if layout == "indices":
+            check_choice("alignment", alignment, INDICES_ALIGNMENTS)
     if capacity is not None:
         check_int("capacity", capacity, 1)

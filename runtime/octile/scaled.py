@@ -32,6 +32,9 @@ class Scaled(NamedTuple):
         return Scaled(self.data.mT, self.scale.mT)
 
 
+torch.serialization.add_safe_globals([Scaled])  # or torch.load refuses a saved one
+
+
 def ceil_div(a: int, b: int) -> int:
     return (a + b - 1) // b
 
@@ -69,6 +72,8 @@ def as_scaled(name: str, operand: object) -> Scaled:
         )
     data, scale = operand
     check_tensor(f"{name}'s data", data, FP8_DTYPES)
+    if isinstance(scale, Tensor) and scale.dtype in (torch.bfloat16, torch.float16):
+        raise ArgumentTypeError(f"{name}'s scale is {scale.dtype}; convert it with .float()")
     check_tensor(f"{name}'s scale", scale, tuple(BLOCKS))
     if data.dim() < 2:
         raise ArgumentError(

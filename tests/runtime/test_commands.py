@@ -34,6 +34,23 @@ def test_doctor_asks_for_no_toolchain_beside_a_library(tmp_path):
     assert f"7 instances, at {library} (from OCTILE_LIBRARY)" in lines["library"]
 
 
+def test_doctor_names_a_cut_library_and_absent_rules(tmp_path):
+    sandbox = Sandbox(tmp_path)
+    whole = (sandbox.fake / "library.so").read_bytes()
+    (tmp_path / "cut.so").write_bytes(whole[: len(whole) // 2])
+    sandbox.environment |= {"OCTILE_LIBRARY": str(tmp_path / "cut.so"), "OCTILE_RULES": "/absent"}
+    lines = doctor(sandbox)
+    assert lines["library"].startswith("FIX") and "cut short" in lines["library"]
+    assert lines["rules"].startswith("FIX") and "/absent" in lines["rules"]
+
+
+def test_explain_takes_a_grouped_problem(capsys):
+    flags = ["--layout=indices", "--batch=8", "--alignment=64", "--expected-m=20"]
+    assert main(["explain", "4096", "512", "512", *flags]) == 0
+    plan = octile.explain(4096, 512, 512, layout="indices", batch=8, alignment=64, expected_m=20)
+    assert capsys.readouterr().out == f"{plan}\n"
+
+
 def test_explain_prints_the_plan(capsys):
     assert main(["explain", "16", "2112", "7168", "--granularity", "1x1"]) == 0
     assert capsys.readouterr().out == f"{octile.explain(16, 2112, 7168, granularity=(1, 1))}\n"

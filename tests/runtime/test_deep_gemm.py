@@ -143,3 +143,18 @@ def test_a_two_line_module_switches_every_process(tmp_path):
     environment = {**os.environ, "PYTHONPATH": os.pathsep.join([str(tmp_path), *sys.path])}
     output = subprocess.check_output([sys.executable, "-c", script], env=environment, text=True)
     assert output.startswith("octile.deep_gemm")
+
+
+def test_errors_use_deep_gemms_names():
+    a = octile.quantize(torch.ones(2, 8, 128))
+    b, d = octile.quantize(torch.ones(2, 8, 128), (128, 128)), torch.ones(2, 8, 8)
+    counts = torch.ones(2, dtype=torch.int32)
+    with pytest.raises(octile.ArgumentError, match=r"^d has shape"):
+        deep_gemm.m_grouped_fp8_gemm_nt_masked(a, b, d[:1], counts, 4)
+    with pytest.raises(octile.ArgumentTypeError, match=r"^masked_m is torch\.int64"):
+        deep_gemm.m_grouped_fp8_gemm_nt_masked(a, b, d, counts.long(), 4)
+
+
+def test_rounding_helpers():
+    assert [deep_gemm.ceil_div(n, 128) for n in (0, 128, 129)] == [0, 1, 2]
+    assert [deep_gemm.utils.align(n, 128) for n in (0, 128, 129)] == [0, 128, 256]

@@ -158,3 +158,26 @@ def test_columns_of_one_buffer_overlap_only_if_they_share_a_byte():
         octile.gemm((A.data, buffer[:, 15:17]), B, out=buffer[:, :16])
     with pytest.raises(octile.ArgumentError, match="out overlaps bias"):
         octile.gemm(A, B, bias=buffer[7, 8:], out=buffer[:, :16])
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        (Options(kernel="nope"), "no GEMM instance"),
+        (Options(schedule="data_parallel", splits=4), "doesn't split K"),
+        (Options(schedule="stream_k"), "only under data_parallel"),
+    ],
+)
+def test_cpu_tensors_get_the_checks_of_forced_choices(options, message):
+    with pytest.raises(octile.OctileError, match=message):
+        octile.grouped_gemm(A, EXPERTS, Offsets(ENDS), options=options)
+
+
+def test_a_half_precision_scale_is_told_to_convert():
+    with pytest.raises(octile.ArgumentTypeError, match=r"b's scale is torch.bfloat16.*\.float"):
+        octile.gemm(A, (B.data, B.scale.bfloat16()))
+
+
+def test_a_routing_that_no_gemm_takes_is_refused():
+    with pytest.raises(octile.ArgumentError, match="alignment is 48"):
+        octile.route(ROW_GROUPS[:, None], 3, "indices", alignment=48)

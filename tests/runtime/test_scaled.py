@@ -26,3 +26,11 @@ def test_one_row_takes_the_first_block_offered():
 def test_a_block_of_32_needs_mx_scales():
     with pytest.raises(octile.ArgumentError, match=r"q's scale has shape \(4, 8\)"):
         infer_block("q", scaled((4, 256), (1, 32), torch.float32))
+
+
+def test_a_saved_pair_loads(tmp_path):
+    q = octile.quantize(torch.randn(5, 256))
+    torch.save(q, tmp_path / "q.pt")
+    loaded = torch.load(tmp_path / "q.pt")
+    assert type(loaded) is octile.Scaled
+    assert torch.equal(octile.dequantize(loaded), octile.dequantize(q))

@@ -24,7 +24,8 @@ def operands(k=256):
 def test_options_reach_the_kernel_call(monkeypatch):
     seen, run = [], gemms.run
     monkeypatch.setattr(gemms, "run", lambda *call: seen.append(call[-1]) or run(*call))
-    everything = octile.Options("name", "split_k", 2, "along_n", 4, 64, False, True, True)
+    kernel = octile.explain(5, 48, 256, options=octile.Options(splits=2)).kernel
+    everything = octile.Options(kernel, "split_k", 2, "along_n", 4, 64, False, True, True)
     given = [everything, octile.Options(sm_limit=8), octile.Options(sm_limit=16), octile.Options()]
     gemm = compiled(octile.gemm)
     for options in given:

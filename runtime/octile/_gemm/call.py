@@ -11,6 +11,7 @@ from torch import Tensor
 from octile._abi import Layout
 from octile._checks import check_bool, check_choice, check_int
 from octile.errors import ArgumentError, ArgumentTypeError
+from octile.groups import INDICES_ALIGNMENTS
 from octile.options import Options, check_options
 from octile.scaled import (
     FLOAT_DTYPES,
@@ -152,7 +153,7 @@ def _check_groups(call: Call) -> None:
     if call.layout == Layout.INDICES:
         _check_vector(name, groups, (torch.int32,), call.a[0].shape[0], "row of a")
         check_int("alignment", call.alignment, 1)
-        check_choice("alignment", call.alignment, (16, 32, 64, 128))
+        check_choice("alignment", call.alignment, INDICES_ALIGNMENTS)
     else:
         count = groups.numel() if call.layout == Layout.K_GROUPED else call.b[0].shape[0]
         _check_vector(name, groups, (torch.int32,), count, "group")

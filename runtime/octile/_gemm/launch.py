@@ -109,12 +109,17 @@ def run(
 def _run_checked(call: Call, key: object) -> Tensor:
     problem = check_call(call)
     check_memory(call)
-    if not call.a[0].is_cuda:
+    on_gpu, options = call.a[0].is_cuda, call.options
+    if not on_gpu and not (options and (options.kernel or options.schedule or options.splits)):
         return compute(call, problem)
     out = call.out
     if out is None:
         out = call.a[0].new_empty(problem.out_shape, dtype=problem.out_dtype)
     parts = _split(call._replace(out=out), problem, out)
+    if not on_gpu:  # only the library knows which choices can be forced
+        for _, args in parts:
+            ask_plan(args)
+        return compute(call, problem)
     # All are planned before any starts, so a refusal leaves `out` as it was.
     guard = guard_for(
         [t for t in (*call.a, *call.b, call.out, call.bias, call.groups) if t is not None]

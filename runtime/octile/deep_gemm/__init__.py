@@ -17,7 +17,12 @@ from octile.deep_gemm.utils.layout import (
     set_mk_alignment_for_contiguous_layout,
     transform_sf_into_required_layout,
 )
-from octile.deep_gemm.utils.math import per_block_cast_to_fp8, per_token_cast_to_fp8
+from octile.deep_gemm.utils.math import (
+    align,
+    ceil_div,
+    per_block_cast_to_fp8,
+    per_token_cast_to_fp8,
+)
 
 # On Hopper, DeepGEMM's FP4 spellings take FP8 operands only.
 fp8_fp4_gemm_nt = fp8_gemm_nt
@@ -26,6 +31,8 @@ m_grouped_fp8_fp4_gemm_nt_masked = m_grouped_fp8_gemm_nt_masked
 fp8_m_grouped_gemm_nt_masked = m_grouped_fp8_gemm_nt_masked
 
 __all__ = [
+    "align",
+    "ceil_div",
     "fp8_fp4_gemm_nt",
     "fp8_gemm_nt",
     "fp8_m_grouped_gemm_nt_masked",

@@ -4,7 +4,11 @@ Two of its arguments change no result on Hopper, and are accepted for that reaso
 steers its compiler, and `disable_ue8m0_cast` concerns Blackwell's packed scales.
 """
 
+import functools
 import math
+import re
+from collections.abc import Callable
+from typing import ParamSpec
 
 import torch
 from torch import Tensor
@@ -13,12 +17,31 @@ import octile
 from octile.deep_gemm import _settings
 from octile.deep_gemm._recipes import Recipe, check_scale, stated_blocks
 from octile.deep_gemm.utils.layout import get_mk_alignment_for_contiguous_layout
-from octile.errors import ArgumentError, UnsupportedError
+from octile.errors import ArgumentError, ArgumentTypeError, UnsupportedError
 from octile.scaled import FLOAT_DTYPES, Operand, as_scaled, check_tensor
 
 _LARGEST_INDICES_ALIGNMENT = 128
+_CALLERS_NAMES = {"out": "d", "counts": "masked_m", "ends": "grouped_layout"}
+_Arguments = ParamSpec("_Arguments")
 
 
+def _with_callers_names(function: Callable[_Arguments, None]) -> Callable[_Arguments, None]:
+    """Makes errors name the arguments as DeepGEMM does."""
+
+    @functools.wraps(function)
+    def call(*arguments: _Arguments.args, **keywords: _Arguments.kwargs) -> None:
+        try:
+            function(*arguments, **keywords)
+        except (ArgumentError, ArgumentTypeError) as error:
+            error.args = (
+                re.sub(r"^\w+", lambda word: _CALLERS_NAMES.get(word[0], word[0]), str(error)),
+            )
+            raise
+
+    return call
+
+
+@_with_callers_names
 def fp8_gemm_nt(
     a: Operand,
     b: Operand,
@@ -43,6 +66,7 @@ def fp8_gemm_nt(
     d.copy_(octile.gemm(a, b, out=total, accumulate=True, options=_settings.options))
 
 
+@_with_callers_names
 def m_grouped_fp8_gemm_nt_contiguous(
     a: Operand,
     b: Operand,
@@ -83,6 +107,7 @@ def m_grouped_fp8_gemm_nt_contiguous(
     )
 
 
+@_with_callers_names
 def m_grouped_fp8_gemm_nt_masked(
     a: Operand,
     b: Operand,

@@ -9,9 +9,16 @@ from octile.deep_gemm.utils.layout import (
     get_tma_aligned_size,
     set_mk_alignment_for_contiguous_layout,
 )
-from octile.deep_gemm.utils.math import per_block_cast_to_fp8, per_token_cast_to_fp8
+from octile.deep_gemm.utils.math import (
+    align,
+    ceil_div,
+    per_block_cast_to_fp8,
+    per_token_cast_to_fp8,
+)
 
 __all__ = [
+    "align",
+    "ceil_div",
     "get_mk_alignment_for_contiguous_layout",
     "get_mn_major_tma_aligned_tensor",
     "get_recommended_mk_alignment_for_contiguous_layout",

@@ -1,11 +1,20 @@
-"""DeepGEMM's two casts, each as one kernel with `octile.quantize`'s numerics."""
+"""DeepGEMM's two casts, each as one kernel with `octile.quantize`'s numerics, and its rounding."""
 
 import torch
 from torch import Tensor
 
 import octile
 from octile.errors import ArgumentError, UnsupportedError
-from octile.scaled import FLOAT_DTYPES, Block, Scaled, check_tensor, scale_shape
+from octile.scaled import FLOAT_DTYPES, Block, Scaled, check_tensor, round_up, scale_shape
+
+
+def ceil_div(x: int, y: int) -> int:
+    return align(x, y) // y
+
+
+def align(x: int, y: int) -> int:
+    """`x` rounded up to a multiple of `y`."""
+    return round_up(x, y)
 
 
 def per_token_cast_to_fp8(
