@@ -174,7 +174,13 @@ def layers(x, w):
 def one_call_of_each_operator(device):
     x, w = inputs(37, device)
     functions = [*CALLS.values(), layers]
-    return dict(call for f in functions for call in recorded_calls(f, x, w))
+    calls = dict(call for f in functions for call in recorded_calls(f, x, w))
+    # Only export records these two.
+    ops, learned = torch.ops.octile, [t.detach().clone().requires_grad_() for t in (x, w[0])]
+    calls[ops.linear.default] = (*learned, None, x.dtype)
+    frozen = calls[ops.frozen_linear.default]
+    calls[ops.differentiable_frozen_linear.default] = (learned[0], *frozen[1:])
+    return calls
 
 
 def test_every_operator_passes_opcheck(device, monkeypatch):

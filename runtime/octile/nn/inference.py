@@ -198,9 +198,10 @@ class _FrozenLinear(torch.autograd.Function):
         dx = dbias = None
         if ctx.needs_input_grad[0]:
             data, dy_scale = cast(dy, 1, True, False)
-            padding = (0, data.shape[1] - weight.shape[0])
-            transposed = torch.nn.functional.pad(weight.view(torch.uint8).T, padding).contiguous()
-            b = (transposed.view(weight.dtype), scale.T)
+            # Padding first: traced, a padded transpose would pass for contiguous.
+            padding = (0, 0, 0, data.shape[1] - weight.shape[0])
+            padded = torch.nn.functional.pad(weight.view(torch.uint8), padding)
+            b = (padded.T.contiguous().view(weight.dtype), scale.T)
             dx = octile.gemm((data, dy_scale), b, out_dtype=x_dtype)
         if ctx.needs_input_grad[3]:
             dbias = dy.sum(0, dtype=torch.float32).to(bias_dtype)
