@@ -21,7 +21,17 @@ import octile
 TESTS = Path(__file__).parent
 FUZZ_PROCESSES = 6
 TIME_LIMIT = 600
-PARTS = ["fuzz", "schedules", "families", "casts", "repeats", "threads", "memory", "scaling"]
+PARTS = [
+    "fuzz",
+    "schedules",
+    "families",
+    "casts",
+    "fences",
+    "repeats",
+    "threads",
+    "memory",
+    "scaling",
+]
 ALONE = ["memory", "scaling"]  # they measure the whole card
 # Each run's tool and part, and whether it must be clean. docs/testing.md explains the last one.
 SANITIZERS = {
@@ -53,7 +63,7 @@ def commands(first, count):
         prefix += ["--print-limit=200", "--demangle=simple", "--padding=256"]
         prefix += ["--kernel-name=kns=octile", "--kernel-name=kns=cutlass13device_kernel"]
         listed[name] = [*prefix, *stress, part]
-    return listed | {part: [*stress, part] for part in ("repeats", "threads")}
+    return listed | {part: [*stress, part] for part in ("fences", "repeats", "threads")}
 
 
 def run_command(name, command):

@@ -3,7 +3,13 @@
 import pytest
 from support.gemm_cases import Problem, check_all
 from support.gemm_fuzz import GRANULARITIES
-from support.gemm_instances import dense_case, gemm_instances, granularities, grouped_cases
+from support.gemm_instances import (
+    dense_case,
+    gemm_instances,
+    granularities,
+    grouped_cases,
+    short_k_cases,
+)
 from support.gpu import why_no_gpu
 from support.tensors import assert_same_bits
 
@@ -66,6 +72,11 @@ def test_problems_smaller_than_a_tile(kernel):
     case = dense_case(kernel, granularities(kernel)[0], "data_parallel")
     cases = [case.but(m=1, n=1, k=16), case.but(m=3, n=8, k=128), case.but(k=0, bias="float16")]
     check_all(cases, "cuda")
+
+
+@each(TUNED)
+def test_an_operand_kept_from_tile_to_tile(kernel):
+    check_all(short_k_cases(kernel), "cuda")
 
 
 @each([kernel for kernel in TUNED if "split_k" in kernel.manifest["schedules"]])

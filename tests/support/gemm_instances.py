@@ -40,6 +40,24 @@ def dense_case(kernel, granularity, schedule, splits=2):
     )
 
 
+def short_k_cases(kernel):
+    """K fits a tuned instance's stages, and each CTA's tiles share one operand, which it keeps."""
+    if kernel.family != "tuned":
+        return []
+    case = dense_case(kernel, granularities(kernel)[0], "data_parallel")
+    rows, columns, ctas = cluster_tile(kernel)
+    case = case.but(m=3 * rows - 5, n=5 * columns + 24, k=128 + 48).using(sm_limit=3 * ctas)
+    in_runs = [case.using(raster=raster, swizzle=1) for raster in ("along_m", "along_n")]
+    in_turn = case.using(raster="along_n", swizzle=3)
+    return [
+        *in_runs,
+        in_turn,
+        in_turn.but(k=128, batch=2, out_dtype="float32").using(constant_b=True),
+        in_runs[0].but(k=3 * 128, batch=2, shared_b=True, scales=("row_major", "strided")),
+        in_runs[0].but(k=4 * 128, m=rows - 5, batch=3).using(sm_limit=2 * ctas),
+    ]
+
+
 def grouped_cases(kernel):
     """One case for each layout and alignment that a tuned instance serves."""
     rows, columns, ctas = cluster_tile(kernel)

@@ -13,9 +13,16 @@ from octile import _problems, timing
 from octile_gen.families.tuned import FALLBACKS
 from octile_gen.shapes import Shape
 from support.cast_fuzz import check_random_cast
+from support.fenced import FENCES
 from support.gemm_cases import Case, Problem
 from support.gemm_fuzz import random_case
-from support.gemm_instances import dense_case, gemm_instances, granularities, grouped_cases
+from support.gemm_instances import (
+    dense_case,
+    gemm_instances,
+    granularities,
+    grouped_cases,
+    short_k_cases,
+)
 from support.gpu import capture
 from support.tensors import assert_same_bits, bits
 
@@ -65,20 +72,21 @@ def _one_of_each_family():
     return list({kernel.family: kernel for kernel in reversed(gemm_instances())}.values())
 
 
-def _check_exactly_allocated(tally, kernels):
-    """For compute-sanitizer: ragged problems whose allocations end at their last element."""
+def _check_exactly_allocated(tally, kernels, guard=0):
+    """Ragged problems whose allocations end at their last element."""
     cases = [
         case.but(m=case.m // 2 + 3, n=case.n // 2 + 4, k=3 * 128 + 16)
         for case in _scheduled_cases(kernels)
     ]
     cases += [case.but(k=144) for kernel in kernels for case in grouped_cases(kernel)[::2]]
+    cases += [case for kernel in kernels for case in short_k_cases(kernel)[:2]]
     unaligned = {"out": "unaligned", "scales": ("row_major", "strided"), "bias": "float16"}
     cases += [Case(m, 131, 272, accumulate=True, **unaligned) for m in (3, 261)]
     repacked = Case(131, 136, 4112, scales=("row_major", "strided"))
     cases += [repacked.using(kernel=FALLBACKS[0], schedule="split_k", splits=4)]
     for case in cases:
         with tally.check("gemms", case):
-            problem = Problem(case, "cuda", guard=0)
+            problem = Problem(case, "cuda", guard)
             problem.run()
             torch.cuda.synchronize()  # a fault found while freeing would end the process unnamed
             problem.check()
@@ -93,10 +101,16 @@ def schedules(tally):
     casts(tally)
 
 
-def casts(tally):
+def fences(tally):
+    for fence in FENCES:
+        _check_exactly_allocated(tally, _kinds_of_instance(), fence)
+        casts(tally, fence)
+
+
+def casts(tally, guard=0):
     for seed in range(60):
         with tally.check("casts", f"cast {seed}"):
-            check_random_cast(seed, "cuda", guard=0)
+            check_random_cast(seed, "cuda", guard=guard)
 
 
 def _repeater(problem):
@@ -128,6 +142,7 @@ def repeats(tally):
         case.but(k=4096).using(sm_limit=None) for case in _scheduled_cases(_one_of_each_family())
     ]
     cases += [Case(16, 2560, 8192), Case(1100, 4096, 1024).using(schedule="stream_k")]
+    cases += [Case(2100, 8192, 512), Case(512, 2112, 7168)]
     cases += [Case(0, 1024, 512, "offsets", (300, 0, 5, 131))]
     square = torch.randn(4096, 4096, dtype=torch.bfloat16, device="cuda")
     other, hold_sms = torch.cuda.Stream(), _sm_holder()

@@ -2,6 +2,8 @@
 
 import torch
 
+from support.fenced import FENCES, fenced_bytes
+
 POISON = 0xFF  # NaN in every floating-point type, FP8 included
 GUARD_BYTES = 512
 _INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
@@ -14,15 +16,20 @@ def bits(tensor):
 class Guarded:
     """A poisoned `tensor` between guard bytes. `offset` elements misalign its address.
 
-    With `guard=0` the allocation ends at the last element, for compute-sanitizer.
+    With `guard=0` the allocation ends at the last element, for compute-sanitizer. With one of
+    `FENCES` it touches an unmapped page there.
     """
 
     def __init__(self, shape, dtype, device, strides=None, offset=0, guard=GUARD_BYTES):
         strides = strides or torch.empty(shape, device="meta").stride()
         last = sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
         span = 0 if 0 in shape else last + 1
+        fence, guard = (guard, 0) if guard in FENCES else (None, guard)
         nbytes = 2 * guard + (offset + span) * dtype.itemsize
-        self.buffer = torch.full((nbytes,), POISON, dtype=torch.uint8, device=device)
+        if fence:
+            self.buffer = fenced_bytes(nbytes, fence).fill_(POISON)
+        else:
+            self.buffer = torch.full((nbytes,), POISON, dtype=torch.uint8, device=device)
         self._view = (shape, strides, guard // dtype.itemsize + offset)
         self.tensor = self.buffer.view(dtype).as_strided(*self._view)
 

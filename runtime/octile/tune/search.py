@@ -1,6 +1,7 @@
 """Times the ways to run one shape."""
 
 import dataclasses
+import itertools
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -11,10 +12,13 @@ from octile._problems import TOLERANCE, Problem
 from octile_gen.rule_files import Choice
 
 _SPLITS = {"data_parallel": (1,), "split_k": range(2, 9), "stream_k": (2, 3, 4, 6, 8, 16)}
-_RASTERS = [(raster, band) for raster in ("along_m", "along_n") for band in (4, 8, 16, 64)]
+_RASTERS = [(raster, band) for raster in ("along_m", "along_n") for band in (2, 4, 8, 16, 64)]
+# If a tile's K fits in shared memory, these let a CTA keep one operand from tile to tile.
+_KEEPING_RASTERS = [(raster, band) for raster in ("along_m", "along_n") for band in (1, 64)]
+_LONGEST_KEPT_K = 1024
 _FINALISTS = 4
 _SMALLEST_GAIN = 0.01  # below this, a difference is noise
-_L2_BYTES = 30_000_000  # the raster matters only to operands that outsize the cache
+_L2_BYTES = 30_000_000  # the raster matters only to tensors that outsize the cache
 
 _HEAT = timing.Method(rounds=1, rest_ms=0, warm_ms=0.1, timed_ms=0.3, graph_calls=8)
 _FINAL = timing.Method(rounds=3, rest_ms=0, warm_ms=0.3, timed_ms=0.8, graph_calls=32)
@@ -62,12 +66,10 @@ def search(problem: Problem, within: float = math.inf) -> Outcome:
     if not samples:
         raise octile.OctileError(f"every instance gave a wrong result for {problem.shape}")
     finalists = sorted(samples, key=samples.__getitem__)[:_FINALISTS]
-    shape = problem.shape
-    if min(shape.m, shape.n) > 1024 and (shape.m + shape.n) * shape.k > _L2_BYTES:
-        rasters = [dataclasses.replace(finalists[0], raster=r, swizzle=s) for r, s in _RASTERS]
-        for choice in rasters:
-            enter(choice)
-        finalists += sorted(samples.keys() & rasters, key=samples.__getitem__)[:1]
+    rasters = list(_rasters(problem, finalists))
+    for choice in rasters:
+        enter(choice)
+    finalists += sorted(samples.keys() & rasters, key=samples.__getitem__)[:2]
     if dispatched in samples:
         finalists.append(dispatched)
     final = _rested(_FINAL, problem)
@@ -78,6 +80,17 @@ def search(problem: Problem, within: float = math.inf) -> Outcome:
     times = timing.compare(replays, final)
     best = min(times, key=lambda each: times[each] * (1 + _SMALLEST_GAIN * (each != dispatched)))
     return Outcome(best, times[best], times.get(dispatched, math.inf), samples, wrong)
+
+
+def _rasters(problem: Problem, finalists: list[Choice]) -> Iterator[Choice]:
+    shape = problem.shape
+    if min(shape.m, shape.n) <= 512 or problem.bytes <= _L2_BYTES:
+        return
+    trials = [(finalists[0], raster) for raster in _RASTERS]
+    if shape.layout == "dense" and shape.k <= _LONGEST_KEPT_K:
+        trials += itertools.product(finalists, _KEEPING_RASTERS)
+    for choice, (raster, band) in dict.fromkeys(trials):
+        yield dataclasses.replace(choice, raster=raster, swizzle=band)
 
 
 def _rested(method: timing.Method, problem: Problem) -> timing.Method:

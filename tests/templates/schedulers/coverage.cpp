@@ -17,7 +17,7 @@ using namespace octile::tuned;
 
 namespace {
 
-int seed;
+int seed, kept_in_runs, kept_in_turn;
 std::mt19937 engine;
 
 int draw(int low, int high) { return std::uniform_int_distribution<>(low, high)(engine); }
@@ -76,8 +76,9 @@ Case draw_case(int layout) {
 
   Variant variant = {};
   variant.resident = draw(1, 2);
+  variant.whole.stages = draw(2, kMaxStages);
   Settings settings = {dense ? draw(1, 3) : OCTILE_DATA_PARALLEL, 1, draw(0, 2), pick({0, 1, 3, 8}),
-                       dense ? pick({8, 13, 132}) : draw(4, 5)};
+                       dense ? pick({8, 9, 13, 132}) : draw(4, 5)};
   if (settings.schedule != OCTILE_DATA_PARALLEL) settings.splits = draw(2, 8);
   const int widest = settings.schedule == OCTILE_SPLIT_K ? 1 : 2;
   const GemmInstance instance = {"",
@@ -191,6 +192,23 @@ void check_cooperation(const Case& c) {
   for (const Work* unread : partial) CHECK(!unread);
 }
 
+// Where operands are kept, the ring holds K whole, and a CTA's tiles change line as seldom as can
+// be.
+void check_keeping(const Case& c) {
+  const Schedule& s = c.schedule;
+  if (s.keeping_stages == 0) return;
+  CHECK(s.keeping_stages >= 2 && s.keeping_stages % s.k_blocks == 0 && s.streamed_tiles == 0);
+  const size_t line_tiles = s.along_m ? s.tiles_m : s.tiles_n;
+  for (const auto& taken : c.work) {
+    size_t changes = 0;
+    for (size_t i = 1; i < taken.size(); ++i) {
+      changes += s.along_m ? taken[i].n != taken[i - 1].n : taken[i].m != taken[i - 1].m;
+    }
+    CHECK(changes <= (s.run_tiles > 0 ? ceil_div(taken.size(), line_tiles) : 0));
+  }
+  ++(s.run_tiles > 0 ? kept_in_runs : kept_in_turn);
+}
+
 void check_divisors() {
   for (int i = 0; i < 2000; ++i) {
     const uint32_t value = draw(1, INT32_MAX >> draw(0, 30));
@@ -211,6 +229,8 @@ int main(int, char** arguments) {
     const Case c = draw_case(layout);
     check_coverage(c);
     check_cooperation(c);
+    check_keeping(c);
   }
+  CHECK(layout != OCTILE_DENSE || (kept_in_runs > 0 && kept_in_turn > 0));
   std::printf("%d\n", seed);
 }

@@ -31,7 +31,7 @@ octile_status octile_cast(const octile_cast_args* given) {
     launch.threads = plan.instance->threads;
     launch.shared_bytes = plan.instance->shared_bytes;
     launch.stream = args.stream;
-    launch_kernel(plan.instance->kernel, launch, &plan.params);
+    launch_kernel(plan.instance->kernel, launch, plan.params);
   });
 }
 

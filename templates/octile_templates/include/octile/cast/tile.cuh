@@ -19,6 +19,8 @@ struct Tile {
   // Copies the input in; what lies outside the matrix becomes zero.
   struct Filler {
     static constexpr int kChunk = 16 / sizeof(T), kStride = kThreads / (kLength / kChunk);
+    static constexpr int kInFlight = 8;
+    static_assert(kLines % (kInFlight * kStride) == 0);
     uint32_t first, position;
     Cursor x;
     Inside<kChunk> inside;
@@ -36,26 +38,28 @@ struct Tile {
       }
     }
 
+    // Going through registers streams about 1% faster than cp.async does.
     OCTILE_DEVICE void fill(const Tile& tile, bool aligned) const {
-      if (aligned && inside.has(kLines - kStride) && inside.elements == kChunk) {
+      const auto place = [&](int line) -> uint4& {
+        return *reinterpret_cast<uint4*>(tile.at(first + line, position));
+      };
+      if (aligned && inside.elements % kChunk == 0) {
+#pragma unroll 1
+        for (int line = 0; line < kLines; line += kInFlight * kStride) {
+          uint4 chunks[kInFlight] = {};
 #pragma unroll
-        for (int line = 0; line < kLines; line += kStride) {
-          copy_async(tile.at(first + line, position), x.at(line));
+          for (int i = 0; i < kInFlight; ++i) {
+            if (inside.has(line + i * kStride)) chunks[i] = load_once(x.at(line + i * kStride));
+          }
+#pragma unroll
+          for (int i = 0; i < kInFlight; ++i) place(line + i * kStride) = chunks[i];
         }
-        wait_for_copies();
       } else {
 #pragma unroll 1
         for (int line = 0; line < kLines; line += kStride) {
-          char* to = tile.at(first + line, position);
-          if (aligned && inside.has(line) && inside.elements == kChunk) {
-            copy_async(to, x.at(line));
-          } else {
-            const auto run = load_run<T, false>(x, inside, line);
-            *reinterpret_cast<uint4*>(to) = {run.words[0], run.words[1], run.words[2],
-                                             run.words[3]};
-          }
+          const auto run = load_run<T, false>(x, inside, line);
+          place(line) = {run.words[0], run.words[1], run.words[2], run.words[3]};
         }
-        wait_for_copies();
       }
       __syncthreads();
     }

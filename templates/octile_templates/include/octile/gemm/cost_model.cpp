@@ -65,6 +65,16 @@ double clusters_held(int size, int slots, int sms, bool limits_sms) {
   return larger(std::floor(held * sms / kGpcCardSms), 1.0);
 }
 
+// Of both operands, in the mean over the `turns` tiles of a CTA.
+double loaded_rows(const tuned::Schedule& s, double m, double turns) {
+  double a = smaller<double>(m, s.tile_m) / s.cluster_n, b = s.tile_n / s.cluster_m;
+  if (s.keeping_stages > 0) {
+    const double uses = clamp<double>(s.along_m ? s.tiles_m : s.tiles_n, 1, larger(turns, 1.0));
+    (s.along_m ? b : a) /= uses;
+  }
+  return a + b;
+}
+
 // A maximum that rounds its corner: neither limit hides the other fully when they are close.
 double soft_maximum(double a, double b) {
   return std::sqrt(std::sqrt(a * a * a * a + b * b * b * b));
@@ -130,6 +140,9 @@ CostTerms cost_terms(const Problem& p, const GemmInstance& instance, const Setti
   t[kCrowding] = smaller<double>(grid * size / sms, resident);
   t[kAnyLate] = (late > 0) * smaller(chain, depth * rows.block_us);
   t[kShareLate] = late * smaller(chain, kLongestLateUs);
+  t[kLoads] = tiles * size * depth * loaded_rows(s, m, turns) * tuned::kBlockK / kBytesPerCycle /
+              kCyclesPerUs / sms;
+  t[kLingeringOutput] = s.run_tiles > 0 ? 0 : output;
   t[kRouting] = p.layout != OCTILE_DENSE;
   if (s.cluster_k > 1) {
     t[kSplit] = 1;

@@ -64,7 +64,7 @@ void repack_scales(octile_operand& operand, const ScaleShape& shape, ScaleOrder 
                     static_cast<unsigned>(k_blocks)};
   const int64_t squares = shape.matrices * ceil_div(shape.rows, kSide) * ceil_div(k_blocks, kSide);
   launch_kernel(reinterpret_cast<const void*>(repack_kernel),
-                {dim3(squares), kSide * kWarps, 0, 1, dependent, stream}, &r);
+                {dim3(squares), kSide * kWarps, 0, 1, dependent, stream}, r);
   operand.scale = r.to;
   operand.scale_row_stride = r.to_row;
   operand.scale_k_stride = r.to_k;

@@ -82,7 +82,7 @@ const Device& planning_device() {
   }
 }
 
-void launch_kernel(const void* kernel, const Launch& launch, const void* parameter) {
+void launch_by_address(const void* kernel, const Launch& launch, const void** parameters) {
   if (launch.shared_bytes > kDefaultSharedLimit) raise_shared_limit(kernel);
   cudaLaunchAttribute attributes[2] = {};
   attributes[0].id = cudaLaunchAttributeProgrammaticStreamSerialization;
@@ -96,8 +96,8 @@ void launch_kernel(const void* kernel, const Launch& launch, const void* paramet
   config.stream = static_cast<cudaStream_t>(launch.stream);
   config.attrs = attributes;
   config.numAttrs = launch.cluster > 1 ? 2 : 1;
-  void* parameters[] = {const_cast<void*>(parameter)};
-  check_cuda(cudaLaunchKernelExC(&config, kernel, parameters), "launch a kernel");
+  check_cuda(cudaLaunchKernelExC(&config, kernel, const_cast<void**>(parameters)),
+             "launch a kernel");
 }
 
 }  // namespace octile

@@ -29,7 +29,12 @@ struct Launch {
   void* stream = nullptr;
 };
 
-// Launches a kernel that takes one parameter by value.
-void launch_kernel(const void* kernel, const Launch& launch, const void* parameter);
+void launch_by_address(const void* kernel, const Launch& launch, const void** parameters);
+
+template <class... Parameters>
+void launch_kernel(const void* kernel, const Launch& launch, const Parameters&... parameters) {
+  const void* addresses[] = {&parameters...};
+  launch_by_address(kernel, launch, addresses);
+}
 
 }  // namespace octile

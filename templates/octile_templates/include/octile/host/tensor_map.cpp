@@ -18,7 +18,8 @@ PFN_cuTensorMapEncodeTiled_v12000 find_encoder() {
 
 }  // namespace
 
-CUtensorMap make_tensor_map(const Matrices& matrices, int box_columns, int box_rows) {
+CUtensorMap make_tensor_map(const Matrices& matrices, int box_columns, int box_rows,
+                            bool reads_ahead) {
   static const auto encode = find_encoder();
   const int bytes = element_bytes(matrices.dtype);
   const auto type = bytes == 4   ? CU_TENSOR_MAP_DATA_TYPE_FLOAT32
@@ -27,6 +28,8 @@ CUtensorMap make_tensor_map(const Matrices& matrices, int box_columns, int box_r
   const auto swizzle = box_columns * bytes == 128  ? CU_TENSOR_MAP_SWIZZLE_128B
                        : box_columns * bytes == 64 ? CU_TENSOR_MAP_SWIZZLE_64B
                                                    : CU_TENSOR_MAP_SWIZZLE_32B;
+  const auto promotion =
+      reads_ahead ? CU_TENSOR_MAP_L2_PROMOTION_L2_256B : CU_TENSOR_MAP_L2_PROMOTION_L2_128B;
   // A dimension of one may come with any stride, which the driver would check all the same.
   const auto stride = [&](int64_t size, int64_t elements) -> cuuint64_t {
     return (size > 1 ? elements : matrices.columns) * bytes;
@@ -40,7 +43,7 @@ CUtensorMap make_tensor_map(const Matrices& matrices, int box_columns, int box_r
   CUtensorMap map;
   const auto try_encode = [&] {
     return encode(&map, type, 3, const_cast<void*>(matrices.data), sizes, strides, box, steps,
-                  CU_TENSOR_MAP_INTERLEAVE_NONE, swizzle, CU_TENSOR_MAP_L2_PROMOTION_L2_256B,
+                  CU_TENSOR_MAP_INTERLEAVE_NONE, swizzle, promotion,
                   CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
   };
   CUresult result = try_encode();

@@ -19,36 +19,34 @@ OCTILE_HOST_DEVICE Work dense_tile(const Schedule& s, const Place& place, unsign
 // Calls `take(work)` for each piece.
 template <class Take>
 OCTILE_HOST_DEVICE void walk_dense(const Schedule& s, const Place& place, Take&& take) {
+  int tile = place.cluster, last = s.whole_tiles, step = s.clusters;
+  if (s.run_tiles > 0) {
+    tile = place.cluster * s.run_tiles + smaller(place.cluster, s.longer_runs);
+    last = tile + s.run_tiles + (place.cluster < s.longer_runs);
+    step = 1;
+  }
+  for (; tile < last; tile += step) {
+    Work work = dense_tile(s, place, tile);
+    work.k_begin = first_block(s, place.rank_k);
+    work.k_end = first_block(s, place.rank_k + 1);
+    take(work);
+  }
+  if (place.cluster >= s.streaming_clusters) return;
+
   // This cluster's share of the streamed K blocks. The host keeps the products below 2^32.
   const unsigned streamed = s.streamed_tiles * s.k_blocks;
-  unsigned begin = 0, end = 0;
-  if (place.cluster < s.streaming_clusters) {
-    begin = place.cluster * streamed / s.streaming_clusters;
-    end = (place.cluster + 1) * streamed / s.streaming_clusters;
-  }
-  for (int next = place.cluster; next < s.whole_tiles || begin < end; next += s.clusters) {
-    unsigned tile = next;
-    int k_begin = 0, k_end = s.k_blocks, peers = 0;
-    if (next >= s.whole_tiles) {
-      // The share is walked backwards: a cluster hands its partial sum up before it waits for any,
-      // and waits only for lower clusters. So it ends even if the grid isn't resident at once.
-      tile = (end - 1) / s.k_blocks;
-      const unsigned first = tile * s.k_blocks;
-      const int first_cluster = ((first + 1) * s.streaming_clusters - 1) / streamed;
-      k_begin = larger(begin, first) - first;
-      k_end = end - first;
-      peers = k_end < s.k_blocks ? kWritesPartial : place.cluster - first_cluster;
-      end = first;
-      tile += s.whole_tiles;
-    } else if (s.cluster_k > 1) {
-      k_begin = s.splits.divide(place.rank_k * s.k_blocks);
-      k_end = s.splits.divide((place.rank_k + 1) * s.k_blocks);
-    }
-    Work work = dense_tile(s, place, tile);
-    work.k_begin = k_begin;
-    work.k_end = k_end;
-    work.peers = peers;
+  const unsigned begin = place.cluster * streamed / s.streaming_clusters;
+  // The share is walked backwards: a cluster hands its partial sum up before it waits for any, and
+  // waits only for lower clusters. So it ends even if the grid isn't resident at once.
+  for (unsigned end = (place.cluster + 1) * streamed / s.streaming_clusters; begin < end;) {
+    const unsigned index = (end - 1) / s.k_blocks, first = index * s.k_blocks;
+    const int first_cluster = ((first + 1) * s.streaming_clusters - 1) / streamed;
+    Work work = dense_tile(s, place, s.whole_tiles + index);
+    work.k_begin = larger(begin, first) - first;
+    work.k_end = end - first;
+    work.peers = work.k_end < s.k_blocks ? kWritesPartial : place.cluster - first_cluster;
     take(work);
+    end = first;
   }
 }
 

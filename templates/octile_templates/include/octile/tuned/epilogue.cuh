@@ -55,14 +55,15 @@ OCTILE_DEVICE void store_packed_rows(const Params& p, const Work& work, int row,
 }
 
 // Has TMA store a slot of float32, or add it to the output.
-OCTILE_DEVICE void send_floats(const Params& p, const void* slot, int m, int n, int batch) {
+OCTILE_DEVICE void send_floats(const Params& p, const CUtensorMap& map, const void* slot, int m,
+                               int n, int batch) {
   cute::tma_store_fence();
   __syncwarp();
   if (cute::elect_one_sync()) {
     if (p.out.accumulate) {
-      cute::SM90_TMA_REDUCE_ADD_3D::copy(&p.out_map, slot, n, m, batch);
+      cute::SM90_TMA_REDUCE_ADD_3D::copy(&map, slot, n, m, batch);
     } else {
-      cute::SM90_TMA_STORE_3D::copy(&p.out_map, slot, n, m, batch);
+      cute::SM90_TMA_STORE_3D::copy(&map, slot, n, m, batch);
     }
   }
   cute::tma_store_arrive();
@@ -70,8 +71,8 @@ OCTILE_DEVICE void send_floats(const Params& p, const void* slot, int m, int n, 
 
 // Any output, staged in float32. The loop is rolled to keep the code small.
 template <class C>
-OCTILE_DEVICE void store_float_strips(const Params& p, const Work& work, SlotRing<C>& ring,
-                                      const Accumulators<C>& sums) {
+OCTILE_DEVICE void store_float_strips(const Params& p, const CUtensorMap& map, const Work& work,
+                                      SlotRing<C>& ring, const Accumulators<C>& sums) {
   constexpr int kSpan = C::kStoreRowBytes / 4, kSpans = C::kColumns / kSpan;
   const int lane = lane_index();
 #pragma unroll 1
@@ -91,7 +92,7 @@ OCTILE_DEVICE void store_float_strips(const Params& p, const Work& work, SlotRin
     }
     if (p.out.dtype == OCTILE_FLOAT32 && p.out.aligned &&
         (p.out.clipped || row + kStripRows <= work.rows)) {
-      send_floats(p, slot, work.m + row, work.n + column, p.out.batched ? work.batch : 0);
+      send_floats(p, map, slot, work.m + row, work.n + column, p.out.batched ? work.batch : 0);
       continue;
     }
     __syncwarp();
@@ -126,7 +127,7 @@ OCTILE_DEVICE void store_tile(const Params& p, const Work& work, DeferredTile<C>
       }
     });
   } else if (p.out.dtype == OCTILE_FLOAT32 || !p.out.aligned || p.out.accumulate) {
-    store_float_strips<C>(p, work, ring, sums);
+    store_float_strips<C>(p, deferred.map, work, ring, sums);
   } else {
     int strips = 0;
 #pragma unroll

@@ -16,16 +16,18 @@
 namespace octile::tuned {
 
 template <class C>
-OCTILE_DEVICE void run_math(const Params& p, int warp) {
+OCTILE_DEVICE void run_math(const Params& p, const CUtensorMap& out_map, int warp) {
   QueueCursor queue;
   Mainloop<C> mainloop(p, warp);
-  DeferredTile<C> deferred{warp};
+  DeferredTile<C> deferred{out_map, warp};
   SlotRing<C> ring{warp};
   Accumulators<C> sums = {};
-  if (warp == 0 && !C::kSwapped && p.out.aligned) cute::prefetch_tma_descriptor(&p.out_map);
+  if (p.schedule.layout == OCTILE_DENSE)
+    prefetch_lead<C>(p, p.b.lead), prefetch_lead<C>(p, p.a.lead);
+  if (warp == 0 && !C::kSwapped && p.out.aligned) cute::prefetch_tma_descriptor(&out_map);
   wait_for_previous_kernel();
   // Any sooner, and several later kernels would take the free places on the SMs, unevenly.
-  release_next_kernel();
+  if (!p.releases_late) release_next_kernel();
   // Without a bound ptxas takes this for a spin loop, and gives up uniform registers inside it.
   while (queue.count < INT_MAX) {
     // The work stays in the queue during the K loop, where registers are scarce.
@@ -52,24 +54,25 @@ OCTILE_DEVICE void run_math(const Params& p, int warp) {
       store_tile<C>(p, work, deferred, ring, sums);
     }
   }
+  if (p.releases_late) release_next_kernel();
   deferred.flush(p, sums);
   cute::tma_store_wait<0>();
 }
 
 // Each warp touches one line of the parameters, so that their misses overlap.
 OCTILE_DEVICE int touch_parameters(const Params& p) {
-  constexpr unsigned kLines = ceil_div<int>(offsetof(Params, a_maps), 64);
-  return reinterpret_cast<const int*>(&p)[smaller(threadIdx.x / 32, kLines - 1) * 16];
+  constexpr unsigned kLast = sizeof(Params) / 4 - 1;
+  return reinterpret_cast<const int*>(&p)[smaller(threadIdx.x / 32 * 16, kLast)];
 }
 
 template <class C>
 __global__ void __launch_bounds__(C::kThreads, C::kResident)
-    gemm_kernel(const __grid_constant__ Params p) {
+    gemm_kernel(const __grid_constant__ Params p, const __grid_constant__ Maps maps) {
   enum { kScheduler, kScaleLoader, kALoader };
   const int touched = touch_parameters(p);
   const int warp = uniform(threadIdx.x / 32), role = warp - C::kMathWarps;
   if (role >= kALoader)
-    cute::prefetch_tma_descriptor(role == kALoader ? &p.a_maps.whole : &p.b_maps.whole);
+    cute::prefetch_tma_descriptor(role == kALoader ? &maps.a.whole : &maps.b.whole);
   initialize_barriers<C>(p, warp);
   const bool clustered = sharing_ctas(p) * p.schedule.cluster_k > 1;
   if (clustered) cute::cluster_arrive_relaxed();
@@ -84,7 +87,7 @@ __global__ void __launch_bounds__(C::kThreads, C::kResident)
   if (uniform(touched) == INT_MIN) __nanosleep(0);  // a load without a use would be dropped
   if (role < 0) {
     if constexpr (C::kMathRegisters > 0) cutlass::arch::warpgroup_reg_alloc<C::kMathRegisters>();
-    run_math<C>(p, warp);
+    run_math<C>(p, maps.out, warp);
   } else {
     if constexpr (C::kMathRegisters > 0) cutlass::arch::warpgroup_reg_dealloc<C::kLoadRegisters>();
     if (role == kScheduler) {
@@ -92,9 +95,9 @@ __global__ void __launch_bounds__(C::kThreads, C::kResident)
     } else if (role == kScaleLoader) {
       run_scale_loader<C>(p);
     } else if (role == kALoader) {
-      if (cute::elect_one_sync()) run_tile_loader<C, true>(p);
+      if (cute::elect_one_sync()) run_tile_loader<C, true>(p, maps.a);
     } else {
-      if (cute::elect_one_sync()) run_tile_loader<C, false>(p);
+      if (cute::elect_one_sync()) run_tile_loader<C, false>(p, maps.b);
     }
   }
 }

@@ -4,16 +4,13 @@
 #include <chrono>
 #include <numeric>
 
+#include "octile/common/cache_hints.hpp"
 #include "octile/host/device.hpp"
 #include "octile/host/tensor_map.hpp"
+#include "octile/tuned/traffic.hpp"
 
 namespace octile::tuned {
 namespace {
-
-constexpr uint64_t kEvictNormal = 0x1000000000000000, kEvictFirst = 0x12F0000000000000;
-
-// More of the weights would take bandwidth from the kernel that is still running.
-constexpr int kPrefetchBlocksOfA = 8, kPrefetchBlocksOfB = 2;
 
 // A different, well-mixed number for each launch, which no workspace holds by chance.
 uint64_t next_ticket() {
@@ -23,12 +20,12 @@ uint64_t next_ticket() {
 }
 
 // `tile_rows` is where the tiles end, or 0 if they may end anywhere.
-Operand describe(Maps& maps, const octile_operand& given, int rows, int k, int matrices,
-                 int tile_rows, int box_rows) {
+Operand describe(OperandMaps& maps, const octile_operand& given, int rows, int k, int matrices,
+                 int tile_rows, int box_rows, bool reads_ahead) {
   Operand operand = {};
   operand.batched = matrices > 1 && given.batch_stride != 0;
   const bool has_whole_tile = rows >= larger(tile_rows, box_rows);
-  operand.box_rows = has_whole_tile ? box_rows : rows;
+  operand.box_rows = Divisor::of(has_whole_tile ? box_rows : rows);
   operand.edge_rows = has_whole_tile && tile_rows > 0 ? rows % tile_rows : 0;
   operand.cache_hint = kEvictNormal;
   operand.scales = {given.scale,
@@ -41,8 +38,9 @@ Operand describe(Maps& maps, const octile_operand& given, int rows, int k, int m
   const Matrices data = {
       given.data,       given.dtype,       k, rows, operand.batched ? matrices : 1,
       given.row_stride, given.batch_stride};
-  maps.whole = make_tensor_map(data, kBlockK, operand.box_rows);
-  if (operand.edge_rows > 0) maps.edge = make_tensor_map(data, kBlockK, operand.edge_rows);
+  maps.whole = make_tensor_map(data, kBlockK, operand.box_rows.value, reads_ahead);
+  if (operand.edge_rows > 0)
+    maps.edge = make_tensor_map(data, kBlockK, operand.edge_rows, reads_ahead);
   return operand;
 }
 
@@ -62,7 +60,7 @@ Output describe(CUtensorMap& map, const octile_gemm_args& args, const Problem& p
   if (out.aligned && !variant.swapped) {
     map = make_tensor_map({out.data, out.dtype, problem.n, problem.m, problem.out_matrices(),
                            out.row_stride, out.batch_stride},
-                          variant.store_row_bytes / element_bytes(out.dtype), kStripRows);
+                          variant.store_row_bytes / element_bytes(out.dtype), kStripRows, true);
   }
   return out;
 }
@@ -74,27 +72,27 @@ int a_box_rows(const Problem& problem, const Schedule& s) {
   return std::gcd(share, problem.rows_per_matrix() < 128 ? 32 : 64);
 }
 
-// Whether CTAs are likely to start well before the previous kernel ends, and to know their tile.
-bool starts_early(const Schedule& s, const Variant& variant) {
-  return s.layout == OCTILE_DENSE && (variant.resident > 1 || s.whole_tiles > s.clusters);
-}
-
 }  // namespace
 
 void launch(const octile_gemm_args& args, const Problem& problem, const GemmInstance& instance,
             const Settings& settings) {
   const Variant& variant = *instance.tuned;
   Params p = {};
+  Maps maps = {};
   Schedule& s = p.schedule = make_schedule(problem, instance, settings);
   s.groups = args.groups;
-  p.a = describe(p.a_maps, args.a, problem.m, problem.k, problem.a_matrices(),
-                 problem.groups_rows() ? 0 : s.tile_m, a_box_rows(problem, s));
-  p.b = describe(p.b_maps, args.b, problem.n, problem.k, problem.b_matrices(), s.tile_n,
-                 s.tile_n / s.cluster_m);
+  const bool ahead = reads_ahead(problem, s);
+  p.a = describe(maps.a, args.a, problem.m, problem.k, problem.a_matrices(),
+                 problem.groups_rows() ? 0 : s.tile_m, a_box_rows(problem, s), ahead);
+  p.b = describe(maps.b, args.b, problem.n, problem.k, problem.b_matrices(), s.tile_n,
+                 s.tile_n / s.cluster_m, ahead);
   p.b.constant = args.options.constant_b;
-  // Weights that only one tile reads would just push everything else out of L2.
-  if (problem.rows_per_matrix() <= s.tile_m * s.cluster_m) p.b.cache_hint = kEvictFirst;
-  p.out = describe(p.out_map, args, problem, variant);
+  p.b.cache_hint = weights_hint(problem, s);
+  p.a.lead = lead_of_a(args.a, problem, s);
+  if (!p.b.constant) p.b.lead = lead_of_b(args.b, problem, s);
+  p.releases_late = releases_late(s, variant, settings.sm_count);
+  p.out = describe(maps.out, args, problem, variant);
+  p.out.cache_hint = output_hint(s);
   p.out.packed = p.out.aligned && p.out.dtype != OCTILE_FLOAT32 && !p.out.accumulate &&
                  !p.out.bias && s.cluster_k == 1;
   p.n = problem.n;
@@ -108,21 +106,17 @@ void launch(const octile_gemm_args& args, const Problem& problem, const GemmInst
   }
 
   const Memory& memory = s.cluster_k > 1 ? variant.split : variant.whole;
-  p.stages = memory.stages;
+  p.stages = s.keeping_stages > 0 ? s.keeping_stages : memory.stages;
   p.tiles_offset = round_up(kControlBytes + p.stages * variant.scale_bytes, 1024);
   p.staging_offset = p.tiles_offset + p.stages * (s.tile_m + s.tile_n) * kBlockK;
   p.staging_slots =
       memory.staging_bytes / (variant.math_warps * kStripRows * variant.store_row_bytes);
 
   const bool dependent = args.options.pdl != OCTILE_OFF;
-  if (dependent && starts_early(s, variant)) {
-    p.a.prefetch_blocks = kPrefetchBlocksOfA;
-    p.b.prefetch_blocks = kPrefetchBlocksOfB;
-  }
   launch_kernel(variant.kernel,
                 {dim3(s.clusters * cluster), 32 * variant.math_warps + 128,
                  p.staging_offset + memory.staging_bytes, cluster, dependent, args.stream},
-                &p);
+                p, maps);
 }
 
 }  // namespace octile::tuned

@@ -18,7 +18,8 @@ class Mainloop {
         first_row_(strip_row<C>(warp / 4 * 4, 0)),
         // Descriptors take an address within this CTA, without its rank in the cluster.
         first_tiles_(uniform(shared_address(stage_tiles<C>(p, 0)) % (1 << 18) / 16)),
-        tiles_(first_tiles_) {
+        tiles_(first_tiles_),
+        own_rows_(first_tiles_ + first_row_ * (kBlockK / 16)) {
     // One lane hands a stage back to the loaders of each CTA that fills it.
     const uint32_t barrier = cute::set_block_rank(shared_address(control().stage_empty),
                                                   this_place(p).rank_k + lane_index() % 4);
@@ -30,6 +31,7 @@ class Mainloop {
   OCTILE_DEVICE void run(Accumulators<C>& sums, int rows, int row_slot, int blocks,
                          DeferredTile<C>& previous) {
     row_slot_ = row_slot;
+    if constexpr (kScalesAhead) arrived_ = false;  // what was read ahead was for other rows
     if (OCTILE_UNLIKELY(blocks == 0 || !is_active(C::kChunks - 1, rows))) {
       previous.flush(p_, sums);
       return run_short<C::kChunks - 1>(sums, rows, blocks);
@@ -47,15 +49,15 @@ class Mainloop {
       };
       // The loops must not depend on what `previous` holds, which differs from warp to warp: all of
       // a warpgroup must run the very same WGMMA instructions.
-      const int quiet = larger(blocks - DeferredTile<C>::kSlots, 0) & ~1;
+      const int quiet = larger(blocks - DeferredTile<C>::kSlots, 0) & -kUnrolled;
       add_block<C::kChunks, true>(sums,
                                   [&](int chunk) { previous.stage(p_, sums, chunk), send(chunk); });
 #pragma unroll 1
       while (--blocks > quiet) add_block<C::kChunks>(sums, send);
 #pragma unroll 1
-      for (; blocks > 0; blocks -= 2) {
-        add_block<C::kChunks>(sums, [](int) {});
-        add_block<C::kChunks>(sums, [](int) {});
+      for (; blocks > 0; blocks -= kUnrolled) {
+#pragma unroll
+        for (int i = 0; i < kUnrolled; ++i) add_block<C::kChunks>(sums, [](int) {});
       }
     }
   }
@@ -64,26 +66,47 @@ class Mainloop {
   using Mma = Wgmma<C>;
   using Product = float[Mma::kValues];
 
+  // Between unrolled blocks ptxas moves the sums around, which spills if registers are short.
+  static constexpr int kUnrolled = ProductScales<C>::kReadEarly ? 2 : 1;
+  // Where a warpgroup's own round of product and scaling sets the pace, a product's scales are read
+  // under the one before it.
+  static constexpr bool kScalesAhead =
+      !C::kScalePerColumn && !C::kOverlaps && C::kWarpgroups < 3 && C::kColumns <= 128;
+
   OCTILE_DEVICE bool is_active(int chunk, int rows) const {
     return (C::kSwapped ? 0 : first_row_ + strip_row<C>(0, chunk)) < rows;
   }
 
-  OCTILE_DEVICE void await_stage() const {
-    if (OCTILE_UNLIKELY(!arrived_)) stage_.wait_until_full();
+  OCTILE_DEVICE ProductScales<C> read_scales(int index, int chunk) const {
+    return {stage_scales<C>(index), row_slot_ + strip_row<C>(0, chunk)};
+  }
+
+  OCTILE_DEVICE void await_stage() {
+    if (OCTILE_UNLIKELY(!arrived_)) {
+      stage_.wait_until_full();
+      if constexpr (kScalesAhead) ahead_ = read_scales(stage_.index, 0);
+    }
   }
 
   OCTILE_DEVICE void start(Product& product, int chunk) const {
     constexpr int kRowsOffset = C::kSwapped ? C::kTileM * kBlockK : 0;
     constexpr int kColumnsOffset = C::kSwapped ? 0 : C::kTileM * kBlockK;
-    const int row = first_row_ + strip_row<C>(0, chunk);
-    Mma::start(product, tiles_ + kRowsOffset / 16 + row * (kBlockK / 16),
+    Mma::start(product, own_rows_ + (kRowsOffset + strip_row<C>(0, chunk) * kBlockK) / 16,
                tiles_ + kColumnsOffset / 16);
   }
 
   OCTILE_DEVICE void advance() {
     stage_.advance(p_);
     tiles_ = first_tiles_ + stage_.index * (C::kStageBytes / 16);
+    own_rows_ = tiles_ + first_row_ * (kBlockK / 16);
+    // Has them found now, not when they are needed.
+    asm volatile("" : "+r"(tiles_), "+r"(own_rows_));
     arrived_ = stage_.is_full();
+    if constexpr (kScalesAhead) {
+      // Reading without a branch is faster. await_stage() reads again if this came too soon.
+      asm volatile("" ::: "memory");
+      ahead_ = read_scales(stage_.index, 0);
+    }
   }
 
   OCTILE_DEVICE void release(int index) const {
@@ -95,8 +118,11 @@ class Mainloop {
   // `meanwhile` runs just before the wait for the product.
   template <int kStillRunning, bool kFirst, class Meanwhile>
   OCTILE_DEVICE void finish(Accumulators<C>& sums, Product& product, int chunk, int index,
-                            bool is_last, Meanwhile meanwhile) const {
-    const ProductScales<C> scales(stage_scales<C>(index), row_slot_ + strip_row<C>(0, chunk));
+                            bool is_last, Meanwhile meanwhile) {
+    // Keeps ptxas from waiting for scales between two WGMMAs. Narrow ones end too soon for that.
+    if (kScalesAhead ? !is_last : C::kSwapped || C::kColumns >= 64) __syncwarp();
+    const ProductScales<C> scales = kScalesAhead ? ahead_ : read_scales(index, chunk);
+    if (kScalesAhead && !is_last) ahead_ = read_scales(index, chunk + 1);
     meanwhile();
     Mma::template finish<kStillRunning>(product);
     if (is_last && scales.kReadEarly) release(index);
@@ -170,7 +196,9 @@ class Mainloop {
   uint32_t first_empty_;        // barrier that this lane arrives on, or 0
   int row_slot_;
   StageCursor stage_;
-  uint32_t tiles_;        // of `stage_`
+  uint32_t tiles_;     // of `stage_`
+  uint32_t own_rows_;  // the warpgroup's first there
+  ProductScales<C> ahead_;
   bool arrived_ = false;  // `stage_` was seen to be full
 };
 

@@ -36,12 +36,20 @@ struct Scales {
   bool bulk;  // one K block's scales are contiguous and 16-byte aligned
 };
 
+// The start of the rows that the first wave loads. It is fetched into L2 while the kernel sets up.
+struct Lead {
+  static constexpr int kPieceBytes = 64;
+  const char* data;
+  int64_t row_stride;
+  unsigned pieces, shift;  // a row has 2^shift of them
+};
+
 struct Operand {
   Scales scales;
   uint64_t cache_hint;
-  int box_rows;
-  int edge_rows;        // of the last tile, if it has a map of its own
-  int prefetch_blocks;  // of its first tile, into L2 while the previous kernel runs
+  Lead lead;
+  Divisor box_rows;
+  int edge_rows;  // of the last tile, if it has a map of its own
   bool batched;
   bool constant;  // may be loaded before the previous kernel ends
 };
@@ -50,6 +58,7 @@ struct Output {
   void* data;
   int64_t row_stride, batch_stride;
   const void* bias;
+  uint64_t cache_hint;
   int dtype, bias_dtype;
   bool accumulate;
   bool aligned;  // rows start and end on 16 bytes
@@ -68,22 +77,31 @@ struct Partials {
 
 // TMA fills rows past a tensor's end several times more slowly than it loads real ones. So a short
 // last tile comes in a box of its exact size, and the rest of its stage holds leftovers.
-struct Maps {
+struct OperandMaps {
   CUtensorMap whole, edge;
 };
 
-// Each line of 64 bytes misses the constant cache once, so the small fields stay together.
+// The kernel's second parameter.
+struct Maps {
+  OperandMaps a, b;
+  CUtensorMap out;  // valid if the output is aligned
+};
+
+// The first.
 struct Params {
   int n;
   int stages;
   int tiles_offset, staging_offset;  // in shared memory
   int staging_slots;                 // per warp
+  bool releases_late;                // the next kernel starts only as this one ends
   Schedule schedule;
   Operand a, b;
   Output out;
   Partials partials;
-  Maps a_maps, b_maps;
-  CUtensorMap out_map;  // valid if `out.aligned`
 };
+
+// Parameters start 528 bytes into the constant bank. Reading past its first 1024 costs about 0.3
+// us.
+static_assert(sizeof(Params) <= 1024 - 528);
 
 }  // namespace octile::tuned

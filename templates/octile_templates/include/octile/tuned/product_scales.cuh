@@ -19,19 +19,19 @@ struct ProductScales {
   static constexpr int kGroups = C::kColumns / 8;
 
   float upper, lower;
-  float2 groups[kGroups];  // of 8 columns: this thread's two scales, or its two rows' full scales
+  float granules[C::kColumns / C::kGranule];  // of block scales
+  float2 pairs[kGroups];                      // of column scales: this thread's two in each 8
   const float* columns;
 
+  ProductScales() = default;
   OCTILE_DEVICE ProductScales(const float* scales, int row_slot)
       : upper(scales[row_slot]), lower(scales[row_slot + 8]), columns(scales + C::kRowScales) {
+    if constexpr (!C::kScalePerColumn) {
 #pragma unroll
-    for (int group = 0; group < kGroups; ++group) {
-      if constexpr (!C::kScalePerColumn) {
-        const float column = columns[8 * group / C::kGranule];
-        groups[group] = {upper * column, lower * column};
-      } else if constexpr (kReadEarly) {
-        groups[group] = read_pair(group);
-      }
+      for (int i = 0; i < C::kColumns / C::kGranule; ++i) granules[i] = columns[i];
+    } else if constexpr (kReadEarly) {
+#pragma unroll
+      for (int group = 0; group < kGroups; ++group) pairs[group] = read_pair(group);
     }
   }
 
@@ -43,11 +43,15 @@ struct ProductScales {
   OCTILE_DEVICE void add(float* sums, const float* product) const {
 #pragma unroll
     for (int group = 0; group < kGroups; ++group) {
-      const float2 pair = kReadEarly ? groups[group] : read_pair(group);
+      float2 pair;
+      if constexpr (C::kScalePerColumn) {
+        pair = kReadEarly ? pairs[group] : read_pair(group);
+      } else {
+        pair.x = pair.y = granules[8 * group / C::kGranule];
+      }
 #pragma unroll
       for (int i = 0; i < 4; ++i) {
-        const float scale = C::kScalePerColumn ? (i < 2 ? upper : lower) * (i % 2 ? pair.y : pair.x)
-                                               : (i < 2 ? pair.x : pair.y);
+        const float scale = (i < 2 ? upper : lower) * (i % 2 ? pair.y : pair.x);
         sums[4 * group + i] = fmaf(scale, product[4 * group + i], kFirst ? 0 : sums[4 * group + i]);
       }
     }

@@ -58,6 +58,16 @@ OCTILE_DEVICE void prefetch_line(const void* address) {
   asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
 }
 
+// CuTe's TMA store takes no cache hint.
+OCTILE_DEVICE void store_box(const void* map, const void* from, int x, int y, int z,
+                             uint64_t hint) {
+  asm volatile(
+      "cp.async.bulk.tensor.3d.global.shared::cta.bulk_group.L2::cache_hint"
+      " [%0, {%2, %3, %4}], [%1], %5;" ::"l"(map),
+      "r"(shared_address(from)), "r"(x), "r"(y), "r"(z), "l"(hint)
+      : "memory");
+}
+
 OCTILE_DEVICE void store_matrices(uint32_t to, uint32_t a, uint32_t b, uint32_t c, uint32_t d) {
   asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(to), "r"(a),
                "r"(b), "r"(c), "r"(d)

@@ -96,8 +96,7 @@ OCTILE_DEVICE void run_scale_loader(const Params& p) {
     const int words = rows.words + columns.words;
     Word mine = lane < rows.words ? rows.word(lane) : columns.word(lane - rows.words);
     if (queue.count == 1) {
-      if (p.b.prefetch_blocks > 0 && work.k_begin < work.k_end && lane < words)
-        prefetch_line(mine.source);
+      if (work.k_begin < work.k_end && lane < words) prefetch_line(mine.source);
       wait_for_previous_kernel();
     }
     const auto fill_stages = [&](auto copy_words) {

@@ -9,12 +9,25 @@ namespace {
 // through L2. It runs along the longer side, so that the larger operand is read the fewest times.
 constexpr int kBandElements = 2048;
 
-void choose_raster(Schedule& s, const Problem& problem, const Settings& settings) {
-  s.along_m = settings.raster == OCTILE_RASTER_HEURISTIC ? problem.rows_per_matrix() > problem.n
-                                                         : settings.raster == OCTILE_ALONG_M;
+// Runs start with a burst of loads that no two clusters share, which only long ones make up for.
+constexpr int kShortestRun = 9;
+
+// Whether a tile's K fits the ring of stages, and CTAs have further tiles that could reuse it.
+bool can_keep(const Schedule& s, const Variant& variant) {
+  return s.layout == OCTILE_DENSE && s.cluster_k == 1 && s.streamed_tiles == 0 && s.k_blocks > 0 &&
+         s.k_blocks <= variant.whole.stages && s.whole_tiles > s.clusters;
+}
+
+void choose_raster(Schedule& s, const Problem& problem, const Settings& settings, bool keeps) {
+  const bool chosen = settings.raster != OCTILE_RASTER_HEURISTIC;
+  s.along_m = chosen ? settings.raster == OCTILE_ALONG_M : problem.rows_per_matrix() > problem.n;
+  // In runs along the shorter side, the larger operand is loaded once and the other comes from L2.
+  const int run = smaller(s.along_m ? s.tiles_n : s.tiles_m, s.whole_tiles / larger(s.clusters, 1));
+  const bool prefers_runs = keeps && !chosen && !settings.swizzle && run >= kShortestRun;
+  s.along_m ^= prefers_runs;
   const int breadth = s.along_m ? s.tiles_n : s.tiles_m;
   const int tile = s.along_m ? s.tile_n * s.cluster_n : s.tile_m * s.cluster_m;
-  const int widest = ceil_div(kBandElements, tile);
+  const int widest = prefers_runs ? 1 : ceil_div(kBandElements, tile);
   const bool known = s.along_m || !problem.groups_rows();
   const int even = known ? ceil_div(breadth, ceil_div(breadth, widest)) : widest;
   const int band = smaller(settings.swizzle ? settings.swizzle : even, breadth);
@@ -24,6 +37,19 @@ void choose_raster(Schedule& s, const Problem& problem, const Settings& settings
   s.band_tiles = Divisor::of(band * (s.along_m ? s.tiles_m : s.tiles_n));
   s.last_band = Divisor::of(breadth % band);
   s.splits = Divisor::of(s.cluster_k);
+}
+
+// A cluster's tiles lie in one line if it takes them in runs along a band of one tile, or if each
+// turn covers whole rows of the only band.
+void keep_operand(Schedule& s, const Variant& variant) {
+  const bool one_band = s.band_tiles.value == s.matrix_tiles.value;
+  if (s.band.value == 1 && !one_band) {
+    s.run_tiles = s.whole_tiles / s.clusters;
+    s.longer_runs = s.whole_tiles % s.clusters;
+  } else if (!one_band || s.clusters % s.band.value != 0) {
+    return;
+  }
+  s.keeping_stages = variant.whole.stages / s.k_blocks * s.k_blocks;
 }
 
 // Shares the tiles of the last, partial wave among up to `splits` clusters each.
@@ -58,7 +84,6 @@ Schedule make_schedule(const Problem& problem, const GemmInstance& instance,
   s.tiles_n = ceil_div(problem.n, s.tile_n * s.cluster_n);
   s.alignment = problem.alignment;
   s.segments = s.layout == OCTILE_INDICES ? ceil_div(s.m, s.alignment) : s.batch;
-  choose_raster(s, problem, settings);
 
   const int tiles = most_tiles(problem, s.tile_m * s.cluster_m, s.tile_n * s.cluster_n);
   // Under a limit every CTA counts as an SM, because the card spreads them before it stacks them.
@@ -68,6 +93,9 @@ Schedule make_schedule(const Problem& problem, const GemmInstance& instance,
   s.clusters = s.cluster_k > 1 && !problem.limits_sms ? tiles : smaller(tiles, capacity);
   s.whole_tiles = tiles;
   if (settings.schedule == OCTILE_STREAM_K) stream_last_wave(s, capacity, settings.splits);
+  const bool keeps = can_keep(s, *instance.tuned);
+  choose_raster(s, problem, settings, keeps);
+  if (keeps) keep_operand(s, *instance.tuned);
   return s;
 }
 

@@ -26,6 +26,13 @@ struct Schedule {
   // Dense only, where all matrices are alike.
   Divisor matrix_tiles, band_tiles, last_band, splits;
 
+  // If not 0, a ring of this many stages holds K a whole number of times, so an operand that a
+  // CTA's next tile shares with the last stays where it is.
+  int keeping_stages;
+  // If not 0, each cluster takes this many tiles in a row, and the first `longer_runs` one more.
+  // Otherwise clusters take tiles in turn.
+  int run_tiles, longer_runs;
+
   // Stream-K: the tiles from `whole_tiles` on are shared out by K block among the first clusters.
   int whole_tiles, streamed_tiles, streaming_clusters;
 
@@ -43,6 +50,11 @@ struct Place {
 OCTILE_HOST_DEVICE Place place_of(const Schedule& s, int cluster, int rank) {
   if (s.cluster_k > 1) return {cluster, 0, 0, rank};
   return {cluster, rank & (s.cluster_m - 1), rank >> (s.cluster_m - 1), 0};
+}
+
+// Where a CTA's part of K starts under split-K, and the part before it ends.
+OCTILE_HOST_DEVICE int first_block(const Schedule& s, int rank_k) {
+  return s.splits.divide(rank_k * s.k_blocks);
 }
 
 constexpr int kWritesPartial = -1;

@@ -29,6 +29,7 @@ struct DeferredTile {
   static constexpr int kSpan = C::kStoreRowBytes / 2, kSpans = C::kColumns / kSpan;
   static constexpr int kSlots = C::kChunks * kSpans;
 
+  const CUtensorMap& map;
   int warp;
   int unsent = 0;  // slots; none after a tile's last K block
   int m, n, batch;
@@ -65,9 +66,8 @@ struct DeferredTile {
     do {
       const unsigned index = --unsent;
       if (cute::elect_one_sync()) {
-        cute::SM90_TMA_STORE_3D::copy(&p.out_map, Slots<C>::at(p, warp, index),
-                                      n + index % kSpans * kSpan,
-                                      m + strip_row<C>(0, index / kSpans), batch);
+        store_box(&map, Slots<C>::at(p, warp, index), n + index % kSpans * kSpan,
+                  m + strip_row<C>(0, index / kSpans), batch, p.out.cache_hint);
       }
     } while (unsent > larger(keep, 0));
     cute::tma_store_arrive();

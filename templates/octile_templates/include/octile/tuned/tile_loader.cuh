@@ -8,10 +8,27 @@
 
 namespace octile::tuned {
 
+// The math threads of all clusters share the work, under split-K each for its CTA's part of K. It
+// is safe while the previous kernel still writes the data, because all SMs see memory through L2.
+template <class C>
+OCTILE_DEVICE void prefetch_lead(const Params& p, const Lead& lead) {
+  constexpr int kThreads = 32 * C::kMathWarps;
+  const Place place = this_place(p);
+  const Schedule& s = p.schedule;
+  const char* first = lead.data + first_block(s, place.rank_k) * kBlockK;
+  const int sharers = sharing_ctas(p), cta = sharers > 1 ? blockIdx.x : place.cluster;
+#pragma unroll 1
+  for (unsigned piece = cta * kThreads + threadIdx.x; piece < lead.pieces;
+       piece += s.clusters * sharers * kThreads) {
+    const unsigned row = piece >> lead.shift;
+    prefetch_line(first + row * lead.row_stride +
+                  (piece - (row << lead.shift)) * Lead::kPieceBytes);
+  }
+}
+
 template <class C, bool kIsA>
-OCTILE_DEVICE void run_tile_loader(const Params& p) {
+OCTILE_DEVICE void run_tile_loader(const Params& p, const OperandMaps& maps) {
   const Operand& operand = kIsA ? p.a : p.b;
-  const Maps& maps = kIsA ? p.a_maps : p.b_maps;
   const Schedule& s = p.schedule;
   const Place place = this_place(p);
   // Two CTAs that need the same tile each load every other box, for both.
@@ -22,29 +39,31 @@ OCTILE_DEVICE void run_tile_loader(const Params& p) {
 
   StageCursor stage;
   QueueCursor queue;
+  int kept_origin = -1, kept_batch = 0, kept_stages = 0;
   for (Work work; (work = queue.front()).rows >= 0;) {
     queue.pop(true);
     const int valid = kIsA ? work.rows : clamp(p.n - work.n, 0, C::kTileN);
     const bool at_edge = valid > 0 && valid == operand.edge_rows;
     const CUtensorMap& map = at_edge ? maps.edge : maps.whole;
-    const int box_rows = at_edge ? valid : operand.box_rows;
-    const int rows = round_up<unsigned>(valid, box_rows);
+    const Divisor& box = operand.box_rows;
+    const int box_rows = at_edge ? valid : box.value;
+    const int rows = at_edge ? valid : box.divide(valid + box.value - 1) * box.value;
     if (at_edge) cute::prefetch_tma_descriptor(&map);
     const int origin = kIsA ? work.m : work.n;
     const int batch = operand.batched ? work.batch : 0;
-    if (queue.count == 1 && !operand.constant) {
-      // Safe while the previous kernel still writes the data, because all SMs see memory through
-      // L2. Tiles that share the data each fetch other blocks: misses on one line queue up.
-      const int tiles = kIsA ? s.tiles_n * s.cluster_n : s.tiles_m * s.cluster_m;
-      const int end = smaller(work.k_end, work.k_begin + operand.prefetch_blocks);
+    if (queue.count == 1 && !operand.constant) wait_for_previous_kernel();
+    if (s.keeping_stages > 0) {
+      if (origin != kept_origin || batch != kept_batch) kept_stages = 0;
+      kept_origin = origin, kept_batch = batch;
+      if (kept_stages == s.keeping_stages) {
 #pragma unroll 1
-      for (int block = work.k_begin + (kIsA ? work.n / C::kTileN : work.m / C::kTileM); block < end;
-           block += tiles) {
-        for (int row = 0; row < rows; row += box_rows) {
-          cute::SM90_TMA_LOAD_3D::PREFETCH::copy(&map, block * kBlockK, origin + row, batch);
+        for (int block = 0; block < s.k_blocks; ++block, stage.advance(p)) {
+          stage.wait_until_empty();
+          Barrier::arrive(stage.full());
         }
+        continue;
       }
-      wait_for_previous_kernel();
+      kept_stages += s.k_blocks;
     }
     const auto fill_stages = [&](auto copy_boxes) {
 #pragma unroll 1
