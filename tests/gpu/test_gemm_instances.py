@@ -1,7 +1,8 @@
 """Every GEMM instance in the library, forced, against float64."""
 
 import pytest
-from support.gemm_cases import Problem, check_all
+import torch
+from support.gemm_cases import Case, Problem, check_all
 from support.gemm_fuzz import GRANULARITIES
 from support.gemm_instances import (
     dense_case,
@@ -11,7 +12,7 @@ from support.gemm_instances import (
     short_k_cases,
 )
 from support.gpu import why_no_gpu
-from support.tensors import assert_same_bits
+from support.tensors import assert_same_bits, bits
 
 from octile import Options
 
@@ -106,3 +107,19 @@ def test_tuned_instances_agree_bit_for_bit_when_k_is_not_split(granularity):
         problem.reset()
         problem.run(Options(kernel=kernel.name, schedule="data_parallel"))
         assert_same_bits(problem.out, first, f"{kernel.name} against {kernels[0].name}")
+
+
+@pytest.mark.parametrize("rows", [16, 128, 384])
+@pytest.mark.parametrize("granularity", [(1, 128), (1, 1)], ids=str)
+def test_stages_that_arrive_just_in_time(rows, granularity):
+    """Weights that outsize L2 keep the math warps at the loaders' heels, where races show."""
+    problem = Problem(Case(rows, 12288, 8192, granularity=granularity), "cuda")
+    first = bits(problem.run(Options(schedule="data_parallel"))).clone()
+    problem.check()
+    changed = {}
+    for kernel in TUNED:
+        if granularity in granularities(kernel) and kernel.manifest["a_dtype"] == "e4m3":
+            options = Options(kernel=kernel.name, schedule="data_parallel")
+            runs = torch.stack([(bits(problem.run(options)) != first).any() for _ in range(50)])
+            changed[kernel.name] = int(runs.sum())
+    assert changed and not {name: count for name, count in changed.items() if count}

@@ -151,8 +151,10 @@ OCTILE_HOST_DEVICE void walk_groups(const Schedule& s, const Place& place, Warp&
       }
       if (guessing) {
         guessing = false;
+        // The shuffle keeps the compiler from holding this read's addresses in scarce registers.
+        const int index = warp.shuffle(warp.lane(), warp.lane());
         warp.wait_for_routing();
-        if (warp.ballot(read_entry(s, warp, warp.lane()) != entry)) {
+        if (warp.ballot(read_entry(s, warp, index) != entry)) {
           reached = 0;
           break;
         }

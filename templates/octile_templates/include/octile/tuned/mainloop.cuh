@@ -31,7 +31,6 @@ class Mainloop {
   OCTILE_DEVICE void run(Accumulators<C>& sums, int rows, int row_slot, int blocks,
                          DeferredTile<C>& previous) {
     row_slot_ = row_slot;
-    if constexpr (kScalesAhead) arrived_ = false;  // what was read ahead was for other rows
     if (OCTILE_UNLIKELY(blocks == 0 || !is_active(C::kChunks - 1, rows))) {
       previous.flush(p_, sums);
       return run_short<C::kChunks - 1>(sums, rows, blocks);
@@ -49,15 +48,15 @@ class Mainloop {
       };
       // The loops must not depend on what `previous` holds, which differs from warp to warp: all of
       // a warpgroup must run the very same WGMMA instructions.
-      const int quiet = larger(blocks - DeferredTile<C>::kSlots, 0) & -kUnrolled;
+      const int quiet = larger(blocks - DeferredTile<C>::kSlots, 0) & ~1;
       add_block<C::kChunks, true>(sums,
                                   [&](int chunk) { previous.stage(p_, sums, chunk), send(chunk); });
 #pragma unroll 1
       while (--blocks > quiet) add_block<C::kChunks>(sums, send);
 #pragma unroll 1
-      for (; blocks > 0; blocks -= kUnrolled) {
-#pragma unroll
-        for (int i = 0; i < kUnrolled; ++i) add_block<C::kChunks>(sums, [](int) {});
+      for (; blocks > 0; blocks -= 2) {
+        add_block<C::kChunks>(sums, [](int) {});
+        add_block<C::kChunks>(sums, [](int) {});
       }
     }
   }
@@ -66,12 +65,12 @@ class Mainloop {
   using Mma = Wgmma<C>;
   using Product = float[Mma::kValues];
 
-  // Between unrolled blocks ptxas moves the sums around, which spills if registers are short.
-  static constexpr int kUnrolled = ProductScales<C>::kReadEarly ? 2 : 1;
-  // Where a warpgroup's own round of product and scaling sets the pace, a product's scales are read
-  // under the one before it.
-  static constexpr bool kScalesAhead =
-      !C::kScalePerColumn && !C::kOverlaps && C::kWarpgroups < 3 && C::kColumns <= 128;
+  // Left alone, ptxas reads a product's scales after its first WGMMA and waits for them before the
+  // second. Two warpgroups that take turns gain most from reading them first, the others last.
+  static constexpr bool kScalesFirst = !C::kScalePerColumn && !C::kOverlaps && C::kRows == 128 &&
+                                       C::kColumns >= 64 && C::kColumns <= 128;
+  static constexpr bool kScalesLast =
+      ProductScales<C>::kReadEarly && (C::kSwapped || C::kColumns >= 64);
 
   OCTILE_DEVICE bool is_active(int chunk, int rows) const {
     return (C::kSwapped ? 0 : first_row_ + strip_row<C>(0, chunk)) < rows;
@@ -81,11 +80,13 @@ class Mainloop {
     return {stage_scales<C>(index), row_slot_ + strip_row<C>(0, chunk)};
   }
 
-  OCTILE_DEVICE void await_stage() {
-    if (OCTILE_UNLIKELY(!arrived_)) {
-      stage_.wait_until_full();
-      if constexpr (kScalesAhead) ahead_ = read_scales(stage_.index, 0);
-    }
+  OCTILE_DEVICE ProductScales<C> read_scales_last(int index, int chunk) const {
+    if constexpr (kScalesLast) __syncwarp();
+    return read_scales(index, chunk);
+  }
+
+  OCTILE_DEVICE void await_stage() const {
+    if (OCTILE_UNLIKELY(!arrived_)) stage_.wait_until_full();
   }
 
   OCTILE_DEVICE void start(Product& product, int chunk) const {
@@ -102,11 +103,6 @@ class Mainloop {
     // Has them found now, not when they are needed.
     asm volatile("" : "+r"(tiles_), "+r"(own_rows_));
     arrived_ = stage_.is_full();
-    if constexpr (kScalesAhead) {
-      // Reading without a branch is faster. await_stage() reads again if this came too soon.
-      asm volatile("" ::: "memory");
-      ahead_ = read_scales(stage_.index, 0);
-    }
   }
 
   OCTILE_DEVICE void release(int index) const {
@@ -114,16 +110,11 @@ class Mainloop {
     arrive_in_cluster_if(first_empty_, first_empty_ + index * sizeof(uint64_t));
   }
 
-  // Scales a product of stage `index` into the sums, and hands the stage back if it `is_last`.
-  // `meanwhile` runs just before the wait for the product.
-  template <int kStillRunning, bool kFirst, class Meanwhile>
-  OCTILE_DEVICE void finish(Accumulators<C>& sums, Product& product, int chunk, int index,
-                            bool is_last, Meanwhile meanwhile) {
-    // Keeps ptxas from waiting for scales between two WGMMAs. Narrow ones end too soon for that.
-    if (kScalesAhead ? !is_last : C::kSwapped || C::kColumns >= 64) __syncwarp();
-    const ProductScales<C> scales = kScalesAhead ? ahead_ : read_scales(index, chunk);
-    if (kScalesAhead && !is_last) ahead_ = read_scales(index, chunk + 1);
-    meanwhile();
+  // Waits for a product of stage `index` and scales it into the chunk's sums. If it `is_last`, the
+  // stage is handed back.
+  template <int kStillRunning, bool kFirst>
+  OCTILE_DEVICE void finish(Accumulators<C>& sums, Product& product, const ProductScales<C>& scales,
+                            int chunk, int index, bool is_last) const {
     Mma::template finish<kStillRunning>(product);
     if (is_last && scales.kReadEarly) release(index);
     scales.template add<kFirst>(sums[chunk], product);
@@ -140,11 +131,19 @@ class Mainloop {
     for (int chunk = 0; chunk < kActive; ++chunk) {
       const bool is_last = chunk + 1 == kActive;
       Product product;
-      start(product, chunk);
-      under(chunk);
-      finish<0, kFirst>(sums, product, chunk, index, is_last, [&] {
-        if (is_last) advance();
-      });
+      const auto begin = [&] {
+        if constexpr (kScalesFirst && !kFirst) {
+          const ProductScales<C> scales = read_scales(index, chunk);
+          start(product, chunk), under(chunk);
+          return scales;
+        } else {
+          start(product, chunk), under(chunk);
+          return read_scales_last(index, chunk);
+        }
+      };
+      const ProductScales<C> scales = begin();
+      if (is_last) advance();
+      finish<0, kFirst>(sums, product, scales, chunk, index, is_last);
     }
     if constexpr (kActive == 0) release(index), advance();
   }
@@ -175,11 +174,14 @@ class Mainloop {
       if (i == 0) {
         advance();
       } else {
-        finish<1, false>(sums, products[running], 0, indices[running], true, [&] { advance(); });
+        const ProductScales<C> scales = read_scales_last(indices[running], 0);
+        advance();
+        finish<1, false>(sums, products[running], scales, 0, indices[running], true);
       }
     }
     constexpr int kLast = (kBlocks - 1) % 2;
-    finish<0, false>(sums, products[kLast], 0, indices[kLast], true, [] {});
+    finish<0, false>(sums, products[kLast], read_scales_last(indices[kLast], 0), 0, indices[kLast],
+                     true);
   }
 
   static OCTILE_DEVICE void clear(Accumulators<C>& sums) {
@@ -196,9 +198,8 @@ class Mainloop {
   uint32_t first_empty_;        // barrier that this lane arrives on, or 0
   int row_slot_;
   StageCursor stage_;
-  uint32_t tiles_;     // of `stage_`
-  uint32_t own_rows_;  // the warpgroup's first there
-  ProductScales<C> ahead_;
+  uint32_t tiles_;        // of `stage_`
+  uint32_t own_rows_;     // the warpgroup's first there
   bool arrived_ = false;  // `stage_` was seen to be full
 };
 

@@ -23,7 +23,6 @@ struct ProductScales {
   float2 pairs[kGroups];                      // of column scales: this thread's two in each 8
   const float* columns;
 
-  ProductScales() = default;
   OCTILE_DEVICE ProductScales(const float* scales, int row_slot)
       : upper(scales[row_slot]), lower(scales[row_slot + 8]), columns(scales + C::kRowScales) {
     if constexpr (!C::kScalePerColumn) {
