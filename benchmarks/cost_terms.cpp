@@ -1,9 +1,9 @@
-// Prints the cost model's terms for each timing in a file of samples, for fit_costs.py.
-// Takes the file and the card's peak bytes a microsecond.
+// Prints the cost model's terms, a bar, and the trees' features for each timing in a file of
+// samples, for fit_costs.py. Takes the file and the card's peak bytes a microsecond.
 #include <cstdio>
 #include <cstdlib>
 
-#include "octile/gemm/cost_model.hpp"
+#include "octile/gemm/correction.hpp"
 #include "octile/gemm/rule_file.hpp"
 
 using namespace octile;
@@ -24,6 +24,8 @@ int main(int, char** arguments) {
     std::printf("%d,%d,%d,%d,%d,%d,%d %s %g", rule.layout, rule.groups, rule.m, rule.n, rule.k,
                 rule.a_block_rows, rule.b_block_rows, rule.instance->name, rule.us);
     for (double term : cost_terms(p, *rule.instance, settings, device)) std::printf(" %g", term);
+    std::printf(" |");
+    for (double each : features_of(p, *rule.instance, settings, device)) std::printf(" %g", each);
     std::printf("\n");
   }
 }

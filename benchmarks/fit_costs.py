@@ -1,4 +1,4 @@
-"""Fits the cost model's weights to the tuner's samples, and rewrites the generator's file of them.
+"""Fits the cost model to the tuner's samples, and rewrites the generator's weights and trees.
 
 python -m benchmarks.fit_costs h100.samples h200.samples
 """
@@ -14,8 +14,10 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
+from benchmarks import boosting
+from benchmarks.boosting import Array
 from octile_gen.rule_files import read_rules
-from octile_gen.rules import COST_WEIGHTS
+from octile_gen.rules import COST_TREES, COST_WEIGHTS
 
 BUILD = Path(__file__).resolve().parent.parent / "emitted/build"
 PEAK_BYTES_PER_US = {"NVIDIA H100 80GB HBM3": 3.352e6, "NVIDIA H200": 4.814e6}
@@ -23,8 +25,8 @@ _PULL = 0.1  # of an instance's weights towards those of all instances
 _NEAR = 0.3  # a sample this much slower than its shape's best counts half
 _CAUTION = 1.1  # for an instance without samples
 _FOLDS = 5
-
-Array = NDArray[np.float64]
+_TREES = 100
+_SHORTLIST = 32  # as in gemm/selector.cpp
 
 
 @dataclass(frozen=True)
@@ -33,15 +35,30 @@ class Samples:
     kernels: NDArray[np.str_]
     us: Array
     terms: Array
+    features: Array
 
     def where(self, keep: NDArray[np.bool_]) -> "Samples":
-        return Samples(self.shapes[keep], self.kernels[keep], self.us[keep], self.terms[keep])
+        return Samples(
+            self.shapes[keep],
+            self.kernels[keep],
+            self.us[keep],
+            self.terms[keep],
+            self.features[keep],
+        )
 
     def best_us(self) -> Array:
         """For each sample, the shortest time of its shape."""
         best = np.full(self.shapes.max() + 1, np.inf)
         np.minimum.at(best, self.shapes, self.us)
         return best[self.shapes]
+
+    def importance(self) -> Array:
+        """Highest for the choices that come near winning."""
+        return 1 / (1 + ((self.us / self.best_us() - 1) / _NEAR) ** 2)
+
+    def estimates(self, weights: dict[str, Array]) -> Array:
+        own = np.array([weights.get(kernel, weights["unmeasured"]) for kernel in self.kernels])
+        return np.asarray((self.terms * own).sum(axis=1))
 
 
 def _lines(paths: Sequence[Path], build: Path) -> Iterator[list[str]]:
@@ -59,7 +76,11 @@ def _lines(paths: Sequence[Path], build: Path) -> Iterator[list[str]]:
 def read_samples(paths: Sequence[Path], build: Path) -> Samples:
     table = np.array(list(_lines(paths, build)))
     shapes = np.unique(table[:, 0], return_inverse=True)[1]
-    return Samples(shapes, table[:, 1], table[:, 2].astype(float), table[:, 3:].astype(float))
+    bar = table[0].tolist().index("|")
+    us, terms, features = (
+        table[:, part].astype(float) for part in (2, slice(3, bar), slice(bar + 1, None))
+    )
+    return Samples(shapes, table[:, 1], us, terms, features)
 
 
 def _solve(rows: Array, targets: Array) -> Array:
@@ -73,8 +94,8 @@ def _solve(rows: Array, targets: Array) -> Array:
 
 
 def fit(samples: Samples) -> dict[str, Array]:
-    """Minimizes relative errors, most of all those of the choices that come near winning."""
-    importance = 1 / (1 + ((samples.us / samples.best_us() - 1) / _NEAR) ** 2)
+    """Each instance's weights, which minimize its relative errors."""
+    importance = samples.importance()
     rows = samples.terms * (importance / samples.us)[:, None]
     common = _solve(rows, importance)
     pull = _PULL * np.diag(np.sqrt((rows**2).sum(axis=0) / np.maximum((rows > 0).sum(axis=0), 1)))
@@ -86,19 +107,39 @@ def fit(samples: Samples) -> dict[str, Array]:
     return weights
 
 
-def losses(samples: Samples, weights: dict[str, Array]) -> dict[int, float]:
+def fit_trees(samples: Samples, weights: dict[str, Array]) -> list[boosting.Tree]:
+    """An error that all of a shape's choices share changes no decision, so the trees ignore it."""
+    importance = samples.importance()
+    errors = np.log(samples.us / samples.estimates(weights))
+    shapes = np.unique(samples.shapes, return_inverse=True)[1]
+    grower = boosting.Grower(samples.features, importance)
+    trees = []
+    for _ in range(_TREES):
+        shared = np.bincount(shapes, importance * errors) / np.bincount(shapes, importance)
+        trees.append(grower.grow(errors - shared[shapes]))
+        errors -= trees[-1].predict(samples.features)
+    return trees
+
+
+def losses(samples: Samples, weights: dict[str, Array], trees: list[boosting.Tree]) -> list[float]:
     """For each shape, the time of the model's choice over the best."""
-    own = np.array([weights.get(kernel, weights["unmeasured"]) for kernel in samples.kernels])
-    slowest_first = np.argsort(-(samples.terms * own).sum(axis=1))
-    ratios = samples.us / samples.best_us()
-    return {int(samples.shapes[i]): float(ratios[i]) for i in slowest_first}
+    rough = samples.estimates(weights)
+    corrected = rough * np.exp(boosting.predict(trees, samples.features))
+    found = []
+    for shape in np.unique(samples.shapes):
+        own = np.flatnonzero(samples.shapes == shape)
+        shortlist = own[np.argsort(rough[own])[:_SHORTLIST]]
+        choice = shortlist[corrected[shortlist].argmin()]
+        found.append(float(samples.us[choice] / samples.us[own].min()))
+    return found
 
 
-def cross_validate(samples: Samples) -> dict[int, float]:
-    found: dict[int, float] = {}
+def cross_validate(samples: Samples) -> list[float]:
+    found = []
     for fold in range(_FOLDS):
         held = samples.shapes % _FOLDS == fold
-        found |= losses(samples.where(held), fit(samples.where(~held)))
+        weights = fit(rest := samples.where(~held))
+        found += losses(samples.where(held), weights, fit_trees(rest, weights))
     return found
 
 
@@ -109,16 +150,18 @@ def main() -> None:
     parser.add_argument("samples", nargs="+", type=Path, help="from the tuner's --samples")
     parser.add_argument("--build", type=Path, default=BUILD, help="the generator's build folder")
     parser.add_argument("--out", type=Path, default=COST_WEIGHTS)
+    parser.add_argument("--trees", type=Path, default=COST_TREES)
     options = parser.parse_args()
     samples = read_samples(options.samples, options.build)
-    ratios = list(cross_validate(samples).values())
+    ratios = np.array(cross_validate(samples))
     print(f"{len(ratios)} shapes, each left out of its fit: the choice takes ", end="")
-    print(f"{np.mean(ratios):.3f}x the best time in the mean, and {max(ratios):.3f}x at worst")
-    lines = [
-        f"  {json.dumps(name)}: {json.dumps(weights.round(4).tolist())}"
-        for name, weights in fit(samples).items()
-    ]
+    print(f"{ratios.mean():.3f}x the best time in the mean, and {ratios.max():.3f}x at worst")
+    print(f"{(ratios > 1.15).mean():.1%} of them take over 1.15x")
+    weights = {name: each.round(4) for name, each in fit(samples).items()}
+    lines = [f"  {json.dumps(name)}: {json.dumps(each.tolist())}" for name, each in weights.items()]
     options.out.write_text("{\n" + ",\n".join(lines) + "\n}\n")
+    lines = [json.dumps(tree, separators=(",", ":")) for tree in fit_trees(samples, weights)]
+    options.trees.write_text("[\n" + ",\n".join(lines) + "\n]\n")
 
 
 if __name__ == "__main__":

@@ -13,6 +13,7 @@ from octile_gen.shapes import ROW_GROUPED_LAYOUTS, Shape
 
 MEASURED = Path(__file__).with_name("measured")
 COST_WEIGHTS = MEASURED / "cost_weights.json"
+COST_TREES = MEASURED / "cost_trees.json"
 _NEIGHBOURS = 3
 
 
@@ -31,7 +32,8 @@ def rules_source(instances: Sequence[Instance], path: Path | None) -> Source:
             print(f"warning: {message}", file=sys.stderr)
         files.insert(0, (path.name, given, False))
     rendered = [(origin, _built_in(file, names), is_default) for origin, file, is_default in files]
-    context = {"files": rendered, "costs": _cost_weights(instances)}
+    trees = json.loads(COST_TREES.read_text())
+    context = {"files": rendered, "costs": _cost_weights(instances), "trees": trees}
     return Source("rules.cpp", "rules.cpp.j2", context=context)
 
 

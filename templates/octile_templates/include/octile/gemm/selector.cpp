@@ -1,6 +1,8 @@
 #include "octile/gemm/selector.hpp"
 
-#include "octile/gemm/cost_model.hpp"
+#include <algorithm>
+
+#include "octile/gemm/correction.hpp"
 #include "octile/gemm/legality.hpp"
 #include "octile/host/error.hpp"
 #include "octile/tuned/params.hpp"
@@ -9,6 +11,7 @@ namespace octile {
 namespace {
 
 constexpr double kUnmodelled = 1e30;
+constexpr size_t kShortlist = 32;  // only these estimates are corrected, which takes longer
 
 // Calls `visit` with each schedule and split count that the request leaves open.
 template <class Visit>
@@ -34,6 +37,20 @@ void for_each_settings(const Request& r, const GemmInstance& instance, Visit&& v
   }
 }
 
+Choice shortest(std::vector<Choice>& choices, const Problem& problem, const Device& device) {
+  const auto sooner = [](const Choice& a, const Choice& b) {
+    return a.estimated_us < b.estimated_us;
+  };
+  std::stable_sort(choices.begin(), choices.end(), sooner);
+  choices.resize(smaller(choices.size(), kShortlist));
+  for (Choice& choice : choices) {
+    if (!choice.instance->tuned || problem.is_empty()) continue;
+    choice.estimated_us *=
+        correction(features_of(problem, *choice.instance, choice.settings, device));
+  }
+  return *std::min_element(choices.begin(), choices.end(), sooner);
+}
+
 Choice follow(const RuleMatch& match, const Request& r) {
   Settings settings = match.rule->settings;
   settings.sm_count = r.sm_count;
@@ -46,7 +63,7 @@ Choice follow(const RuleMatch& match, const Request& r) {
 
 Choice select(const Request& r, const Device& device) {
   if (const RuleMatch match = find_rule(r, device); match.rule) return follow(match, r);
-  Choice best;
+  std::vector<Choice> choices;
   const GemmInstance* nearest = nullptr;  // whose refusal says the most
   const char* refusal = nullptr;
   bool nearest_fits = false;
@@ -66,10 +83,10 @@ Choice select(const Request& r, const Device& device) {
       }
       const double us =
           instance.tuned ? estimate_us(r.problem, instance, settings, device) : kUnmodelled;
-      if (!best.instance || us < best.estimated_us) best = {&instance, settings, us};
+      choices.push_back({&instance, settings, us});
     });
   }
-  if (!best.instance) {
+  if (choices.empty()) {
     if (r.kernel) {
       fail(OCTILE_UNSUPPORTED, "options.kernel ", nearest->name, " can't run this: ", refusal,
            "; change the options or leave the choice to the dispatcher");
@@ -78,6 +95,7 @@ Choice select(const Request& r, const Device& device) {
          nearest ? join(" (", nearest->name, ": ", refusal, ")") : "",
          "; change the options or build with fewer filters");
   }
+  Choice best = shortest(choices, r.problem, device);
   if (!best.instance->tuned) best.estimated_us = 0, best.basis = Basis::kFallback;
   if (r.kernel) best.basis = Basis::kForced;
   return best;

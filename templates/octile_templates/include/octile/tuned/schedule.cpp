@@ -11,6 +11,7 @@ constexpr int kBandElements = 2048;
 
 // Runs start with a burst of loads that no two clusters share, which only long ones make up for.
 constexpr int kShortestRun = 9;
+constexpr int kSectorElements = 16;
 
 // Whether a tile's K fits the ring of stages, and CTAs have further tiles that could reuse it.
 bool can_keep(const Schedule& s, const Variant& variant) {
@@ -23,7 +24,9 @@ void choose_raster(Schedule& s, const Problem& problem, const Settings& settings
   s.along_m = chosen ? settings.raster == OCTILE_ALONG_M : problem.rows_per_matrix() > problem.n;
   // In runs along the shorter side, the larger operand is loaded once and the other comes from L2.
   const int run = smaller(s.along_m ? s.tiles_n : s.tiles_m, s.whole_tiles / larger(s.clusters, 1));
-  const bool prefers_runs = keeps && !chosen && !settings.swizzle && run >= kShortestRun;
+  // Neighbouring tiles are then stored far apart in time, so they must not share a sector.
+  const bool prefers_runs = keeps && problem.n % kSectorElements == 0 && !chosen &&
+                            !settings.swizzle && run >= kShortestRun;
   s.along_m ^= prefers_runs;
   const int breadth = s.along_m ? s.tiles_n : s.tiles_m;
   const int tile = s.along_m ? s.tile_n * s.cluster_n : s.tile_m * s.cluster_m;
