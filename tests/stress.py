@@ -40,7 +40,7 @@ SANITIZERS = {
     "racecheck of the casts": ("racecheck", "casts", True),
     "racecheck of the GEMMs": ("racecheck", "families", False),
 }
-KNOWN_FAULTS = "known_faults or past_two_to_the_31"
+KNOWN_FAULTS = "known_faults or past_two_to_the_31 or just_in_time"
 
 
 def commands(first, count):

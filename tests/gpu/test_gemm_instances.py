@@ -120,6 +120,6 @@ def test_stages_that_arrive_just_in_time(rows, granularity):
     for kernel in TUNED:
         if granularity in granularities(kernel) and kernel.manifest["a_dtype"] == "e4m3":
             options = Options(kernel=kernel.name, schedule="data_parallel")
-            runs = torch.stack([(bits(problem.run(options)) != first).any() for _ in range(50)])
+            runs = torch.stack([(bits(problem.run(options)) != first).any() for _ in range(400)])
             changed[kernel.name] = int(runs.sum())
     assert changed and not {name: count for name, count in changed.items() if count}

@@ -105,9 +105,12 @@ class Mainloop {
     arrived_ = stage_.is_full();
   }
 
-  OCTILE_DEVICE void release(int index) const {
+  // An arrival can overtake earlier reads of the stage, and TMA would then overwrite the scales
+  // before they are read. So its address depends on them, through a bit that is always 0.
+  OCTILE_DEVICE void release(int index, uint32_t witness) const {
     __syncwarp();
-    arrive_in_cluster_if(first_empty_, first_empty_ + index * sizeof(uint64_t));
+    arrive_in_cluster_if(first_empty_,
+                         first_empty_ + (witness & first_empty_ & 1) + index * sizeof(uint64_t));
   }
 
   // Waits for a product of stage `index` and scales it into the chunk's sums. If it `is_last`, the
@@ -116,10 +119,10 @@ class Mainloop {
   OCTILE_DEVICE void finish(Accumulators<C>& sums, Product& product, const ProductScales<C>& scales,
                             int chunk, int index, bool is_last) const {
     Mma::template finish<kStillRunning>(product);
-    if (is_last && scales.kReadEarly) release(index);
+    if (is_last && scales.kReadEarly) release(index, scales.witness());
     scales.template add<kFirst>(sums[chunk], product);
     pin(sums[chunk]);
-    if (is_last && !scales.kReadEarly) release(index);
+    if (is_last && !scales.kReadEarly) release(index, scales.witness());
   }
 
   // `under(chunk)` runs under each product, before the chunk's sums are touched.
@@ -145,7 +148,7 @@ class Mainloop {
       if (is_last) advance();
       finish<0, kFirst>(sums, product, scales, chunk, index, is_last);
     }
-    if constexpr (kActive == 0) release(index), advance();
+    if constexpr (kActive == 0) release(index, 0), advance();
   }
 
   // A tile whose rows end before the warpgroup's last chunk.

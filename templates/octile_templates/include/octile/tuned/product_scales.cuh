@@ -38,6 +38,21 @@ struct ProductScales {
     return *reinterpret_cast<const float2*>(columns + 8 * group + lane_index() % 4 * 2);
   }
 
+  // A value that is known only once all reads of the stage so far are done.
+  OCTILE_DEVICE uint32_t witness() const {
+    if constexpr (!kReadEarly) {
+      // There is no register to gather them in, but a warp's reads end in order.
+      __syncwarp();
+      return *reinterpret_cast<const volatile uint32_t*>(columns);
+    }
+    uint32_t bits = __float_as_uint(upper) | __float_as_uint(lower);
+#pragma unroll
+    for (int i = 0; i < (C::kScalePerColumn ? kGroups : C::kColumns / C::kGranule); ++i) {
+      bits |= __float_as_uint(C::kScalePerColumn ? pairs[i].x : granules[i]);
+    }
+    return bits;
+  }
+
   template <bool kFirst>
   OCTILE_DEVICE void add(float* sums, const float* product) const {
 #pragma unroll
