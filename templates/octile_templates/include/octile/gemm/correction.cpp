@@ -1,6 +1,5 @@
 #include "octile/gemm/correction.hpp"
 
-#include <algorithm>
 #include <cmath>
 
 #include "octile/tuned/launch.hpp"
@@ -15,31 +14,15 @@ Features features_of(const Problem& p, const GemmInstance& instance, const Setti
   const double m = larger(p.rows_per_matrix(), 1), k = p.depth_per_matrix();
   const double down = std::ceil(m / s.tile_m), across = ceil_div(p.n, s.tile_n);
   const double waves = p.batch * down * across * s.cluster_k / settings.sm_count;
-  const auto whole = [](int value) { return static_cast<double>(value); };
-  const std::array<double, kFacts> facts = {m,
-                                            whole(p.n),
-                                            k,
-                                            k / s.cluster_k,
-                                            whole(p.n & -p.n),
-                                            whole(s.tile_m),
-                                            whole(s.tile_n),
-                                            whole(s.cluster_m),
-                                            whole(s.cluster_n),
-                                            whole(instance.tuned->resident),
-                                            whole(instance.tuned->scale_bytes),
-                                            whole(settings.schedule),
-                                            whole(settings.splits),
-                                            whole(s.keeping_stages),
-                                            down,
-                                            across,
-                                            waves,
-                                            waves / instance.tuned->resident,
-                                            m / (down * s.tile_m),
-                                            whole(p.batch)};
+  const tuned::Variant& variant = *instance.tuned;
   Features features;
-  std::transform(terms.begin(), terms.end(), features.begin(),
-                 [&](double term) { return term / scale; });
-  std::copy(facts.begin(), facts.end(), features.begin() + kCostTerms);
+  auto next = features.begin();
+  const auto add = [&](auto... values) { ((*next++ = values), ...); };
+  for (const double term : terms) add(term / scale);
+  add(m, p.n, k, k / s.cluster_k, p.n & -p.n);
+  add(s.tile_m, s.tile_n, s.cluster_m, s.cluster_n, variant.resident, variant.scale_bytes);
+  add(settings.schedule, settings.splits, s.keeping_stages);
+  add(down, across, waves, waves / variant.resident, m / (down * s.tile_m), p.batch);
   return features;
 }
 

@@ -22,8 +22,10 @@ OCTILE_DEVICE void run_math(const Params& p, const CUtensorMap& out_map, int war
   DeferredTile<C> deferred{out_map, warp};
   SlotRing<C> ring{warp};
   Accumulators<C> sums = {};
-  if (p.schedule.layout == OCTILE_DENSE)
-    prefetch_lead<C>(p, p.b.lead), prefetch_lead<C>(p, p.a.lead);
+  if (p.schedule.layout == OCTILE_DENSE) {
+    prefetch_lead<C>(p, p.b.lead);
+    prefetch_lead<C>(p, p.a.lead);
+  }
   if (warp == 0 && !C::kSwapped && p.out.aligned) cute::prefetch_tma_descriptor(&out_map);
   wait_for_previous_kernel();
   // Any sooner, and several later kernels would take the free places on the SMs, unevenly.

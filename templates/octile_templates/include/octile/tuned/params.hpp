@@ -100,8 +100,7 @@ struct Params {
   Partials partials;
 };
 
-// Parameters start 528 bytes into the constant bank. Reading past its first 1024 costs about 0.3
-// us.
+// Parameters start 528 bytes into the constant bank. A read past its first 1024 costs 0.3 us.
 static_assert(sizeof(Params) <= 1024 - 528);
 
 }  // namespace octile::tuned

@@ -1,4 +1,4 @@
-// The thread that fills the stages with one operand's tiles.
+// The thread that fills the stages with one operand's tiles, and the prefetch that runs before it.
 #pragma once
 
 #include <cute/arch/copy_sm90_tma.hpp>
@@ -8,8 +8,8 @@
 
 namespace octile::tuned {
 
-// The math threads of all clusters share the work, under split-K each for its CTA's part of K. It
-// is safe while the previous kernel still writes the data, because all SMs see memory through L2.
+// The math threads of all clusters share the work, under split-K each for its CTA's part of K.
+// It is safe while the previous kernel writes the data, because all SMs see memory through L2.
 template <class C>
 OCTILE_DEVICE void prefetch_lead(const Params& p, const Lead& lead) {
   constexpr int kThreads = 32 * C::kMathWarps;
