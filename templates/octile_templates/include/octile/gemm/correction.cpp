@@ -13,7 +13,7 @@ Features features_of(const Problem& p, const GemmInstance& instance, const Setti
   const double scale = terms[kBottleneck] + terms[kLaunch];
   const double m = larger(p.rows_per_matrix(), 1), k = p.depth_per_matrix();
   const double down = std::ceil(m / s.tile_m), across = ceil_div(p.n, s.tile_n);
-  const double waves = p.batch * down * across * s.cluster_k / settings.sm_count;
+  const double waves = p.matrices_with_rows() * down * across * s.cluster_k / settings.sm_count;
   const tuned::Variant& variant = *instance.tuned;
   Features features;
   auto next = features.begin();
@@ -22,7 +22,7 @@ Features features_of(const Problem& p, const GemmInstance& instance, const Setti
   add(m, p.n, k, k / s.cluster_k, p.n & -p.n);
   add(s.tile_m, s.tile_n, s.cluster_m, s.cluster_n, variant.resident, variant.scale_bytes);
   add(settings.schedule, settings.splits, s.keeping_stages);
-  add(down, across, waves, waves / variant.resident, m / (down * s.tile_m), p.batch);
+  add(down, across, waves, waves / variant.resident, m / (down * s.tile_m), p.matrices_with_rows());
   return features;
 }
 

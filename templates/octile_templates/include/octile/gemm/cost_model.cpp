@@ -87,7 +87,7 @@ CostTerms cost_terms(const Problem& p, const GemmInstance& instance, const Setti
   const tuned::Schedule s = tuned::make_schedule(p, instance, settings);
   const Rows rows = measure_rows(p, instance);
   const double sms = settings.sm_count;
-  const int matrices = p.stacks_groups() ? smaller(p.batch, p.m) : p.batch;  // that can have rows
+  const int matrices = p.matrices_with_rows();
   const int resident = p.limits_sms ? 1 : instance.tuned->resident;
   const int size = s.cluster_m * s.cluster_n * s.cluster_k;
   const double tiles = std::ceil(matrices * rows.tiles) * s.tiles_n;

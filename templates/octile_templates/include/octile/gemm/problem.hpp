@@ -32,6 +32,7 @@ struct Problem {
   int a_matrices() const { return stacks_groups() || layout == OCTILE_K_GROUPED ? 1 : batch; }
   int b_matrices() const { return layout == OCTILE_K_GROUPED ? 1 : batch; }
   int out_matrices() const { return stacks_groups() ? 1 : batch; }
+  int matrices_with_rows() const { return stacks_groups() ? smaller(batch, m) : batch; }
   // Of one product, or as expected of one group.
   int rows_per_matrix() const { return groups_rows() ? expected_m : m; }
   int depth_per_matrix() const { return layout == OCTILE_K_GROUPED ? k / larger(batch, 1) : k; }
