@@ -209,6 +209,7 @@ def memory(tally):
             octile.gemm(a, b)
             octile.gemm(a, b)
             octile.grouped_gemm(a, [tensor[None] for tensor in b], octile.Offsets(ends))
+            tally.progress()
         tally.counts["calls"] += 4 * len(shapes)
         return _memory_in_use()
 

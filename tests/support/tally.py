@@ -45,6 +45,10 @@ class Tally:
         finally:
             self._running = None
 
+    def progress(self):
+        """Tells that a long check is still moving."""
+        self._running = (self._running[0], time.monotonic())
+
     def _watch(self):
         while not self._done.wait(1):
             running = self._running
