@@ -149,8 +149,9 @@ def main() -> None:
     )
     parser.add_argument("samples", nargs="+", type=Path, help="from the tuner's --samples")
     parser.add_argument("--build", type=Path, default=BUILD, help="the generator's build folder")
-    parser.add_argument("--out", type=Path, default=COST_WEIGHTS)
-    parser.add_argument("--trees", type=Path, default=COST_TREES)
+    parser.add_argument(
+        "--out", type=Path, default=COST_WEIGHTS, help="the weights; the trees go beside them"
+    )
     options = parser.parse_args()
     samples = read_samples(options.samples, options.build)
     ratios = np.array(cross_validate(samples))
@@ -161,7 +162,7 @@ def main() -> None:
     lines = [f"  {json.dumps(name)}: {json.dumps(each.tolist())}" for name, each in weights.items()]
     options.out.write_text("{\n" + ",\n".join(lines) + "\n}\n")
     lines = [json.dumps(tree, separators=(",", ":")) for tree in fit_trees(samples, weights)]
-    options.trees.write_text("[\n" + ",\n".join(lines) + "\n]\n")
+    options.out.with_name(COST_TREES.name).write_text("[\n" + ",\n".join(lines) + "\n]\n")
 
 
 if __name__ == "__main__":
