@@ -26,6 +26,14 @@ def each(kernels):
     return pytest.mark.parametrize("kernel", params or ([None] if why_no_gpu() else []))
 
 
+def tuned_e4m3(granularity):
+    return [
+        kernel
+        for kernel in TUNED
+        if granularity in granularities(kernel) and kernel.manifest["a_dtype"] == "e4m3"
+    ]
+
+
 def scheduled_cases(kernel):
     return [
         dense_case(kernel, granularity, schedule)
@@ -95,11 +103,7 @@ def test_every_grouped_layout(kernel):
 
 @pytest.mark.parametrize("granularity", GRANULARITIES, ids=str)
 def test_tuned_instances_agree_bit_for_bit_when_k_is_not_split(granularity):
-    kernels = [
-        kernel
-        for kernel in TUNED
-        if granularity in granularities(kernel) and kernel.manifest["a_dtype"] == "e4m3"
-    ]
+    kernels = tuned_e4m3(granularity)
     case = dense_case(kernels[0], granularity, "data_parallel").but(m=300, out_dtype="float32")
     problem = Problem(case, "cuda")
     first = problem.run().clone()
@@ -117,9 +121,8 @@ def test_stages_that_arrive_just_in_time(rows, granularity):
     first = bits(problem.run(Options(schedule="data_parallel"))).clone()
     problem.check()
     changed = {}
-    for kernel in TUNED:
-        if granularity in granularities(kernel) and kernel.manifest["a_dtype"] == "e4m3":
-            options = Options(kernel=kernel.name, schedule="data_parallel")
-            runs = torch.stack([(bits(problem.run(options)) != first).any() for _ in range(400)])
-            changed[kernel.name] = int(runs.sum())
+    for kernel in tuned_e4m3(granularity):
+        options = Options(kernel=kernel.name, schedule="data_parallel")
+        runs = torch.stack([(bits(problem.run(options)) != first).any() for _ in range(400)])
+        changed[kernel.name] = int(runs.sum())
     assert changed and not {name: count for name, count in changed.items() if count}
