@@ -14,7 +14,7 @@ from octile._problems import GemmCall, Problem
 from octile_gen.shapes import Shape
 
 SHAPES = (Shape(16, 576, 7168), Shape(1024, 512, 1024))
-_BURSTS = 15
+_BURSTS = 31
 _BURST_CALLS = 200  # few enough that the host never waits for room in the launch queue
 
 
@@ -23,11 +23,18 @@ def run(settings: Settings) -> Iterator[Row]:
         problem = Problem(shape, device=settings.device)
         row: Row = {"problem": str(shape), "us": {}, "failures": {}}
         baseline = Entry(SCALED_MM, yardsticks.per_tensor_gemm)
+        calls = {}
         for entry in (ours.entry(), baseline, *deepgemm.entries(shape)):
             with noting_failure(entry.contender, row["failures"]):
                 _, call = entry.prepare(problem)
-                bursts = [_burst_us(call, problem.sets) for _ in range(_BURSTS)]
-                row["us"][entry.contender] = statistics.median(bursts)
+                _burst_us(call, problem.sets)
+                calls[entry.contender] = call
+        # In turns, so that a change in the host's speed meets all contenders alike.
+        turns = [
+            {name: _burst_us(call, problem.sets) for name, call in calls.items()}
+            for _ in range(_BURSTS)
+        ]
+        row["us"] = {name: statistics.median(turn[name] for turn in turns) for name in calls}
         yield row
 
 

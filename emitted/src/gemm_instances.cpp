@@ -38,8 +38,13 @@ extern const Variant tuned_64x128_block_e4m3_c2x1_r1;
 extern const Variant tuned_64x112_block_e4m3_c1x1_r2;
 extern const Variant tuned_64x96_block_e4m3_c1x1_r1;
 extern const Variant tuned_64x96_block_e4m3_c1x1_r2;
+extern const Variant tuned_64x96_block_e4m3_c2x1_r1;
+extern const Variant tuned_64x80_block_e4m3_c1x1_r1;
+extern const Variant tuned_64x80_block_e4m3_c2x1_r1;
 extern const Variant tuned_64x64_block_e4m3_c1x1_r2;
 extern const Variant tuned_64x64_block_e4m3_c1x1_r3;
+extern const Variant tuned_64x64_block_e4m3_c1x1_r1;
+extern const Variant tuned_64x64_block_e4m3_c2x1_r1;
 extern const Variant tuned_64x48_block_e4m3_c1x1_r2;
 extern const Variant tuned_64x48_block_e4m3_c1x1_r3;
 extern const Variant tuned_64x32_block_e4m3_c1x1_r1;
@@ -231,6 +236,18 @@ kDataParallel | kSplitK | kStreamK, OCTILE_E4M3,
        k1x128 | k128x128,
 kDataParallel | kSplitK | kStreamK, OCTILE_E4M3,
        &tuned::tuned_64x96_block_e4m3_c1x1_r2, nullptr},
+      {"tuned_64x96_block_e4m3_c2x1_r1", 64, 96, 2, 1,
+       k1x128 | k128x128,
+kDataParallel | kStreamK, OCTILE_E4M3,
+       &tuned::tuned_64x96_block_e4m3_c2x1_r1, nullptr},
+      {"tuned_64x80_block_e4m3_c1x1_r1", 64, 80, 1, 1,
+       k1x128 | k128x128,
+kDataParallel | kSplitK | kStreamK, OCTILE_E4M3,
+       &tuned::tuned_64x80_block_e4m3_c1x1_r1, nullptr},
+      {"tuned_64x80_block_e4m3_c2x1_r1", 64, 80, 2, 1,
+       k1x128 | k128x128,
+kDataParallel | kStreamK, OCTILE_E4M3,
+       &tuned::tuned_64x80_block_e4m3_c2x1_r1, nullptr},
       {"tuned_64x64_block_e4m3_c1x1_r2", 64, 64, 1, 1,
        k1x128 | k128x128,
 kDataParallel | kSplitK | kStreamK, OCTILE_E4M3,
@@ -239,6 +256,14 @@ kDataParallel | kSplitK | kStreamK, OCTILE_E4M3,
        k1x128 | k128x128,
 kDataParallel | kSplitK | kStreamK, OCTILE_E4M3,
        &tuned::tuned_64x64_block_e4m3_c1x1_r3, nullptr},
+      {"tuned_64x64_block_e4m3_c1x1_r1", 64, 64, 1, 1,
+       k1x128 | k128x128,
+kDataParallel | kSplitK | kStreamK, OCTILE_E4M3,
+       &tuned::tuned_64x64_block_e4m3_c1x1_r1, nullptr},
+      {"tuned_64x64_block_e4m3_c2x1_r1", 64, 64, 2, 1,
+       k1x128 | k128x128,
+kDataParallel | kStreamK, OCTILE_E4M3,
+       &tuned::tuned_64x64_block_e4m3_c2x1_r1, nullptr},
       {"tuned_64x48_block_e4m3_c1x1_r2", 64, 48, 1, 1,
        k1x128 | k128x128,
 kDataParallel | kSplitK | kStreamK, OCTILE_E4M3,

@@ -43,40 +43,36 @@ extern const Variant tuned_64x128_block_e4m3_c2x1_r1 =
     make_variant<Config<1, 1, 128, false, false, false, 2, 216, 40, false>>(
         1, Memory{8, 32768}, Memory{7, 36352});
 
-extern const Variant tuned_64x48_block_e4m3_c1x1_r2 =
-    make_variant<Config<1, 1, 48, false, false, false, 3, 120, 40, true>>(
-        2, Memory{7, 12288}, Memory{6, 15872});
+extern const Variant tuned_64x64_block_e4m3_c1x1_r2 =
+    make_variant<Config<1, 1, 64, false, false, false, 3, 120, 40, false>>(
+        2, Memory{6, 14336}, Memory{5, 19968});
 
-extern const Variant tuned_64x48_block_e4m3_c1x1_r3 =
-    make_variant<Config<1, 1, 48, false, false, false, 3, 120, 40, true>>(
-        3, Memory{4, 15872}, Memory{4, 15872});
+extern const Variant tuned_64x64_block_e4m3_c1x1_r3 =
+    make_variant<Config<1, 1, 64, false, false, false, 3, 120, 40, false>>(
+        3, Memory{4, 9216}, Memory{3, 19968});
 
-extern const Variant tuned_128x128_column_e4m3_c1x1_r1 =
-    make_variant<Config<2, 1, 128, false, true, false, 1, 232, 40, true>>(
-        1, Memory{5, 62464}, Memory{4, 69120});
+extern const Variant tuned_64x16_block_e4m3_c1x1_r2 =
+    make_variant<Config<1, 1, 16, false, false, false, 3, 0, 0, false>>(
+        2, Memory{10, 7680}, Memory{10, 7680});
 
-extern const Variant tuned_128x128_column_e4m3_c1x2_r1 =
-    make_variant<Config<2, 1, 128, false, true, false, 1, 232, 40, true>>(
-        1, Memory{5, 62464}, Memory{4, 69120});
-
-extern const Variant tuned_8x64_swapped_e4m3_c1x1_r2 =
-    make_variant<Config<1, 1, 8, true, true, false, 4, 0, 0, false>>(
-        2, Memory{12, 0}, Memory{11, 5632});
-
-extern const Variant tuned_8x64_swapped_e4m3_c1x1_r3 =
-    make_variant<Config<1, 1, 8, true, true, false, 4, 0, 0, false>>(
-        3, Memory{8, 0}, Memory{7, 5632});
-
-extern const Variant tuned_8x64_swapped_e4m3_c1x1_r4 =
-    make_variant<Config<1, 1, 8, true, true, false, 4, 0, 0, false>>(
-        4, Memory{5, 5632}, Memory{5, 5632});
-
-extern const Variant tuned_128x128_block_e5m2_c1x1_r1 =
-    make_variant<Config<2, 1, 128, false, false, true, 1, 232, 40, false>>(
-        1, Memory{5, 64512}, Memory{4, 69120});
-
-extern const Variant tuned_16x64_swapped_e5m2_c1x1_r3 =
-    make_variant<Config<1, 1, 16, true, true, true, 3, 0, 0, false>>(
+extern const Variant tuned_64x16_block_e4m3_c1x1_r3 =
+    make_variant<Config<1, 1, 16, false, false, false, 3, 0, 0, false>>(
         3, Memory{7, 2048}, Memory{6, 7680});
+
+extern const Variant tuned_64x128_column_e4m3_c1x1_r2 =
+    make_variant<Config<1, 1, 128, false, true, false, 2, 216, 40, false>>(
+        2, Memory{3, 36352}, Memory{3, 36352});
+
+extern const Variant tuned_32x64_swapped_e4m3_c1x1_r2 =
+    make_variant<Config<1, 1, 32, true, true, false, 3, 120, 40, true>>(
+        2, Memory{9, 0}, Memory{8, 11776});
+
+extern const Variant tuned_32x64_swapped_e4m3_c1x1_r3 =
+    make_variant<Config<1, 1, 32, true, true, false, 3, 120, 40, true>>(
+        3, Memory{6, 0}, Memory{5, 11776});
+
+extern const Variant tuned_192x128_column_e5m2_c1x2_r1 =
+    make_variant<Config<3, 1, 128, false, true, true, 1, 160, 32, false>>(
+        1, Memory{4, 62464}, Memory{3, 101888});
 
 }  // namespace octile::tuned

@@ -39,36 +39,32 @@ extern const Variant tuned_64x112_block_e4m3_c1x1_r2 =
     make_variant<Config<1, 1, 112, false, false, false, 2, 216, 40, false>>(
         2, Memory{4, 23552}, Memory{3, 32256});
 
-extern const Variant tuned_64x32_block_e4m3_c1x1_r1 =
-    make_variant<Config<1, 1, 32, false, false, false, 3, 120, 40, true>>(
-        1, Memory{16, 11776}, Memory{16, 11776});
+extern const Variant tuned_64x64_block_e4m3_c1x1_r1 =
+    make_variant<Config<1, 1, 64, false, false, false, 1, 0, 0, true>>(
+        1, Memory{13, 14336}, Memory{12, 19968});
 
-extern const Variant tuned_64x32_block_e4m3_c1x1_r2 =
-    make_variant<Config<1, 1, 32, false, false, false, 3, 120, 40, true>>(
-        2, Memory{8, 11776}, Memory{8, 11776});
+extern const Variant tuned_64x64_block_e4m3_c2x1_r1 =
+    make_variant<Config<1, 1, 64, false, false, false, 1, 0, 0, true>>(
+        1, Memory{13, 14336}, Memory{12, 19968});
 
-extern const Variant tuned_64x32_block_e4m3_c1x1_r3 =
-    make_variant<Config<1, 1, 32, false, false, false, 3, 120, 40, true>>(
-        3, Memory{5, 11776}, Memory{5, 11776});
+extern const Variant tuned_192x128_column_e4m3_c1x1_r1 =
+    make_variant<Config<3, 1, 128, false, true, false, 1, 160, 32, false>>(
+        1, Memory{4, 62464}, Memory{3, 101888});
 
-extern const Variant tuned_128x64_column_e4m3_c1x1_r1 =
-    make_variant<Config<2, 1, 64, false, true, false, 1, 0, 0, true>>(
-        1, Memory{8, 28672}, Memory{7, 36352});
+extern const Variant tuned_192x128_column_e4m3_c1x2_r1 =
+    make_variant<Config<3, 1, 128, false, true, false, 1, 160, 32, false>>(
+        1, Memory{4, 62464}, Memory{3, 101888});
 
-extern const Variant tuned_16x64_swapped_e4m3_c1x1_r2 =
-    make_variant<Config<1, 1, 16, true, true, false, 4, 0, 0, false>>(
-        2, Memory{10, 7680}, Memory{10, 7680});
+extern const Variant tuned_64x64_column_e4m3_c1x1_r2 =
+    make_variant<Config<1, 1, 64, false, true, false, 2, 216, 40, true>>(
+        2, Memory{6, 13312}, Memory{5, 19968});
 
-extern const Variant tuned_16x64_swapped_e4m3_c1x1_r3 =
-    make_variant<Config<1, 1, 16, true, true, false, 4, 0, 0, false>>(
-        3, Memory{7, 2048}, Memory{6, 7680});
+extern const Variant tuned_192x128_block_e5m2_c1x2_r1 =
+    make_variant<Config<3, 1, 128, false, false, true, 1, 160, 32, false>>(
+        1, Memory{4, 64512}, Memory{3, 101888});
 
-extern const Variant tuned_16x64_swapped_e4m3_c1x1_r4 =
-    make_variant<Config<1, 1, 16, true, true, false, 4, 0, 0, false>>(
-        4, Memory{5, 3072}, Memory{4, 7680});
-
-extern const Variant tuned_64x64_block_e5m2_c1x1_r2 =
-    make_variant<Config<1, 1, 64, false, false, true, 2, 216, 40, true>>(
-        2, Memory{6, 14336}, Memory{5, 19968});
+extern const Variant tuned_128x128_column_e5m2_c1x1_r1 =
+    make_variant<Config<2, 1, 128, false, true, true, 1, 232, 40, true>>(
+        1, Memory{5, 62464}, Memory{4, 69120});
 
 }  // namespace octile::tuned

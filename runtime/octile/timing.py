@@ -77,7 +77,7 @@ class Replay:
         # A result lives until its set comes round again: a reused output would stay in L2.
         self._results: list[object] = [None] * sets
         self._graph = torch.cuda.CUDAGraph()
-        stream, pool_owner = _capture_context(torch.cuda.current_device())
+        stream, pool_owner = capture_context(torch.cuda.current_device())
         stream.wait_stream(torch.cuda.current_stream())
         with torch.cuda.stream(stream):
             self._call(0)  # compiles, and allocates what libraries keep per stream
@@ -86,7 +86,7 @@ class Replay:
                 for index in range(self._calls):
                     self._results[index % sets] = self._call(index % sets)
             except BaseException:
-                _capture_context.cache_clear()  # a broken capture can leave its pool unusable
+                capture_context.cache_clear()  # a broken capture can leave its pool unusable
                 raise
             finally:
                 self._graph.capture_end()
@@ -122,7 +122,7 @@ def measure(call: Call, sets: int, method: Method = FULL) -> float:
 
 
 @functools.cache
-def _capture_context(device: int) -> tuple[torch.cuda.Stream, torch.cuda.CUDAGraph]:
+def capture_context(device: int) -> tuple[torch.cuda.Stream, torch.cuda.CUDAGraph]:
     """The stream to capture on, and a graph that keeps one memory pool alive for all others.
 
     `torch.cuda.graph` would empty the allocator's cache for each capture, which takes far longer

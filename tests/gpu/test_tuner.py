@@ -1,8 +1,10 @@
-"""The tuner on a real card."""
+"""The tuner and the cost model's sampler on a real card."""
 
 import octile
+from benchmarks import sample_costs
 from octile.tune.__main__ import main
 from octile_gen.rule_files import read_rules
+from octile_gen.shapes import Shape
 
 
 def test_tuned_rules_steer_dispatch(tmp_path):
@@ -17,3 +19,9 @@ def test_tuned_rules_steer_dispatch(tmp_path):
         octile.load_rules(None)
     assert (plan.kernel, plan.schedule) == (rule.choice.kernel, rule.choice.schedule)
     assert "my.rules" in plan.rule
+
+
+def test_the_sampler_gives_each_choice_a_time():
+    rules = sample_costs.sample(Shape(200, 1024, 2048))
+    assert len({rule.choice for rule in rules}) == len(rules) > 30
+    assert all(rule.us > 1 for rule in rules)

@@ -31,7 +31,7 @@ class FakeGpu:
             return stream, _Graph(self)
 
         context.cache_clear = lambda: None
-        monkeypatch.setattr(timing, "_capture_context", context)
+        monkeypatch.setattr(timing, "capture_context", context)
         monkeypatch.setattr(timing, "time", SimpleNamespace(sleep=self.rests.append))
 
     def spend(self, microseconds):

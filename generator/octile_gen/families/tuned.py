@@ -91,7 +91,8 @@ class Offer:
 
 _SHARE_A, _SHARE_B, _SHARE_EITHER = ((1, 2),), ((2, 1),), ((1, 2), (2, 1))
 
-# Each instance here, but for the e5m2 twins, was the fastest on some measured shape.
+# Each instance here, but for the e5m2 twins, was the fastest on some measured shape. A tile stands
+# twice where a kernel with an SM to itself has the registers to overlap its products.
 MENU = (
     Offer("block", (256, 128), clusters=_SHARE_A),
     Offer("block", (192, 128), clusters=_SHARE_EITHER),
@@ -107,8 +108,10 @@ MENU = (
     Offer("block", (128, 32), (1, 2), _SHARE_A),
     Offer("block", (64, 128), (1, 2), _SHARE_B),
     Offer("block", (64, 112), (2,)),
-    Offer("block", (64, 96), (1, 2)),
+    Offer("block", (64, 96), (1, 2), _SHARE_B),
+    Offer("block", (64, 80), clusters=_SHARE_B),
     Offer("block", (64, 64), (2, 3)),
+    Offer("block", (64, 64), clusters=_SHARE_B),
     Offer("block", (64, 48), (2, 3)),
     Offer("block", (64, 32), (1, 2, 3)),
     Offer("block", (64, 16), (2, 3)),

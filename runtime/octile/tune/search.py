@@ -12,7 +12,8 @@ from octile._problems import TOLERANCE, Problem
 from octile_gen.rule_files import Choice
 
 _SPLITS = {"data_parallel": (1,), "split_k": range(2, 9), "stream_k": (2, 3, 4, 6, 8, 16)}
-_RASTERS = [(raster, band) for raster in ("along_m", "along_n") for band in (2, 4, 8, 16, 64)]
+_BANDS = (2, 3, 4, 6, 8, 12, 16, 64)
+_RASTERS = [(raster, band) for raster in ("along_m", "along_n") for band in _BANDS]
 # If a tile's K fits in shared memory, these let a CTA keep one operand from tile to tile.
 _KEEPING_RASTERS = [(raster, band) for raster in ("along_m", "along_n") for band in (1, 64)]
 _LONGEST_KEPT_K = 1024
@@ -45,7 +46,7 @@ def options_of(choice: Choice) -> octile.Options:
 
 def search(problem: Problem, within: float = math.inf) -> Outcome:
     """Tries every legal choice whose estimate is at most `within` times the lowest."""
-    estimates = dict(_legal_choices(problem))
+    estimates = dict(legal_choices(problem))
     plan = problem.plan()
     dispatched = Choice(plan.kernel, plan.schedule, plan.splits, plan.raster, plan.swizzle)
     # Instances that the cost model doesn't cover run only in a search without a bound.
@@ -103,7 +104,7 @@ def _rested(method: timing.Method, problem: Problem) -> timing.Method:
     return dataclasses.replace(method, rest_ms=_REST_PER_BUSY * busy_ms)
 
 
-def _legal_choices(problem: Problem) -> Iterator[tuple[Choice, float]]:
+def legal_choices(problem: Problem) -> Iterator[tuple[Choice, float]]:
     """Each with its estimate, leaving out those that only repeat another's launch."""
     for kernel in octile.kernels():
         launches = set()

@@ -168,25 +168,30 @@ void check_coverage(const Case& c) {
 void check_cooperation(const Case& c) {
   const Schedule& s = c.schedule;
   const int size = s.cluster_m * s.cluster_n * s.cluster_k;
-  std::vector<const Work*> partial(c.work.size());
+  std::vector<const Work*> partial(handed_parts(s) * size);
   for (size_t cta = 0; cta < c.work.size(); ++cta) {
     const auto& leader = c.work[cta / size * size];
     CHECK(c.work[cta].size() == leader.size());
+    // A sum that is awaited must be there already, so it comes from a lower CTA.
     bool waited = false;
     for (size_t i = 0; i < leader.size(); ++i) {
       const Work& w = c.work[cta][i];
+      const auto slot = [&](int peer) -> auto& {
+        return partial.at((w.slot + peer) * size + cta % size);
+      };
       CHECK(s.cluster_k > 1 || (w.k_begin == leader[i].k_begin && w.k_end == leader[i].k_end));
       if (w.peers == kWritesPartial) {
-        CHECK(!waited && !partial[cta] && static_cast<int>(cta) < s.streaming_clusters * size);
-        partial[cta] = &w;
+        CHECK(!waited && !slot(0) && w.k_begin < w.k_end);
+        slot(0) = &w;
+        continue;
       }
-      int k_begin = w.k_begin;
-      for (int distance = 1; distance <= w.peers; ++distance, waited = true) {
-        const Work* part = std::exchange(partial.at(cta - distance * size), nullptr);
+      int k_end = w.k_end;
+      for (int peer = 0; peer < w.peers; ++peer, waited = true) {
+        const Work* part = std::exchange(slot(peer), nullptr);
         CHECK(part && part->m == w.m && part->n == w.n && part->batch == w.batch);
-        CHECK(part->k_end == std::exchange(k_begin, part->k_begin));
+        CHECK(part->k_begin == std::exchange(k_end, part->k_end));
       }
-      CHECK(s.streamed_tiles == 0 || w.peers == kWritesPartial || k_begin == 0);
+      CHECK(s.streamed_tiles == 0 || (w.k_begin == 0 && k_end == s.k_blocks));
     }
   }
   for (const Work* unread : partial) CHECK(!unread);

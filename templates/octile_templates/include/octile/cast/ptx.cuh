@@ -101,9 +101,4 @@ OCTILE_DEVICE T& global(char* address) {
   return *reinterpret_cast<T*>(address);
 }
 
-// Returns nothing to the thread, so it is safe while the previous kernel still writes there.
-OCTILE_DEVICE void prefetch(const char* address) {
-  asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
-}
-
 }  // namespace octile::cast

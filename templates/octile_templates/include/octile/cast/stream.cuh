@@ -23,7 +23,7 @@ struct Quantize {
       : p(p), x(p.x, place), writer(p.blocks[0], place, lines, p.length) {}
 
   OCTILE_DEVICE void prefetch(int line) const {
-    if (writer.inside.has(line)) cast::prefetch(x.at(line));
+    if (writer.inside.has(line)) prefetch_line(x.at(line));
   }
 
   template <bool kWhole>
@@ -69,8 +69,8 @@ struct SiluMulQuantize {
 
   OCTILE_DEVICE void prefetch(int line) const {
     if (!writer.inside.has(line)) return;
-    cast::prefetch(gate.at(line));
-    cast::prefetch(up.at(line));
+    prefetch_line(gate.at(line));
+    prefetch_line(up.at(line));
   }
 
   template <bool kWhole>
@@ -119,8 +119,8 @@ struct Dequantize {
 
   OCTILE_DEVICE void prefetch(int line) const {
     if (!inside.has(line)) return;
-    cast::prefetch(data.at(line));
-    cast::prefetch(scale.at(line >> p.blocks[0].line_shift));
+    prefetch_line(data.at(line));
+    prefetch_line(scale.at(line >> p.blocks[0].line_shift));
   }
 
   template <bool kWhole>

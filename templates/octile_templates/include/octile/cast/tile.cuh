@@ -2,6 +2,7 @@
 #pragma once
 
 #include "octile/cast/run.cuh"
+#include "octile/common/dependent_launch.cuh"
 
 namespace octile::cast {
 
@@ -34,7 +35,7 @@ struct Tile {
     OCTILE_DEVICE void prefetch() const {
 #pragma unroll
       for (int line = 0; line < kLines; line += kStride) {
-        if (inside.has(line)) cast::prefetch(x.at(line));
+        if (inside.has(line)) prefetch_line(x.at(line));
       }
     }
 

@@ -9,6 +9,11 @@ namespace octile {
 // it before it reads or writes global memory.
 OCTILE_DEVICE void wait_for_previous_kernel() { asm volatile("griddepcontrol.wait;" ::: "memory"); }
 
+// Fetches into L2. Nothing returns to the thread, so it is safe while the previous kernel writes.
+OCTILE_DEVICE void prefetch_line(const void* address) {
+  asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
+}
+
 // Lets the next kernel start its set-up, once every block has called this or ended.
 OCTILE_DEVICE void release_next_kernel() { asm volatile("griddepcontrol.launch_dependents;"); }
 

@@ -1,10 +1,19 @@
 #include "octile/gemm/correction.hpp"
 
+#include <algorithm>
 #include <cmath>
 
 #include "octile/tuned/launch.hpp"
 
 namespace octile {
+namespace {
+
+template <class... Values>
+std::array<float, sizeof...(Values)> floats(Values... values) {
+  return {static_cast<float>(values)...};
+}
+
+}  // namespace
 
 Features features_of(const Problem& p, const GemmInstance& instance, const Settings& settings,
                      const Device& device) {
@@ -15,14 +24,15 @@ Features features_of(const Problem& p, const GemmInstance& instance, const Setti
   const double down = std::ceil(m / s.tile_m), across = ceil_div(p.n, s.tile_n);
   const double waves = p.matrices_with_rows() * down * across * s.cluster_k / settings.sm_count;
   const tuned::Variant& variant = *instance.tuned;
+  const auto facts = floats(
+      m, p.n, k, k / s.cluster_k, p.n & -p.n,  //
+      s.tile_m, s.tile_n, s.cluster_m, s.cluster_n, variant.resident, variant.scale_bytes,
+      settings.schedule, settings.splits, s.keeping_stages,  //
+      down, across, waves, waves / variant.resident, m / (down * s.tile_m), p.matrices_with_rows());
+  static_assert(facts.size() == kFacts);
   Features features;
-  auto next = features.begin();
-  const auto add = [&](auto... values) { ((*next++ = values), ...); };
-  for (const double term : terms) add(term / scale);
-  add(m, p.n, k, k / s.cluster_k, p.n & -p.n);
-  add(s.tile_m, s.tile_n, s.cluster_m, s.cluster_n, variant.resident, variant.scale_bytes);
-  add(settings.schedule, settings.splits, s.keeping_stages);
-  add(down, across, waves, waves / variant.resident, m / (down * s.tile_m), p.matrices_with_rows());
+  for (int i = 0; i < kCostTerms; ++i) features[i] = terms[i] / scale;
+  std::copy(facts.begin(), facts.end(), features.begin() + kCostTerms);
   return features;
 }
 

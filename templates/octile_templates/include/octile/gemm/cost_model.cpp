@@ -93,8 +93,9 @@ CostTerms cost_terms(const Problem& p, const GemmInstance& instance, const Setti
   const double tiles = std::ceil(matrices * rows.tiles) * s.tiles_n;
   const double whole_tiles = tiles - s.streamed_tiles;
   const double depth = ceil_div(ceil_div(p.depth_per_matrix(), tuned::kBlockK), s.cluster_k);
-  const double share =
-      s.streamed_tiles ? ceil_div(s.streamed_tiles * s.k_blocks, s.streaming_clusters) : 0;
+  const int streaming = s.helpers + s.streamed_tiles;
+  const int helper_turns = s.helpers ? ceil_div(tuned::handed_parts(s), s.helpers) : 0;
+  const double share = s.helpers ? larger(tuned::owner_blocks(s), helper_turns * s.part_blocks) : 0;
 
   const auto held = [&](int slots) { return clusters_held(size, slots, sms, p.limits_sms); };
   const auto stacked = [&](double clusters) {
@@ -106,7 +107,7 @@ CostTerms cost_terms(const Problem& p, const GemmInstance& instance, const Setti
   const double waves = std::ceil(whole_tiles / capacity);
   const double turns =
       std::floor(whole_tiles / capacity) * resident + stacked(std::fmod(whole_tiles, capacity));
-  const double busiest_blocks = turns * depth + share * stacked(s.streaming_clusters);
+  const double busiest_blocks = turns * depth + share * stacked(streaming);
   // Short tiles even out over many turns, but the first turn lasts as long as its tallest.
   const double busiest = busiest_blocks * rows.block_us +
                          smaller(busiest_blocks, depth) * (rows.slowest_block_us - rows.block_us);
@@ -118,9 +119,8 @@ CostTerms cost_terms(const Problem& p, const GemmInstance& instance, const Setti
 
   const double average = tiles * size * depth * rows.block_us / sms;
   const double chain = (waves * depth + share) * rows.block_us;
-  const double grid = s.cluster_k > 1
-                          ? tiles
-                          : larger<double>(smaller(whole_tiles, capacity), s.streaming_clusters);
+  const double grid =
+      s.cluster_k > 1 ? tiles : larger<double>(smaller(whole_tiles, capacity), streaming);
   const double late = clamp(2 - capacity / grid, 0.0, 1.0);
 
   CostTerms t = {};
@@ -150,11 +150,10 @@ CostTerms cost_terms(const Problem& p, const GemmInstance& instance, const Setti
     t[kSplitTraffic] = tiles * size / sms * tile_us * smaller(m / s.tile_m, 1.0);
   }
   if (s.streamed_tiles) {
-    const bool in_step = s.streaming_clusters % s.streamed_tiles == 0;
     t[kStream] = 1;
-    t[kStreamParts] = (ceil_div(s.streaming_clusters, s.streamed_tiles) - in_step) * tile_us;
-    t[kStreamTraffic] = (s.streaming_clusters - in_step * s.streamed_tiles) * size / sms * tile_us;
-    t[kStreamSkew] = !in_step * share * rows.block_us;
+    t[kStreamParts] = s.parts.value * tile_us;
+    t[kStreamTraffic] = tuned::handed_parts(s) * size / sms * tile_us;
+    t[kStreamTurns] = helper_turns * tile_us;
   }
   return t;
 }

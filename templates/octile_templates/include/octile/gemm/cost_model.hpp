@@ -31,9 +31,9 @@ enum CostTerm {
   kSplitParts,       // CTAs in a split-K cluster, for each wave
   kSplitTraffic,     // partial sums of all CTAs
   kStream,           // constant, under stream-K
-  kStreamParts,      // partial sums that one CTA reads
+  kStreamParts,      // partial sums that an owner reads
   kStreamTraffic,    // partial sums of all CTAs
-  kStreamSkew,       // streamed K blocks, where CTAs are out of step and so share less through L2
+  kStreamTurns,      // partial sums that a helper writes
   kLoads,            // what the average SM fetches, but for an operand that it keeps
   kLingeringOutput,  // the output, unless it makes way in L2
   kCostTerms

@@ -5,7 +5,7 @@
 namespace octile {
 namespace {
 
-constexpr int kSide = 32, kWarps = 8;
+constexpr int kSide = 32, kWarps = 8, kSectorScales = 8;
 
 struct Repack {
   const float* from;
@@ -33,11 +33,17 @@ __global__ void __launch_bounds__(kSide* kWarps) repack_kernel(const Repack r) {
       visit(i, inside, square[row][block], first_row + row, first_block + block);
     }
   };
+  const auto source = [&](unsigned row, unsigned block) {
+    return r.from + matrix * r.from_matrix + row * r.from_row + block * r.from_k;
+  };
+  const bool reads_along_k = r.from_k < r.from_row;
+  for_each(reads_along_k, [&](int, bool inside, float&, unsigned row, unsigned block) {
+    if (inside && threadIdx.x % kSectorScales == 0) prefetch_line(source(row, block));
+  });
   wait_for_previous_kernel();
   float values[kSide / kWarps];
-  const bool reads_along_k = r.from_k < r.from_row;
   for_each(reads_along_k, [&](int i, bool inside, float&, unsigned row, unsigned block) {
-    values[i] = inside ? r.from[matrix * r.from_matrix + row * r.from_row + block * r.from_k] : 0;
+    values[i] = inside ? *source(row, block) : 0;
   });
   for_each(reads_along_k, [&](int i, bool, float& cell, unsigned, unsigned) { cell = values[i]; });
   __syncthreads();

@@ -31,22 +31,25 @@ OCTILE_HOST_DEVICE void walk_dense(const Schedule& s, const Place& place, Take&&
     work.k_end = first_block(s, place.rank_k + 1);
     take(work);
   }
-  if (place.cluster >= s.streaming_clusters) return;
-
-  // This cluster's share of the streamed K blocks. The host keeps the products below 2^32.
-  const unsigned streamed = s.streamed_tiles * s.k_blocks;
-  const unsigned begin = place.cluster * streamed / s.streaming_clusters;
-  // The share is walked backwards: a cluster hands its partial sum up before it waits for any, and
-  // waits only for lower clusters. So it ends even if the grid isn't resident at once.
-  for (unsigned end = (place.cluster + 1) * streamed / s.streaming_clusters; begin < end;) {
-    const unsigned index = (end - 1) / s.k_blocks, first = index * s.k_blocks;
-    const int first_cluster = ((first + 1) * s.streaming_clusters - 1) / streamed;
-    Work work = dense_tile(s, place, s.whole_tiles + index);
-    work.k_begin = larger(begin, first) - first;
-    work.k_end = end - first;
-    work.peers = work.k_end < s.k_blocks ? kWritesPartial : place.cluster - first_cluster;
+  // Owners wait only for lower clusters, which never wait. So all end even if the grid isn't
+  // resident at once.
+  const int owned = place.cluster - s.helpers, parts = s.parts.value;
+  if (owned >= s.streamed_tiles) return;
+  if (owned >= 0) {
+    Work work = dense_tile(s, place, s.whole_tiles + owned);
+    work.k_end = owner_blocks(s);
+    work.peers = parts;
+    work.slot = owned * parts;
+    return take(work);
+  }
+  for (int slot = place.cluster; slot < handed_parts(s); slot += s.helpers) {
+    const int helped = s.parts.divide(slot);
+    Work work = dense_tile(s, place, s.whole_tiles + helped);
+    work.k_begin = owner_blocks(s) + (slot - helped * parts) * s.part_blocks;
+    work.k_end = work.k_begin + s.part_blocks;
+    work.peers = kWritesPartial;
+    work.slot = slot;
     take(work);
-    end = first;
   }
 }
 

@@ -56,8 +56,8 @@ OCTILE_DEVICE void run_math(const Params& p, const CUtensorMap& out_map, int war
       store_tile<C>(p, work, deferred, ring, sums);
     }
   }
-  if (p.releases_late) release_next_kernel();
   deferred.flush(p, sums);
+  if (p.releases_late) release_next_kernel();
   cute::tma_store_wait<0>();
 }
 

@@ -89,7 +89,7 @@ void launch(const octile_gemm_args& args, const Problem& problem, const GemmInst
   p.b.constant = args.options.constant_b;
   p.b.cache_hint = weights_hint(problem, s);
   p.a.lead = lead_of_a(args.a, problem, s);
-  if (!p.b.constant) p.b.lead = lead_of_b(args.b, problem, s);
+  p.b.lead = lead_of_b(args.b, problem, s);
   p.releases_late = releases_late(s, variant, settings.sm_count);
   p.out = describe(maps.out, args, problem, variant);
   p.out.cache_hint = output_hint(s);
@@ -98,10 +98,10 @@ void launch(const octile_gemm_args& args, const Problem& problem, const GemmInst
   p.n = problem.n;
 
   const int cluster = s.cluster_m * s.cluster_n * s.cluster_k;
-  if (s.streaming_clusters > 0) {
+  if (s.streamed_tiles > 0) {
     p.partials.sums = static_cast<float*>(args.workspace);
     p.partials.flags = reinterpret_cast<uint64_t*>(
-        p.partials.sums + int64_t{s.streaming_clusters} * cluster * s.tile_m * s.tile_n);
+        p.partials.sums + int64_t{handed_parts(s)} * cluster * s.tile_m * s.tile_n);
     p.partials.ticket = next_ticket();
   }
 

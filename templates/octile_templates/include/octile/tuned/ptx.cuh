@@ -54,10 +54,6 @@ OCTILE_DEVICE void arrive_in_cluster_if(int condition, uint32_t barrier) {
 
 #undef OCTILE_IF
 
-OCTILE_DEVICE void prefetch_line(const void* address) {
-  asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
-}
-
 // CuTe's TMA store takes no cache hint.
 OCTILE_DEVICE void store_box(const void* map, const void* from, int x, int y, int z,
                              uint64_t hint) {

@@ -6,7 +6,7 @@
 
 namespace octile::tuned {
 
-// Stream-K: each warp passes its sums through the workspace to the same warp of a higher cluster.
+// Stream-K: each warp passes its sums through the workspace to the same warp of the tile's owner.
 // Returns whether this CTA now holds the whole tile.
 template <class C>
 OCTILE_DEVICE bool exchange_partials(const Params& p, const Work& work, int warp,
@@ -16,23 +16,24 @@ OCTILE_DEVICE bool exchange_partials(const Params& p, const Work& work, int warp
     return reinterpret_cast<float4*>(p.partials.sums) +
            (slot * C::kChunks + chunk) * (kQuads * 32) + lane_index();
   };
-  const int mine = blockIdx.x * C::kMathWarps + warp;
+  const int slot_warps = sharing_ctas(p) * C::kMathWarps;
+  const int first = work.slot * slot_warps + cute::block_rank_in_cluster() * C::kMathWarps + warp;
   if (work.peers == kWritesPartial) {
 #pragma unroll
     for (int chunk = 0; chunk < C::kChunks; ++chunk) {
       if (!C::kSwapped && strip_row<C>(warp, chunk) >= work.rows) break;
 #pragma unroll
       for (int quad = 0; quad < kQuads; ++quad) {
-        __stcg(quads_of(mine, chunk) + 32 * quad, quad_of(sums[chunk] + 4 * quad));
+        __stcg(quads_of(first, chunk) + 32 * quad, quad_of(sums[chunk] + 4 * quad));
       }
     }
     __syncwarp();
-    store_release(p.partials.flags + mine, p.partials.ticket);
+    store_release(p.partials.flags + first, p.partials.ticket);
     return false;
   }
 #pragma unroll 1
-  for (int distance = work.peers; distance > 0; --distance) {
-    const int theirs = mine - distance * sharing_ctas(p) * C::kMathWarps;
+  for (int peer = 0; peer < work.peers; ++peer) {
+    const int theirs = first + peer * slot_warps;
     // All lanes spin: a divergent loop would cost the K loop its uniform registers.
     uint64_t* flag = p.partials.flags + theirs;
     while (__any_sync(kAllLanes, load_acquire(flag) != p.partials.ticket)) continue;

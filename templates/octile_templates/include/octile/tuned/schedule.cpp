@@ -9,9 +9,17 @@ namespace {
 // through L2. It runs along the longer side, so that the larger operand is read the fewest times.
 constexpr int kBandElements = 2048;
 
+// An empty card fills GPC by GPC, and loads of the same tile from one GPC merge on their way to L2.
+// So in a single wave without multicast, 16 tiles in a row should be about square.
+constexpr int kOneWaveBand = 5;
+
 // Runs start with a burst of loads that no two clusters share, which only long ones make up for.
 constexpr int kShortestRun = 9;
 constexpr int kSectorElements = 16;
+
+// Writing a partial sum takes about as long as this many K blocks. If K is too short to make up for
+// it, stream-K is still done as asked, unless a helper would have more than a few parts.
+constexpr int kHandOverBlocks = 5, kFewTurns = 2;
 
 // Whether a tile's K fits the ring of stages, and CTAs have further tiles that could reuse it.
 bool can_keep(const Schedule& s, const Variant& variant) {
@@ -30,7 +38,9 @@ void choose_raster(Schedule& s, const Problem& problem, const Settings& settings
   s.along_m ^= prefers_runs;
   const int breadth = s.along_m ? s.tiles_n : s.tiles_m;
   const int tile = s.along_m ? s.tile_n * s.cluster_n : s.tile_m * s.cluster_m;
-  const int widest = prefers_runs ? 1 : ceil_div(kBandElements, tile);
+  const bool one_wave = s.layout == OCTILE_DENSE && s.whole_tiles <= s.clusters &&
+                        s.cluster_m * s.cluster_n * s.cluster_k == 1;
+  const int widest = prefers_runs ? 1 : one_wave ? kOneWaveBand : ceil_div(kBandElements, tile);
   const bool known = s.along_m || !problem.groups_rows();
   const int even = known ? ceil_div(breadth, ceil_div(breadth, widest)) : widest;
   const int band = smaller(settings.swizzle ? settings.swizzle : even, breadth);
@@ -55,17 +65,22 @@ void keep_operand(Schedule& s, const Variant& variant) {
   s.keeping_stages = variant.whole.stages / s.k_blocks * s.k_blocks;
 }
 
-// Shares the tiles of the last, partial wave among up to `splits` clusters each.
+// Has the clusters that the last wave leaves idle help with its tiles, up to `splits` to a tile.
+// Owners all start at the first K block, so they still share their loads through L2.
 void stream_last_wave(Schedule& s, int capacity, int splits) {
-  const int tiles = s.whole_tiles % capacity;
-  const int64_t blocks = int64_t{tiles} * s.k_blocks;
-  const int clusters =
-      smaller<int64_t>(smaller<int64_t>(capacity, int64_t{tiles} * splits), blocks);
-  if (clusters <= tiles || (blocks + 1) * clusters > UINT32_MAX) return;
+  const int tiles = s.whole_tiles % capacity, idle = capacity - tiles;
+  const int most_parts = smaller(splits, s.k_blocks) - 1;
+  if (tiles == 0 || most_parts < 1) return;
+  const int parts = clamp(idle / tiles, 1, most_parts), turns = ceil_div(tiles, idle);
+  // Helpers end first, so that their sums have arrived when the owners need them.
+  const int part_blocks = (s.k_blocks - turns * kHandOverBlocks) / (turns + parts);
+  if (part_blocks < 1 && turns > kFewTurns) return;
   s.whole_tiles -= tiles;
   s.streamed_tiles = tiles;
-  s.streaming_clusters = clusters;
-  s.clusters = larger(s.clusters, clusters);
+  s.helpers = ceil_div(tiles * parts, turns);
+  s.parts = Divisor::of(parts);
+  s.part_blocks = larger(part_blocks, 1);
+  s.clusters = larger(s.clusters, s.helpers + tiles);
 }
 
 }  // namespace
@@ -103,7 +118,7 @@ Schedule make_schedule(const Problem& problem, const GemmInstance& instance,
 }
 
 int64_t partials_bytes(const Schedule& s, const Variant& variant) {
-  const int64_t ctas = s.streaming_clusters * s.cluster_m * s.cluster_n;
+  const int64_t ctas = handed_parts(s) * s.cluster_m * s.cluster_n;
   return ctas * (s.tile_m * s.tile_n * sizeof(float) + variant.math_warps * sizeof(uint64_t));
 }
 

@@ -33,13 +33,22 @@ struct Schedule {
   // Otherwise clusters take tiles in turn.
   int run_tiles, longer_runs;
 
-  // Stream-K: the tiles from `whole_tiles` on are shared out by K block among the first clusters.
-  int whole_tiles, streamed_tiles, streaming_clusters;
+  // Stream-K: the owner of each tile from `whole_tiles` on leaves the end of its K to helpers, in
+  // `parts` of `part_blocks` each. The helpers are the first clusters, and the owners follow.
+  int whole_tiles, streamed_tiles, helpers, part_blocks;
+  Divisor parts;
 
   const int32_t* groups;
   int segments;  // entries of the routing to walk: groups, or aligned blocks of rows
   int alignment;
 };
+
+// Each has a slot in the workspace.
+OCTILE_HOST_DEVICE int handed_parts(const Schedule& s) { return s.streamed_tiles * s.parts.value; }
+
+OCTILE_HOST_DEVICE int owner_blocks(const Schedule& s) {
+  return s.k_blocks - s.parts.value * s.part_blocks;
+}
 
 // A CTA's position in the grid.
 struct Place {
@@ -64,7 +73,8 @@ struct alignas(16) Work {
   int m, rows;         // rows is 0 in a CTA that only helps its cluster to load, -1 after the end
   int n;
   int batch;
-  int peers;  // clusters just below this one that hold partial sums, or kWritesPartial
+  int peers;  // partial sums that helpers add to this tile, or kWritesPartial
+  int slot;   // of the first of them
 };
 
 // A CTA's part of the tile at `along`, `across` in the raster of rows `begin` to `end`.
@@ -72,7 +82,7 @@ OCTILE_HOST_DEVICE Work tile_at(const Schedule& s, const Place& place, int batch
                                 int end, int along, int across) {
   const int m = begin + ((s.along_m ? along : across) * s.cluster_m + place.rank_m) * s.tile_m;
   const int n = ((s.along_m ? across : along) * s.cluster_n + place.rank_n) * s.tile_n;
-  return {0, s.k_blocks, m, clamp(end - m, 0, s.tile_m), n, batch, 0};
+  return {0, s.k_blocks, m, clamp(end - m, 0, s.tile_m), n, batch, 0, 0};
 }
 
 }  // namespace octile::tuned

@@ -9,7 +9,6 @@
 namespace octile::tuned {
 
 // The math threads of all clusters share the work, under split-K each for its CTA's part of K.
-// It is safe while the previous kernel writes the data, because all SMs see memory through L2.
 template <class C>
 OCTILE_DEVICE void prefetch_lead(const Params& p, const Lead& lead) {
   constexpr int kThreads = 32 * C::kMathWarps;

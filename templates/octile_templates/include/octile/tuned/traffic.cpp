@@ -42,7 +42,7 @@ Lead lead_of(const octile_operand& given, int rows, int tile_rows, bool along, i
 
 // Streamed weights would just push everything else out of L2.
 uint64_t weights_hint(const Problem& problem, const Schedule& s) {
-  const double output = 1.0 * problem.batch * problem.rows_per_matrix() * problem.n *
+  const double output = 1.0 * problem.matrices_with_rows() * problem.rows_per_matrix() * problem.n *
                         element_bytes(problem.out_dtype);
   return streams_weights(problem, s) && output <= kMostBytesBesideStream ? kEvictFirst
                                                                          : kEvictNormal;
@@ -70,7 +70,7 @@ Lead lead_of_b(const octile_operand& b, const Problem& problem, const Schedule& 
 }
 
 // CTAs that start one by one, as SMs come free, land on the card in no order, and those that load
-// the same tiles then share less. In one long, full wave without multicast, that costs a like
+// the same tiles no longer share a GPC. In one long, full wave without multicast, that costs a like
 // kernel behind this one more than its early start gains.
 bool releases_late(const Schedule& s, const Variant& variant, int sm_count) {
   const bool alone = variant.resident == 1 && s.cluster_m * s.cluster_n * s.cluster_k == 1;
