@@ -73,10 +73,13 @@ def run_command(name, command):
     result = subprocess.run(["timeout", str(TIME_LIMIT), *command], env=environment, **pipes)
     lines = result.stdout.splitlines()
     summary = [line for line in lines if line.startswith("failures") or "SUMMARY" in line]
-    shown = lines if result.returncode else summary or lines[-1:]
-    verdict = "FAILED" if result.returncode else "ok"
+    # A sanitizer that may report hazards exits with 0 even if its program failed or hung.
+    finished = name not in SANITIZERS or any(line.startswith("failures: 0") for line in lines)
+    passed = result.returncode == 0 and finished
+    shown = (summary or lines[-1:]) if passed else lines
+    verdict = "ok" if passed else "FAILED"
     print(f"{name}: {verdict} in {time.monotonic() - start:.0f} s", *shown, sep="\n  ", flush=True)
-    return result.returncode == 0
+    return passed
 
 
 def run_part(part, first=0, count=0):

@@ -84,6 +84,8 @@ def _check_exactly_allocated(tally, kernels, guard=0):
     cases += [Case(m, 131, 272, accumulate=True, **unaligned) for m in (3, 261)]
     repacked = Case(131, 136, 4112, scales=("row_major", "strided"))
     cases += [repacked.using(kernel=FALLBACKS[0], schedule="split_k", splits=4)]
+    # One cluster with more tiles than its queue holds.
+    cases += [Case(515, 264, 144).using(kernel="tuned_128x128_block_e4m3_c2x1_r1", sm_limit=2)]
     for case in cases:
         with tally.check("gemms", case):
             problem = Problem(case, "cuda", guard)

@@ -76,14 +76,13 @@ __global__ void __launch_bounds__(C::kThreads, C::kResident)
   if (role >= kALoader)
     cute::prefetch_tma_descriptor(role == kALoader ? &maps.a.whole : &maps.b.whole);
   initialize_barriers<C>(p, warp);
-  const bool clustered = sharing_ctas(p) * p.schedule.cluster_k > 1;
-  if (clustered) cute::cluster_arrive_relaxed();
-  // Only warps that use other warps' barriers wait for them. The scheduler has set up its own.
+  if (is_clustered(p)) cute::cluster_arrive_relaxed();
+  // The scheduler has set up its own barriers, so its first work needs no wait.
   if (role == kScheduler) {
     arrive_at_cta_barrier(C::kThreads);
   } else {
     wait_at_cta_barrier(C::kThreads);
-    if (role < 0 ? clustered : sharing_ctas(p) > 1) cute::cluster_wait();
+    if (is_clustered(p)) cute::cluster_wait();
   }
 
   if (uniform(touched) == INT_MIN) __nanosleep(0);  // a load without a use would be dropped

@@ -43,6 +43,12 @@ OCTILE_DEVICE int sharing_ctas(const Params& p) {
   return p.schedule.cluster_m * p.schedule.cluster_n;
 }
 
+// If so, every warp that arrives at the cluster's barrier also waits for it before it waits for
+// another warp. The card doesn't need that, but compute-sanitizer's racecheck hangs without it.
+OCTILE_DEVICE bool is_clustered(const Params& p) {
+  return sharing_ctas(p) * p.schedule.cluster_k > 1;
+}
+
 OCTILE_DEVICE Place this_place(const Params& p) {
   return place_of(p.schedule, cluster_index(), cute::block_rank_in_cluster());
 }

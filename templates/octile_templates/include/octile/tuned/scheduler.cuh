@@ -28,8 +28,12 @@ OCTILE_DEVICE void run_scheduler(const Params& p) {
   DeviceWarp warp;
   const auto take = [&](const Work& work) { queue.push(work, warp.lane() == 0); };
   if (s.layout == OCTILE_DENSE) {
-    walk_dense(s, this_place(p), take);
+    walk_dense(s, this_place(p), [&](const Work& work) {
+      take(work);
+      if (queue.count == 1 && is_clustered(p)) cute::cluster_wait();
+    });
   } else {
+    if (is_clustered(p)) cute::cluster_wait();  // the walk has no register to spare for it
     walk_groups(s, this_place(p), warp, take);
   }
   Work end = {};
