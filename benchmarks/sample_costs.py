@@ -8,7 +8,6 @@ in one graph, which processes build side by side while one of them has the card.
 
 import argparse
 import functools
-import math
 import multiprocessing
 import os
 import random
@@ -25,17 +24,15 @@ import octile
 from benchmarks import held_out
 from octile import timing
 from octile._problems import Problem
-from octile.tune.search import legal_choices, options_of
+from octile.tune.search import HEAVY_FLOPS, legal_choices, options_of
 from octile_gen.rule_files import Choice, Rule, RuleFile, write_rules
 from octile_gen.shapes import Shape
 
-_MOST_FLOPS = 5e11
 _MOST_WEIGHTS = 6e8
 _MOST_WORKERS = 12
 _WITHIN = 1.7
 _LIKELY, _FURTHER = 30, 16  # choices: those with the best estimates, and a draw from the others
 _CHOICE_US, _MOST_CALLS = 200, 20
-_HEAVY_FLOPS = 3e10  # from here on the card needs rests, or it lowers its clock
 _REST_CYCLES_PER_US = 3000
 
 _card: AbstractContextManager[object] = nullcontext()
@@ -45,11 +42,7 @@ def shapes(seed: int) -> Iterator[Shape]:
     """Dense and grouped shapes without end, none of them held out."""
     draw = random.Random(seed)
     seen = set(held_out.shapes())
-
-    def size(least: int, most: int, step: int) -> int:
-        value = math.exp(draw.uniform(math.log(least), math.log(most)))
-        return step * max(1, round(value / step))
-
+    size = functools.partial(held_out.draw_size, draw)
     while True:
         m = size(1, 16384, 1) if draw.random() < 0.7 else size(32, 8192, 32)
         n, k = size(256, 32768, draw.choice([8, 64, 64, 128, 512])), size(128, 20000, 128)
@@ -63,7 +56,8 @@ def shapes(seed: int) -> Iterator[Shape]:
             sizes = size(512, 8192, 128), size(512, 8192, 128), size(256, 4096, 128)
             shape = Shape(*sizes, (1, 1), "k_grouped", size(2, 16, 1))
         weights = shape.groups * shape.n * shape.k
-        if weights <= _MOST_WEIGHTS and 2 * shape.m * weights <= _MOST_FLOPS and shape not in seen:
+        fits = weights <= _MOST_WEIGHTS and 2 * shape.m * weights <= held_out.MOST_FLOPS
+        if fits and shape not in seen:
             seen.add(shape)
             yield shape
 
@@ -90,7 +84,7 @@ def sample(shape: Shape) -> list[Rule]:
 
 def _times(problem: Problem, choices: Sequence[Choice], rough_us: float) -> list[float]:
     calls = min(max(round(_CHOICE_US / rough_us), 2), _MOST_CALLS)
-    heavy = problem.flops >= _HEAVY_FLOPS
+    heavy = problem.flops >= HEAVY_FLOPS
     mark = functools.partial(torch.cuda.Event, enable_timing=True, external=True)
     spans = [(mark(), mark()) for _ in choices]
     graph = torch.cuda.CUDAGraph()

@@ -24,7 +24,7 @@ _L2_BYTES = 30_000_000  # the raster matters only to tensors that outsize the ca
 _HEAT = timing.Method(rounds=1, rest_ms=0, warm_ms=0.1, timed_ms=0.3, graph_calls=8)
 _FINAL = timing.Method(rounds=3, rest_ms=0, warm_ms=0.3, timed_ms=0.8, graph_calls=32)
 # A card that multiplies without a rest lowers its clock, which would favour the earlier entrants.
-_HEAVY_FLOPS = 3e10
+HEAVY_FLOPS = 3e10
 _REST_PER_BUSY = 3
 _FLOPS_PER_MS = 1.2e12
 
@@ -95,7 +95,7 @@ def _rasters(problem: Problem, finalists: list[Choice]) -> Iterator[Choice]:
 
 
 def _rested(method: timing.Method, problem: Problem) -> timing.Method:
-    if problem.flops < _HEAVY_FLOPS:
+    if problem.flops < HEAVY_FLOPS:
         return method
     # A sample replays each set at least twice.
     busy_ms = max(
