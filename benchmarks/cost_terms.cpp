@@ -3,8 +3,8 @@
 #include <cstdio>
 #include <cstdlib>
 
-#include "octile/gemm/correction.hpp"
-#include "octile/gemm/rule_file.hpp"
+#include "dispatch/correction.hpp"
+#include "dispatch/rule_file.hpp"
 
 using namespace octile;
 

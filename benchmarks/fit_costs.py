@@ -64,7 +64,15 @@ class Samples:
 def _lines(paths: Sequence[Path], build: Path) -> Iterator[list[str]]:
     with tempfile.TemporaryDirectory() as folder:
         program, source = Path(folder, "terms"), Path(__file__).with_name("cost_terms.cpp")
-        flags = ["-std=c++17", "-Iinclude", "-isystem", "toolchain/cuda", "-o", str(program)]
+        flags = [
+            "-std=c++17",
+            "-Iinclude",
+            "-Isrc",
+            "-isystem",
+            "toolchain/cuda",
+            "-o",
+            str(program),
+        ]
         libraries = ["liboctile.a", "toolchain/libcudart_static.a", "-ldl", "-lrt", "-pthread"]
         subprocess.run(["g++", *flags, str(source), *libraries], cwd=build, check=True)
         for path in paths:

@@ -47,7 +47,7 @@ def _link_program(folder: Path, name: str, program: Path) -> str:
 
 
 def _stage(project: Project, folder: Path, toolchain: Toolchain) -> None:
-    files = {f"include/{name}": content for name, content in locations.headers().items()}
+    files = locations.cpp_files()
     files["toolchain/host.txt"] = toolchain.host_identity()
     files["toolchain/device.txt"] = toolchain.device_identity()
     sync(folder, project.files | files)

@@ -43,15 +43,15 @@ def digest(files: Mapping[str, bytes]) -> str:
     return state.hexdigest()
 
 
-def headers() -> dict[str, bytes]:
-    """The kernel headers and the host code."""
-    return read_tree(octile_templates.INCLUDE, (".h", ".hpp", ".cuh", ".cpp", ".cu", ".inl"))
+def cpp_files() -> dict[str, bytes]:
+    """The device headers under include/ and the host code under src/."""
+    return read_tree(octile_templates.ROOT, (".h", ".hpp", ".cuh", ".cpp", ".cu"))
 
 
 def sources_digest() -> str:
     """Covers everything in Octile that a library is made from."""
     generator = read_tree(_GENERATOR, (".py", ".json", ".rules"))
-    return digest(generator | read_tree(octile_templates.ROOT, (".j2",)) | headers())
+    return digest(generator | read_tree(octile_templates.STUBS, (".j2",)) | cpp_files())
 
 
 def stamp(library: Path, sources: str) -> bytes:

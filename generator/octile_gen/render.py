@@ -10,7 +10,7 @@ from typing import Any
 import jinja2
 
 import octile_templates
-from octile_gen import __version__
+from octile_gen import __version__, locations
 from octile_gen.families import FAMILIES
 from octile_gen.instance import GemmInstance, Instance, Source, spell
 from octile_gen.rules import rules_source
@@ -35,7 +35,7 @@ def c_string(text: str) -> str:
 @cache
 def _environment() -> jinja2.Environment:
     environment = jinja2.Environment(
-        loader=jinja2.FileSystemLoader(octile_templates.ROOT),
+        loader=jinja2.FileSystemLoader(octile_templates.STUBS),
         undefined=jinja2.StrictUndefined,
         trim_blocks=True,
         lstrip_blocks=True,
@@ -62,9 +62,7 @@ def _manifest(instances: Sequence[Instance]) -> bytes:
 
 
 def _fixed_sources() -> list[str]:
-    include = octile_templates.INCLUDE
-    paths = [*include.rglob("*.cu"), *include.rglob("*.cpp")]
-    return sorted(path.relative_to(include.parent).as_posix() for path in paths)
+    return sorted(path for path in locations.cpp_files() if path.endswith((".cu", ".cpp")))
 
 
 def render_project(instances: Sequence[Instance], rules: Path | None = None) -> Project:

@@ -1,6 +1,8 @@
-"""Jinja stubs, and under include/ the kernel headers and the host code."""
+"""The Jinja stubs, the device headers that they instantiate, and the host code."""
 
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent
+STUBS = ROOT / "stubs"
 INCLUDE = ROOT / "include"
+SOURCE = ROOT / "src"

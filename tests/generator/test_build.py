@@ -12,11 +12,11 @@ def test_only_what_includes_a_changed_header_is_rebuilt(sandbox):
     (sandbox.include / "octile.h").touch()
     sandbox.generate(*ONLY)
     assert sandbox.take_outputs() == []
-    edit_in_the_past(sandbox.include / "octile/host/catalog.hpp")
+    edit_in_the_past(sandbox.include.parent / "src/host/catalog.hpp")
     sandbox.generate(*ONLY)
     assert set(sandbox.take_outputs()) == {
         "obj/src/catalog.cpp.o",
-        "obj/include/octile/host/catalog.cpp.o",
+        "obj/src/api/catalog.cpp.o",
         "liboctile.so.tmp",
     }
 

@@ -74,7 +74,7 @@ def test_every_input_is_in_the_key_by_content(sandbox):
     libraries = [sandbox.load()]
     for path in (
         sandbox.include / "octile/common/math.hpp",
-        sandbox.include.parent / "catalog.cpp.j2",
+        sandbox.include.parent / "stubs/catalog.cpp.j2",
         sandbox.fake / "cutlass/include/cutlass/version.h",
     ):
         edit_in_the_past(path)

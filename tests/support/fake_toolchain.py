@@ -22,7 +22,7 @@ done
 echo "$out" >> "$FAKE/log"
 . "$FAKE/before"
 if [ -z "$source" ]; then exec cp "$FAKE/library.so" "$out"; fi
-gcc -MM -MG -MT "$out" -MF "$depfile" -nostdinc -w -Iinclude -x c++ "$source" 2> /dev/null
+gcc -MM -MG -MT "$out" -MF "$depfile" -nostdinc -w -Iinclude -Isrc -x c++ "$source" 2> /dev/null
 cp "$source" "$out"
 """
 LIBRARY = """

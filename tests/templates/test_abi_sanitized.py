@@ -21,7 +21,7 @@ def test_careless_calls_are_refused_without_a_fault(tmp_path):
     objects = [tmp_path / f"{index}.o" for index in range(len(sources))]
 
     def compile_one(source, output):
-        includes = ("-Iinclude", "-isystem", "toolchain/cuda")
+        includes = ("-Iinclude", "-Isrc", "-isystem", "toolchain/cuda")
         fatal = "-fno-sanitize-recover=all"
         run("g++", *FLAGS, fatal, *includes, "-c", source, "-o", output, cwd=build)
 

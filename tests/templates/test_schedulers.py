@@ -6,7 +6,7 @@ import pytest
 from support.installed import run
 
 from octile_gen.toolchain import find_toolchain
-from octile_templates import INCLUDE
+from octile_templates import INCLUDE, SOURCE
 
 LAYOUTS = {"dense": 600, "offsets": 150, "indices": 150, "masked": 80, "k_grouped": 80}
 
@@ -16,11 +16,11 @@ def program(tmp_path_factory):
     binary = tmp_path_factory.mktemp("schedulers") / "coverage"
     sources = [
         Path(__file__).parent / "schedulers/coverage.cpp",
-        INCLUDE / "octile/tuned/schedule.cpp",
-        INCLUDE / "octile/gemm/problem.cpp",
+        SOURCE / "launch/schedule.cpp",
+        SOURCE / "problem/gemm.cpp",
     ]
     flags = ("-std=c++17", "-O1", "-fsanitize=undefined", "-fno-sanitize-recover=all")
-    includes = ("-I", INCLUDE, "-isystem", find_toolchain(None).cuda.include)
+    includes = ("-I", INCLUDE, "-I", SOURCE, "-isystem", find_toolchain(None).cuda.include)
     run("g++", *flags, *includes, *sources, "-o", binary)
     return binary
 

@@ -8,9 +8,9 @@
 #include <utility>
 
 #include "fiber_warp.hpp"
-#include "octile/tuned/dense_scheduler.hpp"
-#include "octile/tuned/grouped_scheduler.hpp"
-#include "octile/tuned/launch.hpp"
+#include "launch/tuned.hpp"
+#include "octile/tuned/schedule/dense.hpp"
+#include "octile/tuned/schedule/grouped.hpp"
 
 using namespace octile;
 using namespace octile::tuned;

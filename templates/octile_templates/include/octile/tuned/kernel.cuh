@@ -6,12 +6,12 @@
 
 #include <climits>
 
-#include "octile/tuned/epilogue.cuh"
-#include "octile/tuned/mainloop.cuh"
-#include "octile/tuned/reduction.cuh"
-#include "octile/tuned/scale_loader.cuh"
-#include "octile/tuned/scheduler.cuh"
-#include "octile/tuned/tile_loader.cuh"
+#include "octile/tuned/load/scales.cuh"
+#include "octile/tuned/load/tiles.cuh"
+#include "octile/tuned/multiply/mainloop.cuh"
+#include "octile/tuned/schedule/scheduler.cuh"
+#include "octile/tuned/store/epilogue.cuh"
+#include "octile/tuned/store/reduction.cuh"
 
 namespace octile::tuned {
 

@@ -3,7 +3,7 @@
 
 #include <cuda.h>
 
-#include "octile/tuned/schedule.hpp"
+#include "octile/tuned/schedule/schedule.hpp"
 
 namespace octile::tuned {
 

@@ -1,0 +1,45 @@
+// The casts of octile.h.
+#include "dispatch/cast_plan.hpp"
+#include "host/device.hpp"
+#include "host/error.hpp"
+
+namespace octile::cast {
+namespace {
+
+constexpr int64_t kFirstArgsSize = 312;
+static_assert(sizeof(octile_cast_args) >= kFirstArgsSize);
+
+octile_cast_args read_args(const octile_cast_args* given, bool launching) {
+  octile_cast_args args;
+  read_struct(given, &args, sizeof args, kFirstArgsSize, "octile_cast_args");
+  check(args, launching);
+  return args;
+}
+
+}  // namespace
+}  // namespace octile::cast
+
+using namespace octile;
+
+octile_status octile_cast(const octile_cast_args* given) {
+  return guarded([&] {
+    const octile_cast_args args = cast::read_args(given, true);
+    if (cast::is_empty(args)) return;
+    const cast::Plan plan = cast::plan(args, current_device().sm_count);
+    Launch launch;
+    launch.grid = dim3(plan.ctas);
+    launch.threads = plan.instance->threads;
+    launch.shared_bytes = plan.instance->shared_bytes;
+    launch.stream = args.stream;
+    launch_kernel(plan.instance->kernel, launch, plan.params);
+  });
+}
+
+octile_status octile_cast_kernel(const octile_cast_args* given, const char** name) {
+  return guarded([&] {
+    const octile_cast_args args = cast::read_args(given, false);
+    require(name, "name is NULL; pass the address of a string pointer");
+    const cast::Plan plan = cast::plan(args, planning_device().sm_count);
+    *name = plan.instance ? plan.instance->name : "";
+  });
+}

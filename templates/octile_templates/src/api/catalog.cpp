@@ -1,0 +1,18 @@
+#include "host/catalog.hpp"
+
+#include <octile.h>
+
+namespace {
+
+octile::CatalogEntry entry(int64_t index) {
+  if (index < 0 || index >= octile_kernel_count()) return {};
+  return octile::catalog()[index];
+}
+
+}  // namespace
+
+const char* octile_version(void) { return octile::kVersion; }
+int64_t octile_kernel_count(void) { return static_cast<int64_t>(octile::catalog().size()); }
+const char* octile_kernel_name(int64_t index) { return entry(index).name; }
+const char* octile_kernel_family(int64_t index) { return entry(index).family; }
+const char* octile_kernel_manifest(int64_t index) { return entry(index).manifest; }

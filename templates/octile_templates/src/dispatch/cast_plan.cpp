@@ -1,0 +1,198 @@
+// The selector: orients a cast along its contiguous dimension, picks the kernel and sizes its grid.
+#include "dispatch/cast_plan.hpp"
+
+#include <climits>
+#include <utility>
+
+#include "host/error.hpp"
+#include "host/tensor_map.hpp"
+
+namespace octile::cast {
+namespace {
+
+constexpr int kMaskedCtasPerSm = 64;
+constexpr int kEarlyCtasPerSm = 4;
+constexpr int kLinesInBand = 16384;
+// Tall tiles write longer runs, but leave SMs idle at the end of a short cast.
+constexpr int kTallFromLines = 8192, kTallFromLength = 8192;
+
+int ceil_log2(int64_t value) {
+  int shift = 0;
+  while ((int64_t{1} << shift) < value) ++shift;
+  return shift;
+}
+
+// Matrices that follow one another row by row are one matrix, which fills its tiles better.
+octile_cast_args stack_matrices(octile_cast_args a) {
+  if (a.batch == 1 || a.block_rows > 1 || a.op == OCTILE_QUANTIZE_BOTH || a.counts) return a;
+  octile_tensor* tensors[] = {&a.x, &a.data, &a.scale};
+  for (const octile_tensor* tensor : tensors) {
+    if (a.rows > 1 && tensor->batch_stride != a.rows * tensor->row_stride) return a;
+  }
+  for (octile_tensor* tensor : tensors) {
+    if (a.rows == 1) tensor->row_stride = tensor->batch_stride;
+  }
+  a.rows *= std::exchange(a.batch, 1);
+  return a;
+}
+
+// Whether a tensor's columns, not its rows, should be its lines.
+bool by_columns(const octile_tensor& tensor, const octile_cast_args& a) {
+  if (a.rows == 1 || a.cols == 1) return a.rows > 1;
+  return tensor.col_stride != 1 && tensor.row_stride == 1;
+}
+
+// The stride of an extent of 1 may be anything, so it is dropped.
+View view_of(const octile_tensor& tensor, const octile_cast_args& a, int64_t rows, int64_t cols,
+             bool columns) {
+  const int64_t bytes = element_bytes(tensor.dtype);
+  const auto stride = [&](int64_t extent, int64_t given) { return extent > 1 ? given * bytes : 0; };
+  View view{static_cast<char*>(tensor.data), stride(rows, tensor.row_stride),
+            stride(cols, tensor.col_stride), stride(a.batch, tensor.batch_stride),
+            stride(a.outer, tensor.outer_stride)};
+  if (columns) std::swap(view.line_stride, view.step);
+  return view;
+}
+
+Blocks blocks_of(const octile_cast_args& a, bool second, bool columns, bool input_columns) {
+  const int block_rows = second ? a.block_cols : a.block_rows;
+  const int block_cols = second ? a.block_rows : a.block_cols;
+  return {view_of(second ? a.second_data : a.data, a, a.rows, a.cols, columns),
+          view_of(second ? a.second_scale : a.scale, a, ceil_div(a.rows, block_rows),
+                  ceil_div(a.cols, block_cols), columns),
+          ceil_log2(columns ? block_cols : block_rows),
+          ceil_log2(columns ? block_rows : block_cols), columns != input_columns};
+}
+
+// Silu and normalizing need their blocks along the output's lines, whatever its strides.
+void orient(const octile_cast_args& a, Params& p) {
+  const bool silu = a.op == OCTILE_SILU_MUL_QUANTIZE;
+  const bool columns = silu || a.op == OCTILE_NORMALIZE ? a.block_rows > 1 : by_columns(a.data, a);
+  const bool input_columns = silu || a.op == OCTILE_DEQUANTIZE ? columns : by_columns(a.x, a);
+  p.lines = input_columns ? a.cols : a.rows;
+  p.length = input_columns ? a.rows : a.cols;
+  p.x = view_of(a.x, a, a.rows, silu ? 2 * a.cols : a.cols, input_columns);
+  p.blocks[0] = blocks_of(a, false, columns, input_columns);
+  p.outputs = a.op == OCTILE_QUANTIZE_BOTH ? 2 : 1;
+  if (p.outputs == 2) p.blocks[1] = blocks_of(a, true, by_columns(a.second_data, a), input_columns);
+}
+
+Scaling scaling_of(const octile_cast_args& a) {
+  constexpr uint32_t kMantissa = 0x7fffff;
+  Scaling s = {};
+  s.e5m2 = a.data.dtype == OCTILE_E5M2;
+  s.mx = a.scale.dtype == OCTILE_E8M0;
+  s.largest = s.e5m2 ? 57344.0f : 448.0f;
+  s.ratio_mask = a.scaling == OCTILE_POW2 ? ~kMantissa : ~0u;
+  const bool rceil = a.scaling == OCTILE_RCEIL || a.scaling == OCTILE_SCALING_DEFAULT;
+  const uint32_t half_step = s.e5m2 ? 1 << 20 : 1 << 19;
+  s.factor = rceil ? 1 / s.largest : 1;
+  s.carry = a.scaling == OCTILE_FLOOR ? 0 : a.scaling == OCTILE_EVEN ? half_step : kMantissa;
+  s.largest_exponent = rceil ? 0 : s.e5m2 ? 15 : 8;
+  return s;
+}
+
+const Instance& select(const octile_cast_args& a, const Params& p) {
+  const Blocks& out = p.blocks[0];
+  const bool streams =
+      a.op == OCTILE_DEQUANTIZE || (p.outputs == 1 && !out.transposed && out.line_shift == 0);
+  const Kind kind = streams ? Kind::kStream : Kind::kTiled;
+  const int op = a.op == OCTILE_QUANTIZE_BOTH ? OCTILE_QUANTIZE : a.op;
+  const bool wants_tall = p.lines >= kTallFromLines && p.length >= kTallFromLength;
+  const Instance* found = nullptr;
+  for (const Instance& instance : instances()) {
+    if (instance.kind != kind || instance.op != op || instance.dtype != a.x.dtype) continue;
+    if (!found || (instance.tile_lines > found->tile_lines) == wants_tall) found = &instance;
+  }
+  if (found) return *found;
+  constexpr const char* kOps[] = {"quantize", "", "silu_mul_quantize", "dequantize", "normalize"};
+  constexpr const char* kDtypes[] = {"bfloat16", "float16", "float32"};
+  fail(OCTILE_UNSUPPORTED, "this build of the library lacks the instance cast_",
+       streams ? "stream_" : "tiled_", kOps[op], "_", kDtypes[a.x.dtype],
+       "; generate it again with the cast family, as --only 'cast*' does");
+}
+
+// Whether runs of `count` elements can move in the widest accesses.
+bool is_aligned(const View& view, int dtype, int count) {
+  const int bytes = element_bytes(dtype);
+  const int64_t offsets = reinterpret_cast<intptr_t>(view.data) | view.line_stride |
+                          view.batch_stride | view.outer_stride;
+  return view.step == bytes && offsets % smaller(count * bytes, 16) == 0;
+}
+
+int64_t matrices(const octile_cast_args& a) {
+  int64_t count;
+  return __builtin_mul_overflow(a.batch, larger<int64_t>(a.outer, 1), &count) ? INT64_MAX : count;
+}
+
+void shape_stream(const octile_cast_args& a, const Instance& instance, Params& p) {
+  const Blocks& out = p.blocks[0];
+  p.whole_runs = p.length % instance.run == 0 && out.position_shift > 0 &&
+                 is_aligned(p.x, a.x.dtype, instance.run) &&
+                 is_aligned(out.data, a.data.dtype, instance.run);
+  // A tile is a whole number of blocks wide, and as much wider as leaves few lanes idle. It stays
+  // tall instead if its scales run across the lines, so that it writes whole sectors of them.
+  const int run_shift = ceil_log2(instance.run), thread_shift = ceil_log2(instance.threads);
+  const int narrowest = larger(out.position_shift - run_shift, 0);
+  const int64_t runs = ceil_div(p.length, instance.run);
+  const bool tall = a.op == OCTILE_QUANTIZE && out.scale.line_stride > 0 &&
+                    out.scale.line_stride < out.scale.step;
+  p.lane_shift = larger(tall ? 3 : a.op == OCTILE_SILU_MUL_QUANTIZE ? 6 : thread_shift, narrowest);
+  while (p.lane_shift > narrowest && round_up(runs, 1 << p.lane_shift) > runs + runs / 8) {
+    --p.lane_shift;
+  }
+  p.raster.position_shift = p.lane_shift + run_shift;
+  p.raster.line_shift = thread_shift - p.lane_shift + ceil_log2(instance.steps);
+  p.raster.band = Divisor::of(1);
+}
+
+void shape_tiled(const octile_cast_args& a, const Instance& instance, Params& p) {
+  p.whole_runs = is_aligned(p.x, a.x.dtype, 16);
+  p.raster.line_shift = ceil_log2(instance.tile_lines);
+  p.raster.position_shift = ceil_log2(instance.tile_length);
+  // Memory minds scattered writes more than scattered reads, so CTAs follow a lone transposed
+  // output.
+  const bool follows_output = p.outputs == 1 && p.blocks[0].transposed;
+  const int64_t bands = ceil_div(p.lines, kLinesInBand);
+  p.raster.band =
+      Divisor::of(follows_output ? ceil_div(ceil_div(p.lines, instance.tile_lines), bands) : 1);
+}
+
+// Returns the number of CTAs.
+int64_t lay_out_grid(const octile_cast_args& a, int sm_count, Params& p) {
+  Raster& raster = p.raster;
+  const int64_t along = ceil_div(p.length, int64_t{1} << raster.position_shift);
+  int64_t bands = ceil_div(p.lines, int64_t{raster.band.value} << raster.line_shift);
+  const double per_band = static_cast<double>(along) * raster.band.value * matrices(a);
+  if (p.counts) bands = smaller<int64_t>(bands, 1 + kMaskedCtasPerSm * sm_count / per_band);
+  if (per_band * bands > INT_MAX) {
+    fail(OCTILE_UNSUPPORTED, "this cast needs more than 2^31 tiles; split it into several calls");
+  }
+  raster.tiles_along = Divisor::of(along);
+  raster.bands = Divisor::of(bands);
+  raster.batch = Divisor::of(a.batch);
+  return per_band * bands;
+}
+
+}  // namespace
+
+Plan plan(const octile_cast_args& args, int sm_count) {
+  Plan result = {};
+  if (is_empty(args)) return result;
+  const octile_cast_args a = stack_matrices(args);
+  Params& p = result.params;
+  orient(a, p);
+  p.scaling = scaling_of(a);
+  p.counts = a.counts;
+  result.instance = &select(a, p);
+  if (result.instance->kind == Kind::kStream) {
+    shape_stream(a, *result.instance, p);
+  } else {
+    shape_tiled(a, *result.instance, p);
+  }
+  p.first_wave = p.counts ? 0 : kEarlyCtasPerSm * sm_count;
+  result.ctas = lay_out_grid(a, sm_count, p);
+  return result;
+}
+
+}  // namespace octile::cast

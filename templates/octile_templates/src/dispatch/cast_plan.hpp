@@ -1,0 +1,21 @@
+// From a caller's arguments to a launch.
+#pragma once
+
+#include <octile.h>
+
+#include "launch/cast_instance.hpp"
+#include "octile/cast/params.hpp"
+#include "problem/cast.hpp"
+
+namespace octile::cast {
+
+struct Plan {
+  const Instance* instance;
+  Params params;
+  int64_t ctas;  // 0 if there is nothing to do
+};
+
+// Throws if this build has no instance for these checked arguments.
+Plan plan(const octile_cast_args& args, int sm_count);
+
+}  // namespace octile::cast

@@ -1,0 +1,30 @@
+// Corrects the cost model's estimate by regression trees that were fitted to its errors. They catch
+// what no sum of terms does, such as a schedule that suits one tile only at some sizes.
+#pragma once
+
+#include "dispatch/cost_model.hpp"
+
+namespace octile {
+
+// Each term against the bottleneck, then facts about the problem and the launch.
+constexpr int kFacts = 20;
+using Features = std::array<float, kCostTerms + kFacts>;
+
+Features features_of(const Problem& problem, const GemmInstance& instance, const Settings& settings,
+                     const Device& device);
+
+// A full binary tree. Node i leads to 2i + 1, or to 2i + 2 if its feature is above its threshold.
+struct Tree {
+  static constexpr int kNodes = 63;
+  uint8_t features[kNodes];
+  float thresholds[kNodes];
+  float leaves[kNodes + 1];  // logarithms of factors
+};
+
+// The generator renders them.
+const std::vector<Tree>& correction_trees();
+
+// What to multiply an estimate by.
+double correction(const Features& features);
+
+}  // namespace octile

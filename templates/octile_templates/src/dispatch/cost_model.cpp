@@ -1,0 +1,169 @@
+#include "dispatch/cost_model.hpp"
+
+#include <cmath>
+#include <numeric>
+
+#include "host/tensor_map.hpp"
+#include "launch/tuned.hpp"
+
+namespace octile {
+namespace {
+
+constexpr double kCyclesPerUs = 1600;
+constexpr double kProductsPerCycle = 4096;  // of one SM's tensor cores
+constexpr double kBytesPerCycle = 64;       // into one SM
+constexpr double kShortestBlockCycles = 150;
+constexpr double kStreamedShare = 0.9;  // of the memory's peak rate
+constexpr double kFirstBlocksUs = 2, kLongestLateUs = 8;
+
+// A cluster of over two CTAs must fit one GPC, and these are the SMs that each GPC of a 132-SM card
+// has for them. They were inferred from the numbers of clusters at which times jump.
+constexpr int kGpcSms[] = {18, 18, 16, 16, 16, 16, 16, 8};
+constexpr double kGpcCardSms = 132;
+
+// What one matrix or group comes to, in the mean.
+struct Rows {
+  double tiles = 0;     // along M, a cluster's
+  double block_us = 0;  // of one CTA, for a K block of an average tile
+  double slowest_block_us = 0;
+};
+
+double block_us(const GemmInstance& instance, int rows) {
+  const int active = instance.tuned->swapped ? instance.tile_m : round_up(rows, 64);
+  // A warpgroup that works alone leaves the tensor cores idle while it scales.
+  const int timed = active + (instance.tile_m > 64 && active == 64 ? 48 : 0);
+  const double multiply = timed * instance.tile_n * tuned::kBlockK / kProductsPerCycle;
+  const double load = (rows + instance.tile_n) * tuned::kBlockK / kBytesPerCycle;
+  return larger(larger(multiply, load), kShortestBlockCycles) / kCyclesPerUs;
+}
+
+Rows measure_rows(const Problem& p, const GemmInstance& instance) {
+  // Real groups scatter around expected_m, so a tile that fits it exactly often overflows.
+  const int samples = p.groups_rows() ? 7 : 1;
+  const int height = instance.tile_m * instance.cluster_m;
+  Rows mean;
+  for (int i = 0; i < samples; ++i) {
+    const double factor = 1 + 0.6 * (i - samples / 2) / samples;
+    const int rows = clamp<double>(std::round(p.rows_per_matrix() * factor), 1, p.m);
+    const int tiles = ceil_div(rows, height);
+    const double last = block_us(instance, smaller(rows - (tiles - 1) * height, instance.tile_m));
+    const double full = tiles > 1 ? block_us(instance, instance.tile_m) : last;
+    mean.tiles += tiles;
+    mean.block_us += (tiles - 1) * full + last;
+    mean.slowest_block_us = larger(mean.slowest_block_us, full);
+  }
+  mean.block_us /= mean.tiles;
+  mean.tiles /= samples;
+  return mean;
+}
+
+// Clusters that run at once, with `slots` CTAs on each SM.
+double clusters_held(int size, int slots, int sms, bool limits_sms) {
+  if (size <= 2 || limits_sms) return larger(sms * slots / size, 1);
+  int held = 0;
+  for (const int gpc : kGpcSms) held += gpc * slots / size;
+  return larger(std::floor(held * sms / kGpcCardSms), 1.0);
+}
+
+// Of both operands, in the mean over the `turns` tiles of a CTA.
+double loaded_rows(const tuned::Schedule& s, double m, double turns) {
+  double a = smaller<double>(m, s.tile_m) / s.cluster_n, b = s.tile_n / s.cluster_m;
+  if (s.keeping_stages > 0) {
+    const double uses = clamp<double>(s.along_m ? s.tiles_m : s.tiles_n, 1, larger(turns, 1.0));
+    (s.along_m ? b : a) /= uses;
+  }
+  return a + b;
+}
+
+// A maximum that rounds its corner: neither limit hides the other fully when they are close.
+double soft_maximum(double a, double b) {
+  return std::sqrt(std::sqrt(a * a * a * a + b * b * b * b));
+}
+
+}  // namespace
+
+CostTerms cost_terms(const Problem& p, const GemmInstance& instance, const Settings& settings,
+                     const Device& device) {
+  const tuned::Schedule s = tuned::make_schedule(p, instance, settings);
+  const Rows rows = measure_rows(p, instance);
+  const double sms = settings.sm_count;
+  const int matrices = p.matrices_with_rows();
+  const int resident = p.limits_sms ? 1 : instance.tuned->resident;
+  const int size = s.cluster_m * s.cluster_n * s.cluster_k;
+  const double tiles = std::ceil(matrices * rows.tiles) * s.tiles_n;
+  const double whole_tiles = tiles - s.streamed_tiles;
+  const double depth = ceil_div(ceil_div(p.depth_per_matrix(), tuned::kBlockK), s.cluster_k);
+  const int streaming = s.helpers + s.streamed_tiles;
+  const int helper_turns = s.helpers ? ceil_div(tuned::handed_parts(s), s.helpers) : 0;
+  const double share = s.helpers ? larger(tuned::owner_blocks(s), helper_turns * s.part_blocks) : 0;
+
+  const auto held = [&](int slots) { return clusters_held(size, slots, sms, p.limits_sms); };
+  const auto stacked = [&](double clusters) {
+    int slots = 0;
+    while (slots < resident && clusters > (slots ? held(slots) : 0)) ++slots;
+    return slots;
+  };
+  const double capacity = held(resident);
+  const double waves = std::ceil(whole_tiles / capacity);
+  const double turns =
+      std::floor(whole_tiles / capacity) * resident + stacked(std::fmod(whole_tiles, capacity));
+  const double busiest_blocks = turns * depth + share * stacked(streaming);
+  // Short tiles even out over many turns, but the first turn lasts as long as its tallest.
+  const double busiest = busiest_blocks * rows.block_us +
+                         smaller(busiest_blocks, depth) * (rows.slowest_block_us - rows.block_us);
+  const double bytes_per_us = kStreamedShare * device.memory_bytes_per_us;
+  const double m = p.rows_per_matrix();
+  const double output = matrices * m * p.n * element_bytes(p.out_dtype) / bytes_per_us;
+  const double memory = matrices * (m + p.n) * p.depth_per_matrix() / bytes_per_us + output;
+  const double tile_us = s.tile_m * s.tile_n * sizeof(float) / kBytesPerCycle / kCyclesPerUs;
+
+  const double average = tiles * size * depth * rows.block_us / sms;
+  const double chain = (waves * depth + share) * rows.block_us;
+  const double grid =
+      s.cluster_k > 1 ? tiles : larger<double>(smaller(whole_tiles, capacity), streaming);
+  const double late = clamp(2 - capacity / grid, 0.0, 1.0);
+
+  CostTerms t = {};
+  t[kBottleneck] = soft_maximum(busiest, memory);
+  t[kMeanBottleneck] = soft_maximum(average, memory);
+  t[kLaunch] = 1;
+  t[kBusiestSm] = busiest;
+  t[kAverageSm] = average;
+  t[kLongestChain] = chain;
+  t[kFirstBlocks] = smaller(chain, kFirstBlocksUs);
+  t[kMemory] = memory;
+  t[kActivations] = matrices * m * p.depth_per_matrix() / bytes_per_us;
+  t[kOutput] = output;
+  t[kIdleMemory] =
+      memory * larger(1 - tiles * size * depth / sms / larger(busiest_blocks, 1.0), 0.0);
+  t[kEpilogues] = (waves + (share > 0)) * tile_us;
+  t[kCrowding] = smaller<double>(grid * size / sms, resident);
+  t[kAnyLate] = (late > 0) * smaller(chain, depth * rows.block_us);
+  t[kShareLate] = late * smaller(chain, kLongestLateUs);
+  t[kLoads] = tiles * size * depth * loaded_rows(s, m, turns) * tuned::kBlockK / kBytesPerCycle /
+              kCyclesPerUs / sms;
+  t[kLingeringOutput] = s.run_tiles > 0 ? 0 : output;
+  t[kRouting] = p.layout != OCTILE_DENSE;
+  if (s.cluster_k > 1) {
+    t[kSplit] = 1;
+    t[kSplitParts] = waves * size / 8;
+    t[kSplitTraffic] = tiles * size / sms * tile_us * smaller(m / s.tile_m, 1.0);
+  }
+  if (s.streamed_tiles) {
+    t[kStream] = 1;
+    t[kStreamParts] = s.parts.value * tile_us;
+    t[kStreamTraffic] = tuned::handed_parts(s) * size / sms * tile_us;
+    t[kStreamTurns] = helper_turns * tile_us;
+  }
+  return t;
+}
+
+double estimate_us(const Problem& p, const GemmInstance& instance, const Settings& settings,
+                   const Device& device) {
+  if (p.is_empty()) return 0;
+  const CostTerms terms = cost_terms(p, instance, settings, device);
+  const CostTerms& weights = cost_weights()[&instance - gemm_instances().data()];
+  return std::inner_product(terms.begin(), terms.end(), weights.begin(), 0.0);
+}
+
+}  // namespace octile

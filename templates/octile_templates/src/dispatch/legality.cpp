@@ -1,0 +1,60 @@
+#include "dispatch/legality.hpp"
+
+#include "octile/tuned/params.hpp"
+
+namespace octile {
+namespace {
+
+// Grids and tile counts must fit 32 bits, with room for a cluster's CTAs.
+constexpr int64_t kMaxTiles = int64_t{1} << 27;
+
+// A single row has one scale under either granularity.
+unsigned matching_granularities(const Problem& p) {
+  const auto side = [](int rows, int block_rows, unsigned per_row, unsigned per_block) {
+    return rows <= 1 ? per_row | per_block : block_rows == 1 ? per_row : per_block;
+  };
+  return side(p.m, p.a_block_rows, k1x1 | k1x128, k128x1 | k128x128) &
+         side(p.n, p.b_block_rows, k1x1 | k128x1, k1x128 | k128x128);
+}
+
+const char* collective_obstacle(const Problem& p) {
+  if (p.layout != OCTILE_DENSE) return "it runs only dense problems";
+  if (p.has_bias) return "it adds no bias";
+  if (p.out_dtype != OCTILE_BFLOAT16) return "it writes only bfloat16";
+  if (!p.out_aligned) return "it needs rows of the output that start and end on 16 bytes";
+  if (p.k == 0) return "it needs K above 0";
+  return nullptr;
+}
+
+}  // namespace
+
+const char* instance_obstacle(const Request& request, const GemmInstance& instance) {
+  const Problem& p = request.problem;
+  if (most_tiles(p, instance.tile_m, instance.tile_n) > kMaxTiles) {
+    return "the problem has too many of its tiles";
+  }
+  if (instance.a_dtype != p.a_dtype) return "it was built for the other FP8 type of a";
+  if (!(instance.granularities & matching_granularities(p))) {
+    return "it was built for other scale granularities";
+  }
+  if (instance.cluster_m * instance.cluster_n > request.sm_count) {
+    return "its cluster is larger than sm_limit";
+  }
+  return instance.collective ? collective_obstacle(p) : nullptr;
+}
+
+const char* settings_obstacle(const Request& request, const GemmInstance& instance,
+                              const Settings& settings) {
+  if (settings.schedule != OCTILE_DATA_PARALLEL && request.problem.layout != OCTILE_DENSE) {
+    return "grouped problems run only under data_parallel";
+  }
+  if (instance.tuned && settings.schedule == OCTILE_SPLIT_K) {
+    if (settings.splits > tuned::kMaxSplits) {
+      return "split_k takes at most 8 splits, the size of a cluster, though stream_k takes more";
+    }
+    if (settings.splits > request.sm_count) return "there are more splits than sm_limit allows";
+  }
+  return instance.schedules & 1u << settings.schedule ? nullptr : "it lacks that schedule";
+}
+
+}  // namespace octile

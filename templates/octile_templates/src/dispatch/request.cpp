@@ -1,0 +1,74 @@
+#include "dispatch/request.hpp"
+
+#include <string_view>
+#include <unordered_map>
+
+#include "host/error.hpp"
+
+namespace octile {
+namespace {
+
+int32_t checked_option(int32_t value, int32_t most, const char* name) {
+  require(value >= 0 && value <= most, "options.", name, " is ", value,
+          "; it must lie between 0 (the default) and ", most);
+  return value;
+}
+
+}  // namespace
+
+const char* schedule_name(int schedule) {
+  constexpr const char* kNames[] = {"auto", "data_parallel", "split_k", "stream_k"};
+  return kNames[schedule];
+}
+
+const GemmInstance* find_instance(const char* name) {
+  static const auto by_name = [] {
+    std::unordered_map<std::string_view, const GemmInstance*> map;
+    for (const GemmInstance& instance : gemm_instances()) map[instance.name] = &instance;
+    return map;
+  }();
+  const auto found = by_name.find(name);
+  return found == by_name.end() ? nullptr : found->second;
+}
+
+Request check_request(const octile_gemm_args& args, const Device& device, bool planning) {
+  const octile_options& options = args.options;
+  Request r = {};
+  r.problem = check_problem(args, planning);
+  r.device = device.ordinal;
+  const int limit = checked_option(options.sm_limit, INT32_MAX, "sm_limit");
+  r.problem.limits_sms = limit > 0 && limit < device.sm_count;
+  r.sm_count = r.problem.limits_sms ? limit : device.sm_count;
+  r.schedule = checked_option(options.schedule, OCTILE_STREAM_K, "schedule");
+  r.splits = checked_option(options.splits, kMaxSetting, "splits");
+  r.raster = checked_option(options.raster, OCTILE_ALONG_N, "raster");
+  r.swizzle = checked_option(options.swizzle, kMaxSetting, "swizzle");
+  checked_option(options.pdl, OCTILE_OFF, "pdl");
+  r.batch_invariant = options.batch_invariant != 0;
+
+  if (r.schedule == OCTILE_SCHEDULE_AUTO && r.splits > 0) {
+    r.schedule = r.splits > 1 ? OCTILE_SPLIT_K : OCTILE_DATA_PARALLEL;
+  }
+  require(r.schedule != OCTILE_DATA_PARALLEL || r.splits <= 1, "options.splits is ", r.splits,
+          ", but data_parallel doesn't split K; drop splits or choose split_k");
+  if (r.batch_invariant) {
+    require(r.schedule != OCTILE_STREAM_K,
+            "options.schedule is stream_k, which splits K by the problem's size and so can't be "
+            "batch_invariant; drop one of the two");
+    require(r.schedule != OCTILE_SPLIT_K || r.splits > 0,
+            "options.splits is unset, so split_k would choose it by m and can't be "
+            "batch_invariant; set splits");
+    if (r.schedule == OCTILE_SCHEDULE_AUTO) r.schedule = OCTILE_DATA_PARALLEL;
+  }
+  if (options.kernel) {
+    const GemmInstance* instance = find_instance(options.kernel);
+    if (!instance) {
+      fail(OCTILE_UNSUPPORTED, "options.kernel is '", options.kernel,
+           "', which is no GEMM instance of this library; pick a name from its list of kernels");
+    }
+    r.kernel = instance - gemm_instances().data() + 1;
+  }
+  return r;
+}
+
+}  // namespace octile

@@ -1,0 +1,28 @@
+// What a caller asks of the dispatcher: a problem, and checked options.
+#pragma once
+
+#include "host/device.hpp"
+#include "launch/gemm_instance.hpp"
+#include "problem/gemm.hpp"
+
+namespace octile {
+
+constexpr int kMaxSetting = 1 << 20;  // of splits and swizzle
+
+// Holds no padding, so equal requests have equal bytes. Zero leaves a choice to the dispatcher.
+struct Request {
+  Problem problem;
+  int32_t device, sm_count;
+  int32_t kernel;  // an index into gemm_instances(), plus one
+  int32_t schedule, splits, raster, swizzle;
+  int32_t batch_invariant;
+};
+
+Request check_request(const octile_gemm_args& args, const Device& device, bool planning);
+
+// The instance with this name, or null.
+const GemmInstance* find_instance(const char* name);
+
+const char* schedule_name(int schedule);
+
+}  // namespace octile

@@ -1,0 +1,158 @@
+#include "dispatch/rule_file.hpp"
+
+#include <cerrno>
+#include <charconv>
+#include <cstdio>
+#include <memory>
+#include <set>
+
+#include "dispatch/request.hpp"
+#include "host/error.hpp"
+
+namespace octile {
+namespace {
+
+constexpr int kFormat = 1;
+constexpr size_t kLargestFile = 16 << 20;
+constexpr std::string_view kBlanks = " \t\r", kByteOrderMark = "\xEF\xBB\xBF";
+
+std::string_view trimmed(std::string_view text) {
+  const size_t first = text.find_first_not_of(kBlanks);
+  if (first == text.npos) return {};
+  return text.substr(first, text.find_last_not_of(kBlanks) - first + 1);
+}
+
+// Reads a line word by word.
+struct Line {
+  std::string_view rest;
+  std::string place;
+
+  template <class... Parts>
+  void expect(bool holds, const Parts&... parts) const {
+    require(holds, place, ": ", parts..., "; mend the line or run the tuner again");
+  }
+
+  std::string_view word(const char* name) {
+    expect(!rest.empty(), name, " is missing");
+    const std::string_view found = rest.substr(0, rest.find_first_of(kBlanks));
+    rest = trimmed(rest.substr(found.size()));
+    return found;
+  }
+
+  template <class Number>
+  Number number(const char* name, Number least, Number most = 1 << 30) {
+    const std::string_view text = word(name);
+    Number value = 0;
+    const auto [end, error] = std::from_chars(text.data(), text.data() + text.size(), value);
+    expect(
+        error == std::errc() && end == text.data() + text.size() && value >= least && value <= most,
+        name, " is '", text.substr(0, 40), "', not a number from ", least, " to ", most);
+    return value;
+  }
+
+  // The position of the next word among the names of `first` to `last`.
+  template <class Names>
+  int choice(const char* name, int first, int last, Names names) {
+    const std::string_view text = word(name);
+    for (int index = first; index <= last; ++index) {
+      if (text == names(index)) return index;
+    }
+    expect(false, name, " '", text.substr(0, 40), "' is unknown");
+    return first;
+  }
+};
+
+const char* granularity_name(int index) {
+  constexpr const char* kNames[] = {"1x1", "1x128", "128x1", "128x128"};
+  return kNames[index];
+}
+
+const char* raster_name(int raster) {
+  constexpr const char* kNames[] = {"heuristic", "along_m", "along_n"};
+  return kNames[raster];
+}
+
+Rule parse_rule(Line& line, std::string& kernel) {
+  Rule rule = {};
+  rule.layout = line.choice("layout", OCTILE_DENSE, OCTILE_K_GROUPED, layout_name);
+  rule.groups = line.number("groups", 1);
+  rule.m = line.number("m", 1);
+  rule.n = line.number("n", 1);
+  rule.k = line.number("k", 1);
+  const int granularity = line.choice("granularity", 0, 3, granularity_name);
+  rule.a_block_rows = granularity / 2 ? 128 : 1;
+  rule.b_block_rows = granularity % 2 ? 128 : 1;
+  kernel = line.word("kernel");
+  rule.instance = find_instance(kernel.c_str());
+  Settings& settings = rule.settings;
+  settings.schedule = line.choice("schedule", OCTILE_DATA_PARALLEL, OCTILE_STREAM_K, schedule_name);
+  settings.splits = line.number("splits", 1, kMaxSetting);
+  settings.raster = line.choice("raster", OCTILE_RASTER_HEURISTIC, OCTILE_ALONG_N, raster_name);
+  settings.swizzle = line.number("swizzle", 0, kMaxSetting);
+  rule.us = line.number("us", 0.0);
+  line.expect(line.rest.empty(), "there is more after the time");
+  line.expect(settings.schedule != OCTILE_DATA_PARALLEL || settings.splits == 1,
+              "data_parallel has 1 split");
+  return rule;
+}
+
+}  // namespace
+
+RuleFile parse_rules(std::string_view text, const std::string& origin) {
+  RuleFile file;
+  file.origin = origin;
+  if (text.substr(0, kByteOrderMark.size()) == kByteOrderMark) text.remove_prefix(3);
+  std::set<std::string> missing;
+  bool started = false;
+  for (int number = 1; !text.empty(); ++number) {
+    const std::string_view whole = text.substr(0, text.find('\n'));
+    text.remove_prefix(smaller(whole.size() + 1, text.size()));
+    Line line{trimmed(whole.substr(0, whole.find('#'))), origin + ":" + std::to_string(number)};
+    if (line.rest.empty()) continue;
+    const std::string_view keyword = line.word("a keyword");
+    if (!started) {
+      line.expect(keyword == "octile-rules", "a rules file starts with 'octile-rules'");
+      if (const int format = line.number("the format", 1); format > kFormat) {
+        fail(OCTILE_UNSUPPORTED, origin, " has format ", format, ", but this library reads up to ",
+             kFormat, "; update Octile");
+      }
+      started = true;
+    } else if (keyword == "card") {
+      file.card = line.rest;
+    } else if (keyword == "sms") {
+      file.sm_count = line.number("sms", 1);
+    } else if (keyword == "gemm") {
+      std::string kernel;
+      Rule rule = parse_rule(line, kernel);
+      rule.line = number;
+      if (rule.instance) {
+        file.rules.push_back(rule);
+      } else if (missing.insert(kernel).second) {
+        file.warnings += join(line.place, ": ignoring the rules for ", kernel.substr(0, 100),
+                              ", which this library lacks\n");
+      }
+    } else {
+      line.expect(keyword == "library", "'", keyword.substr(0, 40), "' is no keyword");
+    }
+  }
+  require(!file.card.empty() && file.sm_count > 0, origin,
+          " lacks its 'card' or its 'sms' line; pass a file that the tuner wrote");
+  return file;
+}
+
+RuleFile read_rules(const char* path) {
+  const std::unique_ptr<FILE, int (*)(FILE*)> stream(std::fopen(path, "rb"), std::fclose);
+  std::string text;
+  char buffer[4096];
+  while (stream && text.size() <= kLargestFile) {
+    const size_t count = std::fread(buffer, 1, sizeof buffer, stream.get());
+    if (count == 0) break;
+    text.append(buffer, count);
+  }
+  require(stream && !std::ferror(stream.get()), "can't read the rules in ", path, ": ",
+          std::strerror(errno), "; check the path");
+  require(text.size() <= kLargestFile, path, " is over 16 MB; pass a file that the tuner wrote");
+  return parse_rules(text, path);
+}
+
+}  // namespace octile

@@ -1,0 +1,129 @@
+#include "dispatch/rules.hpp"
+
+#include <atomic>
+#include <cstdlib>
+#include <mutex>
+
+#include "dispatch/legality.hpp"
+#include "host/error.hpp"
+
+namespace octile {
+namespace {
+
+using File = std::shared_ptr<const RuleFile>;
+
+struct Registry {
+  std::mutex mutex;
+  File loaded;
+  std::string failure;  // of OCTILE_RULES, which has no caller to report to
+  std::vector<File> users, defaults;
+
+  Registry() {
+    for (const BuiltInRules& each : built_in_rules()) {
+      (each.is_default ? defaults : users)
+          .push_back(std::make_shared<RuleFile>(parse_rules(each.text, each.origin)));
+    }
+    const char* path = std::getenv("OCTILE_RULES");
+    if (!path || !*path) return;
+    try {
+      loaded = std::make_shared<RuleFile>(read_rules(path));
+    } catch (const Error& error) {
+      failure = join("ignoring OCTILE_RULES: ", error.what(), "\n");
+    }
+  }
+
+  File loaded_file() {
+    std::lock_guard lock(mutex);
+    return loaded;
+  }
+};
+
+Registry& registry() {
+  static Registry instance;
+  return instance;
+}
+
+// Reads OCTILE_RULES when the library loads, so that no launch reads a file.
+[[maybe_unused]] const Registry& read_at_load = registry();
+
+std::atomic<int> generation = 0;
+
+bool is_for(const RuleFile& file, const Device& device) {
+  return file.card == device.name && file.sm_count == device.sm_count;
+}
+
+bool fits(const Rule& rule, const Request& request) {
+  const Problem& p = request.problem;
+  const int rows = p.rows_per_matrix();
+  // The three layouts of row groups make the same tiles.
+  const bool groups_rows = rule.layout != OCTILE_DENSE && rule.layout != OCTILE_K_GROUPED;
+  if (rule.n != p.n || rule.k != p.depth_per_matrix() || rule.groups != p.batch ||
+      (groups_rows ? !p.groups_rows() : rule.layout != p.layout) ||
+      rule.a_block_rows != p.a_block_rows || rule.b_block_rows != p.b_block_rows) {
+    return false;
+  }
+  const int step = smaller(rule.instance->tile_m, 64);
+  if (rows > rule.m || rows <= rule.m / 2 || ceil_div(rows, step) != ceil_div(rule.m, step)) {
+    return false;
+  }
+  return (!request.schedule || request.schedule == rule.settings.schedule) &&
+         (!request.splits || request.splits == rule.settings.splits) &&
+         // Only the tuned instances agree with each other bit for bit.
+         (!request.batch_invariant || rule.instance->tuned) &&
+         !instance_obstacle(request, *rule.instance) &&
+         !settings_obstacle(request, *rule.instance, rule.settings);
+}
+
+RuleMatch search(const File& file, const Request& request) {
+  RuleMatch match{file};
+  for (const Rule& rule : file->rules) {
+    if (fits(rule, request) && (!match.rule || rule.m < match.rule->m)) match.rule = &rule;
+  }
+  return match;
+}
+
+std::string warnings_about(const File& file) {
+  if (!file) return "";
+  const Device& device = planning_device();
+  if (is_for(*file, device)) return file->warnings;
+  return join("ignoring ", file->origin, ": it was measured on ", file->card, " with ",
+              file->sm_count, " SMs, not on ", device.name, " with ", device.sm_count,
+              "; run the tuner on this card\n");
+}
+
+}  // namespace
+
+int rules_generation() { return generation.load(); }
+
+RuleMatch find_rule(const Request& request, const Device& device) {
+  if (request.kernel || request.problem.limits_sms) return {};
+  Registry& all = registry();
+  RuleMatch match;
+  const auto consult = [&](const File& file, bool applies) {
+    if (applies && !match.rule) match = search(file, request);
+  };
+  if (const File loaded = all.loaded_file()) consult(loaded, is_for(*loaded, device));
+  for (const File& file : all.users) consult(file, is_for(*file, device));
+  for (const File& file : all.defaults) consult(file, is_for(*file, device));
+  for (const File& file : all.defaults) consult(file, file->sm_count == device.sm_count);
+  return match;
+}
+
+void load_rules(const char* path) {
+  const File file = path ? std::make_shared<RuleFile>(read_rules(path)) : nullptr;
+  Registry& all = registry();
+  std::lock_guard lock(all.mutex);
+  all.loaded = file;
+  all.failure.clear();
+  ++generation;
+}
+
+std::string rules_warnings() {
+  Registry& all = registry();
+  std::lock_guard lock(all.mutex);
+  std::string text = all.failure + warnings_about(all.loaded);
+  for (const File& file : all.users) text += warnings_about(file);
+  return text;
+}
+
+}  // namespace octile

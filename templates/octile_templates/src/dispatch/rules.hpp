@@ -1,0 +1,38 @@
+// The measured rules in force: loaded ones first, then those built in.
+#pragma once
+
+#include <memory>
+
+#include "dispatch/request.hpp"
+#include "dispatch/rule_file.hpp"
+
+namespace octile {
+
+// A rules file that the generator rendered into the library. Octile's own also serve other cards
+// with as many SMs; a user's serve only the card they name.
+struct BuiltInRules {
+  const char* origin;
+  const char* text;
+  bool is_default;
+};
+
+const std::vector<BuiltInRules>& built_in_rules();
+
+struct RuleMatch {
+  std::shared_ptr<const RuleFile> file;  // owns the rule
+  const Rule* rule = nullptr;
+};
+
+// The rule for the request's N, K and scales whose M is nearest above, if it cuts M alike.
+RuleMatch find_rule(const Request& request, const Device& device);
+
+// Replaces the loaded rules with those in `path`, or with none if it is null.
+void load_rules(const char* path);
+
+// Which rules the current device ignores, and why: a line each.
+std::string rules_warnings();
+
+// Changes whenever rules are loaded.
+int rules_generation();
+
+}  // namespace octile

@@ -1,0 +1,104 @@
+#include "dispatch/selector.hpp"
+
+#include <algorithm>
+
+#include "dispatch/correction.hpp"
+#include "dispatch/legality.hpp"
+#include "host/error.hpp"
+#include "octile/tuned/params.hpp"
+
+namespace octile {
+namespace {
+
+constexpr double kUnmodelled = 1e30;
+constexpr size_t kShortlist = 32;  // only these estimates are corrected, which takes longer
+
+// Calls `visit` with each schedule and split count that the request leaves open.
+template <class Visit>
+void for_each_settings(const Request& r, const GemmInstance& instance, Visit&& visit) {
+  const auto offer = [&](int schedule, int splits) {
+    // One split is no split, so every instance takes it.
+    if (splits == 1 && instance.tuned) schedule = OCTILE_DATA_PARALLEL;
+    visit(Settings{schedule, splits, r.raster, instance.tuned ? r.swizzle : larger(r.swizzle, 1),
+                   r.sm_count});
+  };
+  const auto allows = [&](int schedule) {
+    return r.schedule == schedule || (r.schedule == OCTILE_SCHEDULE_AUTO && instance.tuned);
+  };
+  if (r.splits > 0) return offer(r.schedule, r.splits);
+  if (r.schedule <= OCTILE_DATA_PARALLEL) offer(OCTILE_DATA_PARALLEL, 1);
+  if (allows(OCTILE_SPLIT_K)) {
+    const int most = smaller(ceil_div(r.problem.k, tuned::kBlockK), tuned::kMaxSplits);
+    if (most < 2 || r.sm_count < 2) offer(OCTILE_SPLIT_K, 1);
+    for (int splits = 2; splits <= most; ++splits) offer(OCTILE_SPLIT_K, splits);
+  }
+  if (allows(OCTILE_STREAM_K)) {
+    for (int splits : {2, 3, 4, 6, 8, 16}) offer(OCTILE_STREAM_K, splits);
+  }
+}
+
+Choice shortest(std::vector<Choice>& choices, const Problem& problem, const Device& device) {
+  const auto sooner = [](const Choice& a, const Choice& b) {
+    return a.estimated_us < b.estimated_us;
+  };
+  std::stable_sort(choices.begin(), choices.end(), sooner);
+  choices.resize(smaller(choices.size(), kShortlist));
+  for (Choice& choice : choices) {
+    if (!choice.instance->tuned || problem.is_empty()) continue;
+    choice.estimated_us *=
+        correction(features_of(problem, *choice.instance, choice.settings, device));
+  }
+  return *std::min_element(choices.begin(), choices.end(), sooner);
+}
+
+Choice follow(const RuleMatch& match, const Request& r) {
+  Settings settings = match.rule->settings;
+  settings.sm_count = r.sm_count;
+  if (r.raster || r.swizzle) settings.raster = r.raster, settings.swizzle = r.swizzle;
+  if (!match.rule->instance->tuned) settings.swizzle = larger(settings.swizzle, 1);
+  return {match.rule->instance, settings, match.rule->us, Basis::kRule, match};
+}
+
+}  // namespace
+
+Choice select(const Request& r, const Device& device) {
+  if (const RuleMatch match = find_rule(r, device); match.rule) return follow(match, r);
+  std::vector<Choice> choices;
+  const GemmInstance* nearest = nullptr;  // whose refusal says the most
+  const char* refusal = nullptr;
+  bool nearest_fits = false;
+  const auto refuse = [&](const GemmInstance& instance, const char* obstacle, bool fits) {
+    if (nearest && (nearest_fits || !fits)) return;
+    nearest = &instance, refusal = obstacle, nearest_fits = fits;
+  };
+  for (const GemmInstance& instance : gemm_instances()) {
+    if (r.kernel && &instance != &gemm_instances()[r.kernel - 1]) continue;
+    if (const char* obstacle = instance_obstacle(r, instance)) {
+      refuse(instance, obstacle, false);
+      continue;
+    }
+    for_each_settings(r, instance, [&](const Settings& settings) {
+      if (const char* obstacle = settings_obstacle(r, instance, settings)) {
+        return refuse(instance, obstacle, true);
+      }
+      const double us =
+          instance.tuned ? estimate_us(r.problem, instance, settings, device) : kUnmodelled;
+      choices.push_back({&instance, settings, us});
+    });
+  }
+  if (choices.empty()) {
+    if (r.kernel) {
+      fail(OCTILE_UNSUPPORTED, "options.kernel ", nearest->name, " can't run this: ", refusal,
+           "; change the options or leave the choice to the dispatcher");
+    }
+    fail(OCTILE_UNSUPPORTED, "no GEMM instance in this library can run this",
+         nearest ? join(" (", nearest->name, ": ", refusal, ")") : "",
+         "; change the options or build with fewer filters");
+  }
+  Choice best = shortest(choices, r.problem, device);
+  if (!best.instance->tuned) best.estimated_us = 0, best.basis = Basis::kFallback;
+  if (r.kernel) best.basis = Basis::kForced;
+  return best;
+}
+
+}  // namespace octile

@@ -1,0 +1,122 @@
+#include "launch/tuned.hpp"
+
+#include <atomic>
+#include <chrono>
+#include <numeric>
+
+#include "host/device.hpp"
+#include "host/tensor_map.hpp"
+#include "launch/traffic.hpp"
+#include "octile/common/cache_hints.hpp"
+
+namespace octile::tuned {
+namespace {
+
+// A different, well-mixed number for each launch, which no workspace holds by chance.
+uint64_t next_ticket() {
+  static std::atomic<uint64_t> state = std::chrono::steady_clock::now().time_since_epoch().count();
+  const uint64_t ticket = (state++ + 0x9e3779b97f4a7c15) * 0xd1342543de82ef95;
+  return (ticket ^ ticket >> 32) | 1;
+}
+
+// `tile_rows` is where the tiles end, or 0 if they may end anywhere.
+Operand describe(OperandMaps& maps, const octile_operand& given, int rows, int k, int matrices,
+                 int tile_rows, int box_rows, bool reads_ahead) {
+  Operand operand = {};
+  operand.batched = matrices > 1 && given.batch_stride != 0;
+  const bool has_whole_tile = rows >= larger(tile_rows, box_rows);
+  operand.box_rows = Divisor::of(has_whole_tile ? box_rows : rows);
+  operand.edge_rows = has_whole_tile && tile_rows > 0 ? rows % tile_rows : 0;
+  operand.cache_hint = kEvictNormal;
+  operand.scales = {given.scale,
+                    given.scale_row_stride,
+                    given.scale_k_stride,
+                    matrices > 1 ? given.scale_batch_stride : 0,
+                    given.block_rows == 1 ? 0 : 7,
+                    given.block_rows == 1 && (scale_order(given, rows, k, matrices) & kAlongRows)};
+  if (k == 0) return operand;
+  const Matrices data = {
+      given.data,       given.dtype,       k, rows, operand.batched ? matrices : 1,
+      given.row_stride, given.batch_stride};
+  maps.whole = make_tensor_map(data, kBlockK, operand.box_rows.value, reads_ahead);
+  if (operand.edge_rows > 0)
+    maps.edge = make_tensor_map(data, kBlockK, operand.edge_rows, reads_ahead);
+  return operand;
+}
+
+Output describe(CUtensorMap& map, const octile_gemm_args& args, const Problem& problem,
+                const Variant& variant) {
+  Output out = {};
+  out.data = args.out.data;
+  out.row_stride = args.out.row_stride;
+  out.batched = problem.out_matrices() > 1;
+  out.batch_stride = out.batched ? args.out.batch_stride : 0;
+  out.bias = args.bias;
+  out.dtype = args.out.dtype;
+  out.bias_dtype = args.bias_dtype;
+  out.accumulate = args.out.accumulate;
+  out.aligned = problem.out_aligned;
+  out.clipped = !problem.groups_rows();
+  if (out.aligned && !variant.swapped) {
+    map = make_tensor_map({out.data, out.dtype, problem.n, problem.m, problem.out_matrices(),
+                           out.row_stride, out.batch_stride},
+                          variant.store_row_bytes / element_bytes(out.dtype), kStripRows, true);
+  }
+  return out;
+}
+
+// Groups end anywhere in a tile, so theirs come in several boxes, of which the empty ones are left.
+int a_box_rows(const Problem& problem, const Schedule& s) {
+  const int share = s.tile_m / s.cluster_n;
+  if (!problem.groups_rows() || share <= 48) return share;
+  return std::gcd(share, problem.rows_per_matrix() < 128 ? 32 : 64);
+}
+
+}  // namespace
+
+void launch(const octile_gemm_args& args, const Problem& problem, const GemmInstance& instance,
+            const Settings& settings) {
+  const Variant& variant = *instance.tuned;
+  Params p = {};
+  Maps maps = {};
+  Schedule& s = p.schedule = make_schedule(problem, instance, settings);
+  s.groups = args.groups;
+  const bool ahead = reads_ahead(problem, s);
+  p.a = describe(maps.a, args.a, problem.m, problem.k, problem.a_matrices(),
+                 problem.groups_rows() ? 0 : s.tile_m, a_box_rows(problem, s), ahead);
+  p.b = describe(maps.b, args.b, problem.n, problem.k, problem.b_matrices(), s.tile_n,
+                 s.tile_n / s.cluster_m, ahead);
+  p.b.constant = args.options.constant_b;
+  p.b.cache_hint = weights_hint(problem, s);
+  p.a.lead = lead_of_a(args.a, problem, s);
+  p.b.lead = lead_of_b(args.b, problem, s);
+  p.releases_late = releases_late(s, variant, settings.sm_count);
+  p.out = describe(maps.out, args, problem, variant);
+  p.out.cache_hint = output_hint(s);
+  p.out.packed = p.out.aligned && p.out.dtype != OCTILE_FLOAT32 && !p.out.accumulate &&
+                 !p.out.bias && s.cluster_k == 1;
+  p.n = problem.n;
+
+  const int cluster = s.cluster_m * s.cluster_n * s.cluster_k;
+  if (s.streamed_tiles > 0) {
+    p.partials.sums = static_cast<float*>(args.workspace);
+    p.partials.flags = reinterpret_cast<uint64_t*>(
+        p.partials.sums + int64_t{handed_parts(s)} * cluster * s.tile_m * s.tile_n);
+    p.partials.ticket = next_ticket();
+  }
+
+  const Memory& memory = s.cluster_k > 1 ? variant.split : variant.whole;
+  p.stages = s.keeping_stages > 0 ? s.keeping_stages : memory.stages;
+  p.tiles_offset = round_up(kControlBytes + p.stages * variant.scale_bytes, 1024);
+  p.staging_offset = p.tiles_offset + p.stages * (s.tile_m + s.tile_n) * kBlockK;
+  p.staging_slots =
+      memory.staging_bytes / (variant.math_warps * kStripRows * variant.store_row_bytes);
+
+  const bool dependent = args.options.pdl != OCTILE_OFF;
+  launch_kernel(variant.kernel,
+                {dim3(s.clusters * cluster), 32 * variant.math_warps + 128,
+                 p.staging_offset + memory.staging_bytes, cluster, dependent, args.stream},
+                p, maps);
+}
+
+}  // namespace octile::tuned

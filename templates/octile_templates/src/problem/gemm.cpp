@@ -1,0 +1,162 @@
+#include "problem/gemm.hpp"
+
+#include "host/error.hpp"
+#include "host/tensor_map.hpp"
+
+namespace octile {
+namespace {
+
+// These keep tile arithmetic in 32 bits, and strides in what TMA takes.
+constexpr int64_t kMaxSize = int64_t{1} << 30;
+constexpr int64_t kMaxAlignment = int64_t{1} << 20;
+constexpr int64_t kMaxStride = int64_t{1} << 37;
+
+bool is_aligned(const void* address, int bytes) {
+  return reinterpret_cast<uintptr_t>(address) % bytes == 0;
+}
+
+bool is_output_type(int dtype) { return dtype >= OCTILE_BFLOAT16 && dtype <= OCTILE_FLOAT32; }
+
+int32_t checked_size(int64_t size, const char* name) {
+  require(size >= 0, name, " is ", size, "; it must not be negative");
+  if (size > kMaxSize) fail(OCTILE_UNSUPPORTED, name, " is ", size, "; the limit is ", kMaxSize);
+  return static_cast<int32_t>(size);
+}
+
+// A dimension of one has no use for its stride.
+void check_stride(int64_t size, int64_t stride, int multiple, const char* operand,
+                  const char* name) {
+  if (size <= 1) return;
+  require(stride >= 0 && stride <= kMaxStride, operand, ".", name, " is ", stride,
+          "; it must lie between 0 and ", kMaxStride);
+  require(stride % multiple == 0, operand, ".", name, " is ", stride, "; it must be a multiple of ",
+          multiple, ", so pad the rows or copy the tensor");
+}
+
+void check_address(const void* address, int bytes, bool required, const char* owner,
+                   const char* name) {
+  require(address || !required, owner, name, " is NULL; pass device memory");
+  require(is_aligned(address, bytes), owner, name, " is not aligned to ", bytes,
+          " bytes; copy it to an aligned address");
+}
+
+void check_operand(const octile_operand& operand, const char* name, int64_t rows, int64_t k,
+                   int64_t matrices, bool planning) {
+  require(operand.block_rows == 1 || operand.block_rows == 128, name, ".block_rows is ",
+          operand.block_rows, "; scales must cover 1 or 128 rows");
+  if (rows == 0 || k == 0 || matrices == 0) return;
+  check_address(operand.data, 16, !planning, name, ".data");
+  check_address(operand.scale, sizeof(float), !planning, name, ".scale");
+  check_stride(rows, operand.row_stride, 16, name, "row_stride");
+  check_stride(matrices, operand.batch_stride, 16, name, "batch_stride");
+  check_stride(ceil_div(rows, operand.block_rows), operand.scale_row_stride, 1, name,
+               "scale_row_stride");
+  check_stride(ceil_div(k, 128), operand.scale_k_stride, 1, name, "scale_k_stride");
+  check_stride(matrices, operand.scale_batch_stride, 1, name, "scale_batch_stride");
+}
+
+// Returns whether every row starts and ends on 16 bytes.
+bool check_output(const octile_output& out, const Problem& p, bool planning) {
+  require(is_output_type(out.dtype), "out.dtype is ", out.dtype,
+          "; use OCTILE_BFLOAT16, OCTILE_FLOAT16 or OCTILE_FLOAT32");
+  if (p.is_empty()) return true;
+  const int bytes = element_bytes(out.dtype), matrices = p.out_matrices();
+  check_address(out.data, bytes, !planning, "out", ".data");
+  check_stride(p.m, out.row_stride, 1, "out", "row_stride");
+  check_stride(matrices, out.batch_stride, 1, "out", "batch_stride");
+  require(p.m == 1 || out.row_stride >= p.n, "out.row_stride is ", out.row_stride,
+          ", so rows of n = ", p.n, " would overlap; make it at least n");
+  require(matrices == 1 || out.batch_stride >= p.n, "out.batch_stride is ", out.batch_stride,
+          ", so the matrices would overlap; give each its own memory");
+  const int vector = 16 / bytes;
+  return is_aligned(out.data, 16) && p.n % vector == 0 &&
+         (p.m == 1 || out.row_stride % vector == 0) &&
+         (matrices == 1 || out.batch_stride % vector == 0);
+}
+
+void check_groups(const octile_gemm_args& args, Problem& p, bool planning) {
+  const char* layout = layout_name(p.layout);
+  require(!args.bias, "bias is set, but the ", layout, " layout has none; pass NULL");
+  const int b_block_rows = p.groups_rows() ? 128 : 1;
+  require(args.a.block_rows == 1 && args.b.block_rows == b_block_rows, "the ", layout,
+          " layout needs a.block_rows = 1 and b.block_rows = ", b_block_rows, ", not ",
+          args.a.block_rows, " and ", args.b.block_rows);
+  check_address(args.groups, sizeof(int32_t), !planning && !p.is_empty(), "", "groups");
+  if (p.layout == OCTILE_OFFSETS) {
+    require(args.alignment >= 0 && args.alignment <= kMaxAlignment, "alignment is ", args.alignment,
+            "; it must lie between 1 and ", kMaxAlignment);
+    p.alignment = larger<int32_t>(args.alignment, 1);
+  } else if (p.layout == OCTILE_INDICES) {
+    const int64_t given = args.alignment ? args.alignment : 128;
+    require(given == 16 || given == 32 || given == 64 || given == 128, "alignment is ", given,
+            "; indices take 16, 32, 64 or 128");
+    p.alignment = given;
+  }
+  if (!p.groups_rows()) return;
+  require(args.expected_m >= 0, "expected_m is ", args.expected_m, "; pass 0 if it is unknown");
+  const int most = p.stacks_groups() ? ceil_div(p.m, larger(p.batch, 1)) : p.m;
+  p.expected_m = args.expected_m ? smaller<int64_t>(args.expected_m, p.m) : most;
+}
+
+}  // namespace
+
+const char* layout_name(int layout) {
+  constexpr const char* kNames[] = {"dense", "offsets", "indices", "masked", "k_grouped"};
+  return kNames[layout];
+}
+
+ScaleOrder scale_order(const octile_operand& operand, int64_t rows, int64_t k, int64_t matrices) {
+  const bool along_rows = (rows <= operand.block_rows || operand.scale_row_stride == 1) &&
+                          (k <= 128 || operand.scale_k_stride % 4 == 0) &&
+                          (matrices <= 1 || operand.scale_batch_stride % 4 == 0) &&
+                          is_aligned(operand.scale, 16);
+  const bool along_k = k <= 128 || operand.scale_k_stride == 1;
+  return ScaleOrder((along_rows ? kAlongRows : 0) | (along_k ? kAlongK : 0));
+}
+
+int64_t most_tiles(const Problem& p, int tile_m, int tile_n) {
+  int64_t row_tiles = int64_t{ceil_div(p.m, tile_m)} * p.batch;
+  if (p.stacks_groups()) {
+    const int runs =
+        p.layout == OCTILE_INDICES ? ceil_div(p.m, p.alignment) : smaller(p.batch, p.m);
+    row_tiles = int64_t{p.m / tile_m} + runs;
+  }
+  return smaller(row_tiles, kMaxSize) * ceil_div(p.n, tile_n);
+}
+
+Problem check_problem(const octile_gemm_args& args, bool planning) {
+  Problem p = {};
+  require(args.layout >= OCTILE_DENSE && args.layout <= OCTILE_K_GROUPED, "layout is ", args.layout,
+          "; use an octile_layout");
+  p.layout = args.layout;
+  p.m = checked_size(args.m, "m");
+  p.n = checked_size(args.n, "n");
+  p.k = checked_size(args.k, "k");
+  p.batch = checked_size(args.batch, "batch");
+  require(p.k % 16 == 0, "k is ", p.k, "; it must be a multiple of 16, so pad both operands");
+  require(args.a.dtype == OCTILE_E4M3 || args.a.dtype == OCTILE_E5M2, "a.dtype is ", args.a.dtype,
+          "; use OCTILE_E4M3 or OCTILE_E5M2");
+  require(args.b.dtype == OCTILE_E4M3, "b.dtype is ", args.b.dtype, "; use OCTILE_E4M3");
+  const int64_t k = p.is_empty() ? 0 : p.k;
+  check_operand(args.a, "a", p.m, k, p.a_matrices(), planning);
+  check_operand(args.b, "b", p.n, k, p.b_matrices(), planning);
+  p.out_aligned = check_output(args.out, p, planning);
+  if (args.bias) {
+    require(is_output_type(args.bias_dtype), "bias_dtype is ", args.bias_dtype,
+            "; use OCTILE_BFLOAT16, OCTILE_FLOAT16 or OCTILE_FLOAT32");
+    check_address(args.bias, element_bytes(args.bias_dtype), false, "", "bias");
+  }
+  p.alignment = 1;
+  if (p.layout != OCTILE_DENSE) check_groups(args, p, planning);
+  p.a_block_rows = args.a.block_rows;
+  p.b_block_rows = args.b.block_rows;
+  p.a_scale_order = scale_order(args.a, p.m, p.k, p.a_matrices());
+  p.b_scale_order = scale_order(args.b, p.n, p.k, p.b_matrices());
+  p.a_dtype = args.a.dtype;
+  p.out_dtype = args.out.dtype;
+  p.accumulate = args.out.accumulate != 0;
+  p.has_bias = args.bias != nullptr;
+  return p;
+}
+
+}  // namespace octile
