@@ -9,7 +9,7 @@ from importlib import metadata
 from pathlib import Path
 from typing import NamedTuple
 
-from octile import _library
+from octile._native import library as _library
 from octile.errors import LibraryError
 from octile_gen import __version__, cache, toolchain
 from octile_gen.errors import GeneratorError

@@ -7,9 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from octile import _cast_spec, _traced
-from octile._cast_launch import CastLauncher
-from octile._cast_spec import CastSpec
+from octile import _traced
+from octile._cast import spec as cast_spec
+from octile._cast.launch import CastLauncher
+from octile._cast.spec import CastSpec
 from octile.reference import casts as reference
 from octile.scaled import Block, Operand, Scaled
 
@@ -40,7 +41,7 @@ def quantize(
             x, block, dtype=dtype, scaling=scaling, column_major=column_major, out=out
         )
     settings = (block, dtype, scaling, column_major)
-    return Scaled(*_run(_cast_spec.quantize, (x, out), settings))
+    return Scaled(*_run(cast_spec.quantize, (x, out), settings))
 
 
 def quantize_both(
@@ -56,7 +57,7 @@ def quantize_both(
         return _traced.quantize_both(x, block, dtype, scaling, out)
     if not _on_gpu(x):
         return reference.quantize_both(x, block, dtype=dtype, scaling=scaling, out=out)
-    tensors = _run(_cast_spec.quantize_both, (x, out), (block, dtype, scaling))
+    tensors = _run(cast_spec.quantize_both, (x, out), (block, dtype, scaling))
     return Scaled(tensors[0], tensors[1]), Scaled(tensors[2], tensors[3])
 
 
@@ -76,7 +77,7 @@ def silu_mul_quantize(
         return _traced.silu_mul_quantize(x, scaling, counts, out)
     if not _on_gpu(x):
         return reference.silu_mul_quantize(x, scaling=scaling, counts=counts, out=out)
-    return Scaled(*_run(_cast_spec.silu_mul_quantize, (x, out, counts), (scaling,), counts))
+    return Scaled(*_run(cast_spec.silu_mul_quantize, (x, out, counts), (scaling,), counts))
 
 
 def dequantize(q: Operand, dtype: torch.dtype = torch.bfloat16) -> Tensor:
@@ -86,7 +87,7 @@ def dequantize(q: Operand, dtype: torch.dtype = torch.bfloat16) -> Tensor:
     if not (isinstance(q, (tuple, list)) and q and _on_gpu(q[0])):
         return reference.dequantize(q, dtype)
     key = (_signature(q), dtype)
-    source = _find(key) or _cast_spec.dequantize(q, dtype)
+    source = _find(key) or cast_spec.dequantize(q, dtype)
     tensors = (*source.allocate(), *q)
     if isinstance(source, CastSpec):
         source = _keep(key, CastLauncher(source, tensors))
@@ -103,7 +104,7 @@ def scale_dim0(x: Tensor, block_size: int = 32) -> tuple[Tensor, Tensor]:
         return _traced.scale_dim0(x, block_size)
     if not _on_gpu(x):
         return reference.scale_dim0(x, block_size)
-    data, maxima = _run(_cast_spec.normalize, (x,), (block_size, 0))
+    data, maxima = _run(cast_spec.normalize, (x,), (block_size, 0))
     return data, maxima
 
 
@@ -117,7 +118,7 @@ def scale_dim1(x: Tensor, block_size: int = 32) -> tuple[Tensor, Tensor]:
         return _traced.scale_dim1(x, block_size)
     if not _on_gpu(x):
         return reference.scale_dim1(x, block_size)
-    data, maxima = _run(_cast_spec.normalize, (x,), (block_size, 1))
+    data, maxima = _run(cast_spec.normalize, (x,), (block_size, 1))
     return data, maxima
 
 

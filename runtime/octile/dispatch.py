@@ -6,15 +6,15 @@ from ctypes import byref, c_int64, sizeof
 from dataclasses import dataclass, field
 from typing import Any
 
-from octile import _abi
 from octile._checks import check_bool, check_choice, check_int
+from octile._native import abi
 from octile.errors import ArgumentTypeError
 from octile.options import Options, check_options, pack_options
 
 _GRANULARITIES = ((1, 1), (1, 128), (128, 1), (128, 128))
-_LAYOUTS = {layout.name.lower(): layout for layout in _abi.Layout}
-_SCHEDULES = {code: name for name, code in _abi.SCHEDULE_CODES.items() if name}
-_RASTERS = {code: name for name, code in _abi.RASTER_CODES.items() if name}
+_LAYOUTS = {layout.name.lower(): layout for layout in abi.Layout}
+_SCHEDULES = {code: name for name, code in abi.SCHEDULE_CODES.items() if name}
+_RASTERS = {code: name for name, code in abi.RASTER_CODES.items() if name}
 
 # Calls that are planned already. They hold workspace sizes, which new rules may change.
 planned_calls: dict[object, Any] = {}
@@ -50,7 +50,7 @@ class Plan:
 
 def kernels() -> list[KernelInfo]:
     """Every instance in the loaded library."""
-    library = _abi.library()
+    library = abi.library()
     entries = [
         json.loads(library.octile_kernel_manifest(c_int64(index)))
         for index in range(library.octile_kernel_count())
@@ -89,16 +89,16 @@ def explain(
     check_choice("granularity", granularity, _GRANULARITIES)
     granularity = (1, 1) if layout == "k_grouped" else (int(granularity[0]), int(granularity[1]))
     check_choice("layout", layout, _LAYOUTS)
-    check_choice("a_dtype", _abi.dtype_name(a_dtype), ("float8_e4m3fn", "float8_e5m2"))
-    check_choice("out_dtype", _abi.dtype_name(out_dtype), ("bfloat16", "float16", "float32"))
+    check_choice("a_dtype", abi.dtype_name(a_dtype), ("float8_e4m3fn", "float8_e5m2"))
+    check_choice("out_dtype", abi.dtype_name(out_dtype), ("bfloat16", "float16", "float32"))
     check_options(options)
     if alignment is None:
         alignment = {"offsets": 1, "indices": 128}.get(layout, 0)
     check_int("alignment", alignment, 0)
     check_int("expected_m", 0 if expected_m is None else expected_m, 0)
     args = packed_args(int(m), int(n), int(k), int(batch), granularity)
-    args.a.dtype = _abi.dtype_code(a_dtype)
-    args.out.dtype = _abi.dtype_code(out_dtype)
+    args.a.dtype = abi.dtype_code(a_dtype)
+    args.out.dtype = abi.dtype_code(out_dtype)
     args.layout = _LAYOUTS[layout]
     args.alignment = alignment
     args.expected_m = expected_m or 0
@@ -115,8 +115,8 @@ def recommended_alignment(
         check_int(name, size, 0)
     check_bool("psum", psum)
     alignment = c_int64()
-    ask = _abi.library().octile_recommended_alignment
-    _abi.check(ask(*map(c_int64, sizes.values()), int(psum), byref(alignment)))
+    ask = abi.library().octile_recommended_alignment
+    abi.check(ask(*map(c_int64, sizes.values()), int(psum), byref(alignment)))
     return alignment.value
 
 
@@ -130,44 +130,44 @@ def load_rules(path: str | os.PathLike[str] | None) -> None:
         isinstance(path, (str, os.PathLike)) and b"\0" not in os.fsencode(path)
     ):
         raise ArgumentTypeError(f"path must be a file's path or None, not {path!r}")
-    library = _abi.library()
-    _abi.check(library.octile_load_rules(None if path is None else os.fsencode(path)))
+    library = abi.library()
+    abi.check(library.octile_load_rules(None if path is None else os.fsencode(path)))
     planned_calls.clear()
-    _abi.warn_of_ignored_rules(library)
+    abi.warn_of_ignored_rules(library)
 
 
-def packed_args(m: int, n: int, k: int, batch: int, granularity: tuple[int, int]) -> _abi.GemmArgs:
+def packed_args(m: int, n: int, k: int, batch: int, granularity: tuple[int, int]) -> abi.GemmArgs:
     """A dense e4m3 problem in the fastest layout, with null pointers."""
-    return _abi.GemmArgs(
-        size=sizeof(_abi.GemmArgs),
+    return abi.GemmArgs(
+        size=sizeof(abi.GemmArgs),
         m=m,
         n=n,
         k=k,
         batch=batch,
         a=_packed_operand(m, k, granularity[0]),
         b=_packed_operand(n, k, granularity[1]),
-        out=_abi.Output(row_stride=n, batch_stride=m * n),
+        out=abi.Output(row_stride=n, batch_stride=m * n),
     )
 
 
-def _packed_operand(rows: int, k: int, block_rows: int) -> _abi.Operand:
+def _packed_operand(rows: int, k: int, block_rows: int) -> abi.Operand:
     k_blocks = -(-k // 128)
     scale_rows = -(-rows // 4) * 4 if block_rows == 1 else -(-rows // 128)
-    return _abi.Operand(
+    return abi.Operand(
         row_stride=k,
         batch_stride=rows * k,
         scale_row_stride=1 if block_rows == 1 else k_blocks,
         scale_k_stride=scale_rows if block_rows == 1 else 1,
         scale_batch_stride=scale_rows * k_blocks,
-        dtype=_abi.DTYPE_CODES["float8_e4m3fn"],
+        dtype=abi.DTYPE_CODES["float8_e4m3fn"],
         block_rows=block_rows,
     )
 
 
-def ask_plan(args: _abi.GemmArgs) -> Plan:
+def ask_plan(args: abi.GemmArgs) -> Plan:
     """The library's plan for `args` on the current device."""
-    plan = _abi.Plan(size=sizeof(_abi.Plan))
-    _abi.check(_abi.library().octile_gemm_plan(byref(args), byref(plan)))
+    plan = abi.Plan(size=sizeof(abi.Plan))
+    abi.check(abi.library().octile_gemm_plan(byref(args), byref(plan)))
     return Plan(
         kernel=(plan.kernel or b"").decode(),
         rule=plan.rule.decode(errors="replace"),

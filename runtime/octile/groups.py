@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from octile._abi import Layout
+from octile._native.abi import Layout
 from octile.errors import ArgumentTypeError
 
 INDICES_ALIGNMENTS = (16, 32, 64, 128)

@@ -4,8 +4,8 @@ import torch
 from torch import Tensor
 
 from octile import _traced
-from octile._abi import Layout
 from octile._gemm.launch import run
+from octile._native.abi import Layout
 from octile.groups import Groups, unpack_groups
 from octile.options import Options
 from octile.scaled import Operand

@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass
 
-from octile import _abi
 from octile._checks import check_bool, check_choice, check_int
+from octile._native import abi
 from octile.errors import ArgumentTypeError
 
 
@@ -38,8 +38,8 @@ class Options:
         kernel = self.kernel
         if kernel is not None and not (isinstance(kernel, str) and kernel and "\0" not in kernel):
             raise ArgumentTypeError(f"kernel must be a name from octile.kernels(), not {kernel!r}")
-        check_choice("schedule", self.schedule, _abi.SCHEDULE_CODES)
-        check_choice("raster", self.raster, _abi.RASTER_CODES)
+        check_choice("schedule", self.schedule, abi.SCHEDULE_CODES)
+        check_choice("raster", self.raster, abi.RASTER_CODES)
         for name in ("splits", "swizzle", "sm_limit"):
             if getattr(self, name) is not None:
                 check_int(name, getattr(self, name), 1)
@@ -54,17 +54,17 @@ def check_options(options: object) -> None:
         raise ArgumentTypeError(f"options must be octile.Options, not {type(options).__name__}")
 
 
-def pack_options(options: Options | None) -> _abi.Options:
+def pack_options(options: Options | None) -> abi.Options:
     if options is None:
-        return _abi.Options()
-    return _abi.Options(
+        return abi.Options()
+    return abi.Options(
         kernel=options.kernel.encode(errors="replace") if options.kernel else None,
-        schedule=_abi.SCHEDULE_CODES[options.schedule],
+        schedule=abi.SCHEDULE_CODES[options.schedule],
         splits=options.splits or 0,
-        raster=_abi.RASTER_CODES[options.raster],
+        raster=abi.RASTER_CODES[options.raster],
         swizzle=options.swizzle or 0,
         sm_limit=options.sm_limit or 0,
-        pdl=_abi.SWITCH_CODES[options.pdl],
+        pdl=abi.SWITCH_CODES[options.pdl],
         constant_b=options.constant_b,
         batch_invariant=options.batch_invariant,
     )

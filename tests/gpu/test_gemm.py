@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from support.gemm_cases import OUT_DTYPES, OUT_LAYOUTS, SCALE_LAYOUTS, Case, Problem, check_all
+from support.gemm_cases import OUT_DTYPES, OUT_LAYOUTS, SCALE_LAYOUTS, Case, GemmTensors, check_all
 from support.gemm_fuzz import GRANULARITIES, random_case
 from support.tensors import Guarded, assert_same_bits, bits
 
@@ -59,7 +59,7 @@ def test_one_b_for_a_batch(device):
 
 @pytest.mark.parametrize("order", [(0, 1, 2, 3), (1, 0, 2, 3), (0, 2, 1, 3), (2, 1, 0, 3)], ids=str)
 def test_leading_dimensions_in_any_order(device, order):
-    problem = Problem(Case(24, 136, 272).using(batch_invariant=True), device)
+    problem = GemmTensors(Case(24, 136, 272).using(batch_invariant=True), device)
     expected = problem.run().view(2, 3, 4, -1).permute(order)
     a = [tensor.unflatten(0, (2, 3, 4)).permute(order) for tensor in problem.a]
     for _ in range(2):  # checked, then cached
@@ -73,7 +73,7 @@ def test_leading_dimensions_in_any_order(device, order):
 @pytest.mark.parametrize("dim", [0, 1], ids=["batch", "rows"])
 @pytest.mark.parametrize("which", [0, 1], ids=["a", "b"])
 def test_expanded_operands(device, which, dim):
-    problem = Problem(Case(70, 136, 272, batch=3, granularity=(1, 1)), device)
+    problem = GemmTensors(Case(70, 136, 272, batch=3, granularity=(1, 1)), device)
     operands = [problem.a, problem.b]
     operands[which] = octile.Scaled(*(t.narrow(dim, 0, 1).expand_as(t) for t in operands[which]))
     problem.a, problem.b = operands
@@ -82,7 +82,7 @@ def test_expanded_operands(device, which, dim):
 
 
 def test_strides_of_size_one_dimensions_are_ignored(device):
-    problem = Problem(Case(1, 1, 64, batch=1), device)
+    problem = GemmTensors(Case(1, 1, 64, batch=1), device)
     expected = problem.run()
     a, b = [
         (data.as_strided(data.shape, (7, 3, 1)), scale.as_strided(scale.shape, (5, 0, 9)))
@@ -93,7 +93,7 @@ def test_strides_of_size_one_dimensions_are_ignored(device):
 
 
 def test_new_results(device):
-    problem = Problem(SMALL.but(out_dtype="float32", bias="float32"), device)
+    problem = GemmTensors(SMALL.but(out_dtype="float32", bias="float32"), device)
     bias = problem.bias.requires_grad_()
     expected = problem.run()
     for dtype in [None, None, torch.float16, torch.float32]:
@@ -104,7 +104,7 @@ def test_new_results(device):
 
 def test_a_repeated_call_uses_its_own_tensors(device):
     case = SMALL.but(bias="float32")
-    problems = [Problem(case.but(seed=seed), device) for seed in range(3)]
+    problems = [GemmTensors(case.but(seed=seed), device) for seed in range(3)]
     for problem in problems:
         assert problem.run() is problem.out
     for problem in problems:
@@ -112,7 +112,7 @@ def test_a_repeated_call_uses_its_own_tensors(device):
 
 
 def test_a_repeated_call_is_still_checked(device):
-    problem = Problem(Case(8, 16, 128), device)
+    problem = GemmTensors(Case(8, 16, 128), device)
     problem.run()
     before = bits(problem.a.data).clone()
     overlapping = bits(problem.a.data).flatten()[:256].view(torch.bfloat16).view(8, 16)
@@ -126,7 +126,7 @@ def test_a_repeated_call_is_still_checked(device):
 
 
 def test_autograd_notices_that_out_changed(device):
-    problem = Problem(SMALL, device)
+    problem = GemmTensors(SMALL, device)
     for _ in range(2):
         weight = torch.ones((), device=device, requires_grad=True)
         loss = (weight * problem.out).sum()
@@ -143,7 +143,7 @@ def test_inference_mode(device):
 @pytest.mark.parametrize("granularity", [(1, 128), (1, 1)], ids=str)
 def test_batch_invariant_rows_do_not_depend_on_m(device, granularity):
     case = Case(1100, 576, 2048, granularity=granularity, out_dtype="float32", bias="float32")
-    problem = Problem(case.using(batch_invariant=True), device)
+    problem = GemmTensors(case.using(batch_invariant=True), device)
     whole = problem.run()
     for start, m in [(0, 1), (7, 3), (40, 16), (301, 64), (500, 130), (0, 512)]:
         rows = [tensor[start : start + m] for tensor in problem.a]

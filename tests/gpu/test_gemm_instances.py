@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from support.gemm_cases import Case, Problem, check_all
+from support.gemm_cases import Case, GemmTensors, check_all
 from support.gemm_fuzz import GRANULARITIES
 from support.gemm_instances import (
     dense_case,
@@ -105,7 +105,7 @@ def test_every_grouped_layout(kernel):
 def test_tuned_instances_agree_bit_for_bit_when_k_is_not_split(granularity):
     kernels = tuned_e4m3(granularity)
     case = dense_case(kernels[0], granularity, "data_parallel").but(m=300, out_dtype="float32")
-    problem = Problem(case, "cuda")
+    problem = GemmTensors(case, "cuda")
     first = problem.run().clone()
     for kernel in kernels[1:]:
         problem.reset()
@@ -117,7 +117,7 @@ def test_tuned_instances_agree_bit_for_bit_when_k_is_not_split(granularity):
 @pytest.mark.parametrize("granularity", [(1, 128), (1, 1)], ids=str)
 def test_stages_that_arrive_just_in_time(rows, granularity):
     """Weights that outsize L2 keep the math warps at the loaders' heels, where races show."""
-    problem = Problem(Case(rows, 12288, 8192, granularity=granularity), "cuda")
+    problem = GemmTensors(Case(rows, 12288, 8192, granularity=granularity), "cuda")
     first = bits(problem.run(Options(schedule="data_parallel"))).clone()
     problem.check()
     changed = {}

@@ -5,14 +5,14 @@ import math
 
 import pytest
 import torch
-from support.gemm_cases import Case, Problem, check_all, ones
+from support.gemm_cases import Case, GemmTensors, check_all, ones
 from support.gpu import capture
 from support.tensors import POISON, Guarded, assert_same_bits, bits
 
 import octile
-from octile import _abi
 from octile._gemm.args import gemm_args
 from octile._gemm.call import Call, check_call
+from octile._native import abi
 from octile.dispatch import ask_plan
 
 STREAM_K = Case(16, 2560, 8192).using(schedule="stream_k")
@@ -50,7 +50,7 @@ def test_k_tails(device, m, k, total):
 
 
 def test_sliced_operands(device):
-    problem = Problem(Case(4, 256, 256), device)
+    problem = GemmTensors(Case(4, 256, 256), device)
     sliced = []
     for data, scale in (problem.a, problem.b):
         wide = Guarded(data.shape, data.dtype, device, (384, 1)).tensor
@@ -63,7 +63,7 @@ def test_sliced_operands(device):
 
 @pytest.mark.parametrize("m", [4, 200])
 def test_padded_weight_scales(device, m):
-    problem = Problem(Case(m, 384, 384), device)
+    problem = GemmTensors(Case(m, 384, 384), device)
     assert problem.b.scale.stride() == (3, 1)
     padded = Guarded((3, 3), torch.float32, device, (4, 1)).tensor.copy_(problem.b.scale)
     assert_same_bits(octile.gemm(problem.a, (problem.b.data, padded)), problem.run())
@@ -84,10 +84,10 @@ def test_nothing_to_do(device, shape):
 @pytest.mark.parametrize("schedule", ["split_k", "stream_k"])
 def test_split_counts_end_or_are_refused(schedule, splits):
     """Through the C interface, twice on each of two streams, with workspaces full of 0xFF."""
-    problems = [Problem(STREAM_K.using(schedule=schedule, splits=splits), "cuda") for _ in "12"]
+    problems = [GemmTensors(STREAM_K.using(schedule=schedule, splits=splits), "cuda") for _ in "12"]
     streams, launches, workspaces = [torch.cuda.Stream() for _ in problems], [], []
     for problem, stream in zip(problems, streams, strict=True):
-        call = Call(_abi.Layout.DENSE, problem.a, problem.b, options=problem.case.options)
+        call = Call(abi.Layout.DENSE, problem.a, problem.b, options=problem.case.options)
         args = gemm_args(call, check_call(call), problem.out)
         try:
             size = ask_plan(args).workspace_bytes
@@ -100,7 +100,7 @@ def test_split_counts_end_or_are_refused(schedule, splits):
         launches.append(args)
     torch.cuda.synchronize()
     for args in launches * 2:
-        _abi.check(_abi.library().octile_gemm(bytes(args)))
+        abi.check(abi.library().octile_gemm(bytes(args)))
     torch.cuda.synchronize()
     for problem in problems:
         problem.check()
@@ -111,7 +111,7 @@ def test_a_gemm_waits_for_the_cast_before_it(m):
     """The cast is slow, and the GEMM reads the rows that it writes last."""
     x = torch.randn(4096, 4096, dtype=torch.bfloat16, device="cuda")
     cast = octile.quantize(x)
-    a, b = [tensor[-m:] for tensor in cast], Problem(Case(1, 512, 4096), "cuda").b
+    a, b = [tensor[-m:] for tensor in cast], GemmTensors(Case(1, 512, 4096), "cuda").b
     torch.cuda.synchronize()
     expected = octile.gemm(a, b)
     assert expected.isfinite().all()
@@ -130,7 +130,7 @@ def test_a_gemm_waits_for_the_cast_before_it(m):
 
 
 def test_graphs_keep_their_workspace():
-    small = [Problem(STREAM_K.but(n=n), "cuda") for n in (640, 2560)]
+    small = [GemmTensors(STREAM_K.but(n=n), "cuda") for n in (640, 2560)]
     graphs = [capture(problem.run) for problem in small]
     STREAM_K.but(m=2100, n=4096, k=2048).check("cuda")
     sizes = [2**power for power in range(9, 26)]
@@ -145,7 +145,7 @@ def test_graphs_keep_their_workspace():
 
 @pytest.mark.parametrize(("m", "n", "k"), [(66_000, 32_768, 128), (524_416, 128, 4096)])
 def test_past_2_to_the_31_elements(m, n, k):
-    tail = Problem(Case(300, n, k).using(batch_invariant=True), "cuda")
+    tail = GemmTensors(Case(300, n, k).using(batch_invariant=True), "cuda")
     data = torch.zeros(m, k, dtype=torch.uint8, device="cuda")
     scale = torch.ones(k // 128, m, device="cuda").T
     data[-300:], scale[-300:] = bits(tail.a.data), tail.a.scale

@@ -4,7 +4,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
-from support.gemm_cases import Case, Problem, check_all
+from support.gemm_cases import Case, GemmTensors, check_all
 from support.gemm_instances import dense_case, gemm_instances
 from support.gpu import capture
 from support.tensors import assert_same_bits
@@ -29,7 +29,7 @@ def test_model_shapes(shape):
 @pytest.mark.parametrize("schedule", SCHEDULES)
 def test_forced_schedules_repeat_their_bits(schedule):
     for case in (Case(16, 576, 7168), Case(200, 1000, 4096), LARGE):
-        problem = Problem(case.but(out_dtype="float32").using(schedule=schedule), "cuda")
+        problem = GemmTensors(case.but(out_dtype="float32").using(schedule=schedule), "cuda")
         first = problem.run().clone()
         problem.check()
         for _ in range(5):
@@ -48,7 +48,7 @@ def test_raster_and_swizzle_change_no_bit(family):
     for raster in ("heuristic", "along_m", "along_n"):
         for swizzle in (1, 2, 4, 8):
             varied = case.using(raster=raster, swizzle=swizzle)
-            assert_same_bits(Problem(varied, "cuda").run(), expected, varied)
+            assert_same_bits(GemmTensors(varied, "cuda").run(), expected, varied)
 
 
 def test_sm_limits():
@@ -58,8 +58,8 @@ def test_sm_limits():
 
 def test_constant_b_still_waits_for_a():
     """Each product's scales are the output of the product before it."""
-    first = Problem(Case(16, 56, 16384, out_dtype="float32").using(constant_b=True), "cuda")
-    second = Problem(Case(16, 2112, 7168).using(constant_b=True), "cuda")
+    first = GemmTensors(Case(16, 56, 16384, out_dtype="float32").using(constant_b=True), "cuda")
+    second = GemmTensors(Case(16, 2112, 7168).using(constant_b=True), "cuda")
     second.a = octile.Scaled(second.a.data, first.out)
     graph = capture(first.reset, first.run, second.run)
     for _ in range(20):
@@ -69,7 +69,7 @@ def test_constant_b_still_waits_for_a():
 
 @pytest.mark.parametrize("schedule", SCHEDULES)
 def test_graphs_replay_with_new_inputs(schedule):
-    problem = Problem(Case(48, 1000, 4096, bias="bfloat16").using(schedule=schedule), "cuda")
+    problem = GemmTensors(Case(48, 1000, 4096, bias="bfloat16").using(schedule=schedule), "cuda")
     graph = capture(problem.run)  # with no call before it
     for _ in range(3):
         problem.refill()
@@ -78,7 +78,7 @@ def test_graphs_replay_with_new_inputs(schedule):
 
 
 def test_the_current_stream_is_used():
-    problem = Problem(Case(64, 256, 512), "cuda")
+    problem = GemmTensors(Case(64, 256, 512), "cuda")
     problem.run()
     torch.cuda.synchronize()
     with torch.cuda.stream(torch.cuda.Stream()):
@@ -89,14 +89,14 @@ def test_the_current_stream_is_used():
 
 
 def test_a_thread_that_has_made_no_cuda_call():
-    problem = Problem(Case(65, 264, 528), "cuda")
+    problem = GemmTensors(Case(65, 264, 528), "cuda")
     with ThreadPoolExecutor(1) as thread:
         thread.submit(problem.run).result()
     problem.check()
 
 
 def test_a_refusal_leaves_out_alone():
-    problem = Problem(Case(64, 256, 512, accumulate=True), "cuda")
+    problem = GemmTensors(Case(64, 256, 512, accumulate=True), "cuda")
     with pytest.raises(octile.OctileError, match="no_such_kernel"):
         problem.run(Options(kernel="no_such_kernel"))
     assert_same_bits(problem.out, problem.initial)

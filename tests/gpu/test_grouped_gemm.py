@@ -4,7 +4,7 @@ import random
 
 import pytest
 import torch
-from support.gemm_cases import OUT_DTYPES, OUT_LAYOUTS, SCALE_LAYOUTS, Case, Problem, check_all
+from support.gemm_cases import OUT_DTYPES, OUT_LAYOUTS, SCALE_LAYOUTS, Case, GemmTensors, check_all
 from support.gemm_fuzz import GROUPED_GRANULARITY, random_case, random_sizes
 from support.gpu import capture
 from support.tensors import assert_same_bits, bits
@@ -46,7 +46,7 @@ def test_k_groups_accumulate_and_may_end_in_a_tail(device):
 def test_a_wrong_expected_m_changes_no_bit(device, case):
     results = []
     for expected_m in (None, 0, 1, 20, 192, 100_000):
-        problem = Problem(case.but(expected_m=expected_m), device)
+        problem = GemmTensors(case.but(expected_m=expected_m), device)
         problem.run()
         problem.check()
         results.append(problem.result())
@@ -55,7 +55,7 @@ def test_a_wrong_expected_m_changes_no_bit(device, case):
 
 @each([*ONE_OF_EACH, K_CASE])
 def test_new_results(device, case):
-    problem = Problem(case.but(out_dtype="float32"), device)
+    problem = GemmTensors(case.but(out_dtype="float32"), device)
     problem.run()
     arguments = {"out_dtype": torch.float32}
     for _ in range(2):  # checked, then cached
@@ -88,7 +88,7 @@ def test_random_routings(device, layout):
 @each([*ROW_CASES, K_CASE])
 def test_one_graph_serves_every_routing(case):
     draw, along_k = random.Random(0), case.layout == "k_grouped"
-    problem = Problem(case.but(k=2048) if along_k else case.but(m=2500), "cuda")
+    problem = GemmTensors(case.but(k=2048) if along_k else case.but(m=2500), "cuda")
     graph = capture(problem.run)
     for _ in range(5):
         sizes = random_sizes(draw, len(case.sizes), 130)
@@ -107,7 +107,7 @@ def test_one_graph_serves_every_routing(case):
     ],
 )
 def test_routing_out_of_range_is_clamped(device, layout, alignment, routing, sizes):
-    problem = Problem(Case(300, 136, 400, layout, (0,) * 5, alignment), device)
+    problem = GemmTensors(Case(300, 136, 400, layout, (0,) * 5, alignment), device)
     problem.case = problem.case.but(sizes=sizes)
     problem.routing.copy_(torch.tensor(routing))
     problem.refill()
@@ -116,7 +116,7 @@ def test_routing_out_of_range_is_clamped(device, layout, alignment, routing, siz
 
 
 def test_indices_that_break_their_alignment_stay_in_bounds(device):
-    problem = Problem(Case(0, 136, 256, "indices", (128,) * 4, alignment=16), device)
+    problem = GemmTensors(Case(0, 136, 256, "indices", (128,) * 4, alignment=16), device)
     indices = torch.randint(-3, 7, problem.routing.shape, generator=torch.manual_seed(0))
     problem.routing.copy_(indices)
     problem.run()

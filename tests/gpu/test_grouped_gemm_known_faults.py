@@ -4,7 +4,7 @@ import math
 
 import pytest
 import torch
-from support.gemm_cases import ROW_GROUPED, Case, Problem, check_all, ones
+from support.gemm_cases import ROW_GROUPED, Case, GemmTensors, check_all, ones
 from support.gemm_instances import gemm_instances, granularities
 from support.tensors import Guarded, assert_same_bits, bits
 
@@ -35,17 +35,17 @@ def test_small_masked_capacity(device, capacity):
 
 @pytest.mark.parametrize("dropped", [0, 16, 96, 128, 256])
 def test_a_dropped_row_leaves_its_group_whole(device, dropped):
-    problem = Problem(Case(0, 256, 256, "indices", (100, 200), alignment=128), device)
+    problem = GemmTensors(Case(0, 256, 256, "indices", (100, 200), alignment=128), device)
     problem.routing[dropped], problem.valid[dropped] = -1, False
     problem.run()
     kept = problem.valid[:, 0]
-    whole = Problem(problem.case, device).run()
+    whole = GemmTensors(problem.case, device).run()
     assert_same_bits(problem.out[kept], whole[kept])
 
 
 @pytest.mark.parametrize("padding", [-1, 2, 2**31 - 1, -(2**31)])
 def test_padding_indices(device, padding):
-    problem = Problem(Case(0, 256, 256, "indices", (100, 128), alignment=256), device)
+    problem = GemmTensors(Case(0, 256, 256, "indices", (100, 128), alignment=256), device)
     assert problem.routing.tolist() == [0] * 100 + [-1] * 156 + [1] * 128
     problem.routing[100:256] = padding
     octile.grouped_gemm(problem.a, problem.b, octile.Indices(problem.routing), out=problem.out)
@@ -57,7 +57,7 @@ def test_padding_indices(device, padding):
     [("offsets", 1), ("offsets", 64), ("indices", 16), ("indices", 128), ("masked", 1)],
 )
 def test_garbage_in_padding(device, layout, alignment):
-    problem = Problem(Case(200, 256, 256, layout, (1, 0, 33), alignment), device)
+    problem = GemmTensors(Case(200, 256, 256, layout, (1, 0, 33), alignment), device)
     problem.poison_padding(0, 0.0)
     problem.run()
     problem.check()
@@ -73,7 +73,7 @@ def test_garbage_in_padding(device, layout, alignment):
 @pytest.mark.parametrize("dtype", ["bfloat16", "float32"])
 def test_empty_k_groups(device, dtype, accumulate):
     case = Case(128, 128, 0, "k_grouped", (0, 128, 0, 256, 0), out_dtype=dtype)
-    problem = Problem(case.but(accumulate=accumulate), device)
+    problem = GemmTensors(case.but(accumulate=accumulate), device)
     problem.run()
     problem.check()
     untouched = problem.initial if accumulate else torch.zeros_like(problem.out)
@@ -83,7 +83,7 @@ def test_empty_k_groups(device, dtype, accumulate):
 @pytest.mark.parametrize("accumulate", [False, True])
 def test_k_groups_do_not_race(accumulate):
     case = Case(768, 2048, 0, "k_grouped", (128, 128, 256, 256, 128, 256, 256, 256))
-    problem = Problem(case.but(out_dtype="float32", accumulate=accumulate), "cuda")
+    problem = GemmTensors(case.but(out_dtype="float32", accumulate=accumulate), "cuda")
     first = problem.run().clone()
     problem.check()
     differing = torch.zeros_like(first, dtype=torch.bool)
@@ -94,7 +94,7 @@ def test_k_groups_do_not_race(accumulate):
 
 
 def test_clusters_do_not_span_two_k_groups():
-    problem = Problem(Case(192, 3072, 0, "k_grouped", (128, 256)), "cuda")
+    problem = GemmTensors(Case(192, 3072, 0, "k_grouped", (128, 256)), "cuda")
     expected = problem.run().clone()
     problem.check()
     for kernel in gemm_instances():
@@ -107,8 +107,8 @@ def test_clusters_do_not_span_two_k_groups():
 @pytest.mark.parametrize("layout", ROW_GROUPED)
 def test_experts_past_2_to_the_31_elements(layout):
     groups, n, k = 130, 4096, 4096
-    alone = Problem(Case(0, n, k, layout, (20,), 16 if layout == "indices" else 1), "cuda")
-    among = Problem(alone.case.but(n=1, sizes=(0,) * (groups - 1) + (20,)), "cuda")
+    alone = GemmTensors(Case(0, n, k, layout, (20,), 16 if layout == "indices" else 1), "cuda")
+    among = GemmTensors(alone.case.but(n=1, sizes=(0,) * (groups - 1) + (20,)), "cuda")
     data = torch.zeros(groups, n, k, dtype=torch.uint8, device="cuda")
     scale = torch.ones(groups, n // 128, k // 128, device="cuda")
     data[-1], scale[-1] = bits(alone.b.data[0]), alone.b.scale[0]

@@ -7,15 +7,16 @@ from pathlib import Path
 import pytest
 
 import octile_templates
-from octile import _abi, _cast_launch
+from octile._cast import launch as _cast_launch
+from octile._native import abi
 
 INCLUDE = Path(octile_templates.__file__).parent / "include"
 STRUCTS = {
-    "octile_operand": _abi.Operand,
-    "octile_output": _abi.Output,
-    "octile_options": _abi.Options,
-    "octile_gemm_args": _abi.GemmArgs,
-    "octile_plan": _abi.Plan,
+    "octile_operand": abi.Operand,
+    "octile_output": abi.Output,
+    "octile_options": abi.Options,
+    "octile_gemm_args": abi.GemmArgs,
+    "octile_plan": abi.Plan,
     "octile_tensor": _cast_launch.CastTensor,
     "octile_cast_args": _cast_launch.CastArgs,
 }
@@ -42,20 +43,20 @@ def test_structs(name, tmp_path):
 def test_codes(tmp_path):
     codes = {
         name.removeprefix("float8_")[:4] if name.startswith("float8") else name: code
-        for name, code in _abi.DTYPE_CODES.items()
+        for name, code in abi.DTYPE_CODES.items()
     }
-    codes |= {layout.name: layout.value for layout in _abi.Layout}
-    codes |= {name or "schedule_auto": code for name, code in _abi.SCHEDULE_CODES.items()}
-    codes |= {name: _abi.RASTER_CODES[name] for name in ("along_m", "along_n")}
-    codes |= {"raster_heuristic": _abi.RASTER_CODES["heuristic"]}
-    codes |= {"on": _abi.SWITCH_CODES[True], "off": _abi.SWITCH_CODES[False]}
+    codes |= {layout.name: layout.value for layout in abi.Layout}
+    codes |= {name or "schedule_auto": code for name, code in abi.SCHEDULE_CODES.items()}
+    codes |= {name: abi.RASTER_CODES[name] for name in ("along_m", "along_n")}
+    codes |= {"raster_heuristic": abi.RASTER_CODES["heuristic"]}
+    codes |= {"on": abi.SWITCH_CODES[True], "off": abi.SWITCH_CODES[False]}
     expected = {f"OCTILE_{name.upper()}": code for name, code in codes.items()}
     assert evaluate(expected, tmp_path) == expected
 
 
 def test_a_template_changes_only_its_pointers():
-    args = _abi.GemmArgs(m=5, bias=16, workspace_bytes=7)
-    template = _abi.Template(args, ["a.scale", "out.data", "stream"])
+    args = abi.GemmArgs(m=5, bias=16, workspace_bytes=7)
+    template = abi.Template(args, ["a.scale", "out.data", "stream"])
     filled = template.fill((2**63 + 1, 2, 3))
     args.a.scale, args.out.data, args.stream = 2**63 + 1, 2, 3
     assert filled == bytes(args)

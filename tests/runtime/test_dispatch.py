@@ -10,7 +10,8 @@ from support.gemm_fuzz import GRANULARITIES, GROUPED_GRANULARITY
 from support.gemm_instances import A_DTYPES, gemm_instances, granularities
 
 import octile
-from octile import Options, _abi
+from octile import Options
+from octile._native import abi
 from octile.dispatch import packed_args
 from octile.options import pack_options
 
@@ -89,7 +90,7 @@ def test_options_are_honoured_or_refused_with_a_reason(problem, schedule, splits
 def test_the_workspace_bound_holds_for_every_m(n, k, granularity, schedule, rows):
     options, args = Options(schedule=schedule), packed_args(1, n, k, 1, granularity)
     args.options, bound = pack_options(options), ctypes.c_int64(-1)
-    _abi.check(_abi.library().octile_gemm_workspace_bound(ctypes.byref(args), ctypes.byref(bound)))
+    abi.check(abi.library().octile_gemm_workspace_bound(ctypes.byref(args), ctypes.byref(bound)))
     assert 0 <= bound.value < WORKSPACE_LIMIT
     for m in rows:
         plan = octile.explain(m, n, k, granularity=granularity, options=options)

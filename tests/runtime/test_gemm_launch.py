@@ -6,7 +6,7 @@ import itertools
 import pytest
 import torch
 from support.emulated_library import STREAM, emulate
-from support.gemm_cases import Case, Problem, check_all, ones
+from support.gemm_cases import Case, GemmTensors, check_all, ones
 from support.gemm_fuzz import random_case
 from support.tensors import assert_same_bits
 
@@ -29,7 +29,7 @@ def test_structs_describe_random_problems(launches):
 
 @pytest.mark.parametrize("order", list(itertools.permutations(range(3))), ids=str)
 def test_leading_dimensions_in_any_order(launches, order):
-    problem = Problem(Case(24, 16, 144), "cpu")
+    problem = GemmTensors(Case(24, 16, 144), "cpu")
     a = [tensor.unflatten(0, (2, 3, 4)).permute(*order, 3) for tensor in problem.a]
     for _ in range(2):
         assert_same_bits(octile.gemm(a, problem.b), octile.reference.gemm(a, problem.b))

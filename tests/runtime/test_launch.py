@@ -6,7 +6,8 @@ import pytest
 import torch
 
 import octile
-from octile import _abi, _launch
+from octile._native import abi
+from octile._native import launch as _launch
 
 
 @pytest.fixture
@@ -36,5 +37,5 @@ def test_a_call_runs_on_the_given_device(current, index):
 
 def test_a_failure_restores_the_device_and_raises_the_message_of_the_library(current):
     with pytest.raises(octile.ArgumentError, match="NULL"):
-        _launch.call(1, _abi.library().octile_gemm, None)
+        _launch.call(1, abi.library().octile_gemm, None)
     assert current == [0]

@@ -6,8 +6,9 @@ import random
 import torch
 
 import octile
-from octile import _cast_spec, casts, reference
-from octile._cast_launch import CastLauncher
+from octile import casts, reference
+from octile._cast import spec as cast_spec
+from octile._cast.launch import CastLauncher
 from octile.scaled import scale_shape
 from support.casts import BLOCKS, DTYPES, E4M3, E5M2, assert_same_cast, assert_same_values, scalings
 from support.tensors import GUARD_BYTES, Guarded, bits
@@ -81,7 +82,7 @@ class Draw:
         return x
 
     def scaled(self, shape, block, dtype, column_major):
-        scale_dtype = _cast_spec.SCALE_DTYPES[block]
+        scale_dtype = cast_spec.SCALE_DTYPES[block]
         scale = self.empty(scale_shape(shape, block), scale_dtype, self.pick((False, True)))
         return octile.Scaled(self.empty(shape, dtype, column_major), scale)
 
@@ -131,7 +132,7 @@ def dequantize(draw):
     assert_same_values(octile.dequantize(q, dtype), expected)
     if casts._on_gpu(q.data):  # there is no `out`, so guards need the launcher
         tensors = (draw.empty(shape, dtype, expected.stride(-1) > 1), *q)
-        CastLauncher(_cast_spec.dequantize(q, dtype), tensors)(tensors)
+        CastLauncher(cast_spec.dequantize(q, dtype), tensors)(tensors)
         assert_same_values(tensors[0], expected)
 
 
@@ -144,7 +145,7 @@ def scale_dim(draw):
         maxima = Guarded(expected[1].shape, x.dtype, draw.device, guard=draw.guard)
         draw.buffers.append(maxima)
         tensors = (x, draw.empty(x.shape, x.dtype, bool(dim)), maxima.tensor)
-        CastLauncher(_cast_spec.normalize(x, size, dim), tensors)(tensors)
+        CastLauncher(cast_spec.normalize(x, size, dim), tensors)(tensors)
         results.append(tensors[1:])
     for result in results:
         assert_same_values(result[1], expected[1])

@@ -7,14 +7,16 @@ import ctypes
 
 import torch
 
-from octile import _abi, _launch, dispatch
-from octile._abi import Layout
+from octile import dispatch
 from octile._gemm import launch
-from octile._gemm.call import Call, Problem
+from octile._gemm.call import Call, GemmSpec
+from octile._native import abi
+from octile._native import launch as _launch
+from octile._native.abi import Layout
 from octile.reference.matmul import compute
 from octile.scaled import ceil_div
 
-DTYPES = {code: getattr(torch, name) for name, code in _abi.DTYPE_CODES.items()}
+DTYPES = {code: getattr(torch, name) for name, code in abi.DTYPE_CODES.items()}
 STREAM = 0x5EED
 
 
@@ -23,11 +25,11 @@ def emulate(monkeypatch):
     launches, planned = [], {}
 
     def octile_gemm(packed):
-        launches.append(_abi.GemmArgs.from_buffer_copy(packed))
+        launches.append(abi.GemmArgs.from_buffer_copy(packed))
         _multiply(launches[-1])
         return 0
 
-    monkeypatch.setattr(_abi.library(), "octile_gemm", octile_gemm)
+    monkeypatch.setattr(abi.library(), "octile_gemm", octile_gemm)
     for module in (dispatch, launch):
         monkeypatch.setattr(module, "planned_calls", planned)
     monkeypatch.setattr(torch.Tensor, "is_cuda", True, raising=False)
@@ -68,4 +70,4 @@ def _multiply(args):
         None if layout == Layout.DENSE else _tensor_at(args.groups, torch.int32, (count,), (1,))
     )
     call = Call(layout, a, b, bias, groups, args.alignment, None, out, None, args.out.accumulate)
-    compute(call, Problem((args.a.block_rows, args.b.block_rows), shape, out.dtype))
+    compute(call, GemmSpec((args.a.block_rows, args.b.block_rows), shape, out.dtype))

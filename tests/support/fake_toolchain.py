@@ -29,7 +29,7 @@ LIBRARY = """
 const char* octile_version(void) { return "fake"; }
 long octile_kernel_count(void) { return 7; }
 """
-LOAD = "from octile._library import load; print(load()._name)"
+LOAD = "from octile._native.library import load; print(load()._name)"
 
 
 def clean_environment():

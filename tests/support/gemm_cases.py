@@ -73,7 +73,7 @@ class Case:
 
     def check(self, device, guard=GUARD_BYTES):
         """Runs the case and returns its checked output."""
-        problem = Problem(self, device, guard)
+        problem = GemmTensors(self, device, guard)
         problem.run()
         problem.check()
         return problem.out
@@ -124,7 +124,7 @@ def _scale_layout(name, shape, block_rows):
     return _strides(shape, row_stride, block_stride), offset
 
 
-class Problem:
+class GemmTensors:
     """A case's tensors. Padding, gaps between rows and the output all start as NaN."""
 
     def __init__(self, case, device, guard=GUARD_BYTES):

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from octile._library import find_prebuilt
+from octile._native.library import find_prebuilt
 from octile_gen.cli import main
 from octile_gen.errors import GeneratorError
 from octile_gen.install import install

@@ -14,7 +14,7 @@ from octile_gen.families.tuned import FALLBACKS
 from octile_gen.shapes import Shape
 from support.cast_fuzz import check_random_cast
 from support.fenced import FENCES
-from support.gemm_cases import Case, Problem
+from support.gemm_cases import Case, GemmTensors
 from support.gemm_fuzz import random_case
 from support.gemm_instances import (
     dense_case,
@@ -41,7 +41,7 @@ def fuzz(tally, seeds):
             continue
         case = random_case(seed, gemm_instances())
         with tally.check(case.layout, f"{command}  # {case}"):
-            problem = Problem(case, "cuda")
+            problem = GemmTensors(case, "cuda")
             try:
                 problem.run()
             except octile.UnsupportedError:
@@ -88,7 +88,7 @@ def _check_exactly_allocated(tally, kernels, guard=0):
     cases += [Case(515, 264, 144).using(kernel="tuned_128x128_block_e4m3_c2x1_r1", sm_limit=2)]
     for case in cases:
         with tally.check("gemms", case):
-            problem = Problem(case, "cuda", guard)
+            problem = GemmTensors(case, "cuda", guard)
             problem.run()
             torch.cuda.synchronize()  # a fault found while freeing would end the process unnamed
             problem.check()
@@ -158,7 +158,7 @@ def repeats(tally):
         for condition, neighbour in neighbours.items():
             with tally.check(f"runs of {REPEATS} {condition}", f"{case} {condition}"):
                 if graph is None:
-                    problem = Problem(case, "cuda")
+                    problem = GemmTensors(case, "cuda")
                     graph, changed = _repeater(problem)
                 torch.cuda.synchronize()
                 with torch.cuda.stream(other):
@@ -178,7 +178,9 @@ def threads(tally):
             for seed in range(10):
                 random_case(100 * index + seed).check("cuda")
             for schedule in ("data_parallel", "split_k", "stream_k"):  # all threads share the plan
-                problem = Problem(Case(40, 2560, 4096, seed=index).using(schedule=schedule), "cuda")
+                problem = GemmTensors(
+                    Case(40, 2560, 4096, seed=index).using(schedule=schedule), "cuda"
+                )
                 first = problem.run().clone()
                 problem.check()
                 results = [problem.run().clone() for _ in range(100)]
@@ -200,7 +202,7 @@ def _memory_in_use():
 def memory(tally):
     """Each new shape is used for a cast and three products. The first fifth fills the caches."""
     x = torch.randn(4096, 2048, dtype=torch.bfloat16, device="cuda")
-    data, scale = Problem(Case(1, 256, 2048), "cuda").b
+    data, scale = GemmTensors(Case(1, 256, 2048), "cuda").b
     ends = torch.tensor([9999], dtype=torch.int32, device="cuda")
     shapes = [(m, k) for m in range(1, 4097) for k in range(128, 2049, 128)]
     shapes = random.Random(0).sample(shapes, CALLS // 4)

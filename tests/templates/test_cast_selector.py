@@ -9,8 +9,9 @@ from support.casts import BLOCKS, DTYPES, E4M3
 from support.installed import need
 
 import octile
-from octile import _abi, _cast_spec
-from octile._cast_launch import cast_args, leading_dimensions
+from octile._cast import spec as cast_spec
+from octile._cast.launch import cast_args, leading_dimensions
+from octile._native import abi
 from octile_gen import space
 from octile_gen.cli import main
 
@@ -22,12 +23,12 @@ def args_of(spec, x):
 
 
 def quantize_args(x, block=(1, 128), column_major=None):
-    return args_of(_cast_spec.quantize(x, None, block, E4M3, None, column_major), x)
+    return args_of(cast_spec.quantize(x, None, block, E4M3, None, column_major), x)
 
 
 def selected(args):
     name = ctypes.c_char_p()
-    _abi.check(_abi.library().octile_cast_kernel(ctypes.byref(args), ctypes.byref(name)))
+    abi.check(abi.library().octile_cast_kernel(ctypes.byref(args), ctypes.byref(name)))
     return name.value.decode()
 
 
@@ -50,7 +51,7 @@ def test_scales_inside_the_data_are_refused(offset):
     args = quantize_args(matrix())
     args.x.data, args.data.data, args.scale.data = 2**30, 2**31, 2**31 + offset
     with pytest.raises(octile.ArgumentError, match="scale overlaps data"):
-        _abi.check(_abi.library().octile_cast(ctypes.byref(args)))
+        abi.check(abi.library().octile_cast(ctypes.byref(args)))
 
 
 def test_every_instance_is_reachable():
@@ -58,23 +59,23 @@ def test_every_instance_is_reachable():
     for dtype in DTYPES:
         x = matrix(dtype=dtype)
         specs = [
-            _cast_spec.quantize(x, None, (1, 128), E4M3, None, None),
-            _cast_spec.quantize_both(x, None, (1, 128), E4M3, None),
-            _cast_spec.silu_mul_quantize(x, None, None, None),
-            *(_cast_spec.normalize(x, 32, dim) for dim in (0, 1)),
+            cast_spec.quantize(x, None, (1, 128), E4M3, None, None),
+            cast_spec.quantize_both(x, None, (1, 128), E4M3, None),
+            cast_spec.silu_mul_quantize(x, None, None, None),
+            *(cast_spec.normalize(x, 32, dim) for dim in (0, 1)),
         ]
         names |= {selected(args_of(spec, x)) for spec in specs}
         large = matrix(8192, 8192, dtype=dtype)
-        names.add(selected(args_of(_cast_spec.normalize(large, 32, 1), large)))
+        names.add(selected(args_of(cast_spec.normalize(large, 32, 1), large)))
         q = specs[0].allocate()
-        names.add(selected(cast_args(_cast_spec.dequantize(q, dtype), [x, *q])[0]))
+        names.add(selected(cast_args(cast_spec.dequantize(q, dtype), [x, *q])[0]))
     assert names == {kernel.name for kernel in octile.kernels() if kernel.family == "cast"}
 
 
 def test_an_empty_cast_has_no_instance_and_needs_no_device():
     args = quantize_args(matrix(0, 128))
     assert selected(args) == ""
-    _abi.check(_abi.library().octile_cast(ctypes.byref(args)))
+    abi.check(abi.library().octile_cast(ctypes.byref(args)))
 
 
 def test_a_build_without_casts_links_and_names_what_it_lacks(tmp_path):
@@ -123,7 +124,7 @@ def test_bad_fields_are_named(field, value, message):
 
 def test_a_launch_needs_pointers():
     with pytest.raises(octile.ArgumentError, match=r"x\.data is NULL"):
-        _abi.check(_abi.library().octile_cast(ctypes.byref(quantize_args(matrix()))))
+        abi.check(abi.library().octile_cast(ctypes.byref(quantize_args(matrix()))))
 
 
 def test_leading_dimensions_merge_where_all_tensors_allow():

@@ -6,9 +6,9 @@ from collections.abc import Sequence
 
 from torch import Tensor
 
-from octile import _abi
-from octile._abi import Layout
-from octile._gemm.call import Call, Problem
+from octile._gemm.call import Call, GemmSpec
+from octile._native import abi
+from octile._native.abi import Layout
 from octile.dispatch import packed_args
 from octile.options import pack_options
 from octile.scaled import Operand
@@ -18,12 +18,12 @@ _LEADING = slice(0, -2)
 _LEADING_AND_ROWS = slice(0, -1)
 
 
-def gemm_args(call: Call, problem: Problem, out: Tensor) -> _abi.GemmArgs | None:
+def gemm_args(call: Call, spec: GemmSpec, out: Tensor) -> abi.GemmArgs | None:
     """The struct of one launch, or None if strides cannot describe a's leading dimensions."""
     a, b = call.a[0], call.b[0]
     row_wise = (*call.a, out)
     # Against one b, leading dimensions are best run as more rows; failing that, as a batch.
-    whole_blocks = a.shape[-2] % problem.granularity[0] == 0
+    whole_blocks = a.shape[-2] % spec.granularity[0] == 0
     shares_b = call.layout == Layout.DENSE and b.dim() == 2
     if shares_b and whole_blocks and all(_merges(t, _LEADING_AND_ROWS) for t in row_wise):
         rows, batches = _LEADING_AND_ROWS, slice(0, 0)
@@ -33,18 +33,18 @@ def gemm_args(call: Call, problem: Problem, out: Tensor) -> _abi.GemmArgs | None
         return None
     batch = b.shape[0] if b.dim() == 3 else math.prod(out.shape[batches])
     m = math.prod(a.shape[rows])
-    args = packed_args(m, b.shape[-2], b.shape[-1], batch, problem.granularity)
+    args = packed_args(m, b.shape[-2], b.shape[-1], batch, spec.granularity)
     args.a.batch_stride = args.a.scale_batch_stride = args.out.batch_stride = 0
     args.b.batch_stride = args.b.scale_batch_stride = 0
     _describe_operand(args.a, call.a, rows, batches)
     _describe_operand(args.b, call.b, _ROWS, _LEADING)
     _set_strides(args.out, out, row_stride=rows, batch_stride=batches)
     args.out.data = out.data_ptr()
-    args.out.dtype = _abi.dtype_code(out.dtype)
+    args.out.dtype = abi.dtype_code(out.dtype)
     args.out.accumulate = call.accumulate
     if call.bias is not None:
         args.bias = call.bias.data_ptr()
-        args.bias_dtype = _abi.dtype_code(call.bias.dtype)
+        args.bias_dtype = abi.dtype_code(call.bias.dtype)
     if call.groups is not None:
         args.groups = call.groups.data_ptr()
     args.layout = call.layout
@@ -66,17 +66,17 @@ def _merges(tensor: Tensor, dims: slice) -> bool:
     return all(outer == size * inner for (_, outer), (size, inner) in pairs)
 
 
-def _set_strides(target: _abi.Operand | _abi.Output, tensor: Tensor, **fields: slice) -> None:
+def _set_strides(target: abi.Operand | abi.Output, tensor: Tensor, **fields: slice) -> None:
     """Strides that don't matter are left as they are, since PyTorch's may be anything."""
     for name, dims in fields.items():
         if steps := _steps(tensor, dims):
             setattr(target, name, steps[-1][1])
 
 
-def _describe_operand(target: _abi.Operand, operand: Operand, rows: slice, batches: slice) -> None:
+def _describe_operand(target: abi.Operand, operand: Operand, rows: slice, batches: slice) -> None:
     data, scale = operand
     target.data, target.scale = data.data_ptr(), scale.data_ptr()
-    target.dtype = _abi.dtype_code(data.dtype)
+    target.dtype = abi.dtype_code(data.dtype)
     _set_strides(target, data, row_stride=rows, batch_stride=batches)
     _set_strides(
         target,

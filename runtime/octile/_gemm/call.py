@@ -8,8 +8,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from octile._abi import Layout
 from octile._checks import check_bool, check_choice, check_int
+from octile._native.abi import Layout
 from octile.errors import ArgumentError, ArgumentTypeError
 from octile.groups import INDICES_ALIGNMENTS
 from octile.options import Options, check_options
@@ -52,7 +52,7 @@ class Call(NamedTuple):
         return {name: tensor for name, tensor in named.items() if tensor is not None}
 
 
-class Problem(NamedTuple):
+class GemmSpec(NamedTuple):
     """What a checked call computes."""
 
     granularity: tuple[int, int]
@@ -77,7 +77,7 @@ _RULES = {
 }
 
 
-def check_call(call: Call) -> Problem:
+def check_call(call: Call) -> GemmSpec:
     """Raises unless the call's types, shapes and devices fit together."""
     rule = _RULES[call.layout]
     a, b = _check_operand("a", call.a), _check_operand("b", call.b)
@@ -97,7 +97,7 @@ def check_call(call: Call) -> Problem:
     out_dtype = _check_out(call, out_shape)
     check_options(call.options)
     _check_devices(call)
-    return Problem(granularity, out_shape, out_dtype)
+    return GemmSpec(granularity, out_shape, out_dtype)
 
 
 def _check_operand(name: str, operand: Operand) -> Scaled:

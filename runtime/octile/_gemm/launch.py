@@ -10,13 +10,13 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from octile import _abi
-from octile._abi import Layout
 from octile._gemm.args import gemm_args
-from octile._gemm.call import Call, Problem, check_call
-from octile._gemm.guards import Guard, guard_for
+from octile._gemm.call import Call, GemmSpec, check_call
 from octile._gemm.memory import check_memory, span_bytes
 from octile._gemm.start import Start, starter
+from octile._native import abi
+from octile._native.abi import Layout
+from octile._native.guards import Guard, guard_for
 from octile.dispatch import ask_plan, planned_calls
 from octile.options import Options
 from octile.reference.matmul import compute
@@ -29,7 +29,7 @@ _increment_versions = torch._C._increment_version  # the public wrapper costs as
 @dataclass(slots=True)
 class _Prepared:
     start: Start
-    problem: Problem
+    spec: GemmSpec
     spans: tuple[int, ...]  # in bytes: a, its scale, b, its scale, the vector, out
     guard: Guard  # of the call's tensors
 
@@ -98,7 +98,7 @@ def run(
         return _run_checked(Call(layout, a, b, bias, groups, *rest), key)
 
     if out is None:
-        out = a_data.new_empty(prepared.problem.out_shape, dtype=prepared.problem.out_dtype)
+        out = a_data.new_empty(prepared.spec.out_shape, dtype=prepared.spec.out_dtype)
         out_at = out.data_ptr()
     else:
         _increment_versions((out,))
@@ -107,24 +107,24 @@ def run(
 
 
 def _run_checked(call: Call, key: object) -> Tensor:
-    problem = check_call(call)
+    spec = check_call(call)
     check_memory(call)
     on_gpu, options = call.a[0].is_cuda, call.options
     if not on_gpu and not (options and (options.kernel or options.schedule or options.splits)):
-        return compute(call, problem)
+        return compute(call, spec)
     out = call.out
     if out is None:
-        out = call.a[0].new_empty(problem.out_shape, dtype=problem.out_dtype)
-    parts = _split(call._replace(out=out), problem, out)
+        out = call.a[0].new_empty(spec.out_shape, dtype=spec.out_dtype)
+    parts = _split(call._replace(out=out), spec, out)
     if not on_gpu:  # only the library knows which choices can be forced
         for _, args in parts:
             ask_plan(args)
-        return compute(call, problem)
+        return compute(call, spec)
     # All are planned before any starts, so a refusal leaves `out` as it was.
     guard = guard_for(
         [t for t in (*call.a, *call.b, call.out, call.bias, call.groups) if t is not None]
     )
-    launches = [(_prepare(part, problem, args, guard), args) for part, args in parts]
+    launches = [(_prepare(part, spec, args, guard), args) for part, args in parts]
     _increment_versions((out,))
     for prepared, args in launches:
         operands = (args.a.data, args.a.scale, args.b.data, args.b.scale)
@@ -141,21 +141,21 @@ def _remember(key: object, prepared: _Prepared) -> None:
     planned_calls[key] = prepared
 
 
-def _split(call: Call, problem: Problem, out: Tensor) -> list[tuple[Call, _abi.GemmArgs]]:
+def _split(call: Call, spec: GemmSpec, out: Tensor) -> list[tuple[Call, abi.GemmArgs]]:
     """The call as one launch, or as one per index of leading dimensions that don't merge."""
-    if args := gemm_args(call, problem, out):
+    if args := gemm_args(call, spec, out):
         return [(call, args)]
     return [
         launch
         for data, scale, part in zip(*call.a, out, strict=True)
-        for launch in _split(call._replace(a=(data, scale), out=part), problem, part)
+        for launch in _split(call._replace(a=(data, scale), out=part), spec, part)
     ]
 
 
-def _prepare(call: Call, problem: Problem, args: _abi.GemmArgs, guard: Guard) -> _Prepared:
+def _prepare(call: Call, spec: GemmSpec, args: abi.GemmArgs, guard: Guard) -> _Prepared:
     device = call.a[0].get_device()
     with torch.cuda.device(device):
         args.workspace_bytes = ask_plan(args).workspace_bytes
     tensors = (*call.a, *call.b, call.bias if call.groups is None else call.groups, call.out)
     spans = tuple(0 if tensor is None else span_bytes(tensor) for tensor in tensors)
-    return _Prepared(starter(args, device), problem, spans, guard)
+    return _Prepared(starter(args, device), spec, spans, guard)

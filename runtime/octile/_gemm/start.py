@@ -5,19 +5,20 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from octile import _abi, _launch
+from octile._native import abi
+from octile._native import launch as _launch
 
 # Takes `out`, then the addresses of a, its scale, b, its scale, out, and the bias or the groups.
 Start = Callable[[Tensor, int, int, int, int, int, int], None]
 _POINTERS = ("a.data", "a.scale", "b.data", "b.scale", "out.data")
 
 
-def starter(args: _abi.GemmArgs, device: int) -> Start:
+def starter(args: abi.GemmArgs, device: int) -> Start:
     """A closure, since reading attributes and splicing tuples would slow every call."""
-    vector_field = "bias" if args.layout == _abi.Layout.DENSE else "groups"
-    template = _abi.Template(args, (*_POINTERS, vector_field, "workspace", "stream"))
+    vector_field = "bias" if args.layout == abi.Layout.DENSE else "groups"
+    template = abi.Template(args, (*_POINTERS, vector_field, "workspace", "stream"))
     g0, g1, g2, g3, g4, g5, g6, g7, g8 = template.gaps
-    function, workspace_bytes = _abi.library().octile_gemm, args.workspace_bytes
+    function, workspace_bytes = abi.library().octile_gemm, args.workspace_bytes
 
     def start(
         owner: Tensor, a: int, a_scale: int, b: int, b_scale: int, out: int, vector: int

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 import octile
-from octile import _cast_spec
+from octile._cast import spec as cast_spec
 from octile._traced.registry import as_pair, define, define_out
 from octile.scaled import Block, Operand, Scaled
 
@@ -92,7 +92,7 @@ def _silu_mul_quantize_kernel(out: Any, x: Tensor, counts: Any, scaling: Any) ->
 
 
 def _define_both_forms(name: str, settings: str, kernel: Any) -> None:
-    check = getattr(_cast_spec, name)
+    check = getattr(cast_spec, name)
     define(
         f"{name}(Tensor x, {settings}) -> Tensor[]",
         lambda *arguments: kernel(None, *arguments),
@@ -108,10 +108,10 @@ _define_both_forms("silu_mul_quantize", "Tensor? counts, str? scaling", _silu_mu
 define(
     "dequantize(Tensor data, Tensor scale, ScalarType dtype) -> Tensor",
     lambda data, scale, dtype: octile.dequantize((data, scale), dtype),
-    lambda data, scale, dtype: _cast_spec.dequantize((data, scale), dtype).allocate()[0],
+    lambda data, scale, dtype: cast_spec.dequantize((data, scale), dtype).allocate()[0],
 )
 define(
     "scale_dim(Tensor x, int block_size, int dim) -> Tensor[]",
     lambda x, size, dim: [*(octile.scale_dim1 if dim else octile.scale_dim0)(x, size)],
-    lambda x, size, dim: _cast_spec.normalize(x, size, dim).allocate(),
+    lambda x, size, dim: cast_spec.normalize(x, size, dim).allocate(),
 )

@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from octile._abi import Layout
 from octile._gemm.launch import run
+from octile._native.abi import Layout
 from octile._traced.registry import as_pair, define, define_out
 from octile.groups import Groups, unpack_groups
 from octile.options import Options, check_options

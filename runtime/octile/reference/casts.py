@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from octile import _cast_spec
-from octile._cast_spec import CastSpec
+from octile._cast import spec as cast_spec
+from octile._cast.spec import CastSpec
 from octile.errors import ArgumentError
 from octile.scaled import Block, Operand, Scaled, scale_shape
 
@@ -31,7 +31,7 @@ def quantize(
     out: Operand | None = None,
 ) -> Scaled:
     """See `octile.quantize`."""
-    spec = _cast_spec.quantize(x, out, block, dtype, scaling, column_major)
+    spec = cast_spec.quantize(x, out, block, dtype, scaling, column_major)
     result = _result(spec, x, out)
     _quantize_into(result, x, spec.block, spec.scaling)
     return result
@@ -46,7 +46,7 @@ def quantize_both(
     out: tuple[Operand, Operand] | None = None,
 ) -> tuple[Scaled, Scaled]:
     """See `octile.quantize_both`."""
-    spec = _cast_spec.quantize_both(x, out, block, dtype, scaling)
+    spec = cast_spec.quantize_both(x, out, block, dtype, scaling)
     tensors = spec.allocate() if out is None else _apart_from(x, [*out[0], *out[1]])
     first, second = Scaled(*tensors[:2]), Scaled(*tensors[2:])
     _quantize_into(first, x, spec.block, spec.scaling)
@@ -62,7 +62,7 @@ def silu_mul_quantize(
     out: Operand | None = None,
 ) -> Scaled:
     """See `octile.silu_mul_quantize`."""
-    spec = _cast_spec.silu_mul_quantize(x, out, counts, scaling)
+    spec = cast_spec.silu_mul_quantize(x, out, counts, scaling)
     result = _result(spec, x, out)
     half = x.shape[-1] // 2
     gate, up = x.detach()[..., :half].float(), x.detach()[..., half:].float()
@@ -75,7 +75,7 @@ def silu_mul_quantize(
 
 def dequantize(q: Operand, dtype: torch.dtype = torch.bfloat16) -> Tensor:
     """See `octile.dequantize`."""
-    spec = _cast_spec.dequantize(q, dtype)
+    spec = cast_spec.dequantize(q, dtype)
     data, scale = q[0].detach(), q[1].detach()
     if scale.dtype == torch.float8_e8m0fnu:
         byte = scale.view(torch.uint8).int()
@@ -86,12 +86,12 @@ def dequantize(q: Operand, dtype: torch.dtype = torch.bfloat16) -> Tensor:
 
 def scale_dim0(x: Tensor, block_size: int = 32) -> tuple[Tensor, Tensor]:
     """See `octile.scale_dim0`."""
-    return _normalize(_cast_spec.normalize(x, block_size, 0), x)
+    return _normalize(cast_spec.normalize(x, block_size, 0), x)
 
 
 def scale_dim1(x: Tensor, block_size: int = 32) -> tuple[Tensor, Tensor]:
     """See `octile.scale_dim1`."""
-    return _normalize(_cast_spec.normalize(x, block_size, 1), x)
+    return _normalize(cast_spec.normalize(x, block_size, 1), x)
 
 
 def _normalize(spec: CastSpec, x: Tensor) -> tuple[Tensor, Tensor]:
@@ -99,7 +99,7 @@ def _normalize(spec: CastSpec, x: Tensor) -> tuple[Tensor, Tensor]:
     blocks = _split(x.detach(), spec.block)
     amax = blocks.abs().amax((-3, -1), keepdim=True)
     data.copy_(_join(blocks / amax, x.shape))
-    _cast_spec.maxima_by_block(maxima, x.shape, spec.block).copy_(amax.squeeze((-3, -1)))
+    cast_spec.maxima_by_block(maxima, x.shape, spec.block).copy_(amax.squeeze((-3, -1)))
     return data, maxima
 
 

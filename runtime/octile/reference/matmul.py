@@ -6,9 +6,9 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from octile._abi import Layout
-from octile._gemm.call import Call, Problem, check_call
+from octile._gemm.call import Call, GemmSpec, check_call
 from octile._gemm.memory import check_memory
+from octile._native.abi import Layout
 from octile.groups import Groups, unpack_groups
 from octile.options import Options
 from octile.scaled import Operand, round_up
@@ -62,18 +62,18 @@ def k_grouped_gemm(
 
 
 def _run(call: Call) -> Tensor:
-    problem = check_call(call)
+    spec = check_call(call)
     check_memory(call)
-    return compute(call, problem)
+    return compute(call, spec)
 
 
 @torch.no_grad()
-def compute(call: Call, problem: Problem) -> Tensor:
+def compute(call: Call, spec: GemmSpec) -> Tensor:
     """The result of a checked call."""
     out = call.out
     if out is None:
-        out = call.a[0].new_zeros(problem.out_shape, dtype=problem.out_dtype)
-    for index, product in _products(call, problem.granularity):
+        out = call.a[0].new_zeros(spec.out_shape, dtype=spec.out_dtype)
+    for index, product in _products(call, spec.granularity):
         if call.bias is not None:
             product += call.bias
         if call.accumulate:

@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 import torch
 
-from octile._abi import check
+from octile._native.abi import check
 
 # torch.cuda's public functions cost microseconds a call. CPU builds lack these two.
 current_stream: Callable[[int], int] = getattr(

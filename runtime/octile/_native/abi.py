@@ -101,7 +101,7 @@ def dtype_code(dtype: object) -> int:
 @functools.cache
 def library() -> CDLL:
     """The loaded library, with the results declared that are not a status."""
-    from octile._library import load  # CPU tensors never need it
+    from octile._native.library import load  # CPU tensors never need it
 
     loaded = load()
     loaded.octile_last_error.restype = c_char_p

@@ -24,7 +24,7 @@ def find_prebuilt() -> Found | None:
     """OCTILE_LIBRARY, the package's library, or the checkout's if it matches the sources."""
     if chosen := os.environ.get("OCTILE_LIBRARY"):
         return Found(Path(chosen).expanduser().absolute(), "OCTILE_LIBRARY")
-    if (bundled := Path(__file__).with_name(locations.SHARED_LIBRARY)).is_file():
+    if (bundled := Path(__file__).parents[1] / locations.SHARED_LIBRARY).is_file():
         return Found(bundled, "the package")
     if root := locations.checkout():
         built = root / "emitted/build" / locations.SHARED_LIBRARY

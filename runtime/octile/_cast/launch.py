@@ -7,8 +7,9 @@ from ctypes import Structure, c_int32, c_int64, c_void_p
 
 from torch import Tensor
 
-from octile import _abi, _launch
-from octile._cast_spec import CastSpec, Op, maxima_by_block
+from octile._cast.spec import CastSpec, Op, maxima_by_block
+from octile._native import abi
+from octile._native import launch as _launch
 
 SCALING_CODES = {None: 0, "amax": 1, "pow2": 2, "rceil": 3, "floor": 4, "ceil": 5, "even": 6}
 TENSOR_FIELDS = ("x", "data", "scale", "second_data", "second_scale")
@@ -17,17 +18,17 @@ TENSOR_FIELDS = ("x", "data", "scale", "second_data", "second_scale")
 class CastTensor(Structure):
     _fields_ = (
         ("data", c_void_p),
-        *_abi.fields(c_int64, "row_stride col_stride batch_stride outer_stride"),
-        *_abi.fields(c_int32, "dtype reserved"),
+        *abi.fields(c_int64, "row_stride col_stride batch_stride outer_stride"),
+        *abi.fields(c_int32, "dtype reserved"),
     )
 
 
 class CastArgs(Structure):
     _fields_ = (
-        *_abi.fields(c_int64, "size rows cols batch outer"),
-        *_abi.fields(c_int32, "op scaling block_rows block_cols"),
-        *_abi.fields(CastTensor, " ".join(TENSOR_FIELDS)),
-        *_abi.fields(c_void_p, "counts stream"),
+        *abi.fields(c_int64, "size rows cols batch outer"),
+        *abi.fields(c_int32, "op scaling block_rows block_cols"),
+        *abi.fields(CastTensor, " ".join(TENSOR_FIELDS)),
+        *abi.fields(c_void_p, "counts stream"),
     )
 
 
@@ -58,7 +59,7 @@ def cast_args(spec: CastSpec, tensors: Sequence[Tensor]) -> tuple[CastArgs, list
     args.block_rows, args.block_cols = spec.block
     for i, tensor in enumerate(tensors):
         strides = (*tensor.stride()[-2:], batch[1][i], outer[1][i])
-        setattr(args, TENSOR_FIELDS[i], CastTensor(None, *strides, _abi.dtype_code(tensor.dtype)))
+        setattr(args, TENSOR_FIELDS[i], CastTensor(None, *strides, abi.dtype_code(tensor.dtype)))
     return args, others
 
 
@@ -68,12 +69,12 @@ class CastLauncher:
     def __init__(self, spec: CastSpec, tensors: Sequence[Tensor]) -> None:
         self.allocate = spec.allocate
         self._device = spec.device.index
-        self._function = _abi.library().octile_cast
+        self._function = abi.library().octile_cast
         args, self._others = cast_args(spec, tensors)
         if not tensors[1].numel():
             args.batch, self._others = 0, []
         pointers = [f"{name}.data" for name in TENSOR_FIELDS[: len(tensors)]]
-        self._fill = _abi.Template(args, [*pointers, "counts", "stream"]).fill
+        self._fill = abi.Template(args, [*pointers, "counts", "stream"]).fill
 
     def __call__(self, tensors: Sequence[Tensor], counts: Tensor | None = None) -> None:
         addresses = [tensor.data_ptr() for tensor in tensors]

@@ -1,0 +1,1 @@
+"""From a cast's arguments to its launch: spec, then launch."""

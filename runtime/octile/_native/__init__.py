@@ -1,0 +1,1 @@
+"""Finds the library, declares its structs, and prepares and repeats its launches."""
