@@ -16,8 +16,8 @@ from numpy.typing import NDArray
 
 from benchmarks import boosting
 from benchmarks.boosting import Array
-from octile_gen.rule_files import read_rules
-from octile_gen.rules import COST_TREES, COST_WEIGHTS
+from octile_gen.rules.built_in import COST_TREES, COST_WEIGHTS
+from octile_gen.rules.files import read_rules
 
 BUILD = Path(__file__).resolve().parent.parent / "emitted/build"
 PEAK_BYTES_PER_US = {"NVIDIA H100 80GB HBM3": 3.352e6, "NVIDIA H200": 4.814e6}

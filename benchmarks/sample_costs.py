@@ -25,7 +25,7 @@ from benchmarks import held_out
 from octile import timing
 from octile._problems import Problem
 from octile.tune.search import HEAVY_FLOPS, legal_choices, options_of
-from octile_gen.rule_files import Choice, Rule, RuleFile, write_rules
+from octile_gen.rules.files import Choice, Rule, RuleFile, write_rules
 from octile_gen.shapes import Shape
 
 _MOST_WEIGHTS = 6e8

@@ -9,16 +9,17 @@ from pathlib import Path
 
 from filelock import FileLock
 
-from octile_gen import __version__, locations, shape_flags, space
-from octile_gen.build import build
-from octile_gen.diagnostics import slow_kernels
+from octile_gen import __version__, locations, space
+from octile_gen.build.diagnostics import slow_kernels
+from octile_gen.build.folder import differences, sync
+from octile_gen.build.install import install
+from octile_gen.build.ninja import build
+from octile_gen.build.render import Project, render_project
+from octile_gen.build.toolchain import find_toolchain
 from octile_gen.errors import GeneratorError
-from octile_gen.folder import differences, sync
-from octile_gen.install import install
 from octile_gen.instance import GRANULARITIES, PROFILES, SCHEDULES, GemmInstance, Instance, Pair
-from octile_gen.render import Project, render_project
-from octile_gen.rules import instances_for
-from octile_gen.toolchain import find_toolchain
+from octile_gen.rules.built_in import instances_for
+from octile_gen.shapes import flags as shape_flags
 
 
 def _pair(text: str) -> Pair:

@@ -11,9 +11,10 @@ from typing import NamedTuple
 
 from octile._native import library as _library
 from octile.errors import LibraryError
-from octile_gen import __version__, cache, toolchain
+from octile_gen import __version__
+from octile_gen.build import cache, toolchain
 from octile_gen.errors import GeneratorError
-from octile_gen.rule_files import read_rules
+from octile_gen.rules.files import read_rules
 
 OK, NOTE, FIX = "ok", "note", "FIX"
 _CAPABILITY_MAJOR, _CAPABILITY_MINOR, _SM_COUNT = 75, 76, 16  # CUdevice_attribute

@@ -4,7 +4,7 @@ from itertools import islice
 import pytest
 
 from benchmarks import held_out, sample_costs
-from octile_gen.rule_files import Choice
+from octile_gen.rules.files import Choice
 
 
 def test_shapes_cover_each_kind_and_leave_the_held_out_ones(monkeypatch):

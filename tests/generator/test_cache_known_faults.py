@@ -8,7 +8,7 @@ import time
 import pytest
 from support.fake_toolchain import LOAD, edit_in_the_past
 
-from octile_gen.cache import KEPT_ENTRIES
+from octile_gen.build.cache import KEPT_ENTRIES
 
 LINK = "liboctile.so.tmp"
 

@@ -7,9 +7,9 @@ import subprocess
 import pytest
 
 from octile_gen import locations, space
+from octile_gen.build.render import c_string
 from octile_gen.cli import main
 from octile_gen.instance import GemmInstance
-from octile_gen.render import c_string
 
 
 @pytest.fixture
@@ -106,9 +106,8 @@ def test_output_depends_on_neither_the_place_nor_the_process(sandbox, tmp_path):
 
 
 def test_the_generator_never_imports_the_runtime_or_torch(sandbox):
-    code = (
-        "import sys, octile_gen.cli, octile_gen.cache; print({'torch', 'octile'} & {*sys.modules})"
-    )
+    code = "import sys, octile_gen.cli, octile_gen.build.cache\n"
+    code += "print({'torch', 'octile'} & {*sys.modules})"
     assert sandbox.python("-c", code).stdout == "set()\n"
 
 

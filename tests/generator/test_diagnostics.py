@@ -2,9 +2,9 @@ from dataclasses import dataclass
 
 from support.fake_toolchain import write
 
-from octile_gen.diagnostics import slow_kernels
+from octile_gen.build.diagnostics import slow_kernels
+from octile_gen.build.render import Project
 from octile_gen.instance import Instance, Source
-from octile_gen.render import Project
 
 LOG = """\
 ptxas info    : (C7510) Potential Performance Loss: wgmma.mma_async instructions are serialized \

@@ -3,8 +3,8 @@ from pathlib import Path
 
 import pytest
 
+from octile_gen.build.folder import LEDGER, differences, sync
 from octile_gen.errors import GeneratorError
-from octile_gen.folder import LEDGER, differences, sync
 
 
 def test_only_changed_files_are_written(tmp_path):

@@ -4,9 +4,9 @@ import re
 
 import pytest
 
-from octile_gen import shape_flags
-from octile_gen.model_shapes import TOKENS
 from octile_gen.shapes import Shape, ShapeError
+from octile_gen.shapes import flags as shape_flags
+from octile_gen.shapes.models import TOKENS
 
 DEEPSEEK_V3 = {
     "model_type": "deepseek_v3",

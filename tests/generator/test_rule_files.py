@@ -10,7 +10,8 @@ from hypothesis import strategies as st
 
 from octile_gen import space
 from octile_gen.families.tuned import FALLBACKS
-from octile_gen.rule_files import (
+from octile_gen.rules.built_in import COST_WEIGHTS, default_rules, instances_for, rules_source
+from octile_gen.rules.files import (
     Choice,
     Rule,
     RuleFile,
@@ -19,7 +20,6 @@ from octile_gen.rule_files import (
     read_rules,
     write_rules,
 )
-from octile_gen.rules import COST_WEIGHTS, default_rules, instances_for, rules_source
 from octile_gen.shapes import Shape
 
 # As the first release wrote it. Every later one must read it the same.

@@ -6,9 +6,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from octile_gen.shape_files import MAX_ENTRIES, read_shape_file
 from octile_gen.shapes import GRANULARITIES, Shape, ShapeError
-from octile_gen.user_files import MAX_FILE_BYTES
+from octile_gen.shapes.files import MAX_ENTRIES, read_shape_file
+from octile_gen.shapes.user_files import MAX_FILE_BYTES
 
 EXPECTED = [Shape(16, 2112, 7168), Shape(4096, 7168, 2048)]
 CLEAN = "m,n,k\n16,2112,7168\n4096,7168,2048\n"

@@ -3,7 +3,7 @@
 import octile
 from benchmarks import sample_costs
 from octile.tune.__main__ import main
-from octile_gen.rule_files import read_rules
+from octile_gen.rules.files import read_rules
 from octile_gen.shapes import Shape
 
 

@@ -12,7 +12,7 @@ from support.gemm_instances import gemm_instances
 import octile
 from octile import _problems, timing
 from octile.tune.__main__ import main
-from octile_gen.rule_files import read_rules
+from octile_gen.rules.files import read_rules
 
 CARD = SimpleNamespace(name="NVIDIA H100 80GB HBM3", multi_processor_count=132)
 

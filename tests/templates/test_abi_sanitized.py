@@ -6,7 +6,7 @@ from pathlib import Path
 
 from support.installed import build_folder, run
 
-from octile_gen.build import default_jobs
+from octile_gen.build.ninja import default_jobs
 
 HERE = Path(__file__).parent / "abi"
 FLAGS = ("-std=c++17", "-g1", "-fsanitize=address,undefined,float-cast-overflow")

@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 from support.installed import run
 
-from octile_gen.toolchain import find_toolchain
+from octile_gen.build.toolchain import find_toolchain
 from octile_templates import INCLUDE, SOURCE
 
 LAYOUTS = {"dense": 600, "offsets": 150, "indices": 150, "masked": 80, "k_grouped": 80}

@@ -64,7 +64,7 @@ def open_library(found: Found) -> ctypes.CDLL:
 
 
 def _find_or_build() -> Found:
-    from octile_gen import cache  # slow to import, and a prebuilt library needs none of it
+    from octile_gen.build import cache  # slow to import, and a prebuilt library needs none of it
 
     try:
         return Found(cache.find_or_build(), "the cache")

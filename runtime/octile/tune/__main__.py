@@ -13,10 +13,11 @@ from filelock import FileLock, Timeout
 from tqdm import tqdm
 
 import octile
-from octile_gen import __version__, shape_flags
+from octile_gen import __version__
 from octile_gen.errors import GeneratorError
-from octile_gen.rule_files import Rule, RuleFile, RulesError, read_rules, write_rules
+from octile_gen.rules.files import Rule, RuleFile, RulesError, read_rules, write_rules
 from octile_gen.shapes import Shape
+from octile_gen.shapes import flags as shape_flags
 
 
 def _parser() -> argparse.ArgumentParser:

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 import octile
 from octile import timing
 from octile._problems import TOLERANCE, Problem
-from octile_gen.rule_files import Choice
+from octile_gen.rules.files import Choice
 
 _SPLITS = {"data_parallel": (1,), "split_k": range(2, 9), "stream_k": (2, 3, 4, 6, 8, 16)}
 _BANDS = (2, 3, 4, 6, 8, 12, 16, 64)

@@ -3,8 +3,8 @@
 from pathlib import Path
 
 from octile_gen import locations
-from octile_gen.folder import write_if_changed
-from octile_gen.render import render
+from octile_gen.build.folder import write_if_changed
+from octile_gen.build.render import render
 
 
 def install(build_folder: Path, prefix: Path) -> None:

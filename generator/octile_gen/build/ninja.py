@@ -13,10 +13,10 @@ from pathlib import Path
 from tqdm import tqdm
 
 from octile_gen import locations
+from octile_gen.build.folder import sync, write_if_changed
+from octile_gen.build.render import Project
+from octile_gen.build.toolchain import Toolchain
 from octile_gen.errors import GeneratorError
-from octile_gen.folder import sync, write_if_changed
-from octile_gen.render import Project
-from octile_gen.toolchain import Toolchain
 
 _BYTES_PER_JOB = 3 << 30
 _STEP = "octile-step "

@@ -3,9 +3,9 @@
 import argparse
 from pathlib import Path
 
-from octile_gen.model_shapes import read_model_shapes
-from octile_gen.shape_files import read_shape_file
 from octile_gen.shapes import Shape, ShapeError
+from octile_gen.shapes.files import read_shape_file
+from octile_gen.shapes.models import read_model_shapes
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -6,9 +6,9 @@ from collections.abc import Iterator, Sized
 from pathlib import Path
 from typing import NamedTuple
 
-from octile_gen.shape_fields import SIZES, TIMES, field_name, fields_of, make_shape
 from octile_gen.shapes import Shape, ShapeError, located
-from octile_gen.user_files import excerpt, parse_json, read_text
+from octile_gen.shapes.fields import SIZES, TIMES, field_name, fields_of, make_shape
+from octile_gen.shapes.user_files import excerpt, parse_json, read_text
 
 FORMAT = 1
 MAX_ENTRIES = 10_000

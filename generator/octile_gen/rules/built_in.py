@@ -8,7 +8,7 @@ from pathlib import Path
 
 from octile_gen.families.tuned import FALLBACKS
 from octile_gen.instance import GemmInstance, Instance, Source
-from octile_gen.rule_files import FORMAT, Rule, RuleFile, read_rules
+from octile_gen.rules.files import FORMAT, Rule, RuleFile, read_rules
 from octile_gen.shapes import ROW_GROUPED_LAYOUTS, Shape
 
 MEASURED = Path(__file__).with_name("measured")

@@ -13,11 +13,11 @@ import platformdirs
 from filelock import FileLock, Timeout
 
 from octile_gen import locations, space
-from octile_gen.build import build
-from octile_gen.diagnostics import slow_kernels
+from octile_gen.build.diagnostics import slow_kernels
+from octile_gen.build.ninja import build
+from octile_gen.build.render import render_project
+from octile_gen.build.toolchain import Toolchain, find_toolchain
 from octile_gen.errors import GeneratorError
-from octile_gen.render import render_project
-from octile_gen.toolchain import Toolchain, find_toolchain
 
 KEPT_ENTRIES = 8
 _ENTRY = "liboctile-"

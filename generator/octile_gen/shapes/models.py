@@ -9,9 +9,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from octile_gen.shape_fields import whole_number
 from octile_gen.shapes import Shape, ShapeError, located
-from octile_gen.user_files import excerpt, parse_json, read_text
+from octile_gen.shapes.fields import whole_number
+from octile_gen.shapes.user_files import excerpt, parse_json, read_text
 
 TOKENS = tuple(2**power for power in range(15))
 

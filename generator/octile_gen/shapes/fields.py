@@ -6,7 +6,7 @@ import re
 from collections.abc import Sequence
 
 from octile_gen.shapes import MAX_SIZE, Shape, ShapeError
-from octile_gen.user_files import excerpt
+from octile_gen.shapes.user_files import excerpt
 
 SIZES = ("m", "n", "k")
 TIMES = re.compile(r"[xX\u00d7*]")

@@ -1,0 +1,1 @@
+"""Turns instances into sources, and sources into a library."""

@@ -1,0 +1,1 @@
+"""Measured rules: their text format, and those that are built into the library."""
