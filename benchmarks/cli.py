@@ -12,9 +12,11 @@ import torch
 from tqdm import tqdm
 
 import octile
-from benchmarks import casts, environment, results, suites, tables, warm_up
-from benchmarks.contest import DeviceLostError, noting_failure
-from benchmarks.settings import Settings
+from benchmarks import suites
+from benchmarks.contenders.contest import DeviceLostError, noting_failure
+from benchmarks.report import environment, results, tables
+from benchmarks.suites import casts, warm_up
+from benchmarks.suites.settings import Settings
 from octile import timing
 
 _SAVE_EVERY_SECONDS = 2.0

@@ -3,9 +3,9 @@
 import torch
 from torch.nn import functional
 
+from benchmarks.contenders.contest import Entry, Runner
 from benchmarks.contenders.padding import with_rows_padded
-from benchmarks.contest import Entry, Runner
-from benchmarks.results import CUBLASLT
+from benchmarks.report.results import CUBLASLT
 from octile._problems import Problem
 from octile.scaled import Scaled
 from octile_gen.shapes import Shape

@@ -3,9 +3,9 @@
 import functools
 
 import octile
+from benchmarks.contenders.contest import Entry, Runner
 from benchmarks.contenders.padding import with_rows_padded
-from benchmarks.contest import Entry, Runner
-from benchmarks.results import CUTLASS
+from benchmarks.report.results import CUTLASS
 from octile._problems import Problem
 from octile_gen.shapes import Shape
 

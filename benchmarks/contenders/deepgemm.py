@@ -6,8 +6,8 @@ from typing import Any
 
 import torch
 
-from benchmarks.contest import Entry, Runner
-from benchmarks.results import DEEPGEMM
+from benchmarks.contenders.contest import Entry, Runner
+from benchmarks.report.results import DEEPGEMM
 from octile import timing
 from octile._problems import Problem
 from octile.scaled import Scaled

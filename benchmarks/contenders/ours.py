@@ -1,8 +1,8 @@
 """Octile's public calls, with their own dispatch."""
 
 import octile
-from benchmarks.contest import Entry, Runner
-from benchmarks.results import OCTILE
+from benchmarks.contenders.contest import Entry, Runner
+from benchmarks.report.results import OCTILE
 from octile._problems import Problem
 from octile_gen.shapes import ROW_GROUPED_LAYOUTS, Shape
 

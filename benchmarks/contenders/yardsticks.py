@@ -2,8 +2,8 @@
 
 import torch
 
-from benchmarks.contest import Entry, Runner
-from benchmarks.results import YARDSTICK
+from benchmarks.contenders.contest import Entry, Runner
+from benchmarks.report.results import YARDSTICK
 from octile._problems import Problem
 from octile_gen.shapes import ROW_GROUPED_LAYOUTS, Shape
 

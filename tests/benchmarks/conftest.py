@@ -7,8 +7,8 @@ import torch
 from support.fake_cuda import FakeGpu
 
 import octile
-from benchmarks import agreement, alignments, cases, held_out, host_cost
 from benchmarks.contenders import deepgemm
+from benchmarks.suites import agreement, alignments, cases, held_out, host_cost
 from octile import timing
 from octile_gen.shapes import GRANULARITIES, Shape
 

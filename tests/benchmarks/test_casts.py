@@ -2,7 +2,8 @@
 
 import pytest
 
-from benchmarks import casts, results
+from benchmarks.report import results
+from benchmarks.suites import casts
 from octile import timing
 
 

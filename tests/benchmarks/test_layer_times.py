@@ -3,7 +3,7 @@ import sys
 import pytest
 
 import octile
-from benchmarks import layers
+from benchmarks.suites import layers
 
 TORCHAO = "torchao.prototype.blockwise_fp8_training.linear"
 

@@ -4,11 +4,13 @@ import pytest
 import torch
 
 import octile
-from benchmarks import cli, results, suites, warm_up
-from benchmarks.cases import CASES
+from benchmarks import cli, suites
 from benchmarks.contenders import ours
-from benchmarks.contest import DeviceLostError, Entry, hold, shortlist
-from benchmarks.settings import Settings
+from benchmarks.contenders.contest import DeviceLostError, Entry, hold, shortlist
+from benchmarks.report import results
+from benchmarks.suites import warm_up
+from benchmarks.suites.cases import CASES
+from benchmarks.suites.settings import Settings
 from octile import timing
 from octile._problems import Problem
 from octile_gen.shapes import Shape

@@ -3,7 +3,9 @@ import shutil
 
 import pytest
 
-from benchmarks import plots, report, results, suites, tables
+from benchmarks import suites
+from benchmarks.report import page as report
+from benchmarks.report import plots, results, tables
 
 
 def gemm_row(m, octile, **peers):

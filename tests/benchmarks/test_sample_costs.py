@@ -3,7 +3,8 @@ from itertools import islice
 
 import pytest
 
-from benchmarks import held_out, sample_costs
+from benchmarks.cost_model import sample as sample_costs
+from benchmarks.suites import held_out
 from octile_gen.rules.files import Choice
 
 

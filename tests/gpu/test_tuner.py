@@ -1,7 +1,7 @@
 """The tuner and the cost model's sampler on a real card."""
 
 import octile
-from benchmarks import sample_costs
+from benchmarks.cost_model import sample as sample_costs
 from octile.tune.__main__ import main
 from octile_gen.rules.files import read_rules
 from octile_gen.shapes import Shape

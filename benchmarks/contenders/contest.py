@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import torch
 
-from benchmarks.results import PEERS, Row
+from benchmarks.report.results import PEERS, Row
 from octile import timing
 from octile._problems import TOLERANCE, GemmCall, Problem
 

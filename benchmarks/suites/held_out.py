@@ -5,8 +5,8 @@ import math
 import random
 from collections.abc import Iterator
 
-from benchmarks.results import Row
-from benchmarks.settings import Settings
+from benchmarks.report.results import Row
+from benchmarks.suites.settings import Settings
 from octile._problems import Problem
 from octile.tune.search import search
 from octile_gen.shapes import Shape

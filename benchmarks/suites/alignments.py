@@ -4,11 +4,11 @@ import itertools
 from collections.abc import Iterator, Sequence
 
 import octile
-from benchmarks.cases import CASES
 from benchmarks.contenders import ours
-from benchmarks.contest import hold
-from benchmarks.results import Row, alignment_speedup
-from benchmarks.settings import Settings
+from benchmarks.contenders.contest import hold
+from benchmarks.report.results import Row, alignment_speedup
+from benchmarks.suites.cases import CASES
+from benchmarks.suites.settings import Settings
 from octile import timing
 from octile._problems import Problem, group_sizes, group_starts
 from octile_gen.shapes import Shape

@@ -10,8 +10,8 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, NullLocator
 
-from benchmarks import results
-from benchmarks.results import Row
+from benchmarks.report import results
+from benchmarks.report.results import Row
 
 _DENSE_TABLES = ("decode", "batch", "ragged", "prefill")
 _SPEEDUP_TICKS = (0.25, 0.5, 0.6, 0.7, 0.8, 0.9, 1, 1.1, 1.25, 1.5, 1.75, 2, 2.5, 3, 4, 6)

@@ -7,9 +7,9 @@ from collections.abc import Iterator
 import torch
 
 from benchmarks.contenders import deepgemm, ours, yardsticks
-from benchmarks.contest import Entry, noting_failure
-from benchmarks.results import SCALED_MM, Row
-from benchmarks.settings import Settings
+from benchmarks.contenders.contest import Entry, noting_failure
+from benchmarks.report.results import SCALED_MM, Row
+from benchmarks.suites.settings import Settings
 from octile._problems import GemmCall, Problem
 from octile_gen.shapes import Shape
 

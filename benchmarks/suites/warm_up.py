@@ -9,9 +9,9 @@ from contextlib import suppress
 
 from tqdm import tqdm
 
-from benchmarks.cases import CASES, Case
 from benchmarks.contenders import deepgemm
-from benchmarks.contest import DeviceLostError, noting_failure
+from benchmarks.contenders.contest import DeviceLostError, noting_failure
+from benchmarks.suites.cases import CASES, Case
 
 _SPARE_CORES = 2
 _MOST_WORKERS = 14  # each holds a problem of up to 4 GB on the GPU

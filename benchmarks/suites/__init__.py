@@ -3,10 +3,18 @@
 import functools
 from collections.abc import Callable, Iterable, Sequence
 
-from benchmarks import against_peers, agreement, alignments, casts, held_out, host_cost, schedules
-from benchmarks.cases import CASES
-from benchmarks.results import Row
-from benchmarks.settings import Settings
+from benchmarks.report.results import Row
+from benchmarks.suites import (
+    against_peers,
+    agreement,
+    alignments,
+    casts,
+    held_out,
+    host_cost,
+    schedules,
+)
+from benchmarks.suites.cases import CASES
+from benchmarks.suites.settings import Settings
 
 MEASUREMENTS: dict[str, Callable[[Settings], Iterable[Row]]] = {
     **{table: functools.partial(against_peers.run, table) for table in CASES},

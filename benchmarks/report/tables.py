@@ -6,8 +6,17 @@ from collections.abc import Callable, Mapping, Sequence
 
 from tabulate import tabulate
 
-from benchmarks import results
-from benchmarks.results import CONSTANT_B, CUTLASS, OCTILE, PEERS, SCALED_MM, YARDSTICK, Row, Run
+from benchmarks.report import results
+from benchmarks.report.results import (
+    CONSTANT_B,
+    CUTLASS,
+    OCTILE,
+    PEERS,
+    SCALED_MM,
+    YARDSTICK,
+    Row,
+    Run,
+)
 
 _TILE_K = 128
 _LOSS_LIMIT = 0.98

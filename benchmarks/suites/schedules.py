@@ -3,11 +3,11 @@
 from collections.abc import Iterator
 
 import octile
-from benchmarks.cases import CASES
 from benchmarks.contenders import cutlass, ours
-from benchmarks.contest import hold, noting_failure
-from benchmarks.results import OCTILE, Row
-from benchmarks.settings import Settings
+from benchmarks.contenders.contest import hold, noting_failure
+from benchmarks.report.results import OCTILE, Row
+from benchmarks.suites.cases import CASES
+from benchmarks.suites.settings import Settings
 from octile._problems import Problem
 
 _SPLITS = {"data_parallel": None, "split_k": 2, "stream_k": None}

@@ -15,9 +15,9 @@ import torch
 from torch import Tensor
 
 import octile
-from benchmarks import plain_casts as plain
-from benchmarks.contest import noting_failure
-from benchmarks.results import Row
+from benchmarks.contenders import plain_casts as plain
+from benchmarks.contenders.contest import noting_failure
+from benchmarks.report.results import Row
 from octile import reference, timing
 
 Size = tuple[int, int]
