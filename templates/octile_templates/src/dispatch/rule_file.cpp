@@ -2,7 +2,7 @@
 
 #include <cerrno>
 #include <charconv>
-#include <cstdio>
+#include <fstream>
 #include <memory>
 #include <set>
 
@@ -14,7 +14,7 @@ namespace {
 
 constexpr int kFormat = 1;
 constexpr size_t kLargestFile = 16 << 20;
-constexpr std::string_view kBlanks = " \t\r", kByteOrderMark = "\xEF\xBB\xBF";
+constexpr std::string_view kBlanks = " \t", kByteOrderMark = "\xEF\xBB\xBF";
 
 std::string_view trimmed(std::string_view text) {
   const size_t first = text.find_first_not_of(kBlanks);
@@ -105,8 +105,9 @@ RuleFile parse_rules(std::string_view text, const std::string& origin) {
   std::set<std::string> missing;
   bool started = false;
   for (int number = 1; !text.empty(); ++number) {
-    const std::string_view whole = text.substr(0, text.find('\n'));
-    text.remove_prefix(smaller(whole.size() + 1, text.size()));
+    const std::string_view whole = text.substr(0, text.find_first_of("\r\n"));
+    text.remove_prefix(whole.size());
+    text.remove_prefix(text.substr(0, 2) == "\r\n" ? 2 : !text.empty());
     Line line{trimmed(whole.substr(0, whole.find('#'))), origin + ":" + std::to_string(number)};
     if (line.rest.empty()) continue;
     const std::string_view keyword = line.word("a keyword");
@@ -141,15 +142,10 @@ RuleFile parse_rules(std::string_view text, const std::string& origin) {
 }
 
 RuleFile read_rules(const char* path) {
-  const std::unique_ptr<FILE, int (*)(FILE*)> stream(std::fopen(path, "rb"), std::fclose);
-  std::string text;
-  char buffer[4096];
-  while (stream && text.size() <= kLargestFile) {
-    const size_t count = std::fread(buffer, 1, sizeof buffer, stream.get());
-    if (count == 0) break;
-    text.append(buffer, count);
-  }
-  require(stream && !std::ferror(stream.get()), "can't read the rules in ", path, ": ",
+  std::ifstream stream(path, std::ios::binary);
+  const std::unique_ptr<char[]> bytes(new char[kLargestFile + 1]);
+  const std::string_view text(bytes.get(), stream.read(bytes.get(), kLargestFile + 1).gcount());
+  require(stream.is_open() && !stream.bad(), "can't read the rules in ", path, ": ",
           std::strerror(errno), "; check the path");
   require(text.size() <= kLargestFile, path, " is over 16 MB; pass a file that the tuner wrote");
   return parse_rules(text, path);
