@@ -4,21 +4,27 @@ import re
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import pytest
 from support.installed import build_folder, run
 
 from octile_gen.build.ninja import default_jobs
 
 HERE = Path(__file__).parent / "abi"
 FLAGS = ("-std=c++17", "-g1", "-fsanitize=address,undefined,float-cast-overflow")
+PROGRAMS = ("careless_caller", "slices")
 ROUNDS = 100_000
 
 
-def test_careless_calls_are_refused_without_a_fault(tmp_path):
+@pytest.fixture(scope="module")
+def run_program(tmp_path_factory):
+    """Runs one of the programs in abi/, linked to the library's host code and the pretend card."""
+    tmp_path = tmp_path_factory.mktemp("abi")
     build = build_folder(tmp_path / "library")
     units = re.findall(r"^build (\S+): (cpp|cu) (\S+)", (build / "build.ninja").read_text(), re.M)
     kernels = [output for output, rule, _ in units if rule == "cu"]
     sources = [source for _, rule, source in units if rule == "cpp"] + sorted(HERE.glob("*.cpp"))
     objects = [tmp_path / f"{index}.o" for index in range(len(sources))]
+    mains = {name: objects[sources.index(HERE / f"{name}.cpp")] for name in PROGRAMS}
 
     def compile_one(source, output):
         includes = ("-Iinclude", "-Isrc", "-isystem", "toolchain/cuda")
@@ -30,9 +36,20 @@ def test_careless_calls_are_refused_without_a_fault(tmp_path):
     pretended = set(re.findall(r"__wrap_(\w+)", (HERE / "pretend_card.cpp").read_text()))
     libraries = ("toolchain/libcudart_static.a", "-ldl", "-lrt", "-pthread")
     wraps = [f"-Wl,--wrap={name}" for name in pretended]
-    run("g++", *FLAGS, *objects, *kernels, *libraries, *wraps, "-o", tmp_path / "abi", cwd=build)
+    shared = [each for each in objects if each not in mains.values()] + kernels
+    for name, main in mains.items():
+        run("g++", *FLAGS, main, *shared, *libraries, *wraps, "-o", tmp_path / name, cwd=build)
 
     # A call that is not pretended must find no real card: the addresses are made up.
-    summary = run(tmp_path / "abi", ROUNDS, tmp_path / "rules", env={"CUDA_VISIBLE_DEVICES": ""})
+    return lambda name, *words: run(tmp_path / name, *words, env={"CUDA_VISIBLE_DEVICES": ""})
+
+
+@pytest.mark.parametrize("driver", [12000, 12040, 13000])
+def test_plans_fit_green_contexts_and_mig_slices(run_program, driver):
+    assert "FAILED" not in run_program("slices", driver)
+
+
+def test_careless_calls_are_refused_without_a_fault(run_program, tmp_path):
+    summary = run_program("careless_caller", ROUNDS, tmp_path / "rules")
     succeeded, refused, failed = map(int, re.findall(r"\d+", summary))
     assert failed == 0 and succeeded > ROUNDS and refused > ROUNDS

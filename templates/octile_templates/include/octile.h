@@ -138,10 +138,11 @@ typedef struct octile_plan {
 OCTILE_API octile_status octile_gemm(const octile_gemm_args* args);
 
 /* What octile_gemm would run, and the workspace it needs. Pointers may be NULL and count only by
- * their alignment. Without a GPU it plans for an H100 SXM. */
+ * their alignment. The stream counts if it is a green context's, which has fewer SMs. Without a
+ * GPU it plans for an H100 SXM. */
 OCTILE_API octile_status octile_gemm_plan(const octile_gemm_args* args, octile_plan* plan);
 
-/* A workspace size that serves these arguments at every m. */
+/* A workspace size that serves these arguments at every m, on every stream. */
 OCTILE_API octile_status octile_gemm_workspace_bound(const octile_gemm_args* args, int64_t* bytes);
 
 /* Reads a file of measured rules, which then come before the built-in ones. It replaces the file

@@ -7,33 +7,25 @@
 #include <cstdlib>
 #include <cstring>
 #include <fstream>
-#include <random>
 #include <string>
 #include <type_traits>
 #include <utility>
 #include <vector>
 
-extern int refusals;
+#include "calls.hpp"
+#include "pretend_card.hpp"
 
 namespace {
 
 constexpr int64_t kAddressBits = (int64_t{1} << 47) - 1;
 
-std::mt19937_64 generator(1);
-std::string changes;
-int failures = 0, succeeded = 0, refused = 0;
-
-#define EXPECT(condition) expect(condition, #condition)
-void expect(bool holds, const char* what) {
-  if (holds || ++failures > 20) return;
-  std::printf("FAILED %s:%s (%s)\n", what, changes.c_str(), octile_last_error());
-}
+int succeeded = 0, refused = 0;
 
 bool clean(octile_status status) {
   const bool explained = (status == OCTILE_INVALID || status == OCTILE_UNSUPPORTED) &&
                          std::strlen(octile_last_error()) > 0;
   ++(status == OCTILE_SUCCESS ? succeeded : refused);
-  return std::exchange(refusals, 0) == 0 && (status == OCTILE_SUCCESS || explained);
+  return std::exchange(pretend::refusals, 0) == 0 && (status == OCTILE_SUCCESS || explained);
 }
 
 int64_t pick(std::initializer_list<int64_t> values) {
@@ -47,44 +39,13 @@ int64_t extreme() {
                power, power, power - 1, power - 16, power + 16, -power});
 }
 
-// Device memory is never read by the host, so any address serves.
-template <class T = void>
-T* address(int64_t buffer) {
-  return reinterpret_cast<T*>(buffer << 44);
-}
-
 #define CHANGE(field) change(args.field, #field)
 template <class T>
 void change(T& field, const char* name) {
   if (generator() % 16) return;
   const int64_t value = std::is_pointer_v<T> ? extreme() & kAddressBits : extreme();
   std::memcpy(&field, &value, sizeof field);
-  changes += std::string(" ") + name + "=" + std::to_string((int64_t)field);
-}
-
-void lay_out(octile_operand& operand, int64_t rows, int64_t k) {
-  // Unsigned, so that extreme sizes wrap here and not in a report of the sanitizer.
-  const uint64_t pitch = (uint64_t(rows) + 3) / 4 * 4, k_blocks = (uint64_t(k) + 127) / 128;
-  const bool row_major = generator() % 2;
-  operand.row_stride = k;
-  operand.batch_stride = uint64_t(rows) * k;
-  operand.scale_row_stride = row_major ? k_blocks : 1;
-  operand.scale_k_stride = row_major ? 1 : pitch;
-  operand.scale_batch_stride = pitch * k_blocks;
-}
-
-octile_gemm_args valid_gemm(int64_t m, int64_t n, int64_t k) {
-  octile_gemm_args args = {};
-  args.size = sizeof args;
-  args.m = m, args.n = n, args.k = k, args.batch = 1;
-  args.a = {address(1), address<float>(2), 0, 0, 0, 0, 0, OCTILE_E4M3, 1};
-  args.b = {address(3), address<float>(4), 0, 0, 0, 0, 0, OCTILE_E4M3, 128};
-  lay_out(args.a, m, k);
-  lay_out(args.b, n, k);
-  args.out = {address(5), n, int64_t(uint64_t(m) * n), OCTILE_BFLOAT16, 0};
-  args.workspace = address(6);
-  args.workspace_bytes = 32 << 20;
-  return args;
+  context += std::string(" ") + name + "=" + std::to_string((int64_t)field);
 }
 
 const char* random_kernel() { return octile_kernel_name(generator() % octile_kernel_count()); }
@@ -102,7 +63,7 @@ void call_gemm() {
   if (generator() % 4 == 0) args.options.sm_limit = generator() % 20;
   if (generator() % 4 == 0) args.options.raster = generator() % 3;
   if (generator() % 2) args.options.kernel = random_kernel();
-  changes = " layout=" + std::to_string(args.layout) + " size=" + std::to_string(args.batch) + "x" +
+  context = " layout=" + std::to_string(args.layout) + " size=" + std::to_string(args.batch) + "x" +
             std::to_string(args.m) + "x" + std::to_string(args.n) + "x" + std::to_string(args.k) +
             " schedule=" + std::to_string(args.options.schedule) + " " +
             (args.options.kernel ? args.options.kernel : "") +
@@ -130,30 +91,13 @@ void call_gemm() {
   EXPECT(clean(octile_gemm(&args)));
 }
 
-octile_cast_args valid_cast(int64_t rows, int64_t cols) {
-  octile_cast_args args = {};
-  args.size = sizeof args;
-  args.rows = rows, args.cols = cols, args.batch = 1;
-  args.block_rows = 1, args.block_cols = 128;
-  const auto tensor = [&](int buffer, int dtype) {
-    const bool row_major = generator() % 3;
-    const int64_t matrix = uint64_t(rows) * cols;
-    return octile_tensor{
-        address(buffer), row_major ? cols : 1, row_major ? 1 : rows, matrix, matrix, dtype, 0};
-  };
-  args.x = tensor(1, OCTILE_BFLOAT16);
-  args.data = tensor(2, OCTILE_E4M3), args.scale = tensor(3, OCTILE_FLOAT32);
-  args.second_data = tensor(4, OCTILE_E4M3), args.second_scale = tensor(5, OCTILE_FLOAT32);
-  return args;
-}
-
 void call_cast() {
   octile_cast_args args = valid_cast(extent(300), extent(512));
   args.op = generator() % 5;
   args.batch = extent(1), args.outer = extent(0);
   if (generator() % 2) std::swap(args.block_rows, args.block_cols);
   if (args.op == OCTILE_NORMALIZE) args.data.dtype = args.scale.dtype = args.x.dtype;
-  changes = " op=" + std::to_string(args.op) + " size=" + std::to_string(args.outer) + "x" +
+  context = " op=" + std::to_string(args.op) + " size=" + std::to_string(args.outer) + "x" +
             std::to_string(args.batch) + "x" + std::to_string(args.rows) + "x" +
             std::to_string(args.cols);
   CHANGE(op), CHANGE(scaling), CHANGE(block_rows), CHANGE(block_cols), CHANGE(counts);
@@ -172,7 +116,7 @@ void call_cast() {
 template <class Struct, class Call>
 void check_sizes(const char* type, const Struct& valid, Call call, bool is_read = true) {
   const auto with_size = [&](int64_t size, char tail = 0) {
-    changes = std::string(" ") + type + ".size=" + std::to_string(size);
+    context = std::string(" ") + type + ".size=" + std::to_string(size);
     std::vector<char> bytes(size >= 8 && size <= 4096 ? size : 8, tail);
     std::memcpy(bytes.data(), &valid, std::min(bytes.size(), sizeof valid));
     std::memcpy(bytes.data(), &size, sizeof size);
@@ -203,7 +147,7 @@ void check_structs_and_pointers() {
   check_sizes("cast", cast, octile_cast);
   check_sizes("cast", cast,
               [&](octile_cast_args* args) { return octile_cast_kernel(args, &name); });
-  changes.clear();
+  context.clear();
   EXPECT(octile_gemm_workspace_bound(&gemm, nullptr) == OCTILE_INVALID);
   EXPECT(octile_cast_kernel(&cast, nullptr) == OCTILE_INVALID);
   EXPECT(octile_recommended_alignment(4, 128, 4096, 256, 0, nullptr) == OCTILE_INVALID);
@@ -232,7 +176,7 @@ void call_with_rules(const char* path) {
   for (const std::string& word : words) text += word + " ";
   if (generator() % 4 == 0) text[generator() % text.size()] = char(generator());
   if (generator() % 8 == 0) text.resize(generator() % text.size());
-  changes = " " + text;
+  context = " " + text;
   std::ofstream(path) << text;
   EXPECT(clean(octile_load_rules(path)));
   EXPECT(octile_rules_warnings() != nullptr);

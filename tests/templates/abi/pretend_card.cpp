@@ -1,15 +1,43 @@
 // An H100 that runs nothing, linked in with --wrap. It refuses what the real driver would refuse.
+#include "pretend_card.hpp"
+
 #include <cuda.h>
 #include <cuda_runtime_api.h>
 
 #include <cstdint>
 #include <cstring>
+#include <map>
+#include <string>
 
-int refusals = 0;
+using namespace pretend;
 
 namespace {
 
-constexpr int kSms = 132, kSharedBytes = 232448;
+constexpr int kSharedBytes = 232448;
+constexpr Slice kWholeCard = {132, 8, 0};
+
+const Slice& slice_of(int device) { return device == kMigDevice ? kMigSlice : kWholeCard; }
+
+const Slice* green_context(void* stream) {
+  return stream ? static_cast<const Slice*>(stream) : current_context;
+}
+
+const Slice& slice_of(cudaStream_t stream) {
+  return green_context(stream) ? *green_context(stream) : slice_of(device);
+}
+
+CUresult get_context(CUstream stream, const Slice** context) {
+  return *context = green_context(stream), CUDA_SUCCESS;
+}
+
+CUresult get_id(const Slice* context, unsigned long long* id) {
+  return *id = context->id, CUDA_SUCCESS;
+}
+
+CUresult get_resource(const Slice* context, CUdevResource* resource, CUdevResourceType type) {
+  resource->sm.smCount = context->sms;
+  return type == CU_DEV_RESOURCE_TYPE_SM ? CUDA_SUCCESS : CUDA_ERROR_INVALID_VALUE;
+}
 
 CUresult encode(CUtensorMap* map, CUtensorMapDataType, cuuint32_t rank, void* address,
                 const cuuint64_t* sizes, const cuuint64_t* strides, const cuuint32_t* box,
@@ -29,15 +57,15 @@ CUresult encode(CUtensorMap* map, CUtensorMapDataType, cuuint32_t rank, void* ad
 
 extern "C" {
 
-cudaError_t __wrap_cudaGetDevice(int* device) { return *device = 0, cudaSuccess; }
+cudaError_t __wrap_cudaGetDevice(int* ordinal) { return *ordinal = device, cudaSuccess; }
 cudaError_t __wrap_cudaGetLastError() { return cudaSuccess; }
 cudaError_t __wrap_cudaFuncSetAttribute(const void*, cudaFuncAttribute, int) { return cudaSuccess; }
 cudaError_t __wrap_cudaMemsetAsync(void*, int, size_t, cudaStream_t) { return cudaSuccess; }
 
-cudaError_t __wrap_cudaGetDeviceProperties(cudaDeviceProp* properties, int) {
+cudaError_t __wrap_cudaGetDeviceProperties(cudaDeviceProp* properties, int device) {
   *properties = {};
   properties->major = 9;
-  properties->multiProcessorCount = kSms;
+  properties->multiProcessorCount = slice_of(device).sms;
   std::strcpy(properties->name, "NVIDIA H100 80GB HBM3");
   return cudaSuccess;
 }
@@ -46,8 +74,8 @@ cudaError_t __wrap_cudaGetDeviceProperties_v2(cudaDeviceProp* properties, int de
   return __wrap_cudaGetDeviceProperties(properties, device);
 }
 
-cudaError_t __wrap_cudaDeviceGetAttribute(int* value, cudaDeviceAttr attribute, int) {
-  *value = attribute == cudaDevAttrMultiProcessorCount ? kSms : kSharedBytes;
+cudaError_t __wrap_cudaDeviceGetAttribute(int* value, cudaDeviceAttr attribute, int device) {
+  *value = attribute == cudaDevAttrMultiProcessorCount ? slice_of(device).sms : kSharedBytes;
   return cudaSuccess;
 }
 
@@ -55,16 +83,29 @@ cudaError_t __wrap_cudaFuncGetAttributes(cudaFuncAttributes* attributes, const v
   return *attributes = {}, cudaSuccess;
 }
 
-cudaError_t __wrap_cudaGetDriverEntryPoint(const char*, void** function, unsigned long long,
-                                           cudaDriverEntryPointQueryResult* found) {
+cudaError_t __wrap_cudaGetDriverEntryPointByVersion(const char* name, void** function,
+                                                    unsigned version, unsigned long long,
+                                                    cudaDriverEntryPointQueryResult* found) {
+  static const std::map<std::string, void*> functions = {
+      {"cuTensorMapEncodeTiled", reinterpret_cast<void*>(encode)},
+      {"cuStreamGetGreenCtx", reinterpret_cast<void*>(get_context)},
+      {"cuGreenCtxGetDevResource", reinterpret_cast<void*>(get_resource)},
+      {"cuGreenCtxGetId", reinterpret_cast<void*>(get_id)}};
+  if (static_cast<int>(version) > driver_version) return cudaErrorInvalidValue;
   if (found) *found = cudaDriverEntryPointSuccess;
-  return *function = reinterpret_cast<void*>(encode), cudaSuccess;
+  return *function = functions.at(name), cudaSuccess;
 }
 
-cudaError_t __wrap_cudaGetDriverEntryPointByVersion(const char* name, void** function, unsigned,
-                                                    unsigned long long flags,
-                                                    cudaDriverEntryPointQueryResult* found) {
-  return __wrap_cudaGetDriverEntryPoint(name, function, flags, found);
+cudaError_t __wrap_cudaGetDriverEntryPoint(const char* name, void** function,
+                                           unsigned long long flags,
+                                           cudaDriverEntryPointQueryResult* found) {
+  return __wrap_cudaGetDriverEntryPointByVersion(name, function, 12000, flags, found);
+}
+
+cudaError_t __wrap_cudaOccupancyMaxPotentialClusterSize(int* size, const void*,
+                                                        const cudaLaunchConfig_t* config) {
+  ++cluster_queries;
+  return *size = slice_of(config->stream).max_cluster, cudaSuccess;
 }
 
 cudaError_t __wrap_cudaLaunchKernelExC(const cudaLaunchConfig_t* config, const void*, void**) {
@@ -74,8 +115,10 @@ cudaError_t __wrap_cudaLaunchKernelExC(const cudaLaunchConfig_t* config, const v
   for (unsigned i = 0; i < config->numAttrs; ++i) {
     if (config->attrs[i].id != cudaLaunchAttributeClusterDimension) continue;
     const auto cluster = config->attrs[i].val.clusterDim;
-    legal &= cluster.x * cluster.y <= 8 && grid.x % cluster.x == 0 && grid.y % cluster.y == 0;
+    legal &= int(cluster.x * cluster.y) <= slice_of(config->stream).max_cluster &&
+             grid.x % cluster.x == 0 && grid.y % cluster.y == 0;
   }
+  last_ctas = grid.x * grid.y * grid.z;
   refusals += !legal;
   return legal ? cudaSuccess : cudaErrorInvalidValue;
 }

@@ -25,7 +25,9 @@ octile_status octile_cast(const octile_cast_args* given) {
   return guarded([&] {
     const octile_cast_args args = cast::read_args(given, true);
     if (cast::is_empty(args)) return;
-    const cast::Plan plan = cast::plan(args, current_device().sm_count);
+    const Device device = stream_device(args.stream);
+    require_card(device);
+    const cast::Plan plan = cast::plan(args, device.sm_count);
     Launch launch;
     launch.grid = dim3(plan.ctas);
     launch.threads = plan.instance->threads;

@@ -49,11 +49,11 @@ using namespace octile;
 octile_status octile_gemm(const octile_gemm_args* given) {
   return guarded([&] {
     const octile_gemm_args args = read_args(given);
-    const Device& device = planning_device();
+    const Device device = stream_device(args.stream);
     const Request request = check_request(args, device, false);
     if (request.problem.is_empty()) return;
-    if (device.ordinal < 0) current_device();  // throws, and says what is wrong with the card
-    run_plan(args, request.problem, find_plan(args, request, device));
+    require_card(device);
+    run_plan(args, request.problem, plan_to_run(args, request, device));
   });
 }
 
@@ -61,7 +61,7 @@ octile_status octile_gemm_plan(const octile_gemm_args* given, octile_plan* resul
   return guarded([&] {
     const octile_gemm_args args = read_args(given);
     struct_size(result, kFirstPlanSize, "octile_plan");
-    const Device& device = planning_device();
+    const Device device = stream_device(args.stream);
     const Plan plan = find_plan(args, check_request(args, device, true), device);
     const Choice& choice = plan.choice;
     result->kernel = choice.instance->name;

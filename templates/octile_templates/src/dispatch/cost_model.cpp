@@ -58,8 +58,12 @@ Rows measure_rows(const Problem& p, const GemmInstance& instance) {
 }
 
 // Clusters that run at once, with `slots` CTAs on each SM.
-double clusters_held(int size, int slots, int sms, bool limits_sms) {
+double clusters_held(int size, int slots, int sms, bool limits_sms, const Device& device) {
   if (size <= 2 || limits_sms) return larger(sms * slots / size, 1);
+  if (device.is_slice) {
+    // A slice's GPCs are unknown, so it counts as groups of its largest cluster.
+    return larger(sms / device.max_cluster * (device.max_cluster * slots / size), 1);
+  }
   int held = 0;
   for (const int gpc : kGpcSms) held += gpc * slots / size;
   return larger(std::floor(held * sms / kGpcCardSms), 1.0);
@@ -97,7 +101,9 @@ CostTerms cost_terms(const Problem& p, const GemmInstance& instance, const Setti
   const int helper_turns = s.helpers ? ceil_div(tuned::handed_parts(s), s.helpers) : 0;
   const double share = s.helpers ? larger(tuned::owner_blocks(s), helper_turns * s.part_blocks) : 0;
 
-  const auto held = [&](int slots) { return clusters_held(size, slots, sms, p.limits_sms); };
+  const auto held = [&](int slots) {
+    return clusters_held(size, slots, sms, p.limits_sms, device);
+  };
   const auto stacked = [&](double clusters) {
     int slots = 0;
     while (slots < resident && clusters > (slots ? held(slots) : 0)) ++slots;

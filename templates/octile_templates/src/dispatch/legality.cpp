@@ -37,6 +37,9 @@ const char* instance_obstacle(const Request& request, const GemmInstance& instan
   if (!(instance.granularities & matching_granularities(p))) {
     return "it was built for other scale granularities";
   }
+  if (instance.cluster_m * instance.cluster_n > request.max_cluster) {
+    return "its cluster is larger than this green context or MIG slice can run";
+  }
   if (instance.cluster_m * instance.cluster_n > request.sm_count) {
     return "its cluster is larger than sm_limit";
   }
@@ -52,7 +55,13 @@ const char* settings_obstacle(const Request& request, const GemmInstance& instan
     if (settings.splits > tuned::kMaxSplits) {
       return "split_k takes at most 8 splits, the size of a cluster, though stream_k takes more";
     }
+    if (settings.splits > request.max_cluster) {
+      return "its splits form a larger cluster than this green context or MIG slice can run";
+    }
     if (settings.splits > request.sm_count) return "there are more splits than sm_limit allows";
+  }
+  if (request.avoids_workspace && settings.schedule == OCTILE_STREAM_K && !request.schedule) {
+    return "stream_k needs a workspace";
   }
   return instance.schedules & 1u << settings.schedule ? nullptr : "it lacks that schedule";
 }

@@ -57,7 +57,9 @@ Plan make_plan(const octile_gemm_args& args, const Request& request, const Devic
       repack_bytes(p, plan.choice, b_scale_shape(p),
                    block_rows_for(instance, p.b_block_rows, kPerRowOfB), p.b_scale_order);
   if (instance.tuned) {
-    if (plan.workspace_bytes() > kRepackLimit) plan.a_repack_bytes = plan.b_repack_bytes = 0;
+    if (request.avoids_workspace || plan.workspace_bytes() > kRepackLimit) {
+      plan.a_repack_bytes = plan.b_repack_bytes = 0;
+    }
     plan.kernel_bytes =
         tuned::partials_bytes(tuned::make_schedule(p, instance, settings), *instance.tuned);
   } else {
@@ -88,6 +90,15 @@ Plan find_plan(const octile_gemm_args& args, const Request& request, const Devic
     entry = {request, generation, make_plan(args, request, device)};
   }
   return entry.plan;
+}
+
+Plan plan_to_run(const octile_gemm_args& args, Request request, const Device& device) {
+  Plan plan = find_plan(args, request, device);
+  if (!device.is_slice || plan.workspace_bytes() <= (args.workspace ? args.workspace_bytes : 0)) {
+    return plan;
+  }
+  request.avoids_workspace = true;
+  return find_plan(args, request, device);
 }
 
 int64_t workspace_bound(const Request& request) {

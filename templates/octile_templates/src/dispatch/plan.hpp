@@ -16,6 +16,10 @@ struct Plan {
 // Remembers recent plans, in a table of fixed size.
 Plan find_plan(const octile_gemm_args& args, const Request& request, const Device& device);
 
+// find_plan's, but on a slice of the card one without a workspace if the caller's is too small:
+// it may have been sized for another stream.
+Plan plan_to_run(const octile_gemm_args& args, Request request, const Device& device);
+
 // Covers the plans of this request at every m.
 int64_t workspace_bound(const Request& request);
 

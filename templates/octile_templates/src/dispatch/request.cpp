@@ -36,6 +36,7 @@ Request check_request(const octile_gemm_args& args, const Device& device, bool p
   Request r = {};
   r.problem = check_problem(args, planning);
   r.device = device.ordinal;
+  r.max_cluster = device.max_cluster;
   const int limit = checked_option(options.sm_limit, INT32_MAX, "sm_limit");
   r.problem.limits_sms = limit > 0 && limit < device.sm_count;
   r.sm_count = r.problem.limits_sms ? limit : device.sm_count;

@@ -12,10 +12,11 @@ constexpr int kMaxSetting = 1 << 20;  // of splits and swizzle
 // Holds no padding, so equal requests have equal bytes. Zero leaves a choice to the dispatcher.
 struct Request {
   Problem problem;
-  int32_t device, sm_count;
+  int32_t device, sm_count, max_cluster;
   int32_t kernel;  // an index into gemm_instances(), plus one
   int32_t schedule, splits, raster, swizzle;
   int32_t batch_invariant;
+  int32_t avoids_workspace;  // where the options leave a choice
 };
 
 Request check_request(const octile_gemm_args& args, const Device& device, bool planning);

@@ -29,7 +29,7 @@ void for_each_settings(const Request& r, const GemmInstance& instance, Visit&& v
   if (r.schedule <= OCTILE_DATA_PARALLEL) offer(OCTILE_DATA_PARALLEL, 1);
   if (allows(OCTILE_SPLIT_K)) {
     const int most = smaller(ceil_div(r.problem.k, tuned::kBlockK), tuned::kMaxSplits);
-    if (most < 2 || r.sm_count < 2) offer(OCTILE_SPLIT_K, 1);
+    if (most < 2 || r.sm_count < 2 || r.max_cluster < 2) offer(OCTILE_SPLIT_K, 1);
     for (int splits = 2; splits <= most; ++splits) offer(OCTILE_SPLIT_K, splits);
   }
   if (allows(OCTILE_STREAM_K)) {

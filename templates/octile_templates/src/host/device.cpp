@@ -1,41 +1,31 @@
 #include "host/device.hpp"
 
+#include <cudaTypedefs.h>
+
+#include <algorithm>
 #include <atomic>
 #include <mutex>
+#include <optional>
 #include <set>
 #include <utility>
 
+#include "host/driver.hpp"
 #include "host/error.hpp"
+#include "host/probe.hpp"
 
 namespace octile {
 namespace {
 
 constexpr int kDefaultSharedLimit = 48 * 1024;
+constexpr int kOverHalfAnSm = 200 * 1024;  // bytes of shared memory
 constexpr double kH100MemoryRate = 3.35e6;
-
-Device describe(int ordinal) {
-  cudaDeviceProp properties;
-  check_cuda(cudaGetDeviceProperties(&properties, ordinal), "describe the device");
-  if (properties.major != 9 || properties.minor != 0) {
-    fail(OCTILE_UNSUPPORTED, "device ", ordinal, " (", properties.name, ") has compute capability ",
-         properties.major, ".", properties.minor,
-         "; Octile's kernels need a Hopper card (9.0), such as an H100 or H200");
-  }
-  int memory_khz = 0;
-  check_cuda(cudaDeviceGetAttribute(&memory_khz, cudaDevAttrMemoryClockRate, ordinal),
-             "read the memory clock");
-  const double memory_rate = 2 * (memory_khz / 1e3) * (properties.memoryBusWidth / 8);
-  Device device{
-      ordinal, properties.multiProcessorCount, memory_rate > 0 ? memory_rate : kH100MemoryRate, {}};
-  std::memcpy(device.name, properties.name, sizeof device.name);
-  return device;
-}
+constexpr int kSmallestCardSms = 78;  // of an H20; MIG and MPS report a slice as a smaller device
+constexpr int kRememberedContexts = 16;
 
 // Lets `kernel` use all of an SM's shared memory, once per device.
-void raise_shared_limit(const void* kernel) {
+void raise_shared_limit(const void* kernel, int ordinal) {
   static std::mutex mutex;
   static std::set<std::pair<int, const void*>> raised;
-  const int ordinal = current_device().ordinal;
   std::lock_guard lock(mutex);
   if (raised.count({ordinal, kernel})) return;
   int limit;
@@ -47,6 +37,73 @@ void raise_shared_limit(const void* kernel) {
                                   limit - static_cast<int>(attributes.sharedSizeBytes)),
              "raise a kernel's shared memory limit");
   raised.insert({ordinal, kernel});
+}
+
+// The largest cluster that `stream` runs when no two CTAs share an SM.
+int largest_cluster(const Device& device, void* stream) {
+  raise_shared_limit(probe_kernel(), device.ordinal);
+  cudaLaunchConfig_t config = {};
+  config.gridDim = dim3(kPortableCluster);
+  config.blockDim = dim3(128);
+  config.dynamicSmemBytes = kOverHalfAnSm;
+  config.stream = static_cast<cudaStream_t>(stream);
+  int size = 0;
+  check_cuda(cudaOccupancyMaxPotentialClusterSize(&size, probe_kernel(), &config),
+             "find the largest cluster of this part of the card");
+  return std::clamp(size, 1, std::min(kPortableCluster, device.sm_count));
+}
+
+Device describe(int ordinal) {
+  static char names[kMaxDevices][sizeof(cudaDeviceProp::name)];
+  cudaDeviceProp properties;
+  check_cuda(cudaGetDeviceProperties(&properties, ordinal), "describe the device");
+  if (properties.major != 9 || properties.minor != 0) {
+    fail(OCTILE_UNSUPPORTED, "device ", ordinal, " (", properties.name, ") has compute capability ",
+         properties.major, ".", properties.minor,
+         "; Octile's kernels need a Hopper card (9.0), such as an H100 or H200");
+  }
+  int memory_khz = 0;
+  check_cuda(cudaDeviceGetAttribute(&memory_khz, cudaDevAttrMemoryClockRate, ordinal),
+             "read the memory clock");
+  const double memory_rate = 2 * (memory_khz / 1e3) * (properties.memoryBusWidth / 8);
+  std::memcpy(names[ordinal], properties.name, sizeof properties.name);
+  Device device{ordinal, properties.multiProcessorCount,
+                memory_rate > 0 ? memory_rate : kH100MemoryRate, names[ordinal]};
+  // Only slices are asked, since asking creates a context, which planning otherwise does without.
+  device.is_slice = device.sm_count < kSmallestCardSms;
+  if (device.is_slice) device.max_cluster = largest_cluster(device, nullptr);
+  return device;
+}
+
+Device describe_green(Device device, CUgreenCtx context, void* stream) {
+  static const auto get_resource =
+      driver_function<PFN_cuGreenCtxGetDevResource_v12040>("cuGreenCtxGetDevResource", 12040);
+  CUdevResource resource = {};
+  if (const CUresult result = get_resource(context, &resource, CU_DEV_RESOURCE_TYPE_SM)) {
+    fail(OCTILE_CUDA_ERROR, "the driver failed to count the SMs of the stream's green context, ",
+         "with error ", result);
+  }
+  const int sm_count = resource.sm.smCount;
+  if (sm_count > 0 && sm_count < device.sm_count) {
+    device.sm_count = sm_count;
+    device.is_slice = true;
+  }
+  device.max_cluster = largest_cluster(device, stream);
+  return device;
+}
+
+// Remembered by the context's id, not its handle, which a later context may reuse. Drivers before
+// CUDA 12.9 give no ids, and are asked each time.
+Device green_device(const Device& card, CUgreenCtx context, void* stream) {
+  using Id = unsigned long long;
+  static const auto get_id =
+      driver_function<CUresult (*)(CUgreenCtx, Id*)>("cuGreenCtxGetId", 12090);
+  thread_local std::optional<std::pair<Id, Device>> recent[kRememberedContexts];
+  Id id;
+  if (!get_id || get_id(context, &id) != CUDA_SUCCESS) return describe_green(card, context, stream);
+  auto& entry = recent[id % kRememberedContexts];
+  if (!entry || entry->first != id) entry = {id, describe_green(card, context, stream)};
+  return entry->second;
 }
 
 }  // namespace
@@ -82,8 +139,23 @@ const Device& planning_device() {
   }
 }
 
+Device stream_device(void* stream) {
+  const Device& card = planning_device();
+  if (card.ordinal < 0) return card;
+  // A driver without this call has no green contexts, and it fails on a thread with no context yet.
+  static const auto get_context =
+      driver_function<PFN_cuStreamGetGreenCtx_v12040>("cuStreamGetGreenCtx", 12040);
+  CUgreenCtx context = nullptr;
+  const bool is_green = get_context &&
+                        get_context(static_cast<CUstream>(stream), &context) == CUDA_SUCCESS &&
+                        context;
+  return is_green ? green_device(card, context, stream) : card;
+}
+
 void launch_by_address(const void* kernel, const Launch& launch, const void** parameters) {
-  if (launch.shared_bytes > kDefaultSharedLimit) raise_shared_limit(kernel);
+  if (launch.shared_bytes > kDefaultSharedLimit) {
+    raise_shared_limit(kernel, current_device().ordinal);
+  }
   cudaLaunchAttribute attributes[2] = {};
   attributes[0].id = cudaLaunchAttributeProgrammaticStreamSerialization;
   attributes[0].val.programmaticStreamSerializationAllowed = launch.dependent;

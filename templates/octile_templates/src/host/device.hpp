@@ -6,12 +6,16 @@
 namespace octile {
 
 constexpr int kMaxDevices = 64;
+constexpr int kPortableCluster = 8;  // CTAs, which any whole Hopper card runs
 
+// A whole card, or the slice of one that a MIG instance or a green context has.
 struct Device {
-  int ordinal;
+  int ordinal;  // negative where there is no Hopper card
   int sm_count;
   double memory_bytes_per_us;  // at the peak
-  char name[256];
+  const char* name;
+  int max_cluster = kPortableCluster;  // of CTAs that each take a whole SM
+  bool is_slice = false;
 };
 
 // The current device. Throws unless it is a Hopper card.
@@ -19,6 +23,14 @@ const Device& current_device();
 
 // The current device, or an H100 SXM where there is no Hopper card.
 const Device& planning_device();
+
+// What to plan for: planning_device(), cut down to the stream's green context if it has one.
+Device stream_device(void* stream);
+
+// Throws, with the reason, if `device` only stands in for a missing card.
+inline void require_card(const Device& device) {
+  if (device.ordinal < 0) current_device();
+}
 
 struct Launch {
   dim3 grid;

@@ -2,25 +2,16 @@
 
 #include <cudaTypedefs.h>
 
+#include "host/driver.hpp"
 #include "host/error.hpp"
 
 namespace octile {
-namespace {
-
-PFN_cuTensorMapEncodeTiled_v12000 find_encoder() {
-  void* function = nullptr;
-  check_cuda(cudaGetDriverEntryPointByVersion("cuTensorMapEncodeTiled", &function, 12000,
-                                              cudaEnableDefault),
-             "look up cuTensorMapEncodeTiled");
-  if (!function) fail(OCTILE_UNSUPPORTED, "the driver has no cuTensorMapEncodeTiled; update it");
-  return reinterpret_cast<PFN_cuTensorMapEncodeTiled_v12000>(function);
-}
-
-}  // namespace
 
 CUtensorMap make_tensor_map(const Matrices& matrices, int box_columns, int box_rows,
                             bool reads_ahead) {
-  static const auto encode = find_encoder();
+  static const auto encode =
+      driver_function<PFN_cuTensorMapEncodeTiled_v12000>("cuTensorMapEncodeTiled", 12000);
+  if (!encode) fail(OCTILE_UNSUPPORTED, "the driver has no cuTensorMapEncodeTiled; update it");
   const int bytes = element_bytes(matrices.dtype);
   const auto type = bytes == 4   ? CU_TENSOR_MAP_DATA_TYPE_FLOAT32
                     : bytes == 2 ? CU_TENSOR_MAP_DATA_TYPE_UINT16

@@ -1,4 +1,4 @@
-// TMA descriptors, made through the runtime's driver entry point so that libcuda isn't linked.
+// TMA descriptors.
 #pragma once
 
 #include <cuda.h>
