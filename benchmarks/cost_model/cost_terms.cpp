@@ -1,5 +1,5 @@
 // Prints the cost model's terms, a bar, and the trees' features for each timing in a file of
-// samples, for fit_costs.py. Takes the file and the card's peak bytes a microsecond.
+// samples, for fit.py. Takes the file and the card's peak bytes a microsecond.
 #include <cstdio>
 #include <cstdlib>
 
@@ -23,9 +23,9 @@ int main(int, char** arguments) {
     settings.sm_count = file.sm_count;
     std::printf("%d,%d,%d,%d,%d,%d,%d %s %g", rule.layout, rule.groups, rule.m, rule.n, rule.k,
                 rule.a_block_rows, rule.b_block_rows, rule.instance->name, rule.us);
-    for (double term : cost_terms(p, *rule.instance, settings, device)) std::printf(" %g", term);
+    for (double term : cost_terms(p, *rule.instance, settings, device)) std::printf(" %.9g", term);
     std::printf(" |");
-    for (double each : features_of(p, *rule.instance, settings, device)) std::printf(" %g", each);
+    for (double each : features_of(p, *rule.instance, settings, device)) std::printf(" %.9g", each);
     std::printf("\n");
   }
 }

@@ -4,6 +4,7 @@ python -m benchmarks.fit_costs h100.samples h200.samples
 """
 
 import argparse
+import importlib.util
 import json
 import subprocess
 import tempfile
@@ -26,7 +27,7 @@ _NEAR = 0.3  # a sample this much slower than its shape's best counts half
 _CAUTION = 1.1  # for an instance without samples
 _FOLDS = 5
 _TREES = 100
-_SHORTLIST = 32  # as in gemm/selector.cpp
+_SHORTLIST = 32  # as in dispatch/selector.cpp
 
 
 @dataclass(frozen=True)
@@ -59,6 +60,9 @@ class Samples:
     def estimates(self, weights: dict[str, Array]) -> Array:
         own = np.array([weights.get(kernel, weights["unmeasured"]) for kernel in self.kernels])
         return np.asarray((self.terms * own).sum(axis=1))
+
+    def corrected(self, weights: dict[str, Array], trees: list[boosting.Tree]) -> Array:
+        return self.estimates(weights) * np.exp(boosting.predict(trees, self.features))
 
 
 def _lines(paths: Sequence[Path], build: Path) -> Iterator[list[str]]:
@@ -93,12 +97,9 @@ def read_samples(paths: Sequence[Path], build: Path) -> Samples:
 
 def _solve(rows: Array, targets: Array) -> Array:
     """Least squares without negative weights, which would run wild on shapes unlike the samples."""
-    gram, moments = rows.T @ rows + 1e-9 * np.eye(rows.shape[1]), rows.T @ targets
-    weights = np.zeros(len(moments))
-    for _ in range(1000):
-        for i in range(len(weights)):
-            weights[i] = max(0, weights[i] + (moments[i] - gram[i] @ weights) / gram[i, i])
-    return weights
+    from scipy.optimize import nnls  # only refitting needs it
+
+    return np.asarray(nnls(rows, targets)[0])
 
 
 def fit(samples: Samples) -> dict[str, Array]:
@@ -117,22 +118,14 @@ def fit(samples: Samples) -> dict[str, Array]:
 
 def fit_trees(samples: Samples, weights: dict[str, Array]) -> list[boosting.Tree]:
     """An error that all of a shape's choices share changes no decision, so the trees ignore it."""
-    importance = samples.importance()
     errors = np.log(samples.us / samples.estimates(weights))
     shapes = np.unique(samples.shapes, return_inverse=True)[1]
-    grower = boosting.Grower(samples.features, importance)
-    trees = []
-    for _ in range(_TREES):
-        shared = np.bincount(shapes, importance * errors) / np.bincount(shapes, importance)
-        trees.append(grower.grow(errors - shared[shapes]))
-        errors -= trees[-1].predict(samples.features)
-    return trees
+    return boosting.fit(samples.features, errors, samples.importance(), shapes, _TREES)
 
 
 def losses(samples: Samples, weights: dict[str, Array], trees: list[boosting.Tree]) -> list[float]:
     """For each shape, the time of the model's choice over the best."""
-    rough = samples.estimates(weights)
-    corrected = rough * np.exp(boosting.predict(trees, samples.features))
+    rough, corrected = samples.estimates(weights), samples.corrected(weights, trees)
     found = []
     for shape in np.unique(samples.shapes):
         own = np.flatnonzero(samples.shapes == shape)
@@ -151,7 +144,21 @@ def cross_validate(samples: Samples) -> list[float]:
     return found
 
 
-def main() -> None:
+def write_model(weights: dict[str, Array], trees: list[boosting.Tree], path: Path) -> None:
+    """The weights go to `path`, and the trees beside it."""
+    lines = [f"  {json.dumps(name)}: {json.dumps(each.tolist())}" for name, each in weights.items()]
+    path.write_text("{\n" + ",\n".join(lines) + "\n}\n")
+    lines = [json.dumps(tree, separators=(",", ":")) for tree in trees]
+    path.with_name(COST_TREES.name).write_text("[\n" + ",\n".join(lines) + "\n]\n")
+
+
+def read_model(path: Path = COST_WEIGHTS) -> tuple[dict[str, Array], list[boosting.Tree]]:
+    weights = {name: np.array(each) for name, each in json.loads(path.read_text()).items()}
+    trees = json.loads(path.with_name(COST_TREES.name).read_text())
+    return weights, [boosting.Tree(*parts) for parts in trees]
+
+
+def main(argv: Sequence[str] | None = None) -> None:
     parser = argparse.ArgumentParser(
         prog="python -m benchmarks.fit_costs", description=__doc__.splitlines()[0]
     )
@@ -160,14 +167,13 @@ def main() -> None:
     parser.add_argument(
         "--out", type=Path, default=COST_WEIGHTS, help="the weights; the trees go beside them"
     )
-    options = parser.parse_args()
+    options = parser.parse_args(argv)
+    if not all(map(importlib.util.find_spec, ("scipy", "sklearn"))):
+        parser.error("the fit needs SciPy and scikit-learn: pip install -e '.[refit]'")
     samples = read_samples(options.samples, options.build)
     ratios = np.array(cross_validate(samples))
     print(f"{len(ratios)} shapes, each left out of its fit: the choice takes ", end="")
     print(f"{ratios.mean():.3f}x the best time in the mean, and {ratios.max():.3f}x at worst")
     print(f"{(ratios > 1.15).mean():.1%} of them take over 1.15x")
     weights = {name: each.round(4) for name, each in fit(samples).items()}
-    lines = [f"  {json.dumps(name)}: {json.dumps(each.tolist())}" for name, each in weights.items()]
-    options.out.write_text("{\n" + ",\n".join(lines) + "\n}\n")
-    lines = [json.dumps(tree, separators=(",", ":")) for tree in fit_trees(samples, weights)]
-    options.out.with_name(COST_TREES.name).write_text("[\n" + ",\n".join(lines) + "\n]\n")
+    write_model(weights, fit_trees(samples, weights), options.out)
