@@ -16,9 +16,9 @@ from octile_gen.build.install import install
 from octile_gen.build.ninja import build
 from octile_gen.build.render import Project, render_project
 from octile_gen.build.toolchain import find_toolchain
+from octile_gen.choice import Request, choose, refused
 from octile_gen.errors import GeneratorError
-from octile_gen.instance import GRANULARITIES, PROFILES, SCHEDULES, GemmInstance, Instance, Pair
-from octile_gen.rules.built_in import instances_for
+from octile_gen.instance import GRANULARITIES, PROFILES, SCHEDULES, Pair
 from octile_gen.shapes import flags as shape_flags
 
 
@@ -53,14 +53,13 @@ def _parser() -> argparse.ArgumentParser:
     add("--version", action="version", version=__version__)
     add("--rejected", action="store_true", help="with --list: the pruned instances, and why")
     add("--out", type=Path, metavar="DIR", help="where to render and build (default: emitted)")
-    add("--rules", type=Path, metavar="FILE", help="build in rules from `python -m octile.tune`")
+    add("--rules", type=Path, metavar="FILE", help="build in rules and their instances")
     add("--cutlass", type=Path, metavar="DIR", help="a CUTLASS tree to use instead of the wheel's")
     add("--jobs", "-j", type=_positive, metavar="N", help="compilers to run at once")
     add("--strict", action="store_true", help="fail if a kernel spills or serializes its WGMMAs")
     add = parser.add_argument_group("instances", "Repeat a filter for alternatives.").add_argument
     add("--profile", choices=PROFILES, default="default")
     add("--only", action="append", metavar="GLOB", help="instances whose name matches")
-    add("--tile", action="append", type=_pair, metavar="MxN", help="GEMMs with this tile")
     add("--granularity", action="append", type=_granularity, metavar="MxN", help="GEMMs for it")
     add("--schedule", action="append", choices=SCHEDULES, help="GEMMs that can run it")
     add(
@@ -70,33 +69,32 @@ def _parser() -> argparse.ArgumentParser:
         metavar="A",
         help="GEMMs that serve outputs, scales and groups aligned to A elements",
     )
+    tiles = parser.add_argument_group(
+        "tiles", "Repeat a flag for more. A combination that the profile lacks is constructed."
+    )
+    add = tiles.add_mutually_exclusive_group().add_argument
+    add("--tile", action="append", type=_pair, metavar="MxN", help="only GEMMs with this tile")
+    add("--add-tile", action="append", type=_pair, metavar="MxN", help="the profile and this tile")
+    for axis in space.AXES:
+        tiles.add_argument(
+            axis.flag, action="append", dest=axis.key, choices=axis.values, help=axis.help
+        )
     shape_flags.add_arguments(parser)
     return parser
 
 
-def _filters(options: argparse.Namespace) -> space.Filters:
-    given = (options.only, options.tile, options.granularity, options.schedule, options.alignment)
-    return space.Filters(*(values or () for values in given))
-
-
-def _choose(options: argparse.Namespace) -> list[Instance]:
-    filters = _filters(options)
-    wanted = GemmInstance if filters.narrows_gemms else Instance
-    instances = space.legal(options.profile, filters)
-    if (
-        not any(isinstance(instance, wanted) for instance in instances)
-        and filters != space.Filters()
-    ):
-        in_full = any(isinstance(instance, wanted) for instance in space.legal("full", filters))
-        remedy = "add --profile full, which has some" if in_full else "see --list for the instances"
-        raise GeneratorError(
-            f"the filters match nothing in the {options.profile} profile; {remedy}"
-        )
-    if shapes := shape_flags.read_shapes(options):
-        instances = instances_for(shapes, instances, options.rules)
-        if not any(isinstance(instance, GemmInstance) for instance in instances):
-            raise GeneratorError("the filters leave no GEMM that the shapes need; drop a filter")
-    return instances
+def _request(options: argparse.Namespace) -> Request:
+    region: space.Region = {
+        axis.key: [axis.values[word] for word in words]
+        for axis in space.AXES
+        if (words := getattr(options, axis.key))
+    }
+    if tiles := options.tile or options.add_tile:
+        region = {"tile": tiles, **region}
+    narrowed, added = ({}, region) if options.add_tile else (region, {})
+    others = (options.granularity, options.schedule, options.alignment)
+    filters = space.Filters(options.only or (), narrowed, *(values or () for values in others))
+    return Request(options.profile, filters, added, options.rules, shape_flags.read_shapes(options))
 
 
 def _check(project: Project, out: Path) -> int:
@@ -123,10 +121,10 @@ def _build(project: Project, folder: Path, options: argparse.Namespace) -> None:
 
 def _run(options: argparse.Namespace) -> int:
     if options.rejected:
-        for instance in space.rejected(_filters(options)):
+        for instance in refused(_request(options)):
             print(f"{instance.name}: {instance.rejection()}")
         return 0
-    instances = _choose(options)
+    instances = choose(_request(options))
     if options.list:
         print("\n".join(instance.name for instance in instances))
         return 0

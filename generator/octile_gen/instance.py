@@ -88,6 +88,19 @@ class Source:
     nvcc_flags: tuple[str, ...] = ()  # beyond those of build.ninja.j2
 
 
+@dataclass(frozen=True)
+class Axis:
+    """A parameter of an instance that users choose with a flag, beside the tile."""
+
+    key: str  # in the manifest
+    flag: str
+    values: Mapping[str, Any]  # by their spelling on the command line
+    help: str
+
+
+# Values for some keys of the manifest, "tile" among them.
+Point = Mapping[str, Any]
+
 Record = TypeVar("Record", bound=Instance)
 
 
@@ -97,3 +110,8 @@ class Family(Generic[Record]):
     candidates: Callable[[str], Iterable[Record]]  # of a profile, legal or not
     sources: Callable[[Sequence[Record]], Iterable[Source]]  # for any subset, even an empty one
     must_not_spill: bool = True
+    # A family that can construct instances beyond its candidates gives these three. What they
+    # return may be illegal.
+    axes: Sequence[Axis] = ()
+    construct: Callable[[Point, Pair], Iterable[Record]] = lambda point, granularity: ()
+    from_name: Callable[[str], Record | None] = lambda name: None

@@ -1,12 +1,20 @@
-"""The search space: every family's candidates, pruned by legality and narrowed by filters."""
+"""The search space: the families' candidates and constructions, their legality, and filters."""
 
+import itertools
 import re
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
+from typing import Any
 
 from octile_gen.families import FAMILIES
-from octile_gen.instance import GemmInstance, Instance, Pair
+from octile_gen.instance import GemmInstance, Instance, Pair, Point
+
+AXES = tuple(axis for family in FAMILIES for axis in family.axes)
+_USUAL_GRANULARITY = (1, 128)
+
+# Alternative values for some keys of the manifest: "tile", and those of AXES.
+Region = Mapping[str, Sequence[Any]]
 
 
 @dataclass(frozen=True)
@@ -14,25 +22,34 @@ class Filters:
     """Each field lists alternatives; an empty one keeps everything. Only `globs` narrows casts."""
 
     globs: Sequence[str] = ()
-    tiles: Sequence[Pair] = ()
+    region: Region = field(default_factory=dict)
     granularities: Sequence[Pair] = ()
     schedules: Sequence[str] = ()
     alignments: Sequence[int] = ()
 
     @property
     def narrows_gemms(self) -> bool:
-        return any((self.tiles, self.granularities, self.schedules, self.alignments))
+        return any((self.region, self.granularities, self.schedules, self.alignments))
 
     def keeps(self, instance: Instance) -> bool:
         tests = [[fnmatchcase(instance.name, glob) for glob in self.globs]]
         if isinstance(instance, GemmInstance):
             tests += [
-                [tile == instance.tile for tile in self.tiles],
+                [_lies_at(instance, point) for point in _points(self.region)],
                 [granularity in instance.granularities for granularity in self.granularities],
                 [schedule in instance.schedules for schedule in self.schedules],
                 [instance.serves_alignment(alignment) for alignment in self.alignments],
             ]
         return all(any(results) for results in tests if results)
+
+
+def _points(region: Region) -> Iterator[Point]:
+    for values in itertools.product(*region.values()):
+        yield dict(zip(region, values, strict=True))
+
+
+def _lies_at(instance: Instance, point: Point) -> bool:
+    return not point or point.items() <= instance.manifest().items()
 
 
 def candidates(profile: str) -> list[Instance]:
@@ -56,3 +73,27 @@ def legal(profile: str = "default", filters: Filters | None = None) -> list[Inst
 def rejected(filters: Filters) -> list[Instance]:
     """What the whole search space loses to legality; profiles choose among the rest."""
     return [each for each in candidates("full") if each.rejection() and filters.keeps(each)]
+
+
+def from_name(name: str) -> Instance | None:
+    """The instance with this name, legal or not, on a menu or not."""
+    constructed = (family.from_name(name) for family in FAMILIES)
+    return next(filter(None, constructed), None) or next(
+        (each for each in candidates("full") if each.name == name), None
+    )
+
+
+def construct(region: Region, filters: Filters, present: Sequence[Instance]) -> list[Instance]:
+    """Instances for each point of `region` that none of `present` lies at.
+
+    A point with no legal instance gives an illegal one, which can tell why.
+    """
+    found: list[Instance] = []
+    for point in _points(region) if "tile" in region else ():
+        if any(_lies_at(each, point) for each in present):
+            continue
+        for granularity in filters.granularities or (_USUAL_GRANULARITY,):
+            made = [each for family in FAMILIES for each in family.construct(point, granularity)]
+            usable = [each for each in made if each.rejection() is None]
+            found += filter(filters.keeps, usable) if usable else made[:1]
+    return list(dict.fromkeys(found))

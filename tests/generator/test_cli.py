@@ -42,7 +42,10 @@ def test_each_rejected_instance_has_a_reason_and_is_not_listed(listed):
         ("--tile", "128x128", lambda gemm: gemm.tile == (128, 128)),
         ("--granularity", "128x1", lambda gemm: (128, 1) in gemm.granularities),
         ("--schedule", "stream_k", lambda gemm: "stream_k" in gemm.schedules),
-        ("--alignment", "4", lambda gemm: gemm.serves_alignment(4)),
+        ("--cluster", "2x1", lambda gemm: "_c2x1_" in gemm.name),
+        ("--form", "column", lambda gemm: "_column_" in gemm.name),
+        ("--a-dtype", "e5m2", lambda gemm: "_e5m2_" in gemm.name),
+        ("--ctas-per-sm", "3", lambda gemm: gemm.name.endswith("_r3")),
     ],
 )
 def test_a_filter_narrows_the_gemms_and_keeps_the_casts(listed, flag, value, holds):
@@ -50,6 +53,25 @@ def test_a_filter_narrows_the_gemms_and_keeps_the_casts(listed, flag, value, hol
     kept = [each.name for each in everything if not isinstance(each, GemmInstance) or holds(each)]
     assert listed("--profile", "full", flag, value) == kept
     assert len(kept) < len(everything)
+
+
+@pytest.mark.parametrize(
+    ("alignment", "tuned_rows", "collective_kinds"),
+    [
+        # CUTLASS's kernel needs its name's alignments. Groups padded to 16 or more keep only the
+        # tiles that no padded group ends inside, counting a warpgroup's 64 rows as a tile.
+        (1, {8, 16, 32, 64, 128, 192, 256}, {"o1_s1"}),
+        (4, {8, 16, 32, 64, 128, 192, 256}, {"o1_s1", "o1_s4"}),
+        (16, {8, 16}, {"o1_s1", "o1_s4", "o8_s1", "o8_s4"}),
+        (96, {8, 16, 32}, {"o1_s1", "o1_s4", "o8_s1", "o8_s4"}),
+        (128, {8, 16, 32, 64, 128, 192, 256}, {"o1_s1", "o1_s4", "o8_s1", "o8_s4"}),
+    ],
+)
+def test_an_alignment_keeps_what_serves_it(listed, alignment, tuned_rows, collective_kinds):
+    patterns = ["cast_", *(f"tuned_{rows}x" for rows in tuned_rows)]
+    patterns += [f"collective_.*_{kind}" for kind in collective_kinds]
+    kept = [name for name in listed("--profile", "full") if re.match("|".join(patterns), name)]
+    assert listed("--profile", "full", "--alignment", str(alignment)) == kept
 
 
 def test_a_repeated_filter_lists_alternatives(listed):

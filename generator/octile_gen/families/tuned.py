@@ -1,13 +1,32 @@
-"""The tuned GEMM family: one warp-specialized kernel over a menu of tiles."""
+"""The tuned GEMM family: one warp-specialized kernel over a menu of tiles, or any other."""
 
 import itertools
+import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cache, cached_property
 from typing import Any
 
 from octile_gen.families.tuned_kernel import Kernel, Memory
-from octile_gen.instance import GRANULARITIES, Family, GemmInstance, Pair, Source, spell
+from octile_gen.instance import (
+    GRANULARITIES,
+    Axis,
+    Family,
+    GemmInstance,
+    Pair,
+    Point,
+    Source,
+    spell,
+)
+
+FORMS = ("block", "column", "swapped")
+A_DTYPES = ("e4m3", "e5m2")
+CLUSTERS: tuple[Pair, ...] = (
+    (1, 1),
+    (1, 2),
+    (2, 1),
+    (2, 2),
+)  # only pairs of CTAs share a load
 
 _FILES = 4  # compiled side by side
 _FEWEST_STAGES = 2
@@ -18,13 +37,13 @@ class Tuned(GemmInstance):
     family = "tuned"
 
     kernel: Kernel
-    resident: int  # CTAs that share an SM's memory
+    ctas_per_sm: int  # CTAs that share an SM's memory
 
     @property
     def name(self) -> str:
         return (
             f"tuned_{spell(self.tile)}_{self.kernel.form}_{self.a_dtype}"
-            f"_c{spell(self.cluster)}_r{self.resident}"
+            f"_c{spell(self.cluster)}_r{self.ctas_per_sm}"
         )
 
     @property
@@ -33,11 +52,11 @@ class Tuned(GemmInstance):
 
     @cached_property
     def memory(self) -> Memory:
-        return self.kernel.memory(self.resident, split=False)
+        return self.kernel.memory(self.ctas_per_sm, split=False)
 
     @cached_property
     def split_memory(self) -> Memory:
-        return self.kernel.memory(self.resident, split=True)
+        return self.kernel.memory(self.ctas_per_sm, split=True)
 
     @property
     def granularities(self) -> tuple[Pair, ...]:
@@ -60,33 +79,35 @@ class Tuned(GemmInstance):
         if reason := self.kernel.rejection():
             return reason
         if self.memory.stages < _FEWEST_STAGES:
-            return f"fewer than {_FEWEST_STAGES} stages fit in shared memory"
+            return f"fewer than {_FEWEST_STAGES} stages fit in a CTA's shared memory"
+        if self.cluster not in CLUSTERS:
+            return "a cluster has 1 or 2 CTAs along M, and 1 or 2 along N"
         if self.tile[0] % (8 * self.cluster[1]) or self.tile[1] % (8 * self.cluster[0]):
             return "a CTA's share of a multicast tile must be a multiple of 8 rows"
         return None
 
     def manifest(self) -> dict[str, Any]:
-        own = {"form": self.kernel.form, "resident": self.resident, "stages": self.memory.stages}
+        own = {"form": self.kernel.form, "resident": self.ctas_per_sm, "stages": self.memory.stages}
         return super().manifest() | own
 
 
 @dataclass(frozen=True)
-class Offer:
-    """A kernel, and the ways to launch it: without a cluster at each of `residents`, and in each of
-    `clusters` with an SM to each CTA."""
+class TileSpec:
+    """A kernel, and the ways to launch it: without a cluster at each of `ctas_per_sm`, and in each
+    of `clusters` with an SM to each CTA."""
 
     form: str
     tile: Pair
-    residents: tuple[int, ...] = (1,)
+    ctas_per_sm: tuple[int, ...] = (1,)
     clusters: tuple[Pair, ...] = ()
     a_dtype: str = "e4m3"
 
     def instances(self) -> Iterator[Tuned]:
-        kernel = Kernel(self.tile, self.form, self.a_dtype, max(self.residents, default=1))
-        launches = [((1, 1), resident) for resident in self.residents]
+        kernel = Kernel(self.tile, self.form, self.a_dtype, max(self.ctas_per_sm, default=1))
+        launches = [((1, 1), ctas) for ctas in self.ctas_per_sm]
         launches += [(cluster, 1) for cluster in self.clusters]
-        for cluster, resident in launches:
-            yield Tuned(self.tile, cluster, self.a_dtype, kernel, resident)
+        for cluster, ctas in launches:
+            yield Tuned(self.tile, cluster, self.a_dtype, kernel, ctas)
 
 
 _SHARE_A, _SHARE_B, _SHARE_EITHER = ((1, 2),), ((2, 1),), ((1, 2), (2, 1))
@@ -94,72 +115,121 @@ _SHARE_A, _SHARE_B, _SHARE_EITHER = ((1, 2),), ((2, 1),), ((1, 2), (2, 1))
 # Each instance here, but for the e5m2 twins, was the fastest on some measured shape. A tile stands
 # twice where a kernel with an SM to itself has the registers to overlap its products.
 MENU = (
-    Offer("block", (256, 128), clusters=_SHARE_A),
-    Offer("block", (192, 128), clusters=_SHARE_EITHER),
-    Offer("block", (192, 96), clusters=_SHARE_A),
-    Offer("block", (192, 80)),
-    Offer("block", (128, 192), clusters=_SHARE_EITHER),
-    Offer("block", (128, 160), clusters=_SHARE_B),
-    Offer("block", (128, 128), clusters=_SHARE_EITHER),
-    Offer("block", (128, 96), clusters=_SHARE_A),
-    Offer("block", (128, 80), clusters=_SHARE_A),
-    Offer("block", (128, 64), clusters=_SHARE_EITHER),
-    Offer("block", (128, 48), (1, 2)),
-    Offer("block", (128, 32), (1, 2), _SHARE_A),
-    Offer("block", (64, 128), (1, 2), _SHARE_B),
-    Offer("block", (64, 112), (2,)),
-    Offer("block", (64, 96), (1, 2), _SHARE_B),
-    Offer("block", (64, 80), clusters=_SHARE_B),
-    Offer("block", (64, 64), (2, 3)),
-    Offer("block", (64, 64), clusters=_SHARE_B),
-    Offer("block", (64, 48), (2, 3)),
-    Offer("block", (64, 32), (1, 2, 3)),
-    Offer("block", (64, 16), (2, 3)),
-    Offer("column", (192, 128), clusters=_SHARE_A),
-    Offer("column", (128, 128), clusters=_SHARE_A),
-    Offer("column", (128, 64)),
-    Offer("column", (64, 128), (2,)),
-    Offer("column", (64, 64), (2,)),
-    Offer("swapped", (8, 64), (2, 3, 4)),
-    Offer("swapped", (16, 64), (2, 3, 4)),
-    Offer("swapped", (32, 64), (2, 3)),
-    Offer("block", (192, 128), (), _SHARE_A, "e5m2"),
-    Offer("block", (128, 128), a_dtype="e5m2"),
-    Offer("block", (64, 64), (2,), a_dtype="e5m2"),
-    Offer("column", (192, 128), (), _SHARE_A, "e5m2"),
-    Offer("column", (128, 128), a_dtype="e5m2"),
-    Offer("swapped", (16, 64), (3,), a_dtype="e5m2"),
+    TileSpec("block", (256, 128), clusters=_SHARE_A),
+    TileSpec("block", (192, 128), clusters=_SHARE_EITHER),
+    TileSpec("block", (192, 96), clusters=_SHARE_A),
+    TileSpec("block", (192, 80)),
+    TileSpec("block", (128, 192), clusters=_SHARE_EITHER),
+    TileSpec("block", (128, 160), clusters=_SHARE_B),
+    TileSpec("block", (128, 128), clusters=_SHARE_EITHER),
+    TileSpec("block", (128, 96), clusters=_SHARE_A),
+    TileSpec("block", (128, 80), clusters=_SHARE_A),
+    TileSpec("block", (128, 64), clusters=_SHARE_EITHER),
+    TileSpec("block", (128, 48), (1, 2)),
+    TileSpec("block", (128, 32), (1, 2), _SHARE_A),
+    TileSpec("block", (64, 128), (1, 2), _SHARE_B),
+    TileSpec("block", (64, 112), (2,)),
+    TileSpec("block", (64, 96), (1, 2), _SHARE_B),
+    TileSpec("block", (64, 80), clusters=_SHARE_B),
+    TileSpec("block", (64, 64), (2, 3)),
+    TileSpec("block", (64, 64), clusters=_SHARE_B),
+    TileSpec("block", (64, 48), (2, 3)),
+    TileSpec("block", (64, 32), (1, 2, 3)),
+    TileSpec("block", (64, 16), (2, 3)),
+    TileSpec("column", (192, 128), clusters=_SHARE_A),
+    TileSpec("column", (128, 128), clusters=_SHARE_A),
+    TileSpec("column", (128, 64)),
+    TileSpec("column", (64, 128), (2,)),
+    TileSpec("column", (64, 64), (2,)),
+    TileSpec("swapped", (8, 64), (2, 3, 4)),
+    TileSpec("swapped", (16, 64), (2, 3, 4)),
+    TileSpec("swapped", (32, 64), (2, 3)),
+    TileSpec("block", (192, 128), (), _SHARE_A, "e5m2"),
+    TileSpec("block", (128, 128), a_dtype="e5m2"),
+    TileSpec("block", (64, 64), (2,), a_dtype="e5m2"),
+    TileSpec("column", (192, 128), (), _SHARE_A, "e5m2"),
+    TileSpec("column", (128, 128), a_dtype="e5m2"),
+    TileSpec("swapped", (16, 64), (3,), a_dtype="e5m2"),
 )
 
 # Between them they run every problem, so a build for some shapes keeps them for all others.
 FALLBACKS = tuple(
-    f"tuned_128x128_{form}_{dtype}_c1x1_r1"
-    for form in ("block", "column")
-    for dtype in ("e4m3", "e5m2")
+    f"tuned_128x128_{form}_{dtype}_c1x1_r1" for form in ("block", "column") for dtype in A_DTYPES
 )
 
 
-def _full_menu() -> Iterator[Offer]:
+def _full_menu() -> Iterator[TileSpec]:
     """The default menu, and a grid of further tiles in every cluster."""
     yield from MENU
-    taken = {(offer.form, offer.tile) for offer in MENU}
+    taken = {(spec.form, spec.tile) for spec in MENU}
     tiles = itertools.product((64, 128, 192, 256), range(32, 257, 32))
     for tile, form in itertools.product(tiles, ("block", "column")):
         if (form, tile) not in taken:
-            yield Offer(form, tile, clusters=_SHARE_EITHER)
+            yield TileSpec(form, tile, clusters=_SHARE_EITHER)
 
 
 def candidates(profile: str) -> Iterator[Tuned]:
-    for offer in _full_menu() if profile == "full" else MENU:
-        yield from offer.instances()
+    for spec in _full_menu() if profile == "full" else MENU:
+        yield from spec.instances()
+
+
+@cache
+def _on_menu() -> dict[str, Tuned]:
+    return {each.name: each for each in candidates("default")}
+
+
+def instance_at(tile: Pair, form: str, a_dtype: str, cluster: Pair, ctas_per_sm: int) -> Tuned:
+    """The one instance with this name. On the menu, it may share a kernel built for more CTAs."""
+    own = Tuned(tile, cluster, a_dtype, Kernel(tile, form, a_dtype, ctas_per_sm), ctas_per_sm)
+    return _on_menu().get(own.name, own)
+
+
+_PAIR = "([1-9][0-9]{0,3})x([1-9][0-9]{0,3})"
+_NAME = re.compile(
+    f"tuned_{_PAIR}_({'|'.join(FORMS)})_({'|'.join(A_DTYPES)})_c{_PAIR}_r([1-9][0-9]?)"
+)
+
+
+def from_name(name: str) -> Tuned | None:
+    if not (match := _NAME.fullmatch(name)):
+        return None
+    m, n, form, a_dtype, cluster_m, cluster_n, ctas = match.groups()
+    return instance_at((int(m), int(n)), form, a_dtype, (int(cluster_m), int(cluster_n)), int(ctas))
+
+
+AXES = (
+    Axis("cluster", "--cluster", {spell(each): each for each in CLUSTERS}, "CTAs along M and N"),
+    Axis("form", "--form", {each: each for each in FORMS}, "b's scales, or swapped operands"),
+    Axis("a_dtype", "--a-dtype", {each: each for each in A_DTYPES}, "the FP8 type of a"),
+    Axis("resident", "--ctas-per-sm", {str(n): n for n in range(1, 9)}, "CTAs that share an SM"),
+)
+
+
+def construct(point: Point, granularity: Pair) -> Iterator[Tuned]:
+    """The instances at `point`. Axes that it leaves open suit the tile and the granularity."""
+    tile = point["tile"]
+    only_swapped = tile[0] % 64 != 0 and tile[1] % 64 == 0
+    form = "swapped" if only_swapped else "column" if granularity[1] == 1 else "block"
+    form = point.get("form", form)
+    # A cluster is a run-time value, so more of them take no longer to compile.
+    clusters = ((1, 1),) if form == "swapped" else ((1, 1), *_SHARE_EITHER)
+    for cluster in (point["cluster"],) if "cluster" in point else clusters:
+        yield instance_at(
+            tile, form, point.get("a_dtype", "e4m3"), cluster, point.get("resident", 1)
+        )
 
 
 def sources(chosen: Sequence[Tuned]) -> Iterator[Source]:
+    """The menu's kernels share a few files. Any other has its own, and compiles alone."""
+    menu = {each.kernel for each in _on_menu().values()}
     kernels = list(dict.fromkeys(each.kernel for each in chosen))
+    shared = [kernel for kernel in kernels if kernel in menu]
+    files = {f"tuned_{part}": shared[part::_FILES] for part in range(min(_FILES, len(shared)))}
+    files |= {f"tuned_{kernel.label}": [kernel] for kernel in kernels if kernel not in menu}
     flags = ("-Xptxas=--register-usage-level=10",)
-    for part in range(min(_FILES, len(kernels))):
-        instances = [each for each in chosen if each.kernel in kernels[part::_FILES]]
-        yield Source(f"tuned_{part}.cu", "tuned.cu.j2", instances, nvcc_flags=flags)
+    for stem, held in files.items():
+        instances = [each for each in chosen if each.kernel in held]
+        yield Source(f"{stem}.cu", "tuned.cu.j2", instances, nvcc_flags=flags)
 
 
-FAMILY = Family("tuned", candidates, sources)
+FAMILY = Family("tuned", candidates, sources, axes=AXES, construct=construct, from_name=from_name)

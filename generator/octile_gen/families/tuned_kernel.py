@@ -1,19 +1,21 @@
 """One compiled kernel of the tuned family, and the registers and shared memory that it needs.
 
-The figures mirror tuned/config.cuh and tuned/launch.cpp.
+The figures mirror octile/tuned/config.cuh and launch/tuned.cpp.
 """
 
 import math
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from octile_gen.instance import Pair
+from octile_gen.instance import Pair, spell
 
 MOST_STAGES = 16
 _SM_SHARED_BYTES = 228 * 1024
 _RESERVED_BYTES = 1024  # of each CTA's shared memory, by the system
 _CONTROL_BYTES = 512
 _SM_REGISTERS = 65536
+_SM_THREADS = 2048
+_OTHER_REGISTERS = 24  # the fewest that a math thread needs beside its sums and a product
 _MOST_REGISTERS = 232  # of a math thread
 _LARGEST_SPLIT_TILE = 128 * 128
 _MOST_SPLITS = 8
@@ -41,7 +43,12 @@ class Kernel:
     tile: Pair
     form: str
     a_dtype: str
-    most_resident: int  # CTAs on an SM, which caps the registers
+    most_ctas_per_sm: int  # CTAs on an SM, which caps the registers
+
+    @property
+    def label(self) -> str:
+        """Tells it from every other kernel, in a file's name."""
+        return f"{spell(self.tile)}_{self.form}_{self.a_dtype}_r{self.most_ctas_per_sm}"
 
     @property
     def rows(self) -> int:
@@ -79,27 +86,40 @@ class Kernel:
         values = (
             *(self.warpgroups, self.chunks, self.columns),
             *(self.form == "swapped", self.form != "block", self.a_dtype == "e5m2"),
-            *(self.most_resident, *self._registers, self.overlaps),
+            *(self.most_ctas_per_sm, *self._registers, self.overlaps),
         )
         return f"Config<{', '.join(str(value).lower() for value in values)}>"
 
-    def memory(self, resident: int, split: bool) -> Memory:
+    def memory(self, ctas_per_sm: int, split: bool) -> Memory:
         """As many stages as leave room to stage the whole tile: in float32 under split-K."""
         elements = self.rows * self.columns
         # Shares of 16 x 8 blocks are rounded up, by less than one block for each CTA.
         floats = 4 * (elements + 128 * (_MOST_SPLITS - 1))
         least = floats if split else 0 if self.form == "swapped" else 2 * elements
-        fitting = [n for n in range(MOST_STAGES + 1) if self._spare_bytes(resident, n) >= least]
+        fitting = [n for n in range(MOST_STAGES + 1) if self._spare_bytes(ctas_per_sm, n) >= least]
         stages = max(fitting, default=0)
-        return Memory(stages, min(self._spare_bytes(resident, stages), floats))
+        return Memory(stages, min(self._spare_bytes(ctas_per_sm, stages), floats))
 
     def rejection(self) -> str | None:
         step = 8 if self.form == "swapped" else 16
-        if self.rows not in (64, 128, 192, 256) or self.columns % step or self.columns > 256:
-            return f"WGMMA takes 64 to 256 rows in steps of 64, and up to 256 columns in {step}s"
+        rows, columns = ("N", "M") if self.form == "swapped" else ("M", "N")
+        if self.rows not in (64, 128, 192, 256):
+            return f"the {self.form} form needs a tile whose {rows} is 64, 128, 192 or 256"
+        if self.columns not in range(step, 257, step):
+            return (
+                f"the {self.form} form needs a tile whose {columns} is a multiple of {step}, "
+                f"from {step} to 256"
+            )
+        threads = 128 * (self.warpgroups + 1)
+        if threads * self.most_ctas_per_sm > _SM_THREADS:
+            return f"{self.most_ctas_per_sm} CTAs of {threads} threads exceed an SM's {_SM_THREADS}"
+        # This also keeps the loaders' share at or below the even one, as setmaxnreg requires.
         available = self._most_registers
-        if self._tile_registers + 24 > available:
-            return f"the sums and a product take {self._tile_registers} of {available} registers"
+        if max(self._tile_registers + _OTHER_REGISTERS, self._load_registers + 8) > available:
+            return (
+                f"a math thread has {available} registers, and the sums and a product take "
+                f"{self._tile_registers}, which leaves too few"
+            )
         return None
 
     @property
@@ -108,7 +128,7 @@ class Kernel:
 
     @property
     def _even_registers(self) -> int:
-        return _SM_REGISTERS // (128 * (self.warpgroups + 1) * self.most_resident) // 8 * 8
+        return _SM_REGISTERS // (128 * (self.warpgroups + 1) * self.most_ctas_per_sm) // 8 * 8
 
     @property
     def _overlap_registers(self) -> int:
@@ -131,9 +151,9 @@ class Kernel:
             return 0, 0
         return self._most_registers, self._load_registers
 
-    def _spare_bytes(self, resident: int, stages: int) -> int:
+    def _spare_bytes(self, ctas_per_sm: int, stages: int) -> int:
         granule = math.gcd(self.columns, 128) if self.form == "block" else 1
         scale_bytes = 4 * (self.rows + 4 + _round_up(self.columns // granule, 4))
-        budget = (_SM_SHARED_BYTES // resident - _RESERVED_BYTES) // 1024 * 1024
+        budget = (_SM_SHARED_BYTES // ctas_per_sm - _RESERVED_BYTES) // 1024 * 1024
         head = _round_up(_CONTROL_BYTES + stages * scale_bytes, 1024)
         return budget - head - stages * sum(self.tile) * 128

@@ -6,7 +6,7 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-from octile_gen.families.tuned import FALLBACKS
+from octile_gen.families.tuned import FALLBACKS, Tuned, from_name
 from octile_gen.instance import GemmInstance, Instance, Source
 from octile_gen.rules.files import FORMAT, Rule, RuleFile, read_rules
 from octile_gen.shapes import ROW_GROUPED_LAYOUTS, Shape
@@ -15,6 +15,7 @@ MEASURED = Path(__file__).with_name("measured")
 COST_WEIGHTS = MEASURED / "cost_weights.json"
 COST_TREES = MEASURED / "cost_trees.json"
 _NEIGHBOURS = 3
+_BORROWED_MARGIN = 1.02  # a tie goes to the instance that was measured
 
 
 def default_rules() -> dict[str, RuleFile]:
@@ -45,15 +46,38 @@ def _built_in(file: RuleFile, names: set[str]) -> list[str]:
 
 
 def _cost_weights(instances: Sequence[Instance]) -> list[tuple[str, list[float]]]:
-    """For each GEMM instance in order. One that was never measured gets cautious weights.
+    """For each GEMM instance in order. One that was never measured borrows its nearest kin's.
 
     The tuner measures e4m3, and e5m2 runs no differently.
     """
     weights = json.loads(COST_WEIGHTS.read_text())
-    gemms = [each.name for each in instances if isinstance(each, GemmInstance)]
-    return [
-        (name, weights.get(name.replace("e5m2", "e4m3"), weights["unmeasured"])) for name in gemms
-    ]
+    measured = list(filter(None, map(from_name, weights)))
+
+    def weights_of(instance: GemmInstance) -> list[float]:
+        if own := weights.get(instance.name.replace("e5m2", "e4m3")):
+            return own
+        if not isinstance(instance, Tuned):
+            return weights["unmeasured"]
+        nearest = min(measured, key=lambda other: _unlikeness(instance, other))
+        return [round(_BORROWED_MARGIN * weight, 4) for weight in weights[nearest.name]]
+
+    return [(each.name, weights_of(each)) for each in instances if isinstance(each, GemmInstance)]
+
+
+def _unlikeness(one: Tuned, other: Tuned) -> tuple[bool, float]:
+    """The cost terms already grow with the tile, so the weights depend most on the form.
+
+    One that can split K needs weights that were fitted to splits, too.
+    """
+    ratios = (
+        one.kernel.rows / other.kernel.rows,
+        one.kernel.columns / other.kernel.columns,
+        one.ctas_per_sm / other.ctas_per_sm,
+    )
+    distance = sum(abs(math.log(ratio)) for ratio in ratios)
+    distance += 0.25 * (one.cluster != other.cluster)
+    distance += 0.25 * (not set(one.schedules) <= set(other.schedules))
+    return one.kernel.form != other.kernel.form, distance
 
 
 def instances_for(

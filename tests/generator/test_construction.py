@@ -1,0 +1,125 @@
+"""Instances beyond the menu: from flags, from names and from rules."""
+
+import json
+import re
+
+import pytest
+
+from octile_gen import locations, space
+from octile_gen.cli import main
+from octile_gen.rules.built_in import COST_WEIGHTS, rules_source
+
+
+@pytest.fixture
+def gemms(capsys):
+    def run(arguments=""):
+        assert main(["--list", *arguments.split()]) == 0
+        output = capsys.readouterr()
+        run.warnings = output.err
+        return [name for name in output.out.split() if not name.startswith("cast")]
+
+    return run
+
+
+def write_rules(path, *kernels):
+    rules = (f"gemm dense 1 99 512 512 1x128 {k} data_parallel 1 along_m 1 9\n" for k in kernels)
+    path.write_text("octile-rules 1\ncard Any\nsms 132\n" + "".join(rules))
+    return path
+
+
+@pytest.mark.parametrize(
+    ("arguments", "names"),
+    [
+        ("--tile 128x176", [f"128x176_block_e4m3_c{c}_r1" for c in ("1x1", "1x2", "2x1")]),
+        ("--tile 128x112 --cluster 2x2", ["128x112_block_e4m3_c2x2_r1"]),
+        ("--tile 128x112 --granularity 1x1 --cluster 1x1", ["128x112_column_e4m3_c1x1_r1"]),
+        ("--tile 128x112 --schedule split_k", ["128x112_block_e4m3_c1x1_r1"]),
+        ("--tile 24x128", ["24x128_swapped_e4m3_c1x1_r1"]),
+        ("--tile 64x64 --form swapped --a-dtype e5m2", ["64x64_swapped_e5m2_c1x1_r1"]),
+        ("--tile 64x112", ["64x112_block_e4m3_c1x1_r2"]),  # on the menu, so only a filter
+        (
+            "--tile 64x112 --cluster 1x1 --ctas-per-sm 1 --ctas-per-sm 2",
+            ["64x112_block_e4m3_c1x1_r2", "64x112_block_e4m3_c1x1_r1"],
+        ),
+        ("--only tuned_192x112_column_e5m2_c2x1_r1", ["192x112_column_e5m2_c2x1_r1"]),
+    ],
+)
+def test_flags_construct_what_the_menu_lacks(gemms, arguments, names):
+    assert gemms(arguments) == [f"tuned_{name}" for name in names]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "reason"),
+    [
+        ("--tile 128x100", "N is a multiple of 16"),
+        ("--tile 128x0", "from 16 to 256"),
+        ("--tile 96x96", "M is 64, 128, 192 or 256"),
+        ("--tile 12x64", "M is a multiple of 8"),
+        ("--tile 256x256", "take 384"),
+        ("--tile 128x176 --ctas-per-sm 2", "has 96 registers"),
+        ("--tile 8x256 --ctas-per-sm 6", "exceed an SM's 2048"),
+        ("--tile 256x16 --ctas-per-sm 3", "stages fit"),
+        ("--tile 24x64 --cluster 1x2", "multiple of 8 rows"),
+        ("--only tuned_128x128_block_e4m3_c4x1_r1", "1 or 2 CTAs along M"),
+        ("--add-tile 128x176 --add-tile 128x100", "N is a multiple of 16"),
+    ],
+)
+def test_an_illegal_instance_gets_its_reason(tmp_path, capsys, arguments, reason):
+    assert main(["--emit-only", *arguments.split(), "--out", str(tmp_path)]) == 1
+    assert reason in capsys.readouterr().err and not list(tmp_path.iterdir())
+    assert main(["--list", "--rejected", *arguments.split()]) == 0
+    assert reason in capsys.readouterr().out
+
+
+def test_an_illegal_alternative_is_a_warning(gemms):
+    assert gemms("--tile 128x128") == gemms("--tile 128x128 --tile 128x100")
+    assert "warning: tuned_128x100_block_e4m3_c1x1_r1 is not legal" in gemms.warnings
+
+
+def test_an_added_tile_joins_the_menu_and_leaves_its_kernels_files_alone(gemms, tmp_path):
+    added = "--add-tile 128x176 --cluster 2x1"
+    assert gemms(added) == [*gemms(), "tuned_128x176_block_e4m3_c2x1_r1"]
+    assert main(["--emit-only", "--out", str(tmp_path), *added.split()]) == 0
+    kernels = locations.read_tree(tmp_path / "src", (".cu",))
+    assert b"tuned_128x176_block_e4m3_c2x1_r1" in kernels.pop("tuned_128x176_block_e4m3_r1.cu")
+    assert kernels == locations.read_tree(locations.checkout() / "emitted/src", (".cu",))
+
+
+def test_a_name_gives_back_its_instance():
+    for instance in space.candidates("full"):
+        assert space.from_name(instance.name) == instance
+    assert space.from_name("tuned_0128x176_block_e4m3_c1x1_r1") is None
+
+
+def test_rules_bring_their_instances_within_the_filters(gemms, tmp_path):
+    named = ["tuned_128x176_block_e4m3_c2x1_r1", "collective_128x128x128_c1x1_g1x128_o8_s4"]
+    rules = write_rules(tmp_path / "r", *named, "tuned_128x100_block_e4m3_c1x1_r1", "unknown")
+    assert gemms() + named == gemms(f"--rules {rules}")
+    assert "tuned_128x100_block_e4m3_c1x1_r1 is not legal" in gemms.warnings
+    assert gemms(f"--rules {rules} --tile 128x64") == gemms("--tile 128x64")
+    assert main(["--emit-only", "--rules", str(rules), "--out", str(tmp_path / "out")]) == 0
+    built_in = re.findall(r"1 99 512 512 1x128 (\w+)", (tmp_path / "out/src/rules.cpp").read_text())
+    assert built_in == named
+
+
+def test_shapes_keep_a_constructed_tile(gemms, tmp_path):
+    (tmp_path / "shapes.csv").write_text("16x2112x7168\n")
+    shapes = f"--shapes {tmp_path / 'shapes.csv'}"
+    assert gemms(f"{shapes} --add-tile 24x64") == [
+        *gemms(shapes),
+        "tuned_24x64_swapped_e4m3_c1x1_r1",
+    ]
+
+
+@pytest.mark.parametrize(
+    ("name", "kin"),
+    [
+        ("128x176_block_e5m2_c2x1_r1", "128x192_block_e4m3_c2x1_r1"),
+        ("128x112_column_e4m3_c1x2_r1", "128x128_column_e4m3_c1x2_r1"),
+        ("40x64_swapped_e4m3_c1x1_r3", "32x64_swapped_e4m3_c1x1_r3"),
+    ],
+)
+def test_an_unmeasured_instance_borrows_the_weights_of_its_kin(name, kin):
+    ((_, weights),) = rules_source([space.from_name(f"tuned_{name}")], None).context["costs"]
+    measured = json.loads(COST_WEIGHTS.read_text())[f"tuned_{kin}"]
+    assert weights == pytest.approx([1.02 * weight for weight in measured], abs=1e-4)
