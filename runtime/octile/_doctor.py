@@ -42,23 +42,26 @@ def _card(driver: ctypes.CDLL, ordinal: int) -> tuple[bool, str]:
     return capability == "9.0", text
 
 
-def _check_gpu() -> Iterator[Finding]:
-    try:
-        driver = ctypes.CDLL("libcuda.so.1")
-    except OSError:
+def _check_driver(version: tuple[int, int], library_cuda: int | None) -> Finding:
+    """Compares it with the library in use, or else with the nvcc that would build one."""
+    subject, major = "the library", library_cuda
+    if major is None:
+        try:
+            cuda = toolchain.find_cuda()
+            subject, major = f"a build with nvcc {cuda.nvcc.version}", cuda.major
+        except GeneratorError:
+            subject, major = "Octile", toolchain.OLDEST_NVCC[0]
+    if fault := toolchain.driver_mismatch(subject, major):
+        return Finding(FIX, "driver", fault)
+    return Finding(OK, "driver", "for CUDA {}.{}".format(*version))
+
+
+def _check_gpu(library_cuda: int | None) -> Iterator[Finding]:
+    if not (version := toolchain.driver_version()):
         yield Finding(FIX, "driver", f"libcuda.so.1 was not found. {_NO_CARD}")
         return
-    version, count = ctypes.c_int(), ctypes.c_int()
-    driver.cuDriverGetVersion(ctypes.byref(version))
-    major, minor = version.value // 1000, version.value % 1000 // 10
-    try:
-        needed = int(toolchain.find_cuda().nvcc.version.partition(".")[0])
-    except GeneratorError:
-        needed = toolchain.OLDEST_NVCC[0]
-    if major >= needed:
-        yield Finding(OK, "driver", f"for CUDA {major}.{minor}")
-    else:
-        yield Finding(FIX, "driver", f"for CUDA {major}.{minor}; install one for CUDA {needed}")
+    yield _check_driver(version, library_cuda)
+    driver, count = ctypes.CDLL("libcuda.so.1"), ctypes.c_int()
     status = driver.cuInit(0) or driver.cuDeviceGetCount(ctypes.byref(count))
     cards = [_card(driver, ordinal) for ordinal in range(count.value)]
     for ordinal, (hopper, text) in enumerate(cards):
@@ -97,25 +100,25 @@ def _check_tools(needed: bool) -> Iterator[Finding]:
             )
 
 
-def _check_library() -> Iterator[Finding]:
+def _check_library() -> tuple[list[Finding], int | None]:
+    """The findings, and the major version of the CUDA that built the library, if it tells."""
     with warnings.catch_warnings(record=True) as stale:
         warnings.simplefilter("always")
         found = _library.find_prebuilt()
-    yield from (Finding(FIX, "library", str(warning.message)) for warning in stale)
+    findings = [Finding(FIX, "library", str(warning.message)) for warning in stale]
     if not found and (cached := cache.find()):
         found = _library.Found(cached, "the cache")
     if not found:
-        yield Finding(
-            NOTE, "library", f"not built yet; the first use builds it in {cache.folder()}"
-        )
-        return
+        unbuilt = f"not built yet; the first use builds it in {cache.folder()}"
+        return [*findings, Finding(NOTE, "library", unbuilt)], None
     try:
         library = _library.open_library(found)
     except LibraryError as error:
-        yield Finding(FIX, "library", str(error))
-        return
+        return [*findings, Finding(FIX, "library", str(error))], None
     contents = f"{library.octile_version().decode()}, {library.octile_kernel_count()} instances"
-    yield Finding(OK, "library", f"{contents}, at {found.path} (from {found.origin})")
+    findings.append(Finding(OK, "library", f"{contents}, at {found.path} (from {found.origin})"))
+    tells = hasattr(library, "octile_cuda_version")  # OCTILE_LIBRARY may name an earlier release
+    return findings, library.octile_cuda_version() // 1000 if tells else None
 
 
 def _check_rules() -> Iterator[Finding]:
@@ -128,11 +131,11 @@ def _check_rules() -> Iterator[Finding]:
 
 
 def diagnose() -> list[Finding]:
-    library = list(_check_library())
+    library, library_cuda = _check_library()
     return [
         Finding(OK, "Octile", f"{__version__} on Python {platform.python_version()}"),
         _check_torch(),
-        *_check_gpu(),
+        *_check_gpu(library_cuda),
         *_check_tools(needed=library[-1].verdict != OK),
         *library,
         *_check_rules(),

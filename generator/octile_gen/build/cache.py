@@ -13,9 +13,6 @@ import platformdirs
 from filelock import FileLock, Timeout
 
 from octile_gen import locations, space
-from octile_gen.build.diagnostics import slow_kernels
-from octile_gen.build.ninja import build
-from octile_gen.build.render import render_project
 from octile_gen.build.toolchain import Toolchain, find_toolchain
 from octile_gen.errors import GeneratorError
 
@@ -39,7 +36,7 @@ def _key(content: bytes) -> str:
 def _entry_name(sources: str, toolchain: Toolchain | None) -> str:
     """Without a toolchain, a glob for the entries of every toolchain."""
     machine = f"{platform.machine()} {platform.libc_ver()}"  # machines may share a home folder
-    tools = _key(toolchain.device_identity()) if toolchain else "*"
+    tools = _key(toolchain.library_identity()) if toolchain else "*"
     return f"{_ENTRY}{_key(f'{sources} {machine}'.encode())}-{tools}"
 
 
@@ -49,12 +46,15 @@ def _lookup(entry_name: str, sources: str) -> Path | None:
 
 
 def find() -> Path | None:
-    """The cached library, if any. A machine with no toolchain takes one that another built."""
+    """The cached library, if any. Where none can be built, another toolchain's serves."""
     sources = locations.sources_digest()
-    toolchain = None
-    with contextlib.suppress(GeneratorError):
-        toolchain = find_toolchain()
-    return _lookup(_entry_name(sources, toolchain), sources)
+    try:
+        own = _lookup(_entry_name(sources, find_toolchain(warn=False)), sources)
+        if own or os.access(folder(), os.W_OK):
+            return own
+    except GeneratorError:
+        pass
+    return _lookup(_entry_name(sources, None), sources)
 
 
 def _tidy(cache: Path) -> None:
@@ -70,6 +70,11 @@ def _tidy(cache: Path) -> None:
 
 
 def _build_entry(entry: Path, toolchain: Toolchain) -> Path:
+    # These need the build dependencies, which a platform wheel's `doctor` does without.
+    from octile_gen.build.diagnostics import slow_kernels
+    from octile_gen.build.ninja import build
+    from octile_gen.build.render import render_project
+
     print(f"Building Octile's kernels into {entry}; this happens once.", file=sys.stderr)
     scratch = Path(tempfile.mkdtemp(prefix=_SCRATCH, dir=entry.parent))
     try:
@@ -101,6 +106,8 @@ def find_or_build() -> Path:
         with held:
             return _lookup(name, sources) or _build_entry(cache / name, toolchain)
     except OSError as error:
+        if other := _lookup(_entry_name(sources, None), sources):
+            return other
         raise GeneratorError(
             f"cannot write to the cache in {cache}: {error.strerror or error}; "
             "make room or grant access there, or set OCTILE_CACHE_DIR to another folder"

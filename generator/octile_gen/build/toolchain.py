@@ -1,5 +1,6 @@
 """Finds nvcc, the host compiler, ninja and CUTLASS."""
 
+import ctypes
 import os
 import re
 import shlex
@@ -15,6 +16,7 @@ from octile_gen.locations import digest, read_tree
 
 OLDEST_NVCC = (12, 8)
 OLDEST_CUTLASS = (4, 2)
+OLDEST_GXX = 11  # the first whose std::from_chars reads doubles
 _GET_NVCC = (
     "install a CUDA toolkit, or NVIDIA's wheels with "
     "`pip install 'cuda-toolkit[nvcc,cudart,cccl]==13.0.*'`, or set OCTILE_NVCC to an nvcc"
@@ -37,6 +39,10 @@ class Cuda:
     include: Path
     cudart: Path  # the static library
 
+    @property
+    def major(self) -> int:
+        return int(self.nvcc.version.partition(".")[0])
+
 
 @dataclass(frozen=True)
 class Toolchain:
@@ -49,8 +55,22 @@ class Toolchain:
         return f"nvcc {self.cuda.nvcc.version}\n{self.cxx.version}\n".encode()
 
     def device_identity(self) -> bytes:
+        return self.host_identity() + self._cutlass_identity()
+
+    def library_identity(self) -> bytes:
+        """Equal where libraries are interchangeable: an update of g++ changes no kernel."""
+        cxx = _gxx_major(self.cxx.version) or self.cxx.version
+        return f"nvcc {self.cuda.nvcc.version}\n{cxx}\n".encode() + self._cutlass_identity()
+
+    def _cutlass_identity(self) -> bytes:
         content = digest(read_tree(self.cutlass.path, (".h", ".hpp", ".inl")))
-        return self.host_identity() + f"CUTLASS {self.cutlass.version} {content}\n".encode()
+        return f"CUTLASS {self.cutlass.version} {content}\n".encode()
+
+
+def _gxx_major(version: str) -> int | None:
+    """From a line such as "g++ (Debian 12.2.0-14) 12.2.0". None for another compiler's."""
+    found = re.match(r"\S+ \(.*?\) (\d+)\.\d+\.\d+", version)
+    return int(found[1]) if found else None
 
 
 def _output(program: Path, *arguments: str) -> str:
@@ -119,7 +139,13 @@ def find_cxx() -> Tool:
             f"the C++ compiler {shlex.quote(name)} was not found; install g++, or set CXX to the "
             "path of one compiler, without arguments"
         )
-    return Tool(path, _output(path, "--version").partition("\n")[0])
+    version = _output(path, "--version").partition("\n")[0]
+    if (major := _gxx_major(version)) and major < OLDEST_GXX:
+        raise GeneratorError(
+            f"{path} is g++ {major}, and Octile needs g++ {OLDEST_GXX} or later; install one, and "
+            "set CXX to its path"
+        )
+    return Tool(path, version)
 
 
 def find_ninja() -> Tool:
@@ -149,6 +175,36 @@ def find_cutlass(tree: Path | None = None) -> Tool:
     raise GeneratorError(f"{root} has no include/cutlass/version.h; {_GET_CUTLASS}")
 
 
-def find_toolchain(cutlass: Path | None = None) -> Toolchain:
+def driver_version() -> tuple[int, int] | None:
+    """The newest CUDA that this machine's driver runs, if it has one. The driver isn't started."""
+    version = ctypes.c_int()
+    try:
+        ctypes.CDLL("libcuda.so.1").cuDriverGetVersion(ctypes.byref(version))
+    except OSError:
+        return None
+    return (version.value // 1000, version.value % 1000 // 10) if version.value else None
+
+
+def driver_mismatch(subject: str, cuda_major: int) -> str | None:
+    """Why this machine's driver can't run `subject`, made with that CUDA, and the remedy."""
+    driver = driver_version()
+    if not driver or driver[0] >= cuda_major:
+        return None
+    major, minor = driver
+    remedy = f"install a driver for CUDA {cuda_major}"
+    if major >= OLDEST_NVCC[0]:
+        oldest = ".".join(map(str, max(OLDEST_NVCC, (major, 0))))
+        remedy += f", or build with an nvcc {major} ({oldest} or later) named by OCTILE_NVCC"
+    return (
+        f"{subject} needs a driver for CUDA {cuda_major}, and this machine's is for CUDA "
+        f"{major}.{minor}; {remedy}"
+    )
+
+
+def find_toolchain(cutlass: Path | None = None, *, warn: bool = True) -> Toolchain:
+    """The tools for a build. An old driver only gets a warning: the library may run elsewhere."""
     cxx = find_cxx()  # first, since nvcc fails obscurely without one
-    return Toolchain(find_cuda(), cxx, find_ninja(), find_cutlass(cutlass))
+    cuda = find_cuda()
+    if warn and (fault := driver_mismatch(f"a build with nvcc {cuda.nvcc.version}", cuda.major)):
+        print(f"warning: {fault}", file=sys.stderr, flush=True)
+    return Toolchain(cuda, cxx, find_ninja(), find_cutlass(cutlass))

@@ -1,5 +1,6 @@
 #include "host/catalog.hpp"
 
+#include <cuda_runtime_api.h>
 #include <octile.h>
 
 namespace {
@@ -12,6 +13,7 @@ octile::CatalogEntry entry(int64_t index) {
 }  // namespace
 
 const char* octile_version(void) { return octile::kVersion; }
+int32_t octile_cuda_version(void) { return CUDART_VERSION; }
 int64_t octile_kernel_count(void) { return static_cast<int64_t>(octile::catalog().size()); }
 const char* octile_kernel_name(int64_t index) { return entry(index).name; }
 const char* octile_kernel_family(int64_t index) { return entry(index).family; }
