@@ -1,21 +1,16 @@
 """Casts to and from block-scaled FP8. CUDA tensors run a kernel, CPU tensors the reference."""
 
-import contextlib
-from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from octile import _traced
-from octile._cast import spec as cast_spec
-from octile._cast.launch import CastLauncher
-from octile._cast.spec import CastSpec
+from octile._cast import launch
+from octile._native.launch import on_gpu
+from octile._traced import casts as traced
+from octile._traced.registry import is_tracing
 from octile.reference import casts as reference
 from octile.scaled import Block, Operand, Scaled
-
-_MOST_LAUNCHERS = 4096
-_launchers: dict[Hashable, CastLauncher] = {}
 
 
 def quantize(
@@ -34,14 +29,9 @@ def quantize(
     default), "floor", "ceil" or "even". The data is column-major for (128, 1) and (32, 1) and
     row-major for the rest, unless `column_major` or the strides of `out` say otherwise.
     """
-    if _traced.is_tracing():
-        return _traced.quantize(x, block, dtype, scaling, column_major, out)
-    if not _on_gpu(x):
-        return reference.quantize(
-            x, block, dtype=dtype, scaling=scaling, column_major=column_major, out=out
-        )
-    settings = (block, dtype, scaling, column_major)
-    return Scaled(*_run(cast_spec.quantize, (x, out), settings))
+    return _backend(x).quantize(
+        x, block, dtype=dtype, scaling=scaling, column_major=column_major, out=out
+    )
 
 
 def quantize_both(
@@ -53,12 +43,7 @@ def quantize_both(
     out: tuple[Operand, Operand] | None = None,
 ) -> tuple[Scaled, Scaled]:
     """Reads `x` once, for its row-major cast by `block` and column-major cast by the transpose."""
-    if _traced.is_tracing():
-        return _traced.quantize_both(x, block, dtype, scaling, out)
-    if not _on_gpu(x):
-        return reference.quantize_both(x, block, dtype=dtype, scaling=scaling, out=out)
-    tensors = _run(cast_spec.quantize_both, (x, out), (block, dtype, scaling))
-    return Scaled(tensors[0], tensors[1]), Scaled(tensors[2], tensors[3])
+    return _backend(x).quantize_both(x, block, dtype=dtype, scaling=scaling, out=out)
 
 
 def silu_mul_quantize(
@@ -73,26 +58,12 @@ def silu_mul_quantize(
     With int32 `counts [G]`, `x` is `[G, M, 2H]`, and only the first `counts[g]` rows of group g
     are read and written.
     """
-    if _traced.is_tracing():
-        return _traced.silu_mul_quantize(x, scaling, counts, out)
-    if not _on_gpu(x):
-        return reference.silu_mul_quantize(x, scaling=scaling, counts=counts, out=out)
-    return Scaled(*_run(cast_spec.silu_mul_quantize, (x, out, counts), (scaling,), counts))
+    return _backend(x).silu_mul_quantize(x, scaling=scaling, counts=counts, out=out)
 
 
 def dequantize(q: Operand, dtype: torch.dtype = torch.bfloat16) -> Tensor:
     """`data * scale` in float32, rounded to `dtype`. The result is column-major if the data is."""
-    if _traced.is_tracing():
-        return _traced.dequantize(q, dtype)
-    if not (isinstance(q, (tuple, list)) and q and _on_gpu(q[0])):
-        return reference.dequantize(q, dtype)
-    key = (_signature(q), dtype)
-    source = _find(key) or cast_spec.dequantize(q, dtype)
-    tensors = (*source.allocate(), *q)
-    if isinstance(source, CastSpec):
-        source = _keep(key, CastLauncher(source, tensors))
-    source(tensors)
-    return tensors[0]
+    return _backend(q[0] if isinstance(q, (tuple, list)) and q else None).dequantize(q, dtype)
 
 
 def scale_dim0(x: Tensor, block_size: int = 32) -> tuple[Tensor, Tensor]:
@@ -100,12 +71,7 @@ def scale_dim0(x: Tensor, block_size: int = 32) -> tuple[Tensor, Tensor]:
 
     Returns the row-major result in x's dtype, and the maxima row by row, as `[..., count, 1]`.
     """
-    if _traced.is_tracing():
-        return _traced.scale_dim0(x, block_size)
-    if not _on_gpu(x):
-        return reference.scale_dim0(x, block_size)
-    data, maxima = _run(cast_spec.normalize, (x,), (block_size, 0))
-    return data, maxima
+    return _backend(x).scale_dim0(x, block_size)
 
 
 def scale_dim1(x: Tensor, block_size: int = 32) -> tuple[Tensor, Tensor]:
@@ -114,62 +80,11 @@ def scale_dim1(x: Tensor, block_size: int = 32) -> tuple[Tensor, Tensor]:
     Returns the column-major result in x's dtype, and the maxima column by column, as
     `[..., count, 1]`.
     """
-    if _traced.is_tracing():
-        return _traced.scale_dim1(x, block_size)
-    if not _on_gpu(x):
-        return reference.scale_dim1(x, block_size)
-    data, maxima = _run(cast_spec.normalize, (x,), (block_size, 1))
-    return data, maxima
+    return _backend(x).scale_dim1(x, block_size)
 
 
-def _on_gpu(x: object) -> bool:
-    return isinstance(x, Tensor) and x.is_cuda
-
-
-def _run(
-    check: Callable[..., CastSpec],
-    operands: tuple[Any, ...],
-    settings: tuple[object, ...],
-    counts: Tensor | None = None,
-) -> Sequence[Tensor]:
-    """Casts `operands[0]` into `operands[1]`, if there is one, or else into new tensors."""
-    key = (check, settings, _signature(operands))
-    source = _find(key) or check(*operands, *settings)
-    out = operands[1] if len(operands) > 1 else None
-    if out is None:
-        results = source.allocate()
-    else:
-        results = out if isinstance(out[0], Tensor) else [*out[0], *out[1]]
-    tensors = (operands[0], *results)
-    if isinstance(source, CastSpec):
-        source = _keep(key, CastLauncher(source, tensors))
-    source(tensors, counts)
-    return results
-
-
-def _signature(operands: Sequence[object]) -> tuple[object, ...]:
-    """All that the checks and the launch depend on, but for addresses."""
-    parts: list[object] = []
-    for operand in operands:
-        if operand is None:
-            parts.append(None)
-        elif isinstance(operand, Tensor) and operand.layout is torch.strided:
-            parts.append((operand.shape, operand.stride(), operand.dtype, operand.device))
-        else:
-            parts.append(_signature(operand) if isinstance(operand, (tuple, list)) else object)
-    return tuple(parts)
-
-
-def _find(key: Hashable) -> CastLauncher | None:
-    try:
-        return _launchers.get(key)
-    except TypeError:  # a setting is unhashable, such as a list for a block
-        return None
-
-
-def _keep(key: Hashable, launcher: CastLauncher) -> CastLauncher:
-    if len(_launchers) >= _MOST_LAUNCHERS:
-        _launchers.clear()
-    with contextlib.suppress(TypeError):
-        _launchers[key] = launcher
-    return launcher
+def _backend(x: object) -> Any:
+    """The module that casts `x`. All three have the same functions."""
+    if is_tracing():
+        return traced
+    return launch if on_gpu(x) else reference

@@ -8,6 +8,7 @@ from typing import Any
 
 from octile._checks import check_bool, check_choice, check_int
 from octile._native import abi
+from octile._native.cache import planned_calls
 from octile.errors import ArgumentTypeError
 from octile.options import Options, check_options, pack_options
 
@@ -15,9 +16,6 @@ _GRANULARITIES = ((1, 1), (1, 128), (128, 1), (128, 128))
 _LAYOUTS = {layout.name.lower(): layout for layout in abi.Layout}
 _SCHEDULES = {code: name for name, code in abi.SCHEDULE_CODES.items() if name}
 _RASTERS = {code: name for name, code in abi.RASTER_CODES.items() if name}
-
-# Calls that are planned already. They hold workspace sizes, which new rules may change.
-planned_calls: dict[object, Any] = {}
 
 
 @dataclass(frozen=True)
@@ -132,7 +130,7 @@ def load_rules(path: str | os.PathLike[str] | None) -> None:
         raise ArgumentTypeError(f"path must be a file's path or None, not {path!r}")
     library = abi.library()
     abi.check(library.octile_load_rules(None if path is None else os.fsencode(path)))
-    planned_calls.clear()
+    planned_calls.clear()  # they hold workspace sizes, which new rules may change
     abi.warn_of_ignored_rules(library)
 
 

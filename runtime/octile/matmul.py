@@ -3,11 +3,13 @@
 import torch
 from torch import Tensor
 
-from octile import _traced
 from octile._gemm.launch import run
 from octile._native.abi import Layout
+from octile._traced import gemms as traced
+from octile._traced.registry import is_tracing
 from octile.groups import Groups, unpack_groups
 from octile.options import Options
+from octile.reference.matmul import compute
 from octile.scaled import Operand
 
 _DENSE = Layout.DENSE  # reading an enum's member is slow
@@ -36,9 +38,9 @@ def gemm(
         accumulate: Add into `out`.
         options: Overrides of the dispatcher's choices.
     """
-    if _traced.is_tracing():
-        return _traced.gemm(a, b, bias, out, out_dtype, accumulate, options)
-    return run(_DENSE, a, b, bias, None, 0, None, out, out_dtype, accumulate, options)
+    if is_tracing():
+        return traced.gemm(a, b, bias, out, out_dtype, accumulate, options)
+    return run(compute, _DENSE, a, b, bias, None, 0, None, out, out_dtype, accumulate, options)
 
 
 def grouped_gemm(
@@ -62,10 +64,12 @@ def grouped_gemm(
         groups: `Offsets`, `Indices` or `Masked`. Values out of range are clamped or skipped.
         expected_m: The usual rows per group. It only steers dispatch.
     """
-    if _traced.is_tracing():
-        return _traced.grouped_gemm(a, b, groups, out, out_dtype, expected_m, options)
+    if is_tracing():
+        return traced.grouped_gemm(a, b, groups, out, out_dtype, expected_m, options)
     layout, routing, alignment = unpack_groups(groups)
-    return run(layout, a, b, None, routing, alignment, expected_m, out, out_dtype, False, options)
+    return run(
+        compute, layout, a, b, None, routing, alignment, expected_m, out, out_dtype, False, options
+    )
 
 
 def k_grouped_gemm(
@@ -85,6 +89,8 @@ def k_grouped_gemm(
         b: `[N, K]`, with 1x128 blocks.
         ends: G int32 multiples of 128. Group g sums over columns `ends[g-1]:ends[g]`.
     """
-    if _traced.is_tracing():
-        return _traced.k_grouped_gemm(a, b, ends, out, out_dtype, accumulate, options)
-    return run(Layout.K_GROUPED, a, b, None, ends, 0, None, out, out_dtype, accumulate, options)
+    if is_tracing():
+        return traced.k_grouped_gemm(a, b, ends, out, out_dtype, accumulate, options)
+    return run(
+        compute, Layout.K_GROUPED, a, b, None, ends, 0, None, out, out_dtype, accumulate, options
+    )

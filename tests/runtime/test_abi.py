@@ -7,7 +7,6 @@ from pathlib import Path
 import pytest
 
 import octile_templates
-from octile._cast import launch as _cast_launch
 from octile._native import abi
 
 INCLUDE = Path(octile_templates.__file__).parent / "include"
@@ -17,8 +16,8 @@ STRUCTS = {
     "octile_options": abi.Options,
     "octile_gemm_args": abi.GemmArgs,
     "octile_plan": abi.Plan,
-    "octile_tensor": _cast_launch.CastTensor,
-    "octile_cast_args": _cast_launch.CastArgs,
+    "octile_tensor": abi.CastTensor,
+    "octile_cast_args": abi.CastArgs,
 }
 
 
@@ -56,7 +55,7 @@ def test_codes(tmp_path):
 
 def test_a_template_changes_only_its_pointers():
     args = abi.GemmArgs(m=5, bias=16, workspace_bytes=7)
-    template = abi.Template(args, ["a.scale", "out.data", "stream"])
-    filled = template.fill((2**63 + 1, 2, 3))
+    template = abi.Template(args, ["out.data", "stream", "a.scale"])
+    filled = template.fill([2, 3, 2**63 + 1])
     args.a.scale, args.out.data, args.stream = 2**63 + 1, 2, 3
     assert filled == bytes(args)

@@ -12,6 +12,7 @@ from support.tensors import assert_same_bits
 
 import octile
 from octile._gemm import launch
+from octile._native import cache
 
 B = ones(8, 128, block_rows=128, device="cpu")
 
@@ -94,10 +95,10 @@ def test_a_remembered_call_keeps_its_instance_name(launches):
 
 
 def test_the_cache_is_bounded(launches, monkeypatch):
-    monkeypatch.setattr(launch, "MAX_CACHED", 4)
+    monkeypatch.setattr(cache, "MAX_CACHED", 4)
     for m in range(1, 12):
         octile.gemm(ones(m, 128, device="cpu"), B)
-        assert 1 <= len(launch.planned_calls) <= 4
+        assert 1 <= len(cache.planned_calls) <= 4
 
 
 def test_a_workspace_is_passed_only_where_the_plan_needs_one(launches):

@@ -6,9 +6,9 @@ import random
 import torch
 
 import octile
-from octile import casts, reference
+from octile import reference
 from octile._cast import spec as cast_spec
-from octile._cast.launch import CastLauncher
+from octile._cast.launch import launch
 from octile.scaled import scale_shape
 from support.casts import BLOCKS, DTYPES, E4M3, E5M2, assert_same_cast, assert_same_values, scalings
 from support.tensors import GUARD_BYTES, Guarded, bits
@@ -130,10 +130,10 @@ def dequantize(draw):
         bits(q.data).random_(generator=draw.generator)
     expected = reference.dequantize(q, dtype)
     assert_same_values(octile.dequantize(q, dtype), expected)
-    if casts._on_gpu(q.data):  # there is no `out`, so guards need the launcher
-        tensors = (draw.empty(shape, dtype, expected.stride(-1) > 1), *q)
-        CastLauncher(cast_spec.dequantize(q, dtype), tensors)(tensors)
-        assert_same_values(tensors[0], expected)
+    if q.data.is_cuda:  # there is no `out`, so guards need the launcher
+        out = draw.empty(shape, dtype, expected.stride(-1) > 1)
+        launch(cast_spec.dequantize(q, dtype), q, [out], key=None)
+        assert_same_values(out, expected)
 
 
 def scale_dim(draw):
@@ -141,12 +141,11 @@ def scale_dim(draw):
     draw.note(dim=dim, block_size=size)
     expected = getattr(reference, f"scale_dim{dim}")(x, size)
     results = [getattr(octile, f"scale_dim{dim}")(x, size)]
-    if casts._on_gpu(x):
+    if x.is_cuda:
         maxima = Guarded(expected[1].shape, x.dtype, draw.device, guard=draw.guard)
         draw.buffers.append(maxima)
-        tensors = (x, draw.empty(x.shape, x.dtype, bool(dim)), maxima.tensor)
-        CastLauncher(cast_spec.normalize(x, size, dim), tensors)(tensors)
-        results.append(tensors[1:])
+        out = (draw.empty(x.shape, x.dtype, bool(dim)), maxima.tensor)
+        results.append(launch(cast_spec.normalize(x, size, dim), [x], out, key=None))
     for result in results:
         assert_same_values(result[1], expected[1])
         assert_same_values(result[0], expected[0])

@@ -1,22 +1,22 @@
 """Sends CPU tensors down the CUDA path, to a library that plans for real but launches nothing.
 
-Its octile_gemm knows only the struct: it follows the addresses and strides, as a kernel would.
+Its functions know only their struct: they follow the addresses and strides, as a kernel would.
 """
 
 import ctypes
 
 import torch
 
-from octile import dispatch
-from octile._gemm import launch
+from octile import dispatch, reference
+from octile._cast.spec import Op, maxima_by_block
 from octile._gemm.call import Call, GemmSpec
-from octile._native import abi
-from octile._native import launch as _launch
+from octile._native import abi, cache, launch
 from octile._native.abi import Layout
 from octile.reference.matmul import compute
-from octile.scaled import ceil_div
+from octile.scaled import ceil_div, scale_shape
 
 DTYPES = {code: getattr(torch, name) for name, code in abi.DTYPE_CODES.items()}
+SCALINGS = {code: name for name, code in abi.SCALING_CODES.items()}
 STREAM = 0x5EED
 
 
@@ -24,17 +24,21 @@ def emulate(monkeypatch):
     """Returns the list to which each launch's struct is added."""
     launches, planned = [], {}
 
-    def octile_gemm(packed):
-        launches.append(abi.GemmArgs.from_buffer_copy(packed))
-        _multiply(launches[-1])
-        return 0
+    def stand_in(struct, run):
+        def function(packed):
+            launches.append(struct.from_buffer_copy(packed))
+            run(launches[-1])
+            return 0
 
-    monkeypatch.setattr(abi.library(), "octile_gemm", octile_gemm)
-    for module in (dispatch, launch):
+        return function
+
+    monkeypatch.setattr(abi.library(), "octile_gemm", stand_in(abi.GemmArgs, _multiply))
+    monkeypatch.setattr(abi.library(), "octile_cast", stand_in(abi.CastArgs, _cast))
+    for module in (cache, dispatch, launch):
         monkeypatch.setattr(module, "planned_calls", planned)
     monkeypatch.setattr(torch.Tensor, "is_cuda", True, raising=False)
-    monkeypatch.setattr(_launch, "current_stream", lambda device: STREAM)
-    monkeypatch.setattr(_launch, "_current_device", lambda: -1)
+    monkeypatch.setattr(launch, "current_stream", lambda device: STREAM)
+    monkeypatch.setattr(launch, "_current_device", lambda: -1)
     return launches
 
 
@@ -71,3 +75,36 @@ def _multiply(args):
     )
     call = Call(layout, a, b, bias, groups, args.alignment, None, out, None, args.out.accumulate)
     compute(call, GemmSpec((args.a.block_rows, args.b.block_rows), shape, out.dtype))
+
+
+def _matrices(tensor, shape):
+    strides = (tensor.outer_stride, tensor.batch_stride, tensor.row_stride, tensor.col_stride)
+    return _tensor_at(tensor.data, DTYPES[tensor.dtype], shape, strides)
+
+
+def _cast(args):
+    shape, block = (
+        (args.outer, args.batch, args.rows, args.cols),
+        (args.block_rows, args.block_cols),
+    )
+    gated = args.op == Op.SILU_MUL_QUANTIZE
+    x = _matrices(args.x, (*shape[:-1], args.cols * (2 if gated else 1)))
+    q = _matrices(args.data, shape), _matrices(args.scale, scale_shape(shape, block))
+    recipe = {"dtype": q[0].dtype, "scaling": SCALINGS[args.scaling]}
+    if args.op == Op.QUANTIZE:
+        reference.quantize(x, block, out=q, **recipe)
+    elif args.op == Op.QUANTIZE_BOTH:
+        second_scale = _matrices(args.second_scale, scale_shape(shape, block[::-1]))
+        second = _matrices(args.second_data, shape), second_scale
+        reference.quantize_both(x, block, out=(q, second), **recipe)
+    elif gated:
+        counts = args.counts and _tensor_at(args.counts, torch.int32, (args.batch,), (1,))
+        for each, *out in zip(x, *q, strict=True):
+            reference.silu_mul_quantize(each, scaling=recipe["scaling"], counts=counts, out=out)
+    elif args.op == Op.DEQUANTIZE:
+        x.copy_(reference.dequantize(q, x.dtype))
+    else:
+        scale_dim = reference.scale_dim0 if block[0] == 1 else reference.scale_dim1
+        data, maxima = scale_dim(x, max(block))
+        q[0].copy_(data)
+        q[1].copy_(maxima_by_block(maxima, shape, block))

@@ -10,7 +10,7 @@ from support.installed import need
 
 import octile
 from octile._cast import spec as cast_spec
-from octile._cast.launch import cast_args, leading_dimensions
+from octile._cast.args import cast_args, leading_dimensions
 from octile._native import abi
 from octile_gen import space
 from octile_gen.cli import main

@@ -1,1 +1,1 @@
-"""From a cast's arguments to its launch: spec, then launch."""
+"""From a cast's arguments to its launch: spec, args, launch, in that order."""

@@ -1,90 +1,126 @@
-"""Runs a checked cast through the library, with everything but the pointers worked out once."""
+"""The casts of CUDA tensors, with the signatures of `octile.reference`."""
 
-import ctypes
 import itertools
-from collections.abc import Sequence
-from ctypes import Structure, c_int32, c_int64, c_void_p
+from collections.abc import Hashable, Iterator, Sequence
+from typing import Any
 
+import torch
 from torch import Tensor
 
-from octile._cast.spec import CastSpec, Op, maxima_by_block
+from octile._cast import spec as cast_spec
+from octile._cast.args import TENSOR_FIELDS, Dimension, cast_args
+from octile._cast.spec import CastSpec, Op
 from octile._native import abi
-from octile._native import launch as _launch
-
-SCALING_CODES = {None: 0, "amax": 1, "pow2": 2, "rceil": 3, "floor": 4, "ceil": 5, "even": 6}
-TENSOR_FIELDS = ("x", "data", "scale", "second_data", "second_scale")
+from octile._native.launch import Launch, repeat
+from octile.scaled import Block, Operand, Scaled
 
 
-class CastTensor(Structure):
-    _fields_ = (
-        ("data", c_void_p),
-        *abi.fields(c_int64, "row_stride col_stride batch_stride outer_stride"),
-        *abi.fields(c_int32, "dtype reserved"),
+def quantize(
+    x: Tensor,
+    block: Block,
+    *,
+    dtype: torch.dtype,
+    scaling: str | None,
+    column_major: bool | None,
+    out: Operand | None,
+) -> Scaled:
+    key = ("quantize", x.numel(), block, dtype, scaling, column_major, out is None)
+    results = repeat(key, (x,) if out is None else (x, *_pair(out))) or launch(
+        cast_spec.quantize(x, out, block, dtype, scaling, column_major), (x,), out, key
     )
+    return Scaled(*results)
 
 
-class CastArgs(Structure):
-    _fields_ = (
-        *abi.fields(c_int64, "size rows cols batch outer"),
-        *abi.fields(c_int32, "op scaling block_rows block_cols"),
-        *abi.fields(CastTensor, " ".join(TENSOR_FIELDS)),
-        *abi.fields(c_void_p, "counts stream"),
+def quantize_both(
+    x: Tensor,
+    block: Block,
+    *,
+    dtype: torch.dtype,
+    scaling: str | None,
+    out: tuple[Operand, Operand] | None,
+) -> tuple[Scaled, Scaled]:
+    key = ("quantize_both", x.numel(), block, dtype, scaling, out is None)
+    given = None if out is None else [tensor for pair in _pair(out) for tensor in _pair(pair)]
+    tensors = repeat(key, (x, *(given or ()))) or launch(
+        cast_spec.quantize_both(x, out, block, dtype, scaling), (x,), given, key
     )
+    return Scaled(tensors[0], tensors[1]), Scaled(tensors[2], tensors[3])
 
 
-# A leading dimension: its size, and its stride in each tensor.
-Dimension = tuple[int, list[int]]
+def silu_mul_quantize(
+    x: Tensor, *, scaling: str | None, counts: Tensor | None, out: Operand | None
+) -> Scaled:
+    inputs = (x,) if counts is None else (x, counts)
+    key = ("silu_mul_quantize", x.numel(), scaling, counts is None, out is None)
+    tensors = inputs if out is None else (*inputs, *_pair(out))
+    results = repeat(key, tensors) or launch(
+        cast_spec.silu_mul_quantize(x, out, counts, scaling), inputs, out, key
+    )
+    return Scaled(*results)
 
 
-def leading_dimensions(tensors: Sequence[Tensor]) -> list[Dimension]:
-    """Two or more, merged where every tensor allows it. The library takes the last two."""
-    merged: list[Dimension] = []
-    for axis, size in enumerate(tensors[0].shape[:-2]):
-        strides = [tensor.stride(axis) for tensor in tensors]
-        if merged and merged[-1][1] == [size * stride for stride in strides]:
-            merged[-1] = (merged[-1][0] * size, strides)
-        elif size != 1:
-            merged.append((size, strides))
-    return [(1, [0] * len(tensors))] * (2 - len(merged)) + merged
+def dequantize(q: Operand, dtype: torch.dtype) -> Tensor:
+    key = ("dequantize", q[0].numel(), dtype)
+    return (repeat(key, _pair(q)) or launch(cast_spec.dequantize(q, dtype), q, None, key))[0]
 
 
-def cast_args(spec: CastSpec, tensors: Sequence[Tensor]) -> tuple[CastArgs, list[Dimension]]:
-    """The struct without its pointers, and the leading dimensions that it has no room for."""
-    shape = tensors[1].shape
-    if spec.op == Op.NORMALIZE:
-        tensors = [*tensors[:2], maxima_by_block(tensors[2], shape, spec.block)]
-    *others, outer, batch = leading_dimensions(tensors)
-    args = CastArgs(ctypes.sizeof(CastArgs), shape[-2], shape[-1], batch[0], outer[0])
-    args.op, args.scaling = spec.op, SCALING_CODES[spec.scaling]
-    args.block_rows, args.block_cols = spec.block
-    for i, tensor in enumerate(tensors):
-        strides = (*tensor.stride()[-2:], batch[1][i], outer[1][i])
-        setattr(args, TENSOR_FIELDS[i], CastTensor(None, *strides, abi.dtype_code(tensor.dtype)))
-    return args, others
+def scale_dim0(x: Tensor, block_size: int) -> tuple[Tensor, Tensor]:
+    return _normalize(x, block_size, 0)
 
 
-class CastLauncher:
-    """Launches one kind of call on tensors laid out like `tensors`, in TENSOR_FIELDS' order."""
+def scale_dim1(x: Tensor, block_size: int) -> tuple[Tensor, Tensor]:
+    return _normalize(x, block_size, 1)
 
-    def __init__(self, spec: CastSpec, tensors: Sequence[Tensor]) -> None:
-        self.allocate = spec.allocate
-        self._device = spec.device.index
-        self._function = abi.library().octile_cast
-        args, self._others = cast_args(spec, tensors)
-        if not tensors[1].numel():
-            args.batch, self._others = 0, []
-        pointers = [f"{name}.data" for name in TENSOR_FIELDS[: len(tensors)]]
-        self._fill = abi.Template(args, [*pointers, "counts", "stream"]).fill
 
-    def __call__(self, tensors: Sequence[Tensor], counts: Tensor | None = None) -> None:
-        addresses = [tensor.data_ptr() for tensor in tensors]
-        rest = (0 if counts is None else counts.data_ptr(), _launch.current_stream(self._device))
-        if not self._others:
-            _launch.call(self._device, self._function, self._fill((*addresses, *rest)))
-            return
-        for index in itertools.product(*(range(size) for size, _ in self._others)):
-            moved = addresses.copy()
-            for position, (_, strides) in zip(index, self._others, strict=True):
-                for i, tensor in enumerate(tensors):
-                    moved[i] += position * strides[i] * tensor.element_size()
-            _launch.call(self._device, self._function, self._fill((*moved, *rest)))
+def _normalize(x: Tensor, block_size: int, dim: int) -> tuple[Tensor, Tensor]:
+    key = ("normalize", x.numel(), block_size, dim)
+    data, maxima = repeat(key, (x,)) or launch(
+        cast_spec.normalize(x, block_size, dim), (x,), None, key
+    )
+    return data, maxima
+
+
+def _pair(pair: Any) -> Sequence[Any]:
+    """For anything but a pair, values that `repeat` declines, so that the checks name the fault."""
+    return pair if isinstance(pair, (tuple, list)) and len(pair) == 2 else (None, None)
+
+
+def launch(
+    spec: CastSpec, inputs: Sequence[Tensor], out: Sequence[Tensor] | None, key: Hashable
+) -> Sequence[Tensor]:
+    """Runs a checked cast into `out` or into new tensors, and remembers it under `key`."""
+    results = out or spec.allocate()
+    if spec.op == Op.DEQUANTIZE:
+        matrices, fields = [*results, *inputs], ["data.data", "scale.data", "x.data"]
+    else:
+        matrices = [inputs[0], *results]
+        fields = ["x.data", "counts"][: len(inputs)]
+        fields += [f"{name}.data" for name in TENSOR_FIELDS[1 : len(matrices)]]
+    args, loops = cast_args(spec, matrices)
+    if not matrices[1].numel():
+        args.batch, loops = 0, []
+    tensors = [*inputs, *results]
+    named = list(zip(fields, tensors, strict=True))
+    Launch(
+        abi.library().octile_cast,
+        args,
+        dict(named[: len(inputs)]),
+        dict(named[len(inputs) :]),
+        allocates=out is None,
+        checks_overlap=True,
+        shifts=_shifts(loops, matrices, fields) if loops else (),
+    ).first(key, tensors)
+    return results
+
+
+def _shifts(
+    loops: Sequence[Dimension], matrices: Sequence[Tensor], fields: Sequence[str]
+) -> Iterator[list[int]]:
+    """For each index of the dimensions that the struct has no room for, each field's offset."""
+    places = [TENSOR_FIELDS.index(field.removesuffix(".data")) for field in fields]
+    for index in itertools.product(*(range(size) for size, _ in loops)):
+        pairs = list(zip(index, loops, strict=True))
+        yield [
+            sum(at * strides[i] for at, (_, strides) in pairs) * matrices[i].element_size()
+            for i in places
+        ]

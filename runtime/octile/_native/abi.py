@@ -1,12 +1,14 @@
 """octile.h in ctypes. Nothing here needs PyTorch."""
 
 import functools
+import operator
 import os
 import struct
 import warnings
-from collections.abc import Iterable
+from collections.abc import Sequence
 from ctypes import CDLL, Structure, c_char, c_char_p, c_double, c_int32, c_int64, c_void_p
 from enum import IntEnum
+from typing import Any
 
 from octile.errors import ArgumentError, CudaError, LibraryError, UnsupportedError
 
@@ -21,6 +23,7 @@ DTYPE_CODES = {
 SCHEDULE_CODES = {None: 0, "data_parallel": 1, "split_k": 2, "stream_k": 3}
 RASTER_CODES = {None: 0, "heuristic": 0, "along_m": 1, "along_n": 2}
 SWITCH_CODES = {None: 0, True: 1, False: 2}
+SCALING_CODES = {None: 0, "amax": 1, "pow2": 2, "rceil": 3, "floor": 4, "ceil": 5, "even": 6}
 _ERRORS = {1: ArgumentError, 2: UnsupportedError, 3: CudaError}
 
 
@@ -89,6 +92,23 @@ class Plan(Structure):
     )
 
 
+class CastTensor(Structure):
+    _fields_ = (
+        ("data", c_void_p),
+        *fields(c_int64, "row_stride col_stride batch_stride outer_stride"),
+        *fields(c_int32, "dtype reserved"),
+    )
+
+
+class CastArgs(Structure):
+    _fields_ = (
+        *fields(c_int64, "size rows cols batch outer"),
+        *fields(c_int32, "op scaling block_rows block_cols"),
+        *fields(CastTensor, "x data scale second_data second_scale"),
+        *fields(c_void_p, "counts stream"),
+    )
+
+
 def dtype_name(dtype: object) -> str:
     return str(dtype).removeprefix("torch.")
 
@@ -136,25 +156,23 @@ class Template:
     """A filled struct whose pointers change from call to call.
 
     `fill` returns new bytes, which ctypes passes as the struct's address, so threads can share a
-    template. `pointers` are field paths such as "a.data", in the struct's order. `pack` is
-    quicker, and takes the addresses with the bytes of `gaps` around and between them.
+    template. `pointers` are field paths such as "a.data", in the order of the addresses.
     """
 
-    def __init__(self, args: Structure, pointers: Iterable[str]) -> None:
+    def __init__(self, args: Structure, pointers: Sequence[str]) -> None:
         self._args = args  # owns the strings that the bytes point to
-        packed, start = bytes(args), 0
-        self._parts: list[bytes | int] = []
-        layout = "="
-        for path in pointers:
-            offset = _offset(type(args), path)
+        packed, start, layout = bytes(args), 0, "="
+        offsets = sorted((_offset(type(args), path), i) for i, path in enumerate(pointers))
+        self.gaps: list[Any] = []  # the bytes around and between the pointers
+        order = []
+        for offset, i in offsets:
             layout += f"{offset - start}sQ"
-            self._parts += [packed[start:offset], 0]
+            order += [len(self.gaps), len(pointers) + 1 + i]
+            self.gaps.append(packed[start:offset])
             start = offset + 8
-        self._parts.append(packed[start:])
-        self.gaps = self._parts[::2]
+        self.gaps.append(packed[start:])
+        self.arrange = operator.itemgetter(*order, len(pointers))
         self.pack = struct.Struct(f"{layout}{len(packed) - start}s").pack
 
-    def fill(self, addresses: tuple[int, ...]) -> bytes:
-        parts = self._parts.copy()
-        parts[1::2] = addresses
-        return self.pack(*parts)
+    def fill(self, addresses: list[int]) -> bytes:
+        return self.pack(*self.arrange(self.gaps + addresses))

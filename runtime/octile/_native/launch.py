@@ -1,24 +1,177 @@
-"""Calls into the library on a tensor's device and its current stream."""
+"""The one way to prepare a launch, and to repeat it.
 
-from collections.abc import Callable
+The host's time is most of a small kernel's. So an operation first tries `repeat`, which only fills
+in addresses. If that declines, the operation checks its arguments, packs and plans them into a
+`Launch`, and calls its `first`. A launch is remembered under its exact key, and under a rough one
+that is cheaper to make and that a guard confirms.
+"""
+
+import contextlib
+import functools
+import operator
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from ctypes import Structure
+from math import gcd
 
 import torch
+from torch import Tensor
 
-from octile._native.abi import check
+from octile._native.abi import Template, check
+from octile._native.cache import planned_calls, remember
+from octile._native.guards import guard_for
+from octile._native.memory import span_bytes
 
 # torch.cuda's public functions cost microseconds a call. CPU builds lack these two.
 current_stream: Callable[[int], int] = getattr(
     torch._C, "_cuda_getCurrentRawStream", lambda i: torch.cuda.current_stream(i).cuda_stream
 )
 _current_device: Callable[[], int] = getattr(torch._C, "_cuda_getDevice", torch.cuda.current_device)
+_increment_versions = torch._C._increment_version  # the public wrapper costs as much again
+_data_ptr = Tensor.data_ptr
+_NO_KEY = (AttributeError, RuntimeError, TypeError)  # not a dense tensor, or an unhashable setting
 
 
-def call(device: int, function: Callable[..., int], args: object) -> None:
-    """Calls `function` while CUDA device `device` is current, and raises if it fails."""
-    if device == _current_device():
-        status = function(args)
-    else:
-        with torch.cuda.device(device):
-            status = function(args)
-    if status:
-        check(status)
+def on_gpu(x: object) -> bool:
+    return isinstance(x, Tensor) and x.is_cuda
+
+
+class Launch:
+    """A checked and planned call of the library, for any tensors laid out like these.
+
+    Args:
+        function: The library's function, which takes the struct's address.
+        args: The struct. It gets a workspace if its `workspace_bytes` asks for one.
+        inputs, outputs: The tensors, by the struct's field for each, such as "a.data".
+        allocates: The outputs are new tensors on every call, and not the caller's.
+        checks_overlap: The library itself refuses outputs that overlap other tensors.
+        in_place: The field of an input whose very memory the output may take.
+        shifts: For a call that takes several launches, the bytes that each adds to each address.
+    """
+
+    def __init__(
+        self,
+        function: Callable[..., int],
+        args: Structure,
+        inputs: Mapping[str, Tensor],
+        outputs: Mapping[str, Tensor],
+        *,
+        allocates: bool,
+        checks_overlap: bool = False,
+        in_place: str | None = None,
+        shifts: Iterable[Sequence[int]] = (),
+    ) -> None:
+        tensors = [*inputs.values(), *outputs.values()]
+        self._function, self._device, self._inputs = function, tensors[0].get_device(), len(inputs)
+        self._allocators = [_allocator(t) for t in outputs.values()] if allocates else []
+        self._shifts = [(*shift, 0, 0) for shift in shifts]
+        fields = [*inputs, *outputs, "stream"]
+        self._workspace = None
+        if workspace_bytes := getattr(args, "workspace_bytes", 0):
+            self._workspace = functools.partial(
+                torch.empty, workspace_bytes, dtype=torch.uint8, device=tensors[0].device
+            )
+            fields.append("workspace")
+        self._template = template = Template(args, fields)
+        self._pack, self._arrange, self._gaps = template.pack, template.arrange, template.gaps
+        self.guard = guard_for(tensors[: len(inputs)] if allocates else tensors)
+        self.written = None if allocates else slice(len(inputs), None)
+        shared = fields.index(in_place) if in_place else None
+        self.overlaps = (
+            [] if allocates or checks_overlap else _overlaps(tensors, len(inputs), shared)
+        )
+
+    def first(self, settings: Hashable, tensors: Sequence[Tensor]) -> None:
+        """Starts on the inputs and outputs that it was made from, and is kept for `repeat`."""
+        addresses = [tensor.data_ptr() for tensor in tensors]
+        self.start(tensors[self._inputs :], addresses.copy())
+        given = len(tensors) if self.written else self._inputs
+        with contextlib.suppress(TypeError):  # a setting is unhashable, such as a list for a block
+            key = _rough_key(settings, addresses[:given])
+            remember(_exact_key(key, tensors[:given]), self)
+
+    def start(self, outputs: Sequence[Tensor], addresses: list[int]) -> Sequence[Tensor]:
+        """Launches on the device's current stream. Without `outputs`, it allocates them."""
+        if not outputs:
+            outputs = []
+            for allocate in self._allocators:
+                outputs.append(new := allocate())
+                addresses.append(new.data_ptr())
+        device = self._device
+        addresses.append(current_stream(device))
+        if self._workspace:
+            # The allocator reuses this only in stream order, and a captured graph keeps its own.
+            workspace = self._workspace()
+            addresses.append(workspace.data_ptr())
+        if self._shifts or device != _current_device():
+            self._start_each(addresses)
+        elif status := self._function(self._pack(*self._arrange(self._gaps + addresses))):
+            check(status)
+        if self.written:
+            _increment_versions(outputs)
+        return outputs
+
+    def _start_each(self, addresses: list[int]) -> None:
+        moved = [list(map(operator.add, addresses, shift)) for shift in self._shifts]
+        with torch.cuda.device(self._device):
+            for each in moved or [addresses]:
+                check(self._function(self._template.fill(each)))
+
+
+def repeat(settings: Hashable, tensors: Sequence[Tensor]) -> Sequence[Tensor] | None:
+    """Runs a remembered launch and returns its outputs; or None, if the call needs its checks.
+
+    Args:
+        settings: The operation, which of its optional tensors are given, and its other arguments.
+            A size or two among them spares the slower exact key where a program has many sizes.
+        tensors: The inputs and then the caller's outputs, in the order that `Launch` had them.
+    """
+    try:
+        addresses = [*map(_data_ptr, tensors)]
+        key = settings if gcd(16, *addresses) == 16 else _rough_key(settings, addresses)
+        launch: Launch | None = planned_calls.get(key)
+        if launch is None or not launch.guard(*tensors):
+            launch = planned_calls.get(_exact_key(key, tensors))
+            if launch is None:
+                return None
+            remember(key, launch)
+    except _NO_KEY:
+        return None
+    if (written := launch.written) is None:
+        return launch.start((), addresses)
+    for i, j, low, high in launch.overlaps:
+        if low < addresses[i] - addresses[j] < high:
+            return None
+    outputs = tensors[written]
+    for output in outputs:
+        if output.requires_grad and torch.is_grad_enabled():
+            return None
+    return launch.start(outputs, addresses)
+
+
+def _rough_key(settings: Hashable, addresses: Sequence[int]) -> Hashable:
+    """Plans and checks depend on addresses only through their alignment, which is mostly 16."""
+    return settings if gcd(16, *addresses) == 16 else (settings, *[at & 15 for at in addresses])
+
+
+def _exact_key(rough_key: Hashable, tensors: Sequence[Tensor]) -> Hashable:
+    return rough_key, *[(t.shape, t.stride(), t.dtype, t.device) for t in tensors]
+
+
+def _allocator(like: Tensor) -> Callable[[], Tensor]:
+    layout = tuple(like.shape), like.stride()
+    return functools.partial(torch.empty_strided, *layout, dtype=like.dtype, device=like.device)
+
+
+def _overlaps(
+    tensors: Sequence[Tensor], inputs: int, shared: int | None
+) -> list[tuple[int, int, int, int]]:
+    """(i, j, low, high): tensor i may overwrite j if their addresses differ by between the two."""
+    spans = [span_bytes(tensor) for tensor in tensors]
+    ranges = []
+    for i in range(inputs, len(tensors)):
+        for j in range(i):
+            if j == shared:
+                ranges += [(i, j, -spans[i], 0), (i, j, 0, spans[j])]
+            else:
+                ranges.append((i, j, -spans[i], spans[j]))
+    return ranges

@@ -6,15 +6,18 @@ from typing import Any
 import torch
 from torch import Tensor
 
-import octile
+from octile._cast import launch
 from octile._cast import spec as cast_spec
+from octile._native.launch import on_gpu
 from octile._traced.registry import as_pair, define, define_out
+from octile.reference import casts as reference
 from octile.scaled import Block, Operand, Scaled
 
 
 def quantize(
     x: Tensor,
     block: Block,
+    *,
     dtype: torch.dtype,
     scaling: str | None,
     column_major: bool | None,
@@ -30,6 +33,7 @@ def quantize(
 def quantize_both(
     x: Tensor,
     block: Block,
+    *,
     dtype: torch.dtype,
     scaling: str | None,
     out: tuple[Operand, Operand] | None,
@@ -43,7 +47,7 @@ def quantize_both(
 
 
 def silu_mul_quantize(
-    x: Tensor, scaling: str | None, counts: Tensor | None, out: Operand | None
+    x: Tensor, *, scaling: str | None, counts: Tensor | None, out: Operand | None
 ) -> Scaled:
     if out is None:
         return Scaled(*torch.ops.octile.silu_mul_quantize(x, counts, scaling))
@@ -67,13 +71,17 @@ def scale_dim1(x: Tensor, block_size: int) -> tuple[Tensor, Tensor]:
     return data, maxima
 
 
+def _eager(x: Tensor) -> Any:
+    return launch if on_gpu(x) else reference
+
+
 def _two(tensors: Sequence[Tensor]) -> tuple[Scaled, Scaled]:
     return Scaled(tensors[0], tensors[1]), Scaled(tensors[2], tensors[3])
 
 
 def _quantize_kernel(out: Any, x: Tensor, *settings: Any) -> list[Tensor]:
     block, dtype, scaling, column_major = settings
-    result = octile.quantize(
+    result = _eager(x).quantize(
         x, tuple(block), dtype=dtype, scaling=scaling, column_major=column_major, out=out
     )
     return [*result]
@@ -81,14 +89,14 @@ def _quantize_kernel(out: Any, x: Tensor, *settings: Any) -> list[Tensor]:
 
 def _quantize_both_kernel(out: Any, x: Tensor, *settings: Any) -> list[Tensor]:
     block, dtype, scaling = settings
-    first, second = octile.quantize_both(
+    first, second = _eager(x).quantize_both(
         x, tuple(block), dtype=dtype, scaling=scaling, out=out and _two(out)
     )
     return [*first, *second]
 
 
 def _silu_mul_quantize_kernel(out: Any, x: Tensor, counts: Any, scaling: Any) -> list[Tensor]:
-    return [*octile.silu_mul_quantize(x, scaling=scaling, counts=counts, out=out)]
+    return [*_eager(x).silu_mul_quantize(x, scaling=scaling, counts=counts, out=out)]
 
 
 def _define_both_forms(name: str, settings: str, kernel: Any) -> None:
@@ -107,11 +115,11 @@ _define_both_forms("quantize_both", _SETTINGS, _quantize_both_kernel)
 _define_both_forms("silu_mul_quantize", "Tensor? counts, str? scaling", _silu_mul_quantize_kernel)
 define(
     "dequantize(Tensor data, Tensor scale, ScalarType dtype) -> Tensor",
-    lambda data, scale, dtype: octile.dequantize((data, scale), dtype),
+    lambda data, scale, dtype: _eager(data).dequantize((data, scale), dtype),
     lambda data, scale, dtype: cast_spec.dequantize((data, scale), dtype).allocate()[0],
 )
 define(
     "scale_dim(Tensor x, int block_size, int dim) -> Tensor[]",
-    lambda x, size, dim: [*(octile.scale_dim1 if dim else octile.scale_dim0)(x, size)],
+    lambda x, size, dim: [*(_eager(x).scale_dim1 if dim else _eager(x).scale_dim0)(x, size)],
     lambda x, size, dim: cast_spec.normalize(x, size, dim).allocate(),
 )

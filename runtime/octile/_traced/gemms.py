@@ -11,6 +11,7 @@ from octile._native.abi import Layout
 from octile._traced.registry import as_pair, define, define_out
 from octile.groups import Groups, unpack_groups
 from octile.options import Options, check_options
+from octile.reference.matmul import compute
 from octile.scaled import Operand
 
 _DEFAULT_OPTIONS = Options()
@@ -72,7 +73,7 @@ def _kernel(out: Tensor | None, layout: str, *arguments: Any) -> Tensor:
     a, a_scale, b, b_scale, bias, groups, alignment, expected_m, *rest = arguments
     out_dtype, accumulate, *options = rest
     settings = (alignment, expected_m, out, out_dtype, accumulate, _cached_options(*options))
-    return run(Layout[layout], (a, a_scale), (b, b_scale), bias, groups, *settings)
+    return run(compute, Layout[layout], (a, a_scale), (b, b_scale), bias, groups, *settings)
 
 
 def _fake(layout: str, a: Tensor, *arguments: Any) -> Tensor:

@@ -1,0 +1,71 @@
+"""Where a tensor's elements lie, and whether a kernel can write one safely."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from octile.errors import ArgumentError
+
+
+def check_output(out: Tensor, inputs: dict[str, Tensor]) -> None:
+    """Raises unless a kernel can write the rows of `out` and leave `inputs` as they are."""
+    if out.requires_grad and torch.is_grad_enabled():
+        raise ArgumentError(
+            "out requires grad, but this call records no gradient; "
+            "use torch.no_grad(), or octile.linear to train"
+        )
+    if out.numel() == 0:
+        return
+    if not is_unit_stride(out):
+        raise ArgumentError(
+            f"out has strides {out.stride()}, but must be contiguous along N, its last dimension"
+        )
+    extent = 1
+    for stride, size in steps(out):
+        if stride < extent:
+            raise ArgumentError(
+                f"out has shape {tuple(out.shape)} and strides {out.stride()}, so its rows "
+                "overlap; pass a tensor that is not expanded"
+            )
+        extent += (size - 1) * stride
+    for name, tensor in inputs.items():
+        if _may_overlap(out, tensor):
+            raise ArgumentError(
+                f"out overlaps {name} in memory and would overwrite it; pass a separate tensor"
+            )
+
+
+def span_bytes(tensor: Tensor) -> int:
+    """The distance from a tensor's address to the end of its last element."""
+    if tensor.numel() == 0:
+        return 0
+    last = sum((size - 1) * stride for stride, size in steps(tensor))
+    return (last + 1) * tensor.element_size()
+
+
+def steps(tensor: Tensor) -> list[tuple[int, int]]:
+    """(stride, size) of the dimensions whose stride matters, smallest stride first."""
+    pairs = zip(tensor.stride(), tensor.shape, strict=True)
+    return sorted((stride, size) for stride, size in pairs if size > 1)
+
+
+def is_unit_stride(tensor: Tensor) -> bool:
+    return tensor.numel() == 0 or tensor.shape[-1] == 1 or tensor.stride(-1) == 1
+
+
+def _may_overlap(x: Tensor, y: Tensor) -> bool:
+    distance = y.data_ptr() - x.data_ptr()
+    if y.numel() == 0 or not -span_bytes(y) < distance < span_bytes(x):
+        return False
+    # Column slices of one buffer interleave: compare their places within the common row pitch.
+    (x_run, x_pitches), (y_run, y_pitches) = _runs(x), _runs(y)
+    pitch = math.gcd(*x_pitches, *y_pitches)
+    return pitch == 0 or not x_run <= distance % pitch <= pitch - y_run
+
+
+def _runs(tensor: Tensor) -> tuple[int, list[int]]:
+    """The bytes of each contiguous run, and the strides in bytes between runs."""
+    width, pairs = tensor.element_size(), steps(tensor)
+    run = 1 + sum(size - 1 for stride, size in pairs if stride == 1)
+    return run * width, [stride * width for stride, _ in pairs if stride > 1]
