@@ -7,6 +7,15 @@ from pathlib import Path
 from typing import Any
 
 from hatchling.builders.hooks.plugin.interface import BuildHookInterface
+from hatchling.metadata.plugin.interface import MetadataHookInterface
+
+
+class Dependencies(MetadataHookInterface):
+    def update(self, metadata: dict[str, Any]) -> None:
+        to_build = (
+            [] if os.environ.get("OCTILE_BUNDLE") else metadata["optional-dependencies"]["build"]
+        )
+        metadata["dependencies"] = [*self.config["dependencies"], *to_build]
 
 
 class BundleLibrary(BuildHookInterface):
