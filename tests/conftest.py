@@ -5,6 +5,7 @@ from pathlib import Path
 
 import pytest
 from support.gpu import context_is_lost, why_no_gpu
+from support.installed import build_folder
 
 GPU_TESTS = Path(__file__).parent / "gpu"
 
@@ -13,6 +14,12 @@ GPU_TESTS = Path(__file__).parent / "gpu"
 def device(request):
     """Runs a test on the reference and on the kernels."""
     return request.param
+
+
+@pytest.fixture(scope="session")
+def build(tmp_path_factory):
+    """The folder of a real build, with its objects and both libraries."""
+    return build_folder(tmp_path_factory.mktemp("library"))
 
 
 def pytest_configure(config):
