@@ -2,8 +2,8 @@
 
 #include <cerrno>
 #include <charconv>
+#include <filesystem>
 #include <fstream>
-#include <memory>
 #include <set>
 
 #include "dispatch/request.hpp"
@@ -142,9 +142,10 @@ RuleFile parse_rules(std::string_view text, const std::string& origin) {
 }
 
 RuleFile read_rules(const char* path) {
+  std::error_code unsized;  // a pipe's size then counts as the largest
+  std::string text(smaller<size_t>(std::filesystem::file_size(path, unsized), kLargestFile) + 1, 0);
   std::ifstream stream(path, std::ios::binary);
-  const std::unique_ptr<char[]> bytes(new char[kLargestFile + 1]);
-  const std::string_view text(bytes.get(), stream.read(bytes.get(), kLargestFile + 1).gcount());
+  text.resize(stream.read(text.data(), text.size()).gcount());
   require(stream.is_open() && !stream.bad(), "can't read the rules in ", path, ": ",
           std::strerror(errno), "; check the path");
   require(text.size() <= kLargestFile, path, " is over 16 MB; pass a file that the tuner wrote");
