@@ -22,7 +22,7 @@ class CastInstance(Instance):
     dtype: str
     run: int  # neighbouring elements that a thread handles together
     threads: int
-    resident: int  # CTAs that must fit an SM, which caps the registers
+    ctas_per_sm: int  # CTAs that must fit an SM, which caps the registers
     steps: int = 0  # streaming: runs that a thread has in flight
     tile: tuple[int, int] = (0, 0)  # tiled: lines and positions
 
@@ -34,7 +34,7 @@ class CastInstance(Instance):
     def kernel(self) -> str:
         operation = f"{self.kind}::{self.op.title().replace('_', '')}<{self.dtype}, {self.run}>"
         shape = (self.threads, self.steps) if self.kind == "stream" else (*self.tile, self.threads)
-        return f"{self.kind}::kernel<{operation}, {', '.join(map(str, shape))}, {self.resident}>"
+        return f"{self.kind}::kernel<{operation}, {', '.join(map(str, shape))}, {self.ctas_per_sm}>"
 
     @property
     def kernel_signature(self) -> str:
@@ -48,8 +48,8 @@ class CastInstance(Instance):
 def candidates(profile: str) -> Iterator[CastInstance]:
     for dtype, size in ELEMENT_BYTES.items():
         vector = VECTOR_BYTES // size
-        resident = 6 if size == 2 else 4
-        yield CastInstance("stream", "quantize", dtype, 16, 256, resident, steps=1)
+        ctas_per_sm = 6 if size == 2 else 4
+        yield CastInstance("stream", "quantize", dtype, 16, 256, ctas_per_sm, steps=1)
         yield CastInstance("stream", "silu_mul_quantize", dtype, 16, 256, 4, steps=1)
         yield CastInstance("stream", "dequantize", dtype, vector, 256, 6, steps=2)
         yield CastInstance("stream", "normalize", dtype, vector, 256, 4, steps=4)

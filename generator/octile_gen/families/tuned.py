@@ -21,12 +21,7 @@ from octile_gen.instance import (
 
 FORMS = ("block", "column", "swapped")
 A_DTYPES = ("e4m3", "e5m2")
-CLUSTERS: tuple[Pair, ...] = (
-    (1, 1),
-    (1, 2),
-    (2, 1),
-    (2, 2),
-)  # only pairs of CTAs share a load
+CLUSTERS: tuple[Pair, ...] = ((1, 1), (1, 2), (2, 1), (2, 2))  # only pairs of CTAs share a load
 
 _FILES = 4  # compiled side by side
 _FEWEST_STAGES = 2
@@ -48,7 +43,21 @@ class Tuned(GemmInstance):
 
     @property
     def kernel_signature(self) -> str:
-        return self.kernel.config
+        return f"{self.kernel.symbol}>"
+
+    @property
+    def budget(self) -> dict[str, int]:
+        """The C++ constants that divide a CTA's shared memory."""
+        split = self.split_memory if "split_k" in self.schedules else Memory(0, 0, 0)
+        return {
+            "kCtasPerSm": self.ctas_per_sm,
+            "kStages": self.memory.stages,
+            "kStagingBytes": self.memory.staging_bytes,
+            "kSharedBytes": self.memory.shared_bytes,
+            "kSplitStages": split.stages,
+            "kSplitStagingBytes": split.staging_bytes,
+            "kSplitSharedBytes": split.shared_bytes,
+        }
 
     @cached_property
     def memory(self) -> Memory:

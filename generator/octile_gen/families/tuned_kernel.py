@@ -1,6 +1,6 @@
 """One compiled kernel of the tuned family, and the registers and shared memory that it needs.
 
-The figures mirror octile/tuned/config.cuh and launch/tuned.cpp.
+octile/tuned/config.cuh and variant.cuh check these figures against the kernel's own.
 """
 
 import math
@@ -26,6 +26,7 @@ class Memory(NamedTuple):
 
     stages: int
     staging_bytes: int
+    shared_bytes: int  # in all
 
 
 def _round_up(value: int, multiple: int) -> int:
@@ -82,13 +83,27 @@ class Kernel:
         return pays and self.chunks == 1 and self._overlap_registers <= self._most_registers
 
     @property
-    def config(self) -> str:
-        values = (
-            *(self.warpgroups, self.chunks, self.columns),
-            *(self.form == "swapped", self.form != "block", self.a_dtype == "e5m2"),
-            *(self.most_ctas_per_sm, *self._registers, self.overlaps),
-        )
-        return f"Config<{', '.join(str(value).lower() for value in values)}>"
+    def symbol(self) -> str:
+        """The C++ struct of its constants."""
+        return f"kernel_{self.label}"
+
+    @property
+    def constants(self) -> dict[str, int]:
+        math_registers, load_registers = self._registers
+        return {
+            "kTileM": self.tile[0],
+            "kTileN": self.tile[1],
+            "kWarpgroups": self.warpgroups,
+            "kChunks": self.chunks,
+            "kColumns": self.columns,
+            "kSwapped": self.form == "swapped",
+            "kScalePerColumn": self.form != "block",
+            "kE5m2": self.a_dtype == "e5m2",
+            "kOverlaps": self.overlaps,
+            "kCtasPerSm": self.most_ctas_per_sm,
+            "kMathRegisters": math_registers,
+            "kLoadRegisters": load_registers,
+        }
 
     def memory(self, ctas_per_sm: int, split: bool) -> Memory:
         """As many stages as leave room to stage the whole tile: in float32 under split-K."""
@@ -98,7 +113,8 @@ class Kernel:
         least = floats if split else 0 if self.form == "swapped" else 2 * elements
         fitting = [n for n in range(MOST_STAGES + 1) if self._spare_bytes(ctas_per_sm, n) >= least]
         stages = max(fitting, default=0)
-        return Memory(stages, min(self._spare_bytes(ctas_per_sm, stages), floats))
+        staging = min(self._spare_bytes(ctas_per_sm, stages), floats)
+        return Memory(stages, staging, self._pipeline_bytes(stages) + staging)
 
     def rejection(self) -> str | None:
         step = 8 if self.form == "swapped" else 16
@@ -151,9 +167,12 @@ class Kernel:
             return 0, 0
         return self._most_registers, self._load_registers
 
-    def _spare_bytes(self, ctas_per_sm: int, stages: int) -> int:
+    def _pipeline_bytes(self, stages: int) -> int:
         granule = math.gcd(self.columns, 128) if self.form == "block" else 1
         scale_bytes = 4 * (self.rows + 4 + _round_up(self.columns // granule, 4))
-        budget = (_SM_SHARED_BYTES // ctas_per_sm - _RESERVED_BYTES) // 1024 * 1024
         head = _round_up(_CONTROL_BYTES + stages * scale_bytes, 1024)
-        return budget - head - stages * sum(self.tile) * 128
+        return head + stages * sum(self.tile) * 128
+
+    def _spare_bytes(self, ctas_per_sm: int, stages: int) -> int:
+        budget = (_SM_SHARED_BYTES // ctas_per_sm - _RESERVED_BYTES) // 1024 * 1024
+        return budget - self._pipeline_bytes(stages)

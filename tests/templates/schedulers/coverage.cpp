@@ -75,7 +75,7 @@ Case draw_case(int layout) {
   if (!dense) draw_routing(c);
 
   Variant variant = {};
-  variant.resident = draw(1, 2);
+  variant.ctas_per_sm = draw(1, 2);
   variant.whole.stages = draw(2, kMaxStages);
   Settings settings = {dense ? draw(1, 3) : OCTILE_DATA_PARALLEL, 1, draw(0, 2), pick({0, 1, 3, 8}),
                        dense ? pick({8, 9, 13, 132}) : draw(4, 5)};
@@ -168,7 +168,7 @@ void check_coverage(const Case& c) {
 void check_cooperation(const Case& c) {
   const Schedule& s = c.schedule;
   const int size = s.cluster_m * s.cluster_n * s.cluster_k;
-  std::vector<const Work*> partial(handed_parts(s) * size);
+  std::vector<const Work*> partial(partial_tiles(s) * size);
   for (size_t cta = 0; cta < c.work.size(); ++cta) {
     const auto& leader = c.work[cta / size * size];
     CHECK(c.work[cta].size() == leader.size());
@@ -201,8 +201,8 @@ void check_cooperation(const Case& c) {
 // be.
 void check_keeping(const Case& c) {
   const Schedule& s = c.schedule;
-  if (s.keeping_stages == 0) return;
-  CHECK(s.keeping_stages >= 2 && s.keeping_stages % s.k_blocks == 0 && s.streamed_tiles == 0);
+  if (s.stationary_stages == 0) return;
+  CHECK(s.stationary_stages >= 2 && s.stationary_stages % s.k_blocks == 0 && s.streamed_tiles == 0);
   const size_t line_tiles = s.along_m ? s.tiles_m : s.tiles_n;
   for (const auto& taken : c.work) {
     size_t changes = 0;

@@ -24,11 +24,12 @@ Features features_of(const Problem& p, const GemmInstance& instance, const Setti
   const double down = std::ceil(m / s.tile_m), across = ceil_div(p.n, s.tile_n);
   const double waves = p.matrices_with_rows() * down * across * s.cluster_k / settings.sm_count;
   const tuned::Variant& variant = *instance.tuned;
-  const auto facts = floats(
-      m, p.n, k, k / s.cluster_k, p.n & -p.n,  //
-      s.tile_m, s.tile_n, s.cluster_m, s.cluster_n, variant.resident, variant.scale_bytes,
-      settings.schedule, settings.splits, s.keeping_stages,  //
-      down, across, waves, waves / variant.resident, m / (down * s.tile_m), p.matrices_with_rows());
+  const auto facts =
+      floats(m, p.n, k, k / s.cluster_k, p.n & -p.n,  //
+             s.tile_m, s.tile_n, s.cluster_m, s.cluster_n, variant.ctas_per_sm, variant.scale_bytes,
+             settings.schedule, settings.splits, s.stationary_stages,  //
+             down, across, waves, waves / variant.ctas_per_sm, m / (down * s.tile_m),
+             p.matrices_with_rows());
   static_assert(facts.size() == kFacts);
   Features features;
   for (int i = 0; i < kCostTerms; ++i) features[i] = terms[i] / scale;

@@ -72,7 +72,7 @@ double clusters_held(int size, int slots, int sms, bool limits_sms, const Device
 // Of both operands, in the mean over the `turns` tiles of a CTA.
 double loaded_rows(const tuned::Schedule& s, double m, double turns) {
   double a = smaller<double>(m, s.tile_m) / s.cluster_n, b = s.tile_n / s.cluster_m;
-  if (s.keeping_stages > 0) {
+  if (s.stationary_stages > 0) {
     const double uses = clamp<double>(s.along_m ? s.tiles_m : s.tiles_n, 1, larger(turns, 1.0));
     (s.along_m ? b : a) /= uses;
   }
@@ -92,13 +92,13 @@ CostTerms cost_terms(const Problem& p, const GemmInstance& instance, const Setti
   const Rows rows = measure_rows(p, instance);
   const double sms = settings.sm_count;
   const int matrices = p.matrices_with_rows();
-  const int resident = p.limits_sms ? 1 : instance.tuned->resident;
+  const int ctas_per_sm = p.limits_sms ? 1 : instance.tuned->ctas_per_sm;
   const int size = s.cluster_m * s.cluster_n * s.cluster_k;
   const double tiles = std::ceil(matrices * rows.tiles) * s.tiles_n;
   const double whole_tiles = tiles - s.streamed_tiles;
   const double depth = ceil_div(ceil_div(p.depth_per_matrix(), tuned::kBlockK), s.cluster_k);
   const int streaming = s.helpers + s.streamed_tiles;
-  const int helper_turns = s.helpers ? ceil_div(tuned::handed_parts(s), s.helpers) : 0;
+  const int helper_turns = s.helpers ? ceil_div(tuned::partial_tiles(s), s.helpers) : 0;
   const double share = s.helpers ? larger(tuned::owner_blocks(s), helper_turns * s.part_blocks) : 0;
 
   const auto held = [&](int slots) {
@@ -106,13 +106,13 @@ CostTerms cost_terms(const Problem& p, const GemmInstance& instance, const Setti
   };
   const auto stacked = [&](double clusters) {
     int slots = 0;
-    while (slots < resident && clusters > (slots ? held(slots) : 0)) ++slots;
+    while (slots < ctas_per_sm && clusters > (slots ? held(slots) : 0)) ++slots;
     return slots;
   };
-  const double capacity = held(resident);
+  const double capacity = held(ctas_per_sm);
   const double waves = std::ceil(whole_tiles / capacity);
   const double turns =
-      std::floor(whole_tiles / capacity) * resident + stacked(std::fmod(whole_tiles, capacity));
+      std::floor(whole_tiles / capacity) * ctas_per_sm + stacked(std::fmod(whole_tiles, capacity));
   const double busiest_blocks = turns * depth + share * stacked(streaming);
   // Short tiles even out over many turns, but the first turn lasts as long as its tallest.
   const double busiest = busiest_blocks * rows.block_us +
@@ -143,7 +143,7 @@ CostTerms cost_terms(const Problem& p, const GemmInstance& instance, const Setti
   t[kIdleMemory] =
       memory * larger(1 - tiles * size * depth / sms / larger(busiest_blocks, 1.0), 0.0);
   t[kEpilogues] = (waves + (share > 0)) * tile_us;
-  t[kCrowding] = smaller<double>(grid * size / sms, resident);
+  t[kCrowding] = smaller<double>(grid * size / sms, ctas_per_sm);
   t[kAnyLate] = (late > 0) * smaller(chain, depth * rows.block_us);
   t[kShareLate] = late * smaller(chain, kLongestLateUs);
   t[kLoads] = tiles * size * depth * loaded_rows(s, m, turns) * tuned::kBlockK / kBytesPerCycle /
@@ -158,7 +158,7 @@ CostTerms cost_terms(const Problem& p, const GemmInstance& instance, const Setti
   if (s.streamed_tiles) {
     t[kStream] = 1;
     t[kStreamParts] = s.parts.value * tile_us;
-    t[kStreamTraffic] = tuned::handed_parts(s) * size / sms * tile_us;
+    t[kStreamTraffic] = tuned::partial_tiles(s) * size / sms * tile_us;
     t[kStreamTurns] = helper_turns * tile_us;
   }
   return t;

@@ -40,7 +40,7 @@ int64_t repack_bytes(const Problem& p, const Choice& choice, const ScaleShape& s
   // A repack's CTAs would take the room that smaller CTAs keep for an even start of the next
   // kernel.
   const bool pays = p.layout == OCTILE_DENSE && block_rows == 1 && shape.rows >= kRepackFromRows &&
-                    is_long && instance.tuned && instance.tuned->resident == 1 && !p.limits_sms;
+                    is_long && instance.tuned && instance.tuned->ctas_per_sm == 1 && !p.limits_sms;
   return pays || instance.collective ? shape.packed_bytes() : 0;
 }
 

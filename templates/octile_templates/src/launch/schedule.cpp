@@ -13,7 +13,8 @@ constexpr int kBandElements = 2048;
 // So in a single wave without multicast, 16 tiles in a row should be about square.
 constexpr int kOneWaveBand = 5;
 
-// Runs start with a burst of loads that no two clusters share, which only long ones make up for.
+// A run is consecutive tiles that one cluster takes, keeping one operand in shared memory. It
+// starts with a burst of loads that no two clusters share, which only a long run makes up for.
 constexpr int kShortestRun = 9;
 constexpr int kSectorElements = 16;
 
@@ -22,18 +23,18 @@ constexpr int kSectorElements = 16;
 constexpr int kHandOverBlocks = 5, kFewTurns = 2;
 
 // Whether a tile's K fits the ring of stages, and CTAs have further tiles that could reuse it.
-bool can_keep(const Schedule& s, const Variant& variant) {
+bool can_be_stationary(const Schedule& s, const Variant& variant) {
   return s.layout == OCTILE_DENSE && s.cluster_k == 1 && s.streamed_tiles == 0 && s.k_blocks > 0 &&
          s.k_blocks <= variant.whole.stages && s.whole_tiles > s.clusters;
 }
 
-void choose_raster(Schedule& s, const Problem& problem, const Settings& settings, bool keeps) {
+void choose_raster(Schedule& s, const Problem& problem, const Settings& settings, bool stationary) {
   const bool chosen = settings.raster != OCTILE_RASTER_HEURISTIC;
   s.along_m = chosen ? settings.raster == OCTILE_ALONG_M : problem.rows_per_matrix() > problem.n;
   // In runs along the shorter side, the larger operand is loaded once and the other comes from L2.
   const int run = smaller(s.along_m ? s.tiles_n : s.tiles_m, s.whole_tiles / larger(s.clusters, 1));
   // Neighbouring tiles are then stored far apart in time, so they must not share a sector.
-  const bool prefers_runs = keeps && problem.n % kSectorElements == 0 && !chosen &&
+  const bool prefers_runs = stationary && problem.n % kSectorElements == 0 && !chosen &&
                             !settings.swizzle && run >= kShortestRun;
   s.along_m ^= prefers_runs;
   const int breadth = s.along_m ? s.tiles_n : s.tiles_m;
@@ -54,7 +55,7 @@ void choose_raster(Schedule& s, const Problem& problem, const Settings& settings
 
 // A cluster's tiles lie in one line if it takes them in runs along a band of one tile, or if each
 // turn covers whole rows of the only band.
-void keep_operand(Schedule& s, const Variant& variant) {
+void make_stationary(Schedule& s, const Variant& variant) {
   const bool one_band = s.band_tiles.value == s.matrix_tiles.value;
   if (s.band.value == 1 && !one_band) {
     s.run_tiles = s.whole_tiles / s.clusters;
@@ -62,10 +63,10 @@ void keep_operand(Schedule& s, const Variant& variant) {
   } else if (!one_band || s.clusters % s.band.value != 0) {
     return;
   }
-  s.keeping_stages = variant.whole.stages / s.k_blocks * s.k_blocks;
+  s.stationary_stages = variant.whole.stages / s.k_blocks * s.k_blocks;
 }
 
-// Has the clusters that the last wave leaves idle help with its tiles, up to `splits` to a tile.
+// Stream-K: clusters that the last wave leaves idle help with its tiles, up to `splits` to a tile.
 // Owners all start at the first K block, so they still share their loads through L2.
 void stream_last_wave(Schedule& s, int capacity, int splits) {
   const int tiles = s.whole_tiles % capacity, idle = capacity - tiles;
@@ -105,20 +106,20 @@ Schedule make_schedule(const Problem& problem, const GemmInstance& instance,
 
   const int tiles = most_tiles(problem, s.tile_m * s.cluster_m, s.tile_n * s.cluster_n);
   // Under a limit every CTA counts as an SM, because the card spreads them before it stacks them.
-  const int ctas = settings.sm_count * (problem.limits_sms ? 1 : instance.tuned->resident);
+  const int ctas = settings.sm_count * (problem.limits_sms ? 1 : instance.tuned->ctas_per_sm);
   const int capacity = ctas / (s.cluster_m * s.cluster_n * s.cluster_k);
   // Large clusters fit the card unevenly, so the hardware deals them out better than a fixed grid.
   s.clusters = s.cluster_k > 1 && !problem.limits_sms ? tiles : smaller(tiles, capacity);
   s.whole_tiles = tiles;
   if (settings.schedule == OCTILE_STREAM_K) stream_last_wave(s, capacity, settings.splits);
-  const bool keeps = can_keep(s, *instance.tuned);
-  choose_raster(s, problem, settings, keeps);
-  if (keeps) keep_operand(s, *instance.tuned);
+  const bool stationary = can_be_stationary(s, *instance.tuned);
+  choose_raster(s, problem, settings, stationary);
+  if (stationary) make_stationary(s, *instance.tuned);
   return s;
 }
 
 int64_t partials_bytes(const Schedule& s, const Variant& variant) {
-  const int64_t ctas = handed_parts(s) * s.cluster_m * s.cluster_n;
+  const int64_t ctas = partial_tiles(s) * s.cluster_m * s.cluster_n;
   return ctas * (s.tile_m * s.tile_n * sizeof(float) + variant.math_warps * sizeof(uint64_t));
 }
 

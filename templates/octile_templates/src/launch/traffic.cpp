@@ -15,9 +15,9 @@ constexpr double kMostBytesBesideStream = 8e6;
 // Lengths of a CTA's K loop, in blocks.
 constexpr int kShortLoop = 12, kLoopForReadAhead = 32, kLongLoop = 48;
 
-// Of each row. Too long a lead takes bandwidth from the kernel that is still running.
-constexpr int kLeadBytes = 512;
-constexpr int kMostLeadRows = 1 << 16;
+// Of each row. Too long a prefetch takes bandwidth from the kernel that is still running.
+constexpr int kPrefetchBytes = 512;
+constexpr int kMostPrefetchRows = 1 << 16;
 
 int loop_blocks(const Schedule& s) { return s.k_blocks / s.cluster_k; }
 
@@ -27,14 +27,14 @@ bool streams_weights(const Problem& problem, const Schedule& s) {
 }
 
 // `along` tells whether the raster runs along this operand's rows.
-Lead lead_of(const octile_operand& given, int rows, int tile_rows, bool along, int bytes,
-             const Schedule& s) {
+L2Prefetch prefetch_of(const octile_operand& given, int rows, int tile_rows, bool along, int bytes,
+                       const Schedule& s) {
   bytes = smaller(bytes, s.k / s.cluster_k);
-  if (s.layout != OCTILE_DENSE || s.run_tiles > 0 || bytes < Lead::kPieceBytes) return {};
+  if (s.layout != OCTILE_DENSE || s.run_tiles > 0 || bytes < L2Prefetch::kPieceBytes) return {};
   const int64_t tiles = along ? ceil_div<int64_t>(s.clusters, s.band.value)
                               : s.band.value * ceil_div<int64_t>(s.clusters, s.band_tiles.value);
-  const unsigned first_rows = smaller<int64_t>(smaller(rows, kMostLeadRows), tiles * tile_rows);
-  const unsigned shift = std::ilogb(bytes / Lead::kPieceBytes);
+  const unsigned first_rows = smaller<int64_t>(smaller(rows, kMostPrefetchRows), tiles * tile_rows);
+  const unsigned shift = std::ilogb(bytes / L2Prefetch::kPieceBytes);
   return {static_cast<const char*>(given.data), given.row_stride, first_rows << shift, shift};
 }
 
@@ -58,22 +58,22 @@ bool reads_ahead(const Problem& problem, const Schedule& s) {
   return !is_short;
 }
 
-Lead lead_of_a(const octile_operand& a, const Problem& problem, const Schedule& s) {
-  return lead_of(a, problem.m, s.tile_m * s.cluster_m, s.along_m, kLeadBytes, s);
+L2Prefetch prefetch_of_a(const octile_operand& a, const Problem& problem, const Schedule& s) {
+  return prefetch_of(a, problem.m, s.tile_m * s.cluster_m, s.along_m, kPrefetchBytes, s);
 }
 
-Lead lead_of_b(const octile_operand& b, const Problem& problem, const Schedule& s) {
-  int bytes = kLeadBytes;
+L2Prefetch prefetch_of_b(const octile_operand& b, const Problem& problem, const Schedule& s) {
+  int bytes = kPrefetchBytes;
   if (loop_blocks(s) < kShortLoop) bytes /= 2;
   if (loop_blocks(s) >= kLongLoop && streams_weights(problem, s)) bytes *= 2;
-  return lead_of(b, problem.n, s.tile_n * s.cluster_n, !s.along_m, bytes, s);
+  return prefetch_of(b, problem.n, s.tile_n * s.cluster_n, !s.along_m, bytes, s);
 }
 
 // CTAs that start one by one, as SMs come free, land on the card in no order, and those that load
 // the same tiles no longer share a GPC. In one long, full wave without multicast, that costs a like
 // kernel behind this one more than its early start gains.
 bool releases_late(const Schedule& s, const Variant& variant, int sm_count) {
-  const bool alone = variant.resident == 1 && s.cluster_m * s.cluster_n * s.cluster_k == 1;
+  const bool alone = variant.ctas_per_sm == 1 && s.cluster_m * s.cluster_n * s.cluster_k == 1;
   const bool one_full_wave =
       s.whole_tiles == s.clusters && s.streamed_tiles == 0 && 10 * s.clusters >= 9 * sm_count;
   return s.layout == OCTILE_DENSE && alone && one_full_wave && s.k_blocks >= kLongLoop &&

@@ -13,8 +13,8 @@ uint64_t output_hint(const Schedule& s);
 // Whether a miss in L2 should also fetch the next K block.
 bool reads_ahead(const Problem& problem, const Schedule& s);
 
-Lead lead_of_a(const octile_operand& a, const Problem& problem, const Schedule& s);
-Lead lead_of_b(const octile_operand& b, const Problem& problem, const Schedule& s);
+L2Prefetch prefetch_of_a(const octile_operand& a, const Problem& problem, const Schedule& s);
+L2Prefetch prefetch_of_b(const octile_operand& b, const Problem& problem, const Schedule& s);
 
 bool releases_late(const Schedule& s, const Variant& variant, int sm_count);
 

@@ -88,8 +88,8 @@ void launch(const octile_gemm_args& args, const Problem& problem, const GemmInst
                  s.tile_n / s.cluster_m, ahead);
   p.b.constant = args.options.constant_b;
   p.b.cache_hint = weights_hint(problem, s);
-  p.a.lead = lead_of_a(args.a, problem, s);
-  p.b.lead = lead_of_b(args.b, problem, s);
+  p.a.prefetch = prefetch_of_a(args.a, problem, s);
+  p.b.prefetch = prefetch_of_b(args.b, problem, s);
   p.releases_late = releases_late(s, variant, settings.sm_count);
   p.out = describe(maps.out, args, problem, variant);
   p.out.cache_hint = output_hint(s);
@@ -101,21 +101,24 @@ void launch(const octile_gemm_args& args, const Problem& problem, const GemmInst
   if (s.streamed_tiles > 0) {
     p.partials.sums = static_cast<float*>(args.workspace);
     p.partials.flags = reinterpret_cast<uint64_t*>(
-        p.partials.sums + int64_t{handed_parts(s)} * cluster * s.tile_m * s.tile_n);
+        p.partials.sums + int64_t{partial_tiles(s)} * cluster * s.tile_m * s.tile_n);
     p.partials.ticket = next_ticket();
   }
 
-  const Memory& memory = s.cluster_k > 1 ? variant.split : variant.whole;
-  p.stages = s.keeping_stages > 0 ? s.keeping_stages : memory.stages;
-  p.tiles_offset = round_up(kControlBytes + p.stages * variant.scale_bytes, 1024);
-  p.staging_offset = p.tiles_offset + p.stages * (s.tile_m + s.tile_n) * kBlockK;
+  Memory memory = s.cluster_k > 1 ? variant.split : variant.whole;
+  if (s.stationary_stages > 0) memory.stages = s.stationary_stages;
+  const SharedLayout layout =
+      shared_layout(memory, variant.scale_bytes, (s.tile_m + s.tile_n) * kBlockK);
+  p.stages = memory.stages;
+  p.tiles_offset = layout.tiles_offset;
+  p.staging_offset = layout.staging_offset;
   p.staging_slots =
       memory.staging_bytes / (variant.math_warps * kStripRows * variant.store_row_bytes);
 
   const bool dependent = args.options.pdl != OCTILE_OFF;
   launch_kernel(variant.kernel,
-                {dim3(s.clusters * cluster), 32 * variant.math_warps + 128,
-                 p.staging_offset + memory.staging_bytes, cluster, dependent, args.stream},
+                {dim3(s.clusters * cluster), 32 * variant.math_warps + 128, layout.bytes, cluster,
+                 dependent, args.stream},
                 p, maps);
 }
 

@@ -159,8 +159,8 @@ OCTILE_DEVICE void cast_lines(const Op& op, int stride, bool whole_runs) {
   }
 }
 
-template <class Op, int kThreads, int kSteps, int kResident>
-__global__ void __launch_bounds__(kThreads, kResident) kernel(const __grid_constant__ Params p) {
+template <class Op, int kThreads, int kSteps, int kCtasPerSm>
+__global__ void __launch_bounds__(kThreads, kCtasPerSm) kernel(const __grid_constant__ Params p) {
   const int stride = kThreads >> p.lane_shift;
   const uint32_t lane = threadIdx.x & ((1 << p.lane_shift) - 1);
   Place corner = p.raster.place_of(blockIdx.x);

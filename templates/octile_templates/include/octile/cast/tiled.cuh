@@ -130,8 +130,8 @@ struct Quantize {
   }
 };
 
-template <class Op, int kLines, int kLength, int kThreads, int kResident>
-__global__ void __launch_bounds__(kThreads, kResident) kernel(const __grid_constant__ Params p) {
+template <class Op, int kLines, int kLength, int kThreads, int kCtasPerSm>
+__global__ void __launch_bounds__(kThreads, kCtasPerSm) kernel(const __grid_constant__ Params p) {
   using InputTile = Tile<typename Op::Element, Op::kRun, kLines, kLength, kThreads>;
   extern __shared__ __align__(16) char memory[];
   const InputTile tile{memory};

@@ -23,12 +23,12 @@ OCTILE_DEVICE void run_math(const Params& p, const CUtensorMap& out_map, int war
   SlotRing<C> ring{warp};
   Accumulators<C> sums = {};
   if (p.schedule.layout == OCTILE_DENSE) {
-    prefetch_lead<C>(p, p.b.lead);
-    prefetch_lead<C>(p, p.a.lead);
+    prefetch_rows<C>(p, p.b.prefetch);
+    prefetch_rows<C>(p, p.a.prefetch);
   }
   if (warp == 0 && !C::kSwapped && p.out.aligned) cute::prefetch_tma_descriptor(&out_map);
   wait_for_previous_kernel();
-  // Any sooner, and several later kernels would take the free places on the SMs, unevenly.
+  // Released before the wait, several later kernels could start, and would load the SMs unevenly.
   if (!p.releases_late) release_next_kernel();
   // Without a bound ptxas takes this for a spin loop, and gives up uniform registers inside it.
   while (queue.count < INT_MAX) {
@@ -61,14 +61,14 @@ OCTILE_DEVICE void run_math(const Params& p, const CUtensorMap& out_map, int war
   cute::tma_store_wait<0>();
 }
 
-// Each warp touches one line of the parameters, so that their misses overlap.
+// Each warp reads one cache line of the parameters, so that the constant cache's misses overlap.
 OCTILE_DEVICE int touch_parameters(const Params& p) {
   constexpr unsigned kLast = sizeof(Params) / 4 - 1;
   return reinterpret_cast<const int*>(&p)[smaller(threadIdx.x / 32 * 16, kLast)];
 }
 
 template <class C>
-__global__ void __launch_bounds__(C::kThreads, C::kResident)
+__global__ void __launch_bounds__(C::kThreads, C::kCtasPerSm)
     gemm_kernel(const __grid_constant__ Params p, const __grid_constant__ Maps maps) {
   enum { kScheduler, kScaleLoader, kALoader };
   const int touched = touch_parameters(p);
@@ -86,6 +86,7 @@ __global__ void __launch_bounds__(C::kThreads, C::kResident)
   }
 
   if (uniform(touched) == INT_MIN) __nanosleep(0);  // a load without a use would be dropped
+  // With kMathRegisters = 0, all warps keep the even share of registers that the launch gave them.
   if (role < 0) {
     if constexpr (C::kMathRegisters > 0) cutlass::arch::warpgroup_reg_alloc<C::kMathRegisters>();
     run_math<C>(p, maps.out, warp);
@@ -101,18 +102,6 @@ __global__ void __launch_bounds__(C::kThreads, C::kResident)
       if (cute::elect_one_sync()) run_tile_loader<C, false>(p, maps.b);
     }
   }
-}
-
-template <class C>
-Variant make_variant(int resident, Memory whole, Memory split) {
-  return {reinterpret_cast<const void*>(&gemm_kernel<C>),
-          C::kSwapped,
-          C::kMathWarps,
-          C::kStoreRowBytes,
-          C::kScaleBytes,
-          resident,
-          whole,
-          split};
 }
 
 }  // namespace octile::tuned

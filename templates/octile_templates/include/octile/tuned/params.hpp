@@ -3,20 +3,13 @@
 
 #include <cuda.h>
 
+#include "octile/tuned/memory.hpp"
 #include "octile/tuned/schedule/schedule.hpp"
 
 namespace octile::tuned {
 
-constexpr int kMaxStages = 16;
-constexpr int kMaxSplits = 8;       // the largest portable cluster
-constexpr int kControlBytes = 512;  // barriers and the work queue, at the start of shared memory
-constexpr int kStripRows = 16;      // rows of accumulators in one warp
-
-// How a CTA's shared memory is divided.
-struct Memory {
-  int stages;
-  int staging_bytes;  // for the output on its way out, or for the cluster's partial sums
-};
+constexpr int kMaxSplits = 8;   // the largest portable cluster
+constexpr int kStripRows = 16;  // rows of accumulators in one warp
 
 // An instance: a compiled kernel, and what a launch of it takes.
 struct Variant {
@@ -25,7 +18,7 @@ struct Variant {
   int math_warps;
   int store_row_bytes;  // width of a TMA store
   int scale_bytes;      // of one stage
-  int resident;         // CTAs on one SM
+  int ctas_per_sm;      // that share its shared memory
   Memory whole, split;  // without and with split-K
 };
 
@@ -36,18 +29,18 @@ struct Scales {
   bool bulk;  // one K block's scales are contiguous and 16-byte aligned
 };
 
-// The start of the rows that the first wave loads. It is fetched into L2 while the kernel sets up.
-struct Lead {
+// The first bytes of each row that the first wave loads, fetched into L2 while the kernel sets up.
+struct L2Prefetch {
   static constexpr int kPieceBytes = 64;
   const char* data;
   int64_t row_stride;
-  unsigned pieces, shift;  // a row has 2^shift of them
+  unsigned pieces, shift;  // pieces in all; a row has 2^shift
 };
 
 struct Operand {
   Scales scales;
   uint64_t cache_hint;
-  Lead lead;
+  L2Prefetch prefetch;
   Divisor box_rows;
   int edge_rows;  // of the last tile, if it has a map of its own
   bool batched;
@@ -81,13 +74,13 @@ struct OperandMaps {
   CUtensorMap whole, edge;
 };
 
-// The kernel's second parameter.
+// The kernel's second parameter: its TMA descriptors.
 struct Maps {
   OperandMaps a, b;
   CUtensorMap out;  // valid if the output is aligned
 };
 
-// The first.
+// The kernel's first parameter.
 struct Params {
   int n;
   int stages;

@@ -23,8 +23,7 @@ struct Control {
 };
 static_assert(sizeof(Control) <= kControlBytes);
 
-// Control block, each stage's scales, each stage's tiles (a, then b), staging.
-extern __shared__ __align__(1024) unsigned char shared_memory[];
+extern __shared__ __align__(kTileAlignment) unsigned char shared_memory[];
 
 OCTILE_DEVICE Control& control() { return *reinterpret_cast<Control*>(shared_memory); }
 
@@ -43,8 +42,8 @@ OCTILE_DEVICE int sharing_ctas(const Params& p) {
   return p.schedule.cluster_m * p.schedule.cluster_n;
 }
 
-// If so, every warp that arrives at the cluster's barrier also waits for it before it waits for
-// another warp. The card doesn't need that, but compute-sanitizer's racecheck hangs without it.
+// In a cluster, every warp that arrives at the cluster's barrier also waits for it before it waits
+// for another warp. The card doesn't need that, but compute-sanitizer's racecheck hangs without it.
 OCTILE_DEVICE bool is_clustered(const Params& p) {
   return sharing_ctas(p) * p.schedule.cluster_k > 1;
 }
@@ -61,7 +60,8 @@ OCTILE_DEVICE void initialize_barriers(const Params& p, int warp) {
   if (warp < kInitializers && cute::elect_one_sync()) {
 #pragma unroll
     for (int stage = 0; stage < kMaxStages; stage += kInitializers) {
-      Barrier::init(&c.stage_full[stage + warp], kLoaderWarps + 32);  // and each lane's words
+      // Each loader arrives once, and each lane of the scale loader once more for its cp.async.
+      Barrier::init(&c.stage_full[stage + warp], kLoaderWarps + 32);
       Barrier::init(&c.stage_empty[stage + warp], C::kMathWarps * sharing_ctas(p));
     }
   }

@@ -10,18 +10,18 @@ namespace octile::tuned {
 
 // The math threads of all clusters share the work, under split-K each for its CTA's part of K.
 template <class C>
-OCTILE_DEVICE void prefetch_lead(const Params& p, const Lead& lead) {
+OCTILE_DEVICE void prefetch_rows(const Params& p, const L2Prefetch& rows) {
   constexpr int kThreads = 32 * C::kMathWarps;
   const Place place = this_place(p);
   const Schedule& s = p.schedule;
-  const char* first = lead.data + first_block(s, place.rank_k) * kBlockK;
+  const char* first = rows.data + first_block(s, place.rank_k) * kBlockK;
   const int sharers = sharing_ctas(p), cta = sharers > 1 ? blockIdx.x : place.cluster;
 #pragma unroll 1
-  for (unsigned piece = cta * kThreads + threadIdx.x; piece < lead.pieces;
+  for (unsigned piece = cta * kThreads + threadIdx.x; piece < rows.pieces;
        piece += s.clusters * sharers * kThreads) {
-    const unsigned row = piece >> lead.shift;
-    prefetch_line(first + row * lead.row_stride +
-                  (piece - (row << lead.shift)) * Lead::kPieceBytes);
+    const unsigned row = piece >> rows.shift;
+    prefetch_line(first + row * rows.row_stride +
+                  (piece - (row << rows.shift)) * L2Prefetch::kPieceBytes);
   }
 }
 
@@ -38,7 +38,7 @@ OCTILE_DEVICE void run_tile_loader(const Params& p, const OperandMaps& maps) {
 
   StageCursor stage;
   QueueCursor queue;
-  int kept_origin = -1, kept_batch = 0, kept_stages = 0;
+  int held_origin = -1, held_batch = 0, held_stages = 0;
   for (Work work; (work = queue.front()).rows >= 0;) {
     queue.pop(true);
     const int valid = kIsA ? work.rows : clamp(p.n - work.n, 0, C::kTileN);
@@ -51,10 +51,10 @@ OCTILE_DEVICE void run_tile_loader(const Params& p, const OperandMaps& maps) {
     const int origin = kIsA ? work.m : work.n;
     const int batch = operand.batched ? work.batch : 0;
     if (queue.count == 1 && !operand.constant) wait_for_previous_kernel();
-    if (s.keeping_stages > 0) {
-      if (origin != kept_origin || batch != kept_batch) kept_stages = 0;
-      kept_origin = origin, kept_batch = batch;
-      if (kept_stages == s.keeping_stages) {
+    if (s.stationary_stages > 0) {
+      if (origin != held_origin || batch != held_batch) held_stages = 0;
+      held_origin = origin, held_batch = batch;
+      if (held_stages == s.stationary_stages) {
 #pragma unroll 1
         for (int block = 0; block < s.k_blocks; ++block, stage.advance(p)) {
           stage.wait_until_empty();
@@ -62,7 +62,7 @@ OCTILE_DEVICE void run_tile_loader(const Params& p, const OperandMaps& maps) {
         }
         continue;
       }
-      kept_stages += s.k_blocks;
+      held_stages += s.k_blocks;
     }
     const auto fill_stages = [&](auto copy_boxes) {
 #pragma unroll 1

@@ -9,7 +9,7 @@
 namespace octile::tuned {
 
 // Whatever a warp does between one product's end and the next one's start leaves the tensor cores
-// idle. So all that can be is found beforehand, or while a product runs.
+// idle. So addresses and scales are computed beforehand, or while a product runs.
 template <class C>
 class Mainloop {
  public:
@@ -48,11 +48,11 @@ class Mainloop {
       };
       // The loops must not depend on what `previous` holds, which differs from warp to warp: all of
       // a warpgroup must run the very same WGMMA instructions.
-      const int quiet = larger(blocks - DeferredTile<C>::kSlots, 0) & ~1;
+      const int storeless = larger(blocks - DeferredTile<C>::kSlots, 0) & ~1;
       add_block<C::kChunks, true>(sums,
                                   [&](int chunk) { previous.stage(p_, sums, chunk), send(chunk); });
 #pragma unroll 1
-      while (--blocks > quiet) add_block<C::kChunks>(sums, send);
+      while (--blocks > storeless) add_block<C::kChunks>(sums, send);
 #pragma unroll 1
       for (; blocks > 0; blocks -= 2) {
         add_block<C::kChunks>(sums, [](int) {});
@@ -65,8 +65,8 @@ class Mainloop {
   using Mma = Wgmma<C>;
   using Product = float[Mma::kValues];
 
-  // Left alone, ptxas reads a product's scales after its first WGMMA and waits for them before the
-  // second. Two warpgroups that take turns gain most from reading them first, the others last.
+  // By default ptxas reads a product's scales after its first WGMMA, and stalls the second on them.
+  // So they are read before the first WGMMA where two warpgroups alternate, else after the last.
   static constexpr bool kScalesFirst = !C::kScalePerColumn && !C::kOverlaps && C::kRows == 128 &&
                                        C::kColumns >= 64 && C::kColumns <= 128;
   static constexpr bool kScalesLast =
@@ -100,17 +100,17 @@ class Mainloop {
     stage_.advance(p_);
     tiles_ = first_tiles_ + stage_.index * (C::kStageBytes / 16);
     own_rows_ = tiles_ + first_row_ * (kBlockK / 16);
-    // Has them found now, not when they are needed.
+    // Compute the next descriptors while WGMMA runs.
     asm volatile("" : "+r"(tiles_), "+r"(own_rows_));
     arrived_ = stage_.is_full();
   }
 
   // An arrival can overtake earlier reads of the stage, and TMA would then overwrite the scales
   // before they are read. So its address depends on them, through a bit that is always 0.
-  OCTILE_DEVICE void release(int index, uint32_t witness) const {
+  OCTILE_DEVICE void release(int index, uint32_t dependency) const {
     __syncwarp();
     arrive_in_cluster_if(first_empty_,
-                         first_empty_ + (witness & first_empty_ & 1) + index * sizeof(uint64_t));
+                         first_empty_ + (dependency & first_empty_ & 1) + index * sizeof(uint64_t));
   }
 
   // Waits for a product of stage `index` and scales it into the chunk's sums. If it `is_last`, the
@@ -119,10 +119,10 @@ class Mainloop {
   OCTILE_DEVICE void finish(Accumulators<C>& sums, Product& product, const ProductScales<C>& scales,
                             int chunk, int index, bool is_last) const {
     Mma::template finish<kStillRunning>(product);
-    if (is_last && scales.kReadEarly) release(index, scales.witness());
+    if (is_last && scales.kReadEarly) release(index, scales.dependency());
     scales.template add<kFirst>(sums[chunk], product);
     pin(sums[chunk]);
-    if (is_last && !scales.kReadEarly) release(index, scales.witness());
+    if (is_last && !scales.kReadEarly) release(index, scales.dependency());
   }
 
   // `under(chunk)` runs under each product, before the chunk's sums are touched.
@@ -196,13 +196,13 @@ class Mainloop {
   }
 
   const Params& p_;
-  const int first_row_;         // of the warpgroup
-  const uint32_t first_tiles_;  // in units of 16 bytes
-  uint32_t first_empty_;        // barrier that this lane arrives on, or 0
+  const int first_row_;         // the warpgroup's first row in the tile
+  const uint32_t first_tiles_;  // stage 0's address, in units of 16 bytes
+  uint32_t first_empty_;        // stage 0's empty barrier that this lane arrives on, or 0
   int row_slot_;
   StageCursor stage_;
-  uint32_t tiles_;        // of `stage_`
-  uint32_t own_rows_;     // the warpgroup's first there
+  uint32_t tiles_;        // the address of `stage_`'s tiles
+  uint32_t own_rows_;     // the address of the warpgroup's rows in them
   bool arrived_ = false;  // `stage_` was seen to be full
 };
 

@@ -39,7 +39,7 @@ struct ProductScales {
   }
 
   // A value that is known only once all reads of the stage so far are done.
-  OCTILE_DEVICE uint32_t witness() const {
+  OCTILE_DEVICE uint32_t dependency() const {
     if constexpr (!kReadEarly) {
       // There is no register to gather them in, but a warp's reads end in order.
       __syncwarp();

@@ -42,7 +42,7 @@ OCTILE_HOST_DEVICE void walk_dense(const Schedule& s, const Place& place, Take&&
     work.slot = owned * parts;
     return take(work);
   }
-  for (int slot = place.cluster; slot < handed_parts(s); slot += s.helpers) {
+  for (int slot = place.cluster; slot < partial_tiles(s); slot += s.helpers) {
     const int helped = s.parts.divide(slot);
     Work work = dense_tile(s, place, s.whole_tiles + helped);
     work.k_begin = owner_blocks(s) + (slot - helped * parts) * s.part_blocks;

@@ -14,8 +14,8 @@ struct Segment {
   int group, begin, end;
 };
 
-// What a lane reads of the routing. Of an aligned block of indices, that is its group and how far
-// its valid rows seem to reach, going by samples.
+// One lane's entry of the routing: an end or a count. For an aligned block of indices it is the
+// group, and `reach` estimates the valid rows from every 16th index.
 struct Entry {
   int value, reach;
 
@@ -50,7 +50,8 @@ OCTILE_HOST_DEVICE int inclusive_scan(Warp& warp, int value, Combine combine) {
   return value;
 }
 
-// A running maximum keeps groups apart whatever `ends` holds. `reached` carries it between calls.
+// A running maximum keeps groups from overlapping, whatever `ends` holds. `reached` carries it
+// between calls.
 template <class Warp>
 OCTILE_HOST_DEVICE Segment segment_from_ends(const Schedule& s, Warp& warp, int group, int end,
                                              int& reached) {
@@ -88,11 +89,11 @@ OCTILE_HOST_DEVICE Segment segment_from(const Schedule& s, Warp& warp, int index
   return segment_from_ends(s, warp, index, entry.value, reached);
 }
 
-// A gap in a group can make the samples end its run too soon. Whoever has the last tile of a column
-// looks at the rest of the block, and takes that too if it holds a valid row.
+// Padding inside a group can make `reach` too short. So the CTA with the last tile of a column
+// reads the rest of the block's indices, and also takes those rows if any is valid.
 template <class Warp, class Take>
-OCTILE_HOST_DEVICE void take_strays(const Schedule& s, const Place& place, Warp& warp, Work work,
-                                    int end, Take&& take) {
+OCTILE_HOST_DEVICE void take_unsampled_rows(const Schedule& s, const Place& place, Warp& warp,
+                                            Work work, int end, Take&& take) {
   const int height = s.tile_m * s.cluster_m, offset = place.rank_m * s.tile_m;
   const int limit = smaller((end + s.alignment - 1) & -s.alignment, s.m);
   if (work.m - offset + height < end || end == limit) return;
@@ -118,15 +119,15 @@ OCTILE_HOST_DEVICE Work group_tile(const Schedule& s, const Place& place, const 
   return tile_at(s, place, rows.group, rows.begin, rows.end, index / width, first + index % width);
 }
 
-// Calls `take(work)` on all lanes for each piece. The first is worked out from a guess, while the
-// previous kernel may still write the routing. It stands if the guess does.
+// Calls `take(work)` on all lanes for each piece. The first is computed speculatively, while the
+// previous kernel may still write the routing, and is kept if a second read gives the same values.
 template <class Warp, class Take>
 OCTILE_HOST_DEVICE void walk_groups(const Schedule& s, const Place& place, Warp& warp,
                                     Take&& take) {
   const bool along_k = s.layout == OCTILE_K_GROUPED;
   int next = place.cluster;  // counted from the first tile of the current 32 segments
   int first = 0, reached = 0;
-  for (bool guessing = true; first < s.segments; guessing = false) {
+  for (bool speculating = true; first < s.segments; speculating = false) {
     const Entry entry = read_entry(s, warp, first + warp.lane());
     int step = 32;
     const Segment mine = segment_from(s, warp, first + warp.lane(), entry, reached, step);
@@ -149,8 +150,8 @@ OCTILE_HOST_DEVICE void walk_groups(const Schedule& s, const Place& place, Warp&
             group_tile(s, place, {group, along_k ? 0 : begin, along_k ? s.m : end}, height, index);
         if (along_k) work.k_begin = begin, work.k_end = end;
       }
-      if (guessing) {
-        guessing = false;
+      if (speculating) {
+        speculating = false;
         // The shuffle keeps the compiler from holding this read's addresses in scarce registers.
         const int index = warp.shuffle(warp.lane(), warp.lane());
         warp.wait_for_routing();
@@ -165,7 +166,7 @@ OCTILE_HOST_DEVICE void walk_groups(const Schedule& s, const Place& place, Warp&
         break;
       }
       take(work);
-      if (s.layout == OCTILE_INDICES) take_strays(s, place, warp, work, end, take);
+      if (s.layout == OCTILE_INDICES) take_unsampled_rows(s, place, warp, work, end, take);
     }
   }
 }

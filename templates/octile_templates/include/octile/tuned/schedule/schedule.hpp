@@ -28,7 +28,7 @@ struct Schedule {
 
   // If not 0, a ring of this many stages holds K a whole number of times, so an operand that a
   // CTA's next tile shares with the last stays where it is.
-  int keeping_stages;
+  int stationary_stages;
   // If not 0, each cluster takes this many tiles in a row, and the first `longer_runs` one more.
   // Otherwise clusters take tiles in turn.
   int run_tiles, longer_runs;
@@ -43,8 +43,8 @@ struct Schedule {
   int alignment;
 };
 
-// Each has a slot in the workspace.
-OCTILE_HOST_DEVICE int handed_parts(const Schedule& s) { return s.streamed_tiles * s.parts.value; }
+// The number of stream-K partial tiles. Each has a slot in the workspace.
+OCTILE_HOST_DEVICE int partial_tiles(const Schedule& s) { return s.streamed_tiles * s.parts.value; }
 
 OCTILE_HOST_DEVICE int owner_blocks(const Schedule& s) {
   return s.k_blocks - s.parts.value * s.part_blocks;
@@ -74,7 +74,7 @@ struct alignas(16) Work {
   int n;
   int batch;
   int peers;  // partial sums that helpers add to this tile, or kWritesPartial
-  int slot;   // of the first of them
+  int slot;   // the workspace slot of the first partial sum
 };
 
 // A CTA's part of the tile at `along`, `across` in the raster of rows `begin` to `end`.

@@ -17,7 +17,7 @@ struct DeviceWarp {
     return __ballot_sync(kAllLanes, condition);
   }
   OCTILE_DEVICE int first_lane(unsigned mask) const { return __ffs(mask) - 1; }
-  // Past L1, which would keep what a guess saw.
+  // Bypass L1: the speculative read may have cached stale routing.
   OCTILE_DEVICE int load(const int32_t* address) const { return __ldcg(address); }
   OCTILE_DEVICE void wait_for_routing() const { wait_for_previous_kernel(); }
 };
@@ -33,7 +33,7 @@ OCTILE_DEVICE void run_scheduler(const Params& p) {
       if (queue.count == 1 && is_clustered(p)) cute::cluster_wait();
     });
   } else {
-    if (is_clustered(p)) cute::cluster_wait();  // the walk has no register to spare for it
+    if (is_clustered(p)) cute::cluster_wait();  // now: the walk has no register to defer it
     walk_groups(s, this_place(p), warp, take);
   }
   Work end = {};
