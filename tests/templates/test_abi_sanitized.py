@@ -13,6 +13,8 @@ HERE = Path(__file__).parent / "abi"
 FLAGS = ("-std=c++17", "-g1", "-fsanitize=address,undefined,float-cast-overflow")
 PROGRAMS = ("careless_caller", "slices")
 ROUNDS = 100_000
+# Planning spends its time here. Optimizing the other files would take longer than it saves.
+HOT = {"cost_model", "correction", "selector", "schedule"}
 
 
 @pytest.fixture(scope="module")
@@ -29,7 +31,8 @@ def run_program(tmp_path_factory):
     def compile_one(source, output):
         includes = ("-Iinclude", "-Isrc", "-isystem", "toolchain/cuda")
         fatal = "-fno-sanitize-recover=all"
-        run("g++", *FLAGS, fatal, *includes, "-c", source, "-o", output, cwd=build)
+        level = "-O1" if Path(source).stem in HOT else "-O0"
+        run("g++", *FLAGS, fatal, level, *includes, "-c", source, "-o", output, cwd=build)
 
     with ThreadPoolExecutor(default_jobs()) as pool:
         list(pool.map(compile_one, sources, objects))

@@ -2,6 +2,7 @@
 
 import ctypes
 import operator
+import shutil
 
 import pytest
 import torch
@@ -78,8 +79,11 @@ def test_an_empty_cast_has_no_instance_and_needs_no_device():
     abi.check(abi.library().octile_cast(ctypes.byref(args)))
 
 
-def test_a_build_without_casts_links_and_names_what_it_lacks(tmp_path):
+def test_a_build_without_casts_links_and_names_what_it_lacks(tmp_path, build):
     need("nvcc")
+    shutil.copytree(
+        build, tmp_path / "build", symlinks=True
+    )  # so the host code is compiled already
     first_tuned = next(each.name for each in space.legal() if each.family == "tuned")
     assert main(["--out", str(tmp_path), "--only", first_tuned]) == 0
     library = ctypes.CDLL(str(tmp_path / "build/liboctile.so"))
