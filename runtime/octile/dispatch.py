@@ -2,6 +2,7 @@
 
 import json
 import os
+import sys
 from ctypes import byref, c_int64, sizeof
 from dataclasses import dataclass, field
 from typing import Any
@@ -101,7 +102,14 @@ def explain(
     args.alignment = alignment
     args.expected_m = expected_m or 0
     args.options = pack_options(options)
+    args.stream = _stream_in_use()
     return ask_plan(args)
+
+
+def _stream_in_use() -> int:
+    """PyTorch's current stream, if it has started CUDA: a green context's has other plans."""
+    torch = sys.modules.get("torch")
+    return torch.cuda.current_stream().cuda_stream if torch and torch.cuda.is_initialized() else 0
 
 
 def recommended_alignment(

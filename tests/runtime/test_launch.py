@@ -98,3 +98,26 @@ def test_autograd_sees_every_write(monkeypatch, operation):
         write()
         with pytest.raises(RuntimeError, match="modified by an inplace operation"):
             loss.backward()
+
+
+def test_each_stream_gets_its_plans_workspace_and_a_stale_size_is_asked_again(monkeypatch):
+    emulate(monkeypatch)
+    needed, stream, seen = {1: 64, 2: 0}, [1], []
+    monkeypatch.setattr(launch, "current_stream", lambda device: stream[0])
+
+    def function(packed):
+        args = abi.GemmArgs.from_buffer_copy(packed)
+        seen.append((args.stream, args.workspace_bytes, bool(args.workspace)))
+        return abi.INVALID if args.workspace_bytes < needed[args.stream] else 0
+
+    x, out = torch.ones(2, 4)
+    tensors = {"a.data": x}, {"out.data": out}
+    prepared = launch.Launch(
+        function, abi.GemmArgs(), *tensors, allocates=True, workspace_bytes=needed.get
+    )
+    prepared.first("key", [x, out])
+    stream[0] = 2
+    launch.repeat("key", [x])
+    needed[2] = 32
+    assert launch.repeat("key", [x])[0].shape == out.shape
+    assert seen == [(1, 64, True), (2, 0, False), (2, 0, False), (2, 32, True)]

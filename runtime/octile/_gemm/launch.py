@@ -1,5 +1,6 @@
 """Runs a GEMM of any layout."""
 
+import functools
 from collections.abc import Callable, Hashable
 
 import torch
@@ -69,10 +70,8 @@ def _run_checked(reference: Reference, call: Call, key: Hashable) -> Tensor:
     if out is None:
         out = call.a[0].new_empty(spec.out_shape, dtype=spec.out_dtype)
     parts = _split(call, spec, out)
-    # All are planned before any starts, so a refusal leaves `out` as it was.
-    with torch.cuda.device(out.get_device()):
-        parts[0].workspace_bytes = max(ask_plan(args).workspace_bytes for args in parts)
-    if not on_gpu:  # it was planned since only the library knows which choices can be forced
+    if not on_gpu:  # only the library knows which choices can be forced
+        _workspace_bytes(parts, stream=0)
         return reference(call, spec)
     fields = ("a.data", "a.scale", "b.data", "b.scale", "bias", "groups")
     given = zip(fields, (*call.a, *call.b, call.bias, call.groups), strict=True)
@@ -83,6 +82,7 @@ def _run_checked(reference: Reference, call: Call, key: Hashable) -> Tensor:
         inputs,
         {"out.data": out},
         allocates=call.out is None,
+        workspace_bytes=functools.partial(_workspace_bytes, parts),
         shifts=[_shift(parts[0], args, len(inputs)) for args in parts] if len(parts) > 1 else (),
     ).first(key, [*inputs.values(), out])
     return out
@@ -97,6 +97,11 @@ def _split(call: Call, spec: GemmSpec, out: Tensor) -> list[abi.GemmArgs]:
         for data, scale, part in zip(*call.a, out, strict=True)
         for args in _split(call._replace(a=(data, scale)), spec, part)
     ]
+
+
+def _workspace_bytes(parts: list[abi.GemmArgs], stream: int) -> int:
+    """All are planned before any starts, so a refusal leaves `out` as it was."""
+    return max(ask_plan(abi.on_stream(args, stream)).workspace_bytes for args in parts)
 
 
 def _shift(first: abi.GemmArgs, part: abi.GemmArgs, inputs: int) -> list[int]:

@@ -8,7 +8,7 @@ import warnings
 from collections.abc import Sequence
 from ctypes import CDLL, Structure, c_char, c_char_p, c_double, c_int32, c_int64, c_void_p
 from enum import IntEnum
-from typing import Any
+from typing import Any, TypeVar
 
 from octile.errors import ArgumentError, CudaError, LibraryError, UnsupportedError
 
@@ -24,7 +24,9 @@ SCHEDULE_CODES = {None: 0, "data_parallel": 1, "split_k": 2, "stream_k": 3}
 RASTER_CODES = {None: 0, "heuristic": 0, "along_m": 1, "along_n": 2}
 SWITCH_CODES = {None: 0, True: 1, False: 2}
 SCALING_CODES = {None: 0, "amax": 1, "pow2": 2, "rceil": 3, "floor": 4, "ceil": 5, "even": 6}
-_ERRORS = {1: ArgumentError, 2: UnsupportedError, 3: CudaError}
+_Args = TypeVar("_Args", bound=Structure)
+INVALID = 1
+_ERRORS = {INVALID: ArgumentError, 2: UnsupportedError, 3: CudaError}
 
 
 class Layout(IntEnum):
@@ -146,6 +148,13 @@ def warn_of_ignored_rules(loaded: CDLL) -> None:
         warnings.warn(line, RuntimeWarning, stacklevel=3)
 
 
+def on_stream(args: _Args, stream: int) -> _Args:
+    """A copy, since threads may share `args`. It borrows the strings of `args`."""
+    copy = type(args).from_buffer_copy(args)
+    copy.stream = stream
+    return copy
+
+
 def _offset(kind: type, path: str) -> int:
     name, _, rest = path.partition(".")
     inner = _offset(dict(vars(kind)["_fields_"])[name], rest) if rest else 0
@@ -156,7 +165,8 @@ class Template:
     """A filled struct whose pointers change from call to call.
 
     `fill` returns new bytes, which ctypes passes as the struct's address, so threads can share a
-    template. `pointers` are field paths such as "a.data", in the order of the addresses.
+    template. `pointers` are paths to fields of 8 bytes, such as "a.data", in the order of the
+    addresses. Further addresses are ignored.
     """
 
     def __init__(self, args: Structure, pointers: Sequence[str]) -> None:

@@ -16,7 +16,7 @@ from math import gcd
 import torch
 from torch import Tensor
 
-from octile._native.abi import Template, check
+from octile._native.abi import INVALID, Template, check
 from octile._native.cache import planned_calls, remember
 from octile._native.guards import guard_for
 from octile._native.memory import span_bytes
@@ -40,9 +40,11 @@ class Launch:
 
     Args:
         function: The library's function, which takes the struct's address.
-        args: The struct. It gets a workspace if its `workspace_bytes` asks for one.
+        args: The struct.
         inputs, outputs: The tensors, by the struct's field for each, such as "a.data".
         allocates: The outputs are new tensors on every call, and not the caller's.
+        workspace_bytes: Plans the call for a stream, if the struct has a workspace. A green
+            context's stream has fewer SMs, and so other plans.
         checks_overlap: The library itself refuses outputs that overlap other tensors.
         in_place: The field of an input whose very memory the output may take.
         shifts: For a call that takes several launches, the bytes that each adds to each address.
@@ -56,6 +58,7 @@ class Launch:
         outputs: Mapping[str, Tensor],
         *,
         allocates: bool,
+        workspace_bytes: Callable[[int], int] | None = None,
         checks_overlap: bool = False,
         in_place: str | None = None,
         shifts: Iterable[Sequence[int]] = (),
@@ -63,16 +66,15 @@ class Launch:
         tensors = [*inputs.values(), *outputs.values()]
         self._function, self._device, self._inputs = function, tensors[0].get_device(), len(inputs)
         self._allocators = [_allocator(t) for t in outputs.values()] if allocates else []
-        self._shifts = [(*shift, 0, 0) for shift in shifts]
+        self._shifts = [(*shift, 0, 0, 0) for shift in shifts]
+        self._ask_workspace_bytes, self._place = workspace_bytes, tensors[0].device
+        self._workspace_bytes: dict[int, int] = {}  # by stream
         fields = [*inputs, *outputs, "stream"]
-        self._workspace = None
-        if workspace_bytes := getattr(args, "workspace_bytes", 0):
-            self._workspace = functools.partial(
-                torch.empty, workspace_bytes, dtype=torch.uint8, device=tensors[0].device
-            )
-            fields.append("workspace")
-        self._template = template = Template(args, fields)
+        if workspace_bytes:
+            fields += ["workspace", "workspace_bytes"]
+        template = Template(args, fields)
         self._pack, self._arrange, self._gaps = template.pack, template.arrange, template.gaps
+        self._fill = template.fill
         self.guard = guard_for(tensors[: len(inputs)] if allocates else tensors)
         self.written = None if allocates else slice(len(inputs), None)
         shared = fields.index(in_place) if in_place else None
@@ -83,7 +85,7 @@ class Launch:
     def first(self, settings: Hashable, tensors: Sequence[Tensor]) -> None:
         """Starts on the inputs and outputs that it was made from, and is kept for `repeat`."""
         addresses = [tensor.data_ptr() for tensor in tensors]
-        self.start(tensors[self._inputs :], addresses.copy())
+        self.start(tensors[self._inputs :], addresses)
         given = len(tensors) if self.written else self._inputs
         with contextlib.suppress(TypeError):  # a setting is unhashable, such as a list for a block
             key = _rough_key(settings, addresses[:given])
@@ -96,25 +98,42 @@ class Launch:
             for allocate in self._allocators:
                 outputs.append(new := allocate())
                 addresses.append(new.data_ptr())
-        device = self._device
-        addresses.append(current_stream(device))
-        if self._workspace:
+        stream = current_stream(device := self._device)
+        size = self._workspace_bytes.get(stream)
+        if size is None:
+            size = self._plan(stream)
+        if size:
             # The allocator reuses this only in stream order, and a captured graph keeps its own.
-            workspace = self._workspace()
-            addresses.append(workspace.data_ptr())
+            workspace = torch.empty(size, dtype=torch.uint8, device=self._place)
+            values = [*addresses, stream, workspace.data_ptr(), size]
+        else:
+            values = [*addresses, stream, 0, 0]
         if self._shifts or device != _current_device():
-            self._start_each(addresses)
-        elif status := self._function(self._pack(*self._arrange(self._gaps + addresses))):
+            status = self._start_each(values)
+        else:
+            status = self._function(self._pack(*self._arrange(self._gaps + values)))
+        if status:
+            # The default stream follows the current context, so its plan may have changed.
+            if status == INVALID and self._plan(stream) > size:
+                return self.start(outputs, addresses)
             check(status)
         if self.written:
             _increment_versions(outputs)
         return outputs
 
-    def _start_each(self, addresses: list[int]) -> None:
-        moved = [list(map(operator.add, addresses, shift)) for shift in self._shifts]
+    def _plan(self, stream: int) -> int:
         with torch.cuda.device(self._device):
-            for each in moved or [addresses]:
-                check(self._function(self._template.fill(each)))
+            size = self._ask_workspace_bytes(stream) if self._ask_workspace_bytes else 0
+        self._workspace_bytes[stream] = size
+        return size
+
+    def _start_each(self, values: list[int]) -> int:
+        moved = [list(map(operator.add, values, shift)) for shift in self._shifts]
+        with torch.cuda.device(self._device):
+            for each in moved or [values]:
+                if status := self._function(self._fill(each)):
+                    return status
+        return 0
 
 
 def repeat(settings: Hashable, tensors: Sequence[Tensor]) -> Sequence[Tensor] | None:
