@@ -8,6 +8,7 @@ import torch
 from support.emulated_library import STREAM, emulate
 from support.gemm_cases import Case, GemmTensors, check_all, ones
 from support.gemm_fuzz import random_case
+from support.gemm_instances import dense_case, gemm_instances, granularities
 from support.tensors import assert_same_bits
 
 import octile
@@ -116,3 +117,21 @@ def test_one_row_runs_on_an_instance_of_either_block_size(launches):
         options = octile.Options(kernel=kernel.name)
         assert octile.gemm(ones(1, 128, device="cpu"), B, options=options).eq(128).all()
     assert len(launches) == len(kernels) > 0
+
+
+def test_every_instances_stream_k_case_splits_some_tile():
+    """Only partial sums need more workspace than the same case does with whole tiles."""
+
+    def workspace(kernel, granularity, schedule):
+        case = dense_case(kernel, granularity, schedule)
+        settings = {"granularity": granularity, "a_dtype": case.a_dtype, "options": case.options}
+        return octile.explain(case.m, case.n, case.k, **settings).workspace_bytes
+
+    streaming = [each for each in gemm_instances() if "stream_k" in each.manifest["schedules"]]
+    unsplit = [
+        (kernel.name, each)
+        for kernel in streaming
+        for each in granularities(kernel)
+        if workspace(kernel, each, "stream_k") <= workspace(kernel, each, "data_parallel")
+    ]
+    assert streaming and not unsplit

@@ -4,6 +4,7 @@ import functools
 
 import octile
 from octile import Options
+from octile.scaled import ceil_div
 from support.gemm_cases import Case
 
 A_DTYPES = {"e4m3": "float8_e4m3fn", "e5m2": "float8_e5m2"}
@@ -28,11 +29,15 @@ def cluster_tile(kernel):
 def dense_case(kernel, granularity, schedule, splits=2):
     """Ragged edges, and so few SMs that each CTA takes many tiles, the last wave a partial one."""
     rows, columns, ctas = cluster_tile(kernel)
+    m, n = max(4 * rows, 128) + 5, max(4 * columns, 384) + 24
+    tiles = ceil_div(m, rows) * ceil_div(n, columns)
     splits = splits if schedule == "split_k" else None
-    sm_limit = (3 if splits else 7) * ctas * (splits or 1)
+    # Stream-K splits only the last wave, and only if that leaves clusters idle to help.
+    clusters = 3 if splits else next(c for c in range(7, 20) if 0 < tiles % c <= c * 2 // 3)
+    sm_limit = clusters * ctas * (splits or 1)
     return Case(
-        m=max(4 * rows, 128) + 5,
-        n=max(4 * columns, 384) + 24,
+        m=m,
+        n=n,
         k=LONG_K,
         granularity=granularity,
         a_dtype=A_DTYPES[kernel.manifest["a_dtype"]],
