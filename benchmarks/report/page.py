@@ -8,6 +8,7 @@ from pathlib import Path
 
 from benchmarks.report import plots, results, tables
 from benchmarks.report.results import Run
+from octile_gen.files import write_atomically
 
 PAGE = Path(__file__).resolve().parents[2] / "docs/performance.md"
 
@@ -33,7 +34,7 @@ def write_report(runs: Sequence[Run], page: Path) -> None:
             plots.save(figure, page.with_name(f"{name}.svg"))
             blocks[name] = f"![{caption}]({name}.svg)"
     text = _BLOCK.sub(lambda match: f"{match[1]}{blocks[match[2]]}\n{match[3]}", text)
-    results.write_atomically(page, text)
+    write_atomically(page, text.encode())
 
 
 def _origins(runs: Sequence[Run], sources: Mapping[str, Run]) -> str:

@@ -1,11 +1,12 @@
 """The JSON file of a run, and the figures that are derived from its rows."""
 
 import json
-import os
 import statistics
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
+
+from octile_gen.files import write_atomically
 
 FORMAT = 1
 
@@ -66,13 +67,7 @@ def cast_bandwidths(row: Row) -> dict[str, float]:
 
 
 def save(run: Run, path: Path) -> None:
-    write_atomically(path, json.dumps(run) + "\n")
-
-
-def write_atomically(path: Path, text: str) -> None:
-    draft = path.with_name(f".{path.name}.{os.getpid()}")
-    draft.write_text(text, encoding="utf-8")
-    draft.replace(path)
+    write_atomically(path, f"{json.dumps(run)}\n".encode())
 
 
 def load(path: Path) -> Run:

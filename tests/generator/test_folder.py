@@ -1,5 +1,4 @@
-import errno
-from pathlib import Path
+import resource
 
 import pytest
 
@@ -42,14 +41,14 @@ def test_a_ledger_cannot_reach_out_of_its_folder(tmp_path):
     assert outside.exists() and not (folder / "a").exists()
 
 
-def test_a_full_disk_leaves_the_old_content(tmp_path, monkeypatch):
-    def write_half(path, content):
-        path.write_text("torn")
-        raise OSError(errno.ENOSPC, "No space left on device")
-
+def test_a_full_disk_leaves_the_old_content(tmp_path):
     sync(tmp_path, {"a": b"old"})
-    monkeypatch.setattr(Path, "write_bytes", write_half)
-    with pytest.raises(OSError, match="No space"):
-        sync(tmp_path, {"a": b"new"})
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (2**24, limits[1]))
+    try:
+        with pytest.raises(OSError, match="too large"):
+            sync(tmp_path, {"a": bytes(2**24 + 1)})
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
     assert (tmp_path / "a").read_bytes() == b"old"
     assert {path.name for path in tmp_path.iterdir()} == {"a", LEDGER}

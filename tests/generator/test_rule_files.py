@@ -47,8 +47,9 @@ def test_format_1_reads_and_writes_back():
     assert parse_rules(FORMAT_1, "x") == FILE and str(FILE) == FORMAT_1
 
 
-def test_an_editor_may_change_the_white_space():
-    edited = "\ufeff" + FORMAT_1.replace("gemm ", "\n  gemm\t").replace("\n", " # note\r\n")
+@pytest.mark.parametrize("end", ["\r\n", "\r"])
+def test_an_editor_may_change_the_white_space(end):
+    edited = "\ufeff" + FORMAT_1.replace("gemm ", "\n  gemm\t").replace("\n", f" # note{end}")
     assert parse_rules(edited, "x") == FILE
 
 

@@ -8,6 +8,7 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 
 from octile_gen.errors import GeneratorError
+from octile_gen.files import write_atomically
 
 LEDGER = ".octile-files"
 _LEDGER_HEADER = "# Files that Octile's generator wrote here, and may replace or remove. Format 1."
@@ -18,16 +19,9 @@ def holds(path: Path, content: bytes) -> bool:
 
 
 def write_if_changed(path: Path, content: bytes) -> None:
-    """Writes aside and renames, so that a failure leaves the old content."""
-    if holds(path, content):
-        return
-    path.parent.mkdir(parents=True, exist_ok=True)
-    aside = path.with_name(f".{path.name}.{os.getpid()}.tmp")
-    try:
-        aside.write_bytes(content)
-        aside.replace(path)
-    finally:
-        aside.unlink(missing_ok=True)
+    if not holds(path, content):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        write_atomically(path, content, durable=False)
 
 
 def _ledger(names: Iterable[str]) -> bytes:
@@ -57,7 +51,7 @@ def sync(folder: Path, files: Mapping[str, bytes]) -> None:
         if name not in owned and os.path.lexists(folder / name):
             raise GeneratorError(
                 f"{folder / name} exists and was not written by the generator; "
-                "move it, or choose another folder with --out"
+                "move it, or choose another folder"
             )
     # Claim new files before writing them, so that a run that is cut short can be repeated.
     write_if_changed(folder / LEDGER, _ledger(owned | files.keys()))

@@ -1,14 +1,12 @@
-"""The text format of measured rules. The library reads the same one, in gemm/rule_file.cpp."""
+"""The text format of measured rules. The library reads the same one, in dispatch/rule_file.cpp."""
 
-import os
 import re
-import shutil
-import tempfile
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from octile_gen.errors import GeneratorError
+from octile_gen.files import write_atomically
 from octile_gen.instance import GRANULARITIES, SCHEDULES, spell
 from octile_gen.shapes import Shape
 
@@ -119,9 +117,9 @@ def _parse_rule(words: Sequence[str]) -> Rule:
 def parse_rules(text: str, origin: str) -> RuleFile:
     stamps: dict[str, str] = {}
     rules: dict[int, Rule] = {}
-    lines = text.removeprefix("\ufeff").removesuffix("\n").split("\n")
+    lines = re.sub(r"\r\n?", "\n", text).removeprefix("\ufeff").removesuffix("\n").split("\n")
     for number, line in enumerate(lines, start=1):
-        keyword, *words = re.split(r"[ \t\r]+", line.partition("#")[0].strip(" \t\r"))
+        keyword, *words = re.split(r"[ \t]+", line.partition("#")[0].strip(" \t"))
         if not keyword:
             continue
         try:
@@ -171,16 +169,7 @@ def read_rules(path: Path) -> RuleFile:
 
 def write_rules(path: Path, file: RuleFile) -> None:
     """Replaces the file in one step, so that an interruption leaves the old one whole."""
-    target = path.resolve()
     try:
-        with tempfile.TemporaryDirectory(dir=target.parent, prefix=".octile-") as folder:
-            draft = Path(folder, target.name)
-            with draft.open("w", encoding="utf-8", errors="surrogateescape") as stream:
-                stream.write(str(file))
-                stream.flush()
-                os.fsync(stream.fileno())
-            if target.exists():
-                shutil.copymode(target, draft)
-            draft.replace(target)
+        write_atomically(path.resolve(), str(file).encode(errors="surrogateescape"))
     except OSError as error:
         raise RulesError(f"can't write {path}: {error.strerror}; choose another place") from None
