@@ -12,6 +12,7 @@ from octile_gen.shapes.user_files import MAX_FILE_BYTES
 
 EXPECTED = [Shape(16, 2112, 7168), Shape(4096, 7168, 2048)]
 CLEAN = "m,n,k\n16,2112,7168\n4096,7168,2048\n"
+SIGNS = "16\u00d72112\u00d77168\n4096\u00d77168\u00d72048"
 
 
 @pytest.fixture(scope="module")
@@ -33,6 +34,9 @@ def read(tmp_path_factory):
         CLEAN.replace(",", "\t").encode("utf-16"),
         CLEAN.encode("utf-16-be"),
         ("Größen\n" + CLEAN).encode("cp1252"),
+        CLEAN.encode("utf-16-le"),
+        *(SIGNS.encode(name) for name in ("utf-8", "cp1252", "utf-16", "utf-16-be")),
+        ("模型形状\n" + CLEAN).encode("utf-16-le"),
         CLEAN.replace("\n", "\r"),
         CLEAN + "4096,7168,2048",
         CLEAN.replace("\n4096", "\nk,n,m\n2048").replace("7168,2048\n", "7168,4096\n"),

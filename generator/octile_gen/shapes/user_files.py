@@ -1,20 +1,19 @@
 """Reads the small text and JSON files that users pass in, however they were saved."""
 
-import codecs
 import json
+import math
 from pathlib import Path
 from typing import Any
+
+from charset_normalizer import from_bytes
 
 from octile_gen.shapes import ShapeError
 
 MAX_FILE_BYTES = 2**20
+_WORKBOOK = b"PK\x03\x04"  # how .xlsx and .ods files start
 
-_MARKS = (  # UTF-32's little-endian mark starts with UTF-16's
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-)
+# Every character of a number takes a zero byte in the wide encodings, and in no other.
+_NARROW, _WIDE = ["utf_8", "cp1252"], ["utf_16", "utf_16_le", "utf_16_be", "utf_32"]
 
 
 def read_text(path: Path) -> str:
@@ -26,12 +25,11 @@ def read_text(path: Path) -> str:
         raise ShapeError(f"cannot be read: {error.strerror}") from None
     if len(data) > MAX_FILE_BYTES:
         raise ShapeError(f"the file is larger than the limit of {MAX_FILE_BYTES} bytes")
-    try:
-        text = data.decode(_encoding(data))
-    except UnicodeError:
-        text = data.decode("cp1252", errors="replace")
-    if "\0" in text:
-        raise ShapeError("this is not a text file; save a spreadsheet as CSV")
+    encodings = _WIDE if 0 in data else _NARROW
+    # A table is mostly digits and marks, which the default threshold would reject as noise.
+    decoded = from_bytes(data, cp_isolation=encodings, threshold=math.inf).best()
+    if decoded is None or data.startswith(_WORKBOOK) or "\0" in (text := str(decoded)):
+        raise ShapeError("this is not a text file in a known encoding; save it as CSV in UTF-8")
     text = text.replace("\ufeff", "").rstrip("\x1a")  # DOS's end-of-file mark
     return text.replace("\r\n", "\n").replace("\r", "\n")
 
@@ -51,15 +49,6 @@ def excerpt(value: object) -> str:
     """A value as a message shows it."""
     text = repr(value)
     return text if len(text) <= 60 else f"{text[:57]}..."
-
-
-def _encoding(data: bytes) -> str:
-    for mark, encoding in _MARKS:
-        if data.startswith(mark):
-            return encoding
-    if data[:4:2] == b"\0\0":
-        return "utf-16-be"
-    return "utf-16-le" if data[1:4:2] == b"\0\0" else "utf-8"
 
 
 def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
