@@ -1,5 +1,7 @@
 """The ninja build, with compilers that stand in for the real ones."""
 
+import subprocess
+
 import pytest
 from support.fake_toolchain import Sandbox, edit_in_the_past
 
@@ -19,6 +21,33 @@ def test_only_what_includes_a_changed_header_is_rebuilt(sandbox):
         "obj/src/api/catalog.cpp.o",
         "liboctile.so.tmp",
     }
+
+
+def test_a_copied_folder_rebuilds_only_what_differs(sandbox, tmp_path):
+    sandbox.generate(*ONLY)
+    sandbox.take_outputs()
+    copy = tmp_path / "copy"
+    subprocess.run(["cp", "-r", sandbox.emitted, copy], check=True)
+    assert "Building" not in sandbox.generate(*ONLY, "--out", copy).stderr
+    assert sandbox.take_outputs() == []
+    (copy / "build/obj/src/catalog.cpp.o").write_bytes(b"torn")
+    sandbox.generate(*ONLY, "--out", copy)
+    assert sandbox.take_outputs() == ["obj/src/catalog.cpp.o", "liboctile.so.tmp"]
+
+
+def test_a_change_that_is_undone_after_a_killed_build_is_rebuilt(sandbox):
+    sandbox.generate(*ONLY)
+    header = sandbox.include.parent / "src/host/catalog.hpp"
+    original = header.read_bytes()
+    edit_in_the_past(header)
+    record = sandbox.emitted / "build/.octile-times"
+    sandbox.before_compiling('cp .octile-times "$FAKE/midway"')
+    sandbox.generate(*ONLY)
+    record.write_bytes((sandbox.fake / "midway").read_bytes())
+    sandbox.take_outputs()
+    header.write_bytes(original)
+    sandbox.generate(*ONLY)
+    assert "obj/src/catalog.cpp.o" in sandbox.take_outputs()
 
 
 def test_another_cutlass_rebuilds_the_kernels_but_not_the_host_code(sandbox):

@@ -14,7 +14,8 @@ from tqdm import tqdm
 
 from octile_gen import locations
 from octile_gen.build.folder import sync, write_if_changed
-from octile_gen.build.render import Project
+from octile_gen.build.render import Project, compiled_units
+from octile_gen.build.times import kept_times
 from octile_gen.build.toolchain import Toolchain
 from octile_gen.errors import GeneratorError
 
@@ -46,14 +47,17 @@ def _link_program(folder: Path, name: str, program: Path) -> str:
     return f"toolchain/{name}/{bin_folder.name}/{program.name}"
 
 
-def _stage(project: Project, folder: Path, toolchain: Toolchain) -> None:
-    files = locations.cpp_files()
+def _stage(project: Project, folder: Path, toolchain: Toolchain) -> list[str]:
+    """Returns the files that ninja reads or writes."""
+    files = project.files | locations.cpp_files()
     files["toolchain/host.txt"] = toolchain.host_identity()
     files["toolchain/device.txt"] = toolchain.device_identity()
-    sync(folder, project.files | files)
+    sync(folder, files)
     _link(folder / "toolchain/cutlass", toolchain.cutlass.path)
     _link(folder / "toolchain/cuda", toolchain.cuda.include)
     _link(folder / "toolchain/libcudart_static.a", toolchain.cuda.cudart)
+    objects = (f"obj/{path}.o" for path, _ in compiled_units(project.sources))
+    return [*files, *objects, locations.SHARED_LIBRARY, locations.STATIC_LIBRARY]
 
 
 def _ninja(folder: Path, toolchain: Toolchain, *arguments: str) -> subprocess.Popen[str]:
@@ -91,10 +95,10 @@ def _compile(folder: Path, toolchain: Toolchain, jobs: int) -> None:
 def build(project: Project, folder: Path, toolchain: Toolchain, jobs: int | None = None) -> Path:
     """Returns the shared library. The caller keeps other processes out of `folder`."""
     sources = locations.sources_digest()
-    _stage(project, folder, toolchain)
     library = folder / locations.SHARED_LIBRARY
-    if locations.built_from(library) is None:
-        (folder / "exports.map").touch()  # link again: ninja cannot see that a library is damaged
-    _compile(folder, toolchain, jobs or default_jobs())
+    with kept_times(folder, _stage(project, folder, toolchain)):
+        if locations.built_from(library) is None:
+            (folder / "exports.map").touch()  # link again: ninja can't see a library's damage
+        _compile(folder, toolchain, jobs or default_jobs())
     write_if_changed(folder / locations.STAMP, locations.stamp(library, sources))
     return library

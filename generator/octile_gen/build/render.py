@@ -61,8 +61,11 @@ def _manifest(instances: Sequence[Instance]) -> bytes:
     return f'{{{head}, "instances": [\n{entries}\n]}}\n'.encode()
 
 
-def _fixed_sources() -> list[str]:
-    return sorted(path for path in locations.cpp_files() if path.endswith((".cu", ".cpp")))
+def compiled_units(sources: Sequence[Source]) -> list[tuple[str, tuple[str, ...]]]:
+    """Every file to compile, rendered or fixed, with its own flags for nvcc."""
+    fixed = sorted(path for path in locations.cpp_files() if path.endswith((".cu", ".cpp")))
+    rendered = [(source_path(source), source.nvcc_flags) for source in sources]
+    return rendered + [(path, ()) for path in fixed]
 
 
 def render_project(instances: Sequence[Instance], rules: Path | None = None) -> Project:
@@ -81,9 +84,7 @@ def render_project(instances: Sequence[Instance], rules: Path | None = None) -> 
     }
     if len(files) < len(sources):
         raise ValueError("two sources have the same file name")
-    units = [(source_path(source), source.nvcc_flags) for source in sources]
-    units += [(path, ()) for path in _fixed_sources()]
-    files["build.ninja"] = render("build.ninja.j2", "#", units=units)
+    files["build.ninja"] = render("build.ninja.j2", "#", units=compiled_units(sources))
     files["exports.map"] = render("exports.map.j2", "#")
     files["manifest.json"] = _manifest(instances)
     return Project(sources, files)
