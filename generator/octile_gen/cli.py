@@ -11,6 +11,7 @@ from filelock import FileLock
 
 from octile_gen import __version__, locations, space
 from octile_gen.build.diagnostics import slow_kernels
+from octile_gen.build.export import export
 from octile_gen.build.folder import differences, sync
 from octile_gen.build.install import install
 from octile_gen.build.ninja import build
@@ -49,6 +50,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--emit-only", action="store_true", help="render only; needs no CUDA")
     add("--check", action="store_true", help="exit with 1 if the rendered files are out of date")
     add("--prefix", type=Path, metavar="DIR", help="build, then install for C and C++ into DIR")
+    add("--export", type=Path, metavar="DIR", help="write sources and a CMakeLists.txt into DIR")
     add = parser.add_argument
     add("--version", action="version", version=__version__)
     add("--rejected", action="store_true", help="with --list: the pruned instances, and why")
@@ -129,6 +131,10 @@ def _run(options: argparse.Namespace) -> int:
         print("\n".join(instance.name for instance in instances))
         return 0
     project = render_project(instances, options.rules)
+    if options.export:
+        export(project, options.export)
+        print(f"Exported {len(instances)} instances into {options.export}")
+        return 0
     out = options.out or (locations.checkout() or Path()) / "emitted"
     if options.check:
         return _check(project, out)
@@ -144,8 +150,12 @@ def _run(options: argparse.Namespace) -> int:
 def main(arguments: Sequence[str] | None = None) -> int:
     parser = _parser()
     options = parser.parse_args(arguments)
-    if options.rejected and (options.emit_only or options.check or options.prefix):
+    if options.rejected and (
+        options.emit_only or options.check or options.prefix or options.export
+    ):
         parser.error("--rejected only lists instances; use it with --list")
+    if options.export and (options.out or options.cutlass or options.jobs or options.strict):
+        parser.error("--export builds nothing, so it takes no --out, --cutlass, --jobs or --strict")
     try:
         return _run(options)
     except BrokenPipeError:
