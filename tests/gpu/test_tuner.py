@@ -1,8 +1,16 @@
 """The tuner and the cost model's sampler on a real card."""
 
+import os
+import sys
+
+import pytest
+from support.installed import run
+
 import octile
 from benchmarks.cost_model import sample as sample_costs
 from octile.tune.__main__ import main
+from octile_gen.build.toolchain import find_toolchain
+from octile_gen.errors import GeneratorError
 from octile_gen.rules.files import read_rules
 from octile_gen.shapes import Shape
 
@@ -25,3 +33,17 @@ def test_the_sampler_gives_each_choice_a_time():
     rules = sample_costs.sample(Shape(200, 1024, 2048))
     assert len({rule.choice for rule in rules}) == len(rules) > 30
     assert all(rule.us > 1 for rule in rules)
+
+
+def test_a_search_times_instances_beyond_the_menu(tmp_path):
+    """In a process of its own, since it loads the library that it builds."""
+    try:
+        find_toolchain()
+    except GeneratorError as error:
+        pytest.skip(f"cannot build the library: {error}")
+    (tmp_path / "shapes.csv").write_text("1408x2112x4096\n")
+    flags = "--search --tiles 1 --within 1.5 --shapes shapes.csv --samples all --build-dir build"
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))}
+    run(sys.executable, "-m", "octile.tune", *flags.split(), cwd=tmp_path, env=environment)
+    timed = {rule.choice.kernel for rule in read_rules(tmp_path / "all").rules}
+    assert timed - {kernel.name for kernel in octile.kernels()}

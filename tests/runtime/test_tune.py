@@ -1,6 +1,8 @@
 """The tuner, on a simulated clock that makes one choice the fastest."""
 
 import functools
+import re
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
@@ -11,7 +13,9 @@ from support.gemm_instances import gemm_instances
 
 import octile
 from octile import _problems, timing
+from octile._native.library import load
 from octile.tune.__main__ import main
+from octile_gen import search
 from octile_gen.rules.files import read_rules
 
 CARD = SimpleNamespace(name="NVIDIA H100 80GB HBM3", multi_processor_count=132)
@@ -114,3 +118,38 @@ def test_without_a_gpu_it_says_so(tune, monkeypatch, capsys):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
     assert tune() == 1
     assert "needs a Hopper GPU" in capsys.readouterr().err
+
+
+@pytest.fixture
+def built(monkeypatch):
+    """Stands for the build of `--search`: the names in this set count as beyond the menu."""
+    names, path = set(), Path(load()._name)
+    monkeypatch.setenv("OCTILE_LIBRARY", str(path))
+    monkeypatch.setattr(search, "build_candidates", lambda proposed, folder: (path, names))
+    return names
+
+
+def test_a_search_keeps_the_menus_best_behind_a_new_winner(card, tune, built, tmp_path, capsys):
+    built.add(card.winner)
+    flags = ("--search", "--build-dir", str(tmp_path / "build"))
+    assert tune(*flags) == 0
+    printed = capsys.readouterr().out
+    gains = [float(gain) for gain in re.findall(r"(\S+)x the menu's best", printed)]
+    assert gains == pytest.approx([900 / 500] * 2, rel=0.05) and "pass --rules" in printed
+    rules = read_rules(tmp_path / "my.rules").rules
+    assert [rule.choice.kernel == card.winner for rule in rules] == [True, False] * 2
+    card.shapes = set()
+    assert tune(*flags) == 0 and not card.shapes
+
+
+def test_a_search_that_gains_nothing_keeps_to_the_menu(card, tune, built, tmp_path, capsys):
+    built.update(each.name for each in gemm_instances() if "swapped" in each.name)
+    assert tune("--search", "--build-dir", str(tmp_path / "build"), "--within", "9") == 0
+    assert "pass --rules" not in capsys.readouterr().out
+    assert [r.choice.kernel for r in read_rules(tmp_path / "my.rules").rules] == [card.winner] * 2
+
+
+def test_a_search_refuses_a_library_without_its_instances(card, tune, built, tmp_path, capsys):
+    built.add("tuned_128x176_block_e4m3_c1x1_r1")
+    assert tune("--search", "--build-dir", str(tmp_path / "build")) == 1
+    assert "has loaded another" in capsys.readouterr().err and not card.shapes

@@ -13,11 +13,14 @@ from filelock import FileLock, Timeout
 from tqdm import tqdm
 
 import octile
+from octile.tune.beyond import load_candidates
 from octile_gen import __version__
 from octile_gen.errors import GeneratorError
 from octile_gen.rules.files import Rule, RuleFile, RulesError, read_rules, write_rules
 from octile_gen.shapes import Shape
 from octile_gen.shapes import flags as shape_flags
+
+_TILES = 4
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -33,11 +36,16 @@ def _parser() -> argparse.ArgumentParser:
     add("--within", type=float, default=math.inf, metavar="FACTOR",
         help="try only what the cost model puts within this factor of its best")  # fmt: skip
     add("--samples", type=Path, metavar="FILE", help="also collect every timing, as a rules file")
+    add = parser.add_argument_group("beyond the menu", "These need nvcc and g++.").add_argument
+    add("--search", action="store_true", help="also build and time tiles that suit the shapes")
+    add("--tiles", type=int, metavar="N",
+        help=f"how many tiles to try for each shape (default: {_TILES})")  # fmt: skip
+    add("--build-dir", type=Path, metavar="DIR", help="where to build (default: in the cache)")
     return parser
 
 
-def _stamp() -> RuleFile:
-    """An empty file for this card and library."""
+def _card() -> RuleFile:
+    """An empty file for this card."""
     try:
         import torch
     except ImportError:
@@ -45,10 +53,12 @@ def _stamp() -> RuleFile:
     if not torch.cuda.is_available():
         raise octile.OctileError("the tuner needs a Hopper GPU, but PyTorch sees no CUDA device")
     card = torch.cuda.get_device_properties(torch.cuda.current_device())
+    return RuleFile(card.name, card.multi_processor_count, "")
+
+
+def _library() -> str:
     instances = hashlib.sha256(" ".join(each.name for each in octile.kernels()).encode())
-    return RuleFile(
-        card.name, card.multi_processor_count, f"{__version__} {instances.hexdigest()[:12]}"
-    )
+    return f"{__version__} {instances.hexdigest()[:12]}"
 
 
 def _continued(path: Path, earlier: RuleFile | None, stamp: RuleFile) -> RuleFile:
@@ -58,7 +68,7 @@ def _continued(path: Path, earlier: RuleFile | None, stamp: RuleFile) -> RuleFil
         raise RulesError(
             f"{path} was measured on {earlier.card}, not {stamp.card}; name another file"
         )
-    return dataclasses.replace(earlier, library=stamp.library)
+    return earlier
 
 
 def _extended(file: RuleFile, shape: Shape, rules: Sequence[Rule]) -> RuleFile:
@@ -70,22 +80,27 @@ def _tune(options: argparse.Namespace, shapes: Sequence[Shape]) -> int:
     """Returns how many results were wrong or could not be measured."""
     paths = [options.out, *([options.samples] if options.samples else [])]
     earlier = [read_rules(path) if path.exists() else None for path in paths]
-    stamp = _stamp()
+    stamp = _card()
     files = [_continued(path, file, stamp) for path, file in zip(paths, earlier, strict=True)]
+    beyond: set[str] = set()
+    if options.search:
+        beyond = load_candidates(shapes, stamp.sms, options.tiles or _TILES, options.build_dir)
+    files = [dataclasses.replace(file, library=_library()) for file in files]
 
     import torch
 
     from octile._problems import Problem
     from octile.tune.search import search
 
-    names = {kernel.name for kernel in octile.kernels()}
+    # A rule for the menu may come from a run that did not search.
+    names = beyond if options.search else {kernel.name for kernel in octile.kernels()}
     done = {rule.shape for rule in files[0].rules if rule.choice.kernel in names}
     todo = [shape for shape in shapes if shape not in done]
     print(f"Tuning {len(todo)} shapes on {stamp.card}; {len(shapes) - len(todo)} are done already")
     gains, faults = [], 0
     for shape in tqdm(todo, unit="shape", disable=None):
         try:
-            outcome = search(Problem(shape), options.within)
+            outcome = search(Problem(shape), options.within, beyond)
         except (torch.OutOfMemoryError, octile.UnsupportedError) as error:
             tqdm.write(f"{shape}: skipped: {str(error).splitlines()[0]}", file=sys.stderr)
             faults += 1
@@ -94,21 +109,28 @@ def _tune(options: argparse.Namespace, shapes: Sequence[Shape]) -> int:
             tqdm.write(f"{shape}: {choice} gave a wrong result; please report it", file=sys.stderr)
         faults += len(outcome.wrong)
         best = outcome.best
+        # The menu's best follows a new winner, and serves the libraries that lack it.
+        winners = {best: outcome.best_us, outcome.menu_best: outcome.menu_us}
         found = [
-            [Rule(shape, best, outcome.best_us)],
+            [Rule(shape, choice, us) for choice, us in winners.items()],
             [Rule(shape, choice, us) for choice, us in outcome.samples.items()],
         ]
         for index, path in enumerate(paths):
             files[index] = _extended(files[index], shape, found[index])
             write_rules(path, files[index])
-        gains.append(outcome.dispatched_us / outcome.best_us)
+        rival, rival_us = "dispatcher's choice", outcome.dispatched_us
+        if options.search:
+            rival, rival_us = f"menu's best ({outcome.menu_best.kernel})", outcome.menu_us
+        gains.append(rival_us / outcome.best_us)
         tqdm.write(
-            f"{shape}: {outcome.best_us:.2f} us, {gains[-1]:.3f}x the dispatcher's choice, "
+            f"{shape}: {outcome.best_us:.2f} us, {gains[-1]:.3f}x the {rival}, "
             f"with {best.kernel} {best.schedule} {best.splits}"
         )
     if gains:
         mean, most = statistics.fmean(gains), max(gains)
         print(f"Wrote {options.out}: {mean:.3f}x in the mean and {most:.3f}x at most")
+    if any(rule.choice.kernel in beyond for rule in files[0].rules):
+        print(f"To build the new instances, pass --rules {options.out} to the generator")
     return faults
 
 
@@ -119,6 +141,10 @@ def main(argv: Sequence[str] | None = None) -> int:
         parser.error("name the shapes to tune with --shapes or --model")
     if not options.within >= 1:
         parser.error(f"--within is {options.within}; it must be at least 1")
+    if not options.search and (options.tiles is not None or options.build_dir):
+        parser.error("--tiles and --build-dir need --search")
+    if options.tiles is not None and options.tiles < 1:
+        parser.error(f"--tiles is {options.tiles}; it must be at least 1")
     if options.samples and options.samples.resolve() == options.out.resolve():
         parser.error("--samples and --out name the same file; choose two")
     try:

@@ -3,7 +3,7 @@
 import dataclasses
 import itertools
 import math
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from dataclasses import dataclass
 
 import octile
@@ -34,6 +34,8 @@ class Outcome:
     best: Choice
     best_us: float
     dispatched_us: float  # of the library's own choice
+    menu_best: Choice  # leaving out the instances beyond the menu
+    menu_us: float
     samples: dict[Choice, float]  # a quick time of everything tried
     wrong: list[Choice]
 
@@ -44,13 +46,17 @@ def options_of(choice: Choice) -> octile.Options:
     )
 
 
-def search(problem: Problem, within: float = math.inf) -> Outcome:
-    """Tries every legal choice whose estimate is at most `within` times the lowest."""
+def search(problem: Problem, within: float = math.inf, beyond: Container[str] = ()) -> Outcome:
+    """Tries every legal choice whose estimate is at most `within` times the menu's lowest.
+
+    The instances `beyond` the menu have heats of their own, and must beat the menu's best clearly.
+    """
     estimates = dict(legal_choices(problem))
     plan = problem.plan()
     dispatched = Choice(plan.kernel, plan.schedule, plan.splits, plan.raster, plan.swizzle)
     # Instances that the cost model doesn't cover run only in a search without a bound.
-    cutoff = within * min((us for us in estimates.values() if us), default=math.inf)
+    known = (us for choice, us in estimates.items() if us and choice.kernel not in beyond)
+    cutoff = within * min(known, default=math.inf)
     entrants = [choice for choice, us in estimates.items() if (us or math.inf) <= cutoff]
     samples: dict[Choice, float] = {}
     wrong = []
@@ -64,13 +70,16 @@ def search(problem: Problem, within: float = math.inf) -> Outcome:
 
     for choice in dict.fromkeys([dispatched, *entrants]):
         enter(choice)
-    if not samples:
+    on_menu = [choice for choice in samples if choice.kernel not in beyond]
+    if not on_menu:
         raise octile.OctileError(f"every instance gave a wrong result for {problem.shape}")
-    finalists = sorted(samples, key=samples.__getitem__)[:_FINALISTS]
-    rasters = list(_rasters(problem, finalists))
-    for choice in rasters:
-        enter(choice)
-    finalists += sorted(samples.keys() & rasters, key=samples.__getitem__)[:2]
+    finalists = []
+    for heat in filter(None, (on_menu, [choice for choice in samples if choice.kernel in beyond])):
+        leaders = sorted(heat, key=samples.__getitem__)[:_FINALISTS]
+        rasters = list(_rasters(problem, leaders))
+        for choice in rasters:
+            enter(choice)
+        finalists += leaders + sorted(samples.keys() & rasters, key=samples.__getitem__)[:2]
     if dispatched in samples:
         finalists.append(dispatched)
     final = _rested(_FINAL, problem)
@@ -79,8 +88,14 @@ def search(problem: Problem, within: float = math.inf) -> Outcome:
         for choice in dict.fromkeys(finalists)
     }
     times = timing.compare(replays, final)
-    best = min(times, key=lambda each: times[each] * (1 + _SMALLEST_GAIN * (each != dispatched)))
-    return Outcome(best, times[best], times.get(dispatched, math.inf), samples, wrong)
+    menu_best = _fastest({c: us for c, us in times.items() if c.kernel not in beyond}, dispatched)
+    best = _fastest({c: times[c] for c in times if c.kernel in beyond or c == menu_best}, menu_best)
+    dispatched_us = times.get(dispatched, math.inf)
+    return Outcome(best, times[best], dispatched_us, menu_best, times[menu_best], samples, wrong)
+
+
+def _fastest(times: dict[Choice, float], incumbent: Choice) -> Choice:
+    return min(times, key=lambda each: times[each] * (1 + _SMALLEST_GAIN * (each != incumbent)))
 
 
 def _rasters(problem: Problem, finalists: list[Choice]) -> Iterator[Choice]:

@@ -1,0 +1,101 @@
+"""Proposes instances beyond the menu for some shapes, and builds a library to time them in."""
+
+import itertools
+import math
+import sys
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+from filelock import FileLock
+
+from octile_gen import space
+from octile_gen.build.diagnostics import slow_kernels
+from octile_gen.build.ninja import build
+from octile_gen.build.render import render_project
+from octile_gen.build.toolchain import find_toolchain
+from octile_gen.instance import GemmInstance, Instance, Pair
+from octile_gen.shapes import Shape
+
+MOST_TILES = 48  # over all shapes; each takes some seconds to compile
+_WIDEST_TILE = 192  # wider ones are legal, but leave so few registers that they spill
+_MOST_SWAPPED_TOKENS = 64
+# An SM's rates, as in dispatch/cost_model.cpp, and rough fixed costs.
+_PRODUCTS_PER_CYCLE = 4096
+_BYTES_PER_CYCLE = 64
+_SHORTEST_BLOCK_CYCLES = 150
+_SPLIT_CYCLES = 3000
+_EXPOSED_LOADS = 0.25  # the share of the shorter of loading and multiplying that isn't hidden
+
+
+def _menu() -> list[Instance]:
+    return [each for each in space.legal() if each.family == "tuned"]
+
+
+def _cycles(shape: Shape, instance: GemmInstance, sms: int) -> float:
+    """Enough to rank tiles by how evenly they fill the SMs. The timings decide among the best."""
+    tile_m, tile_n = instance.tile
+    tiles = shape.groups * math.ceil(shape.m / tile_m) * math.ceil(shape.n / tile_n)
+    multiply = tile_m * tile_n * 128 / _PRODUCTS_PER_CYCLE
+    load = (min(tile_m, shape.m) + tile_n) * 128 / _BYTES_PER_CYCLE
+    block = max(multiply, load, _SHORTEST_BLOCK_CYCLES) + _EXPOSED_LOADS * min(multiply, load)
+    can_split = shape.layout == "dense" and "split_k" in instance.schedules
+    return min(
+        math.ceil(tiles * splits / sms)
+        * (math.ceil(shape.k / 128 / splits) * block + _SPLIT_CYCLES * (splits > 1))
+        for splits in range(1, 9 if can_split else 2)
+    )
+
+
+def _tiles(shape: Shape) -> Iterator[tuple[Pair, tuple[int, ...]]]:
+    """Each with the numbers of CTAs on an SM that suit it: small tiles gain from several."""
+    for rows, columns in itertools.product((64, 128, 192, 256), range(16, _WIDEST_TILE + 1, 16)):
+        yield (rows, columns), (1, 2) if rows == 64 else (1,)
+    if shape.m <= _MOST_SWAPPED_TOKENS:
+        fitting = dict.fromkeys(8 * math.ceil(shape.m / 8 / parts) for parts in (1, 2))
+        for tile in itertools.product(fitting, (64, 128)):
+            yield tile, (2, 3)
+
+
+def _ranked(shape: Shape, sms: int, menu: Sequence[Instance]) -> list[list[GemmInstance]]:
+    """The legal instances of each tile that the menu lacks, the most promising tile first."""
+    filters = space.Filters(granularities=[shape.granularity])
+    taken = {each.tile for each in menu if isinstance(each, GemmInstance) and filters.keeps(each)}
+    tiles = []
+    for tile, ctas_per_sm in _tiles(shape):
+        made = space.construct({"tile": [tile], "resident": ctas_per_sm}, filters, ())
+        legal = [each for each in made if isinstance(each, GemmInstance) and not each.rejection()]
+        if legal and tile not in taken:
+            tiles.append(legal)
+    return sorted(tiles, key=lambda instances: _cycles(shape, instances[0], sms))
+
+
+def propose(shapes: Sequence[Shape], sms: int, per_shape: int) -> list[GemmInstance]:
+    """Each shape's first choice of tile, then each one's second, and so on up to MOST_TILES."""
+    menu = _menu()
+    ranks = itertools.zip_longest(*(_ranked(shape, sms, menu)[:per_shape] for shape in shapes))
+    tiles = dict.fromkeys(tuple(tile) for rank in ranks for tile in rank if tile)
+    return [instance for tile in list(tiles)[:MOST_TILES] for instance in tile]
+
+
+def build_candidates(proposed: Sequence[Instance], folder: Path) -> tuple[Path, set[str]]:
+    """A library of the tuned menu and those of `proposed` that compile well, and their names.
+
+    The caller holds `lock(folder)` until it has loaded the library.
+    """
+    toolchain = find_toolchain()
+    project = render_project([*_menu(), *proposed])
+    library = build(project, folder, toolchain)
+    names = {each.name for each in proposed}
+    faults = [fault for fault in slow_kernels(project, folder) if fault.split()[0] in names]
+    for fault in faults:
+        print(f"Skipping: {fault}", file=sys.stderr)
+        names.discard(fault.split()[0])
+    if faults:  # links again, so that the dispatcher can't choose them either
+        kept = [each for each in proposed if each.name in names]
+        build(render_project([*_menu(), *kept]), folder, toolchain)
+    return library, names
+
+
+def lock(folder: Path) -> FileLock:
+    folder.mkdir(parents=True, exist_ok=True)
+    return FileLock(folder / ".octile-lock")
