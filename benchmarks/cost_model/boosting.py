@@ -64,7 +64,7 @@ def _filled_out(sparse: Any) -> Tree:
     """One of scikit-learn's trees at full depth: an early leaf repeats in all its descendants."""
     tree, level = Tree([], [], []), [0]
     for _ in range(DEPTH):
-        below = []
+        below: list[int] = []
         for node in level:
             children = [sparse.children_left[node], sparse.children_right[node]]
             is_leaf = children[0] == children[1]
