@@ -21,7 +21,7 @@ RUNTIME_LAYERS = (
     "_traced",
     "casts matmul moe routing timing",
     "__init__",  # names the public modules, and loads each on first use
-    "_doctor _problems nn",
+    "_doctor _problems nn timing_in_model",
     "__main__ deep_gemm tune",
 )
 ADAPTERS = ("deep_gemm",)
