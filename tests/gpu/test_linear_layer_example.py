@@ -34,7 +34,7 @@ def test_a_saved_layer(run, device, tmp_path):
     tensors = {name: torch.randn(size, generator=generator) for name, size in sizes.items()}
     safetensors_torch.save_file(tensors, tmp_path / "layer.safetensors")
     printed = run("--load", tmp_path / "layer.safetensors")
-    assert printed["GemmTensors"] == "M = 37, N = 1536, K = 576"
+    assert printed["Problem"] == "M = 37, N = 1536, K = 576"
     assert_accurate(printed)
     if device == "cuda":
         assert printed["Instance"].startswith("tuned")
@@ -50,7 +50,7 @@ def test_the_real_layer_and_its_saved_copy(run, device, tmp_path):
     except OSError:
         pytest.skip(f"{MODEL} cannot be downloaded")
     printed = run("--save", tmp_path / "layer.safetensors")
-    assert printed["GemmTensors"].endswith("N = 1536, K = 576")
+    assert printed["Problem"].endswith("N = 1536, K = 576")
     assert_accurate(printed)
     assert run("--load", tmp_path / "layer.safetensors") == printed
 
