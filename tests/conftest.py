@@ -4,6 +4,7 @@ import os
 from pathlib import Path
 
 import pytest
+from support.frugal import spare_cpu_time
 from support.gpu import context_is_lost, why_no_gpu
 from support.installed import build_folder
 
@@ -23,6 +24,7 @@ def build(tmp_path_factory):
 
 
 def pytest_configure(config):
+    spare_cpu_time()
     config.addinivalue_line("markers", "gpu: needs a Hopper GPU; select these with -m gpu")
 
 

@@ -3,10 +3,9 @@
 A sample may follow the line `<!-- needs a GPU -->` or `<!-- not run: WHY -->`.
 """
 
-import os
+import multiprocessing
 import re
-import subprocess
-import sys
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -23,15 +22,22 @@ def program(page, device):
     return source.replace('"cuda"', f'"{device}"').replace(".cuda()", f".{device}()")
 
 
+@pytest.fixture(scope="module")
+def processes():
+    """Each is new to Octile and CUDA, but forks from one that has spent the seconds on imports."""
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload(["torch", "torch._dynamo"])
+    return context
+
+
 @pytest.mark.parametrize("page", [p for p in PAGES if program(p, "cuda")], ids=lambda p: p.name)
-def test_samples_run(page, device, tmp_path):
+def test_samples_run(page, device, processes, tmp_path, monkeypatch):
     if not program(page, device):
         pytest.skip("its samples need a GPU")
     (tmp_path / "sample.py").write_text(program(page, device))
-    environment = {**os.environ, "PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))}
-    command = [sys.executable, "sample.py"]
-    result = subprocess.run(command, cwd=tmp_path, env=environment, capture_output=True, text=True)
-    assert result.returncode == 0, result.stderr
+    monkeypatch.chdir(tmp_path)
+    with ProcessPoolExecutor(1, processes) as pool:
+        pool.submit(exec, "import runpy; runpy.run_path('sample.py', run_name='__main__')").result()
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

@@ -172,7 +172,7 @@ class GemmTensors:
             scales = torch.exp2(self._uniform(*scale_shape) * 40 - 30)
             scales *= self._normal(*scale_shape).round().sign()
         else:
-            values = bits((self._normal(*shape) * 100).clamp(-448, 448).to(dtype))
+            values = bits(self._normal(*shape).mul_(100).clamp_(-448, 448).to(dtype))
             scales = (self._uniform(*scale_shape) * 1.5 + 0.5) / 100
         gap = 48 if self.case.sliced else 0
         data = Guarded(shape, dtype, self.device, _strides(shape, k + gap, 1, gap), gap, self.guard)
@@ -254,13 +254,14 @@ class GemmTensors:
 
     def expected(self):
         """The float64 result, and the size of the terms that each element sums."""
-        a, b = map(_dequantize, (self.a, self.b), self.granularity)
+        scales = list(map(_each_scale, (self.a, self.b), self.granularity))
         power = 1 if self.case.extreme else 2
-        a_size, b_size = a.abs() ** power, b.abs() ** power
-        expected, size = a.new_zeros(2, *self.out.shape)
+        expected, size = self.out.new_zeros(2, *self.out.shape, dtype=torch.float64)
         for in_a, in_b, in_out in self._parts():
-            expected[in_out] = a[in_a] @ b[in_b].mT
-            size[in_out] = a_size[in_a] @ b_size[in_b].mT
+            a = self.a.data[in_a].double().mul_(scales[0][in_a])
+            b = self.b.data[in_b].double().mul_(scales[1][in_b])
+            expected[in_out] = a @ b.mT
+            size[in_out] = a.abs_().pow_(power) @ b.abs_().pow_(power).mT
         if self.bias is not None:
             expected += self.bias
         if self.case.accumulate:
@@ -290,9 +291,11 @@ class GemmTensors:
         self.guarded.assert_intact()
 
 
-def _dequantize(operand, block_rows):
-    rows, k = (torch.arange(size, device=operand.data.device) for size in operand.data.shape[-2:])
-    return operand.data.double() * operand.scale[..., rows // block_rows, :][..., k // 128]
+def _each_scale(operand, block_rows):
+    """The scale of every element."""
+    rows, k = operand.data.shape[-2:]
+    by_row = operand.scale.repeat_interleave(block_rows, -2)[..., :rows, :]
+    return by_row.repeat_interleave(128, -1)[..., :k]
 
 
 def ones(*shape, block_rows=1, device):

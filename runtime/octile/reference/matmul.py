@@ -84,26 +84,33 @@ def compute(call: Call, spec: GemmSpec) -> Tensor:
 
 def _dequantize(data: Tensor, scale: Tensor, block_rows: int) -> Tensor:
     rows, k = data.shape[-2:]
-    scale = scale.double().repeat_interleave(block_rows, -2)[..., :rows, :]
-    return data.double() * scale.repeat_interleave(128, -1)[..., :k]
+    scale = scale.repeat_interleave(block_rows, -2)[..., :rows, :]
+    # On the CPU, a table of all 256 values is several times faster than a conversion.
+    table = torch.arange(256, dtype=torch.uint8, device=data.device).view(data.dtype).double()
+    values = table.index_select(0, data.view(torch.uint8).int().flatten()).view(data.shape)
+    whole = k // 128
+    values[..., : whole * 128].unflatten(-1, (whole, 128)).mul_(scale[..., :whole, None])
+    if k % 128:
+        values[..., whole * 128 :] *= scale[..., whole:]
+    return values
 
 
 def _products(call: Call, granularity: tuple[int, int]) -> Iterator[tuple[Index, Tensor]]:
     """Each part of the result, and where it goes."""
-    a = _dequantize(*call.a, granularity[0])
-    b_data, b_scale = call.b
+    (a_data, a_scale), (b_data, b_scale) = call.a, call.b
     if call.groups is None:
-        yield (), a @ _dequantize(b_data, b_scale, granularity[1]).mT
+        yield (), _dequantize(*call.a, granularity[0]) @ _dequantize(*call.b, granularity[1]).mT
     elif call.layout == Layout.K_GROUPED:
-        b = _dequantize(b_data, b_scale, 1)
+        a, b = _dequantize(*call.a, 1), _dequantize(*call.b, 1)
         k = b.shape[-1]
         ends = [end if end == k else end // 128 * 128 for end in _rising(call.groups, k)]
         for group, (start, end) in enumerate(itertools.pairwise([0, *ends])):
             yield (group,), a[:, start:end] @ b[:, start:end].T
     else:
         for group, rows in enumerate(_group_rows(call, call.groups)):
-            if len(a[rows]):
-                yield rows, a[rows] @ _dequantize(b_data[group], b_scale[group], 128).T
+            if len(data := a_data.view(torch.uint8)[rows]):
+                a = _dequantize(data.view(a_data.dtype), a_scale[rows], 1)
+                yield rows, a @ _dequantize(b_data[group], b_scale[group], 128).T
 
 
 def _rising(ends: Tensor, limit: int) -> list[int]:
