@@ -42,7 +42,8 @@ def _describe(path, value):
     if not inspect.isclass(value):
         yield path, parameters(value) if callable(value) else None
         return
-    yield path, None if issubclass(value, Exception) else parameters(value)
+    is_built = not issubclass(value, Exception) and not _needs_private_type(value)
+    yield path, parameters(value) if is_built else None
     for name in _public(vars(value)):
         member = getattr(value, name)
         yield f"{path}.{name}", parameters(member) if inspect.isroutine(member) else None
