@@ -8,7 +8,8 @@ from support.fake_toolchain import Sandbox, edit_in_the_past
 ONLY = ("--only", "collective*")
 
 
-def test_only_what_includes_a_changed_header_is_rebuilt(sandbox):
+def test_only_what_includes_a_changed_header_is_rebuilt(whole_sandbox):
+    sandbox = whole_sandbox
     sandbox.generate(*ONLY)
     sandbox.take_outputs()
     (sandbox.include / "octile.h").touch()

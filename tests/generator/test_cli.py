@@ -119,7 +119,8 @@ def test_the_manifest_lists_what_was_chosen(tmp_path, listed):
     assert [entry["name"] for entry in manifest["instances"]] == names
 
 
-def test_output_depends_on_neither_the_place_nor_the_process(sandbox, tmp_path):
+def test_output_depends_on_neither_the_place_nor_the_process(whole_sandbox, tmp_path):
+    sandbox = whole_sandbox
     assert main(["--emit-only", "--profile", "full", "--out", str(tmp_path / "here")]) == 0
     sandbox.environment |= {"PYTHONHASHSEED": "1", "LC_ALL": "C", "TZ": "Asia/Tokyo"}
     sandbox.generate("--emit-only", "--profile", "full")
@@ -131,6 +132,17 @@ def test_the_generator_never_imports_the_runtime_or_torch(sandbox):
     code = "import sys, octile_gen.cli, octile_gen.build.cache\n"
     code += "print({'torch', 'octile'} & {*sys.modules})"
     assert sandbox.python("-c", code).stdout == "set()\n"
+
+
+def test_the_generators_folders_depend_one_way():
+    order = ["errors", "files", "locations", "instance", "families", "space", "shapes", "rules"]
+    order += ["build", "choice", "search", "cli", "command"]
+    sources = locations.read_tree(locations.checkout() / "generator/octile_gen", (".py",))
+    del sources["__init__.py"]
+    for path, text in sources.items():
+        imported = " ".join(re.findall(r"from octile_gen(\.\w+| import .*)", text.decode()))
+        later = order[order.index(re.split("[/.]", path)[0]) + 1 :]
+        assert not set(re.findall(r"\w+", imported)) & set(later), path
 
 
 def test_shapes_keep_the_casts_and_few_gemms(tmp_path, listed):

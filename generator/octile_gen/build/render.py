@@ -24,12 +24,14 @@ class Project:
     files: dict[str, bytes]  # by path under the output folder
 
 
+_PLAIN = {byte: chr(byte) for byte in range(32, 127) if chr(byte) != "?"}  # ? can start a trigraph
+_SPELLING = {byte: f"\\{byte:03o}" for byte in range(256)} | _PLAIN
+_SPELLING |= {ord('"'): '\\"', ord("\\"): "\\\\"}
+
+
 def c_string(text: str) -> str:
     """A C++ literal for any text: all but plain characters are escaped."""
-    plain = (byte for byte in range(32, 127) if chr(byte) != "?")  # ? can start a trigraph
-    spelling = {byte: chr(byte) for byte in plain} | {ord('"'): '\\"', ord("\\"): "\\\\"}
-    encoded = text.encode(errors="replace")
-    return '"' + "".join(spelling.get(byte, f"\\{byte:03o}") for byte in encoded) + '"'
+    return '"' + text.encode(errors="replace").decode("latin-1").translate(_SPELLING) + '"'
 
 
 @cache
