@@ -76,6 +76,7 @@ def test_optional_columns_and_their_defaults(read):
     [
         ("", "no shapes found"),
         (b"PK\x03\x04\x14\x00\x06\x00", "not a text file"),
+        ("m,n,k\n1,16,16\0\n", "not a text file"),
         ("m,n,k\n\n1.000,16,16", "line 3: m is '1.000', which may mean 1 or 1000"),
         ('m,n,k,note\n1,16,16,"a\nb"\n1.5,16,16', "line 4: m is '1.5'"),
         ("m,n,k\n4.10E+03,16,16", "line 2: m is '4.10E+03'"),

@@ -12,7 +12,7 @@ from octile_gen.shapes import ShapeError
 MAX_FILE_BYTES = 2**20
 _WORKBOOK = b"PK\x03\x04"  # how .xlsx and .ods files start
 
-# Every character of a number takes a zero byte in the wide encodings, and in no other.
+# Each character of a shape takes a zero byte in the wide encodings, and in no other.
 _NARROW, _WIDE = ["utf_8", "cp1252"], ["utf_16", "utf_16_le", "utf_16_be", "utf_32"]
 
 
@@ -25,7 +25,7 @@ def read_text(path: Path) -> str:
         raise ShapeError(f"cannot be read: {error.strerror}") from None
     if len(data) > MAX_FILE_BYTES:
         raise ShapeError(f"the file is larger than the limit of {MAX_FILE_BYTES} bytes")
-    encodings = _WIDE if 0 in data else _NARROW
+    encodings = _WIDE if data.count(0) >= len("1x1x16") else _NARROW
     # A table is mostly digits and marks, which the default threshold would reject as noise.
     decoded = from_bytes(data, cp_isolation=encodings, threshold=math.inf).best()
     if decoded is None or data.startswith(_WORKBOOK) or "\0" in (text := str(decoded)):
