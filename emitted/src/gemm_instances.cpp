@@ -73,6 +73,12 @@ extern const Variant tuned_64x64_block_e5m2_c1x1_r2;
 extern const Variant tuned_192x128_column_e5m2_c1x2_r1;
 extern const Variant tuned_128x128_column_e5m2_c1x1_r1;
 extern const Variant tuned_16x64_swapped_e5m2_c1x1_r3;
+extern const Variant tuned_128x256_block_e4m3_c1x1_r1_gated;
+extern const Variant tuned_128x256_block_e4m3_c1x2_r1_gated;
+extern const Variant tuned_128x256_block_e4m3_c2x1_r1_gated;
+extern const Variant tuned_128x256_block_e4m3_c1x1_r1_gated_gather;
+extern const Variant tuned_128x256_block_e4m3_c2x1_r1_gated_gather;
+extern const Variant tuned_128x128_block_e4m3_c1x1_r1_gather;
 }  // namespace tuned
 
 namespace collective {
@@ -376,6 +382,30 @@ kDataParallel | kSplitK | kStreamK, OCTILE_E5M2,
        k1x1 | k1x128 | k128x1 | k128x128,
 kDataParallel | kSplitK | kStreamK, OCTILE_E5M2,
        &tuned::tuned_16x64_swapped_e5m2_c1x1_r3, nullptr},
+      {"tuned_128x256_block_e4m3_c1x1_r1_gated", 128, 256, 1, 1,
+       k1x128,
+kDataParallel, OCTILE_E4M3,
+       &tuned::tuned_128x256_block_e4m3_c1x1_r1_gated, nullptr},
+      {"tuned_128x256_block_e4m3_c1x2_r1_gated", 128, 256, 1, 2,
+       k1x128,
+kDataParallel, OCTILE_E4M3,
+       &tuned::tuned_128x256_block_e4m3_c1x2_r1_gated, nullptr},
+      {"tuned_128x256_block_e4m3_c2x1_r1_gated", 128, 256, 2, 1,
+       k1x128,
+kDataParallel, OCTILE_E4M3,
+       &tuned::tuned_128x256_block_e4m3_c2x1_r1_gated, nullptr},
+      {"tuned_128x256_block_e4m3_c1x1_r1_gated_gather", 128, 256, 1, 1,
+       k1x128,
+kDataParallel, OCTILE_E4M3,
+       &tuned::tuned_128x256_block_e4m3_c1x1_r1_gated_gather, nullptr},
+      {"tuned_128x256_block_e4m3_c2x1_r1_gated_gather", 128, 256, 2, 1,
+       k1x128,
+kDataParallel, OCTILE_E4M3,
+       &tuned::tuned_128x256_block_e4m3_c2x1_r1_gated_gather, nullptr},
+      {"tuned_128x128_block_e4m3_c1x1_r1_gather", 128, 128, 1, 1,
+       k1x128,
+kDataParallel, OCTILE_E4M3,
+       &tuned::tuned_128x128_block_e4m3_c1x1_r1_gather, nullptr},
   };
   return instances;
 }

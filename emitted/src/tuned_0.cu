@@ -12,6 +12,8 @@ struct kernel_256x128_block_e4m3_r1 {
   static constexpr bool kSwapped = false;
   static constexpr bool kScalePerColumn = false;
   static constexpr bool kE5m2 = false;
+  static constexpr bool kGated = false;
+  static constexpr bool kGathers = false;
   static constexpr bool kOverlaps = false;
   static constexpr int kCtasPerSm = 1;
   static constexpr int kMathRegisters = 232;
@@ -51,6 +53,8 @@ struct kernel_128x192_block_e4m3_r1 {
   static constexpr bool kSwapped = false;
   static constexpr bool kScalePerColumn = false;
   static constexpr bool kE5m2 = false;
+  static constexpr bool kGated = false;
+  static constexpr bool kGathers = false;
   static constexpr bool kOverlaps = false;
   static constexpr int kCtasPerSm = 1;
   static constexpr int kMathRegisters = 232;
@@ -102,6 +106,8 @@ struct kernel_128x80_block_e4m3_r1 {
   static constexpr bool kSwapped = false;
   static constexpr bool kScalePerColumn = false;
   static constexpr bool kE5m2 = false;
+  static constexpr bool kGated = false;
+  static constexpr bool kGathers = false;
   static constexpr bool kOverlaps = false;
   static constexpr int kCtasPerSm = 1;
   static constexpr int kMathRegisters = 0;
@@ -141,6 +147,8 @@ struct kernel_64x128_block_e4m3_r2 {
   static constexpr bool kSwapped = false;
   static constexpr bool kScalePerColumn = false;
   static constexpr bool kE5m2 = false;
+  static constexpr bool kGated = false;
+  static constexpr bool kGathers = false;
   static constexpr bool kOverlaps = false;
   static constexpr int kCtasPerSm = 2;
   static constexpr int kMathRegisters = 216;
@@ -192,6 +200,8 @@ struct kernel_64x64_block_e4m3_r3 {
   static constexpr bool kSwapped = false;
   static constexpr bool kScalePerColumn = false;
   static constexpr bool kE5m2 = false;
+  static constexpr bool kGated = false;
+  static constexpr bool kGathers = false;
   static constexpr bool kOverlaps = false;
   static constexpr int kCtasPerSm = 3;
   static constexpr int kMathRegisters = 120;
@@ -231,6 +241,8 @@ struct kernel_64x16_block_e4m3_r3 {
   static constexpr bool kSwapped = false;
   static constexpr bool kScalePerColumn = false;
   static constexpr bool kE5m2 = false;
+  static constexpr bool kGated = false;
+  static constexpr bool kGathers = false;
   static constexpr bool kOverlaps = false;
   static constexpr int kCtasPerSm = 3;
   static constexpr int kMathRegisters = 0;
@@ -270,6 +282,8 @@ struct kernel_64x128_column_e4m3_r2 {
   static constexpr bool kSwapped = false;
   static constexpr bool kScalePerColumn = true;
   static constexpr bool kE5m2 = false;
+  static constexpr bool kGated = false;
+  static constexpr bool kGathers = false;
   static constexpr bool kOverlaps = false;
   static constexpr int kCtasPerSm = 2;
   static constexpr int kMathRegisters = 216;
@@ -297,6 +311,8 @@ struct kernel_32x64_swapped_e4m3_r3 {
   static constexpr bool kSwapped = true;
   static constexpr bool kScalePerColumn = true;
   static constexpr bool kE5m2 = false;
+  static constexpr bool kGated = false;
+  static constexpr bool kGathers = false;
   static constexpr bool kOverlaps = true;
   static constexpr int kCtasPerSm = 3;
   static constexpr int kMathRegisters = 120;
@@ -336,6 +352,8 @@ struct kernel_192x128_column_e5m2_r1 {
   static constexpr bool kSwapped = false;
   static constexpr bool kScalePerColumn = true;
   static constexpr bool kE5m2 = true;
+  static constexpr bool kGated = false;
+  static constexpr bool kGathers = false;
   static constexpr bool kOverlaps = false;
   static constexpr int kCtasPerSm = 1;
   static constexpr int kMathRegisters = 160;
@@ -353,5 +371,46 @@ struct tuned_192x128_column_e5m2_c1x2_r1_budget {
 };
 extern const Variant tuned_192x128_column_e5m2_c1x2_r1 =
     make_variant<kernel_192x128_column_e5m2_r1, tuned_192x128_column_e5m2_c1x2_r1_budget>();
+
+struct kernel_128x256_block_e4m3_r1_gated_gather {
+  static constexpr int kTileM = 128;
+  static constexpr int kTileN = 256;
+  static constexpr int kWarpgroups = 2;
+  static constexpr int kChunks = 2;
+  static constexpr int kColumns = 128;
+  static constexpr bool kSwapped = false;
+  static constexpr bool kScalePerColumn = false;
+  static constexpr bool kE5m2 = false;
+  static constexpr bool kGated = true;
+  static constexpr bool kGathers = true;
+  static constexpr bool kOverlaps = false;
+  static constexpr int kCtasPerSm = 1;
+  static constexpr int kMathRegisters = 224;
+  static constexpr int kLoadRegisters = 32;
+};
+
+struct tuned_128x256_block_e4m3_c1x1_r1_gated_gather_budget {
+  static constexpr int kCtasPerSm = 1;
+  static constexpr int kStages = 4;
+  static constexpr int kStagingBytes = 0;
+  static constexpr int kSharedBytes = 199680;
+  static constexpr int kSplitStages = 0;
+  static constexpr int kSplitStagingBytes = 0;
+  static constexpr int kSplitSharedBytes = 0;
+};
+extern const Variant tuned_128x256_block_e4m3_c1x1_r1_gated_gather =
+    make_variant<kernel_128x256_block_e4m3_r1_gated_gather, tuned_128x256_block_e4m3_c1x1_r1_gated_gather_budget>();
+
+struct tuned_128x256_block_e4m3_c2x1_r1_gated_gather_budget {
+  static constexpr int kCtasPerSm = 1;
+  static constexpr int kStages = 4;
+  static constexpr int kStagingBytes = 0;
+  static constexpr int kSharedBytes = 199680;
+  static constexpr int kSplitStages = 0;
+  static constexpr int kSplitStagingBytes = 0;
+  static constexpr int kSplitSharedBytes = 0;
+};
+extern const Variant tuned_128x256_block_e4m3_c2x1_r1_gated_gather =
+    make_variant<kernel_128x256_block_e4m3_r1_gated_gather, tuned_128x256_block_e4m3_c2x1_r1_gated_gather_budget>();
 
 }  // namespace octile::tuned

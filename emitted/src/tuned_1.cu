@@ -12,6 +12,8 @@ struct kernel_192x128_block_e4m3_r1 {
   static constexpr bool kSwapped = false;
   static constexpr bool kScalePerColumn = false;
   static constexpr bool kE5m2 = false;
+  static constexpr bool kGated = false;
+  static constexpr bool kGathers = false;
   static constexpr bool kOverlaps = false;
   static constexpr int kCtasPerSm = 1;
   static constexpr int kMathRegisters = 160;
@@ -63,6 +65,8 @@ struct kernel_128x160_block_e4m3_r1 {
   static constexpr bool kSwapped = false;
   static constexpr bool kScalePerColumn = false;
   static constexpr bool kE5m2 = false;
+  static constexpr bool kGated = false;
+  static constexpr bool kGathers = false;
   static constexpr bool kOverlaps = false;
   static constexpr int kCtasPerSm = 1;
   static constexpr int kMathRegisters = 232;
@@ -102,6 +106,8 @@ struct kernel_128x64_block_e4m3_r1 {
   static constexpr bool kSwapped = false;
   static constexpr bool kScalePerColumn = false;
   static constexpr bool kE5m2 = false;
+  static constexpr bool kGated = false;
+  static constexpr bool kGathers = false;
   static constexpr bool kOverlaps = false;
   static constexpr int kCtasPerSm = 1;
   static constexpr int kMathRegisters = 0;
@@ -153,6 +159,8 @@ struct kernel_64x112_block_e4m3_r2 {
   static constexpr bool kSwapped = false;
   static constexpr bool kScalePerColumn = false;
   static constexpr bool kE5m2 = false;
+  static constexpr bool kGated = false;
+  static constexpr bool kGathers = false;
   static constexpr bool kOverlaps = false;
   static constexpr int kCtasPerSm = 2;
   static constexpr int kMathRegisters = 216;
@@ -180,6 +188,8 @@ struct kernel_64x64_block_e4m3_r1 {
   static constexpr bool kSwapped = false;
   static constexpr bool kScalePerColumn = false;
   static constexpr bool kE5m2 = false;
+  static constexpr bool kGated = false;
+  static constexpr bool kGathers = false;
   static constexpr bool kOverlaps = true;
   static constexpr int kCtasPerSm = 1;
   static constexpr int kMathRegisters = 0;
@@ -219,6 +229,8 @@ struct kernel_192x128_column_e4m3_r1 {
   static constexpr bool kSwapped = false;
   static constexpr bool kScalePerColumn = true;
   static constexpr bool kE5m2 = false;
+  static constexpr bool kGated = false;
+  static constexpr bool kGathers = false;
   static constexpr bool kOverlaps = false;
   static constexpr int kCtasPerSm = 1;
   static constexpr int kMathRegisters = 160;
@@ -258,6 +270,8 @@ struct kernel_64x64_column_e4m3_r2 {
   static constexpr bool kSwapped = false;
   static constexpr bool kScalePerColumn = true;
   static constexpr bool kE5m2 = false;
+  static constexpr bool kGated = false;
+  static constexpr bool kGathers = false;
   static constexpr bool kOverlaps = true;
   static constexpr int kCtasPerSm = 2;
   static constexpr int kMathRegisters = 216;
@@ -285,6 +299,8 @@ struct kernel_192x128_block_e5m2_r1 {
   static constexpr bool kSwapped = false;
   static constexpr bool kScalePerColumn = false;
   static constexpr bool kE5m2 = true;
+  static constexpr bool kGated = false;
+  static constexpr bool kGathers = false;
   static constexpr bool kOverlaps = false;
   static constexpr int kCtasPerSm = 1;
   static constexpr int kMathRegisters = 160;
@@ -312,6 +328,8 @@ struct kernel_128x128_column_e5m2_r1 {
   static constexpr bool kSwapped = false;
   static constexpr bool kScalePerColumn = true;
   static constexpr bool kE5m2 = true;
+  static constexpr bool kGated = false;
+  static constexpr bool kGathers = false;
   static constexpr bool kOverlaps = true;
   static constexpr int kCtasPerSm = 1;
   static constexpr int kMathRegisters = 232;
@@ -329,5 +347,34 @@ struct tuned_128x128_column_e5m2_c1x1_r1_budget {
 };
 extern const Variant tuned_128x128_column_e5m2_c1x1_r1 =
     make_variant<kernel_128x128_column_e5m2_r1, tuned_128x128_column_e5m2_c1x1_r1_budget>();
+
+struct kernel_128x128_block_e4m3_r1_gather {
+  static constexpr int kTileM = 128;
+  static constexpr int kTileN = 128;
+  static constexpr int kWarpgroups = 2;
+  static constexpr int kChunks = 1;
+  static constexpr int kColumns = 128;
+  static constexpr bool kSwapped = false;
+  static constexpr bool kScalePerColumn = false;
+  static constexpr bool kE5m2 = false;
+  static constexpr bool kGated = false;
+  static constexpr bool kGathers = true;
+  static constexpr bool kOverlaps = false;
+  static constexpr int kCtasPerSm = 1;
+  static constexpr int kMathRegisters = 224;
+  static constexpr int kLoadRegisters = 32;
+};
+
+struct tuned_128x128_block_e4m3_c1x1_r1_gather_budget {
+  static constexpr int kCtasPerSm = 1;
+  static constexpr int kStages = 5;
+  static constexpr int kStagingBytes = 64512;
+  static constexpr int kSharedBytes = 232448;
+  static constexpr int kSplitStages = 0;
+  static constexpr int kSplitStagingBytes = 0;
+  static constexpr int kSplitSharedBytes = 0;
+};
+extern const Variant tuned_128x128_block_e4m3_c1x1_r1_gather =
+    make_variant<kernel_128x128_block_e4m3_r1_gather, tuned_128x128_block_e4m3_c1x1_r1_gather_budget>();
 
 }  // namespace octile::tuned

@@ -12,6 +12,8 @@ struct kernel_192x96_block_e4m3_r1 {
   static constexpr bool kSwapped = false;
   static constexpr bool kScalePerColumn = false;
   static constexpr bool kE5m2 = false;
+  static constexpr bool kGated = false;
+  static constexpr bool kGathers = false;
   static constexpr bool kOverlaps = false;
   static constexpr int kCtasPerSm = 1;
   static constexpr int kMathRegisters = 160;
@@ -51,6 +53,8 @@ struct kernel_128x128_block_e4m3_r1 {
   static constexpr bool kSwapped = false;
   static constexpr bool kScalePerColumn = false;
   static constexpr bool kE5m2 = false;
+  static constexpr bool kGated = false;
+  static constexpr bool kGathers = false;
   static constexpr bool kOverlaps = false;
   static constexpr int kCtasPerSm = 1;
   static constexpr int kMathRegisters = 232;
@@ -102,6 +106,8 @@ struct kernel_128x48_block_e4m3_r2 {
   static constexpr bool kSwapped = false;
   static constexpr bool kScalePerColumn = false;
   static constexpr bool kE5m2 = false;
+  static constexpr bool kGated = false;
+  static constexpr bool kGathers = false;
   static constexpr bool kOverlaps = false;
   static constexpr int kCtasPerSm = 2;
   static constexpr int kMathRegisters = 96;
@@ -141,6 +147,8 @@ struct kernel_64x96_block_e4m3_r2 {
   static constexpr bool kSwapped = false;
   static constexpr bool kScalePerColumn = false;
   static constexpr bool kE5m2 = false;
+  static constexpr bool kGated = false;
+  static constexpr bool kGathers = false;
   static constexpr bool kOverlaps = true;
   static constexpr int kCtasPerSm = 2;
   static constexpr int kMathRegisters = 216;
@@ -192,6 +200,8 @@ struct kernel_64x48_block_e4m3_r3 {
   static constexpr bool kSwapped = false;
   static constexpr bool kScalePerColumn = false;
   static constexpr bool kE5m2 = false;
+  static constexpr bool kGated = false;
+  static constexpr bool kGathers = false;
   static constexpr bool kOverlaps = true;
   static constexpr int kCtasPerSm = 3;
   static constexpr int kMathRegisters = 120;
@@ -231,6 +241,8 @@ struct kernel_128x128_column_e4m3_r1 {
   static constexpr bool kSwapped = false;
   static constexpr bool kScalePerColumn = true;
   static constexpr bool kE5m2 = false;
+  static constexpr bool kGated = false;
+  static constexpr bool kGathers = false;
   static constexpr bool kOverlaps = true;
   static constexpr int kCtasPerSm = 1;
   static constexpr int kMathRegisters = 232;
@@ -270,6 +282,8 @@ struct kernel_8x64_swapped_e4m3_r4 {
   static constexpr bool kSwapped = true;
   static constexpr bool kScalePerColumn = true;
   static constexpr bool kE5m2 = false;
+  static constexpr bool kGated = false;
+  static constexpr bool kGathers = false;
   static constexpr bool kOverlaps = false;
   static constexpr int kCtasPerSm = 4;
   static constexpr int kMathRegisters = 0;
@@ -321,6 +335,8 @@ struct kernel_128x128_block_e5m2_r1 {
   static constexpr bool kSwapped = false;
   static constexpr bool kScalePerColumn = false;
   static constexpr bool kE5m2 = true;
+  static constexpr bool kGated = false;
+  static constexpr bool kGathers = false;
   static constexpr bool kOverlaps = false;
   static constexpr int kCtasPerSm = 1;
   static constexpr int kMathRegisters = 232;
@@ -348,6 +364,8 @@ struct kernel_16x64_swapped_e5m2_r3 {
   static constexpr bool kSwapped = true;
   static constexpr bool kScalePerColumn = true;
   static constexpr bool kE5m2 = true;
+  static constexpr bool kGated = false;
+  static constexpr bool kGathers = false;
   static constexpr bool kOverlaps = false;
   static constexpr int kCtasPerSm = 3;
   static constexpr int kMathRegisters = 0;

@@ -12,6 +12,8 @@ struct kernel_192x80_block_e4m3_r1 {
   static constexpr bool kSwapped = false;
   static constexpr bool kScalePerColumn = false;
   static constexpr bool kE5m2 = false;
+  static constexpr bool kGated = false;
+  static constexpr bool kGathers = false;
   static constexpr bool kOverlaps = false;
   static constexpr int kCtasPerSm = 1;
   static constexpr int kMathRegisters = 0;
@@ -39,6 +41,8 @@ struct kernel_128x96_block_e4m3_r1 {
   static constexpr bool kSwapped = false;
   static constexpr bool kScalePerColumn = false;
   static constexpr bool kE5m2 = false;
+  static constexpr bool kGated = false;
+  static constexpr bool kGathers = false;
   static constexpr bool kOverlaps = false;
   static constexpr int kCtasPerSm = 1;
   static constexpr int kMathRegisters = 0;
@@ -78,6 +82,8 @@ struct kernel_128x32_block_e4m3_r2 {
   static constexpr bool kSwapped = false;
   static constexpr bool kScalePerColumn = false;
   static constexpr bool kE5m2 = false;
+  static constexpr bool kGated = false;
+  static constexpr bool kGathers = false;
   static constexpr bool kOverlaps = true;
   static constexpr int kCtasPerSm = 2;
   static constexpr int kMathRegisters = 96;
@@ -129,6 +135,8 @@ struct kernel_64x80_block_e4m3_r1 {
   static constexpr bool kSwapped = false;
   static constexpr bool kScalePerColumn = false;
   static constexpr bool kE5m2 = false;
+  static constexpr bool kGated = false;
+  static constexpr bool kGathers = false;
   static constexpr bool kOverlaps = true;
   static constexpr int kCtasPerSm = 1;
   static constexpr int kMathRegisters = 0;
@@ -168,6 +176,8 @@ struct kernel_64x32_block_e4m3_r3 {
   static constexpr bool kSwapped = false;
   static constexpr bool kScalePerColumn = false;
   static constexpr bool kE5m2 = false;
+  static constexpr bool kGated = false;
+  static constexpr bool kGathers = false;
   static constexpr bool kOverlaps = true;
   static constexpr int kCtasPerSm = 3;
   static constexpr int kMathRegisters = 120;
@@ -219,6 +229,8 @@ struct kernel_128x64_column_e4m3_r1 {
   static constexpr bool kSwapped = false;
   static constexpr bool kScalePerColumn = true;
   static constexpr bool kE5m2 = false;
+  static constexpr bool kGated = false;
+  static constexpr bool kGathers = false;
   static constexpr bool kOverlaps = true;
   static constexpr int kCtasPerSm = 1;
   static constexpr int kMathRegisters = 0;
@@ -246,6 +258,8 @@ struct kernel_16x64_swapped_e4m3_r4 {
   static constexpr bool kSwapped = true;
   static constexpr bool kScalePerColumn = true;
   static constexpr bool kE5m2 = false;
+  static constexpr bool kGated = false;
+  static constexpr bool kGathers = false;
   static constexpr bool kOverlaps = false;
   static constexpr int kCtasPerSm = 4;
   static constexpr int kMathRegisters = 0;
@@ -297,6 +311,8 @@ struct kernel_64x64_block_e5m2_r2 {
   static constexpr bool kSwapped = false;
   static constexpr bool kScalePerColumn = false;
   static constexpr bool kE5m2 = true;
+  static constexpr bool kGated = false;
+  static constexpr bool kGathers = false;
   static constexpr bool kOverlaps = true;
   static constexpr int kCtasPerSm = 2;
   static constexpr int kMathRegisters = 216;
@@ -314,5 +330,58 @@ struct tuned_64x64_block_e5m2_c1x1_r2_budget {
 };
 extern const Variant tuned_64x64_block_e5m2_c1x1_r2 =
     make_variant<kernel_64x64_block_e5m2_r2, tuned_64x64_block_e5m2_c1x1_r2_budget>();
+
+struct kernel_128x256_block_e4m3_r1_gated {
+  static constexpr int kTileM = 128;
+  static constexpr int kTileN = 256;
+  static constexpr int kWarpgroups = 2;
+  static constexpr int kChunks = 2;
+  static constexpr int kColumns = 128;
+  static constexpr bool kSwapped = false;
+  static constexpr bool kScalePerColumn = false;
+  static constexpr bool kE5m2 = false;
+  static constexpr bool kGated = true;
+  static constexpr bool kGathers = false;
+  static constexpr bool kOverlaps = false;
+  static constexpr int kCtasPerSm = 1;
+  static constexpr int kMathRegisters = 232;
+  static constexpr int kLoadRegisters = 40;
+};
+
+struct tuned_128x256_block_e4m3_c1x1_r1_gated_budget {
+  static constexpr int kCtasPerSm = 1;
+  static constexpr int kStages = 4;
+  static constexpr int kStagingBytes = 0;
+  static constexpr int kSharedBytes = 199680;
+  static constexpr int kSplitStages = 0;
+  static constexpr int kSplitStagingBytes = 0;
+  static constexpr int kSplitSharedBytes = 0;
+};
+extern const Variant tuned_128x256_block_e4m3_c1x1_r1_gated =
+    make_variant<kernel_128x256_block_e4m3_r1_gated, tuned_128x256_block_e4m3_c1x1_r1_gated_budget>();
+
+struct tuned_128x256_block_e4m3_c1x2_r1_gated_budget {
+  static constexpr int kCtasPerSm = 1;
+  static constexpr int kStages = 4;
+  static constexpr int kStagingBytes = 0;
+  static constexpr int kSharedBytes = 199680;
+  static constexpr int kSplitStages = 0;
+  static constexpr int kSplitStagingBytes = 0;
+  static constexpr int kSplitSharedBytes = 0;
+};
+extern const Variant tuned_128x256_block_e4m3_c1x2_r1_gated =
+    make_variant<kernel_128x256_block_e4m3_r1_gated, tuned_128x256_block_e4m3_c1x2_r1_gated_budget>();
+
+struct tuned_128x256_block_e4m3_c2x1_r1_gated_budget {
+  static constexpr int kCtasPerSm = 1;
+  static constexpr int kStages = 4;
+  static constexpr int kStagingBytes = 0;
+  static constexpr int kSharedBytes = 199680;
+  static constexpr int kSplitStages = 0;
+  static constexpr int kSplitStagingBytes = 0;
+  static constexpr int kSplitSharedBytes = 0;
+};
+extern const Variant tuned_128x256_block_e4m3_c2x1_r1_gated =
+    make_variant<kernel_128x256_block_e4m3_r1_gated, tuned_128x256_block_e4m3_c2x1_r1_gated_budget>();
 
 }  // namespace octile::tuned

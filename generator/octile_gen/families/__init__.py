@@ -2,8 +2,14 @@
 
 from typing import Any
 
-from octile_gen.families import cast, collective, tuned
+from octile_gen.families import cast, collective, direct, route, tuned
 from octile_gen.instance import Family
 
 # The slowest to compile come first, so that a parallel build starts them first.
-FAMILIES: tuple[Family[Any], ...] = (collective.FAMILY, tuned.FAMILY, cast.FAMILY)
+FAMILIES: tuple[Family[Any], ...] = (
+    collective.FAMILY,
+    tuned.FAMILY,
+    cast.FAMILY,
+    direct.FAMILY,
+    route.FAMILY,
+)

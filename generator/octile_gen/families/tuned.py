@@ -21,6 +21,8 @@ from octile_gen.instance import (
 
 FORMS = ("block", "column", "swapped")
 A_DTYPES = ("e4m3", "e5m2")
+EPILOGUES = ("plain", "gated")
+LOADERS = ("tma", "gather")
 CLUSTERS: tuple[Pair, ...] = ((1, 1), (1, 2), (2, 1), (2, 2))  # only pairs of CTAs share a load
 
 _FILES = 4  # compiled side by side
@@ -38,7 +40,7 @@ class Tuned(GemmInstance):
     def name(self) -> str:
         return (
             f"tuned_{spell(self.tile)}_{self.kernel.form}_{self.a_dtype}"
-            f"_c{spell(self.cluster)}_r{self.ctas_per_sm}"
+            f"_c{spell(self.cluster)}_r{self.ctas_per_sm}{self.kernel.policy_suffix}"
         )
 
     @property
@@ -70,10 +72,14 @@ class Tuned(GemmInstance):
     @property
     def granularities(self) -> tuple[Pair, ...]:
         b_rows = {"block": (128,), "column": (1,), "swapped": (1, 128)}[self.kernel.form]
+        if self.kernel.policy_suffix:
+            return ((1, 128),)
         return tuple(each for each in GRANULARITIES if each[1] in b_rows)
 
     @property
     def schedules(self) -> tuple[str, ...]:
+        if self.kernel.policy_suffix:
+            return ("data_parallel",)
         # Split-K takes the cluster for itself.
         splits = self.cluster == (1, 1) and self.kernel.can_split
         if splits and self.split_memory.stages >= _FEWEST_STAGES:
@@ -91,13 +97,16 @@ class Tuned(GemmInstance):
             return f"fewer than {_FEWEST_STAGES} stages fit in a CTA's shared memory"
         if self.cluster not in CLUSTERS:
             return "a cluster has 1 or 2 CTAs along M, and 1 or 2 along N"
+        if self.kernel.gathers and self.cluster[1] > 1:
+            return "gathered rows can't be multicast, so the cluster must have 1 CTA along N"
         if self.tile[0] % (8 * self.cluster[1]) or self.tile[1] % (8 * self.cluster[0]):
             return "a CTA's share of a multicast tile must be a multiple of 8 rows"
         return None
 
     def manifest(self) -> dict[str, Any]:
         own = {"form": self.kernel.form, "resident": self.ctas_per_sm, "stages": self.memory.stages}
-        return super().manifest() | own
+        policies = {"epilogue": self.kernel.epilogue, "loader": self.kernel.loader}
+        return super().manifest() | own | policies
 
 
 @dataclass(frozen=True)
@@ -110,9 +119,12 @@ class TileSpec:
     ctas_per_sm: tuple[int, ...] = (1,)
     clusters: tuple[Pair, ...] = ()
     a_dtype: str = "e4m3"
+    epilogue: str = "plain"
+    loader: str = "tma"
 
     def instances(self) -> Iterator[Tuned]:
-        kernel = Kernel(self.tile, self.form, self.a_dtype, max(self.ctas_per_sm, default=1))
+        most_ctas = max(self.ctas_per_sm, default=1)
+        kernel = Kernel(self.tile, self.form, self.a_dtype, most_ctas, self.epilogue, self.loader)
         launches = [((1, 1), ctas) for ctas in self.ctas_per_sm]
         launches += [(cluster, 1) for cluster in self.clusters]
         for cluster, ctas in launches:
@@ -159,6 +171,9 @@ MENU = (
     TileSpec("column", (192, 128), (), _SHARE_A, "e5m2"),
     TileSpec("column", (128, 128), a_dtype="e5m2"),
     TileSpec("swapped", (16, 64), (3,), a_dtype="e5m2"),
+    TileSpec("block", (128, 256), clusters=_SHARE_EITHER, epilogue="gated"),
+    TileSpec("block", (128, 256), clusters=_SHARE_B, epilogue="gated", loader="gather"),
+    TileSpec("block", (128, 128), loader="gather"),
 )
 
 # Between them they run every problem, so a build for some shapes keeps them for all others.
@@ -170,7 +185,7 @@ FALLBACKS = tuple(
 def _full_menu() -> Iterator[TileSpec]:
     """The default menu, and a grid of further tiles in every cluster."""
     yield from MENU
-    taken = {(spec.form, spec.tile) for spec in MENU}
+    taken = {(spec.form, spec.tile) for spec in MENU if spec.epilogue == "plain"}
     tiles = itertools.product((64, 128, 192, 256), range(32, 257, 32))
     for tile, form in itertools.product(tiles, ("block", "column")):
         if (form, tile) not in taken:
@@ -187,23 +202,36 @@ def _on_menu() -> dict[str, Tuned]:
     return {each.name: each for each in candidates("default")}
 
 
-def instance_at(tile: Pair, form: str, a_dtype: str, cluster: Pair, ctas_per_sm: int) -> Tuned:
+def instance_at(
+    tile: Pair,
+    form: str,
+    a_dtype: str,
+    cluster: Pair,
+    ctas_per_sm: int,
+    epilogue: str = "plain",
+    loader: str = "tma",
+) -> Tuned:
     """The one instance with this name. On the menu, it may share a kernel built for more CTAs."""
-    own = Tuned(tile, cluster, a_dtype, Kernel(tile, form, a_dtype, ctas_per_sm), ctas_per_sm)
+    kernel = Kernel(tile, form, a_dtype, ctas_per_sm, epilogue, loader)
+    own = Tuned(tile, cluster, a_dtype, kernel, ctas_per_sm)
     return _on_menu().get(own.name, own)
 
 
 _PAIR = "([1-9][0-9]{0,3})x([1-9][0-9]{0,3})"
 _NAME = re.compile(
     f"tuned_{_PAIR}_({'|'.join(FORMS)})_({'|'.join(A_DTYPES)})_c{_PAIR}_r([1-9][0-9]?)"
+    "(_gated)?(_gather)?"
 )
 
 
 def from_name(name: str) -> Tuned | None:
     if not (match := _NAME.fullmatch(name)):
         return None
-    m, n, form, a_dtype, cluster_m, cluster_n, ctas = match.groups()
-    return instance_at((int(m), int(n)), form, a_dtype, (int(cluster_m), int(cluster_n)), int(ctas))
+    m, n, form, a_dtype, cluster_m, cluster_n, ctas, gated, gathers = match.groups()
+    policies = EPILOGUES[bool(gated)], LOADERS[bool(gathers)]
+    return instance_at(
+        (int(m), int(n)), form, a_dtype, (int(cluster_m), int(cluster_n)), int(ctas), *policies
+    )
 
 
 AXES = (
@@ -211,6 +239,13 @@ AXES = (
     Axis("form", "--form", {each: each for each in FORMS}, "b's scales, or swapped operands"),
     Axis("a_dtype", "--a-dtype", {each: each for each in A_DTYPES}, "the FP8 type of a"),
     Axis("resident", "--ctas-per-sm", {str(n): n for n in range(1, 9)}, "CTAs that share an SM"),
+    Axis(
+        "epilogue",
+        "--epilogue",
+        {each: each for each in EPILOGUES},
+        "gated: an expert's activation",
+    ),
+    Axis("loader", "--loader", {each: each for each in LOADERS}, "how a's rows are loaded"),
 )
 
 
@@ -220,11 +255,12 @@ def construct(point: Point, granularity: Pair) -> Iterator[Tuned]:
     only_swapped = tile[0] % 64 != 0 and tile[1] % 64 == 0
     form = "swapped" if only_swapped else "column" if granularity[1] == 1 else "block"
     form = point.get("form", form)
+    policies = point.get("epilogue", "plain"), point.get("loader", "tma")
     # A cluster is a run-time value, so more of them take no longer to compile.
     clusters = ((1, 1),) if form == "swapped" else ((1, 1), *_SHARE_EITHER)
     for cluster in (point["cluster"],) if "cluster" in point else clusters:
         yield instance_at(
-            tile, form, point.get("a_dtype", "e4m3"), cluster, point.get("resident", 1)
+            tile, form, point.get("a_dtype", "e4m3"), cluster, point.get("resident", 1), *policies
         )
 
 

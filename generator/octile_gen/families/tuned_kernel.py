@@ -19,6 +19,8 @@ _OTHER_REGISTERS = 24  # the fewest that a math thread needs beside its sums and
 _MOST_REGISTERS = 232  # of a math thread
 _LARGEST_SPLIT_TILE = 128 * 128
 _MOST_SPLITS = 8
+_GATED_TILES = ((64, 256), (128, 256))
+_GATED_GRANULE = 64
 
 
 class Memory(NamedTuple):
@@ -38,18 +40,35 @@ class Kernel:
     """`form` is "block" or "column" for B's scales per 128 rows or per row, or "swapped".
 
     A swapped kernel takes either, and gives M the narrow side of WGMMA. "Rows" and "columns" are
-    WGMMA's.
+    WGMMA's. A "gated" epilogue applies an expert's activation and casts it; the tile's N then
+    counts the gate's columns and up's. A "gather" loader takes A's rows from a list.
     """
 
     tile: Pair
     form: str
     a_dtype: str
     most_ctas_per_sm: int  # CTAs on an SM, which caps the registers
+    epilogue: str = "plain"
+    loader: str = "tma"
+
+    @property
+    def gated(self) -> bool:
+        return self.epilogue == "gated"
+
+    @property
+    def gathers(self) -> bool:
+        return self.loader == "gather"
+
+    @property
+    def policy_suffix(self) -> str:
+        """Ends the names of the expert layer's instances; empty for all others."""
+        return "_gated" * self.gated + "_gather" * self.gathers
 
     @property
     def label(self) -> str:
         """Tells it from every other kernel, in a file's name."""
-        return f"{spell(self.tile)}_{self.form}_{self.a_dtype}_r{self.most_ctas_per_sm}"
+        shape = f"{spell(self.tile)}_{self.form}_{self.a_dtype}"
+        return f"{shape}_r{self.most_ctas_per_sm}{self.policy_suffix}"
 
     @property
     def rows(self) -> int:
@@ -57,20 +76,21 @@ class Kernel:
 
     @property
     def columns(self) -> int:
-        return self.tile[self.form != "swapped"]
+        """Of one product."""
+        return self.tile[self.form != "swapped"] // (2 if self.gated else 1)
 
     @property
     def chunks(self) -> int:
         """Products of 64 rows for each math warpgroup."""
-        return 2 if self.rows == 256 else 1
+        return 2 if self.rows == 256 or self.gated else 1
 
     @property
     def warpgroups(self) -> int:
-        return self.rows // 64 // self.chunks
+        return self.rows // 64 // (1 if self.gated else self.chunks)
 
     @property
     def can_split(self) -> bool:
-        return self.rows * self.columns <= _LARGEST_SPLIT_TILE
+        return not self.gated and self.rows * self.columns <= _LARGEST_SPLIT_TILE
 
     @property
     def overlaps(self) -> bool:
@@ -99,6 +119,8 @@ class Kernel:
             "kSwapped": self.form == "swapped",
             "kScalePerColumn": self.form != "block",
             "kE5m2": self.a_dtype == "e5m2",
+            "kGated": self.gated,
+            "kGathers": self.gathers,
             "kOverlaps": self.overlaps,
             "kCtasPerSm": self.most_ctas_per_sm,
             "kMathRegisters": math_registers,
@@ -110,13 +132,22 @@ class Kernel:
         elements = self.rows * self.columns
         # Shares of 16 x 8 blocks are rounded up, by less than one block for each CTA.
         floats = 4 * (elements + 128 * (_MOST_SPLITS - 1))
-        least = floats if split else 0 if self.form == "swapped" else 2 * elements
+        from_registers = self.form == "swapped" or self.gated
+        least = floats if split else 0 if from_registers else 2 * elements
         fitting = [n for n in range(MOST_STAGES + 1) if self._spare_bytes(ctas_per_sm, n) >= least]
         stages = max(fitting, default=0)
-        staging = min(self._spare_bytes(ctas_per_sm, stages), floats)
+        staging = 0 if self.gated else min(self._spare_bytes(ctas_per_sm, stages), floats)
         return Memory(stages, staging, self._pipeline_bytes(stages) + staging)
 
     def rejection(self) -> str | None:
+        if self.policy_suffix and self.form != "block":
+            return "the gated epilogue and the gathering loader need the block form"
+        if self.gated and self.tile not in _GATED_TILES:
+            return (
+                "the gated epilogue needs a 64x256 or 128x256 tile: a block of the gate and of up"
+            )
+        if self.gathers and self.rows > 128:
+            return "the gathering loader takes tiles of up to 128 rows"
         step = 8 if self.form == "swapped" else 16
         rows, columns = ("N", "M") if self.form == "swapped" else ("M", "N")
         if self.rows not in (64, 128, 192, 256):
@@ -126,7 +157,7 @@ class Kernel:
                 f"the {self.form} form needs a tile whose {columns} is a multiple of {step}, "
                 f"from {step} to 256"
             )
-        threads = 128 * (self.warpgroups + 1)
+        threads = 128 * self._all_warpgroups
         if threads * self.most_ctas_per_sm > _SM_THREADS:
             return f"{self.most_ctas_per_sm} CTAs of {threads} threads exceed an SM's {_SM_THREADS}"
         # This also keeps the loaders' share at or below the even one, as setmaxnreg requires.
@@ -139,12 +170,17 @@ class Kernel:
         return None
 
     @property
+    def _all_warpgroups(self) -> int:
+        """The scheduler and the loaders take one, and a gathering loader another."""
+        return self.warpgroups + 1 + self.gathers
+
+    @property
     def _tile_registers(self) -> int:
         return (self.chunks + 1) * self.columns // 2
 
     @property
     def _even_registers(self) -> int:
-        return _SM_REGISTERS // (128 * (self.warpgroups + 1) * self.most_ctas_per_sm) // 8 * 8
+        return _SM_REGISTERS // (128 * self._all_warpgroups * self.most_ctas_per_sm) // 8 * 8
 
     @property
     def _overlap_registers(self) -> int:
@@ -152,12 +188,13 @@ class Kernel:
 
     @property
     def _load_registers(self) -> int:
-        return 32 if self.warpgroups == 3 else 40
+        return 32 if self._all_warpgroups >= 4 else 40
 
     @property
     def _most_registers(self) -> int:
         """Of a math thread, once the loaders have given up theirs."""
-        spare = self._even_registers * (self.warpgroups + 1) - self._load_registers
+        loaders = (1 + self.gathers) * self._load_registers
+        spare = self._even_registers * self._all_warpgroups - loaders
         return min(spare // self.warpgroups // 8 * 8, _MOST_REGISTERS)
 
     @property
@@ -169,7 +206,8 @@ class Kernel:
 
     def _pipeline_bytes(self, stages: int) -> int:
         granule = math.gcd(self.columns, 128) if self.form == "block" else 1
-        scale_bytes = 4 * (self.rows + 4 + _round_up(self.columns // granule, 4))
+        column_scales = self.tile[1] // _GATED_GRANULE if self.gated else self.columns // granule
+        scale_bytes = 4 * (self.rows + 4 + _round_up(column_scales, 4))
         head = _round_up(_CONTROL_BYTES + stages * scale_bytes, 1024)
         return head + stages * sum(self.tile) * 128
 

@@ -33,15 +33,17 @@ typedef enum octile_dtype {
   OCTILE_FLOAT32 = 2,
   OCTILE_E4M3 = 3,
   OCTILE_E5M2 = 4,
-  OCTILE_E8M0 = 5
+  OCTILE_E8M0 = 5,
+  OCTILE_INT32 = 6,
+  OCTILE_INT64 = 7
 } octile_dtype;
 
 /* The message of this thread's last failed call, valid until its next one. */
-OCTILE_API const char* octile_last_error(void);
-OCTILE_API const char* octile_version(void);
 /* The CUDA version that built the library, as 1000 * major + 10 * minor. The driver must be for
  * that major version or a later one. */
 OCTILE_API int32_t octile_cuda_version(void);
+OCTILE_API const char* octile_last_error(void);
+OCTILE_API const char* octile_version(void);
 
 /* ---- Instances ---- */
 
@@ -162,6 +164,25 @@ OCTILE_API octile_status octile_recommended_alignment(int64_t num_groups, int64_
                                                       int64_t n, int64_t k, int32_t psum,
                                                       int64_t* alignment);
 
+/* ---- Activations: f(gate) * (up + up_offset) ---- */
+
+typedef enum octile_activation_kind {
+  OCTILE_SILU = 0, /* f = gate * sigmoid(alpha * gate) */
+  OCTILE_GELU = 1,
+  OCTILE_GELU_TANH = 2,
+  OCTILE_SITU = 3 /* f = a * tanh(gate / a) * sigmoid(gate), and up becomes b * tanh(up / b) */
+} octile_activation_kind;
+
+/* All zeros is plain SiLU. */
+typedef struct octile_activation {
+  int32_t kind; /* an octile_activation_kind */
+  float alpha;  /* OCTILE_SILU only; 0 counts as 1 */
+  float limit;  /* unless 0, first gate = min(gate, limit) and up = clamp(up, -limit, limit) */
+  float up_offset;
+  float gate_soft_limit, up_soft_limit; /* OCTILE_SITU's a and b; a b of 0 leaves up as it is */
+  int32_t reserved[2];
+} octile_activation;
+
 /* ---- Casts ---- */
 
 typedef enum octile_cast_op {
@@ -206,6 +227,7 @@ typedef struct octile_cast_args {
   octile_tensor second_data, second_scale;
   const int32_t* counts; /* OCTILE_SILU_MUL_QUANTIZE: each matrix's valid rows, or NULL */
   void* stream;
+  octile_activation activation; /* OCTILE_SILU_MUL_QUANTIZE only */
 } octile_cast_args;
 
 OCTILE_API octile_status octile_cast(const octile_cast_args* args);
@@ -213,6 +235,113 @@ OCTILE_API octile_status octile_cast(const octile_cast_args* args);
 /* The static name of the instance that octile_cast would run, or "" for an empty cast. It needs no
  * GPU, and pointers may be NULL. */
 OCTILE_API octile_status octile_cast_kernel(const octile_cast_args* args, const char** name);
+
+/* ---- The expert layer ---- */
+
+/* For token t, out[t] is the sum over slots s, with e = expert_ids[t, s], of
+ *   weights[t, s] * (down[e] * activation(gate_up[e] * x[t] + gate_up_bias[e]) + down_bias[e]).
+ * An id out of range adds nothing. Arrays that have no strides here are contiguous. */
+typedef struct octile_moe_args {
+  int64_t size;
+  int64_t tokens, top_k, experts;
+  int64_t hidden, inner; /* multiples of 16 */
+  /* [tokens, hidden] in bfloat16, float16 or float32, which needs only data, row_stride and dtype;
+   * or in FP8 with block_rows = 1. Rows start on 16 bytes. */
+  octile_operand x;
+  octile_operand gate_up; /* [experts, 2 * inner, hidden], the gate's rows first */
+  octile_operand down;    /* [experts, hidden, inner] */
+  const void* expert_ids; /* [tokens, top_k] */
+  const void* weights;    /* [tokens, top_k] */
+  int32_t ids_dtype;      /* OCTILE_INT32 or OCTILE_INT64 */
+  int32_t weights_dtype;  /* this and the biases' are output types */
+  /* NULL, or for each of `all_experts` ids its index in gate_up and down, or -1 */
+  const int32_t* expert_map;
+  int64_t all_experts;
+  const void* gate_up_bias; /* [experts, 2 * inner], or NULL */
+  const void* down_bias;    /* [experts, hidden], or NULL */
+  int32_t gate_up_bias_dtype, down_bias_dtype;
+  octile_activation activation;
+  /* [tokens, hidden], with no `accumulate`. It may be x itself, and overlaps nothing else. */
+  octile_output out;
+  octile_options options;   /* its kernel, schedule and splits are the first GEMM's */
+  const char* down_kernel;  /* forces the second GEMM's instance */
+  int32_t down_splits;      /* and its parts of k */
+  int32_t weights_on_input; /* nonzero multiplies x[t] by the weight, and not the result */
+  void* workspace;          /* as in octile_gemm_args */
+  int64_t workspace_bytes;
+  void* stream;
+} octile_moe_args;
+
+typedef struct octile_layer_plan {
+  int64_t size;
+  const char* kernel;      /* of the first GEMM; static, and "" if there is nothing to multiply */
+  const char* down_kernel; /* of the second */
+  int32_t splits, down_splits;
+  int32_t fuses_activation; /* the activation and its cast take no launch of their own */
+  int32_t gathers;          /* the first GEMM reads tokens where they lie, with no sorted copy */
+  int64_t chunk_tokens;     /* the layer runs on this many tokens at a time */
+  int64_t launches;         /* of all chunks */
+  int64_t workspace_bytes;
+  double estimated_us;
+  char rule[64];
+  char reason[256];
+} octile_layer_plan;
+
+/* The most tokens in a chunk. Past it the workspace stops growing. */
+#define OCTILE_MOE_CHUNK_TOKENS 16384
+
+OCTILE_API octile_status octile_moe(const octile_moe_args* args);
+
+/* What octile_moe would run, and the workspace it needs; as octile_gemm_plan. The biases and
+ * expert_map count by whether they are NULL. */
+OCTILE_API octile_status octile_moe_plan(const octile_moe_args* args, octile_layer_plan* plan);
+
+/* A workspace size that serves these arguments at every number of tokens up to `tokens`. */
+OCTILE_API octile_status octile_moe_workspace_bound(const octile_moe_args* args, int64_t* bytes);
+
+/* ---- Routing and combining, for layers built from grouped GEMMs ---- */
+
+#define OCTILE_MOST_EXPERTS 16384
+
+/* Gives each of a router's choices a row of a grouped operand, by expert and then by token. A
+ * choice is dropped if its id is out of range, or if earlier tokens have filled its expert's
+ * capacity. All arrays are contiguous, and none overlaps another. */
+typedef struct octile_route_args {
+  int64_t size;
+  int64_t tokens, top_k, experts;
+  const void* expert_ids; /* [tokens, top_k] */
+  int32_t ids_dtype;      /* OCTILE_INT32 or OCTILE_INT64 */
+  int32_t layout;         /* OCTILE_OFFSETS, OCTILE_INDICES or OCTILE_MASKED */
+  int64_t alignment;      /* as in octile_gemm_args */
+  /* OCTILE_MASKED: rows for each expert. 0 gives `tokens` rows and drops nothing: where an expert
+   * would overflow, the choices of a token that names it more than once share one row. */
+  int64_t capacity;
+  int32_t* groups;     /* for octile_gemm_args: [experts], or one a row for OCTILE_INDICES */
+  int64_t* rows;       /* [tokens, top_k]: each choice's row, or -1 if it was dropped */
+  int64_t* row_tokens; /* each row's token, or 0 for padding */
+  void* stream;
+} octile_route_args;
+
+OCTILE_API octile_status octile_route(const octile_route_args* args);
+
+/* The operand's rows, padding included. It needs no GPU, and pointers may be NULL. */
+OCTILE_API octile_status octile_route_rows(const octile_route_args* args, int64_t* rows);
+
+/* out[t] is the sum over slots s of weights[t, s] * y[rows[t, s]], in float32 and in the order of
+ * the slots. A row outside y adds nothing. */
+typedef struct octile_combine_args {
+  int64_t size;
+  int64_t tokens, top_k, cols;
+  const void* y; /* [y_rows, cols], contiguous along cols */
+  int64_t y_rows, y_row_stride;
+  const int64_t* rows;            /* [tokens, top_k], contiguous */
+  const void* weights;            /* likewise */
+  int32_t y_dtype, weights_dtype; /* output types */
+  octile_output out;              /* [tokens, cols], apart from y and with no `accumulate` */
+  void* stream;
+} octile_combine_args;
+
+OCTILE_API octile_status octile_combine(const octile_combine_args* args);
 
 #ifdef __cplusplus
 }

@@ -43,6 +43,10 @@ class FiberWarp {
   int load(const int32_t* address) const {
     return (waited_[lane_] ? routing_ : stale_).at(address - routing_.data());
   }
+  template <class Schedule>
+  int draw(const Schedule& s) {
+    return shuffle(lane() == 0 ? (*s.tile_counter)++ : 0, 0);
+  }
   void wait_for_routing() { waited_[lane_] = true; }
 
  private:

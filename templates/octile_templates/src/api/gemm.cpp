@@ -1,7 +1,5 @@
 // The GEMM calls of octile.h.
-#include <cstdio>
-#include <utility>
-
+#include "api/explain.hpp"
 #include "dispatch/plan.hpp"
 #include "host/error.hpp"
 
@@ -12,33 +10,10 @@ namespace {
 constexpr int64_t kFirstArgsSize = 304, kFirstPlanSize = 368;
 static_assert(sizeof(octile_gemm_args) >= kFirstArgsSize && sizeof(octile_plan) >= kFirstPlanSize);
 
-constexpr size_t kLongestFileName = 44;  // leaves room for the line's number in octile_plan
-
 octile_gemm_args read_args(const octile_gemm_args* given) {
   octile_gemm_args args;
   read_struct(given, &args, sizeof args, kFirstArgsSize, "octile_gemm_args");
   return args;
-}
-
-// The rule's name, and why it chose as it did.
-std::pair<std::string, std::string> justify(const Choice& choice) {
-  switch (choice.basis) {
-    case Basis::kForced:
-      return {"forced", "options.kernel names the instance"};
-    case Basis::kFallback:
-      return {"fallback", "no tuned instance in this library can run the problem"};
-    case Basis::kCostModel:
-      return {"cost model", "no measured rule fits, and this has the shortest estimated time"};
-    case Basis::kRule:
-      break;
-  }
-  const RuleFile& file = *choice.match.file;
-  const Rule& rule = *choice.match.rule;
-  std::string name = file.origin.substr(file.origin.rfind('/') + 1);
-  if (name.size() > kLongestFileName) name = name.substr(0, kLongestFileName - 3) + "...";
-  return {join("measured: ", name, ":", rule.line),
-          join("the fastest for ", rule.m, "x", rule.n, "x", rule.k, " on ", file.card, ", at ",
-               rule.us, " us")};
 }
 
 }  // namespace
@@ -71,9 +46,8 @@ octile_status octile_gemm_plan(const octile_gemm_args* given, octile_plan* resul
     result->swizzle = choice.settings.swizzle;
     result->workspace_bytes = plan.workspace_bytes();
     result->estimated_us = choice.estimated_us;
-    const auto [rule, reason] = justify(choice);
-    std::snprintf(result->rule, sizeof result->rule, "%s", rule.c_str());
-    std::snprintf(result->reason, sizeof result->reason, "%s", reason.c_str());
+    explain(*result, choice.basis, choice.match,
+            [](const Rule& rule) { return join(rule.m, "x", rule.n, "x", rule.k); });
   });
 }
 

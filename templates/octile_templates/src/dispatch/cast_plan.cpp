@@ -6,6 +6,7 @@
 
 #include "host/error.hpp"
 #include "host/tensor_map.hpp"
+#include "problem/checks.hpp"
 
 namespace octile::cast {
 namespace {
@@ -184,6 +185,8 @@ Plan plan(const octile_cast_args& args, int sm_count) {
   orient(a, p);
   p.scaling = scaling_of(a);
   p.counts = a.counts;
+  p.plain_silu = is_plain_silu(a.activation);
+  p.activation = with_defaults(a.activation);
   result.instance = &select(a, p);
   if (result.instance->kind == Kind::kStream) {
     shape_stream(a, *result.instance, p);

@@ -26,6 +26,17 @@ const char* collective_obstacle(const Problem& p) {
   return nullptr;
 }
 
+const char* policy_obstacle(const Problem& p, const tuned::Variant* variant) {
+  const bool gated = variant && variant->gated, gathers = variant && variant->gathers;
+  if (gated != bool(p.gated) || gathers != bool(p.gathers)) {
+    return gated || gathers ? "it runs only as an expert layer's first GEMM"
+                            : "it neither gates nor gathers";
+  }
+  return gated && p.n % (2 * tuned::kGatedGranule)
+             ? "it needs an inner size that is a multiple of 64"
+             : nullptr;
+}
+
 }  // namespace
 
 const char* instance_obstacle(const Request& request, const GemmInstance& instance) {
@@ -33,6 +44,7 @@ const char* instance_obstacle(const Request& request, const GemmInstance& instan
   if (most_tiles(p, instance.tile_m, instance.tile_n) > kMaxTiles) {
     return "the problem has too many of its tiles";
   }
+  if (const char* obstacle = policy_obstacle(p, instance.tuned)) return obstacle;
   if (instance.a_dtype != p.a_dtype) return "it was built for the other FP8 type of a";
   if (!(instance.granularities & matching_granularities(p))) {
     return "it was built for other scale granularities";
@@ -48,8 +60,11 @@ const char* instance_obstacle(const Request& request, const GemmInstance& instan
 
 const char* settings_obstacle(const Request& request, const GemmInstance& instance,
                               const Settings& settings) {
-  if (settings.schedule != OCTILE_DATA_PARALLEL && request.problem.layout != OCTILE_DENSE) {
-    return "grouped problems run only under data_parallel";
+  if (settings.schedule != OCTILE_DATA_PARALLEL && request.problem.layout == OCTILE_K_GROUPED) {
+    return "K-grouped problems run only under data_parallel";
+  }
+  if (settings.schedule == OCTILE_STREAM_K && request.problem.layout != OCTILE_DENSE) {
+    return "grouped problems run only under data_parallel and split_k";
   }
   if (instance.tuned && settings.schedule == OCTILE_SPLIT_K) {
     if (settings.splits > tuned::kMaxSplits) {

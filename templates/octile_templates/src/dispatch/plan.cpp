@@ -1,11 +1,10 @@
 #include "dispatch/plan.hpp"
 
-#include <mutex>
-#include <string_view>
-
+#include "dispatch/plan_cache.hpp"
 #include "host/error.hpp"
 #include "launch/repack.hpp"
 #include "launch/tuned.hpp"
+#include "problem/checks.hpp"
 
 namespace octile {
 namespace {
@@ -75,21 +74,8 @@ Plan make_plan(const octile_gemm_args& args, const Request& request, const Devic
 }  // namespace
 
 Plan find_plan(const octile_gemm_args& args, const Request& request, const Device& device) {
-  struct Entry {
-    Request request;
-    int generation = -1;
-    Plan plan;
-  };
-  static Entry entries[kRememberedPlans];
-  static std::mutex mutex;
-  const std::string_view bytes(reinterpret_cast<const char*>(&request), sizeof request);
-  Entry& entry = entries[std::hash<std::string_view>()(bytes) % kRememberedPlans];
-  const int generation = rules_generation();
-  std::lock_guard lock(mutex);
-  if (entry.generation != generation || std::memcmp(&entry.request, &request, sizeof request)) {
-    entry = {request, generation, make_plan(args, request, device)};
-  }
-  return entry.plan;
+  static PlanCache<Request, Plan, kRememberedPlans> cache;
+  return cache.find(request, [&] { return make_plan(args, request, device); });
 }
 
 Plan plan_to_run(const octile_gemm_args& args, Request request, const Device& device) {
@@ -107,13 +93,8 @@ int64_t workspace_bound(const Request& request) {
 
 void run_plan(octile_gemm_args args, const Problem& p, const Plan& plan) {
   const GemmInstance& instance = *plan.choice.instance;
-  if (const int64_t needed = plan.workspace_bytes(); needed > 0) {
-    require(args.workspace && args.workspace_bytes >= needed, "workspace holds ",
-            args.workspace ? args.workspace_bytes : 0, " bytes, but ", instance.name, " needs ",
-            needed, "; size it with octile_gemm_plan or octile_gemm_workspace_bound");
-    require(reinterpret_cast<uintptr_t>(args.workspace) % 16 == 0,
-            "workspace is not aligned to 16 bytes; pass an aligned address");
-  }
+  check_workspace(args.workspace, args.workspace_bytes, plan.workspace_bytes(), instance.name,
+                  "octile_gemm");
   const auto repack = [&](octile_operand& operand, const ScaleShape& shape, int64_t bytes,
                           unsigned per_row) {
     operand.block_rows = block_rows_for(instance, operand.block_rows, per_row);

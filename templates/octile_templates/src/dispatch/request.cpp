@@ -2,6 +2,7 @@
 
 #include <string_view>
 #include <unordered_map>
+#include <utility>
 
 #include "host/error.hpp"
 
@@ -31,10 +32,15 @@ const GemmInstance* find_instance(const char* name) {
   return found == by_name.end() ? nullptr : found->second;
 }
 
-Request check_request(const octile_gemm_args& args, const Device& device, bool planning) {
-  const octile_options& options = args.options;
+const direct::Instance* find_direct_instance(const char* name) {
+  for (const direct::Instance& instance : direct::instances()) {
+    if (std::string_view(instance.name) == name) return &instance;
+  }
+  return nullptr;
+}
+
+Request check_options(const octile_options& options, const Device& device) {
   Request r = {};
-  r.problem = check_problem(args, planning);
   r.device = device.ordinal;
   r.max_cluster = device.max_cluster;
   const int limit = checked_option(options.sm_limit, INT32_MAX, "sm_limit");
@@ -70,6 +76,16 @@ Request check_request(const octile_gemm_args& args, const Device& device, bool p
     r.kernel = instance - gemm_instances().data() + 1;
   }
   return r;
+}
+
+Request with_problem(Request options, const Problem& problem) {
+  options.problem.limits_sms = std::exchange(options.problem, problem).limits_sms;
+  return options;
+}
+
+Request check_request(const octile_gemm_args& args, const Device& device, bool planning) {
+  const Problem problem = check_problem(args, planning);
+  return with_problem(check_options(args.options, device), problem);
 }
 
 }  // namespace octile

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "host/device.hpp"
+#include "launch/direct_instance.hpp"
 #include "launch/gemm_instance.hpp"
 #include "problem/gemm.hpp"
 
@@ -19,10 +20,17 @@ struct Request {
   int32_t avoids_workspace;  // where the options leave a choice
 };
 
+// All of a request but its problem, of which it sets only `limits_sms`.
+Request check_options(const octile_options& options, const Device& device);
+
+// The checked options, for this problem.
+Request with_problem(Request options, const Problem& problem);
+
 Request check_request(const octile_gemm_args& args, const Device& device, bool planning);
 
 // The instance with this name, or null.
 const GemmInstance* find_instance(const char* name);
+const direct::Instance* find_direct_instance(const char* name);
 
 const char* schedule_name(int schedule);
 

@@ -12,7 +12,7 @@
 namespace octile {
 namespace {
 
-constexpr int kFormat = 1;
+constexpr int kFormat = 2, kFirstFormatWithLayers = 2;
 constexpr size_t kLargestFile = 16 << 20;
 constexpr std::string_view kBlanks = " \t", kByteOrderMark = "\xEF\xBB\xBF";
 
@@ -72,7 +72,8 @@ const char* raster_name(int raster) {
   return kNames[raster];
 }
 
-Rule parse_rule(Line& line, std::string& kernel) {
+// `lacking` gets the name of an instance that the rule needs and this library lacks.
+Rule parse_rule(Line& line, std::string& lacking) {
   Rule rule = {};
   rule.layout = line.choice("layout", OCTILE_DENSE, OCTILE_K_GROUPED, layout_name);
   rule.groups = line.number("groups", 1);
@@ -82,8 +83,9 @@ Rule parse_rule(Line& line, std::string& kernel) {
   const int granularity = line.choice("granularity", 0, 3, granularity_name);
   rule.a_block_rows = granularity / 2 ? 128 : 1;
   rule.b_block_rows = granularity % 2 ? 128 : 1;
-  kernel = line.word("kernel");
+  const std::string kernel(line.word("kernel"));
   rule.instance = find_instance(kernel.c_str());
+  if (!rule.instance) lacking = kernel;
   Settings& settings = rule.settings;
   settings.schedule = line.choice("schedule", OCTILE_DATA_PARALLEL, OCTILE_STREAM_K, schedule_name);
   settings.splits = line.number("splits", 1, kMaxSetting);
@@ -96,6 +98,30 @@ Rule parse_rule(Line& line, std::string& kernel) {
   return rule;
 }
 
+LayerRule parse_layer_rule(Line& line, std::string& lacking) {
+  LayerRule rule = {};
+  rule.experts = line.number("experts", 1);
+  rule.top_k = line.number("top_k", 1);
+  rule.tokens = line.number("tokens", 1);
+  rule.hidden = line.number("hidden", 1);
+  rule.inner = line.number("inner", 1);
+  rule.weight_block_rows = line.choice("granularity", 0, 1, granularity_name) ? 128 : 1;
+  const std::string gate_up(line.word("kernel"));
+  rule.gate_up_splits = line.number("splits", 1, kMaxSetting);
+  const std::string down(line.word("down_kernel"));
+  rule.down_splits = line.number("down_splits", 1, kMaxSetting);
+  rule.us = line.number("us", 0.0);
+  line.expect(line.rest.empty(), "there is more after the time");
+  rule.direct = find_direct_instance(gate_up.c_str());
+  line.expect(rule.direct == find_direct_instance(down.c_str()),
+              "a direct instance must be both kernel and down_kernel");
+  if (rule.direct) return rule;
+  rule.gate_up = find_instance(gate_up.c_str());
+  rule.down = find_instance(down.c_str());
+  if (!rule.gate_up || !rule.down) lacking = rule.gate_up ? down : gate_up;
+  return rule;
+}
+
 }  // namespace
 
 RuleFile parse_rules(std::string_view text, const std::string& origin) {
@@ -103,7 +129,7 @@ RuleFile parse_rules(std::string_view text, const std::string& origin) {
   file.origin = origin;
   if (text.substr(0, kByteOrderMark.size()) == kByteOrderMark) text.remove_prefix(3);
   std::set<std::string> missing;
-  bool started = false;
+  int format = 0;
   for (int number = 1; !text.empty(); ++number) {
     const std::string_view whole = text.substr(0, text.find_first_of("\r\n"));
     text.remove_prefix(whole.size());
@@ -111,27 +137,33 @@ RuleFile parse_rules(std::string_view text, const std::string& origin) {
     Line line{trimmed(whole.substr(0, whole.find('#'))), origin + ":" + std::to_string(number)};
     if (line.rest.empty()) continue;
     const std::string_view keyword = line.word("a keyword");
-    if (!started) {
+    const auto add = [&](auto parse, auto& rules) {
+      std::string lacking;
+      auto rule = parse(line, lacking);
+      rule.line = number;
+      if (lacking.empty()) {
+        rules.push_back(rule);
+      } else if (missing.insert(lacking).second) {
+        file.warnings += join(line.place, ": ignoring the rules for ", lacking.substr(0, 100),
+                              ", which this library lacks\n");
+      }
+    };
+    if (format == 0) {
       line.expect(keyword == "octile-rules", "a rules file starts with 'octile-rules'");
-      if (const int format = line.number("the format", 1); format > kFormat) {
+      if (format = line.number("the format", 1); format > kFormat) {
         fail(OCTILE_UNSUPPORTED, origin, " has format ", format, ", but this library reads up to ",
              kFormat, "; update Octile");
       }
-      started = true;
     } else if (keyword == "card") {
       file.card = line.rest;
     } else if (keyword == "sms") {
       file.sm_count = line.number("sms", 1);
     } else if (keyword == "gemm") {
-      std::string kernel;
-      Rule rule = parse_rule(line, kernel);
-      rule.line = number;
-      if (rule.instance) {
-        file.rules.push_back(rule);
-      } else if (missing.insert(kernel).second) {
-        file.warnings += join(line.place, ": ignoring the rules for ", kernel.substr(0, 100),
-                              ", which this library lacks\n");
-      }
+      add(parse_rule, file.rules);
+    } else if (keyword == "moe") {
+      line.expect(format >= kFirstFormatWithLayers,
+                  "'moe' needs a file that starts with 'octile-rules 2'");
+      add(parse_layer_rule, file.layer_rules);
     } else {
       line.expect(keyword == "library", "'", keyword.substr(0, 40), "' is no keyword");
     }

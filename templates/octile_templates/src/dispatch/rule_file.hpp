@@ -5,6 +5,7 @@
 #include <string_view>
 #include <vector>
 
+#include "launch/direct_instance.hpp"
 #include "launch/gemm_instance.hpp"
 
 namespace octile {
@@ -19,11 +20,23 @@ struct Rule {
   int line;
 };
 
+// The fastest plan measured for an expert layer. A direct instance runs both GEMMs.
+struct LayerRule {
+  int experts, top_k, tokens, hidden, inner;
+  int weight_block_rows;
+  const direct::Instance* direct;
+  const GemmInstance *gate_up, *down;
+  int gate_up_splits, down_splits;
+  double us;
+  int line;
+};
+
 struct RuleFile {
   std::string origin;
   std::string card;
   int sm_count = 0;
   std::vector<Rule> rules;
+  std::vector<LayerRule> layer_rules;
   std::string warnings;  // a line for each instance that this library lacks
 };
 

@@ -74,11 +74,32 @@ bool fits(const Rule& rule, const Request& request) {
          !settings_obstacle(request, *rule.instance, rule.settings);
 }
 
-RuleMatch search(const File& file, const Request& request) {
-  RuleMatch match{file};
-  for (const Rule& rule : file->rules) {
-    if (fits(rule, request) && (!match.rule || rule.m < match.rule->m)) match.rule = &rule;
-  }
+bool fits(const LayerRule& rule, const MoeProblem& p) {
+  // Behind an expert map, this rank's experts see only a share of the tokens.
+  const double tokens = p.expected_rows() / p.top_k;
+  return rule.experts == p.experts && rule.top_k == p.top_k && rule.hidden == p.hidden &&
+         rule.inner == p.inner && rule.weight_block_rows == p.gate_up_block_rows &&
+         rule.weight_block_rows == p.down_block_rows && tokens <= rule.tokens &&
+         tokens > rule.tokens / 2;
+}
+
+// In the first file that has a fitting rule, the one of the smallest `size`.
+template <class Kind, class Call>
+Match<Kind> search(std::vector<Kind> RuleFile::* rules, int Kind::* size, const Call& call,
+                   const Device& device) {
+  Registry& all = registry();
+  Match<Kind> match;
+  const auto consult = [&](const File& file, bool applies) {
+    if (!applies || match.rule) return;
+    match.file = file;
+    for (const Kind& rule : (*file).*rules) {
+      if (fits(rule, call) && (!match.rule || rule.*size < match.rule->*size)) match.rule = &rule;
+    }
+  };
+  if (const File loaded = all.loaded_file()) consult(loaded, is_for(*loaded, device));
+  for (const File& file : all.users) consult(file, is_for(*file, device));
+  for (const File& file : all.defaults) consult(file, is_for(*file, device));
+  for (const File& file : all.defaults) consult(file, file->sm_count == device.sm_count);
   return match;
 }
 
@@ -97,16 +118,11 @@ int rules_generation() { return generation.load(); }
 
 RuleMatch find_rule(const Request& request, const Device& device) {
   if (request.kernel || request.problem.limits_sms) return {};
-  Registry& all = registry();
-  RuleMatch match;
-  const auto consult = [&](const File& file, bool applies) {
-    if (applies && !match.rule) match = search(file, request);
-  };
-  if (const File loaded = all.loaded_file()) consult(loaded, is_for(*loaded, device));
-  for (const File& file : all.users) consult(file, is_for(*file, device));
-  for (const File& file : all.defaults) consult(file, is_for(*file, device));
-  for (const File& file : all.defaults) consult(file, file->sm_count == device.sm_count);
-  return match;
+  return search(&RuleFile::rules, &Rule::m, request, device);
+}
+
+Match<LayerRule> find_layer_rule(const MoeProblem& problem, const Device& device) {
+  return search(&RuleFile::layer_rules, &LayerRule::tokens, problem, device);
 }
 
 void load_rules(const char* path) {

@@ -5,6 +5,7 @@
 
 #include "dispatch/request.hpp"
 #include "dispatch/rule_file.hpp"
+#include "problem/moe.hpp"
 
 namespace octile {
 
@@ -18,13 +19,19 @@ struct BuiltInRules {
 
 const std::vector<BuiltInRules>& built_in_rules();
 
-struct RuleMatch {
+template <class Kind>
+struct Match {
   std::shared_ptr<const RuleFile> file;  // owns the rule
-  const Rule* rule = nullptr;
+  const Kind* rule = nullptr;
 };
+
+using RuleMatch = Match<Rule>;
 
 // The rule for the request's N, K and scales whose M is nearest above, if it cuts M alike.
 RuleMatch find_rule(const Request& request, const Device& device);
+
+// The rule for the layer's sizes whose tokens are nearest above, and under twice as many.
+Match<LayerRule> find_layer_rule(const MoeProblem& problem, const Device& device);
 
 // Replaces the loaded rules with those in `path`, or with none if it is null.
 void load_rules(const char* path);

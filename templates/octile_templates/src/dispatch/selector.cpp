@@ -11,7 +11,17 @@ namespace octile {
 namespace {
 
 constexpr double kUnmodelled = 1e30;
+constexpr int kShortestGroupedSplit = 2048;
 constexpr size_t kShortlist = 32;  // only these estimates are corrected, which takes longer
+
+// The cost model was fitted to dense splits, so groups split only where they plainly leave SMs
+// idle.
+bool may_gain_by_splitting(const Request& r) {
+  const Problem& p = r.problem;
+  const double tiles =
+      1.0 * p.matrices_with_rows() * ceil_div(p.rows_per_matrix(), 64) * ceil_div(p.n, 64);
+  return p.layout == OCTILE_DENSE || (tiles <= r.sm_count && p.k >= kShortestGroupedSplit);
+}
 
 // Calls `visit` with each schedule and split count that the request leaves open.
 template <class Visit>
@@ -27,7 +37,7 @@ void for_each_settings(const Request& r, const GemmInstance& instance, Visit&& v
   };
   if (r.splits > 0) return offer(r.schedule, r.splits);
   if (r.schedule <= OCTILE_DATA_PARALLEL) offer(OCTILE_DATA_PARALLEL, 1);
-  if (allows(OCTILE_SPLIT_K)) {
+  if (allows(OCTILE_SPLIT_K) && (r.schedule == OCTILE_SPLIT_K || may_gain_by_splitting(r))) {
     const int most = smaller(ceil_div(r.problem.k, tuned::kBlockK), tuned::kMaxSplits);
     if (most < 2 || r.sm_count < 2 || r.max_cluster < 2) offer(OCTILE_SPLIT_K, 1);
     for (int splits = 2; splits <= most; ++splits) offer(OCTILE_SPLIT_K, splits);
@@ -44,7 +54,8 @@ Choice shortest(std::vector<Choice>& choices, const Problem& problem, const Devi
   std::stable_sort(choices.begin(), choices.end(), sooner);
   choices.resize(smaller(choices.size(), kShortlist));
   for (Choice& choice : choices) {
-    if (!choice.instance->tuned || problem.is_empty()) continue;
+    // The trees were fitted to plain instances only.
+    if (!choice.instance->tuned || problem.is_empty() || problem.gated || problem.gathers) continue;
     choice.estimated_us *=
         correction(features_of(problem, *choice.instance, choice.settings, device));
   }

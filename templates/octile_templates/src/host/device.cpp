@@ -16,8 +16,8 @@
 namespace octile {
 namespace {
 
-constexpr int kDefaultSharedLimit = 48 * 1024;
-constexpr int kOverHalfAnSm = 200 * 1024;  // bytes of shared memory
+constexpr int kDefaultSharedLimit = 44 * 1024;  // 48 KB, less room for a kernel's static part
+constexpr int kOverHalfAnSm = 200 * 1024;       // bytes of shared memory
 constexpr double kH100MemoryRate = 3.35e6;
 constexpr int kSmallestCardSms = 78;  // of an H20; MIG and MPS report a slice as a smaller device
 constexpr int kRememberedContexts = 16;

@@ -22,6 +22,8 @@ constexpr int kSectorElements = 16;
 // it, stream-K is still done as asked, unless a helper would have more than a few parts.
 constexpr int kHandOverBlocks = 5, kFewTurns = 2;
 
+constexpr int kGroupedWaves = 4;
+
 // Whether a tile's K fits the ring of stages, and CTAs have further tiles that could reuse it.
 bool can_be_stationary(const Schedule& s, const Variant& variant) {
   return s.layout == OCTILE_DENSE && s.cluster_k == 1 && s.streamed_tiles == 0 && s.k_blocks > 0 &&
@@ -50,7 +52,6 @@ void choose_raster(Schedule& s, const Problem& problem, const Settings& settings
   s.matrix_tiles = Divisor::of(s.tiles_m * s.tiles_n);
   s.band_tiles = Divisor::of(band * (s.along_m ? s.tiles_m : s.tiles_n));
   s.last_band = Divisor::of(breadth % band);
-  s.splits = Divisor::of(s.cluster_k);
 }
 
 // A cluster's tiles lie in one line if it takes them in runs along a band of one tile, or if each
@@ -99,6 +100,7 @@ Schedule make_schedule(const Problem& problem, const GemmInstance& instance,
   s.cluster_m = instance.cluster_m;
   s.cluster_n = instance.cluster_n;
   s.cluster_k = settings.schedule == OCTILE_SPLIT_K ? settings.splits : 1;
+  s.splits = Divisor::of(s.cluster_k);
   s.tiles_m = ceil_div(s.m, s.tile_m * s.cluster_m);
   s.tiles_n = ceil_div(problem.n, s.tile_n * s.cluster_n);
   s.alignment = problem.alignment;
@@ -109,7 +111,10 @@ Schedule make_schedule(const Problem& problem, const GemmInstance& instance,
   const int ctas = settings.sm_count * (problem.limits_sms ? 1 : instance.tuned->ctas_per_sm);
   const int capacity = ctas / (s.cluster_m * s.cluster_n * s.cluster_k);
   // Large clusters fit the card unevenly, so the hardware deals them out better than a fixed grid.
-  s.clusters = s.cluster_k > 1 && !problem.limits_sms ? tiles : smaller(tiles, capacity);
+  // A grouped problem's `tiles` is only a bound, and each cluster reads the routing, so it gets
+  // fewer.
+  const int dealt = s.layout == OCTILE_DENSE ? tiles : smaller(tiles, kGroupedWaves * capacity);
+  s.clusters = s.cluster_k > 1 && !problem.limits_sms ? dealt : smaller(tiles, capacity);
   s.whole_tiles = tiles;
   if (settings.schedule == OCTILE_STREAM_K) stream_last_wave(s, capacity, settings.splits);
   const bool stationary = can_be_stationary(s, *instance.tuned);

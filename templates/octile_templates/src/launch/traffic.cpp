@@ -3,6 +3,7 @@
 
 #include <cmath>
 
+#include "host/experiment.hpp"
 #include "host/tensor_map.hpp"
 #include "octile/common/cache_hints.hpp"
 
@@ -42,8 +43,10 @@ L2Prefetch prefetch_of(const octile_operand& given, int rows, int tile_rows, boo
 
 // Streamed weights would just push everything else out of L2.
 uint64_t weights_hint(const Problem& problem, const Schedule& s) {
+  if (int h = experiment(problem.gated || problem.gathers ? "X_HINT" : "X_HINT2", 0))
+    return h == 1 ? kEvictFirst : kEvictNormal;
   const double output = 1.0 * problem.matrices_with_rows() * problem.rows_per_matrix() * problem.n *
-                        element_bytes(problem.out_dtype);
+                        (problem.gated ? 0.5 : element_bytes(problem.out_dtype));
   return streams_weights(problem, s) && output <= kMostBytesBesideStream ? kEvictFirst
                                                                          : kEvictNormal;
 }

@@ -5,6 +5,7 @@
 #include <numeric>
 
 #include "host/device.hpp"
+#include "host/experiment.hpp"
 #include "host/tensor_map.hpp"
 #include "launch/traffic.hpp"
 #include "octile/common/cache_hints.hpp"
@@ -72,26 +73,43 @@ int a_box_rows(const Problem& problem, const Schedule& s) {
   return std::gcd(share, problem.rows_per_matrix() < 128 ? 32 : 64);
 }
 
+// A gated tile's boxes each lie within the gate or within up.
+int b_box_rows(const Problem& problem, const Schedule& s) {
+  return problem.gated ? std::gcd(problem.n / 2, s.tile_n / 2) : s.tile_n / s.cluster_m;
+}
+
 }  // namespace
 
 void launch(const octile_gemm_args& args, const Problem& problem, const GemmInstance& instance,
-            const Settings& settings) {
+            const Settings& settings, const LayerPart* layer) {
   const Variant& variant = *instance.tuned;
   Params p = {};
   Maps maps = {};
   Schedule& s = p.schedule = make_schedule(problem, instance, settings);
   s.groups = args.groups;
+  if (layer) {
+    s.group_ids = layer->group_experts;
+    s.segments = layer->groups;
+    s.routing_is_ready = layer->routing_is_ready;
+    const int dynamic =
+        experiment(layer->routing_is_ready ? "X_DYN2" : "X_DYN", s.k_blocks >= 16 ? 2 : 1);
+    if (dynamic > 0 && s.cluster_m * s.cluster_n * s.cluster_k == 1)
+      s.tile_counter = layer->tile_counter;
+    s.draws_late = s.tile_counter && dynamic == 2;
+  }
   const bool ahead = reads_ahead(problem, s);
-  p.a = describe(maps.a, args.a, problem.m, problem.k, problem.a_matrices(),
+  // With a depth of 0 it makes no tensor map.
+  p.a = describe(maps.a, args.a, problem.m, variant.gathers ? 0 : problem.k, problem.a_matrices(),
                  problem.groups_rows() ? 0 : s.tile_m, a_box_rows(problem, s), ahead);
-  p.b = describe(maps.b, args.b, problem.n, problem.k, problem.b_matrices(), s.tile_n,
-                 s.tile_n / s.cluster_m, ahead);
+  p.b = describe(maps.b, args.b, problem.n, problem.k, problem.b_matrices(),
+                 variant.gated ? 0 : s.tile_n, b_box_rows(problem, s), ahead);
+  p.b.ahead = experiment("X_AHEAD", 0);
   p.b.constant = args.options.constant_b;
   p.b.cache_hint = weights_hint(problem, s);
   p.a.prefetch = prefetch_of_a(args.a, problem, s);
   p.b.prefetch = prefetch_of_b(args.b, problem, s);
   p.releases_late = releases_late(s, variant, settings.sm_count);
-  p.out = describe(maps.out, args, problem, variant);
+  if (!variant.gated) p.out = describe(maps.out, args, problem, variant);
   p.out.cache_hint = output_hint(s);
   p.out.packed = p.out.aligned && p.out.dtype != OCTILE_FLOAT32 && !p.out.accumulate &&
                  !p.out.bias && s.cluster_k == 1;
@@ -116,10 +134,10 @@ void launch(const octile_gemm_args& args, const Problem& problem, const GemmInst
       memory.staging_bytes / (variant.math_warps * kStripRows * variant.store_row_bytes);
 
   const bool dependent = args.options.pdl != OCTILE_OFF;
-  launch_kernel(variant.kernel,
-                {dim3(s.clusters * cluster), 32 * variant.math_warps + 128, layout.bytes, cluster,
-                 dependent, args.stream},
-                p, maps);
+  launch_kernel(
+      variant.kernel,
+      {dim3(s.clusters * cluster), variant.threads, layout.bytes, cluster, dependent, args.stream},
+      p, maps, layer ? layer->fusion : Fusion{});
 }
 
 }  // namespace octile::tuned

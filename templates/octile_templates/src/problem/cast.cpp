@@ -6,6 +6,7 @@
 #include "host/error.hpp"
 #include "host/tensor_map.hpp"
 #include "octile/common/math.hpp"
+#include "problem/checks.hpp"
 
 namespace octile::cast {
 namespace {
@@ -150,6 +151,9 @@ void check(const octile_cast_args& a, bool launching) {
   check_block(a);
   check_scaling(a);
   check_dtypes(a);
+  check_activation(a.activation);
+  require(a.op == OCTILE_SILU_MUL_QUANTIZE || is_plain_silu(a.activation),
+          "activation is set, but only OCTILE_SILU_MUL_QUANTIZE takes it; leave it 0");
   if (a.counts) {
     require(a.op == OCTILE_SILU_MUL_QUANTIZE && a.outer <= 1,
             "counts is set, but only OCTILE_SILU_MUL_QUANTIZE with no outer dimension takes it");

@@ -2,63 +2,14 @@
 
 #include "host/error.hpp"
 #include "host/tensor_map.hpp"
+#include "problem/checks.hpp"
 
 namespace octile {
 namespace {
 
-// These keep tile arithmetic in 32 bits, and strides in what TMA takes.
-constexpr int64_t kMaxSize = int64_t{1} << 30;
-constexpr int64_t kMaxAlignment = int64_t{1} << 20;
-constexpr int64_t kMaxStride = int64_t{1} << 37;
-
-bool is_aligned(const void* address, int bytes) {
-  return reinterpret_cast<uintptr_t>(address) % bytes == 0;
-}
-
-bool is_output_type(int dtype) { return dtype >= OCTILE_BFLOAT16 && dtype <= OCTILE_FLOAT32; }
-
-int32_t checked_size(int64_t size, const char* name) {
-  require(size >= 0, name, " is ", size, "; it must not be negative");
-  if (size > kMaxSize) fail(OCTILE_UNSUPPORTED, name, " is ", size, "; the limit is ", kMaxSize);
-  return static_cast<int32_t>(size);
-}
-
-// A dimension of one has no use for its stride.
-void check_stride(int64_t size, int64_t stride, int multiple, const char* operand,
-                  const char* name) {
-  if (size <= 1) return;
-  require(stride >= 0 && stride <= kMaxStride, operand, ".", name, " is ", stride,
-          "; it must lie between 0 and ", kMaxStride);
-  require(stride % multiple == 0, operand, ".", name, " is ", stride, "; it must be a multiple of ",
-          multiple, ", so pad the rows or copy the tensor");
-}
-
-void check_address(const void* address, int bytes, bool required, const char* owner,
-                   const char* name) {
-  require(address || !required, owner, name, " is NULL; pass device memory");
-  require(is_aligned(address, bytes), owner, name, " is not aligned to ", bytes,
-          " bytes; copy it to an aligned address");
-}
-
-void check_operand(const octile_operand& operand, const char* name, int64_t rows, int64_t k,
-                   int64_t matrices, bool planning) {
-  require(operand.block_rows == 1 || operand.block_rows == 128, name, ".block_rows is ",
-          operand.block_rows, "; scales must cover 1 or 128 rows");
-  if (rows == 0 || k == 0 || matrices == 0) return;
-  check_address(operand.data, 16, !planning, name, ".data");
-  check_address(operand.scale, sizeof(float), !planning, name, ".scale");
-  check_stride(rows, operand.row_stride, 16, name, "row_stride");
-  check_stride(matrices, operand.batch_stride, 16, name, "batch_stride");
-  check_stride(ceil_div(rows, operand.block_rows), operand.scale_row_stride, 1, name,
-               "scale_row_stride");
-  check_stride(ceil_div(k, 128), operand.scale_k_stride, 1, name, "scale_k_stride");
-  check_stride(matrices, operand.scale_batch_stride, 1, name, "scale_batch_stride");
-}
-
 // Returns whether every row starts and ends on 16 bytes.
 bool check_output(const octile_output& out, const Problem& p, bool planning) {
-  require(is_output_type(out.dtype), "out.dtype is ", out.dtype,
-          "; use OCTILE_BFLOAT16, OCTILE_FLOAT16 or OCTILE_FLOAT32");
+  check_float_type(out.dtype, "out.dtype");
   if (p.is_empty()) return true;
   const int bytes = element_bytes(out.dtype), matrices = p.out_matrices();
   check_address(out.data, bytes, !planning, "out", ".data");
@@ -77,21 +28,12 @@ bool check_output(const octile_output& out, const Problem& p, bool planning) {
 void check_groups(const octile_gemm_args& args, Problem& p, bool planning) {
   const char* layout = layout_name(p.layout);
   require(!args.bias, "bias is set, but the ", layout, " layout has none; pass NULL");
-  const int b_block_rows = p.groups_rows() ? 128 : 1;
-  require(args.a.block_rows == 1 && args.b.block_rows == b_block_rows, "the ", layout,
-          " layout needs a.block_rows = 1 and b.block_rows = ", b_block_rows, ", not ",
-          args.a.block_rows, " and ", args.b.block_rows);
+  require(args.a.block_rows == 1, "the ", layout, " layout needs a.block_rows = 1, not ",
+          args.a.block_rows);
+  require(p.groups_rows() || args.b.block_rows == 1, "the ", layout,
+          " layout needs b.block_rows = 1, not ", args.b.block_rows);
   check_address(args.groups, sizeof(int32_t), !planning && !p.is_empty(), "", "groups");
-  if (p.layout == OCTILE_OFFSETS) {
-    require(args.alignment >= 0 && args.alignment <= kMaxAlignment, "alignment is ", args.alignment,
-            "; it must lie between 1 and ", kMaxAlignment);
-    p.alignment = larger<int32_t>(args.alignment, 1);
-  } else if (p.layout == OCTILE_INDICES) {
-    const int64_t given = args.alignment ? args.alignment : 128;
-    require(given == 16 || given == 32 || given == 64 || given == 128, "alignment is ", given,
-            "; indices take 16, 32, 64 or 128");
-    p.alignment = given;
-  }
+  p.alignment = checked_alignment(p.layout, args.alignment);
   if (!p.groups_rows()) return;
   require(args.expected_m >= 0, "expected_m is ", args.expected_m, "; pass 0 if it is unknown");
   const int most = p.stacks_groups() ? ceil_div(p.m, larger(p.batch, 1)) : p.m;
@@ -141,11 +83,7 @@ Problem check_problem(const octile_gemm_args& args, bool planning) {
   check_operand(args.a, "a", p.m, k, p.a_matrices(), planning);
   check_operand(args.b, "b", p.n, k, p.b_matrices(), planning);
   p.out_aligned = check_output(args.out, p, planning);
-  if (args.bias) {
-    require(is_output_type(args.bias_dtype), "bias_dtype is ", args.bias_dtype,
-            "; use OCTILE_BFLOAT16, OCTILE_FLOAT16 or OCTILE_FLOAT32");
-    check_address(args.bias, element_bytes(args.bias_dtype), false, "", "bias");
-  }
+  if (args.bias) check_floats(args.bias, args.bias_dtype, false, "bias");
   p.alignment = 1;
   if (p.layout != OCTILE_DENSE) check_groups(args, p, planning);
   p.a_block_rows = args.a.block_rows;

@@ -25,6 +25,7 @@ struct Problem {
   int32_t a_dtype, out_dtype;
   int32_t out_aligned, accumulate, has_bias;
   int32_t limits_sms;
+  int32_t gated, gathers;  // what an expert layer asks of its first GEMM's epilogue and loader
 
   bool is_empty() const { return m == 0 || n == 0 || batch == 0; }
   bool stacks_groups() const { return layout == OCTILE_OFFSETS || layout == OCTILE_INDICES; }

@@ -45,6 +45,22 @@ OCTILE_DEVICE float corrected_quotient(float x, float divisor, float reciprocal)
   return __fmaf_rn(-__fmaf_rn(quotient, divisor, -x), reciprocal, quotient);
 }
 
+OCTILE_DEVICE float amax_ratio(float largest, float amax) {
+  const float divisor = fmaxf(amax, 1e-12f) / 256;  // so that its reciprocal is a normal number
+  return corrected_quotient(largest / 256, divisor, exact_reciprocal(divisor));
+}
+
+// The default cast's factors for one block: e4m3 under the `amax` scaling.
+struct E4m3Block {
+  float ratio, scale;
+
+  explicit OCTILE_DEVICE E4m3Block(float amax) {
+    ratio =
+        __float_as_uint(amax) < kInfinityBits ? amax_ratio(448, amax) : __uint_as_float(kNanBits);
+    scale = exact_reciprocal(ratio);
+  }
+};
+
 // Returns what a block's elements are multiplied by, and stores its scale if `stores`.
 OCTILE_DEVICE float scale_block(const Scaling& s, float amax, char* scale, bool stores) {
   const bool finite = __float_as_uint(amax) < kInfinityBits;
@@ -56,9 +72,7 @@ OCTILE_DEVICE float scale_block(const Scaling& s, float amax, char* scale, bool 
     ratio = (254 - byte) << 23;
     if (stores) global<uint8_t>(scale) = finite ? byte : kMxNan;
   } else {
-    const float divisor = fmaxf(amax, 1e-12f) / 256;  // so that its reciprocal is a normal number
-    const float quotient = corrected_quotient(s.largest / 256, divisor, exact_reciprocal(divisor));
-    ratio = __float_as_uint(quotient) & s.ratio_mask;
+    ratio = __float_as_uint(amax_ratio(s.largest, amax)) & s.ratio_mask;
     const uint32_t inverse = __float_as_uint(exact_reciprocal(__uint_as_float(ratio)));
     if (stores) global<uint32_t>(scale) = finite ? inverse : kNanBits;
   }
@@ -107,21 +121,6 @@ OCTILE_DEVICE void divide(float (&values)[kCount], float amax) {
   } else {
 #pragma unroll
     for (float& value : values) value = __fdiv_rn(value, amax);
-  }
-}
-
-// g / (1 + exp(-g)), with the bits of PyTorch's CUDA kernel.
-template <int kCount>
-OCTILE_DEVICE void silu(float (&gates)[kCount]) {
-  if (largest_magnitude(gates) <= 64.0f) {
-#pragma unroll
-    for (float& gate : gates) {
-      const float divisor = 1.0f + expf(-gate);
-      gate = corrected_quotient(gate, divisor, exact_reciprocal(divisor));
-    }
-  } else {
-#pragma unroll
-    for (float& gate : gates) gate = __fdiv_rn(gate, 1.0f + expf(-gate));
   }
 }
 

@@ -4,7 +4,7 @@
 // column if that tensor is column-major. A thread handles runs of neighbouring positions.
 #pragma once
 
-#include <cstdint>
+#include <octile.h>
 
 #include "octile/common/divisor.hpp"
 
@@ -71,6 +71,8 @@ struct Params {
   int lane_shift;       // streaming: 2^lane_shift threads share a line
   uint32_t first_wave;  // CTAs that may start before the previous kernel ends
   const int32_t* counts;
+  bool plain_silu;  // which keeps PyTorch's bits
+  octile_activation activation;
 };
 
 }  // namespace octile::cast

@@ -15,6 +15,18 @@ OCTILE_DEVICE float max_or_nan(float a, float b) {
   return result;
 }
 
+OCTILE_DEVICE float min_or_nan(float a, float b) {
+  float result;
+  asm("min.NaN.f32 %0, %1, %2;" : "=f"(result) : "f"(a), "f"(b));
+  return result;
+}
+
+OCTILE_DEVICE float approximate_exp2(float value) {
+  float result;
+  asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(result) : "f"(value));
+  return result;
+}
+
 OCTILE_DEVICE float approximate_reciprocal(float value) {
   float result;
   asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(result) : "f"(value));
@@ -75,11 +87,11 @@ OCTILE_DEVICE void load_words(const char* from, uint32_t* to) {
 
 // For data that no other load of this SM will want. Without the hint L2 would evict it first, which
 // slows the stream by 3% and more.
-OCTILE_DEVICE uint4 load_once(const char* from) {
+OCTILE_DEVICE uint4 load_once(const char* from, uint64_t cache_hint = kEvictNormal) {
   uint4 to;
   asm volatile("ld.global.L1::no_allocate.L2::cache_hint.v4.b32 {%0, %1, %2, %3}, [%4], %5;"
                : "=r"(to.x), "=r"(to.y), "=r"(to.z), "=r"(to.w)
-               : "l"(from), "l"(kEvictNormal));
+               : "l"(from), "l"(cache_hint));
   return to;
 }
 

@@ -2,6 +2,7 @@
 // Runs go from global memory to registers and back.
 #pragma once
 
+#include "octile/cast/activation.cuh"
 #include "octile/cast/writer.cuh"
 #include "octile/common/dependent_launch.cuh"
 
@@ -83,10 +84,15 @@ struct SiluMulQuantize {
   OCTILE_DEVICE void finish(int line, const Loaded& runs) const {
     float values[kRun], factors[kRun];
     unpack(runs.gate, values);
-    silu(values);
-    unpack(runs.up, factors);
+    if (p.plain_silu) {
+      exact_silu(values);
+      unpack(runs.up, factors);
 #pragma unroll
-    for (int i = 0; i < kRun; ++i) values[i] = __fmul_rn(values[i], factors[i]);
+      for (int i = 0; i < kRun; ++i) values[i] = __fmul_rn(values[i], factors[i]);
+    } else {
+      unpack(runs.up, factors);
+      activate(p.activation, values, factors);
+    }
     writer.template quantize<kWhole>(p.scaling, line, values);
   }
 };

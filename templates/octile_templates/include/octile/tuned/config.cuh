@@ -15,21 +15,28 @@ namespace octile::tuned {
 template <class Spec>
 struct Config : Spec {
   using Spec::kChunks, Spec::kColumns, Spec::kWarpgroups;
+  using Spec::kGated, Spec::kGathers, Spec::kScalePerColumn, Spec::kSwapped;
   using Spec::kOverlaps;  // a second product runs while the first is scaled
-  using Spec::kScalePerColumn, Spec::kSwapped;
 
-  static constexpr int kRows = 64 * kWarpgroups * kChunks;
+  // Chunks lie one below the other, or side by side in a gated tile: the gate's columns, then up's.
+  static constexpr int kChunkRows = kGated ? 0 : 64 * kWarpgroups;
+  static constexpr int kChunkColumns = kGated ? kColumns : 0;
+  static constexpr int kRows = 64 * kWarpgroups + kChunkRows * (kChunks - 1);
+  static constexpr int kAllColumns = kColumns + kChunkColumns * (kChunks - 1);
   static constexpr int kMathWarps = 4 * kWarpgroups;
-  static constexpr int kThreads = 128 * (kWarpgroups + 1);
+  static constexpr int kLoadWarpgroups = 1 + kGathers;
+  static constexpr int kThreads = 128 * (kWarpgroups + kLoadWarpgroups);
   static constexpr int kStageBytes = (Spec::kTileM + Spec::kTileN) * kBlockK;
 
   // Split-K stages a whole tile in float32, which leaves a larger one too few stages.
-  static constexpr bool kCanSplit = kRows * kColumns <= 128 * 128;
+  static constexpr bool kCanSplit = !kGated && kRows * kColumns <= 128 * 128;
 
   // A tile may straddle scale blocks, but a granule of columns never does.
-  static constexpr int kGranule = kScalePerColumn ? 1 : std::gcd(kColumns, 128);
+  static constexpr int kGranule = kScalePerColumn ? 1
+                                  : kGated        ? kGatedGranule
+                                                  : std::gcd(kColumns, 128);
   static constexpr int kRowScales = kRows + 4;  // a bulk copy starts up to 3 rows early
-  static constexpr int kColumnScales = round_up(kColumns / kGranule, 4);
+  static constexpr int kColumnScales = round_up(kAllColumns / kGranule, 4);
   static constexpr int kScaleBytes = 4 * (kRowScales + kColumnScales);
 
   static constexpr int kStoreRowBytes = 2 * std::gcd(kColumns, 64);
@@ -39,9 +46,12 @@ struct Config : Spec {
   static_assert(!kOverlaps || kChunks == 1);
   static_assert(kSwapped ? kScalePerColumn : kColumns % 16 == 0);
   static_assert(Spec::kTileM == (kSwapped ? kColumns : kRows));
-  static_assert(Spec::kTileN == (kSwapped ? kRows : kColumns));
+  static_assert(Spec::kTileN == (kSwapped ? kRows : kAllColumns));
+  static_assert(!kGated || (kChunks == 2 && kColumns == 128), "a chunk is one block of the cast");
+  static_assert(!(kGated || kGathers) || !kScalePerColumn);
   static_assert(128 * Spec::kCtasPerSm *
-                        (kWarpgroups * Spec::kMathRegisters + Spec::kLoadRegisters) <=
+                        (kWarpgroups * Spec::kMathRegisters +
+                         kLoadWarpgroups * Spec::kLoadRegisters) <=
                     65536,
                 "the warpgroups ask for more registers than an SM has");
 };
@@ -50,7 +60,24 @@ struct Config : Spec {
 // turn, so that a short tile still spreads over all of them.
 template <class C>
 OCTILE_DEVICE int strip_row(int warp, int chunk) {
-  return kStripRows * warp + 64 * C::kWarpgroups * chunk;
+  return kStripRows * warp + C::kChunkRows * chunk;
+}
+
+// The row of b that a column stands for. In a gated problem each 256 columns are 128 of the gate
+// and the matching 128 of up. A granule past `inner` repeats the last one, so it changes no
+// maximum.
+template <class C>
+OCTILE_DEVICE int b_row(const Params& p, int column) {
+  if constexpr (!C::kGated) return column;
+  const int inner = p.n / 2, granule = column % 128 / kGatedGranule * kGatedGranule;
+  const int first = smaller(column / 256 * 128 + granule, inner - kGatedGranule);
+  return column / 128 % 2 * inner + first + column % kGatedGranule;
+}
+
+template <class C>
+OCTILE_DEVICE int columns_to_load(const Params& p, const Work& work) {
+  if constexpr (C::kGated) return work.n < p.n ? C::kTileN : 0;
+  return clamp(p.n - work.n, 0, C::kTileN);
 }
 
 // A thread's sums. Each 8 columns hold 4 values: 2 columns of one row, then of the row 8 below.

@@ -3,6 +3,7 @@
 
 #include <cuda.h>
 
+#include "octile/common/floats.hpp"
 #include "octile/tuned/memory.hpp"
 #include "octile/tuned/schedule/schedule.hpp"
 
@@ -11,13 +12,19 @@ namespace octile::tuned {
 constexpr int kMaxSplits = 8;   // the largest portable cluster
 constexpr int kStripRows = 16;  // rows of accumulators in one warp
 
+// Gated instances take an inner size that is a multiple of this.
+constexpr int kGatedGranule = 64;
+
 // An instance: a compiled kernel, and what a launch of it takes.
 struct Variant {
   const void* kernel;
   bool swapped;
+  bool gated;    // its epilogue applies the activation and casts the result
+  bool gathers;  // its loader takes a's rows from a list
   int math_warps;
   int store_row_bytes;  // width of a TMA store
   int scale_bytes;      // of one stage
+  int threads;
   int ctas_per_sm;      // that share its shared memory
   Memory whole, split;  // without and with split-K
 };
@@ -43,6 +50,7 @@ struct Operand {
   L2Prefetch prefetch;
   Divisor box_rows;
   int edge_rows;  // of the last tile, if it has a map of its own
+  uint8_t ahead;
   bool batched;
   bool constant;  // may be loaded before the previous kernel ends
 };
@@ -91,6 +99,28 @@ struct Params {
   Operand a, b;
   Output out;
   Partials partials;
+};
+
+// The gathering loader's source: row r of the operand is row `row_tokens[r]` of `data`.
+struct GatheredRows {
+  const int32_t* row_tokens;
+  const char* data;
+  uint32_t row_stride;  // all offsets from `data` fit 32 bits
+};
+
+// What the gated epilogue applies, and where it writes: e4m3 [m, inner], with column-major scales.
+struct GatedOutput {
+  octile_activation activation;
+  Floats bias;  // [groups, 2 * inner]
+  uint8_t* data;
+  float* scales;
+  int inner, scale_pitch;
+};
+
+// The kernel's third parameter, which only the expert layer's instances read.
+struct Fusion {
+  GatheredRows gather;
+  GatedOutput gate;
 };
 
 // Parameters start 528 bytes into the constant bank. A read past its first 1024 costs 0.3 us.

@@ -13,13 +13,16 @@ namespace octile::tuned {
 using Barrier = cutlass::arch::ClusterTransactionBarrier;
 
 constexpr int kQueueSlots = 4;
-constexpr int kLoaderWarps = 3;  // a, b and scales
+
+// The warps that follow the math warps.
+enum Role { kScheduler, kScaleLoader, kALoader, kBLoader, kRoles };
 
 struct Control {
   Work queue[kQueueSlots];
   uint64_t queue_full[kQueueSlots], queue_empty[kQueueSlots];
   uint64_t stage_full[kMaxStages], stage_empty[kMaxStages];
   uint64_t sums_full, sums_empty;  // split-K
+  uint64_t tile_loaded;            // the loader of b has issued a tile's last stage
 };
 static_assert(sizeof(Control) <= kControlBytes);
 
@@ -53,15 +56,15 @@ OCTILE_DEVICE Place this_place(const Params& p) {
 }
 
 // A warp sets up one barrier at a time, however many lanes ask, so the work is shared among warps.
-template <class C>
+// `kLoaderWarps` read the work queue, and arrive `kFillArrivals` times in all to fill a stage.
+template <class C, int kLoaderWarps, int kFillArrivals>
 OCTILE_DEVICE void initialize_barriers(const Params& p, int warp) {
   constexpr int kInitializers = 4;
   Control& c = control();
   if (warp < kInitializers && cute::elect_one_sync()) {
 #pragma unroll
     for (int stage = 0; stage < kMaxStages; stage += kInitializers) {
-      // Each loader arrives once, and each lane of the scale loader once more for its cp.async.
-      Barrier::init(&c.stage_full[stage + warp], kLoaderWarps + 32);
+      Barrier::init(&c.stage_full[stage + warp], kFillArrivals);
       Barrier::init(&c.stage_empty[stage + warp], C::kMathWarps * sharing_ctas(p));
     }
   }
@@ -71,6 +74,7 @@ OCTILE_DEVICE void initialize_barriers(const Params& p, int warp) {
       Barrier::init(&c.queue_full[slot], 1);
       Barrier::init(&c.queue_empty[slot], C::kMathWarps + kLoaderWarps);
     }
+    if (p.schedule.draws_late) Barrier::init(&c.tile_loaded, 1);
   }
   if (C::kCanSplit && warp == C::kMathWarps + 1 && cute::elect_one_sync()) {
     Barrier::init(&c.sums_full, 1);
@@ -96,6 +100,13 @@ struct StageCursor {
     }
   }
 };
+
+// A CTA must outlive its neighbours' last arrivals on its barriers.
+OCTILE_DEVICE void await_neighbours(const Params& p, StageCursor stage) {
+  if (sharing_ctas(p) == 1) return;
+#pragma unroll 1
+  for (int i = 0; i < p.stages; ++i, stage.advance(p)) stage.wait_until_empty();
+}
 
 struct QueueCursor {
   unsigned count = 0;

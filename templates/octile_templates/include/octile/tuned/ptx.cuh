@@ -3,11 +3,9 @@
 
 #include <cstdint>
 
-#include "octile/common/math.hpp"
+#include "octile/common/warp.cuh"
 
 namespace octile::tuned {
-
-constexpr unsigned kAllLanes = 0xffffffff;
 
 OCTILE_DEVICE uint32_t shared_address(const void* pointer) {
   return static_cast<uint32_t>(__cvta_generic_to_shared(pointer));
@@ -15,8 +13,6 @@ OCTILE_DEVICE uint32_t shared_address(const void* pointer) {
 
 // Tells the compiler that a value is the same in all lanes, which keeps it in a uniform register.
 OCTILE_DEVICE int uniform(int value) { return __shfl_sync(kAllLanes, value, 0); }
-
-OCTILE_DEVICE int lane_index() { return threadIdx.x % 32; }
 
 // Hides where a value came from, or ptxas would work it out again in the K loop to save a register.
 OCTILE_DEVICE int opaque(int value) { return __shfl_sync(kAllLanes, value, lane_index()); }
@@ -26,7 +22,7 @@ OCTILE_DEVICE void copy_word(uint32_t to, const float* from) {
 }
 
 // Arrives on the barrier once this thread's copies have landed.
-OCTILE_DEVICE void arrive_after_words(uint64_t* barrier) {
+OCTILE_DEVICE void arrive_after_copies(uint64_t* barrier) {
   asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(shared_address(barrier))
                : "memory");
 }
@@ -41,8 +37,21 @@ OCTILE_DEVICE void arrive_expecting_if(int condition, uint64_t* barrier, int byt
                : "memory");
 }
 
+// Copies `bytes`, 16 or 0, and fills the rest of the 16 with zeros.
+OCTILE_DEVICE void copy_vector_if(int condition, uint32_t to, const char* from, int bytes) {
+  asm volatile(OCTILE_IF "cp.async.cg.shared.global [%1], [%2], 16, %3; }" ::"r"(condition),
+               "r"(to), "l"(from), "r"(bytes)
+               : "memory");
+}
+
 OCTILE_DEVICE void store_word_if(int condition, void* address, uint32_t value) {
   asm volatile(OCTILE_IF "st.global.b32 [%1], %2; }" ::"r"(condition), "l"(address), "r"(value)
+               : "memory");
+}
+
+OCTILE_DEVICE void store_words_if(int condition, void* address, uint2 words) {
+  asm volatile(OCTILE_IF "st.global.v2.b32 [%1], {%2, %3}; }" ::"r"(condition), "l"(address),
+               "r"(words.x), "r"(words.y)
                : "memory");
 }
 

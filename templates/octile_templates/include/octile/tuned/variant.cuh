@@ -22,7 +22,7 @@ Variant make_variant() {
   static_assert(shared_bytes<C>(kWhole) == Budget::kSharedBytes,
                 "the generator and memory.hpp disagree on the layout");
   static_assert(Budget::kSharedBytes <= kMostBytes);
-  static_assert(C::kSwapped ||
+  static_assert(C::kSwapped || C::kGated ||
                     kWhole.staging_bytes >= C::kMathWarps * DeferredTile<C>::kSlots * C::kSlotBytes,
                 "staging must hold a whole tile of 16-bit output");
   if constexpr (kSplit.stages > 0) {
@@ -36,9 +36,12 @@ Variant make_variant() {
   }
   return {reinterpret_cast<const void*>(&gemm_kernel<C>),
           C::kSwapped,
+          C::kGated,
+          C::kGathers,
           C::kMathWarps,
           C::kStoreRowBytes,
           C::kScaleBytes,
+          C::kThreads,
           Budget::kCtasPerSm,
           kWhole,
           kSplit};

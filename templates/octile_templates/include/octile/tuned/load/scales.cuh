@@ -50,16 +50,19 @@ struct Side {
     words = (end - first + step - 1) >> (__ffs(step) - 1);
   }
 
-  OCTILE_DEVICE Word word(int index) const {
+  template <class C>
+  OCTILE_DEVICE Word word(const Params& p, int index) const {
     const int row = first + index * step;
-    return {source + (row >> scales.shift) * scales.row_stride, scales.k_stride,
+    const int source_row = kFirstSlot > 0 ? b_row<C>(p, row) : row;
+    return {source + (source_row >> scales.shift) * scales.row_stride, scales.k_stride,
             kFirstSlot + static_cast<int>(static_cast<unsigned>(row - origin) / kRowsPerSlot)};
   }
 
-  OCTILE_DEVICE void copy_words(float* slots) const {
+  template <class C>
+  OCTILE_DEVICE void copy_words(const Params& p, float* slots) const {
 #pragma unroll 1
     for (int index = lane_index(); index < words; index += 32) {
-      const Word next = word(index);
+      const Word next = word<C>(p, index);
       copy_word(shared_address(slots + next.slot), next.source);
     }
   }
@@ -75,6 +78,9 @@ struct Side {
   }
 };
 
+// On a stage's barrier: each lane's after its cp.async, and one for the bulk copies.
+constexpr int kScaleArrivals = 32 + 1;
+
 template <class C>
 OCTILE_DEVICE void run_scale_loader(const Params& p) {
   const Scales& of_rows = row_scales<C>(p);
@@ -85,16 +91,20 @@ OCTILE_DEVICE void run_scale_loader(const Params& p) {
   for (Work work; (work = queue.front()).rows >= 0;) {
     __syncwarp();
     queue.pop(lane == 0);
-    const int n_rows = smaller(p.n - work.n, C::kTileN);
+    const int n_rows = C::kGated ? columns_to_load<C>(p, work) : smaller(p.n - work.n, C::kTileN);
     const int first_row = C::kSwapped ? work.n : work.m;
     const int first_column = C::kSwapped ? work.m : work.n;
-    Side<1, 0> rows(of_rows, work, first_row, C::kSwapped ? n_rows : work.rows,
+    Side<1, 0> rows(of_rows, work, first_row,
+                    C::kSwapped   ? n_rows
+                    : C::kGathers ? 0
+                                  : work.rows,
                     of_rows.shift ? 8 : 1, first_row & ~3);
     Side<C::kGranule, C::kRowScales> columns(of_columns, work, first_column,
                                              C::kSwapped ? work.rows : n_rows, C::kGranule,
                                              first_column);
     const int words = rows.words + columns.words;
-    Word mine = lane < rows.words ? rows.word(lane) : columns.word(lane - rows.words);
+    Word mine = lane < rows.words ? rows.template word<C>(p, lane)
+                                  : columns.template word<C>(p, lane - rows.words);
     if (queue.count == 1) {
       if (work.k_begin < work.k_end && lane < words) prefetch_line(mine.source);
       wait_for_previous_kernel();
@@ -105,7 +115,7 @@ OCTILE_DEVICE void run_scale_loader(const Params& p) {
         stage.wait_until_empty();
         float* slots = stage_scales<C>(stage.index);
         if (lane < words) copy_words(slots);
-        arrive_after_words(stage.full());
+        arrive_after_copies(stage.full());
         rows.copy_bulk(slots, stage.full());
         columns.copy_bulk(slots, stage.full());
         arrive_expecting_if(lane == 0, stage.full(), rows.bulk_bytes + columns.bulk_bytes);
@@ -118,7 +128,9 @@ OCTILE_DEVICE void run_scale_loader(const Params& p) {
         mine.source += mine.k_stride;
       });
     } else {
-      fill_stages([&](float* slots) { rows.copy_words(slots), columns.copy_words(slots); });
+      fill_stages([&](float* slots) {
+        rows.template copy_words<C>(p, slots), columns.template copy_words<C>(p, slots);
+      });
     }
   }
 }

@@ -41,7 +41,7 @@ OCTILE_DEVICE void run_tile_loader(const Params& p, const OperandMaps& maps) {
   int held_origin = -1, held_batch = 0, held_stages = 0;
   for (Work work; (work = queue.front()).rows >= 0;) {
     queue.pop(true);
-    const int valid = kIsA ? work.rows : clamp(p.n - work.n, 0, C::kTileN);
+    const int valid = kIsA ? work.rows : columns_to_load<C>(p, work);
     const bool at_edge = valid > 0 && valid == operand.edge_rows;
     const CUtensorMap& map = at_edge ? maps.edge : maps.whole;
     const Divisor& box = operand.box_rows;
@@ -72,10 +72,14 @@ OCTILE_DEVICE void run_tile_loader(const Params& p, const OperandMaps& maps) {
                    block * kBlockK);
         Barrier::arrive_and_expect_tx(stage.full(), rows * kBlockK);
       }
+      if (!kIsA && s.draws_late) Barrier::arrive(&control().tile_loaded);
+    };
+    const auto source_row = [&](int row) {
+      return kIsA ? origin + row : b_row<C>(p, origin + row);
     };
     const auto copy_box = [&](unsigned char* tile, int k, int row) {
       cute::SM90_TMA_LOAD_3D::copy(&map, stage.full(), operand.cache_hint, tile + row * kBlockK, k,
-                                   origin + row, batch);
+                                   source_row(row), batch);
     };
     if (sharers == 1 && rows == box_rows) {
       fill_stages([&](unsigned char* tile, int k) { copy_box(tile, k, 0); });
@@ -84,20 +88,32 @@ OCTILE_DEVICE void run_tile_loader(const Params& p, const OperandMaps& maps) {
     fill_stages([&](unsigned char* tile, int k) {
 #pragma unroll 1
       for (int row = rank * box_rows; row < rows; row += sharers * box_rows) {
+        if (C::kGated && !kIsA && operand.ahead && k + operand.ahead * kBlockK < s.k)
+          cute::SM90_TMA_LOAD_3D::PREFETCH::copy(&map, k + operand.ahead * kBlockK, source_row(row),
+                                                 batch);
         if (sharers == 1) {
           copy_box(tile, k, row);
         } else {
           cute::SM90_TMA_LOAD_MULTICAST_3D::copy(&map, stage.full(), receivers, operand.cache_hint,
-                                                 tile + row * kBlockK, k, origin + row, batch);
+                                                 tile + row * kBlockK, k, source_row(row), batch);
         }
       }
     });
   }
-  // The CTA must outlive its neighbours' last arrivals on its barriers.
-  if (kIsA && sharing_ctas(p) > 1) {
-#pragma unroll 1
-    for (int i = 0; i < p.stages; ++i, stage.advance(p)) stage.wait_until_empty();
-  }
+  if (kIsA) await_neighbours(p, stage);
 }
+
+// The loader policy that fetches consecutive rows of a by TMA. The scale loader brings their
+// scales.
+template <class C>
+struct TmaLoader {
+  static constexpr int kWarps = 1, kArrivals = 1;
+
+  static OCTILE_DEVICE bool has_role(int role) { return role == kALoader; }
+
+  static OCTILE_DEVICE void run(const Params& p, const Maps& maps, const Fusion&) {
+    if (cute::elect_one_sync()) run_tile_loader<C, true>(p, maps.a);
+  }
+};
 
 }  // namespace octile::tuned

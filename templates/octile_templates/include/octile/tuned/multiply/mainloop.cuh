@@ -4,7 +4,6 @@
 #include "octile/tuned/multiply/product_scales.cuh"
 #include "octile/tuned/multiply/wgmma.cuh"
 #include "octile/tuned/pipeline.cuh"
-#include "octile/tuned/store/staging.cuh"
 
 namespace octile::tuned {
 
@@ -28,12 +27,13 @@ class Mainloop {
 
   // Sums `blocks` stages in those of the warpgroup's chunks that hold valid rows; the other sums
   // become zero. `previous` is written first, under the products where that pays.
+  template <class Deferred>
   OCTILE_DEVICE void run(Accumulators<C>& sums, int rows, int row_slot, int blocks,
-                         DeferredTile<C>& previous) {
+                         Deferred& previous) {
     row_slot_ = row_slot;
     if (OCTILE_UNLIKELY(blocks == 0 || !is_active(C::kChunks - 1, rows))) {
       previous.flush(p_, sums);
-      return run_short<C::kChunks - 1>(sums, rows, blocks);
+      return run_short<C::kGated ? 0 : C::kChunks - 1>(sums, rows, blocks);
     }
     if constexpr (C::kOverlaps) {
       previous.flush(p_, sums);
@@ -48,7 +48,7 @@ class Mainloop {
       };
       // The loops must not depend on what `previous` holds, which differs from warp to warp: all of
       // a warpgroup must run the very same WGMMA instructions.
-      const int storeless = larger(blocks - DeferredTile<C>::kSlots, 0) & ~1;
+      const int storeless = larger(blocks - Deferred::kSlots, 0) & ~1;
       add_block<C::kChunks, true>(sums,
                                   [&](int chunk) { previous.stage(p_, sums, chunk), send(chunk); });
 #pragma unroll 1
@@ -68,7 +68,7 @@ class Mainloop {
   // By default ptxas reads a product's scales after its first WGMMA, and stalls the second on them.
   // So they are read before the first WGMMA where two warpgroups alternate, else after the last.
   static constexpr bool kScalesFirst = !C::kScalePerColumn && !C::kOverlaps && C::kRows == 128 &&
-                                       C::kColumns >= 64 && C::kColumns <= 128;
+                                       C::kChunks == 1 && C::kColumns >= 64 && C::kColumns <= 128;
   static constexpr bool kScalesLast =
       ProductScales<C>::kReadEarly && (C::kSwapped || C::kColumns >= 64);
 
@@ -77,7 +77,7 @@ class Mainloop {
   }
 
   OCTILE_DEVICE ProductScales<C> read_scales(int index, int chunk) const {
-    return {stage_scales<C>(index), row_slot_ + strip_row<C>(0, chunk)};
+    return {stage_scales<C>(index), row_slot_ + strip_row<C>(0, chunk), C::kChunkColumns * chunk};
   }
 
   OCTILE_DEVICE ProductScales<C> read_scales_last(int index, int chunk) const {
@@ -93,7 +93,7 @@ class Mainloop {
     constexpr int kRowsOffset = C::kSwapped ? C::kTileM * kBlockK : 0;
     constexpr int kColumnsOffset = C::kSwapped ? 0 : C::kTileM * kBlockK;
     Mma::start(product, own_rows_ + (kRowsOffset + strip_row<C>(0, chunk) * kBlockK) / 16,
-               tiles_ + kColumnsOffset / 16);
+               tiles_ + (kColumnsOffset + C::kChunkColumns * chunk * kBlockK) / 16);
   }
 
   OCTILE_DEVICE void advance() {

@@ -23,8 +23,10 @@ struct ProductScales {
   float2 pairs[kGroups];                      // of column scales: this thread's two in each 8
   const float* columns;
 
-  OCTILE_DEVICE ProductScales(const float* scales, int row_slot)
-      : upper(scales[row_slot]), lower(scales[row_slot + 8]), columns(scales + C::kRowScales) {
+  OCTILE_DEVICE ProductScales(const float* scales, int row_slot, int first_column)
+      : upper(scales[row_slot]),
+        lower(scales[row_slot + 8]),
+        columns(scales + C::kRowScales + first_column / C::kGranule) {
     if constexpr (!C::kScalePerColumn) {
 #pragma unroll
       for (int i = 0; i < C::kColumns / C::kGranule; ++i) granules[i] = columns[i];

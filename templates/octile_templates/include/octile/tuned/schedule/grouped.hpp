@@ -1,8 +1,9 @@
 // The work of one CTA in a grouped problem. A warp reads the routing 32 entries at a time, so there
 // is no table and no limit on groups.
 //
-// `Warp` has lane(), shuffle(value, lane), ballot(condition), first_lane(mask), load(address) and
-// wait_for_routing(), before which loads may give anything.
+// `Warp` has lane(), shuffle(value, lane), ballot(condition), first_lane(mask), load(address),
+// draw(schedule), which increments its tile counter, and wait_for_routing(), before which loads may
+// give anything.
 #pragma once
 
 #include "octile/tuned/schedule/schedule.hpp"
@@ -14,13 +15,13 @@ struct Segment {
   int group, begin, end;
 };
 
-// One lane's entry of the routing: an end or a count. For an aligned block of indices it is the
-// group, and `reach` estimates the valid rows from every 16th index.
+// One lane's entry of the routing: a group, and its end or its count. For an aligned block of
+// indices, `extent` estimates the valid rows from every 16th index.
 struct Entry {
-  int value, reach;
+  int group, extent;
 
   OCTILE_HOST_DEVICE bool operator!=(const Entry& other) const {
-    return value != other.value || reach != other.reach;
+    return group != other.group || extent != other.extent;
   }
 };
 
@@ -28,16 +29,18 @@ constexpr int kSampledRows = 16, kLargestIndexBlock = 128;
 
 template <class Warp>
 OCTILE_HOST_DEVICE Entry read_entry(const Schedule& s, Warp& warp, int index) {
-  if (index >= s.segments) return {-1, 0};
-  if (s.layout != OCTILE_INDICES) return {warp.load(s.groups + index), 0};
+  if (index >= s.segments) return {s.batch, 0};
+  if (s.layout != OCTILE_INDICES) {
+    return {s.group_ids ? warp.load(s.group_ids + index) : index, warp.load(s.groups + index)};
+  }
   const int32_t* block = s.groups + index * s.alignment;
   const int rows = smaller(s.alignment, s.m - index * s.alignment);
   Entry entry = {warp.load(block), kSampledRows};
   for (int row = kSampledRows; row < kLargestIndexBlock; row += kSampledRows) {
-    if ((row < rows ? warp.load(block + row) : -1) >= 0) entry.reach = row + kSampledRows;
+    if ((row < rows ? warp.load(block + row) : -1) >= 0) entry.extent = row + kSampledRows;
   }
   // The first row may have been dropped from its group.
-  if (rows > 1 && (entry.value < 0 || entry.value >= s.batch)) entry.value = warp.load(block + 1);
+  if (rows > 1 && (entry.group < 0 || entry.group >= s.batch)) entry.group = warp.load(block + 1);
   return entry;
 }
 
@@ -70,13 +73,13 @@ OCTILE_HOST_DEVICE Segment segment_from_ends(const Schedule& s, Warp& warp, int 
 template <class Warp>
 OCTILE_HOST_DEVICE Segment segment_from_indices(const Schedule& s, Warp& warp, int block,
                                                 const Entry& entry, int& step) {
-  const int group = entry.value, below = warp.shuffle(group, warp.lane() - 1);
+  const int group = entry.group, below = warp.shuffle(group, warp.lane() - 1);
   const bool is_head = warp.lane() == 0 || group != below;
   const unsigned heads_above = warp.ballot(is_head) >> warp.lane() >> 1;
   const int last_head = warp.first_lane(warp.ballot(heads_above == 0));
   if (last_head > 0 && block - warp.lane() + 32 < s.segments) step = last_head;
   const int further = heads_above ? warp.first_lane(heads_above) : 31 - warp.lane();
-  const int reach = warp.shuffle(entry.reach, warp.lane() + further);
+  const int reach = warp.shuffle(entry.extent, warp.lane() + further);
   if (!is_head || warp.lane() == step || group < 0 || group >= s.batch) return {group, 0, 0};
   return {group, block * s.alignment, smaller((block + further) * s.alignment + reach, s.m)};
 }
@@ -85,11 +88,11 @@ template <class Warp>
 OCTILE_HOST_DEVICE Segment segment_from(const Schedule& s, Warp& warp, int index,
                                         const Entry& entry, int& reached, int& step) {
   if (s.layout == OCTILE_INDICES) return segment_from_indices(s, warp, index, entry, step);
-  if (s.layout == OCTILE_MASKED) return {index, 0, clamp(entry.value, 0, s.m)};
-  return segment_from_ends(s, warp, index, entry.value, reached);
+  if (s.layout == OCTILE_MASKED) return {entry.group, 0, clamp(entry.extent, 0, s.m)};
+  return segment_from_ends(s, warp, entry.group, entry.extent, reached);
 }
 
-// Padding inside a group can make `reach` too short. So the CTA with the last tile of a column
+// Padding inside a group can make `extent` too short. So the CTA with the last tile of a column
 // reads the rest of the block's indices, and also takes those rows if any is valid.
 template <class Warp, class Take>
 OCTILE_HOST_DEVICE void take_unsampled_rows(const Schedule& s, const Place& place, Warp& warp,
@@ -116,7 +119,24 @@ OCTILE_HOST_DEVICE Work group_tile(const Schedule& s, const Place& place, const 
   const unsigned first = breadth <= s.band.value ? 0 : s.band.divide(index / length) * s.band.value;
   const unsigned width = smaller(s.band.value, breadth - first);
   index -= first * length;
-  return tile_at(s, place, rows.group, rows.begin, rows.end, index / width, first + index % width);
+  Work work =
+      tile_at(s, place, rows.group, rows.begin, rows.end, index / width, first + index % width);
+  work.k_begin = first_block(s, place.rank_k);
+  work.k_end = first_block(s, place.rank_k + 1);
+  return work;
+}
+
+// `turn` is the cluster's last tile if tiles are drawn, or else its place in the wave. That place
+// rotates: a fixed one would give some clusters all of the groups' short last tiles.
+template <class Warp>
+OCTILE_HOST_DEVICE int step_to_next_tile(const Schedule& s, Warp& warp, int& turn) {
+  const int last = turn;
+  if (s.tile_counter) {
+    turn = s.clusters + warp.draw(s);
+    return turn - last;
+  }
+  turn = last + 1 == s.clusters ? 0 : last + 1;
+  return s.clusters + turn - last;
 }
 
 // Calls `take(work)` on all lanes for each piece. The first is computed speculatively, while the
@@ -126,8 +146,9 @@ OCTILE_HOST_DEVICE void walk_groups(const Schedule& s, const Place& place, Warp&
                                     Take&& take) {
   const bool along_k = s.layout == OCTILE_K_GROUPED;
   int next = place.cluster;  // counted from the first tile of the current 32 segments
+  int turn = place.cluster;
   int first = 0, reached = 0;
-  for (bool speculating = true; first < s.segments; speculating = false) {
+  for (bool speculating = !s.routing_is_ready; first < s.segments; speculating = false) {
     const Entry entry = read_entry(s, warp, first + warp.lane());
     int step = 32;
     const Segment mine = segment_from(s, warp, first + warp.lane(), entry, reached, step);
@@ -136,7 +157,7 @@ OCTILE_HOST_DEVICE void walk_groups(const Schedule& s, const Place& place, Warp&
     const int tiles_end =
         inclusive_scan(warp, tiles_m * s.tiles_n, [](int a, int b) { return a + b; });
     const int total = warp.shuffle(tiles_end, 31);
-    for (;; next += s.clusters) {
+    for (;; next += step_to_next_tile(s, warp, turn)) {
       Work work = {};
       int end = 0;
       if (next < total) {

@@ -23,8 +23,8 @@ struct Schedule {
   // The raster walks bands that are `band` tiles wide, along M or N. The last may be narrower.
   bool along_m;
   Divisor band;
-  // Dense only, where all matrices are alike.
-  Divisor matrix_tiles, band_tiles, last_band, splits;
+  Divisor matrix_tiles, band_tiles, last_band;  // dense only, where all matrices are alike
+  Divisor splits;
 
   // If not 0, a ring of this many stages holds K a whole number of times, so an operand that a
   // CTA's next tile shares with the last stays where it is.
@@ -39,8 +39,14 @@ struct Schedule {
   Divisor parts;
 
   const int32_t* groups;
-  int segments;  // entries of the routing to walk: groups, or aligned blocks of rows
+  const int32_t* group_ids;  // if set, `groups` lists only some groups' ends, and these are theirs
+  int segments;              // entries of the routing to walk: groups, or aligned blocks of rows
   int alignment;
+  bool routing_is_ready;  // it was written before the previous kernel started
+  // If set, CTAs draw their further tiles from this counter, which evens out uneven tiles. Long
+  // tiles are drawn late: only once the one before has been loaded.
+  bool draws_late;
+  int32_t* tile_counter;
 };
 
 // The number of stream-K partial tiles. Each has a slot in the workspace.

@@ -9,6 +9,8 @@
 namespace octile::tuned {
 
 struct DeviceWarp {
+  const QueueCursor& queue;
+
   OCTILE_DEVICE int lane() const { return lane_index(); }
   OCTILE_DEVICE int shuffle(int value, int from) const {
     return __shfl_sync(kAllLanes, value, from);
@@ -19,13 +21,17 @@ struct DeviceWarp {
   OCTILE_DEVICE int first_lane(unsigned mask) const { return __ffs(mask) - 1; }
   // Bypass L1: the speculative read may have cached stale routing.
   OCTILE_DEVICE int load(const int32_t* address) const { return __ldcg(address); }
+  OCTILE_DEVICE int draw(const Schedule& s) const {
+    if (s.draws_late) Barrier::wait(&control().tile_loaded, (queue.count - 1) % 2);
+    return uniform(lane() == 0 ? atomicAdd(s.tile_counter, 1) : 0);
+  }
   OCTILE_DEVICE void wait_for_routing() const { wait_for_previous_kernel(); }
 };
 
 OCTILE_DEVICE void run_scheduler(const Params& p) {
   const Schedule& s = p.schedule;
   QueueCursor queue;
-  DeviceWarp warp;
+  DeviceWarp warp{queue};
   const auto take = [&](const Work& work) { queue.push(work, warp.lane() == 0); };
   if (s.layout == OCTILE_DENSE) {
     walk_dense(s, this_place(p), [&](const Work& work) {

@@ -1,25 +1,11 @@
 // Stores from registers, for any output type, alignment and orientation.
 #pragma once
 
-#include <cuda_bf16.h>
-#include <cuda_fp16.h>
-
+#include "octile/common/floats.hpp"
 #include "octile/tuned/config.cuh"
 #include "octile/tuned/ptx.cuh"
 
 namespace octile::tuned {
-
-// Calls `body` with a value of the type that `dtype` names.
-template <class Body>
-OCTILE_DEVICE void with_type(int dtype, Body&& body) {
-  if (dtype == OCTILE_BFLOAT16) {
-    body(__nv_bfloat16());
-  } else if (dtype == OCTILE_FLOAT16) {
-    body(__half());
-  } else {
-    body(float());
-  }
-}
 
 template <class T>
 OCTILE_DEVICE uint32_t pack(const float* pair) {
@@ -33,13 +19,7 @@ OCTILE_DEVICE uint32_t pack(const float* pair) {
 }
 
 OCTILE_DEVICE float bias_at(const Params& p, int n) {
-  float value = 0;
-  if (n < p.n) {
-    with_type(p.out.bias_dtype, [&](auto type) {
-      value = static_cast<float>(static_cast<const decltype(type)*>(p.out.bias)[n]);
-    });
-  }
-  return value;
+  return n < p.n ? value_at({p.out.bias, p.out.bias_dtype}, n) : 0;
 }
 
 // The tile's first element.

@@ -1,7 +1,9 @@
-// Writes a finished tile. Each warp stores its own strips through its own slots of staging, with no
-// barrier between warps, so one warpgroup's stores overlap the other's products.
+// The epilogue policy that writes the sums as they are. Each warp stores its own strips through its
+// own slots of staging, with no barrier between warps, so one warpgroup's stores overlap the
+// other's products.
 #pragma once
 
+#include "octile/tuned/store/reduction.cuh"
 #include "octile/tuned/store/staging.cuh"
 
 namespace octile::tuned {
@@ -145,5 +147,36 @@ OCTILE_DEVICE void store_tile(const Params& p, const Work& work, DeferredTile<C>
     if (strips > 0) deferred.hold(p, work, strips);
   }
 }
+
+template <class C>
+struct PlainEpilogue {
+  DeferredTile<C> deferred;
+  SlotRing<C> ring;
+
+  OCTILE_DEVICE PlainEpilogue(const Maps& maps, const Fusion&, int warp)
+      : deferred{maps.out, warp}, ring{warp} {}
+
+  OCTILE_DEVICE void prepare(const Params& p) const {
+    if (ring.warp == 0 && !C::kSwapped && p.out.aligned)
+      cute::prefetch_tma_descriptor(&deferred.map);
+  }
+
+  // `round` counts the CTA's tiles before this one.
+  OCTILE_DEVICE void store(const Params& p, const Work& work, unsigned round,
+                           Accumulators<C>& sums) {
+    const int warp = ring.warp;
+    const bool whole = strip_row<C>(warp, C::kChunks - 1) + kStripRows <= work.rows;
+    if (!C::kSwapped && !OCTILE_UNLIKELY(!(p.out.packed & whole & (work.peers == 0)))) {
+      return deferred.hold(p, work, C::kChunks);
+    }
+    if (OCTILE_UNLIKELY(work.peers != 0) && !exchange_partials<C>(p, work, warp, sums)) return;
+    if (p.out.bias && this_place(p).rank_k == 0) add_bias<C>(p, work, warp, sums);
+    if (C::kCanSplit && p.schedule.cluster_k > 1) {
+      reduce_in_cluster<C>(p, work, warp, round, sums);
+    } else {
+      store_tile<C>(p, work, deferred, ring, sums);
+    }
+  }
+};
 
 }  // namespace octile::tuned

@@ -1,0 +1,42 @@
+// Arrays whose floating-point type is a run-time value.
+#pragma once
+
+#include <octile.h>
+
+#include "octile/common/math.hpp"
+
+#ifdef __CUDACC__
+#include <cuda_bf16.h>
+#include <cuda_fp16.h>
+#endif
+
+namespace octile {
+
+struct Floats {
+  const void* data;  // may be null
+  int dtype;         // bfloat16, float16 or float32
+};
+
+#ifdef __CUDACC__
+// Calls `body` with a value of the type that `dtype` names.
+template <class Body>
+OCTILE_DEVICE void with_type(int dtype, Body&& body) {
+  if (dtype == OCTILE_BFLOAT16) {
+    body(__nv_bfloat16());
+  } else if (dtype == OCTILE_FLOAT16) {
+    body(__half());
+  } else {
+    body(float());
+  }
+}
+
+OCTILE_DEVICE float value_at(const Floats& floats, int64_t index) {
+  float value;
+  with_type(floats.dtype, [&](auto type) {
+    value = static_cast<float>(static_cast<const decltype(type)*>(floats.data)[index]);
+  });
+  return value;
+}
+#endif
+
+}  // namespace octile

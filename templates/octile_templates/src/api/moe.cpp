@@ -1,0 +1,74 @@
+// The expert layer's calls of octile.h.
+#include "api/explain.hpp"
+#include "dispatch/moe_plan.hpp"
+#include "host/error.hpp"
+
+namespace octile {
+namespace {
+
+// The structs' sizes when they were first released.
+constexpr int64_t kFirstArgsSize = 448, kFirstPlanSize = 392;
+static_assert(sizeof(octile_moe_args) == kFirstArgsSize &&
+              sizeof(octile_layer_plan) == kFirstPlanSize);
+
+octile_moe_args read_args(const octile_moe_args* given) {
+  octile_moe_args args;
+  read_struct(given, &args, sizeof args, kFirstArgsSize, "octile_moe_args");
+  return args;
+}
+
+const char* name_of(const MoeLaunches& launches, const MoeGemm& gemm) {
+  return launches.direct ? launches.direct->name : gemm.instance ? gemm.instance->name : "";
+}
+
+}  // namespace
+}  // namespace octile
+
+using namespace octile;
+
+octile_status octile_moe(const octile_moe_args* given) {
+  return guarded([&] {
+    const octile_moe_args args = read_args(given);
+    const Device device = stream_device(args.stream);
+    const MoeRequest request = check_moe_request(args, device, false);
+    if (request.problem.is_empty()) return;
+    require_card(device);
+    run_moe_plan(args, request.problem, find_moe_plan(request, device));
+  });
+}
+
+octile_status octile_moe_plan(const octile_moe_args* given, octile_layer_plan* result) {
+  return guarded([&] {
+    const octile_moe_args args = read_args(given);
+    struct_size(result, kFirstPlanSize, "octile_layer_plan");
+    const Device device = stream_device(args.stream);
+    const MoeRequest request = check_moe_request(args, device, true);
+    const MoePlan plan = find_moe_plan(request, device);
+    const MoeChoice& choice = plan.first();
+    const MoeLaunches& launches = choice.launches;
+    result->kernel = name_of(launches, launches.gate_up);
+    result->down_kernel = name_of(launches, launches.down);
+    result->splits = launches.gate_up.settings.splits;
+    result->down_splits = launches.down.settings.splits;
+    result->fuses_activation = launches.steps().gated || launches.direct;
+    result->gathers = launches.steps().gathers || launches.direct;
+    result->chunk_tokens = smaller(request.problem.tokens, OCTILE_MOE_CHUNK_TOKENS);
+    result->launches =
+        request.problem.is_empty()
+            ? 0
+            : int64_t{plan.full_chunks} * plan.full.launches.count() + plan.last.launches.count();
+    result->workspace_bytes = plan.workspace_bytes();
+    result->estimated_us = plan.full_chunks * plan.full.estimated_us + plan.last.estimated_us;
+    explain(*result, choice.basis, choice.match,
+            [](const LayerRule& rule) { return join(rule.tokens, " tokens"); });
+  });
+}
+
+octile_status octile_moe_workspace_bound(const octile_moe_args* given, int64_t* bytes) {
+  return guarded([&] {
+    const octile_moe_args args = read_args(given);
+    require(bytes, "bytes is NULL; pass the address of an int64_t");
+    const Device& device = planning_device();
+    *bytes = moe_workspace_bound(check_moe_request(args, device, true), device);
+  });
+}

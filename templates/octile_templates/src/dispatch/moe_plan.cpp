@@ -1,0 +1,65 @@
+#include "dispatch/moe_plan.hpp"
+
+#include "dispatch/plan_cache.hpp"
+#include "host/tensor_map.hpp"
+#include "problem/checks.hpp"
+
+namespace octile {
+namespace {
+
+constexpr int kRememberedPlans = 1024;
+constexpr int64_t kChunk = OCTILE_MOE_CHUNK_TOKENS;
+
+MoeChoice find_choice(MoeRequest request, int tokens, const Device& device) {
+  static PlanCache<MoeRequest, MoeChoice, kRememberedPlans> cache;
+  request.problem.tokens = tokens;
+  return cache.find(request, [&] { return select_moe(request, device); });
+}
+
+template <class T>
+void advance(T*& address, int64_t bytes) {
+  address = reinterpret_cast<T*>(reinterpret_cast<uintptr_t>(address) + bytes);
+}
+
+void skip_chunk(octile_moe_args& args, const MoeProblem& p) {
+  advance(args.x.data, kChunk * args.x.row_stride * element_bytes(args.x.dtype));
+  if (p.is_cast()) advance(args.x.scale, kChunk * args.x.scale_row_stride * sizeof(float));
+  advance(args.expert_ids, kChunk * p.top_k * (args.ids_dtype == OCTILE_INT64 ? 8 : 4));
+  advance(args.weights, kChunk * p.top_k * element_bytes(args.weights_dtype));
+  advance(args.out.data, kChunk * args.out.row_stride * element_bytes(args.out.dtype));
+}
+
+}  // namespace
+
+MoePlan find_moe_plan(const MoeRequest& request, const Device& device) {
+  MoePlan plan = {};
+  plan.full_chunks = larger(request.problem.tokens - 1, 0) / kChunk;
+  plan.last_tokens = request.problem.tokens - plan.full_chunks * kChunk;
+  if (plan.full_chunks > 0) plan.full = find_choice(request, kChunk, device);
+  plan.last = find_choice(request, plan.last_tokens, device);
+  return plan;
+}
+
+int64_t moe_workspace_bound(const MoeRequest& request, const Device& device) {
+  MoeProblem p = request.problem;
+  if (p.is_empty() || p.gives_zeros()) return 0;
+  p.tokens = smaller<int64_t>(p.tokens, kChunk);
+  find_choice(request, p.tokens, device);  // throws if nothing can run it
+  // Scattered rows take more than gathered ones, and the plain epilogue more than the direct
+  // kernels.
+  return larger(lay_out_workspace(p, {false, true, false}).bytes,
+                lay_out_workspace(p, {false, false, false}).bytes);
+}
+
+void run_moe_plan(octile_moe_args args, MoeProblem p, const MoePlan& plan) {
+  check_workspace(args.workspace, args.workspace_bytes, plan.workspace_bytes(), "the layer",
+                  "octile_moe");
+  p.tokens = kChunk;
+  for (int chunk = 0; chunk < plan.full_chunks; ++chunk, skip_chunk(args, p)) {
+    launch_moe(args, p, plan.full.launches);
+  }
+  p.tokens = plan.last_tokens;
+  launch_moe(args, p, plan.last.launches);
+}
+
+}  // namespace octile

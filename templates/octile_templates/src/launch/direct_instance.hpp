@@ -1,0 +1,16 @@
+// The direct instances of this build, as the generator describes them to the dispatcher.
+#pragma once
+
+#include <vector>
+
+namespace octile::direct {
+
+struct Instance {
+  const char* name;
+  int threads;
+  const void *gate_up_kernel, *down_kernel;
+};
+
+const std::vector<Instance>& instances();
+
+}  // namespace octile::direct

@@ -1,0 +1,125 @@
+#include "problem/checks.hpp"
+
+#include <cmath>
+
+#include "host/error.hpp"
+#include "host/tensor_map.hpp"
+#include "octile/common/math.hpp"
+
+namespace octile {
+namespace {
+
+constexpr int64_t kMaxAlignment = int64_t{1} << 20;
+constexpr int64_t kMaxStride = int64_t{1} << 37;  // what TMA takes
+
+}  // namespace
+
+bool is_aligned(const void* address, int bytes) {
+  return reinterpret_cast<uintptr_t>(address) % bytes == 0;
+}
+
+int32_t checked_size(int64_t size, const char* name) {
+  require(size >= 0, name, " is ", size, "; it must not be negative");
+  if (size > kMaxSize) fail(OCTILE_UNSUPPORTED, name, " is ", size, "; the limit is ", kMaxSize);
+  return static_cast<int32_t>(size);
+}
+
+void check_stride(int64_t size, int64_t stride, int multiple, const char* operand,
+                  const char* name) {
+  if (size <= 1) return;
+  require(stride >= 0 && stride <= kMaxStride, operand, ".", name, " is ", stride,
+          "; it must lie between 0 and ", kMaxStride);
+  require(stride % multiple == 0, operand, ".", name, " is ", stride, "; it must be a multiple of ",
+          multiple, ", so pad the rows or copy the tensor");
+}
+
+void check_address(const void* address, int bytes, bool required, const char* owner,
+                   const char* name) {
+  require(address || !required, owner, name, " is NULL; pass device memory");
+  require(is_aligned(address, bytes), owner, name, " is not aligned to ", bytes,
+          " bytes; copy it to an aligned address");
+}
+
+void check_operand(const octile_operand& operand, const char* name, int64_t rows, int64_t k,
+                   int64_t matrices, bool planning) {
+  require(operand.block_rows == 1 || operand.block_rows == 128, name, ".block_rows is ",
+          operand.block_rows, "; scales must cover 1 or 128 rows");
+  if (rows == 0 || k == 0 || matrices == 0) return;
+  check_address(operand.data, 16, !planning, name, ".data");
+  check_address(operand.scale, sizeof(float), !planning, name, ".scale");
+  check_stride(rows, operand.row_stride, 16, name, "row_stride");
+  check_stride(matrices, operand.batch_stride, 16, name, "batch_stride");
+  check_stride(ceil_div(rows, operand.block_rows), operand.scale_row_stride, 1, name,
+               "scale_row_stride");
+  check_stride(ceil_div(k, 128), operand.scale_k_stride, 1, name, "scale_k_stride");
+  check_stride(matrices, operand.scale_batch_stride, 1, name, "scale_batch_stride");
+}
+
+void check_float_type(int dtype, const char* name, const char* suffix) {
+  require(dtype >= OCTILE_BFLOAT16 && dtype <= OCTILE_FLOAT32, name, suffix, " is ", dtype,
+          "; use OCTILE_BFLOAT16, OCTILE_FLOAT16 or OCTILE_FLOAT32");
+}
+
+void check_floats(const void* address, int dtype, bool required, const char* name) {
+  check_float_type(dtype, name, "_dtype");
+  check_address(address, element_bytes(dtype), required, "", name);
+}
+
+void check_ids(const void* address, int dtype, bool required) {
+  require(dtype == OCTILE_INT32 || dtype == OCTILE_INT64, "ids_dtype is ", dtype,
+          "; use OCTILE_INT32 or OCTILE_INT64");
+  check_address(address, dtype == OCTILE_INT64 ? 8 : 4, required, "", "expert_ids");
+}
+
+void check_token_output(const octile_output& out, int64_t tokens, int64_t cols, bool planning) {
+  check_float_type(out.dtype, "out.dtype");
+  require(!out.accumulate, "out.accumulate is set, but this call only overwrites; leave it 0");
+  if (tokens == 0 || cols == 0) return;
+  check_address(out.data, element_bytes(out.dtype), !planning, "out", ".data");
+  check_stride(tokens, out.row_stride, 1, "out", "row_stride");
+  require(tokens == 1 || out.row_stride >= cols, "out.row_stride is ", out.row_stride,
+          ", so rows of ", cols, " would overlap; make it at least that");
+}
+
+int32_t checked_alignment(int layout, int64_t alignment) {
+  if (layout == OCTILE_OFFSETS) {
+    require(alignment >= 0 && alignment <= kMaxAlignment, "alignment is ", alignment,
+            "; it must lie between 1 and ", kMaxAlignment);
+    return larger<int32_t>(alignment, 1);
+  }
+  if (layout != OCTILE_INDICES) return 1;
+  const int64_t given = alignment ? alignment : 128;
+  require(given == 16 || given == 32 || given == 64 || given == 128, "alignment is ", given,
+          "; indices take 16, 32, 64 or 128");
+  return given;
+}
+
+void check_workspace(const void* address, int64_t bytes, int64_t needed, const char* user,
+                     const char* call) {
+  if (needed == 0) return;
+  require(address && bytes >= needed, "workspace holds ", address ? bytes : 0, " bytes, but ", user,
+          " needs ", needed, "; size it with ", call, "_plan or ", call, "_workspace_bound");
+  require(is_aligned(address, 16), "workspace is not aligned to 16 bytes; pass an aligned address");
+}
+
+void check_activation(const octile_activation& a) {
+  require(a.kind >= OCTILE_SILU && a.kind <= OCTILE_SITU, "activation.kind is ", a.kind,
+          "; use an octile_activation_kind");
+  require(!a.reserved[0] && !a.reserved[1], "activation.reserved is set; leave it 0");
+  require(std::isfinite(a.alpha) && std::isfinite(a.up_offset), "activation.alpha is ", a.alpha,
+          " and activation.up_offset is ", a.up_offset, "; both must be finite");
+  require(a.kind == OCTILE_SILU || a.alpha == 0 || a.alpha == 1, "activation.alpha is ", a.alpha,
+          ", but only OCTILE_SILU has one; leave it 0");
+  require(a.limit >= 0, "activation.limit is ", a.limit, "; it must be positive, or 0 for none");
+  if (a.kind != OCTILE_SITU) {
+    return require(a.gate_soft_limit == 0 && a.up_soft_limit == 0,
+                   "activation has soft limits, but only OCTILE_SITU takes them; leave them 0");
+  }
+  // Their reciprocals must be normal numbers.
+  const auto is_usable = [](float limit) { return limit >= 1e-30f && limit <= 1e30f; };
+  require(is_usable(a.gate_soft_limit) && (a.up_soft_limit == 0 || is_usable(a.up_soft_limit)),
+          "activation's soft limits are ", a.gate_soft_limit, " and ", a.up_soft_limit,
+          "; each must lie between 1e-30 and 1e30, though up's may be 0 for none");
+}
+
+}  // namespace octile

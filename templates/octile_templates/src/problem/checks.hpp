@@ -1,0 +1,54 @@
+// Checks that several calls share. Each throws with the argument, the cause and the remedy.
+#pragma once
+
+#include <octile.h>
+
+namespace octile {
+
+constexpr int64_t kMaxSize = int64_t{1} << 30;  // keeps tile arithmetic in 32 bits
+
+bool is_aligned(const void* address, int bytes);
+
+int32_t checked_size(int64_t size, const char* name);
+
+// A dimension of one has no use for its stride.
+void check_stride(int64_t size, int64_t stride, int multiple, const char* operand,
+                  const char* name);
+
+void check_address(const void* address, int bytes, bool required, const char* owner,
+                   const char* name);
+
+// Only planning accepts NULL pointers.
+void check_operand(const octile_operand& operand, const char* name, int64_t rows, int64_t k,
+                   int64_t matrices, bool planning);
+
+void check_float_type(int dtype, const char* name, const char* suffix = "");
+
+// An array whose type is in the field `name`_dtype.
+void check_floats(const void* address, int dtype, bool required, const char* name);
+
+void check_ids(const void* address, int dtype, bool required);
+
+// A result with a row for each token.
+void check_token_output(const octile_output& out, int64_t tokens, int64_t cols, bool planning);
+
+// Of each group's first row, with the layout's default for 0.
+int32_t checked_alignment(int layout, int64_t alignment);
+
+// `call` is the C function that `user` runs in.
+void check_workspace(const void* address, int64_t bytes, int64_t needed, const char* user,
+                     const char* call);
+
+void check_activation(const octile_activation& activation);
+
+// The checked activation as kernels take it.
+inline octile_activation with_defaults(octile_activation activation) {
+  if (activation.alpha == 0) activation.alpha = 1;
+  return activation;
+}
+
+inline bool is_plain_silu(const octile_activation& a) {
+  return a.kind == OCTILE_SILU && with_defaults(a).alpha == 1 && a.limit == 0 && a.up_offset == 0;
+}
+
+}  // namespace octile

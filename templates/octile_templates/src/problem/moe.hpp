@@ -1,0 +1,35 @@
+// A checked call of the expert layer, reduced to what its plan depends on.
+#pragma once
+
+#include "problem/gemm.hpp"
+
+namespace octile {
+
+// Holds no padding, so equal problems have equal bytes.
+struct MoeProblem {
+  int32_t tokens, top_k, experts, all_experts;
+  int32_t hidden, inner;
+  int32_t x_dtype;
+  int32_t gate_up_block_rows, down_block_rows;
+  int32_t weights_on_input;
+  int32_t narrow_x, narrow_weights;  // offsets in a chunk of x, or in one expert, fit 32 bits
+
+  bool is_empty() const { return tokens == 0 || hidden == 0; }
+  bool gives_zeros() const { return top_k == 0 || experts == 0 || all_experts == 0; }
+  bool is_cast() const { return x_dtype == OCTILE_E4M3 || x_dtype == OCTILE_E5M2; }
+  int choices() const { return tokens * top_k; }  // of one chunk
+  int listed_groups() const { return smaller(experts, choices()); }
+
+  // Under even routing: the choices that fall to this rank, and the experts that get any.
+  double expected_rows() const;
+  double expected_experts() const;
+};
+
+// Throws on arguments that break the interface's rules. Only planning accepts NULL pointers.
+MoeProblem check_moe(const octile_moe_args& args, bool planning);
+
+// The two grouped GEMMs of one chunk.
+Problem gate_up_problem(const MoeProblem& layer, bool gated, bool gathers);
+Problem down_problem(const MoeProblem& layer);
+
+}  // namespace octile

@@ -1,0 +1,61 @@
+#include "problem/route.hpp"
+
+#include <climits>
+
+#include "host/error.hpp"
+#include "octile/common/math.hpp"
+#include "problem/checks.hpp"
+
+namespace octile {
+namespace {
+
+int checked_count(int64_t count, const char* what) {
+  if (count > INT_MAX)
+    fail(OCTILE_UNSUPPORTED, "there would be ", count, " ", what,
+         ", over the limit of 2^31; pass fewer tokens at a time");
+  return count;
+}
+
+}  // namespace
+
+RouteProblem check_route(const octile_route_args& args, bool planning) {
+  const int64_t tokens = checked_size(args.tokens, "tokens"),
+                top_k = checked_size(args.top_k, "top_k");
+  require(args.experts >= 1, "experts is ", args.experts, "; it must be positive");
+  if (args.experts > OCTILE_MOST_EXPERTS)
+    fail(OCTILE_UNSUPPORTED, "experts is ", args.experts, "; the limit is ", OCTILE_MOST_EXPERTS);
+  require(args.layout >= OCTILE_OFFSETS && args.layout <= OCTILE_MASKED, "layout is ", args.layout,
+          "; use OCTILE_OFFSETS, OCTILE_INDICES or OCTILE_MASKED");
+  const bool masked = args.layout == OCTILE_MASKED;
+  require(masked || args.capacity == 0, "capacity is ", args.capacity,
+          ", but only OCTILE_MASKED has one; leave it 0");
+  RouteProblem p;
+  p.choices = checked_count(tokens * top_k, "choices");
+  p.alignment = checked_alignment(args.layout, args.alignment);
+  p.capacity = args.capacity ? checked_size(args.capacity, "capacity") : tokens;
+  const int64_t most_padding = smaller<int64_t>(p.choices, args.experts) * (p.alignment - 1);
+  p.padded_rows = checked_count(
+      masked ? args.experts * p.capacity : (p.choices + most_padding) / p.alignment * p.alignment,
+      "rows");
+  const bool has_groups = args.layout != OCTILE_INDICES || p.padded_rows > 0;
+  check_ids(args.expert_ids, args.ids_dtype, !planning && p.choices > 0);
+  check_address(args.groups, sizeof(int32_t), !planning && has_groups, "", "groups");
+  check_address(args.rows, sizeof(int64_t), !planning && p.choices > 0, "", "rows");
+  check_address(args.row_tokens, sizeof(int64_t), !planning && p.padded_rows > 0, "", "row_tokens");
+  return p;
+}
+
+void check_combine(const octile_combine_args& args) {
+  const int64_t tokens = checked_size(args.tokens, "tokens"),
+                cols = checked_size(args.cols, "cols");
+  const bool reads = checked_size(args.top_k, "top_k") > 0 && tokens > 0 && cols > 0;
+  check_floats(args.y, args.y_dtype, checked_size(args.y_rows, "y_rows") > 0 && reads, "y");
+  require(args.y_rows <= 1 || (args.y_row_stride >= 0 && args.y_row_stride <= kMaxSize),
+          "y_row_stride is ", args.y_row_stride, "; it must lie between 0 and ", kMaxSize);
+  check_address(args.rows, sizeof(int64_t), reads, "", "rows");
+  check_floats(args.weights, args.weights_dtype, reads, "weights");
+  check_token_output(args.out, tokens, cols, false);
+  checked_count(tokens * ceil_div(cols, 256), "runs of 256 columns");
+}
+
+}  // namespace octile
