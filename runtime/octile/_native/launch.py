@@ -16,7 +16,7 @@ from math import gcd
 import torch
 from torch import Tensor
 
-from octile._native.abi import INVALID, Template, check
+from octile._native.abi import INVALID, Template, check, on_stream
 from octile._native.cache import planned_calls, remember
 from octile._native.guards import guard_for
 from octile._native.memory import span_bytes
@@ -27,6 +27,7 @@ current_stream: Callable[[int], int] = getattr(
 )
 _current_device: Callable[[], int] = getattr(torch._C, "_cuda_getDevice", torch.cuda.current_device)
 _increment_versions = torch._C._increment_version  # the public wrapper costs as much again
+_allocate_workspace = torch.empty
 _data_ptr = Tensor.data_ptr
 _NO_KEY = (AttributeError, RuntimeError, TypeError)  # not a dense tensor, or an unhashable setting
 
@@ -66,18 +67,12 @@ class Launch:
         tensors = [*inputs.values(), *outputs.values()]
         self._function, self._device, self._inputs = function, tensors[0].get_device(), len(inputs)
         self._allocators = [_allocator(t) for t in outputs.values()] if allocates else []
-        self._shifts = [(*shift, 0, 0, 0) for shift in shifts]
+        self._args, self._fields, self._shifts = args, [*inputs, *outputs], list(shifts)
         self._ask_workspace_bytes, self._place = workspace_bytes, tensors[0].device
-        self._workspace_bytes: dict[int, int] = {}  # by stream
-        fields = [*inputs, *outputs, "stream"]
-        if workspace_bytes:
-            fields += ["workspace", "workspace_bytes"]
-        template = Template(args, fields)
-        self._pack, self._arrange, self._gaps = template.pack, template.arrange, template.gaps
-        self._fill = template.fill
+        self._by_stream: dict[int, tuple[Template, int]] = {}
         self.guard = guard_for(tensors[: len(inputs)] if allocates else tensors)
         self.written = None if allocates else slice(len(inputs), None)
-        shared = fields.index(in_place) if in_place else None
+        shared = self._fields.index(in_place) if in_place else None
         self.overlaps = (
             [] if allocates or checks_overlap else _overlaps(tensors, len(inputs), shared)
         )
@@ -99,39 +94,39 @@ class Launch:
                 outputs.append(new := allocate())
                 addresses.append(new.data_ptr())
         stream = current_stream(device := self._device)
-        size = self._workspace_bytes.get(stream)
-        if size is None:
-            size = self._plan(stream)
+        template, size = self._by_stream.get(stream) or self._plan(stream)
         if size:
             # The allocator reuses this only in stream order, and a captured graph keeps its own.
-            workspace = torch.empty(size, dtype=torch.uint8, device=self._place)
-            values = [*addresses, stream, workspace.data_ptr(), size]
-        else:
-            values = [*addresses, stream, 0, 0]
+            workspace = _allocate_workspace(size, dtype=torch.uint8, device=self._place)
+            addresses.append(workspace.data_ptr())
         if self._shifts or device != _current_device():
-            status = self._start_each(values)
-        else:
-            status = self._function(self._pack(*self._arrange(self._gaps + values)))
+            status = self._start_each(template, addresses)
+        else:  # template.fill, without the cost of a call
+            status = self._function(template.pack(*template.arrange(template.gaps + addresses)))
         if status:
             # The default stream follows the current context, so its plan may have changed.
-            if status == INVALID and self._plan(stream) > size:
-                return self.start(outputs, addresses)
+            if status == INVALID and self._plan(stream)[1] > size:
+                return self.start(outputs, addresses[: len(self._fields)])
             check(status)
         if self.written:
             _increment_versions(outputs)
         return outputs
 
-    def _plan(self, stream: int) -> int:
-        with torch.cuda.device(self._device):
-            size = self._ask_workspace_bytes(stream) if self._ask_workspace_bytes else 0
-        self._workspace_bytes[stream] = size
-        return size
+    def _plan(self, stream: int) -> tuple[Template, int]:
+        """The struct for a stream, and the size of its workspace."""
+        args, size = on_stream(self._args, stream), 0
+        if self._ask_workspace_bytes:
+            with torch.cuda.device(self._device):
+                args.workspace_bytes = size = self._ask_workspace_bytes(stream)
+        planned = Template(args, [*self._fields, "workspace"] if size else self._fields), size
+        self._by_stream[stream] = planned
+        return planned
 
-    def _start_each(self, values: list[int]) -> int:
-        moved = [list(map(operator.add, values, shift)) for shift in self._shifts]
+    def _start_each(self, template: Template, addresses: list[int]) -> int:
+        moved = [list(map(operator.add, addresses, (*shift, 0))) for shift in self._shifts]
         with torch.cuda.device(self._device):
-            for each in moved or [values]:
-                if status := self._function(self._fill(each)):
+            for each in moved or [addresses]:
+                if status := self._function(template.fill(each)):
                     return status
         return 0
 
@@ -162,7 +157,7 @@ def repeat(settings: Hashable, tensors: Sequence[Tensor]) -> Sequence[Tensor] | 
             return None
     outputs = tensors[written]
     for output in outputs:
-        if output.requires_grad and torch.is_grad_enabled():
+        if output.requires_grad and torch.is_grad_enabled():  # the checks may refuse that
             return None
     return launch.start(outputs, addresses)
 
