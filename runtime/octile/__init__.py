@@ -35,6 +35,10 @@ _LAZY = {
     "gemm": "matmul",
     "grouped_gemm": "matmul",
     "k_grouped_gemm": "matmul",
+    "Activation": "activation",
+    "fused_moe": "moe",
+    "MoePlan": "moe_plan",
+    "explain_moe": "moe_plan",
     "Options": "options",
     "Routing": "routing",
     "route": "routing",
@@ -48,6 +52,7 @@ if TYPE_CHECKING:
     from octile import deep_gemm as deep_gemm
     from octile import nn as nn
     from octile import reference as reference
+    from octile.activation import Activation as Activation
     from octile.casts import dequantize as dequantize
     from octile.casts import quantize as quantize
     from octile.casts import quantize_both as quantize_both
@@ -66,6 +71,9 @@ if TYPE_CHECKING:
     from octile.matmul import gemm as gemm
     from octile.matmul import grouped_gemm as grouped_gemm
     from octile.matmul import k_grouped_gemm as k_grouped_gemm
+    from octile.moe import fused_moe as fused_moe
+    from octile.moe_plan import MoePlan as MoePlan
+    from octile.moe_plan import explain_moe as explain_moe
     from octile.nn.training import linear as linear
     from octile.options import Options as Options
     from octile.routing import Routing as Routing

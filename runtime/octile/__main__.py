@@ -1,4 +1,4 @@
-"""`python -m octile doctor` and `python -m octile explain M N K`."""
+"""`python -m octile doctor` and `python -m octile explain M N K`, for a GEMM or an expert layer."""
 
 import argparse
 import sys
@@ -8,10 +8,13 @@ from octile import __version__
 from octile._doctor import FIX, diagnose
 from octile.dispatch import explain
 from octile.errors import OctileError
+from octile.moe_plan import explain_moe
 from octile.options import Options
 from octile_gen.instance import GRANULARITIES, SCHEDULES, spell
 
 _GRANULARITIES = {spell(granularity): granularity for granularity in GRANULARITIES}
+_GROUPING = ("layout", "batch", "alignment", "expected_m")
+_LAYER_FLAGS = ("top_k", "all_experts", "down_kernel", "down_splits")
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -19,7 +22,10 @@ def _parser() -> argparse.ArgumentParser:
     parser.add_argument("--version", action="version", version=__version__)
     commands = parser.add_subparsers(dest="command", required=True)
     commands.add_parser("doctor", help="show the card, toolchain and library, and what to fix")
-    add = commands.add_parser("explain", help="show what a GEMM would run, and why").add_argument
+    explainer = commands.add_parser(
+        "explain", help="show what a GEMM or a layer would run, and why"
+    )
+    add = explainer.add_argument
     for size in "mnk":
         add(size, type=int, metavar=size.upper())
     add("--granularity", choices=_GRANULARITIES, default="1x128")
@@ -32,7 +38,29 @@ def _parser() -> argparse.ArgumentParser:
     add("--splits", type=int)
     add("--sm-limit", type=int)
     add("--batch-invariant", action="store_true")
+    add = explainer.add_argument_group(
+        "expert layers", "With --experts, M N K are the tokens, the hidden size and the inner size."
+    ).add_argument
+    add("--experts", type=int, help="on this GPU")
+    add("--top-k", type=int, help="the experts of each token")
+    add("--all-experts", type=int, help="on all GPUs, under an expert_map")
+    add("--down-kernel", help="force the second GEMM's instance")
+    add("--down-splits", type=int)
     return parser
+
+
+def _check_flags(parser: argparse.ArgumentParser, given: argparse.Namespace) -> None:
+    """Refuses the flags that would be ignored."""
+    defaults = vars(parser.parse_args(["explain", "0", "0", "0"]))
+    is_layer = given.experts is not None
+    for name in _GROUPING if is_layer else _LAYER_FLAGS:
+        if vars(given)[name] != defaults[name]:
+            fault = "is for a GEMM, so leave out --experts" if is_layer else "needs --experts"
+            parser.error(f"--{name.replace('_', '-')} {fault}")
+    if is_layer and given.top_k is None:
+        parser.error("--experts needs --top-k")
+    if is_layer and _GRANULARITIES[given.granularity][0] != 1:
+        parser.error("a layer's tokens have a scale each, so --granularity is 1x128 or 1x1")
 
 
 def _doctor() -> int:
@@ -49,15 +77,29 @@ def _explain(given: argparse.Namespace) -> int:
         splits=given.splits,
         sm_limit=given.sm_limit,
         batch_invariant=given.batch_invariant,
+        down_kernel=given.down_kernel,
+        down_splits=given.down_splits,
     )
     granularity = _GRANULARITIES[given.granularity]
-    grouping = {name: vars(given)[name] for name in ("layout", "batch", "alignment", "expected_m")}
+    if given.experts is not None:
+        sizes = given.m, given.experts, given.n, given.k, given.top_k
+        block_rows = granularity[1], granularity[1]
+        print(
+            explain_moe(
+                *sizes, block_rows=block_rows, all_experts=given.all_experts, options=options
+            )
+        )
+        return 0
+    grouping = {name: vars(given)[name] for name in _GROUPING}
     print(explain(given.m, given.n, given.k, granularity=granularity, options=options, **grouping))
     return 0
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
-    given = _parser().parse_args(arguments)
+    parser = _parser()
+    given = parser.parse_args(arguments)
+    if given.command == "explain":
+        _check_flags(parser, given)
     try:
         return _doctor() if given.command == "doctor" else _explain(given)
     except OctileError as error:

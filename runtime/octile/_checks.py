@@ -1,7 +1,7 @@
 """Checks of plain Python arguments. ctypes would truncate or misread bad ones silently."""
 
 from collections.abc import Iterable
-from numbers import Integral
+from numbers import Integral, Real
 
 from octile.errors import ArgumentError, ArgumentTypeError
 
@@ -13,6 +13,13 @@ def check_int(name: str, value: object, low: int, high: int = INT32_MAX) -> None
         raise ArgumentTypeError(f"{name} must be an int, not {type(value).__name__}")
     if not low <= int(value) <= high:
         raise ArgumentError(f"{name} is {value}, but must be from {low} to {high}")
+
+
+def check_float(name: str, value: object, low: float, high: float, remedy: str = "") -> None:
+    if isinstance(value, bool) or not isinstance(value, (float, int, Real)):
+        raise ArgumentTypeError(f"{name} must be a number, not {type(value).__name__}")
+    if not low <= float(value) <= high:
+        raise ArgumentError(f"{name} is {value}, but must be from {low} to {high}{remedy}")
 
 
 def check_bool(name: str, value: object) -> None:

@@ -9,6 +9,7 @@ from octile._cast import launch
 from octile._native.launch import on_gpu
 from octile._traced import casts as traced
 from octile._traced.registry import is_tracing
+from octile.activation import Activation
 from octile.reference import casts as reference
 from octile.scaled import Block, Operand, Scaled
 
@@ -49,16 +50,19 @@ def quantize_both(
 def silu_mul_quantize(
     x: Tensor,
     *,
+    activation: Activation | None = None,
     scaling: str | None = None,
     counts: Tensor | None = None,
     out: Operand | None = None,
 ) -> Scaled:
     """Casts `silu(gate) * up` to e4m3 in (1, 128) blocks, for `x [..., 2H]` with the gate first.
 
-    With int32 `counts [G]`, `x` is `[G, M, 2H]`, and only the first `counts[g]` rows of group g
-    are read and written.
+    `activation` replaces `silu(gate) * up`. With `counts [G]`, `x` is `[G, M, 2H]`, and only the
+    first `counts[g]` rows of group g are read and written.
     """
-    return _backend(x).silu_mul_quantize(x, scaling=scaling, counts=counts, out=out)
+    return _backend(x).silu_mul_quantize(
+        x, activation=activation, scaling=scaling, counts=counts, out=out
+    )
 
 
 def dequantize(q: Operand, dtype: torch.dtype = torch.bfloat16) -> Tensor:

@@ -13,7 +13,7 @@ from octile._native.cache import planned_calls
 from octile.errors import ArgumentTypeError
 from octile.options import Options, check_options, pack_options
 
-_GRANULARITIES = ((1, 1), (1, 128), (128, 1), (128, 128))
+GRANULARITIES = ((1, 1), (1, 128), (128, 1), (128, 128))
 _LAYOUTS = {layout.name.lower(): layout for layout in abi.Layout}
 _SCHEDULES = {code: name for name, code in abi.SCHEDULE_CODES.items() if name}
 _RASTERS = {code: name for name, code in abi.RASTER_CODES.items() if name}
@@ -43,8 +43,12 @@ class Plan:
     estimated_us: float
 
     def __str__(self) -> str:
-        shown = {**vars(self), "estimated_us": f"{self.estimated_us:.1f}"}
-        return "\n".join(f"{name:<16} {value}" for name, value in shown.items())
+        return show_plan(vars(self))
+
+
+def show_plan(fields: dict[str, Any]) -> str:
+    shown = {**fields, "estimated_us": f"{fields['estimated_us']:.1f}"}
+    return "\n".join(f"{name:<16} {value}" for name, value in shown.items())
 
 
 def kernels() -> list[KernelInfo]:
@@ -85,7 +89,7 @@ def explain(
     for name, size in (("m", m), ("n", n), ("k", k), ("batch", batch)):
         check_int(name, size, 0)
     granularity = tuple(granularity) if isinstance(granularity, list) else granularity
-    check_choice("granularity", granularity, _GRANULARITIES)
+    check_choice("granularity", granularity, GRANULARITIES)
     granularity = (1, 1) if layout == "k_grouped" else (int(granularity[0]), int(granularity[1]))
     check_choice("layout", layout, _LAYOUTS)
     check_choice("a_dtype", abi.dtype_name(a_dtype), ("float8_e4m3fn", "float8_e5m2"))
@@ -102,11 +106,11 @@ def explain(
     args.alignment = alignment
     args.expected_m = expected_m or 0
     args.options = pack_options(options)
-    args.stream = _stream_in_use()
+    args.stream = stream_in_use()
     return ask_plan(args)
 
 
-def _stream_in_use() -> int:
+def stream_in_use() -> int:
     """PyTorch's current stream, if it has started CUDA: a green context's has other plans."""
     torch = sys.modules.get("torch")
     return torch.cuda.current_stream().cuda_stream if torch and torch.cuda.is_initialized() else 0
@@ -150,13 +154,13 @@ def packed_args(m: int, n: int, k: int, batch: int, granularity: tuple[int, int]
         n=n,
         k=k,
         batch=batch,
-        a=_packed_operand(m, k, granularity[0]),
-        b=_packed_operand(n, k, granularity[1]),
+        a=packed_operand(m, k, granularity[0]),
+        b=packed_operand(n, k, granularity[1]),
         out=abi.Output(row_stride=n, batch_stride=m * n),
     )
 
 
-def _packed_operand(rows: int, k: int, block_rows: int) -> abi.Operand:
+def packed_operand(rows: int, k: int, block_rows: int) -> abi.Operand:
     k_blocks = -(-k // 128)
     scale_rows = -(-rows // 4) * 4 if block_rows == 1 else -(-rows // 128)
     return abi.Operand(

@@ -1,13 +1,15 @@
 """Which rows of a grouped GEMM belong to which group.
 
-Each layout holds an int32 tensor on the operands' device. The host never reads it, so one
-captured CUDA graph serves every routing.
+Each layout holds a tensor on the operands' device: int32, or int64 at the cost of converting it.
+The host never reads it, so one captured CUDA graph serves every routing.
 """
 
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
+from octile._checks import INT32_MAX
 from octile._native.abi import Layout
 from octile.errors import ArgumentTypeError
 
@@ -52,3 +54,10 @@ def unpack_groups(groups: Groups) -> tuple[Layout, Tensor, int]:
         "groups must be octile.Offsets(ends), octile.Indices(m_indices) or octile.Masked(counts), "
         f"not {type(groups).__name__}"
     )
+
+
+def as_int32(routing: Tensor) -> Tensor:
+    """Narrows int64, with values out of range staying so. All else is left for the checks."""
+    if getattr(routing, "dtype", None) is torch.int64 and routing.layout is torch.strided:
+        return routing.clamp(-1, INT32_MAX).int()
+    return routing

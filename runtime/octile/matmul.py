@@ -60,7 +60,7 @@ def grouped_gemm(
 
     Args:
         a: `[M, K]`, or `[G, M, K]` for `Masked`, with 1x128 blocks.
-        b: `[G, N, K]`, with 128x128 blocks.
+        b: `[G, N, K]`, with 128x128 or 1x128 blocks.
         groups: `Offsets`, `Indices` or `Masked`. Values out of range are clamped or skipped.
         expected_m: The usual rows per group. It only steers dispatch.
     """
@@ -87,7 +87,7 @@ def k_grouped_gemm(
     Args:
         a: `[M, K]`, with 1x128 blocks.
         b: `[N, K]`, with 1x128 blocks.
-        ends: G int32 multiples of 128. Group g sums over columns `ends[g-1]:ends[g]`.
+        ends: G multiples of 128. Group g sums over columns `ends[g-1]:ends[g]`.
     """
     if is_tracing():
         return traced.k_grouped_gemm(a, b, ends, out, out_dtype, accumulate, options)

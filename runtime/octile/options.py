@@ -4,12 +4,12 @@ from dataclasses import dataclass
 
 from octile._checks import check_bool, check_choice, check_int
 from octile._native import abi
-from octile.errors import ArgumentTypeError
+from octile.errors import ArgumentError, ArgumentTypeError
 
 
 @dataclass(frozen=True)
 class Options:
-    """How to run a GEMM. `None` leaves the choice to the dispatcher.
+    """How to run a GEMM or an expert layer. `None` leaves the choice to the dispatcher.
 
     Attributes:
         kernel: The name of an instance, from `octile.kernels()`.
@@ -22,6 +22,8 @@ class Options:
         constant_b: A promise that no work still in the stream writes `b` or its scales, so the
             kernel may load them before the previous one ends.
         batch_invariant: A row's bits depend neither on the other rows nor on M.
+        down_kernel, down_splits: For `fused_moe` only: the instance and the parts of K of its
+            second GEMM. `kernel`, `schedule` and `splits` are then its first GEMM's.
     """
 
     kernel: str | None = None
@@ -33,14 +35,15 @@ class Options:
     pdl: bool | None = None
     constant_b: bool = False
     batch_invariant: bool = False
+    down_kernel: str | None = None
+    down_splits: int | None = None
 
     def __post_init__(self) -> None:
-        kernel = self.kernel
-        if kernel is not None and not (isinstance(kernel, str) and kernel and "\0" not in kernel):
-            raise ArgumentTypeError(f"kernel must be a name from octile.kernels(), not {kernel!r}")
+        _check_name("kernel", self.kernel)
+        _check_name("down_kernel", self.down_kernel)
         check_choice("schedule", self.schedule, abi.SCHEDULE_CODES)
         check_choice("raster", self.raster, abi.RASTER_CODES)
-        for name in ("splits", "swizzle", "sm_limit"):
+        for name in ("splits", "swizzle", "sm_limit", "down_splits"):
             if getattr(self, name) is not None:
                 check_int(name, getattr(self, name), 1)
         if self.pdl is not None:
@@ -48,17 +51,33 @@ class Options:
         check_bool("constant_b", self.constant_b)
         check_bool("batch_invariant", self.batch_invariant)
 
+    def forces_a_plan(self) -> bool:
+        """Whether it makes a choice that the library may refuse."""
+        return any((self.kernel, self.schedule, self.splits, self.down_kernel, self.down_splits))
 
-def check_options(options: object) -> None:
-    if options is not None and not isinstance(options, Options):
+
+def _check_name(field: str, name: object) -> None:
+    if name is not None and not (isinstance(name, str) and name and "\0" not in name):
+        raise ArgumentTypeError(f"{field} must be a name from octile.kernels(), not {name!r}")
+
+
+def check_options(options: object, *, of_layer: bool = False) -> None:
+    if options is None:
+        return
+    if not isinstance(options, Options):
         raise ArgumentTypeError(f"options must be octile.Options, not {type(options).__name__}")
+    if not of_layer and (options.down_kernel or options.down_splits):
+        raise ArgumentError(
+            "options has down_kernel or down_splits, which are for fused_moe's second GEMM; "
+            "use kernel and splits"
+        )
 
 
 def pack_options(options: Options | None) -> abi.Options:
     if options is None:
         return abi.Options()
     return abi.Options(
-        kernel=options.kernel.encode(errors="replace") if options.kernel else None,
+        kernel=abi.encode_name(options.kernel),
         schedule=abi.SCHEDULE_CODES[options.schedule],
         splits=options.splits or 0,
         raster=abi.RASTER_CODES[options.raster],

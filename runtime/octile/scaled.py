@@ -1,6 +1,6 @@
 """FP8 data with its scales, and the block that their shapes imply."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 import torch
@@ -13,6 +13,7 @@ Operand = tuple[Tensor, Tensor]
 
 FP8_DTYPES = (torch.float8_e4m3fn, torch.float8_e5m2)
 FLOAT_DTYPES = (torch.bfloat16, torch.float16, torch.float32)
+INDEX_DTYPES = (torch.int32, torch.int64)
 # The blocks that each scale dtype may have.
 BLOCKS: dict[torch.dtype, tuple[Block, ...]] = {
     torch.float32: ((1, 128), (128, 1), (128, 128)),
@@ -61,6 +62,16 @@ def check_dtype(name: str, dtype: object, dtypes: Sequence[torch.dtype]) -> None
     if dtype not in dtypes:
         allowed = " or ".join([str(allowed) for allowed in dtypes])
         raise ArgumentTypeError(f"{name} is {dtype!r}, but must be {allowed}")
+
+
+def check_devices(first: str, tensors: Mapping[str, Tensor | None]) -> None:
+    """Raises unless all are on the device of the first, which the message calls `first`."""
+    devices = [(name, tensor.device) for name, tensor in tensors.items() if tensor is not None]
+    for name, device in devices[1:]:
+        if device != devices[0][1]:
+            raise ArgumentError(
+                f"{name} is on {device} but {first} is on {devices[0][1]}; move them to one device"
+            )
 
 
 def as_scaled(name: str, operand: object) -> Scaled:

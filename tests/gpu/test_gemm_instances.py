@@ -6,6 +6,7 @@ from support.gemm_cases import Case, GemmTensors, check_all
 from support.gemm_fuzz import GRANULARITIES
 from support.gemm_instances import (
     dense_case,
+    each_instance,
     gemm_instances,
     granularities,
     grouped_cases,
@@ -18,12 +19,6 @@ from octile import Options
 
 KERNELS = [] if why_no_gpu() else gemm_instances()  # listing them could build the library
 TUNED = [kernel for kernel in KERNELS if kernel.family == "tuned"]
-
-
-def each(kernels):
-    """Without a GPU one placeholder remains, so that the test is skipped with the reason."""
-    params = [pytest.param(kernel, id=kernel.name) for kernel in kernels]
-    return pytest.mark.parametrize("kernel", params or ([None] if why_no_gpu() else []))
 
 
 def tuned_e4m3(granularity):
@@ -42,12 +37,12 @@ def scheduled_cases(kernel):
     ]
 
 
-@each(KERNELS)
+@each_instance(KERNELS)
 def test_every_schedule_and_granularity(kernel):
     check_all(scheduled_cases(kernel), "cuda")
 
 
-@each(KERNELS)
+@each_instance(KERNELS)
 def test_batches_and_accumulation_on_all_sms(kernel):
     cases = [
         case.but(batch=3, accumulate=True, sliced=True, out="padded").using(sm_limit=None)
@@ -56,7 +51,7 @@ def test_batches_and_accumulation_on_all_sms(kernel):
     check_all(cases, "cuda")
 
 
-@each(TUNED)
+@each_instance(TUNED)
 def test_any_output_and_scale_layout(kernel):
     cases = []
     for schedule in kernel.manifest["schedules"]:
@@ -69,32 +64,32 @@ def test_any_output_and_scale_layout(kernel):
     check_all(cases, "cuda")
 
 
-@each(KERNELS)
+@each_instance(KERNELS)
 def test_one_row(kernel):
     """Its scales fit either block size, whichever the instance was built for."""
     cases = [dense_case(kernel, each, "data_parallel") for each in granularities(kernel)]
     check_all([case.but(m=1) for case in cases], "cuda")
 
 
-@each(TUNED)
+@each_instance(TUNED)
 def test_problems_smaller_than_a_tile(kernel):
     case = dense_case(kernel, granularities(kernel)[0], "data_parallel")
     cases = [case.but(m=1, n=1, k=16), case.but(m=3, n=8, k=128), case.but(k=0, bias="float16")]
     check_all(cases, "cuda")
 
 
-@each(TUNED)
+@each_instance(TUNED)
 def test_an_operand_kept_from_tile_to_tile(kernel):
     check_all(short_k_cases(kernel), "cuda")
 
 
-@each([kernel for kernel in TUNED if "split_k" in kernel.manifest["schedules"]])
+@each_instance([kernel for kernel in TUNED if "split_k" in kernel.manifest["schedules"]])
 def test_other_split_counts(kernel):
     cases = [dense_case(kernel, granularities(kernel)[0], "split_k", splits) for splits in (1, 8)]
     check_all(cases, "cuda")
 
 
-@each([kernel for kernel in TUNED if grouped_cases(kernel)])
+@each_instance([kernel for kernel in TUNED if grouped_cases(kernel)])
 def test_every_grouped_layout(kernel):
     cases = grouped_cases(kernel)
     odd = cases[0].but(n=cases[0].n - 3, out="unaligned", scales=("row_major", "strided"))

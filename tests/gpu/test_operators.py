@@ -12,6 +12,8 @@ from octile import deep_gemm
 
 K, N, GROUPS = 384, 272, 3
 E5M2 = torch.float8_e5m2
+SITU = octile.Activation("situ", limit=9.0, up_offset=1, soft_limits=(4.0, None))
+GPT_OSS = octile.Activation(alpha=1.702, limit=7.0, up_offset=1.0)
 
 
 @pytest.fixture(autouse=True)
@@ -86,7 +88,41 @@ def through_deep_gemm(x, w):
     return d
 
 
+def experts_and_choices(x, w):
+    gate_up, down = (octile.quantize(t, (128, 128)) for t in (w[:, :256], w[:, :128].mT))
+    ids = torch.arange(2 * x.shape[0], device=x.device).view(-1, 2) % (GROUPS + 1)
+    return gate_up, down, ids, x[:, :2]
+
+
+def moe_with_everything(x, w):
+    return octile.fused_moe(
+        octile.quantize(x),
+        *experts_and_choices(x, w),
+        activation=SITU,
+        gate_up_bias=w[:, :256, 0],
+        down_bias=w[:, 0],
+        expert_map=some_counts(x).flip(0),
+        weights_on_input=True,
+        options=octile.Options(batch_invariant=True, down_splits=1),
+    )
+
+
+def moe_in_place(x, w):
+    y = x + 1
+    octile.fused_moe(y, *experts_and_choices(x, w), activation=GPT_OSS, out=y)
+    return y
+
+
+def route_and_combine(x, w):
+    routing = octile.route(experts_and_choices(x, w)[2], GROUPS)
+    return routing.combine(x[routing.tokens], x[:, :2])
+
+
 CALLS = {
+    "moe": lambda x, w: octile.fused_moe(x, *experts_and_choices(x, w)),
+    "moe_with_everything": moe_with_everything,
+    "moe_in_place": moe_in_place,
+    "route_and_combine": route_and_combine,
     "gemm": lambda x, w: octile.gemm(*operands(x, w[0])),
     "batched": lambda x, w: octile.gemm(*operands(x.expand(GROUPS, *x.shape), w)),
     "gemm_with_everything": gemm_with_everything,
@@ -102,6 +138,7 @@ CALLS = {
         x, out=[zeros_like(q) for q in octile.quantize_both(x)]
     ),
     "silu": lambda x, w: octile.silu_mul_quantize(x),
+    "gpt_oss": lambda x, w: octile.silu_mul_quantize(x, activation=GPT_OSS),
     "silu_masked_out": silu_masked_out,
     "dequantize": lambda x, w: octile.dequantize(octile.quantize(x, (128, 1)), torch.float32),
     "scale_dims": lambda x, w: (octile.scale_dim0(x, 64), octile.scale_dim1(x)),
@@ -150,6 +187,14 @@ def test_inductor_writes_into_the_callers_tensors(device):
         assert_same_bits(out, octile.gemm(a, b, out=x.new_ones(rows, N), accumulate=True))
 
 
+def test_inductor_runs_the_expert_layer_in_place(device):
+    x, w = inputs(37, device)
+    rest = experts_and_choices(x.clone(), w)
+    expected = octile.fused_moe(x, *rest)
+    torch.compile(lambda x: octile.fused_moe(x, *rest, out=x), fullgraph=True)(x)
+    assert_same_bits(x, expected)
+
+
 def recorded_calls(function, *arguments):
     """Each Octile operator that `function` traces to, with its real arguments."""
     calls = []
@@ -175,9 +220,11 @@ def one_call_of_each_operator(device):
     x, w = inputs(37, device)
     functions = [*CALLS.values(), layers]
     calls = dict(call for f in functions for call in recorded_calls(f, x, w))
-    # Only export records these two.
+    # Only export records the linears. The gradients of `combine` are checked too.
     ops, learned = torch.ops.octile, [t.detach().clone().requires_grad_() for t in (x, w[0])]
     calls[ops.linear.default] = (*learned, None, x.dtype)
+    y, rows, weights = calls[ops.combine.default]
+    calls[ops.combine.default] = y.requires_grad_(), rows, weights.clone().requires_grad_()
     frozen = calls[ops.frozen_linear.default]
     calls[ops.differentiable_frozen_linear.default] = (learned[0], *frozen[1:])
     return calls

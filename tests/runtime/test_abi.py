@@ -18,6 +18,11 @@ STRUCTS = {
     "octile_plan": abi.Plan,
     "octile_tensor": abi.CastTensor,
     "octile_cast_args": abi.CastArgs,
+    "octile_activation": abi.Activation,
+    "octile_moe_args": abi.MoeArgs,
+    "octile_layer_plan": abi.LayerPlan,
+    "octile_route_args": abi.RouteArgs,
+    "octile_combine_args": abi.CombineArgs,
 }
 
 
@@ -49,6 +54,8 @@ def test_codes(tmp_path):
     codes |= {name: abi.RASTER_CODES[name] for name in ("along_m", "along_n")}
     codes |= {"raster_heuristic": abi.RASTER_CODES["heuristic"]}
     codes |= {"on": abi.SWITCH_CODES[True], "off": abi.SWITCH_CODES[False]}
+    codes |= abi.ACTIVATION_CODES
+    codes |= {"most_experts": abi.MOST_EXPERTS, "moe_chunk_tokens": abi.MOE_CHUNK_TOKENS}
     expected = {f"OCTILE_{name.upper()}": code for name, code in codes.items()}
     assert evaluate(expected, tmp_path) == expected
 

@@ -97,7 +97,7 @@ def test_bad_values(call, message):
         (lambda: octile.quantize(X, (1, 32), out=(DATA, SCALE)), "float8_e8m0fnu"),
         (lambda: octile.quantize_both(X, out=(DATA, SCALE)), r"out\[0\] must be a pair"),
         (lambda: octile.quantize_both(X, out=[(DATA, SCALE)]), "two pairs"),
-        (lambda: octile.silu_mul_quantize(X.view(2, 3, -1), counts=COUNTS.long()), "int32"),
+        (lambda: octile.silu_mul_quantize(X.view(2, 3, -1), counts=COUNTS.short()), "int32"),
         (lambda: octile.dequantize(DATA), "must be a pair"),
         (lambda: octile.dequantize((DATA, SCALE), E4M3), "bfloat16"),
     ],

@@ -151,8 +151,8 @@ def test_errors_use_deep_gemms_names():
     counts = torch.ones(2, dtype=torch.int32)
     with pytest.raises(octile.ArgumentError, match=r"^d has shape"):
         deep_gemm.m_grouped_fp8_gemm_nt_masked(a, b, d[:1], counts, 4)
-    with pytest.raises(octile.ArgumentTypeError, match=r"^masked_m is torch\.int64"):
-        deep_gemm.m_grouped_fp8_gemm_nt_masked(a, b, d, counts.long(), 4)
+    with pytest.raises(octile.ArgumentTypeError, match=r"^masked_m is torch\.int16"):
+        deep_gemm.m_grouped_fp8_gemm_nt_masked(a, b, d, counts.short(), 4)
 
 
 def test_rounding_helpers():

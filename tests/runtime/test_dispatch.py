@@ -52,7 +52,8 @@ def assert_legal(plan, problem):
     assert problem["granularity"] in granularities(kernel) or one_row
     assert problem["a_dtype"] == A_DTYPES[kernel.manifest["a_dtype"]]
     assert plan.schedule in kernel.manifest["schedules"]
-    assert problem["layout"] == "dense" or plan.schedule == "data_parallel"
+    assert problem["layout"] == "dense" or plan.schedule != "stream_k"
+    assert problem["layout"] != "k_grouped" or plan.schedule == "data_parallel"
     assert 0 <= plan.workspace_bytes < WORKSPACE_LIMIT
     assert plan.rule and plan.reason and plan.splits >= 1
 
@@ -116,7 +117,8 @@ def test_recommended_alignments_can_be_used(groups, expected_m, n, k, psum):
 @pytest.mark.parametrize(
     ("problem", "options", "cause"),
     [
-        ({"layout": "masked", "batch": 4}, {"splits": 2}, "only under data_parallel"),
+        ({"layout": "masked", "batch": 4}, {"schedule": "stream_k"}, "data_parallel|split_k"),
+        ({"layout": "k_grouped", "batch": 4}, {"splits": 2}, "data_parallel"),
         ({"out_dtype": "float32"}, {"splits": 16}, "at most 8 splits"),
         ({}, {"sm_limit": 1, "splits": 2}, "sm_limit"),
     ],

@@ -111,7 +111,7 @@ def test_a_workspace_is_passed_only_where_the_plan_needs_one(launches):
 
 
 def test_one_row_runs_on_an_instance_of_either_block_size(launches):
-    kernels = [kernel for kernel in octile.kernels() if kernel.manifest.get("a_dtype") == "e4m3"]
+    kernels = [kernel for kernel in gemm_instances() if kernel.manifest["a_dtype"] == "e4m3"]
     kernels = [kernel for kernel in kernels if [128, 128] in kernel.manifest["granularities"]]
     for kernel in kernels:
         options = octile.Options(kernel=kernel.name)

@@ -67,3 +67,13 @@ print(round(torch.compile(f, backend="eager", fullgraph=True)(torch.ones(4, 128)
     environment = {**os.environ, "PYTHONPATH": os.pathsep.join(sys.path)}
     output = subprocess.check_output([sys.executable, "-c", script], env=environment, text=True)
     assert output.strip() == "128"
+
+
+def test_activations_reach_the_kernel_call_wherever_they_are_made():
+    def cast(x, activation=None):
+        activation = activation or octile.Activation("situ", soft_limits=[0.1, 3])
+        return octile.silu_mul_quantize(x, activation=activation)
+
+    x, traced = torch.randn(5, 256), compiled(cast)
+    for activation in (None, octile.Activation(limit=0.3), octile.Activation(limit=0.7)):
+        assert_same_bits(traced(x, activation).scale, cast(x, activation).scale)

@@ -7,16 +7,19 @@ import ctypes
 
 import torch
 
-from octile import dispatch, reference
+from octile import Activation, dispatch, reference
 from octile._cast.spec import Op, maxima_by_block
 from octile._gemm.call import Call, GemmSpec
+from octile._moe.routing import RouteSpec
 from octile._native import abi, cache, launch
 from octile._native.abi import Layout
+from octile.reference import routing
 from octile.reference.matmul import compute
 from octile.scaled import ceil_div, scale_shape
 
 DTYPES = {code: getattr(torch, name) for name, code in abi.DTYPE_CODES.items()}
 SCALINGS = {code: name for name, code in abi.SCALING_CODES.items()}
+KINDS = {code: name for name, code in abi.ACTIVATION_CODES.items()}
 STREAM = 0x5EED
 
 
@@ -32,8 +35,14 @@ def emulate(monkeypatch):
 
         return function
 
-    monkeypatch.setattr(abi.library(), "octile_gemm", stand_in(abi.GemmArgs, _multiply))
-    monkeypatch.setattr(abi.library(), "octile_cast", stand_in(abi.CastArgs, _cast))
+    for name, struct, run in (
+        ("gemm", abi.GemmArgs, _multiply),
+        ("cast", abi.CastArgs, _cast),
+        ("moe", abi.MoeArgs, _layer),
+        ("route", abi.RouteArgs, _route),
+        ("combine", abi.CombineArgs, _combine),
+    ):
+        monkeypatch.setattr(abi.library(), f"octile_{name}", stand_in(struct, run))
     for module in (cache, dispatch, launch):
         monkeypatch.setattr(module, "planned_calls", planned)
     monkeypatch.setattr(torch.Tensor, "is_cuda", True, raising=False)
@@ -100,7 +109,13 @@ def _cast(args):
     elif gated:
         counts = args.counts and _tensor_at(args.counts, torch.int32, (args.batch,), (1,))
         for each, *out in zip(x, *q, strict=True):
-            reference.silu_mul_quantize(each, scaling=recipe["scaling"], counts=counts, out=out)
+            reference.silu_mul_quantize(
+                each,
+                activation=_activation(args.activation),
+                scaling=recipe["scaling"],
+                counts=counts,
+                out=out,
+            )
     elif args.op == Op.DEQUANTIZE:
         x.copy_(reference.dequantize(q, x.dtype))
     else:
@@ -108,3 +123,57 @@ def _cast(args):
         data, maxima = scale_dim(x, max(block))
         q[0].copy_(data)
         q[1].copy_(maxima_by_block(maxima, shape, block))
+
+
+def _activation(packed):
+    soft_limits = (packed.gate_soft_limit, packed.up_soft_limit or None)
+    settings = packed.alpha or 1, packed.limit or None, packed.up_offset
+    return Activation(KINDS[packed.kind], *settings, soft_limits if soft_limits[0] else None)
+
+
+def _rows_at(address, code, rows, columns, row_stride=None):
+    strides = (columns if row_stride is None else row_stride, 1)
+    return _tensor_at(address, DTYPES[code], (rows, columns), strides)
+
+
+def _layer(args):
+    tokens, experts, hidden, inner = args.tokens, args.experts, args.hidden, args.inner
+    x = _rows_at(args.x.data, args.x.dtype, tokens, hidden, args.x.row_stride)
+    assert x.data_ptr() % 16 == 0 and args.x.row_stride * x.element_size() % 16 == 0
+    reference.fused_moe(
+        _operand(args.x, (), tokens, hidden) if x.element_size() == 1 else x,
+        _operand(args.gate_up, (experts,), 2 * inner, hidden),
+        _operand(args.down, (experts,), hidden, inner),
+        _rows_at(args.expert_ids, args.ids_dtype, tokens, args.top_k),
+        _rows_at(args.weights, args.weights_dtype, tokens, args.top_k),
+        activation=_activation(args.activation),
+        gate_up_bias=args.gate_up_bias
+        and _rows_at(args.gate_up_bias, args.gate_up_bias_dtype, experts, 2 * inner),
+        down_bias=args.down_bias
+        and _rows_at(args.down_bias, args.down_bias_dtype, experts, hidden),
+        expert_map=args.expert_map
+        and _tensor_at(args.expert_map, torch.int32, (args.all_experts,), (1,)),
+        weights_on_input=bool(args.weights_on_input),
+        out=_rows_at(args.out.data, args.out.dtype, tokens, hidden, args.out.row_stride),
+    )
+
+
+def _route(args):
+    ids = _rows_at(args.expert_ids, args.ids_dtype, args.tokens, args.top_k)
+    layout = Layout(args.layout).name.lower()
+    routed = routing.route(
+        ids, RouteSpec(args.experts, layout, args.alignment, args.capacity or None)
+    )
+    rows = ctypes.c_int64()
+    abi.check(abi.library().octile_route_rows(ctypes.byref(args), ctypes.byref(rows)))
+    assert rows.value == routed[1].numel()
+    for address, values in zip((args.groups, args.row_tokens, args.rows), routed, strict=True):
+        _tensor_at(address, values.dtype, (values.numel(),), (1,)).copy_(values.flatten())
+
+
+def _combine(args):
+    y = _rows_at(args.y, args.y_dtype, args.y_rows, args.cols, args.y_row_stride)
+    rows = _rows_at(args.rows, abi.DTYPE_CODES["int64"], args.tokens, args.top_k)
+    weights = _rows_at(args.weights, args.weights_dtype, args.tokens, args.top_k)
+    out = _rows_at(args.out.data, args.out.dtype, args.tokens, args.cols, args.out.row_stride)
+    out.copy_(routing.combine(y, rows, weights))

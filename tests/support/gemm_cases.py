@@ -20,8 +20,21 @@ L2_LIMITS = {torch.bfloat16: 2.5e-3, torch.float16: 1e-3, torch.float32: 1e-3}
 ELEMENT_LIMIT = 2.0**-7
 
 
+class Settable:
+    """For a frozen dataclass with `options`. It prints as the call that makes it."""
+
+    def __repr__(self):
+        return _changed_fields(self)
+
+    def but(self, **changes):
+        return dataclasses.replace(self, **changes)
+
+    def using(self, **options):
+        return self.but(options=dataclasses.replace(self.options, **options))
+
+
 @dataclasses.dataclass(frozen=True, repr=False)
-class Case:
+class Case(Settable):
     """`sizes` are the groups' rows, or columns if K-grouped; `m` or `k` grows to hold them."""
 
     m: int
@@ -33,7 +46,7 @@ class Case:
     expected_m: int | None = None
     batch: int | None = None
     shared_b: bool = False
-    granularity: tuple = (1, 128)  # dense only
+    granularity: tuple = (1, 128)  # row groups take only b's, and K groups neither
     a_dtype: str = "float8_e4m3fn"
     out_dtype: str = "bfloat16"
     bias: str | None = None
@@ -44,15 +57,6 @@ class Case:
     extreme: bool = False  # every FP8 value, scales over 2^40, and some zeros and NaN
     options: Options = dataclasses.field(default_factory=Options)
     seed: int = 0
-
-    def __repr__(self):
-        return _changed_fields(self, Case(None, None, None))
-
-    def but(self, **changes):
-        return dataclasses.replace(self, **changes)
-
-    def using(self, **options):
-        return self.but(options=dataclasses.replace(self.options, **options))
 
     def spans(self):
         """Each group's first and end row, or column."""
@@ -79,12 +83,13 @@ class Case:
         return problem.out
 
 
-def _changed_fields(value, default):
-    shown = [
-        f"{name}={_changed_fields(field, Options()) if name == 'options' else repr(field)}"
-        for name, field in vars(value).items()
-        if field != getattr(default, name)
-    ]
+def _changed_fields(value):
+    shown = []
+    for field in dataclasses.fields(value):
+        given = getattr(value, field.name)
+        if given != (Options() if field.name == "options" else field.default):
+            text = _changed_fields(given) if dataclasses.is_dataclass(given) else repr(given)
+            shown.append(f"{field.name}={text}")
     return f"{type(value).__name__}({', '.join(shown)})"
 
 
@@ -124,36 +129,12 @@ def _scale_layout(name, shape, block_rows):
     return _strides(shape, row_stride, block_stride), offset
 
 
-class GemmTensors:
-    """A case's tensors. Padding, gaps between rows and the output all start as NaN."""
+class Buffers:
+    """Makes seeded operands and poisoned outputs, each between guards."""
 
-    def __init__(self, case, device, guard=GUARD_BYTES):
-        self.case, self.device, self.guard = case, device, guard
-        self.random = torch.Generator(device).manual_seed(case.seed)
-        m, n, k, groups = case.m, case.n, case.k, (len(case.sizes),)
-        reach = max([end for _, end in case.spans()], default=0)
-        if case.layout == "dense":
-            self.granularity = case.granularity
-            a_batch = out_batch = () if case.batch is None else (case.batch,)
-            b_batch = () if case.shared_b else a_batch
-        elif case.layout == "k_grouped":
-            self.granularity, k = (1, 1), max(k, reach)
-            a_batch, b_batch, out_batch = (), (), groups
-        else:
-            self.granularity, m, b_batch = (1, 128), max(m, reach), groups
-            a_batch = out_batch = groups if case.layout == "masked" else ()
-        self.a = self._operand((*a_batch, m, k), case.a_dtype, self.granularity[0], case.scales[0])
-        self.b = self._operand(
-            (*b_batch, n, k), "float8_e4m3fn", self.granularity[1], case.scales[1]
-        )
-        self.bias = case.bias and (self._normal(n) * 10).to(getattr(torch, case.bias))
-        self.guarded = self._output((*out_batch, m, n))
-        self.out = self.guarded.tensor
-        self.initial = (self._normal(*self.out.shape) * 10).to(self.out.dtype)
-        self.routing = torch.tensor(case.routing(m), dtype=torch.int32, device=device)
-        self.valid = self._valid_rows()
-        self.poison_padding()
-        self.reset()
+    def __init__(self, device, guard, seed, sliced, extreme=False):
+        self.device, self.guard, self.sliced, self.extreme = device, guard, sliced, extreme
+        self.random = torch.Generator(device).manual_seed(seed)
 
     def _normal(self, *shape):
         return torch.randn(shape, generator=self.random, device=self.device)
@@ -164,7 +145,7 @@ class GemmTensors:
     def _operand(self, shape, dtype, block_rows, scale_layout):
         dtype, (*batch, rows, k) = getattr(torch, dtype), shape
         scale_shape = (*batch, ceil_div(rows, block_rows), ceil_div(k, 128))
-        if self.case.extreme:
+        if self.extreme:
             finite = 0x7F if dtype == torch.float8_e4m3fn else 0x7C
             codes = (self._uniform(*shape) * finite).floor() + 128 * (self._uniform(*shape) < 0.5)
             codes[self._uniform(*shape) < 0.5 / max(math.prod(shape), 1)] = POISON
@@ -174,19 +155,51 @@ class GemmTensors:
         else:
             values = bits(self._normal(*shape).mul_(100).clamp_(-448, 448).to(dtype))
             scales = (self._uniform(*scale_shape) * 1.5 + 0.5) / 100
-        gap = 48 if self.case.sliced else 0
+        gap = 48 if self.sliced else 0
         data = Guarded(shape, dtype, self.device, _strides(shape, k + gap, 1, gap), gap, self.guard)
         layout = _scale_layout(scale_layout, scale_shape, block_rows)
         scale = Guarded(scale_shape, torch.float32, self.device, *layout, self.guard)
         bits(data.tensor).copy_(values)
         return octile.Scaled(data.tensor, scale.tensor.copy_(scales))
 
-    def _output(self, shape):
-        n, dtype = shape[-1], getattr(torch, self.case.out_dtype)
+    def _output(self, shape, dtype, layout):
+        n, dtype = shape[-1], getattr(torch, dtype)
         pitch, gap = {"packed": (n, 0), "padded": (round_up(n, 8) + 8, 8), "unaligned": (n + 3, 1)}[
-            self.case.out
+            layout
         ]
         return Guarded(shape, dtype, self.device, _strides(shape, pitch, 1, gap), gap, self.guard)
+
+
+class GemmTensors(Buffers):
+    """A case's tensors. Padding, gaps between rows and the output all start as NaN."""
+
+    def __init__(self, case, device, guard=GUARD_BYTES):
+        super().__init__(device, guard, case.seed, case.sliced, case.extreme)
+        self.case = case
+        m, n, k, groups = case.m, case.n, case.k, (len(case.sizes),)
+        reach = max([end for _, end in case.spans()], default=0)
+        if case.layout == "dense":
+            self.granularity = case.granularity
+            a_batch = out_batch = () if case.batch is None else (case.batch,)
+            b_batch = () if case.shared_b else a_batch
+        elif case.layout == "k_grouped":
+            self.granularity, k = (1, 1), max(k, reach)
+            a_batch, b_batch, out_batch = (), (), groups
+        else:
+            self.granularity, m, b_batch = (1, case.granularity[1]), max(m, reach), groups
+            a_batch = out_batch = groups if case.layout == "masked" else ()
+        self.a = self._operand((*a_batch, m, k), case.a_dtype, self.granularity[0], case.scales[0])
+        self.b = self._operand(
+            (*b_batch, n, k), "float8_e4m3fn", self.granularity[1], case.scales[1]
+        )
+        self.bias = case.bias and (self._normal(n) * 10).to(getattr(torch, case.bias))
+        self.guarded = self._output((*out_batch, m, n), case.out_dtype, case.out)
+        self.out = self.guarded.tensor
+        self.initial = (self._normal(*self.out.shape) * 10).to(self.out.dtype)
+        self.routing = torch.tensor(case.routing(m), dtype=torch.int32, device=device)
+        self.valid = self._valid_rows()
+        self.poison_padding()
+        self.reset()
 
     def _parts(self):
         """For each group with work: its place in a, in b and in the output."""
@@ -254,7 +267,7 @@ class GemmTensors:
 
     def expected(self):
         """The float64 result, and the size of the terms that each element sums."""
-        scales = list(map(_each_scale, (self.a, self.b), self.granularity))
+        scales = list(map(each_scale, (self.a, self.b), self.granularity))
         power = 1 if self.case.extreme else 2
         expected, size = self.out.new_zeros(2, *self.out.shape, dtype=torch.float64)
         for in_a, in_b, in_out in self._parts():
@@ -291,7 +304,7 @@ class GemmTensors:
         self.guarded.assert_intact()
 
 
-def _each_scale(operand, block_rows):
+def each_scale(operand, block_rows):
     """The scale of every element."""
     rows, k = operand.data.shape[-2:]
     by_row = operand.scale.repeat_interleave(block_rows, -2)[..., :rows, :]

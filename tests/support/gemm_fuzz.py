@@ -4,7 +4,7 @@ import random
 
 from octile import Options
 from octile.scaled import round_up
-from support.gemm_cases import OUT_DTYPES, OUT_LAYOUTS, SCALE_LAYOUTS, Case
+from support.gemm_cases import OUT_DTYPES, OUT_LAYOUTS, ROW_GROUPED, SCALE_LAYOUTS, Case
 from support.gemm_instances import A_DTYPES, cluster_tile, granularities
 
 GRANULARITIES = ((1, 1), (1, 128), (128, 1), (128, 128))
@@ -36,12 +36,15 @@ def random_case(seed, kernels=(), layout=None):
     draw = random.Random(seed)
     layout = layout or draw.choice(["dense"] * 4 + list(GROUPED_GRANULARITY))
     granularity = GROUPED_GRANULARITY.get(layout) or draw.choice(GRANULARITIES)
+    if layout in ROW_GROUPED and draw.random() < 0.2:
+        granularity = (1, 1)
     extreme = draw.random() < 0.2
     case = Case(
         m=random_size(draw, 1200),
         n=random_size(draw, 1200),
         k=16 * random_size(draw, 160),
         layout=layout,
+        granularity=granularity,
         a_dtype=A_DTYPES["e5m2" if draw.random() < 0.2 else "e4m3"],
         out_dtype=draw.choice(["bfloat16", "float32"] if extreme else OUT_DTYPES),
         accumulate=layout in ("dense", "k_grouped") and draw.random() < 0.3,
@@ -58,7 +61,7 @@ def random_case(seed, kernels=(), layout=None):
         ),
         seed=seed,
     )
-    case = _dense(draw, case, granularity) if layout == "dense" else _grouped(draw, case)
+    case = _dense(draw, case) if layout == "dense" else _grouped(draw, case)
     fitting = [
         kernel
         for kernel in kernels
@@ -67,10 +70,9 @@ def random_case(seed, kernels=(), layout=None):
     return _forced(draw, case, draw.choice(fitting)) if fitting and draw.random() < 0.7 else case
 
 
-def _dense(draw, case, granularity):
+def _dense(draw, case):
     batch = draw.choice([None, None, None, 1, 2, 5])
     return case.but(
-        granularity=granularity,
         batch=batch,
         shared_b=batch is not None and draw.random() < 0.4,
         bias=draw.choice([None, None, None, *OUT_DTYPES]),
@@ -92,7 +94,9 @@ def _grouped(draw, case):
 
 
 def _forced(draw, case, kernel):
-    schedule = draw.choice(kernel.manifest["schedules"]) if case.layout == "dense" else None
+    schedule = draw.choice(kernel.manifest["schedules"])
+    if case.layout == "k_grouped" or (case.layout != "dense" and schedule == "stream_k"):
+        schedule = None
     splits = draw.randint(1, min(max(case.k // 128, 1), 8)) if schedule == "split_k" else None
     sm_limit = case.options.sm_limit
     case = case.but(a_dtype=A_DTYPES[kernel.manifest["a_dtype"]]).using(

@@ -2,10 +2,13 @@
 
 import functools
 
+import pytest
+
 import octile
 from octile import Options
 from octile.scaled import ceil_div
 from support.gemm_cases import Case
+from support.gpu import why_no_gpu
 
 A_DTYPES = {"e4m3": "float8_e4m3fn", "e5m2": "float8_e5m2"}
 LONG_K = 9 * 128 + 48  # past an unrolled loop of 8 blocks, with a tail
@@ -13,7 +16,20 @@ LONG_K = 9 * 128 + 48  # past an unrolled loop of 8 blocks, with a tail
 
 @functools.cache
 def gemm_instances():
-    return [kernel for kernel in octile.kernels() if "granularities" in kernel.manifest]
+    """Those that run `gemm`: not the ones that serve only the expert layer."""
+    return [
+        kernel
+        for kernel in octile.kernels()
+        if "granularities" in kernel.manifest
+        and kernel.manifest.get("epilogue", "plain") == "plain"
+        and kernel.manifest.get("loader", "tma") == "tma"
+    ]
+
+
+def each_instance(kernels):
+    """Without a GPU one placeholder remains, so that the test is skipped with the reason."""
+    params = [pytest.param(kernel, id=kernel.name) for kernel in kernels]
+    return pytest.mark.parametrize("kernel", params or ([None] if why_no_gpu() else []))
 
 
 def granularities(kernel):
@@ -80,5 +96,13 @@ def grouped_cases(kernel):
         cases += [base.but(layout="indices", alignment=alignment) for alignment in (16, 128)]
         cases += [base.but(layout="masked")]
     if kernel.family == "tuned" and (1, 1) in granularities(kernel):
+        by_row = base.but(granularity=(1, 1))
+        cases += [by_row.but(layout="offsets"), by_row.but(layout="masked")]
+        cases += [by_row.but(layout="indices", alignment=16)]
         cases += [base.but(layout="k_grouped", m=2 * rows + 5, sizes=(0, 128, 1152, 0, 256, 0))]
+    if "split_k" in kernel.manifest["schedules"]:
+        by_layout = {case.layout: case for case in cases if case.layout != "k_grouped"}
+        for splits, case in enumerate(by_layout.values(), 2):
+            split = case.but(k=LONG_K).using(schedule="split_k", splits=splits)
+            cases.append(split.using(sm_limit=None if splits == 2 else 3 * splits * ctas))
     return cases

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from octile._cast.spec import CastSpec, Op, maxima_by_block
 from octile._native import abi
+from octile.activation import pack_activation
 
 TENSOR_FIELDS = ("x", "data", "scale", "second_data", "second_scale")
 
@@ -35,6 +36,7 @@ def cast_args(spec: CastSpec, tensors: Sequence[Tensor]) -> tuple[abi.CastArgs, 
     args = abi.CastArgs(ctypes.sizeof(abi.CastArgs), shape[-2], shape[-1], batch[0], outer[0])
     args.op, args.scaling = spec.op, abi.SCALING_CODES[spec.scaling]
     args.block_rows, args.block_cols = spec.block
+    args.activation = pack_activation(spec.activation)
     for i, tensor in enumerate(tensors):
         strides = (*tensor.stride()[-2:], batch[1][i], outer[1][i])
         setattr(

@@ -12,6 +12,8 @@ from octile._cast.args import TENSOR_FIELDS, Dimension, cast_args
 from octile._cast.spec import CastSpec, Op
 from octile._native import abi
 from octile._native.launch import Launch, repeat
+from octile.activation import Activation
+from octile.groups import as_int32
 from octile.scaled import Block, Operand, Scaled
 
 
@@ -48,13 +50,18 @@ def quantize_both(
 
 
 def silu_mul_quantize(
-    x: Tensor, *, scaling: str | None, counts: Tensor | None, out: Operand | None
+    x: Tensor,
+    *,
+    activation: Activation | None,
+    scaling: str | None,
+    counts: Tensor | None,
+    out: Operand | None,
 ) -> Scaled:
-    inputs = (x,) if counts is None else (x, counts)
-    key = ("silu_mul_quantize", x.numel(), scaling, counts is None, out is None)
+    inputs = (x,) if counts is None else (x, as_int32(counts))
+    key = ("silu_mul_quantize", x.numel(), activation, scaling, counts is None, out is None)
     tensors = inputs if out is None else (*inputs, *_pair(out))
     results = repeat(key, tensors) or launch(
-        cast_spec.silu_mul_quantize(x, out, counts, scaling), inputs, out, key
+        cast_spec.silu_mul_quantize(x, out, counts, scaling, activation), inputs, out, key
     )
     return Scaled(*results)
 

@@ -11,11 +11,13 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from octile.activation import SILU, Activation, check_activation
 from octile.errors import ArgumentError, ArgumentTypeError
 from octile.scaled import (
     BLOCKS,
     FLOAT_DTYPES,
     FP8_DTYPES,
+    INDEX_DTYPES,
     Block,
     as_scaled,
     ceil_div,
@@ -61,6 +63,7 @@ class CastSpec(NamedTuple):
     scaling: str | None
     results: tuple[Result, ...]
     device: torch.device
+    activation: Activation = SILU
 
     def allocate(self) -> list[Tensor]:
         device = self.device
@@ -108,7 +111,9 @@ def quantize_both(
     return CastSpec(Op.QUANTIZE_BOTH, block, scaling, first + second, x.device)
 
 
-def silu_mul_quantize(x: Tensor, out: object, counts: Tensor | None, scaling: object) -> CastSpec:
+def silu_mul_quantize(
+    x: Tensor, out: object, counts: Tensor | None, scaling: object, activation: object = None
+) -> CastSpec:
     _check_input(x)
     if x.shape[-1] % 2:
         raise ArgumentError(
@@ -121,7 +126,8 @@ def silu_mul_quantize(x: Tensor, out: object, counts: Tensor | None, scaling: ob
     results = _scaled(shape, block, torch.float8_e4m3fn, column_major=False)
     if out is not None:
         _check_out("out", out, results, x.device)
-    return CastSpec(Op.SILU_MUL_QUANTIZE, block, _check_scaling(scaling, block), results, x.device)
+    scaling, activation = _check_scaling(scaling, block), check_activation(activation)
+    return CastSpec(Op.SILU_MUL_QUANTIZE, block, scaling, results, x.device, activation)
 
 
 def dequantize(q: object, dtype: torch.dtype) -> CastSpec:
@@ -219,7 +225,7 @@ def _check_scaling(scaling: object, block: Block) -> str:
 
 
 def _check_counts(counts: Tensor, x: Tensor) -> None:
-    check_tensor("counts", counts, (torch.int32,))
+    check_tensor("counts", counts, INDEX_DTYPES)
     if x.dim() != 3 or counts.shape != x.shape[:1]:
         raise ArgumentError(
             f"counts has shape {tuple(counts.shape)} and x has {tuple(x.shape)}, "

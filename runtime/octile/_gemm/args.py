@@ -25,9 +25,9 @@ def gemm_args(call: Call, spec: GemmSpec, out: Tensor) -> abi.GemmArgs | None:
     # Against one b, leading dimensions are best run as more rows; failing that, as a batch.
     whole_blocks = a.shape[-2] % spec.granularity[0] == 0
     shares_b = call.layout == Layout.DENSE and b.dim() == 2
-    if shares_b and whole_blocks and all(_merges(t, _LEADING_AND_ROWS) for t in row_wise):
+    if shares_b and whole_blocks and all(merges(t, _LEADING_AND_ROWS) for t in row_wise):
         rows, batches = _LEADING_AND_ROWS, slice(0, 0)
-    elif all(_merges(t, _LEADING) for t in row_wise):
+    elif all(merges(t, _LEADING) for t in row_wise):
         rows, batches = _ROWS, _LEADING
     else:
         return None
@@ -36,9 +36,9 @@ def gemm_args(call: Call, spec: GemmSpec, out: Tensor) -> abi.GemmArgs | None:
     args = packed_args(m, b.shape[-2], b.shape[-1], batch, spec.granularity)
     args.a.batch_stride = args.a.scale_batch_stride = args.out.batch_stride = 0
     args.b.batch_stride = args.b.scale_batch_stride = 0
-    _describe_operand(args.a, call.a, rows, batches)
-    _describe_operand(args.b, call.b, _ROWS, _LEADING)
-    _set_strides(args.out, out, row_stride=rows, batch_stride=batches)
+    describe_operand(args.a, call.a, rows, batches)
+    describe_operand(args.b, call.b, _ROWS, _LEADING)
+    set_strides(args.out, out, row_stride=rows, batch_stride=batches)
     args.out.data = out.data_ptr()
     args.out.dtype = abi.dtype_code(out.dtype)
     args.out.accumulate = call.accumulate
@@ -60,25 +60,25 @@ def _steps(tensor: Tensor, dims: slice) -> Sequence[tuple[int, int]]:
     return [pair for pair in pairs if pair[0] > 1] if tensor.numel() else []
 
 
-def _merges(tensor: Tensor, dims: slice) -> bool:
+def merges(tensor: Tensor, dims: slice) -> bool:
     """Whether one stride walks all of `dims`."""
     pairs = itertools.pairwise(_steps(tensor, dims))
     return all(outer == size * inner for (_, outer), (size, inner) in pairs)
 
 
-def _set_strides(target: abi.Operand | abi.Output, tensor: Tensor, **fields: slice) -> None:
+def set_strides(target: abi.Operand | abi.Output, tensor: Tensor, **fields: slice) -> None:
     """Strides that don't matter are left as they are, since PyTorch's may be anything."""
     for name, dims in fields.items():
         if steps := _steps(tensor, dims):
             setattr(target, name, steps[-1][1])
 
 
-def _describe_operand(target: abi.Operand, operand: Operand, rows: slice, batches: slice) -> None:
+def describe_operand(target: abi.Operand, operand: Operand, rows: slice, batches: slice) -> None:
     data, scale = operand
     target.data, target.scale = data.data_ptr(), scale.data_ptr()
     target.dtype = abi.dtype_code(data.dtype)
-    _set_strides(target, data, row_stride=rows, batch_stride=batches)
-    _set_strides(
+    set_strides(target, data, row_stride=rows, batch_stride=batches)
+    set_strides(
         target,
         scale,
         scale_row_stride=rows,

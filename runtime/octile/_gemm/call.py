@@ -15,9 +15,11 @@ from octile.groups import INDICES_ALIGNMENTS
 from octile.options import Options, check_options
 from octile.scaled import (
     FLOAT_DTYPES,
+    INDEX_DTYPES,
     Operand,
     Scaled,
     as_scaled,
+    check_devices,
     check_dtype,
     check_tensor,
     infer_block,
@@ -70,9 +72,9 @@ class _Rule(NamedTuple):
 
 _RULES = {
     Layout.DENSE: _Rule("", "", (1, 128), (128, 1), ""),
-    Layout.OFFSETS: _Rule("MK", "GNK", (1,), (128,), "ends"),
-    Layout.INDICES: _Rule("MK", "GNK", (1,), (128,), "m_indices"),
-    Layout.MASKED: _Rule("GMK", "GNK", (1,), (128,), "counts"),
+    Layout.OFFSETS: _Rule("MK", "GNK", (1,), (128, 1), "ends"),
+    Layout.INDICES: _Rule("MK", "GNK", (1,), (128, 1), "m_indices"),
+    Layout.MASKED: _Rule("GMK", "GNK", (1,), (128, 1), "counts"),
     Layout.K_GROUPED: _Rule("MK", "NK", (1,), (1,), "ends"),
 }
 
@@ -80,7 +82,7 @@ _RULES = {
 def check_call(call: Call) -> GemmSpec:
     """Raises unless the call's types, shapes and devices fit together."""
     rule = _RULES[call.layout]
-    a, b = _check_operand("a", call.a), _check_operand("b", call.b)
+    a, b = check_operand("a", call.a), check_operand("b", call.b)
     check_dtype("b's data", b.data.dtype, (torch.float8_e4m3fn,))
     _check_shapes(call.layout, a.data, b.data)
     granularity = (
@@ -96,11 +98,11 @@ def check_call(call: Call) -> GemmSpec:
         out_shape = (call.groups.shape[0], *out_shape)
     out_dtype = _check_out(call, out_shape)
     check_options(call.options)
-    _check_devices(call)
+    check_devices("a", {**call.inputs(), "out": call.out})
     return GemmSpec(granularity, out_shape, out_dtype)
 
 
-def _check_operand(name: str, operand: Operand) -> Scaled:
+def check_operand(name: str, operand: Operand) -> Scaled:
     scaled = as_scaled(name, operand)
     if scaled.scale.dtype != torch.float32:
         raise ArgumentTypeError(
@@ -148,15 +150,15 @@ def _check_vector(
 
 def _check_groups(call: Call) -> None:
     name, groups = _RULES[call.layout].groups, call.groups
-    check_tensor(name, groups, (torch.int32,))
+    check_tensor(name, groups, INDEX_DTYPES)
     assert groups is not None
     if call.layout == Layout.INDICES:
-        _check_vector(name, groups, (torch.int32,), call.a[0].shape[0], "row of a")
+        _check_vector(name, groups, INDEX_DTYPES, call.a[0].shape[0], "row of a")
         check_int("alignment", call.alignment, 1)
         check_choice("alignment", call.alignment, INDICES_ALIGNMENTS)
     else:
         count = groups.numel() if call.layout == Layout.K_GROUPED else call.b[0].shape[0]
-        _check_vector(name, groups, (torch.int32,), count, "group")
+        _check_vector(name, groups, INDEX_DTYPES, count, "group")
     if call.layout == Layout.OFFSETS:
         check_int("alignment", call.alignment, 1, 2**20)
     if call.expected_m is not None and not isinstance(call.expected_m, torch.SymInt):
@@ -179,12 +181,3 @@ def _check_out(call: Call, shape: tuple[int, ...]) -> torch.dtype:
             f"out is {call.out.dtype} but out_dtype is {call.out_dtype}; pass only one of them"
         )
     return call.out.dtype
-
-
-def _check_devices(call: Call) -> None:
-    device = call.a[0].device
-    for name, tensor in [*call.inputs().items(), ("out", call.out)]:
-        if tensor is not None and tensor.device != device:
-            raise ArgumentError(
-                f"{name} is on {tensor.device} but a is on {device}; move them to one device"
-            )

@@ -13,6 +13,7 @@ from octile._native import abi
 from octile._native.abi import Layout
 from octile._native.launch import Launch, repeat
 from octile.dispatch import ask_plan
+from octile.groups import as_int32
 from octile.options import Options
 from octile.scaled import Operand
 
@@ -37,7 +38,9 @@ def run(
 
     `reference` computes the result for CPU tensors.
     """
-    vector = bias if groups is None else groups  # no layout has both
+    vector = bias  # no layout has both it and groups
+    if groups is not None:
+        vector = groups = as_int32(groups)
     try:
         (a_data, a_scale), (b_data, b_scale) = a, b
         # fmt: off
@@ -49,11 +52,11 @@ def run(
     except (AttributeError, TypeError, ValueError):
         key = None  # the checks name the fault
     else:
-        tensors = [a_data, a_scale, b_data, b_scale]
+        tensors: tuple[Tensor, ...] = (a_data, a_scale, b_data, b_scale)
         if vector is not None:
-            tensors.append(vector)
+            tensors += (vector,)
         if out is not None:
-            tensors.append(out)
+            tensors += (out,)
         if results := repeat(key, tensors):
             return results[0]
     rest = (alignment, expected_m, out, out_dtype, accumulate, options)
@@ -64,7 +67,7 @@ def _run_checked(reference: Reference, call: Call, key: Hashable) -> Tensor:
     spec = check_call(call)
     check_memory(call)
     on_gpu, options = call.a[0].is_cuda, call.options
-    if not on_gpu and not (options and (options.kernel or options.schedule or options.splits)):
+    if not on_gpu and not (options and options.forces_a_plan()):
         return reference(call, spec)
     out = call.out
     if out is None:

@@ -12,8 +12,8 @@ def check_memory(call: Call) -> None:
     device = call.a[0].device
     if device.type not in ("cuda", "cpu"):
         raise ArgumentError(f"a is on {device}; move the tensors to a CUDA device or the CPU")
-    _check_data("a", call.a[0])
-    _check_data("b", call.b[0])
+    check_data("a", call.a[0])
+    check_data("b", call.b[0])
     inputs = call.inputs()
     for name, tensor in inputs.items():
         if tensor.dim() == 1 and not is_unit_stride(tensor):
@@ -22,7 +22,7 @@ def check_memory(call: Call) -> None:
         check_output(call.out, inputs)
 
 
-def _check_data(name: str, data: Tensor) -> None:
+def check_data(name: str, data: Tensor) -> None:
     if data.numel() == 0:
         return
     if not is_unit_stride(data):

@@ -6,7 +6,7 @@ import os
 import struct
 import warnings
 from collections.abc import Sequence
-from ctypes import CDLL, Structure, c_char, c_char_p, c_double, c_int32, c_int64, c_void_p
+from ctypes import CDLL, Structure, c_char, c_char_p, c_double, c_float, c_int32, c_int64, c_void_p
 from enum import IntEnum
 from typing import Any, TypeVar
 
@@ -19,10 +19,15 @@ DTYPE_CODES = {
     "float8_e4m3fn": 3,
     "float8_e5m2": 4,
     "float8_e8m0fnu": 5,
+    "int32": 6,
+    "int64": 7,
 }
 SCHEDULE_CODES = {None: 0, "data_parallel": 1, "split_k": 2, "stream_k": 3}
 RASTER_CODES = {None: 0, "heuristic": 0, "along_m": 1, "along_n": 2}
 SWITCH_CODES = {None: 0, True: 1, False: 2}
+ACTIVATION_CODES = {"silu": 0, "gelu": 1, "gelu_tanh": 2, "situ": 3}
+MOST_EXPERTS = 16384
+MOE_CHUNK_TOKENS = 16384
 SCALING_CODES = {None: 0, "amax": 1, "pow2": 2, "rceil": 3, "floor": 4, "ceil": 5, "even": 6}
 _Args = TypeVar("_Args", bound=Structure)
 INVALID = 1
@@ -94,6 +99,14 @@ class Plan(Structure):
     )
 
 
+class Activation(Structure):
+    _fields_ = (
+        ("kind", c_int32),
+        *fields(c_float, "alpha limit up_offset gate_soft_limit up_soft_limit"),
+        ("reserved", c_int32 * 2),
+    )
+
+
 class CastTensor(Structure):
     _fields_ = (
         ("data", c_void_p),
@@ -108,7 +121,67 @@ class CastArgs(Structure):
         *fields(c_int32, "op scaling block_rows block_cols"),
         *fields(CastTensor, "x data scale second_data second_scale"),
         *fields(c_void_p, "counts stream"),
+        ("activation", Activation),
     )
+
+
+class MoeArgs(Structure):
+    _fields_ = (
+        *fields(c_int64, "size tokens top_k experts hidden inner"),
+        *fields(Operand, "x gate_up down"),
+        *fields(c_void_p, "expert_ids weights"),
+        *fields(c_int32, "ids_dtype weights_dtype"),
+        ("expert_map", c_void_p),
+        ("all_experts", c_int64),
+        *fields(c_void_p, "gate_up_bias down_bias"),
+        *fields(c_int32, "gate_up_bias_dtype down_bias_dtype"),
+        ("activation", Activation),
+        ("out", Output),
+        ("options", Options),
+        ("down_kernel", c_char_p),
+        *fields(c_int32, "down_splits weights_on_input"),
+        ("workspace", c_void_p),
+        ("workspace_bytes", c_int64),
+        ("stream", c_void_p),
+    )
+
+
+class LayerPlan(Structure):
+    _fields_ = (
+        ("size", c_int64),
+        *fields(c_char_p, "kernel down_kernel"),
+        *fields(c_int32, "splits down_splits fuses_activation gathers"),
+        *fields(c_int64, "chunk_tokens launches workspace_bytes"),
+        ("estimated_us", c_double),
+        ("rule", c_char * 64),
+        ("reason", c_char * 256),
+    )
+
+
+class RouteArgs(Structure):
+    _fields_ = (
+        *fields(c_int64, "size tokens top_k experts"),
+        ("expert_ids", c_void_p),
+        *fields(c_int32, "ids_dtype layout"),
+        *fields(c_int64, "alignment capacity"),
+        *fields(c_void_p, "groups rows row_tokens stream"),
+    )
+
+
+class CombineArgs(Structure):
+    _fields_ = (
+        *fields(c_int64, "size tokens top_k cols"),
+        ("y", c_void_p),
+        *fields(c_int64, "y_rows y_row_stride"),
+        *fields(c_void_p, "rows weights"),
+        *fields(c_int32, "y_dtype weights_dtype"),
+        ("out", Output),
+        ("stream", c_void_p),
+    )
+
+
+def encode_name(kernel: str | None) -> bytes | None:
+    return kernel.encode(errors="replace") if kernel else None
 
 
 def dtype_name(dtype: object) -> str:
@@ -165,8 +238,7 @@ class Template:
     """A filled struct whose pointers change from call to call.
 
     `fill` returns new bytes, which ctypes passes as the struct's address, so threads can share a
-    template. `pointers` are paths to fields of 8 bytes, such as "a.data", in the order of the
-    addresses. Further addresses are ignored.
+    template. `pointers` are field paths such as "a.data", in the order of the addresses.
     """
 
     def __init__(self, args: Structure, pointers: Sequence[str]) -> None:

@@ -7,3 +7,5 @@ tensors. Dispatch thus happens at run time, and no graph depends on a size.
 # A saved graph may name any operator, so all are defined together.
 from octile._traced import casts as casts
 from octile._traced import gemms as gemms
+from octile._traced import moe as moe
+from octile._traced import routing as routing

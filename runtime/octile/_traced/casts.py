@@ -10,6 +10,7 @@ from octile._cast import launch
 from octile._cast import spec as cast_spec
 from octile._native.launch import on_gpu
 from octile._traced.registry import as_pair, define, define_out
+from octile.activation import Activation, activation_text, parse_activation
 from octile.reference import casts as reference
 from octile.scaled import Block, Operand, Scaled
 
@@ -47,12 +48,18 @@ def quantize_both(
 
 
 def silu_mul_quantize(
-    x: Tensor, *, scaling: str | None, counts: Tensor | None, out: Operand | None
+    x: Tensor,
+    *,
+    activation: Activation | None,
+    scaling: str | None,
+    counts: Tensor | None,
+    out: Operand | None,
 ) -> Scaled:
+    arguments = x, counts, scaling, activation_text(activation)
     if out is None:
-        return Scaled(*torch.ops.octile.silu_mul_quantize(x, counts, scaling))
+        return Scaled(*torch.ops.octile.silu_mul_quantize(*arguments))
     result = as_pair("out", out)
-    torch.ops.octile.silu_mul_quantize_out([*result], x, counts, scaling)
+    torch.ops.octile.silu_mul_quantize_out([*result], *arguments)
     return result
 
 
@@ -95,12 +102,16 @@ def _quantize_both_kernel(out: Any, x: Tensor, *settings: Any) -> list[Tensor]:
     return [*first, *second]
 
 
-def _silu_mul_quantize_kernel(out: Any, x: Tensor, counts: Any, scaling: Any) -> list[Tensor]:
-    return [*_eager(x).silu_mul_quantize(x, scaling=scaling, counts=counts, out=out)]
+def _silu_mul_quantize_kernel(
+    out: Any, x: Tensor, counts: Any, scaling: Any, activation: str | None = None
+) -> list[Tensor]:
+    result = _eager(x).silu_mul_quantize(
+        x, activation=parse_activation(activation), scaling=scaling, counts=counts, out=out
+    )
+    return [*result]
 
 
-def _define_both_forms(name: str, settings: str, kernel: Any) -> None:
-    check = getattr(cast_spec, name)
+def _define_both_forms(name: str, settings: str, kernel: Any, check: Any) -> None:
     define(
         f"{name}(Tensor x, {settings}) -> Tensor[]",
         lambda *arguments: kernel(None, *arguments),
@@ -110,9 +121,16 @@ def _define_both_forms(name: str, settings: str, kernel: Any) -> None:
 
 
 _SETTINGS = "int[] block, ScalarType dtype, str? scaling"
-_define_both_forms("quantize", f"{_SETTINGS}, bool? column_major", _quantize_kernel)
-_define_both_forms("quantize_both", _SETTINGS, _quantize_both_kernel)
-_define_both_forms("silu_mul_quantize", "Tensor? counts, str? scaling", _silu_mul_quantize_kernel)
+_define_both_forms(
+    "quantize", f"{_SETTINGS}, bool? column_major", _quantize_kernel, cast_spec.quantize
+)
+_define_both_forms("quantize_both", _SETTINGS, _quantize_both_kernel, cast_spec.quantize_both)
+_define_both_forms(
+    "silu_mul_quantize",
+    "Tensor? counts, str? scaling, str? activation=None",  # older graphs have no activation
+    _silu_mul_quantize_kernel,
+    lambda x, out, counts, scaling, *_: cast_spec.silu_mul_quantize(x, out, counts, scaling),
+)
 define(
     "dequantize(Tensor data, Tensor scale, ScalarType dtype) -> Tensor",
     lambda data, scale, dtype: _eager(data).dequantize((data, scale), dtype),

@@ -8,20 +8,18 @@ from torch import Tensor
 
 from octile._gemm.launch import run
 from octile._native.abi import Layout
+from octile._traced.options import OPTIONS, flat_options, options_from
 from octile._traced.registry import as_pair, define, define_out
 from octile.groups import Groups, unpack_groups
-from octile.options import Options, check_options
+from octile.options import Options
 from octile.reference.matmul import compute
 from octile.scaled import Operand
 
-_DEFAULT_OPTIONS = Options()
 _ARGUMENTS = (
     "str layout, Tensor a, Tensor a_scale, Tensor b, Tensor b_scale, Tensor? bias, Tensor? groups, "
     "int alignment, SymInt? expected_m, ScalarType? out_dtype, bool accumulate, "
-    "str? kernel, str? schedule, int? splits, str? raster, int? swizzle, int? sm_limit, "
-    "bool? pdl, bool constant_b, bool batch_invariant"
+    f"{OPTIONS}"
 )
-_cached_options = functools.lru_cache(maxsize=256)(Options)
 
 
 def gemm(a: Operand, b: Operand, bias: Tensor | None, *rest: Any) -> Tensor:
@@ -52,15 +50,12 @@ def _record(
     options: Options | None,
 ) -> Tensor:
     """Records `run` in the graph."""
-    check_options(options)
-    chosen = _DEFAULT_OPTIONS if options is None else options
     arguments = (
         layout.name,
         *as_pair("a", a),
         *as_pair("b", b),
         *(bias, groups, alignment, expected_m, out_dtype, accumulate),
-        *(chosen.kernel, chosen.schedule, chosen.splits, chosen.raster, chosen.swizzle),
-        *(chosen.sm_limit, chosen.pdl, chosen.constant_b, chosen.batch_invariant),
+        *flat_options(options),
     )
     if out is None:
         result: Tensor = torch.ops.octile.gemm(*arguments)
@@ -72,7 +67,7 @@ def _record(
 def _kernel(out: Tensor | None, layout: str, *arguments: Any) -> Tensor:
     a, a_scale, b, b_scale, bias, groups, alignment, expected_m, *rest = arguments
     out_dtype, accumulate, *options = rest
-    settings = (alignment, expected_m, out, out_dtype, accumulate, _cached_options(*options))
+    settings = (alignment, expected_m, out, out_dtype, accumulate, options_from(*options))
     return run(compute, Layout[layout], (a, a_scale), (b, b_scale), bias, groups, *settings)
 
 

@@ -9,6 +9,7 @@ from torch.nn import functional
 
 from octile._cast import spec as cast_spec
 from octile._cast.spec import CastSpec
+from octile.activation import Activation
 from octile.errors import ArgumentError
 from octile.scaled import Block, Operand, Scaled, scale_shape
 
@@ -57,19 +58,20 @@ def quantize_both(
 def silu_mul_quantize(
     x: Tensor,
     *,
+    activation: Activation | None = None,
     scaling: str | None = None,
     counts: Tensor | None = None,
     out: Operand | None = None,
 ) -> Scaled:
     """See `octile.silu_mul_quantize`."""
-    spec = cast_spec.silu_mul_quantize(x, out, counts, scaling)
+    spec = cast_spec.silu_mul_quantize(x, out, counts, scaling, activation)
     result = _result(spec, x, out)
     half = x.shape[-1] // 2
     gate, up = x.detach()[..., :half].float(), x.detach()[..., half:].float()
     valid = None
     if counts is not None:
         valid = torch.arange(x.shape[1], device=x.device)[:, None] < counts[:, None, None]
-    _quantize_into(result, functional.silu(gate) * up, spec.block, spec.scaling, valid)
+    _quantize_into(result, _activate(spec.activation, gate, up), spec.block, spec.scaling, valid)
     return result
 
 
@@ -92,6 +94,23 @@ def scale_dim0(x: Tensor, block_size: int = 32) -> tuple[Tensor, Tensor]:
 def scale_dim1(x: Tensor, block_size: int = 32) -> tuple[Tensor, Tensor]:
     """See `octile.scale_dim1`."""
     return _normalize(cast_spec.normalize(x, block_size, 1), x)
+
+
+def _activate(activation: Activation, gate: Tensor, up: Tensor) -> Tensor:
+    if activation.limit is not None:
+        limit = float(activation.limit)
+        gate, up = gate.clamp(max=limit), up.clamp(-limit, limit)
+    if activation.soft_limits is not None:
+        a, b = activation.soft_limits
+        gate = a * torch.tanh(gate / a) * torch.sigmoid(gate)
+        up = up if b is None else b * torch.tanh(up / b)
+    elif activation.kind != "silu":
+        gate = functional.gelu(gate, approximate="none" if activation.kind == "gelu" else "tanh")
+    elif activation.alpha == 1:
+        gate = functional.silu(gate)
+    else:
+        gate = gate * torch.sigmoid(activation.alpha * gate)
+    return gate * (up + activation.up_offset if activation.up_offset else up)  # 0 would lose a -0
 
 
 def _normalize(spec: CastSpec, x: Tensor) -> tuple[Tensor, Tensor]:

@@ -110,7 +110,7 @@ def _products(call: Call, granularity: tuple[int, int]) -> Iterator[tuple[Index,
         for group, rows in enumerate(_group_rows(call, call.groups)):
             if len(data := a_data.view(torch.uint8)[rows]):
                 a = _dequantize(data.view(a_data.dtype), a_scale[rows], 1)
-                yield rows, a @ _dequantize(b_data[group], b_scale[group], 128).T
+                yield rows, a @ _dequantize(b_data[group], b_scale[group], granularity[1]).T
 
 
 def _rising(ends: Tensor, limit: int) -> list[int]:

@@ -1,0 +1,1 @@
+"""The expert layer (call, args, launch, in that order), and routing and combining alone."""

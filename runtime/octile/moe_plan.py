@@ -1,0 +1,150 @@
+"""Asks the dispatcher about an expert layer. That needs neither a GPU nor PyTorch."""
+
+from ctypes import byref, sizeof
+from dataclasses import dataclass
+
+from octile._checks import check_bool, check_choice, check_int
+from octile._native import abi
+from octile.activation import Activation, check_activation, pack_activation
+from octile.dispatch import GRANULARITIES, packed_operand, show_plan, stream_in_use
+from octile.options import Options, check_options, pack_options
+
+_FLOATS = ("bfloat16", "float16", "float32")
+_SOME_ADDRESS = 16  # a plan reads only whether a pointer is null, and its alignment
+
+
+@dataclass(frozen=True)
+class MoePlan:
+    """What `octile.fused_moe` would run. `rule` made the choice, for `reason`.
+
+    Attributes:
+        kernel, splits: The first GEMM's instance, or "" if there is nothing to multiply, and its
+            parts of K.
+        down_kernel, down_splits: The second GEMM's.
+        fuses_activation: The activation and its cast take no launch of their own.
+        gathers: The first GEMM reads tokens where they lie, with no sorted copy.
+        chunk_tokens: The layer runs on this many tokens at a time.
+        launches: Of all chunks.
+    """
+
+    kernel: str
+    down_kernel: str
+    rule: str
+    reason: str
+    splits: int
+    down_splits: int
+    fuses_activation: bool
+    gathers: bool
+    chunk_tokens: int
+    launches: int
+    workspace_bytes: int
+    estimated_us: float
+
+    def __str__(self) -> str:
+        return show_plan(vars(self))
+
+
+def explain_moe(
+    tokens: int,
+    experts: int,
+    hidden: int,
+    inner: int,
+    top_k: int,
+    *,
+    activation: Activation | None = None,
+    options: Options | None = None,
+    x_dtype: object = "bfloat16",
+    out_dtype: object = None,
+    block_rows: tuple[int, int] = (128, 128),
+    gate_up_bias: bool = False,
+    down_bias: bool = False,
+    all_experts: int | None = None,
+    weights_on_input: bool = False,
+) -> MoePlan:
+    """The plan of `octile.fused_moe` for contiguous tensors; without a GPU, on an H100 SXM.
+
+    Args:
+        experts: Those in `gate_up` and `down`.
+        x_dtype: A torch dtype or its name. An FP8 type stands for a pre-cast input.
+        out_dtype: That of `out`, if one is given.
+        block_rows: Rows per scale of `gate_up` and of `down`: 128 or 1.
+        gate_up_bias, down_bias: Whether the layer has them.
+        all_experts: The length of `expert_map`, if there is one.
+    """
+    sizes = {"tokens": tokens, "experts": experts, "hidden": hidden, "inner": inner, "top_k": top_k}
+    for name, size in sizes.items():
+        check_int(name, size, 0)
+    x_name = abi.dtype_name(x_dtype)
+    check_choice("x_dtype", x_name, (*_FLOATS, "float8_e4m3fn", "float8_e5m2"))
+    if out_dtype is None:
+        out_dtype = x_name if x_name in _FLOATS else "bfloat16"
+    check_choice("out_dtype", abi.dtype_name(out_dtype), _FLOATS)
+    block_rows = tuple(block_rows) if isinstance(block_rows, list) else block_rows
+    check_choice("block_rows", block_rows, GRANULARITIES)
+    check_bool("gate_up_bias", gate_up_bias)
+    check_bool("down_bias", down_bias)
+    check_bool("weights_on_input", weights_on_input)
+    check_options(options, of_layer=True)
+    args = packed_moe_args(
+        int(tokens), int(experts), int(hidden), int(inner), int(top_k), block_rows
+    )
+    args.x.dtype, args.out.dtype = abi.dtype_code(x_dtype), abi.dtype_code(out_dtype)
+    args.gate_up_bias = _SOME_ADDRESS if gate_up_bias else None
+    args.down_bias = _SOME_ADDRESS if down_bias else None
+    if all_experts is not None:
+        check_int("all_experts", all_experts, 1)
+        args.expert_map, args.all_experts = _SOME_ADDRESS, all_experts
+    pack_settings(args, check_activation(activation), weights_on_input, options)
+    args.stream = stream_in_use()
+    return ask_moe_plan(args)
+
+
+def packed_moe_args(
+    tokens: int, experts: int, hidden: int, inner: int, top_k: int, block_rows: tuple[int, int]
+) -> abi.MoeArgs:
+    """A layer on contiguous tensors, with a pre-cast input and null pointers."""
+    return abi.MoeArgs(
+        size=sizeof(abi.MoeArgs),
+        tokens=tokens,
+        top_k=top_k,
+        experts=experts,
+        hidden=hidden,
+        inner=inner,
+        x=packed_operand(tokens, hidden, 1),
+        gate_up=packed_operand(2 * inner, hidden, int(block_rows[0])),
+        down=packed_operand(hidden, inner, int(block_rows[1])),
+        ids_dtype=abi.DTYPE_CODES["int64"],
+        weights_dtype=abi.DTYPE_CODES["float32"],
+        out=abi.Output(row_stride=hidden),
+    )
+
+
+def pack_settings(
+    args: abi.MoeArgs, activation: Activation, weights_on_input: bool, options: Options | None
+) -> None:
+    args.activation = pack_activation(activation)
+    args.weights_on_input = weights_on_input
+    args.options = pack_options(options)
+    if options is not None:
+        args.down_kernel = abi.encode_name(options.down_kernel)
+        args.down_splits = options.down_splits or 0
+
+
+def ask_moe_plan(args: abi.MoeArgs) -> MoePlan:
+    """The library's plan for `args` on the current device."""
+    plan = abi.LayerPlan(size=sizeof(abi.LayerPlan))
+    abi.check(abi.library().octile_moe_plan(byref(args), byref(plan)))
+    return MoePlan(
+        kernel=(plan.kernel or b"").decode(),
+        down_kernel=(plan.down_kernel or b"").decode(),
+        rule=plan.rule.decode(errors="replace"),
+        reason=plan.reason.decode(errors="replace"),
+        splits=plan.splits,
+        down_splits=plan.down_splits,
+        fuses_activation=bool(plan.fuses_activation),
+        gathers=bool(plan.gathers),
+        chunk_tokens=plan.chunk_tokens,
+        launches=plan.launches,
+        workspace_bytes=plan.workspace_bytes,
+        estimated_us=plan.estimated_us,
+    )
