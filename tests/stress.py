@@ -26,6 +26,7 @@ PARTS = [
     "schedules",
     "families",
     "casts",
+    "routing",
     "fences",
     "repeats",
     "threads",
@@ -38,6 +39,7 @@ SANITIZERS = {
     "memcheck": ("memcheck", "schedules", True),
     "synccheck": ("synccheck", "schedules", True),
     "racecheck of the casts": ("racecheck", "casts", True),
+    "racecheck of routing": ("racecheck", "routing", True),
     "racecheck of the GEMMs": ("racecheck", "families", False),
 }
 KNOWN_FAULTS = "known_faults or past_two_to_the_31 or just_in_time"

@@ -24,6 +24,15 @@ from support.gemm_instances import (
     short_k_cases,
 )
 from support.gpu import capture
+from support.moe_cases import MoeCase, MoeTensors
+from support.moe_instances import (
+    direct_cases,
+    forced_case,
+    fuzzed_instances,
+    layer_instances,
+    random_moe_case,
+)
+from support.routing import check_combine, check_random_route
 from support.tensors import assert_same_bits, bits
 
 REPEATS, REPEATS_PER_GRAPH = 1000, 20
@@ -39,16 +48,26 @@ def fuzz(tally, seeds):
             with tally.check("casts", command):
                 check_random_cast(seed, "cuda")
             continue
-        case = random_case(seed, gemm_instances())
-        with tally.check(case.layout, f"{command}  # {case}"):
-            problem = GemmTensors(case, "cuda")
+        if seed % 32 == 2:
+            with tally.check("routings", command):
+                check_random_route(seed)
+                check_combine(seed)
+            continue
+        if seed % 8 == 5:
+            case, kind, tensors = random_moe_case(seed, fuzzed_instances()), "layers", MoeTensors
+        else:
+            case = random_case(seed, gemm_instances())
+            kind, tensors = case.layout, GemmTensors
+        with tally.check(kind, f"{command}  # {case}"):
+            problem = tensors(case, "cuda")
             try:
                 problem.run()
             except octile.UnsupportedError:
                 if case.options.kernel is None:
                     raise
                 tally.counts["refused and run unforced"] += 1
-                problem.run(octile.Options())
+                problem.case = case.but(options=octile.Options())
+                problem.run()
             problem.check()
 
 
@@ -86,27 +105,65 @@ def _check_exactly_allocated(tally, kernels, guard=0):
     cases += [repacked.using(kernel=FALLBACKS[0], schedule="split_k", splits=4)]
     # One cluster with more tiles than its queue holds.
     cases += [Case(515, 264, 144).using(kernel="tuned_128x128_block_e4m3_c2x1_r1", sm_limit=2)]
+    _check_each(tally, "gemms", GemmTensors, cases, guard)
+
+
+def _check_each(tally, kind, tensors, cases, guard):
     for case in cases:
-        with tally.check("gemms", case):
-            problem = GemmTensors(case, "cuda", guard)
+        with tally.check(kind, case):
+            problem = tensors(case, "cuda", guard)
             problem.run()
             torch.cuda.synchronize()  # a fault found while freeing would end the process unnamed
             problem.check()
 
 
+def _kinds_of_layer():
+    """One small layer for each epilogue, loader and cluster that serves only the layer."""
+    traits = ("epilogue", "loader", "cluster")
+    kinds = {
+        str([kernel.manifest[trait] for trait in traits]): kernel for kernel in layer_instances()
+    }
+    return [forced_case(kernel).but(experts=5, hidden=144, top_k=2) for kernel in kinds.values()]
+
+
+def _layers(tally, guard=0):
+    ragged = MoeCase(37, 5, 144, 80, 3, "wild", biases=("float16", "float32"), all_experts=7)
+    cases = [
+        *_kinds_of_layer(),
+        *[case.but(experts=5) for case in direct_cases()[2:]],
+        ragged,
+        ragged.but(x_dtype="float8_e4m3fn", weights_on_input=True, out="unaligned"),
+        ragged.but(hidden=400, inner=272, block_rows=(1, 1)).using(splits=2, down_splits=2),
+        ragged.but(tokens=1300, inner=64, out="x"),
+        ragged.but(routing="none"),
+    ]
+    _check_each(tally, "layers", MoeTensors, cases, guard)
+
+
 def families(tally):
     _check_exactly_allocated(tally, _one_of_each_family())
+    _check_each(tally, "layers", MoeTensors, _kinds_of_layer(), guard=0)
 
 
-def schedules(tally):
-    _check_exactly_allocated(tally, _kinds_of_instance())
-    casts(tally)
+def schedules(tally, guard=0):
+    _check_exactly_allocated(tally, _kinds_of_instance(), guard)
+    _layers(tally, guard)
+    casts(tally, guard)
+    routing(tally, guard)
 
 
 def fences(tally):
     for fence in FENCES:
-        _check_exactly_allocated(tally, _kinds_of_instance(), fence)
-        casts(tally, fence)
+        schedules(tally, fence)
+
+
+def routing(tally, guard=0):
+    """The layer's kernels that have no pipeline: routing, combining and the direct instance."""
+    for seed in range(12):
+        with tally.check("routings", f"routing {seed}"):
+            check_random_route(seed, guard=guard)
+            check_combine(seed, guard=guard)
+    _check_each(tally, "layers", MoeTensors, direct_cases()[:1], guard)
 
 
 def casts(tally, guard=0):
@@ -146,6 +203,9 @@ def repeats(tally):
     cases += [Case(16, 2560, 8192), Case(1100, 4096, 1024).using(schedule="stream_k")]
     cases += [Case(2100, 8192, 512), Case(512, 2112, 7168)]
     cases += [Case(0, 1024, 512, "offsets", (300, 0, 5, 131))]
+    cases += [MoeCase(tokens, 32, 1024, 256, 8, "skewed") for tokens in (1, 16, 128, 2100)]
+    cases += [MoeCase(40, 8, 1024, 512, 2, "wild").using(splits=4, down_splits=2)]
+    cases += [case.but(hidden=2048).using(sm_limit=None) for case in _kinds_of_layer()]
     square = torch.randn(4096, 4096, dtype=torch.bfloat16, device="cuda")
     other, hold_sms = torch.cuda.Stream(), _sm_holder()
     neighbours = {
@@ -158,7 +218,9 @@ def repeats(tally):
         for condition, neighbour in neighbours.items():
             with tally.check(f"runs of {REPEATS} {condition}", f"{case} {condition}"):
                 if graph is None:
-                    problem = GemmTensors(case, "cuda")
+                    problem = (MoeTensors if isinstance(case, MoeCase) else GemmTensors)(
+                        case, "cuda"
+                    )
                     graph, changed = _repeater(problem)
                 torch.cuda.synchronize()
                 with torch.cuda.stream(other):
@@ -185,6 +247,10 @@ def threads(tally):
                 problem.check()
                 results = [problem.run().clone() for _ in range(100)]
                 assert_same_bits(torch.stack(results), first.expand(100, -1, -1), problem.case)
+            layer = MoeTensors(MoeCase(40, 8, 512, 128, 4, out="new", seed=index), "cuda")
+            results = torch.stack([layer.call() for _ in range(100)])
+            layer.check()
+            assert_same_bits(results, layer.out.expand_as(results), layer.case)
 
     with ThreadPoolExecutor(THREADS) as pool:
         for index, future in enumerate([pool.submit(work, index) for index in range(THREADS)]):
