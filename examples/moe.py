@@ -1,6 +1,8 @@
 """An FP8 mixture-of-experts layer in one CUDA graph, checked against the same layer in bfloat16.
 
 python examples/moe.py [--layout offsets|indices|masked] [--device cpu]
+
+The layer is one call. With --layout it is built step by step instead, from grouped GEMMs.
 """
 
 import argparse
@@ -32,7 +34,11 @@ class Experts:
         scores, expert_ids = (x @ self.router.T).float().topk(self.top_k)
         return scores.softmax(-1), expert_ids
 
-    def in_fp8(self, x: Tensor, layout: str) -> Tensor:
+    def in_fp8(self, x: Tensor) -> Tensor:
+        weights, expert_ids = self.choose(x)
+        return octile.fused_moe(x, self.gate_up_fp8, self.down_fp8, expert_ids, weights)
+
+    def step_by_step(self, x: Tensor, layout: str) -> Tensor:
         weights, expert_ids = self.choose(x)
         routing = octile.route(expert_ids, self.count, layout)
         groups, expected_m = routing.groups, expert_ids.numel() // self.count
@@ -70,7 +76,7 @@ def captured(step: Callable[[], Tensor]) -> Callable[[], Tensor]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--layout", choices=["offsets", "indices", "masked"], default="offsets")
+    parser.add_argument("--layout", choices=["offsets", "indices", "masked"])
     parser.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu")
     args = parser.parse_args()
 
@@ -79,7 +85,7 @@ def main() -> None:
     x = torch.zeros(100, 512, dtype=torch.bfloat16, device=args.device)
 
     def step() -> Tensor:
-        return experts.in_fp8(x, args.layout)
+        return experts.step_by_step(x, args.layout) if args.layout else experts.in_fp8(x)
 
     run = captured(step) if x.is_cuda else step
     print("One CUDA graph:" if x.is_cuda else "The CPU reference, without a graph:")

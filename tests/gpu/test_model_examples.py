@@ -20,9 +20,9 @@ def run(device, monkeypatch, capsys):
     return run
 
 
-@pytest.mark.parametrize("layout", ["offsets", "indices", "masked"])
+@pytest.mark.parametrize("layout", [None, "offsets", "indices", "masked"])
 def test_moe(run, device, layout):
-    printed = run("moe.py", "--layout", layout)
+    printed = run("moe.py", *(["--layout", layout] if layout else []))
     assert printed.count("against bfloat16") == 3
     assert printed.startswith("One CUDA graph") == (device == "cuda")
 
