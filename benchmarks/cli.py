@@ -15,11 +15,12 @@ import octile
 from benchmarks import suites
 from benchmarks.contenders.contest import DeviceLostError, noting_failure
 from benchmarks.report import environment, results, tables
-from benchmarks.suites import casts, warm_up
+from benchmarks.suites import casts, moe_layer, warm_up
 from benchmarks.suites.settings import Settings
 from octile import timing
 
 _SAVE_EVERY_SECONDS = 2.0
+_LAYER_PEERS = {name.lower(): name for name in results.LAYER_PEERS}
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -33,13 +34,26 @@ def main(arguments: Sequence[str] | None = None) -> int:
     if not torch.cuda.is_available():
         parser.error("the benchmarks need a Hopper GPU, and PyTorch sees no CUDA device")
     chosen = suites.tables_of(options.suites)
+    method = dataclasses.replace(timing.FULL, rounds=options.rounds)
+    settings = Settings(
+        method,
+        options.layouts,
+        options.yardsticks,
+        options.compiled_casts,
+        tuple(_LAYER_PEERS[name] for name in options.peers if name != "none"),
+        tuple(options.tokens),
+        tuple(options.experts),
+    )
+    if (options.tokens or options.experts) and not any(
+        moe_layer.cases_of(table, settings) for table in chosen
+    ):
+        parser.error("--tokens and --experts match no problem; docs/moe-performance.md lists them")
     if options.warm_up:
-        passed = warm_up.compile_deepgemm(chosen)
+        passed = warm_up.compile_deepgemm(chosen) & warm_up.compile_layer_peers(chosen, settings)
         if "casts" in chosen:
             casts.warm_up(options.compiled_casts)
         return 0 if passed else 1
 
-    method = dataclasses.replace(timing.FULL, rounds=options.rounds)
     run: results.Run = {
         "format": results.FORMAT,
         "command": shlex.join(["python", "-m", "benchmarks", *_without_json(arguments)]),
@@ -51,7 +65,6 @@ def main(arguments: Sequence[str] | None = None) -> int:
     print(tables.provenance(run))
     try:
         octile.kernels()  # a library that cannot load would fail every problem
-        settings = Settings(method, options.layouts, options.yardsticks, options.compiled_casts)
         succeeded = [measure(table, settings, run, options.json) for table in chosen]
     except (DeviceLostError, octile.OctileError) as error:
         print(f"error: {error}", file=sys.stderr)
@@ -100,6 +113,11 @@ def _parser() -> argparse.ArgumentParser:
         action="store_false",
         help="time the casts without torch.compile beside them, but for the ceiling",
     )
+    add = parser.add_argument_group("the expert layer's suites").add_argument
+    peers = [*_LAYER_PEERS]
+    add("--peers", nargs="+", choices=[*peers, "none"], default=peers, help="default: all")
+    add("--tokens", nargs="+", type=int, default=[], metavar="N", help="only these problems")
+    add("--experts", nargs="+", type=int, default=[], metavar="N", help="only these models")
     return parser
 
 

@@ -4,6 +4,7 @@ import dataclasses
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from typing import TypeVar
 
 import torch
 
@@ -21,17 +22,27 @@ class DeviceLostError(RuntimeError):
     """A fault on the GPU, after which this process can run nothing more there."""
 
 
-@dataclass(frozen=True)
-class Entry:
+class Entrant:
     """One way in which a contender runs a problem. A contender is credited with its fastest."""
+
+    contender: str
+    variant: str
+
+    def __str__(self) -> str:
+        return f"{self.contender} ({self.variant})" if self.variant else self.contender
+
+
+AnyEntrant = TypeVar("AnyEntrant", bound=Entrant)
+
+
+@dataclass(frozen=True)
+class Entry(Entrant):
+    """For one GEMM."""
 
     contender: str
     prepare: Callable[[Problem], Runner]  # gives the problem as laid out for the call, and the call
     variant: str = ""
     checked: bool = True  # yardsticks do less work, so their results differ
-
-    def __str__(self) -> str:
-        return f"{self.contender} ({self.variant})" if self.variant else self.contender
 
     def checked_runner(self, problem: Problem) -> Runner:
         problem, call = self.prepare(problem)
@@ -62,7 +73,18 @@ def hold(problem: Problem, entries: Sequence[Entry], method: timing.Method) -> R
         with noting_failure(str(entry), failures):
             laid_out, call = entry.checked_runner(problem)
             replays[entry] = timing.Replay(call, laid_out.sets, method)
+    return {
+        "problem": str(problem.shape),
+        "shape": dataclasses.asdict(problem.shape),
+        "flops": problem.flops,
+        "bytes": problem.bytes,
+        **race(replays, method),
+        "failures": failures,
+    }
 
+
+def race(replays: dict[AnyEntrant, timing.Replay], method: timing.Method) -> Row:
+    """Each contender's microseconds and fastest variant."""
     peers = {entry: replay for entry, replay in replays.items() if entry.contender in PEERS}
     finalists, also_rans = shortlist(timing.compare(peers, timing.QUICK))
     finalists += [entry for entry in replays if entry not in peers]
@@ -72,17 +94,12 @@ def hold(problem: Problem, entries: Sequence[Entry], method: timing.Method) -> R
 
     fastest = _fastest_of_each(times)
     return {
-        "problem": str(problem.shape),
-        "shape": dataclasses.asdict(problem.shape),
-        "flops": problem.flops,
-        "bytes": problem.bytes,
         "us": {entry.contender: times[entry] for entry in fastest},
         "variants": {entry.contender: entry.variant for entry in fastest if entry.variant},
-        "failures": failures,
     }
 
 
-def shortlist(quick_times: dict[Entry, float]) -> tuple[list[Entry], list[Entry]]:
+def shortlist(quick_times: dict[AnyEntrant, float]) -> tuple[list[AnyEntrant], list[AnyEntrant]]:
     """The entries that may turn out to be the best peer, and the fastest of each other peer.
 
     Only the first decide a speedup, so only they are worth every round.
@@ -94,6 +111,6 @@ def shortlist(quick_times: dict[Entry, float]) -> tuple[list[Entry], list[Entry]
     return finalists, [e for e in _fastest_of_each(quick_times) if e.contender not in in_final]
 
 
-def _fastest_of_each(times: dict[Entry, float]) -> list[Entry]:
+def _fastest_of_each(times: dict[AnyEntrant, float]) -> list[AnyEntrant]:
     slowest_first = sorted(times, key=times.__getitem__, reverse=True)
     return list({entry.contender: entry for entry in slowest_first}.values())

@@ -28,14 +28,14 @@ def entries(shape: Shape) -> list[Entry]:
         return [Entry(DEEPGEMM, _masked, "masked")] + [
             Entry(DEEPGEMM, functools.partial(_contiguous, psum, alignment), f"{name} {alignment}")
             for name, psum in (("indices", False), ("psum", True))
-            for alignment in _alignments(shape.m)
+            for alignment in alignments(shape.m)
         ]
     if shape.granularity == (1, 1):
         return [Entry(DEEPGEMM, _weight_gradient, "adds into float32")]
     return [Entry(DEEPGEMM, _dense)] if shape.granularity == (1, 128) else []
 
 
-def _alignments(rows_per_group: int) -> tuple[int, ...]:
+def alignments(rows_per_group: int) -> tuple[int, ...]:
     """Its tile is as tall as the alignment, so only those near the group's size can win."""
     if rows_per_group <= 32:
         return 32, 64

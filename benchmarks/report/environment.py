@@ -8,7 +8,7 @@ import torch
 
 from octile_gen import __version__
 
-_PACKAGES = ("sgl-deep-gemm", "deep_gemm", "triton")
+_PACKAGES = ("sgl-deep-gemm", "deep_gemm", "vllm", "humming-kernels", "triton")
 
 
 def card() -> str:

@@ -1,4 +1,4 @@
-"""Rewrites the tables and plots of docs/performance.md from saved benchmark runs."""
+"""Rewrites the tables and plots of the manual's performance pages from saved benchmark runs."""
 
 import argparse
 import re
@@ -11,6 +11,7 @@ from benchmarks.report.results import Run
 from octile_gen.files import write_atomically
 
 PAGE = Path(__file__).resolve().parents[2] / "docs/performance.md"
+PAGES = (PAGE, PAGE.with_name("moe-performance.md"))
 
 _BLOCK = re.compile(r"(<!-- begin (\S+) -->\n).*?(<!-- end \2 -->)", re.DOTALL)
 _PLOTS = {
@@ -37,6 +38,16 @@ def write_report(runs: Sequence[Run], page: Path) -> None:
     write_atomically(page, text.encode())
 
 
+def pages_for(runs: Sequence[Run]) -> list[Path]:
+    """Those that show one of the runs' tables. The others keep their figures."""
+    measured = {name for run in runs for name, rows in run["tables"].items() if rows}
+    return [
+        page
+        for page in PAGES
+        if measured & {match[2] for match in _BLOCK.finditer(page.read_text(encoding="utf-8"))}
+    ]
+
+
 def _origins(runs: Sequence[Run], sources: Mapping[str, Run]) -> str:
     lines = []
     for run in runs:
@@ -50,10 +61,12 @@ def main(arguments: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.report", description=__doc__)
     add = parser.add_argument
     add("runs", nargs="+", type=Path, metavar="JSON", help="from `python -m benchmarks --json`")
-    add("--page", type=Path, default=PAGE, help="the page to rewrite; plots go beside it")
+    add("--page", type=Path, help="rewrite this page, not each that shows one of the tables")
     options = parser.parse_args(arguments)
     try:
-        write_report([results.load(path) for path in options.runs], options.page)
+        runs = [results.load(path) for path in options.runs]
+        for page in [options.page] if options.page else pages_for(runs):
+            write_report(runs, page)
     except (OSError, ValueError) as error:
         print(f"error: {error}", file=sys.stderr)
         return 1

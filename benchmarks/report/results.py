@@ -15,9 +15,12 @@ CONSTANT_B = "Octile, constant_b"
 DEEPGEMM = "DeepGEMM"
 CUBLASLT = "cuBLASLt"
 CUTLASS = "CUTLASS"
+VLLM = "vLLM"
+HUMMING = "Humming"
 YARDSTICK = "Yardstick"
 SCALED_MM = "torch._scaled_mm"
-PEERS = (DEEPGEMM, CUBLASLT, CUTLASS)
+LAYER_PEERS = (VLLM, HUMMING, DEEPGEMM)
+PEERS = (*LAYER_PEERS, CUBLASLT, CUTLASS)
 
 Row = dict[str, Any]
 Run = dict[str, Any]  # format, command, card, versions, method, and tables: their rows by name

@@ -20,6 +20,11 @@ from benchmarks.report.results import (
 
 _TILE_K = 128
 _LOSS_LIMIT = 0.98
+_TOKEN_CLASSES = {
+    "1": range(1, 2),
+    "16 and 128": range(2, 129),
+    "1,024 and 4,096": range(129, 4097),
+}
 
 
 def provenance(run: Run) -> str:
@@ -41,15 +46,7 @@ def overview(tables: Mapping[str, Sequence[Row]]) -> str:
     for table, rows in tables.items():
         for ours, label in ((OCTILE, f"`{table}`"), (CONSTANT_B, f"`{table}` with `constant_b`")):
             if table not in _RENDERERS and (summary := results.summarize(rows, ours)):
-                lines.append(
-                    {
-                        "Suite": label,
-                        "Problems": _count(summary.problems, len(rows)),
-                        "Geometric mean": _ratio(summary.mean),
-                        "Worst": _ratio(summary.worst),
-                        "Worst problem": summary.worst_problem,
-                    }
-                )
+                lines.append({"Suite": label} | _summary_cells(summary, len(rows)))
     return _markdown(lines) if lines else "Not measured."
 
 
@@ -57,12 +54,7 @@ def _against_peers(rows: Sequence[Row], detailed: bool) -> list[str]:
     names = _contenders(rows)
     lines = []
     for row in rows:
-        line = {"Problem": row["problem"].removesuffix(", offsets")}
-        for name in names:
-            # The collective family's variants are long instance names.
-            variant = row["variants"].get(name) if name != CUTLASS else None
-            line[f"{name}, µs"] = _time(row, name) + (f" ({variant})" if variant else "")
-        line["Speedup"] = _ratio(results.speedup(row))
+        line = {"Problem": row["problem"].removesuffix(", offsets")} | _times(row, names)
         if CONSTANT_B in names:
             line["With constant_b"] = _ratio(results.speedup(row, CONSTANT_B))
         line["TFLOPS"] = _rate(row["flops"] / 1e6, row)
@@ -77,6 +69,39 @@ def _against_peers(rows: Sequence[Row], detailed: bool) -> list[str]:
         _summary("Against stock CUTLASS", rows, OCTILE, [CUTLASS]),
     ]
     return [_markdown(lines), " ".join(filter(None, notes))]
+
+
+def _times(row: Row, names: Sequence[str]) -> dict[str, str]:
+    """Each contender's time and fastest variant, and the speedup."""
+    cells = {}
+    for name in names:
+        # The collective family's variants are long instance names.
+        variant = row["variants"].get(name) if name != CUTLASS else None
+        cells[f"{name}, µs"] = _time(row, name) + (f" ({variant})" if variant else "")
+    return cells | {"Speedup": _ratio(results.speedup(row))}
+
+
+def _expert_layers(rows: Sequence[Row], detailed: bool) -> list[str]:
+    names = _contenders(rows)
+    lines = []
+    for row in rows:
+        line = {"Experts, H, I": row["problem"], "Weights, MB": f"{row['bytes'] / 1e6:.0f}"}
+        line |= _times(row, names)
+        if "launches" in row:
+            line["Launches"] = str(row["launches"])
+            line["Workspace, MB"] = f"{row['workspace_bytes'] / 1e6:.1f}"
+            line["Host, µs"] = f"{row['host_us']:.0f}"
+            if detailed:
+                for column, prefix in (("First GEMM", ""), ("Second GEMM", "down_")):
+                    splits = row[f"{prefix}splits"]
+                    line[column] = row[f"{prefix}kernel"] + (f" / {splits}" if splits > 1 else "")
+        lines.append(line)
+    classes = []
+    for label, tokens in _TOKEN_CLASSES.items():
+        members = [row for row in rows if row["layer"]["tokens"] in tokens]
+        if summary := results.summarize(members):
+            classes.append({"Tokens": label} | _summary_cells(summary, len(members)))
+    return [_markdown(lines), _markdown(classes)]
 
 
 def _schedules(rows: Sequence[Row], detailed: bool) -> list[str]:
@@ -205,7 +230,18 @@ _RENDERERS: dict[str, Callable[[Sequence[Row], bool], list[str]]] = {
     "host": _host,
     "held-out": _held_out,
     "casts": _casts,
+    "moe-layer": _expert_layers,
+    "moe-layer-others": _expert_layers,
 }
+
+
+def _summary_cells(summary: results.Summary, rows: int) -> dict[str, str]:
+    return {
+        "Problems": _count(summary.problems, rows),
+        "Geometric mean": _ratio(summary.mean),
+        "Worst": _ratio(summary.worst),
+        "Worst problem": summary.worst_problem,
+    }
 
 
 def _summary(label: str, rows: Sequence[Row], ours: str, peers: Sequence[str]) -> str:

@@ -11,6 +11,7 @@ from benchmarks.suites import (
     casts,
     held_out,
     host_cost,
+    moe_layer,
     schedules,
 )
 from benchmarks.suites.cases import CASES
@@ -18,6 +19,7 @@ from benchmarks.suites.settings import Settings
 
 MEASUREMENTS: dict[str, Callable[[Settings], Iterable[Row]]] = {
     **{table: functools.partial(against_peers.run, table) for table in CASES},
+    **{table: functools.partial(moe_layer.run, table) for table in moe_layer.CASES},
     "groupwise-schedules": schedules.run,
     "small-groups-alignment": alignments.small_groups,
     "alignment-scan": alignments.scan,
@@ -36,7 +38,17 @@ _MEMBERS = {
     "dense": ("groupwise", "decode", "batch", "prefill", "ragged", "wgrad"),
     "grouped": ("small-groups", "moe-decode", "moe-batch", "moe-prefill", "wgrad-grouped"),
     "gemm": ("dense", "grouped"),
-    "all": ("agreement", "gemm", "row-major", "host", "casts", "alignment-scan", "held-out"),
+    "moe-layers": tuple(moe_layer.CASES),
+    "all": (
+        "agreement",
+        "gemm",
+        "row-major",
+        "host",
+        "casts",
+        "alignment-scan",
+        "held-out",
+        "moe-layers",
+    ),
 }
 NAMES = tuple({**MEASUREMENTS, **_MEMBERS})
 

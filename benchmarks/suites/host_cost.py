@@ -27,20 +27,21 @@ def run(settings: Settings) -> Iterator[Row]:
         for entry in (ours.entry(), baseline, *deepgemm.entries(shape)):
             with noting_failure(entry.contender, row["failures"]):
                 _, call = entry.prepare(problem)
-                _burst_us(call, problem.sets)
+                burst_us(call, problem.sets, _BURST_CALLS)
                 calls[entry.contender] = call
         # In turns, so that a change in the host's speed meets all contenders alike.
         turns = [
-            {name: _burst_us(call, problem.sets) for name, call in calls.items()}
+            {name: burst_us(call, problem.sets, _BURST_CALLS) for name, call in calls.items()}
             for _ in range(_BURSTS)
         ]
         row["us"] = {name: statistics.median(turn[name] for turn in turns) for name in calls}
         yield row
 
 
-def _burst_us(call: GemmCall, sets: int) -> float:
+def burst_us(call: GemmCall, sets: int, calls: int) -> float:
+    """The host's time for each of these eager calls, which start on an idle GPU."""
     torch.cuda.synchronize()
     start = time.perf_counter()
-    for index in range(_BURST_CALLS):
+    for index in range(calls):
         call(index % sets)
-    return (time.perf_counter() - start) * 1e6 / _BURST_CALLS
+    return (time.perf_counter() - start) * 1e6 / calls

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from benchmarks.report.results import LAYER_PEERS
 from octile import timing
 
 
@@ -11,4 +12,8 @@ class Settings:
     layouts: bool = False  # also time Octile's padded layouts
     yardsticks: bool = False
     compiled_casts: bool = True
+    # The expert layer's suites. Empty sizes choose every problem.
+    layer_peers: tuple[str, ...] = LAYER_PEERS
+    tokens: tuple[int, ...] = ()
+    experts: tuple[int, ...] = ()
     device: str = "cuda"

@@ -1,17 +1,26 @@
-"""Has DeepGEMM compile its kernels from many processes, since each takes it 5 to 15 s."""
+"""Has the peers compile their kernels from many processes, since each takes them seconds."""
 
+import collections
+import dataclasses
 import multiprocessing
 import os
 import sys
 from collections.abc import Sequence
-from concurrent.futures import ProcessPoolExecutor
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from contextlib import suppress
 
+import torch
 from tqdm import tqdm
 
 from benchmarks.contenders import deepgemm
 from benchmarks.contenders.contest import DeviceLostError, noting_failure
+from benchmarks.contenders.moe.deepgemm import IN_VLLM
+from benchmarks.contenders.moe.layer import LayerCase, weights_of
+from benchmarks.report.results import DEEPGEMM, OCTILE
+from benchmarks.suites import moe_layer
 from benchmarks.suites.cases import CASES, Case
+from benchmarks.suites.settings import Settings
+from benchmarks.worker import Worker, WorkerLostError
 
 _SPARE_CORES = 2
 _MOST_WORKERS = 14  # each holds a problem of up to 4 GB on the GPU
@@ -25,11 +34,12 @@ def compile_deepgemm(tables: Sequence[str]) -> bool:
         for case in CASES.get(table, ())
         for index in range(len(deepgemm.entries(case.shape)))
     ]
+    if not jobs:
+        return True
     # Sizes that differ only in M may share a kernel: kept apart, they compile it once.
     jobs.sort(key=lambda job: job[0].shape.m == 1 or job[0].row_major_scales)
-    workers = min(max(1, len(os.sched_getaffinity(0)) - _SPARE_CORES), _MOST_WORKERS)
     passed = 0
-    with ProcessPoolExecutor(workers, multiprocessing.get_context("spawn")) as pool:
+    with ProcessPoolExecutor(_workers(), multiprocessing.get_context("spawn")) as pool:
         for failures in tqdm(pool.map(call_once, jobs), "DeepGEMM", len(jobs), disable=None):
             passed += not failures
             for name, message in failures.items():
@@ -46,3 +56,58 @@ def call_once(job: tuple[Case, int], device: str = "cuda") -> dict[str, str]:
     with suppress(DeviceLostError), noting_failure(f"{entry} on {case.shape}", failures):
         entry.checked_runner(case.problem(device))
     return failures
+
+
+def compile_layer_peers(tables: Sequence[str], settings: Settings) -> bool:
+    """Makes each peer's calls for these tables once, and tells whether all of them ran."""
+    cases = dict.fromkeys(
+        dataclasses.replace(case, skewed=False)
+        for table in tables
+        for case in moe_layer.cases_of(table, settings)
+    )
+    # Jobs that run side by side are for different models, and so compile different kernels.
+    with_vllm: collections.deque[tuple[LayerCase, str]] = collections.deque()
+    without_vllm = with_vllm.copy()
+    for case in sorted(cases, key=lambda case: -case.tokens):
+        for name, entry in moe_layer.entries(case, settings).items():
+            if entry.contender != OCTILE:
+                alone = entry.contender == DEEPGEMM and entry.variant != IN_VLLM
+                (without_vllm if alone else with_vllm).append((case, name))
+    total = len(with_vllm) + len(without_vllm)
+
+    def work(index: int) -> int:
+        """Half of the workers start compiling while the others still import vLLM."""
+        worker, passed = Worker(), 0
+        for jobs in (with_vllm, without_vllm) if index % 2 else (without_vllm, with_vllm):
+            with suppress(IndexError):  # the queue is empty
+                while True:
+                    passed += _compile_in(worker, *jobs.popleft(), settings)
+        worker.stop()
+        return passed
+
+    with ThreadPoolExecutor(_workers()) as pool:
+        passed = sum(pool.map(work, range(_workers())))
+    if total:
+        print(f"The expert layer's peers: {passed} of {total} calls compiled", flush=True)
+    return passed == total
+
+
+def _compile_in(worker: Worker, case: LayerCase, name: str, settings: Settings) -> bool:
+    try:
+        failure = worker.call(_compile, case, settings, name).get(name)
+    except WorkerLostError as lost:
+        failure = str(lost)
+    if failure:
+        print(f"{name} on {case}: {failure}", file=sys.stderr)
+    return not failure
+
+
+def _compile(case: LayerCase, settings: Settings, name: str) -> dict[str, str]:
+    failures = moe_layer.call_once(case, settings, name)
+    weights_of.cache_clear()  # the workers share the card's memory
+    torch.cuda.empty_cache()
+    return failures
+
+
+def _workers() -> int:
+    return min(max(1, len(os.sched_getaffinity(0)) - _SPARE_CORES), _MOST_WORKERS)

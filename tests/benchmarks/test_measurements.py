@@ -17,6 +17,7 @@ from octile_gen.shapes import Shape
 
 SHORT = timing.Method(rounds=3, graph_calls=1)
 SETTINGS = Settings(SHORT, layouts=True, device="cpu")
+TESTED_ELSEWHERE = {"casts", "alignment-survey", "moe-layer", "moe-layer-others"}
 
 
 def measured(table):
@@ -27,7 +28,7 @@ def rounded_times(row):
     return {name: round(us, -1) for name, us in row["us"].items()}
 
 
-@pytest.mark.parametrize("table", sorted(set(suites.MEASUREMENTS) - {"casts", "alignment-survey"}))
+@pytest.mark.parametrize("table", sorted(set(suites.MEASUREMENTS) - TESTED_ELSEWHERE))
 def test_every_contender_passes_its_check(table, gpu, small_suites, tmp_path, capsys):
     path = tmp_path / "run.json"
     assert cli.measure(table, SETTINGS, {"format": results.FORMAT, "tables": {}}, path)

@@ -94,9 +94,9 @@ def test_the_plot_holds_each_speedup_in_the_order_of_m():
     assert [label.get_text() for label in axes.get_xticklabels()] == ["1", "16"]
 
 
-def test_the_page_has_a_block_for_each_table_of_a_whole_run():
-    names = re.findall(r"<!-- begin (\S+) -->", report.PAGE.read_text())
-    extras = ["overview", "runs", "speedup-over-m", "cast-bandwidth"]
+def test_the_pages_have_a_block_for_each_table_of_a_whole_run():
+    names = re.findall(r"<!-- begin (\S+) -->", "".join(page.read_text() for page in report.PAGES))
+    extras = ["overview", "runs", "runs", "speedup-over-m", "cast-bandwidth"]
     assert sorted(names) == sorted(suites.tables_of(["all"]) + extras)
 
 
