@@ -16,6 +16,7 @@ from octile import Options
 from octile.dispatch import ask_plan, packed_args
 
 SM_RESOURCE = DEFAULT_STREAM = NON_BLOCKING = IGNORE_COSCHEDULING = 1  # from cuda.h
+LEGACY_STREAM, PER_THREAD_STREAM = 1, 2
 # SMs, and the flags of the split. Without coscheduling, the driver allows no large cluster.
 SLICES = [(16, 0), (64, 0), (6, IGNORE_COSCHEDULING), (24, IGNORE_COSCHEDULING)]
 SHAPES = [(1, 2112, 7168), (16, 576, 7168), (200, 1000, 4096), (1000, 2304, 2048)]
@@ -88,6 +89,8 @@ def test_plans_count_only_the_contexts_sms():
     half, eighth = (plan_on(green_context(sms, 0).stream.cuda_stream, *shape) for sms in (64, 16))
     assert half.rule == eighth.rule == "cost model"
     assert eighth.estimated_us > 2 * half.estimated_us > 2 * whole.estimated_us
+    with green_context(16, 0).as_current_context():
+        assert plan_on(None, *shape) == eighth
     assert plan_on(None, *shape) == whole
 
 
@@ -167,7 +170,8 @@ def test_planning_for_the_default_stream_leaves_a_capture_valid():
     driver("cuStreamCreate", byref(blocking), 0)
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph, stream=torch.cuda.ExternalStream(blocking.value)):
-        plan_on(None, 16, 576, 7168)
+        for default_stream in (None, LEGACY_STREAM, PER_THREAD_STREAM):
+            plan_on(default_stream, 16, 576, 7168)
         problem.run()
     graph.replay()
     problem.check()

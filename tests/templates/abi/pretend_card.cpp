@@ -18,8 +18,12 @@ constexpr Slice kWholeCard = {132, 8, 0};
 
 const Slice& slice_of(int device) { return device == kMigDevice ? kMigSlice : kWholeCard; }
 
-const Slice* green_context(void* stream) {
-  return stream ? static_cast<const Slice*>(stream) : current_context;
+bool is_default(CUstream stream) {
+  return !stream || stream == CU_STREAM_LEGACY || stream == CU_STREAM_PER_THREAD;
+}
+
+const Slice* green_context(CUstream stream) {
+  return is_default(stream) ? current_context : reinterpret_cast<const Slice*>(stream);
 }
 
 const Slice& slice_of(cudaStream_t stream) {
@@ -27,11 +31,16 @@ const Slice& slice_of(cudaStream_t stream) {
 }
 
 CUresult get_context(CUstream stream, const Slice** context) {
+  refusals += is_default(stream);  // it would invalidate a capture
   return *context = green_context(stream), CUDA_SUCCESS;
 }
 
+CUresult get_current(const Slice** context) {
+  return *context = &slice_of(CUstream{}), CUDA_SUCCESS;
+}
+
 CUresult get_id(const Slice* context, unsigned long long* id) {
-  return *id = context->id, CUDA_SUCCESS;
+  return *id = (context ? context : current_context)->id, CUDA_SUCCESS;
 }
 
 CUresult get_resource(const Slice* context, CUdevResource* resource, CUdevResourceType type) {
@@ -89,6 +98,9 @@ cudaError_t __wrap_cudaGetDriverEntryPointByVersion(const char* name, void** fun
   static const std::map<std::string, void*> functions = {
       {"cuTensorMapEncodeTiled", reinterpret_cast<void*>(encode)},
       {"cuStreamGetGreenCtx", reinterpret_cast<void*>(get_context)},
+      {"cuCtxGetCurrent", reinterpret_cast<void*>(get_current)},
+      {"cuCtxGetId", reinterpret_cast<void*>(get_id)},
+      {"cuCtxGetDevResource", reinterpret_cast<void*>(get_resource)},
       {"cuGreenCtxGetDevResource", reinterpret_cast<void*>(get_resource)},
       {"cuGreenCtxGetId", reinterpret_cast<void*>(get_id)}};
   if (static_cast<int>(version) > driver_version) return cudaErrorInvalidValue;

@@ -1,4 +1,6 @@
 // Plans and launches on green contexts' streams and on a MIG slice of the pretend card.
+#include <cuda_runtime_api.h>
+
 #include <cstdlib>
 #include <cstring>
 
@@ -84,7 +86,9 @@ void check_green_contexts(unsigned whole_cast_ctas) {
     if (pretend::driver_version >= 12090) EXPECT(pretend::cluster_queries == queries + 1);
   }
   pretend::current_context = &slice;
-  check_fit(slice, nullptr, whole_cast_ctas);
+  for (cudaStream_t stream : {cudaStream_t{}, cudaStreamLegacy, cudaStreamPerThread}) {
+    check_fit(slice, stream, whole_cast_ctas);
+  }
   pretend::current_context = nullptr;
 }
 

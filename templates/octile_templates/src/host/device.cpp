@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <atomic>
+#include <functional>
 #include <mutex>
 #include <optional>
 #include <set>
@@ -21,6 +22,8 @@ constexpr int kOverHalfAnSm = 200 * 1024;       // bytes of shared memory
 constexpr double kH100MemoryRate = 3.35e6;
 constexpr int kSmallestCardSms = 78;  // of an H20; MIG and MPS report a slice as a smaller device
 constexpr int kRememberedContexts = 16;
+
+using ContextId = unsigned long long;
 
 // Lets `kernel` use all of an SM's shared memory, once per device.
 void raise_shared_limit(const void* kernel, int ordinal) {
@@ -75,15 +78,7 @@ Device describe(int ordinal) {
   return device;
 }
 
-Device describe_green(Device device, CUgreenCtx context, void* stream) {
-  static const auto get_resource =
-      driver_function<PFN_cuGreenCtxGetDevResource_v12040>("cuGreenCtxGetDevResource", 12040);
-  CUdevResource resource = {};
-  if (const CUresult result = get_resource(context, &resource, CU_DEV_RESOURCE_TYPE_SM)) {
-    fail(OCTILE_CUDA_ERROR, "the driver failed to count the SMs of the stream's green context, ",
-         "with error ", result);
-  }
-  const int sm_count = resource.sm.smCount;
+Device describe_green(Device device, int sm_count, void* stream) {
   if (sm_count > 0 && sm_count < device.sm_count) {
     device.sm_count = sm_count;
     device.is_slice = true;
@@ -93,17 +88,57 @@ Device describe_green(Device device, CUgreenCtx context, void* stream) {
 }
 
 // Remembered by the context's id, not its handle, which a later context may reuse. Drivers before
-// CUDA 12.9 give no ids, and are asked each time.
-Device green_device(const Device& card, CUgreenCtx context, void* stream) {
-  using Id = unsigned long long;
+// CUDA 12.9 give no ids, and are asked each time. A null `context` is the current one.
+Device remembered(CUgreenCtx context, const std::function<Device()>& describe) {
   static const auto get_id =
-      driver_function<CUresult (*)(CUgreenCtx, Id*)>("cuGreenCtxGetId", 12090);
-  thread_local std::optional<std::pair<Id, Device>> recent[kRememberedContexts];
-  Id id;
-  if (!get_id || get_id(context, &id) != CUDA_SUCCESS) return describe_green(card, context, stream);
+      driver_function<CUresult (*)(CUgreenCtx, ContextId*)>("cuGreenCtxGetId", 12090);
+  thread_local std::optional<std::pair<ContextId, Device>> recent[kRememberedContexts];
+  ContextId id;
+  if (!get_id || get_id(context, &id) != CUDA_SUCCESS) return describe();
   auto& entry = recent[id % kRememberedContexts];
-  if (!entry || entry->first != id) entry = {id, describe_green(card, context, stream)};
+  if (!entry || entry->first != id) entry = {id, describe()};
   return entry->second;
+}
+
+Device created_stream_device(const Device& card, CUstream stream) {
+  static const auto get_context =
+      driver_function<PFN_cuStreamGetGreenCtx_v12040>("cuStreamGetGreenCtx", 12040);
+  static const auto get_resource =
+      driver_function<PFN_cuGreenCtxGetDevResource_v12040>("cuGreenCtxGetDevResource", 12040);
+  // A driver without these calls has no green contexts, and they fail on a thread with no context.
+  CUgreenCtx context = nullptr;
+  if (!get_context || get_context(stream, &context) != CUDA_SUCCESS || !context) return card;
+  return remembered(context, [&] {
+    CUdevResource resource = {};
+    if (const CUresult result = get_resource(context, &resource, CU_DEV_RESOURCE_TYPE_SM)) {
+      fail(OCTILE_CUDA_ERROR, "the driver failed to count the SMs of the stream's green context, ",
+           "with error ", result);
+    }
+    return describe_green(card, resource.sm.smCount, stream);
+  });
+}
+
+// A default stream belongs to the current context, so this asks about that: a query on the legacy
+// stream would invalidate the capture of any blocking stream.
+Device default_stream_device(const Device& card) {
+  static const auto get_current =
+      driver_function<PFN_cuCtxGetCurrent_v4000>("cuCtxGetCurrent", 4000);
+  static const auto get_id = driver_function<PFN_cuCtxGetId_v12000>("cuCtxGetId", 12000);
+  static const auto get_resource =
+      driver_function<PFN_cuCtxGetDevResource_v12040>("cuCtxGetDevResource", 12040);
+  thread_local std::pair<CUcontext, ContextId> last_whole;
+  std::pair<CUcontext, ContextId> current;
+  auto& [context, id] = current;
+  if (!get_resource || get_current(&context) != CUDA_SUCCESS || !context) return card;
+  if (get_id(context, &id) != CUDA_SUCCESS || current == last_whole) return card;
+  CUdevResource resource = {};
+  const bool is_counted = get_resource(context, &resource, CU_DEV_RESOURCE_TYPE_SM) == CUDA_SUCCESS;
+  const int sm_count = is_counted ? resource.sm.smCount : 0;
+  if (sm_count > 0 && sm_count < card.sm_count) {
+    return remembered(nullptr, [&] { return describe_green(card, sm_count, nullptr); });
+  }
+  last_whole = current;
+  return card;
 }
 
 }  // namespace
@@ -142,14 +177,9 @@ const Device& planning_device() {
 Device stream_device(void* stream) {
   const Device& card = planning_device();
   if (card.ordinal < 0) return card;
-  // A driver without this call has no green contexts, and it fails on a thread with no context yet.
-  static const auto get_context =
-      driver_function<PFN_cuStreamGetGreenCtx_v12040>("cuStreamGetGreenCtx", 12040);
-  CUgreenCtx context = nullptr;
-  const bool is_green = get_context &&
-                        get_context(static_cast<CUstream>(stream), &context) == CUDA_SUCCESS &&
-                        context;
-  return is_green ? green_device(card, context, stream) : card;
+  const auto handle = static_cast<CUstream>(stream);
+  const bool is_default = !handle || handle == CU_STREAM_LEGACY || handle == CU_STREAM_PER_THREAD;
+  return is_default ? default_stream_device(card) : created_stream_device(card, handle);
 }
 
 void launch_by_address(const void* kernel, const Launch& launch, const void** parameters) {
