@@ -33,7 +33,9 @@ octile_status octile_moe(const octile_moe_args* given) {
     const MoeRequest request = check_moe_request(args, device, false);
     if (request.problem.is_empty()) return;
     require_card(device);
-    run_moe_plan(args, request.problem, find_moe_plan(request, device));
+    const MoePlan plan = find_moe_plan(request, device);
+    check_overlaps(args, request.problem, plan.workspace_bytes());
+    run_moe_plan(args, request.problem, plan);
   });
 }
 

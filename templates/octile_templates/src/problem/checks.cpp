@@ -68,7 +68,7 @@ void check_floats(const void* address, int dtype, bool required, const char* nam
 void check_ids(const void* address, int dtype, bool required) {
   require(dtype == OCTILE_INT32 || dtype == OCTILE_INT64, "ids_dtype is ", dtype,
           "; use OCTILE_INT32 or OCTILE_INT64");
-  check_address(address, dtype == OCTILE_INT64 ? 8 : 4, required, "", "expert_ids");
+  check_address(address, id_bytes(dtype), required, "", "expert_ids");
 }
 
 void check_token_output(const octile_output& out, int64_t tokens, int64_t cols, bool planning) {

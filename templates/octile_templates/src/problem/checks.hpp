@@ -27,6 +27,8 @@ void check_float_type(int dtype, const char* name, const char* suffix = "");
 // An array whose type is in the field `name`_dtype.
 void check_floats(const void* address, int dtype, bool required, const char* name);
 
+constexpr int id_bytes(int dtype) { return dtype == OCTILE_INT64 ? 8 : 4; }
+
 void check_ids(const void* address, int dtype, bool required);
 
 // A result with a row for each token.

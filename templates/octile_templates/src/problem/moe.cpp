@@ -5,6 +5,7 @@
 #include "host/error.hpp"
 #include "host/tensor_map.hpp"
 #include "problem/checks.hpp"
+#include "problem/footprint.hpp"
 
 namespace octile {
 namespace {
@@ -51,10 +52,28 @@ void check_weights(const octile_operand& weights, const char* name, int rows, in
   check_operand(weights, name, rows, k, experts, planning);
 }
 
+// The stride of a dimension of one may be anything, so it must not count.
 bool has_narrow_offsets(const octile_operand& operand, double rows, double k) {
-  const double scales = std::ceil(rows / operand.block_rows) * operand.scale_row_stride +
-                        std::ceil(k / 128) * operand.scale_k_stride;
-  return rows * operand.row_stride + k < 0x1p31 && scales < 0x1p29;
+  const double last_scale = (std::ceil(rows / operand.block_rows) - 1) * operand.scale_row_stride +
+                            (std::ceil(k / 128) - 1) * operand.scale_k_stride;
+  return rows * operand.row_stride + k < 0x1p31 && last_scale < 0x1p29;
+}
+
+Footprint data_of(const char* name, const octile_operand& operand, int matrices, int rows, int k) {
+  return {name,
+          operand.data,
+          element_bytes(operand.dtype),
+          {{matrices, operand.batch_stride}, {rows, operand.row_stride}, {k}}};
+}
+
+Footprint scales_of(const char* name, const octile_operand& operand, int matrices, int rows,
+                    int k) {
+  return {name,
+          operand.scale,
+          sizeof(float),
+          {{matrices, operand.scale_batch_stride},
+           {operand.block_rows == 1 ? rows : ceil_div(rows, 128), operand.scale_row_stride},
+           {ceil_div(k, 128), operand.scale_k_stride}}};
 }
 
 Problem grouped_problem(const MoeProblem& layer, int n, int k, int b_block_rows) {
@@ -116,6 +135,41 @@ MoeProblem check_moe(const octile_moe_args& args, bool planning) {
   p.narrow_weights = has_narrow_offsets(args.gate_up, 2 * p.inner, p.hidden) &&
                      has_narrow_offsets(args.down, p.hidden, p.inner);
   return p;
+}
+
+void check_overlaps(const octile_moe_args& a, const MoeProblem& p, int64_t workspace_bytes) {
+  if (p.gives_zeros()) return;  // nothing is read
+  const Footprint out("out", a.out.data, element_bytes(a.out.dtype),
+                      {{p.tokens, a.out.row_stride}, {p.hidden}});
+  const Footprint workspace("workspace", a.workspace, 1,
+                            {{smaller(workspace_bytes, a.workspace_bytes)}});
+  const Footprint x = data_of("x", a.x, 1, p.tokens, p.hidden);
+  const bool in_place = a.out.data == a.x.data && a.out.dtype == a.x.dtype &&
+                        (p.tokens == 1 || a.out.row_stride == a.x.row_stride);
+  if (!in_place) out.check_apart_from(x);
+  out.check_apart_from(workspace);
+  workspace.check_apart_from(x);
+
+  const int64_t choices = int64_t{p.tokens} * p.top_k, experts = p.experts;
+  const Footprint others[] = {
+      p.is_cast() ? scales_of("x.scale", a.x, 1, p.tokens, p.hidden)
+                  : Footprint{"", nullptr, 1, {}},
+      data_of("gate_up", a.gate_up, experts, 2 * p.inner, p.hidden),
+      scales_of("gate_up.scale", a.gate_up, experts, 2 * p.inner, p.hidden),
+      data_of("down", a.down, experts, p.hidden, p.inner),
+      scales_of("down.scale", a.down, experts, p.hidden, p.inner),
+      {"expert_ids", a.expert_ids, id_bytes(a.ids_dtype), {{choices}}},
+      {"weights", a.weights, element_bytes(a.weights_dtype), {{choices}}},
+      {"expert_map", a.expert_map, sizeof(int32_t), {{p.all_experts}}},
+      {"gate_up_bias",
+       a.gate_up_bias,
+       element_bytes(a.gate_up_bias_dtype),
+       {{experts * 2 * p.inner}}},
+      {"down_bias", a.down_bias, element_bytes(a.down_bias_dtype), {{experts * p.hidden}}}};
+  for (const Footprint& other : others) {
+    out.check_apart_from(other);
+    workspace.check_apart_from(other);
+  }
 }
 
 Problem gate_up_problem(const MoeProblem& layer, bool gated, bool gathers) {

@@ -28,6 +28,9 @@ struct MoeProblem {
 // Throws on arguments that break the interface's rules. Only planning accepts NULL pointers.
 MoeProblem check_moe(const octile_moe_args& args, bool planning);
 
+// Throws if out, or the part of the workspace that the plan uses, would overwrite an argument.
+void check_overlaps(const octile_moe_args& args, const MoeProblem& layer, int64_t workspace_bytes);
+
 // The two grouped GEMMs of one chunk.
 Problem gate_up_problem(const MoeProblem& layer, bool gated, bool gathers);
 Problem down_problem(const MoeProblem& layer);

@@ -3,8 +3,10 @@
 #include <climits>
 
 #include "host/error.hpp"
+#include "host/tensor_map.hpp"
 #include "octile/common/math.hpp"
 #include "problem/checks.hpp"
+#include "problem/footprint.hpp"
 
 namespace octile {
 namespace {
@@ -14,6 +16,30 @@ int checked_count(int64_t count, const char* what) {
     fail(OCTILE_UNSUPPORTED, "there would be ", count, " ", what,
          ", over the limit of 2^31; pass fewer tokens at a time");
   return count;
+}
+
+void check_overlaps(const octile_route_args& args, const RouteProblem& p) {
+  const int64_t groups = args.layout == OCTILE_INDICES ? p.padded_rows : args.experts;
+  const Footprint arrays[] = {
+      {"expert_ids", args.expert_ids, id_bytes(args.ids_dtype), {{p.choices}}},
+      {"groups", args.groups, sizeof(int32_t), {{groups}}},
+      {"rows", args.rows, sizeof(int64_t), {{p.choices}}},
+      {"row_tokens", args.row_tokens, sizeof(int64_t), {{p.padded_rows}}}};
+  for (const Footprint& array : arrays) {
+    for (const Footprint* earlier = arrays; earlier != &array; ++earlier) {
+      array.check_apart_from(*earlier);
+    }
+  }
+}
+
+void check_overlaps(const octile_combine_args& a) {
+  const int64_t choices = a.tokens * a.top_k;
+  const Footprint out("out", a.out.data, element_bytes(a.out.dtype),
+                      {{a.tokens, a.out.row_stride}, {a.cols}});
+  out.check_apart_from(
+      {"y", a.y, element_bytes(a.y_dtype), {{a.y_rows, a.y_row_stride}, {a.cols}}});
+  out.check_apart_from({"rows", a.rows, sizeof(int64_t), {{choices}}});
+  out.check_apart_from({"weights", a.weights, element_bytes(a.weights_dtype), {{choices}}});
 }
 
 }  // namespace
@@ -42,6 +68,7 @@ RouteProblem check_route(const octile_route_args& args, bool planning) {
   check_address(args.groups, sizeof(int32_t), !planning && has_groups, "", "groups");
   check_address(args.rows, sizeof(int64_t), !planning && p.choices > 0, "", "rows");
   check_address(args.row_tokens, sizeof(int64_t), !planning && p.padded_rows > 0, "", "row_tokens");
+  if (!planning) check_overlaps(args, p);
   return p;
 }
 
@@ -56,6 +83,7 @@ void check_combine(const octile_combine_args& args) {
   check_floats(args.weights, args.weights_dtype, reads, "weights");
   check_token_output(args.out, tokens, cols, false);
   checked_count(tokens * ceil_div(cols, 256), "runs of 256 columns");
+  if (reads) check_overlaps(args);
 }
 
 }  // namespace octile
