@@ -11,8 +11,8 @@ from octile_gen.build.ninja import default_jobs
 
 HERE = Path(__file__).parent / "abi"
 FLAGS = ("-std=c++17", "-g1", "-fsanitize=address,undefined,float-cast-overflow")
-PROGRAMS = ("careless_caller", "slices")
-ROUNDS = 100_000
+PROGRAMS = ("careless_caller", "careless_layer", "slices")
+ROUNDS = {"careless_caller": 100_000, "careless_layer": 10_000}
 # Planning spends its time here. Optimizing the other files would take longer than it saves.
 HOT = {"cost_model", "correction", "selector", "schedule"}
 
@@ -52,7 +52,8 @@ def test_plans_fit_green_contexts_and_mig_slices(run_program, driver):
     assert "FAILED" not in run_program("slices", driver)
 
 
-def test_careless_calls_are_refused_without_a_fault(run_program, tmp_path):
-    summary = run_program("careless_caller", ROUNDS, tmp_path / "rules")
+@pytest.mark.parametrize("program", ROUNDS)
+def test_careless_calls_are_refused_without_a_fault(run_program, tmp_path, program):
+    summary = run_program(program, ROUNDS[program], tmp_path / "rules")
     succeeded, refused, failed = map(int, re.findall(r"\d+", summary))
-    assert failed == 0 and succeeded > ROUNDS and refused > ROUNDS
+    assert failed == 0 and min(succeeded, refused) > ROUNDS[program]

@@ -1,56 +1,17 @@
-// Calls every function of octile.h with null pointers, structs of other sizes and extreme values.
+// Calls the GEMMs, casts and rules with null pointers, structs of other sizes and extreme values.
 // Each call must succeed, or be refused with a message before the card sees it.
 #include <octile.h>
 
-#include <algorithm>
-#include <cstdio>
+#include <cstddef>
 #include <cstdlib>
-#include <cstring>
 #include <fstream>
 #include <string>
-#include <type_traits>
 #include <utility>
 #include <vector>
 
-#include "calls.hpp"
-#include "pretend_card.hpp"
+#include "careless.hpp"
 
 namespace {
-
-constexpr int64_t kAddressBits = (int64_t{1} << 47) - 1;
-
-int succeeded = 0, refused = 0;
-
-bool clean(octile_status status) {
-  const bool explained = (status == OCTILE_INVALID || status == OCTILE_UNSUPPORTED) &&
-                         std::strlen(octile_last_error()) > 0;
-  ++(status == OCTILE_SUCCESS ? succeeded : refused);
-  return std::exchange(pretend::refusals, 0) == 0 && (status == OCTILE_SUCCESS || explained);
-}
-
-int64_t pick(std::initializer_list<int64_t> values) {
-  return values.begin()[generator() % values.size()];
-}
-
-int64_t extreme() {
-  const int64_t power = int64_t{1} << generator() % 63;
-  return pick({0,     1,     2,         3,          4,          5,         16,
-               128,   -1,    INT32_MAX, INT32_MIN,  INT64_MAX,  INT64_MIN, power,
-               power, power, power - 1, power - 16, power + 16, -power});
-}
-
-#define CHANGE(field) change(args.field, #field)
-template <class T>
-void change(T& field, const char* name) {
-  if (generator() % 16) return;
-  const int64_t value = std::is_pointer_v<T> ? extreme() & kAddressBits : extreme();
-  std::memcpy(&field, &value, sizeof field);
-  context += std::string(" ") + name + "=" + std::to_string((int64_t)field);
-}
-
-const char* random_kernel() { return octile_kernel_name(generator() % octile_kernel_count()); }
-
-int64_t extent(int64_t usual) { return generator() % 6 ? usual : extreme(); }
 
 void call_gemm() {
   octile_gemm_args args = valid_gemm(extent(300), extent(512), extent(2048));
@@ -68,17 +29,11 @@ void call_gemm() {
             " schedule=" + std::to_string(args.options.schedule) + " " +
             (args.options.kernel ? args.options.kernel : "") +
             " sm_limit=" + std::to_string(args.options.sm_limit);
-  const auto change_operand = [](octile_operand& args) {
-    CHANGE(data), CHANGE(scale), CHANGE(row_stride), CHANGE(batch_stride), CHANGE(dtype);
-    CHANGE(scale_row_stride), CHANGE(scale_k_stride), CHANGE(scale_batch_stride);
-    CHANGE(block_rows);
-  };
   if (generator() % 2) change_operand(generator() % 2 ? args.a : args.b);
   CHANGE(out.data), CHANGE(out.row_stride), CHANGE(out.batch_stride), CHANGE(out.dtype);
   CHANGE(out.accumulate), CHANGE(bias), CHANGE(bias_dtype), CHANGE(layout), CHANGE(groups);
   CHANGE(alignment), CHANGE(expected_m), CHANGE(workspace), CHANGE(workspace_bytes);
-  CHANGE(options.schedule), CHANGE(options.splits), CHANGE(options.raster), CHANGE(options.swizzle);
-  CHANGE(options.sm_limit), CHANGE(options.pdl), CHANGE(options.batch_invariant);
+  change_options(args.options);
 
   octile_plan plan = {};
   plan.size = sizeof plan;
@@ -107,29 +62,12 @@ void call_cast() {
     CHANGE(data), CHANGE(row_stride), CHANGE(col_stride), CHANGE(batch_stride);
     CHANGE(outer_stride), CHANGE(dtype), CHANGE(reserved);
   }(*tensors[generator() % 5]);
+  if (args.op == OCTILE_SILU_MUL_QUANTIZE || generator() % 16 == 0) {
+    args.activation = random_activation();
+  }
   const char* name;
   EXPECT(clean(octile_cast_kernel(&args, &name)));
   EXPECT(clean(octile_cast(&args)));
-}
-
-// Gives `call` a heap block of exactly the size that the struct claims.
-template <class Struct, class Call>
-void check_sizes(const char* type, const Struct& valid, Call call, bool is_read = true) {
-  const auto with_size = [&](int64_t size, char tail = 0) {
-    context = std::string(" ") + type + ".size=" + std::to_string(size);
-    std::vector<char> bytes(size >= 8 && size <= 4096 ? size : 8, tail);
-    std::memcpy(bytes.data(), &valid, std::min(bytes.size(), sizeof valid));
-    std::memcpy(bytes.data(), &size, sizeof size);
-    return call(reinterpret_cast<Struct*>(bytes.data()));
-  };
-  constexpr int64_t kSize = sizeof valid;
-  for (int64_t size : {INT64_MIN, int64_t{-1}, int64_t{0}, int64_t{8}, kSize - 8, INT64_MAX}) {
-    EXPECT(with_size(size) == OCTILE_INVALID);
-  }
-  EXPECT(with_size(kSize) == OCTILE_SUCCESS);
-  EXPECT(with_size(kSize + 64) == OCTILE_SUCCESS);
-  if (is_read) EXPECT(with_size(kSize + 64, 1) == OCTILE_UNSUPPORTED);
-  EXPECT(call(nullptr) == OCTILE_INVALID);
 }
 
 void check_structs_and_pointers() {
@@ -144,9 +82,11 @@ void check_structs_and_pointers() {
   check_sizes("gemm", gemm,
               [&](octile_gemm_args* args) { return octile_gemm_workspace_bound(args, &number); });
   check_sizes("plan", plan, [&](octile_plan* out) { return octile_gemm_plan(&gemm, out); }, false);
-  check_sizes("cast", cast, octile_cast);
-  check_sizes("cast", cast,
-              [&](octile_cast_args* args) { return octile_cast_kernel(args, &name); });
+  constexpr int64_t kFirstCastSize = offsetof(octile_cast_args, activation);
+  check_sizes("cast", cast, octile_cast, true, kFirstCastSize);
+  check_sizes(
+      "cast", cast, [&](octile_cast_args* args) { return octile_cast_kernel(args, &name); }, true,
+      kFirstCastSize);
   context.clear();
   EXPECT(octile_gemm_workspace_bound(&gemm, nullptr) == OCTILE_INVALID);
   EXPECT(octile_cast_kernel(&cast, nullptr) == OCTILE_INVALID);
@@ -200,6 +140,5 @@ int main(int, char** arguments) {
     EXPECT(clean(octile_recommended_alignment(extent(8), extent(64), extent(4096), extent(512),
                                               generator() % 2, &alignment)));
   }
-  std::printf("%d succeeded, %d refused, %d failed\n", succeeded, refused, failures);
-  return failures > 0;
+  return report();
 }

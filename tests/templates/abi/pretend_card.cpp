@@ -130,6 +130,8 @@ cudaError_t __wrap_cudaLaunchKernelExC(const cudaLaunchConfig_t* config, const v
     legal &= int(cluster.x * cluster.y) <= slice_of(config->stream).max_cluster &&
              grid.x % cluster.x == 0 && grid.y % cluster.y == 0;
   }
+  legal &= config->blockDim.x >= 1 && config->blockDim.x <= 1024;
+  ++launches;
   last_ctas = grid.x * grid.y * grid.z;
   refusals += !legal;
   return legal ? cudaSuccess : cudaErrorInvalidValue;

@@ -16,6 +16,7 @@ inline int device = 0;
 inline int driver_version = 13000;
 inline const Slice* current_context = nullptr;  // which the null stream belongs to
 
+inline int launches = 0;
 inline int refusals = 0;
 inline int cluster_queries = 0;
 inline unsigned last_ctas = 0;
