@@ -8,7 +8,7 @@ from support.installed import run
 from octile_gen.build.toolchain import find_toolchain
 from octile_templates import INCLUDE, SOURCE
 
-LAYOUTS = {"dense": 600, "offsets": 150, "indices": 150, "masked": 80, "k_grouped": 80}
+LAYOUTS = {"dense": 600, "offsets": 900, "indices": 400, "masked": 200, "k_grouped": 200}
 
 
 @pytest.fixture(scope="module")
@@ -17,9 +17,11 @@ def program(tmp_path_factory):
     sources = [
         Path(__file__).parent / "schedulers/coverage.cpp",
         SOURCE / "launch/schedule.cpp",
+        SOURCE / "problem/checks.cpp",
         SOURCE / "problem/gemm.cpp",
     ]
-    flags = ("-std=c++17", "-O1", "-fsanitize=undefined", "-fno-sanitize-recover=all")
+    flags = ("-std=c++17", "-O1", "-U_FORTIFY_SOURCE")  # which refuses jumps between fibers
+    flags += ("-fsanitize=undefined", "-fno-sanitize-recover=all")
     includes = ("-I", INCLUDE, "-I", SOURCE, "-isystem", find_toolchain(None).cuda.include)
     run("g++", *flags, *includes, *sources, "-o", binary)
     return binary

@@ -4,6 +4,7 @@
 #include <cstdlib>
 #include <map>
 #include <random>
+#include <set>
 #include <tuple>
 #include <utility>
 
@@ -17,7 +18,7 @@ using namespace octile::tuned;
 
 namespace {
 
-int seed, kept_in_runs, kept_in_turn;
+int seed, kept_in_runs, kept_in_turn, drew, split;
 std::mt19937 engine;
 
 int draw(int low, int high) { return std::uniform_int_distribution<>(low, high)(engine); }
@@ -31,7 +32,8 @@ int pick(std::initializer_list<int> choices) {
 
 struct Case {
   Problem problem = {};
-  std::vector<int32_t> routing;
+  std::vector<int32_t> routing;  // with the ids of the listed groups at its end
+  int listed = 0;                // groups, if the routing is a list of only some
   Schedule schedule;
   std::vector<std::vector<Work>> work;  // of each CTA
 };
@@ -60,6 +62,58 @@ void draw_routing(Case& c) {
   }
 }
 
+// Keeps the ends of some groups, and pads the list with empty ones as the layer's sort does.
+void list_some_groups(Case& c) {
+  std::vector<int32_t> ends, ids;
+  for (int group = 0; group < c.problem.batch; ++group) {
+    if (draw(0, 2)) ends.push_back(c.routing[group]), ids.push_back(group);
+  }
+  c.listed = draw(larger<int>(ids.size(), 1), c.problem.batch);
+  ends.resize(c.listed, ends.empty() ? 0 : ends.back());
+  ids.resize(c.listed, 0);
+  c.routing = ends;
+  c.routing.insert(c.routing.end(), ids.begin(), ids.end());
+}
+
+// CTAs run one after another here, so each leaves some of the counter's values to later ones, as if
+// they had drawn in between. The last takes all that remain.
+int draw_ticket(std::set<int>& drawn, int previous, int later_ctas) {
+  int ticket = previous + 1;
+  while (drawn.count(ticket) || draw(0, later_ctas) > 0) ++ticket;
+  drawn.insert(ticket);
+  return ticket;
+}
+
+void run_ctas(Case& c) {
+  const Schedule& s = c.schedule;
+  const int size = s.cluster_m * s.cluster_n * s.cluster_k, ctas = s.clusters * size;
+  std::set<int> drawn;
+  for (int cta = 0; cta < ctas; ++cta) {
+    std::vector<Work>& taken = c.work.emplace_back();
+    const Place place = place_of(s, cta / size, cta % size);
+    if (s.layout == OCTILE_DENSE) {
+      walk_dense(s, place, [&](const Work& work) { taken.push_back(work); });
+      continue;
+    }
+    std::vector<int32_t> stale = c.routing;
+    for (int& entry : stale) {
+      if (!s.routing_is_ready && cta % 3 && draw(0, 9) == 0) entry = draw(-9, 999);
+    }
+    size_t draws = 0;
+    int ticket = -1;
+    FiberWarp warp(c.routing, stale, [&] {
+      CHECK(++draws == taken.size());  // a late draw waits for the parity of the last tile's load
+      ++drew;
+      return ticket = draw_ticket(drawn, ticket, ctas - 1 - cta);
+    });
+    const auto take = [&](const Work& work) {
+      if (warp.lane() == 0) taken.push_back(work);
+    };
+    warp.run([&] { walk_groups(s, place, warp, take); });
+    CHECK(warp.has_waited() != s.routing_is_ready);
+  }
+}
+
 Case draw_case(int layout) {
   Case c;
   Problem& p = c.problem;
@@ -73,14 +127,17 @@ Case draw_case(int layout) {
   p.expected_m = draw(1, 999);
   p.limits_sms = draw(0, 1);
   if (!dense) draw_routing(c);
+  if (layout == OCTILE_OFFSETS && draw(0, 1)) list_some_groups(c);
 
   Variant variant = {};
   variant.ctas_per_sm = draw(1, 2);
   variant.whole.stages = draw(2, kMaxStages);
   Settings settings = {dense ? draw(1, 3) : OCTILE_DATA_PARALLEL, 1, draw(0, 2), pick({0, 1, 3, 8}),
                        dense ? pick({8, 9, 13, 132}) : draw(4, 5)};
+  if (p.groups_rows() && draw(0, 3) == 0) settings.schedule = OCTILE_SPLIT_K;
   if (settings.schedule != OCTILE_DATA_PARALLEL) settings.splits = draw(2, 8);
-  const int widest = settings.schedule == OCTILE_SPLIT_K ? 1 : 2;
+  settings.sm_count = larger(settings.sm_count, settings.splits);
+  const int widest = settings.schedule == OCTILE_SPLIT_K || (c.listed && draw(0, 1)) ? 1 : 2;
   const GemmInstance instance = {"",
                                  pick({32, 64, 192, 256}),
                                  pick({64, 112, 128}),
@@ -94,17 +151,12 @@ Case draw_case(int layout) {
   s.groups = c.routing.data();
   const int size = s.cluster_m * s.cluster_n * s.cluster_k;
   CHECK(!p.limits_sms || s.clusters * size <= settings.sm_count);
-  for (int cta = 0; cta < s.clusters * size; ++cta) {
-    std::vector<Work>& taken = c.work.emplace_back();
-    const Place place = place_of(s, cta / size, cta % size);
-    std::vector<int32_t> stale = c.routing;
-    for (int& entry : stale) entry = cta % 3 && draw(0, 9) == 0 ? draw(-9, 999) : entry;
-    FiberWarp warp(c.routing, stale);
-    const auto take = [&](const Work& work) {
-      if (warp.lane() == 0) taken.push_back(work);
-    };
-    dense ? walk_dense(s, place, take) : warp.run([&] { walk_groups(s, place, warp, take); });
-  }
+  if (c.listed) s.group_ids = s.groups + c.listed, s.segments = c.listed;
+  s.routing_is_ready = !dense && draw(0, 1);
+  static int32_t counter;  // FiberWarp stands in for it
+  if (layout == OCTILE_OFFSETS && size == 1 && draw(0, 2)) s.tile_counter = &counter;
+  split += s.cluster_k > 1;
+  run_ctas(c);
   return c;
 }
 
@@ -112,12 +164,13 @@ Case draw_case(int layout) {
 std::map<std::pair<int, int>, std::pair<int, int>> expected_rows(const Case& c) {
   const Problem& p = c.problem;
   std::map<std::pair<int, int>, std::pair<int, int>> rows;
-  for (int group = 0, previous = 0; group < p.batch; ++group) {
+  for (int index = 0, previous = 0; index < (c.listed ? c.listed : p.batch); ++index) {
+    const int group = c.listed ? c.routing[c.listed + index] : index;
     int begin = 0, end = p.m, k_begin = 0, k_end = c.schedule.k_blocks;
     if (p.layout == OCTILE_MASKED) end = clamp(c.routing[group], 0, p.m);
     if (p.layout == OCTILE_OFFSETS) {
       begin = round_up(previous, p.alignment);
-      previous = end = clamp(c.routing[group], previous, p.m);
+      previous = end = clamp(c.routing[index], previous, p.m);
     }
     if (p.layout == OCTILE_K_GROUPED) {
       k_begin = previous;
@@ -214,6 +267,28 @@ void check_keeping(const Case& c) {
   ++(s.run_tiles > 0 ? kept_in_runs : kept_in_turn);
 }
 
+// In each wave of tiles, a cluster's place is one further than in the last.
+void check_rotation(int clusters) {
+  constexpr int kTile = 64, kWaves = 7;
+  Case c;
+  Problem& p = c.problem;
+  p.layout = OCTILE_OFFSETS;
+  p.m = kWaves * clusters * kTile, p.n = kTile, p.k = kBlockK;
+  p.batch = p.alignment = p.expected_m = 1;
+  Variant variant = {};
+  variant.ctas_per_sm = 1;
+  c.routing = {p.m};
+  c.schedule = make_schedule(p, {"", kTile, kTile, 1, 1, 0, 0, 0, &variant},
+                             {OCTILE_DATA_PARALLEL, 1, OCTILE_ALONG_M, 0, clusters});
+  c.schedule.groups = c.routing.data();
+  run_ctas(c);
+  for (int cluster = 0; cluster < clusters; ++cluster) {
+    for (int wave = 0; wave < kWaves; ++wave) {
+      CHECK(c.work.at(cluster).at(wave).m / kTile == wave * clusters + (cluster + wave) % clusters);
+    }
+  }
+}
+
 void check_divisors() {
   for (int i = 0; i < 2000; ++i) {
     const uint32_t value = draw(1, INT32_MAX >> draw(0, 30));
@@ -229,6 +304,7 @@ void check_divisors() {
 int main(int, char** arguments) {
   const int layout = std::atoi(arguments[1]), problems = std::atoi(arguments[2]);
   check_divisors();
+  for (int clusters : {1, 2, 5}) check_rotation(clusters);
   for (seed = 0; seed < problems; ++seed) {
     engine.seed(seed);
     const Case c = draw_case(layout);
@@ -237,5 +313,6 @@ int main(int, char** arguments) {
     check_keeping(c);
   }
   CHECK(layout != OCTILE_DENSE || (kept_in_runs > 0 && kept_in_turn > 0));
+  CHECK((layout != OCTILE_OFFSETS || drew > 0) && (layout == OCTILE_K_GROUPED || split > 0));
   std::printf("%d\n", seed);
 }

@@ -3,6 +3,7 @@
 
 #include <ucontext.h>
 
+#include <csetjmp>
 #include <cstdint>
 #include <functional>
 #include <stdexcept>
@@ -11,22 +12,16 @@
 class FiberWarp {
  public:
   // `load` refuses addresses outside `routing`, and reads `stale` until the lane has waited.
-  FiberWarp(const std::vector<int32_t>& routing, const std::vector<int32_t>& stale)
-      : routing_(routing), stale_(stale) {}
+  // `counter` stands for the atomic increment of the tile counter.
+  FiberWarp(const std::vector<int32_t>& routing, const std::vector<int32_t>& stale,
+            std::function<int()> counter)
+      : routing_(routing), stale_(stale), counter_(std::move(counter)) {}
 
   void run(std::function<void()> body) {
-    static char stacks[kLanes][1 << 16];
-    static FiberWarp* self;
-    self = this;
+    [[maybe_unused]] static const bool started = (start_fibers(), true);
     body_ = std::move(body);
-    for (lane_ = 0; lane_ < kLanes; ++lane_) {
-      getcontext(&lanes_[lane_]);
-      lanes_[lane_].uc_stack = {stacks[lane_], 0, sizeof stacks[lane_]};
-      lanes_[lane_].uc_link = &main_;
-      makecontext(&lanes_[lane_], [] { self->body_(), ++self->ended_; }, 0);
-    }
     for (ended_ = 0; ended_ < kLanes; ++turn_) {
-      for (lane_ = 0; lane_ < kLanes; ++lane_) swapcontext(&main_, &lanes_[lane_]);
+      for (lane_ = 0; lane_ < kLanes; ++lane_) jump(main_, lanes_[lane_]);
       if (ended_ % kLanes) throw std::logic_error("the lanes parted ways");
     }
   }
@@ -45,24 +40,52 @@ class FiberWarp {
   }
   template <class Schedule>
   int draw(const Schedule& s) {
-    return shuffle(lane() == 0 ? (*s.tile_counter)++ : 0, 0);
+    if (!s.routing_is_ready && !waited_[lane_])
+      throw std::logic_error("the counter isn't reset yet");
+    return shuffle(lane() == 0 ? counter_() : 0, 0);
   }
   void wait_for_routing() { waited_[lane_] = true; }
+  bool has_waited() const { return waited_[0]; }
 
  private:
   static constexpr int kLanes = 32;
 
+  // Far cheaper than swapcontext, which makes a system call. _FORTIFY_SOURCE must be off.
+  [[gnu::noinline]] static void jump(jmp_buf from, jmp_buf to) {
+    if (!_setjmp(from)) _longjmp(to, 1);
+  }
+
+  // All warps share the fibers, which rest between bodies.
+  static void start_fibers() {
+    static char stacks[kLanes][1 << 16];
+    static ucontext_t fiber;
+    for (lane_ = 0; lane_ < kLanes; ++lane_) {
+      getcontext(&fiber);
+      fiber.uc_stack = {stacks[lane_], 0, sizeof stacks[lane_]};
+      makecontext(
+          &fiber,
+          [] {
+            for (;; body_(), ++ended_) jump(lanes_[lane_], main_);
+          },
+          0);
+      if (!_setjmp(main_)) setcontext(&fiber);
+    }
+  }
+
   const int* exchange(int value) {
     int* posted = values_[turn_ % 2];
     posted[lane_] = value;
-    swapcontext(&lanes_[lane_], &main_);
+    jump(lanes_[lane_], main_);
     return posted;
   }
 
+  static inline std::function<void()> body_;
+  static inline jmp_buf main_, lanes_[kLanes];
+  static inline int lane_, ended_;
+
   const std::vector<int32_t>&routing_, &stale_;
+  std::function<int()> counter_;
   bool waited_[kLanes] = {};
-  std::function<void()> body_;
-  ucontext_t main_, lanes_[kLanes];
   int values_[2][kLanes];
-  int lane_ = 0, ended_ = 0, turn_ = 0;
+  int turn_ = 0;
 };
