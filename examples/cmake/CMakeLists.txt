@@ -14,6 +14,9 @@ include_directories(SYSTEM ${CUDA_INCLUDE})
 add_executable(example ../c/main.c)
 target_link_libraries(example PRIVATE octile::octile ${CUDART} dl rt pthread m)
 
+add_executable(moe ../c/moe.c)
+target_link_libraries(moe PRIVATE octile::octile ${CUDART} dl rt pthread m)
+
 # The static library brings the CUDA runtime with it.
 add_executable(example_static ../c/main.c)
 target_link_libraries(example_static PRIVATE octile::octile_static)

@@ -45,7 +45,7 @@ def test_the_library_is_small_and_needs_only_the_c_and_cxx_runtimes(build):
 
 def test_the_examples_link_shared_and_static(programs):
     for program in programs:
-        assert ("liboctile.so" in needed_libraries(program)) == (program.name == "example")
+        assert ("liboctile.so" in needed_libraries(program)) == ("static" not in program.name)
         hidden = {"CUDA_VISIBLE_DEVICES": ""}
         result = subprocess.run([program], env=hidden, capture_output=True, text=True, check=False)
         assert re.match(r"Octile \S+ with [1-9]\d* instances", result.stdout), result.stderr

@@ -14,6 +14,8 @@ from octile_gen.cli import main
 from octile_gen.errors import GeneratorError
 from support.fake_toolchain import ROOT
 
+EXAMPLES = ("example", "example_static", "moe")
+
 
 def run(*command, **options):
     result = subprocess.run(
@@ -43,12 +45,12 @@ def build_folder(scratch):
 
 
 def build_examples(build: Path, scratch: Path):
-    """Builds examples/c and examples/cmake outside the checkout, and returns the four programs."""
+    """Builds examples/c and examples/cmake outside the checkout, and returns their programs."""
     need("make", "cmake", "pkg-config")
     install(build, scratch / "first place")
     prefix = (scratch / "first place").rename(scratch / "prefix")
     for example in ("c", "cmake"):
-        ignored = shutil.ignore_patterns("build", "example", "example_static")
+        ignored = shutil.ignore_patterns("build", *EXAMPLES)
         shutil.copytree(ROOT / "examples" / example, scratch / example, ignore=ignored)
     environment = os.environ | {
         "CUDA_HOME": str(find_cuda().include.parent),
@@ -60,5 +62,4 @@ def build_examples(build: Path, scratch: Path):
         ("cmake", ["cmake", "--build", "build"]),
     ]:
         run(*command, cwd=scratch / folder, env=environment)
-    names = ("example", "example_static")
-    return [scratch / folder / name for folder in ("c", "cmake/build") for name in names]
+    return [scratch / folder / name for folder in ("c", "cmake/build") for name in EXAMPLES]
