@@ -10,7 +10,7 @@ from octile_gen.errors import GeneratorError
 from octile_gen.instance import GemmInstance, Instance, spell
 from octile_gen.rules.built_in import instances_for
 from octile_gen.rules.files import read_rules
-from octile_gen.shapes import Shape
+from octile_gen.shapes import AnyShape
 
 
 @dataclass(frozen=True)
@@ -19,7 +19,7 @@ class Request:
     filters: space.Filters
     added: space.Region  # constructed beside the profile's instances
     rules: Path | None
-    shapes: Sequence[Shape]
+    shapes: Sequence[AnyShape]
 
 
 def _named(names: Iterable[str], filters: space.Filters) -> list[Instance]:
@@ -67,8 +67,8 @@ def refused(request: Request) -> list[Instance]:
 def choose(request: Request) -> list[Instance]:
     listed = space.legal(request.profile, request.filters)
     constructed, reasons = _legal(_beyond(request, listed))
-    rules = read_rules(request.rules).rules if request.rules else ()
-    ruled, unusable = _legal(_named((rule.choice.kernel for rule in rules), request.filters))
+    named_by_rules = read_rules(request.rules).kernels if request.rules else ()
+    ruled, unusable = _legal(_named(named_by_rules, request.filters))
     instances = list(dict.fromkeys([*listed, *constructed, *ruled]))
     if fault := _why_nothing(request, instances):
         raise GeneratorError("\n".join([*reasons, fault]))

@@ -33,6 +33,11 @@ class Instance(ABC):
         """Text in its kernels' demangled names that tells them from the others in its file."""
         return ""
 
+    @property
+    def only_in_layers(self) -> bool:
+        """Whether it gates or gathers, which only an expert layer's first GEMM does."""
+        return self.name.endswith(("_gated", "_gather"))
+
     def rejection(self) -> str | None:
         """Why it is not legal, or None."""
         return None

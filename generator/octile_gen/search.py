@@ -14,7 +14,7 @@ from octile_gen.build.ninja import build
 from octile_gen.build.render import render_project
 from octile_gen.build.toolchain import find_toolchain
 from octile_gen.instance import GemmInstance, Instance, Pair
-from octile_gen.shapes import Shape
+from octile_gen.shapes import AnyShape, ExpertLayer, Shape
 
 MOST_TILES = 48  # over all shapes; each takes some seconds to compile
 _WIDEST_TILE = 192  # wider ones are legal, but leave so few registers that they spill
@@ -28,7 +28,7 @@ _EXPOSED_LOADS = 0.25  # the share of the shorter of loading and multiplying tha
 
 
 def _menu() -> list[Instance]:
-    return [each for each in space.legal() if each.family == "tuned"]
+    return [each for each in space.legal() if each.family in ("tuned", "direct")]
 
 
 def _cycles(shape: Shape, instance: GemmInstance, sms: int) -> float:
@@ -38,7 +38,7 @@ def _cycles(shape: Shape, instance: GemmInstance, sms: int) -> float:
     multiply = tile_m * tile_n * 128 / _PRODUCTS_PER_CYCLE
     load = (min(tile_m, shape.m) + tile_n) * 128 / _BYTES_PER_CYCLE
     block = max(multiply, load, _SHORTEST_BLOCK_CYCLES) + _EXPOSED_LOADS * min(multiply, load)
-    can_split = shape.layout == "dense" and "split_k" in instance.schedules
+    can_split = shape.layout != "k_grouped" and "split_k" in instance.schedules
     return min(
         math.ceil(tiles * splits / sms)
         * (math.ceil(shape.k / 128 / splits) * block + _SPLIT_CYCLES * (splits > 1))
@@ -56,10 +56,13 @@ def _tiles(shape: Shape) -> Iterator[tuple[Pair, tuple[int, ...]]]:
             yield tile, (2, 3)
 
 
-def _ranked(shape: Shape, sms: int, menu: Sequence[Instance]) -> list[list[GemmInstance]]:
+def _ranked(
+    shape: Shape, granularity: Pair, sms: int, menu: Sequence[Instance]
+) -> list[list[GemmInstance]]:
     """The legal instances of each tile that the menu lacks, the most promising tile first."""
-    filters = space.Filters(granularities=[shape.granularity])
-    taken = {each.tile for each in menu if isinstance(each, GemmInstance) and filters.keeps(each)}
+    filters = space.Filters(granularities=[granularity])
+    plain = (each for each in menu if isinstance(each, GemmInstance) and not each.only_in_layers)
+    taken = {each.tile for each in plain if filters.keeps(each)}
     tiles = []
     for tile, ctas_per_sm in _tiles(shape):
         made = space.construct({"tile": [tile], "resident": ctas_per_sm}, filters, ())
@@ -69,10 +72,15 @@ def _ranked(shape: Shape, sms: int, menu: Sequence[Instance]) -> list[list[GemmI
     return sorted(tiles, key=lambda instances: _cycles(shape, instances[0], sms))
 
 
-def propose(shapes: Sequence[Shape], sms: int, per_shape: int) -> list[GemmInstance]:
-    """Each shape's first choice of tile, then each one's second, and so on up to MOST_TILES."""
+def propose(shapes: Sequence[AnyShape], sms: int, per_shape: int) -> list[GemmInstance]:
+    """Each GEMM's first choice of tile, then each one's second, and so on up to MOST_TILES."""
     menu = _menu()
-    ranks = itertools.zip_longest(*(_ranked(shape, sms, menu)[:per_shape] for shape in shapes))
+    rankings = (
+        _ranked(gemm, shape.granularity, sms, menu)[:per_shape]
+        for shape in shapes
+        for gemm in (shape.gemms() if isinstance(shape, ExpertLayer) else [shape])
+    )
+    ranks = itertools.zip_longest(*rankings)
     tiles = dict.fromkeys(tuple(tile) for rank in ranks for tile in rank if tile)
     return [instance for tile in list(tiles)[:MOST_TILES] for instance in tile]
 

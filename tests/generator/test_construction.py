@@ -16,9 +16,16 @@ def gemms(capsys):
         assert main(["--list", *arguments.split()]) == 0
         output = capsys.readouterr()
         run.warnings = output.err
-        return [name for name in output.out.split() if not name.startswith("cast")]
+        return [name for name in output.out.split() if not name.startswith(("cast", "direct"))]
 
     return run
+
+
+def test_a_layers_instance_does_not_stand_for_a_plain_tile():
+    gathering = space.from_name("tuned_128x176_block_e4m3_c1x1_r1_gather")
+    region, filters = {"tile": [gathering.tile]}, space.Filters()
+    assert space.construct(region, filters, [gathering]) == space.construct(region, filters, [])
+    assert not space.construct(region | {"loader": ["gather"]}, filters, [gathering])
 
 
 def write_rules(path, *kernels):
@@ -40,6 +47,11 @@ def write_rules(path, *kernels):
         (
             "--tile 64x112 --cluster 1x1 --ctas-per-sm 1 --ctas-per-sm 2",
             ["64x112_block_e4m3_c1x1_r2", "64x112_block_e4m3_c1x1_r1"],
+        ),
+        ("--tile 64x256 --epilogue gated --cluster 1x2", ["64x256_block_e4m3_c1x2_r1_gated"]),
+        (
+            "--tile 64x96 --loader gather",
+            [f"64x96_block_e4m3_c{c}_r1_gather" for c in ("1x1", "2x1")],
         ),
         ("--only tuned_192x112_column_e5m2_c2x1_r1", ["192x112_column_e5m2_c2x1_r1"]),
     ],

@@ -4,7 +4,7 @@ import re
 
 import pytest
 
-from octile_gen.shapes import Shape, ShapeError
+from octile_gen.shapes import ExpertLayer, Shape, ShapeError
 from octile_gen.shapes import flags as shape_flags
 from octile_gen.shapes.models import TOKENS
 
@@ -58,8 +58,12 @@ def read(tmp_path):
     return read
 
 
+def gemms(shapes, groups):
+    return [shape for shape in shapes if isinstance(shape, Shape) and shape.groups == groups]
+
+
 def weights(shapes, groups=1):
-    return {(shape.n, shape.k) for shape in shapes if shape.groups == groups}
+    return {(shape.n, shape.k) for shape in gemms(shapes, groups)}
 
 
 def test_deepseek_v3(read):
@@ -67,8 +71,8 @@ def test_deepseek_v3(read):
     mlp, expert = {(36864, 7168), (7168, 18432)}, {(4096, 7168), (7168, 2048)}
     shapes = read(DEEPSEEK_V3)
     assert (weights(shapes), weights(shapes, 256)) == (attention | mlp | expert, expert)
-    assert {shape.m for shape in shapes if shape.groups == 1} == set(TOKENS)
-    assert {shape.m for shape in shapes if shape.groups == 256} == {2**p for p in range(10)}
+    assert {shape.m for shape in gemms(shapes, 1)} == set(TOKENS)
+    assert {shape.m for shape in gemms(shapes, 256)} == {2**p for p in range(10)}
     assert len(shapes) == len(set(shapes))
 
 
@@ -89,6 +93,19 @@ def test_latent_compression_is_not_split(read):
 )
 def test_dense_layers(read, config, tp, expected):
     assert weights(read(config, tp)) == expected
+
+
+@pytest.mark.parametrize(
+    ("config", "tp", "sizes"),
+    [
+        (DEEPSEEK_V3, 8, [(256, 8, 7168, 256)]),
+        (QWEN3_MOE, 1, [(128, 8, 2048, 768)]),
+        (LLAMA, 1, []),
+    ],
+)
+def test_expert_layers(read, config, tp, sizes):
+    layers = [shape for shape in read(config, tp) if isinstance(shape, ExpertLayer)]
+    assert layers == [ExpertLayer(tokens, *each) for each in sizes for tokens in TOKENS]
 
 
 def test_qwen3_experts(read):

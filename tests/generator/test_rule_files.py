@@ -1,5 +1,6 @@
 """The generator's reader and writer of rules files, and the rules that Octile ships."""
 
+import dataclasses
 import json
 import os
 from pathlib import Path
@@ -9,10 +10,13 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from octile_gen import space
+from octile_gen.cli import main
 from octile_gen.families.tuned import FALLBACKS
+from octile_gen.rules import built_in
 from octile_gen.rules.built_in import COST_WEIGHTS, default_rules, instances_for, rules_source
 from octile_gen.rules.files import (
     Choice,
+    LayerChoice,
     Rule,
     RuleFile,
     RulesError,
@@ -20,7 +24,7 @@ from octile_gen.rules.files import (
     read_rules,
     write_rules,
 )
-from octile_gen.shapes import Shape
+from octile_gen.shapes import ExpertLayer, Shape
 
 # As the first release wrote it. Every later one must read it the same.
 FORMAT_1 = """octile-rules 1
@@ -41,10 +45,56 @@ RULES = (
 )
 FILE = RuleFile("NVIDIA H200", 132, "0.1.0 0123456789ab", RULES)
 NAMES = {instance.name for instance in space.legal()}
+LAYER_LINES = """\
+#   experts top_k tokens hidden inner granularity kernel splits down_kernel down_splits us
+moe 128 8 16 2048 768 1x128 tuned_a 2 tuned_b 3 140.50
+moe 128 8 1 2048 768 1x1 direct_moe 1 direct_moe 1 15.00
+"""
+FORMAT_2 = FORMAT_1.replace("octile-rules 1", "octile-rules 2") + LAYER_LINES
+LAYER = ExpertLayer(tokens=16, experts=128, top_k=8, hidden=2048, inner=768)
+LAYER_RULES = (
+    Rule(LAYER, LayerChoice("tuned_a", 2, "tuned_b", 3), 140.5),
+    Rule(
+        ExpertLayer(1, 128, 8, 2048, 768, (1, 1)), LayerChoice("direct_moe", 1, "direct_moe", 1), 15
+    ),
+)
+
+
+def kept_gemms(shape, rules=None):
+    kept = instances_for([shape], space.legal(), rules)
+    return {each.name for each in kept if each.family in ("tuned", "collective")}
 
 
 def test_format_1_reads_and_writes_back():
     assert parse_rules(FORMAT_1, "x") == FILE and str(FILE) == FORMAT_1
+
+
+def test_format_2_reads_and_writes_back():
+    file = dataclasses.replace(FILE, rules=RULES + LAYER_RULES)
+    assert parse_rules(FORMAT_2, "x") == file
+    assert str(file) == str(parse_rules(FORMAT_2, "x")) == FORMAT_2
+
+
+def test_a_file_has_format_2_only_while_it_has_layers():
+    text = "# mine, of 2026\n" + FORMAT_1.replace("rules 1", "rules 1  # 1 card")
+    added = str(dataclasses.replace(parse_rules(text, "x"), rules=RULES + LAYER_RULES))
+    assert added == text.replace("rules 1", "rules 2") + LAYER_LINES
+    assert str(dataclasses.replace(parse_rules(added, "x"), rules=RULES)).startswith(text)
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "message"),
+    [
+        ("rules 2", "rules 1", "x:9: 'moe' needs a file that starts with 'octile-rules 2'"),
+        ("rules 2", "rules 3", "update Octile"),
+        (" tuned_b 3", "", "x:9: a layer's rule has the columns"),
+        ("768 1x128", "768 128x128", "x:9: granularity is '128x128'"),
+        ("direct_moe 1 15", "tuned_b 1 15", "x:10: a direct instance must be both"),
+    ],
+)
+def test_a_bad_layer_rule_is_refused(old, new, message):
+    with pytest.raises(RulesError, match=message):
+        parse_rules(FORMAT_2.replace(old, new), "x")
 
 
 @pytest.mark.parametrize("end", ["\r\n", "\r"])
@@ -54,9 +104,9 @@ def test_an_editor_may_change_the_white_space(end):
 
 
 @settings(max_examples=500, derandomize=True, deadline=None, database=None)
-@given(st.integers(0, 99), st.text(max_size=6) | st.integers(-2, 2**33).map(str))
+@given(st.integers(0, 119), st.text(max_size=6) | st.integers(-2, 2**33).map(str))
 def test_a_damaged_file_is_refused_by_name_or_reads_back_the_same(position, word):
-    words = FORMAT_1.replace("\n", " \n ").split(" ")
+    words = FORMAT_2.replace("\n", " \n ").split(" ")
     words[position % len(words)] = word
     try:
         file = parse_rules(" ".join(words), "my.rules")
@@ -87,14 +137,52 @@ def test_built_in_rules_stay_on_their_lines(tmp_path):
 
 
 def test_the_shipped_measurements_are_of_the_default_profile():
-    ruled = {rule.choice.kernel for file in default_rules().values() for rule in file.rules}
+    ruled = {name for file in default_rules().values() for name in file.kernels}
     weighted = set(json.loads(COST_WEIGHTS.read_text())) - {"unmeasured"}
     assert ruled and weighted and ruled | weighted | set(FALLBACKS) <= NAMES
 
 
 def test_a_measured_shape_gets_its_winner_and_the_fallbacks():
     files = list(default_rules().values())
-    shape = files[0].rules[0].shape
+    shape = next(rule.shape for f in files for rule in f.rules if isinstance(rule.shape, Shape))
     winners = {rule.choice.kernel for file in files for rule in file.rules if rule.shape == shape}
-    kept = {each.name for each in instances_for([shape], space.legal()) if each.family != "cast"}
-    assert kept == winners | set(FALLBACKS)
+    assert kept_gemms(shape) == winners | set(FALLBACKS)
+
+
+def test_a_layers_rule_is_built_in_with_both_instances_or_not_at_all(tmp_path, capsys):
+    names = ["tuned_64x256_block_e4m3_c2x1_r1_gated", "tuned_128x176_block_e4m3_c1x1_r1"]
+    path = tmp_path / "my.rules"
+    rule = "moe 128 8 16 2048 768 1x128 {} 1 {} 1 9.00\n".format(*names)
+    path.write_text(f"octile-rules 2\ncard Mine\nsms 132\n{rule}")
+    assert main(["--list", "--rules", str(path)]) == 0
+    assert set(names) <= set(capsys.readouterr().out.split())
+
+    def built(names):
+        _, lines, _ = rules_source([space.from_name(n) for n in names], path).context["files"][0]
+        return parse_rules("".join(lines), "x").kernels
+
+    assert built(names) == names and built(names[:1]) == []
+    assert f"ignoring the rules for '{names[1]}'" in capsys.readouterr().err
+
+
+def test_a_layer_keeps_what_can_run_it(tmp_path):
+    kept = {each.name for each in instances_for([LAYER], space.legal())}
+    assert {name for name in NAMES if name.startswith("direct") or "_gated" in name} < kept < NAMES
+    assert all(kept_gemms(gemm) <= kept for gemm in LAYER.gemms())
+    first, second, *_ = sorted(name for name in NAMES - kept if "_block_e4m3" in name)
+    path = tmp_path / "my.rules"
+    write_rules(
+        path, RuleFile("Mine", 132, "", (Rule(LAYER, LayerChoice(first, 1, second, 1), 9),))
+    )
+    assert {first, second} <= kept_gemms(LAYER, path)
+    assert {first, second} <= kept_gemms(dataclasses.replace(LAYER, tokens=17), path)
+
+
+def test_only_a_layers_instance_borrows_weights_from_one(tmp_path, monkeypatch):
+    stem = "tuned_128x128_block_e4m3_c1x1_r1"
+    weights = {"tuned_64x16_block_e4m3_c1x1_r2": [100], f"{stem}_gather": [200]}
+    monkeypatch.setattr(built_in, "COST_WEIGHTS", tmp_path / "weights.json")
+    built_in.COST_WEIGHTS.write_text(json.dumps(weights))
+    names = [stem, "tuned_128x96_block_e4m3_c1x1_r1_gather"]
+    costs = rules_source([space.from_name(name) for name in names], None).context["costs"]
+    assert [own for _, own in costs] == [[102], [204]]

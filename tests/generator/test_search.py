@@ -3,7 +3,7 @@
 import pytest
 
 from octile_gen import search, space
-from octile_gen.shapes import Shape
+from octile_gen.shapes import ExpertLayer, Shape
 
 BUILD = """
 import sys
@@ -53,3 +53,12 @@ def test_a_kernel_is_compiled_once_and_left_out_if_it_spills(sandbox):
     sandbox.python("-c", BUILD, good, other)
     kernels = [output for output in sandbox.take_outputs() if output.endswith(".cu.o")]
     assert len(kernels) == 1 and "128x144" in kernels[0]
+
+
+def test_a_layer_gets_plain_tiles_for_both_gemms():
+    layer = ExpertLayer(1024, 16, 2, 2048, 1408)
+    proposed = search.propose([layer], 132, 2)
+    assert proposed and proposed == search.propose(layer.gemms(), 132, 2)
+    assert not any(each.only_in_layers for each in proposed)
+    per_row = search.propose([ExpertLayer(1024, 16, 2, 2048, 1408, (1, 1))], 132, 2)
+    assert per_row and all((1, 1) in each.granularities for each in per_row)

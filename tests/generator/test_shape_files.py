@@ -6,12 +6,15 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from octile_gen.shapes import GRANULARITIES, Shape, ShapeError
+from octile_gen.shapes import GRANULARITIES, ExpertLayer, Shape, ShapeError
 from octile_gen.shapes.files import MAX_ENTRIES, read_shape_file
 from octile_gen.shapes.user_files import MAX_FILE_BYTES
 
 EXPECTED = [Shape(16, 2112, 7168), Shape(4096, 7168, 2048)]
 CLEAN = "m,n,k\n16,2112,7168\n4096,7168,2048\n"
+LAYERS = [ExpertLayer(16, 128, 8, 2048, 768), ExpertLayer(4096, 256, 8, 7168, 256)]
+LAYER_HEADER = "tokens,experts,top_k,hidden,inner"
+LAYER_TABLE = f"{LAYER_HEADER}\n16,128,8,2048,768\n4096,256,8,7168,256\n"
 SIGNS = "16\u00d72112\u00d77168\n4096\u00d77168\u00d72048"
 
 
@@ -62,6 +65,34 @@ def test_a_file_as_people_save_it_reads_like_a_clean_one(read, content):
     assert read(content) == EXPECTED
 
 
+@pytest.mark.parametrize(
+    "content",
+    [
+        *(LAYER_TABLE.replace(",", mark) for mark in (",", ";", "\t", " | ", " ", "x", " X ")),
+        "Our experts\n# " + LAYER_TABLE,
+        LAYER_TABLE.upper().encode("utf-16"),
+        "Batch;Hidden size;Intermediate size;Num experts;Top-K;Tokens\r\n"
+        "2;2.048;768;128;8;16\r\n4;7.168;256;256;8;4.096\r\nTotal;;;;;4.112\r\n",
+        json.dumps({"format": 2, "shapes": [vars(layer) for layer in LAYERS]}),
+    ],
+)
+def test_expert_layers_in_every_form(read, content):
+    assert read(content) == LAYERS
+
+
+def test_gemms_and_layers_share_a_file(read):
+    assert read(LAYER_TABLE + CLEAN) == LAYERS + EXPECTED
+    assert read(LAYER_TABLE + SIGNS) == LAYERS + EXPECTED
+    table = f"m,n,k,{LAYER_HEADER},granularity\n16,2112,7168\n,,,99999,4,8,64,32,1x1\n"
+    assert read(table) == [EXPECTED[0], ExpertLayer(16384, 4, 8, 64, 32, (1, 1))]
+
+
+def test_a_layers_words_beside_a_gemm_are_only_notes(read):
+    assert read("m,n,k,tokens,hidden,top_k\n16,2112,7168,16,7168,8") == EXPECTED[:1]
+    entry = {"m": 16, "n": 2112, "k": 7168, "tokens": 16}
+    assert read(json.dumps({"layers": 61, "shapes": [entry]})) == EXPECTED[:1]
+
+
 def test_optional_columns_and_their_defaults(read):
     rows = "m,n,k,Granularity,Layout,Num Groups\n1,8,16,128x1\n2,8,16,,,4\n3,8,128,,K-grouped,2\n"
     assert read(rows) == [
@@ -107,7 +138,16 @@ def test_optional_columns_and_their_defaults(read):
         ('[[1, 16, 16], {"m": 1.024, "n": 16, "k": 16}]', "shape 2: m is 1.024"),
         ("[[true, 16, 16]]", "shape 1: m is True"),
         ('[{"m": 1, "m": 2, "n": 16, "k": 16}]', "two values for 'm'"),
-        ('{"format": 2, "shapes": []}', "format is 2"),
+        ('{"format": 3, "shapes": []}', "format is 3"),
+        (json.dumps([vars(LAYERS[0])]), "shape 1: an expert layer needs format 2"),
+        ('{"format": 2, "shapes": [[1, 16, 16]], "layers": []}', 'list them under "shapes"'),
+        ('{"format": 2, "shapes": [{"tokens": 1, "experts": 2}]}', "shape 1: top_k is missing"),
+        ("tokens,experts,hidden,inner\n1,8,64,64", "or tokens, experts, top_k, hidden and inner"),
+        (f"{LAYER_HEADER}\n1,8,2,64,100", "line 2: inner is 100; it must be a multiple of 16"),
+        (f"{LAYER_HEADER}\n0,8,2,64,64", "line 2: tokens is 0"),
+        (f"{LAYER_HEADER}\n1,4096,2,8192,8192", "line 2: gate_up would have"),
+        (f"{LAYER_HEADER},granularity\n1,8,2,64,64,128x128", "layer takes 1x128 or 1x1"),
+        (f"{LAYER_HEADER},m,n,k\n1,8,2,64,64,1,16,16", "line 2: m belongs to a GEMM"),
         (f"{2**24 + 1}x16x16", "line 1: m is 16777217; it must be from 1 to 16777216"),
         (f"{2**20}x{2**20}x16", "the limit is 2^34"),
         pytest.param("9" * 5000 + "x16x16", "no size may be above", id="long number"),
@@ -173,4 +213,4 @@ def test_any_content_gives_shapes_or_a_message(read, content):
 def test_the_manual_samples_are_read(read):
     manual = (Path(__file__).parents[2] / "docs/shapes.md").read_text()
     samples = re.findall(r"```(?:csv|text|json)\n(.*?)```", manual, re.DOTALL)
-    assert [len(read(sample)) for sample in samples] == [3, 2, 3]
+    assert [len(read(sample)) for sample in samples] == [3, 2, 3, 2, 2]

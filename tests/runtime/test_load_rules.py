@@ -1,5 +1,6 @@
 """Rules that are loaded at run time, and the library's reader of their files."""
 
+import dataclasses
 import os
 import subprocess
 import sys
@@ -14,6 +15,8 @@ from support.gemm_instances import gemm_instances, granularities
 from support.gpu import why_no_gpu
 
 import octile
+from octile_gen.rules.files import LayerChoice, Rule, read_rules, write_rules
+from octile_gen.shapes import ExpertLayer
 
 SHAPE = (24, 400, 4112)  # one that no built-in rule covers
 
@@ -50,6 +53,26 @@ def test_rules_apply_until_they_are_dropped(rules, kernel):
     assert (plan.kernel, plan.schedule) == (kernel, "stream_k")
     octile.load_rules(None)
     assert octile.explain(*SHAPE) == before
+
+
+@pytest.mark.parametrize("block_rows", [1, 128])
+def test_a_layers_rule_as_the_tuner_writes_it_steers_the_plan(rules, kernel, block_rows):
+    def plan(tokens):
+        return octile.explain_moe(tokens, 12, 1024, 512, 3, block_rows=(block_rows, block_rows))
+
+    choice = LayerChoice(
+        "tuned_16x64_swapped_e4m3_c1x1_r2", 3, "tuned_8x64_swapped_e4m3_c1x1_r3", 2
+    )
+    rule, file = (
+        Rule(ExpertLayer(40, 12, 3, 1024, 512, (1, block_rows)), choice, 9),
+        read_rules(rules),
+    )
+    write_rules(rules, dataclasses.replace(file, rules=(*file.rules, rule)))
+    octile.load_rules(rules)
+    found = plan(40)
+    assert LayerChoice(found.kernel, found.splits, found.down_kernel, found.down_splits) == choice
+    assert [rules.name in plan(tokens).rule for tokens in (20, 21, 41)] == [False, True, False]
+    assert octile.explain(*SHAPE).kernel == kernel
 
 
 def test_a_repeated_call_gets_the_workspace_of_the_new_rules(rules, monkeypatch):

@@ -3,13 +3,13 @@
 import json
 import math
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from octile_gen.families.tuned import FALLBACKS, Tuned, from_name
 from octile_gen.instance import GemmInstance, Instance, Source
-from octile_gen.rules.files import FORMAT, Rule, RuleFile, read_rules
-from octile_gen.shapes import ROW_GROUPED_LAYOUTS, Shape
+from octile_gen.rules.files import Rule, RuleFile, read_rules
+from octile_gen.shapes import ROW_GROUPED_LAYOUTS, AnyShape, ExpertLayer, Shape
 
 MEASURED = Path(__file__).with_name("measured")
 COST_WEIGHTS = MEASURED / "cost_weights.json"
@@ -28,7 +28,7 @@ def rules_source(instances: Sequence[Instance], path: Path | None) -> Source:
     files = [(origin, file, True) for origin, file in default_rules().items()]
     if path is not None:
         given = read_rules(path)
-        for kernel in sorted({rule.choice.kernel for rule in given.rules} - names):
+        for kernel in sorted(set(given.kernels) - names):
             message = f"{path}: ignoring the rules for {kernel!r}, which this build lacks"
             print(f"warning: {message}", file=sys.stderr)
         files.insert(0, (path.name, given, False))
@@ -40,8 +40,10 @@ def rules_source(instances: Sequence[Instance], path: Path | None) -> Source:
 
 def _built_in(file: RuleFile, names: set[str]) -> list[str]:
     """The rules for these instances, each on the line that it came from, which plans cite."""
-    rules = [rule if rule and rule.choice.kernel in names else "" for _, rule in file.lines[1:]]
-    lines = [f"octile-rules {FORMAT}", *rules, f"card {file.card}", f"sms {file.sms}"]
+    rules = [
+        rule if rule and names.issuperset(rule.choice.kernels) else "" for _, rule in file.lines[1:]
+    ]
+    lines = [f"octile-rules {file.format}", *rules, f"card {file.card}", f"sms {file.sms}"]
     return [f"{line}\n" for line in lines]
 
 
@@ -58,13 +60,14 @@ def _cost_weights(instances: Sequence[Instance]) -> list[tuple[str, list[float]]
             return own
         if not isinstance(instance, Tuned):
             return weights["unmeasured"]
-        nearest = min(measured, key=lambda other: _unlikeness(instance, other))
+        kin = (each for each in measured if instance.only_in_layers or not each.only_in_layers)
+        nearest = min(kin, key=lambda other: _unlikeness(instance, other))
         return [round(_BORROWED_MARGIN * weight, 4) for weight in weights[nearest.name]]
 
     return [(each.name, weights_of(each)) for each in instances if isinstance(each, GemmInstance)]
 
 
-def _unlikeness(one: Tuned, other: Tuned) -> tuple[bool, float]:
+def _unlikeness(one: Tuned, other: Tuned) -> tuple[bool, bool, float]:
     """The cost terms already grow with the tile, so the weights depend most on the form.
 
     One that can split K needs weights that were fitted to splits, too.
@@ -77,37 +80,46 @@ def _unlikeness(one: Tuned, other: Tuned) -> tuple[bool, float]:
     distance = sum(abs(math.log(ratio)) for ratio in ratios)
     distance += 0.25 * (one.cluster != other.cluster)
     distance += 0.25 * (not set(one.schedules) <= set(other.schedules))
-    return one.kernel.form != other.kernel.form, distance
+    other_epilogue = one.kernel.epilogue != other.kernel.epilogue
+    return one.kernel.form != other.kernel.form, other_epilogue, distance
 
 
 def instances_for(
-    shapes: Sequence[Shape], instances: Sequence[Instance], path: Path | None = None
+    shapes: Sequence[AnyShape], instances: Sequence[Instance], path: Path | None = None
 ) -> list[Instance]:
-    """The winners of each shape or of its nearest measured ones, the fallbacks, and the casts."""
+    """The winners of each shape or of its nearest measured ones, the fallbacks, and all but GEMMs.
+
+    An expert layer also keeps the gated instances, and the winners near each of its GEMMs.
+    """
     files = [*default_rules().values(), *([read_rules(path)] if path else [])]
     rules = [rule for file in files for rule in file.rules]
+    layers = [shape for shape in shapes if isinstance(shape, ExpertLayer)]
     wanted = set(FALLBACKS)
-    for shape in shapes:
-        wanted.update(rule.choice.kernel for rule in _nearest(shape, rules))
+    for shape in {*shapes, *(gemm for layer in layers for gemm in _gemms_like(layer))}:
+        wanted.update(name for rule in _nearest(shape, rules) for name in rule.choice.kernels)
+    if any(layer.granularity == (1, 128) for layer in layers):
+        wanted.update(each.name for each in instances if each.manifest().get("epilogue") == "gated")
     return [each for each in instances if each.name in wanted or not isinstance(each, GemmInstance)]
 
 
-def _nearest(shape: Shape, rules: Sequence[Rule]) -> list[Rule]:
-    def kind(each: Shape) -> tuple[bool, int]:
-        return each.layout in ROW_GROUPED_LAYOUTS, each.granularity[1]
+def _gemms_like(layer: ExpertLayer) -> Iterator[Shape]:
+    for gemm in layer.gemms():
+        yield gemm
+        if layer.granularity != gemm.granularity:  # only dense rules have its scales
+            yield Shape(gemm.m, gemm.n, gemm.k, layer.granularity)
 
-    def distance(rule: Rule) -> float:
-        other = rule.shape
-        ratios = (
-            shape.m / other.m,
-            shape.n * shape.groups / (other.n * other.groups),
-            shape.k / other.k,
-        )
+
+def _nearest(shape: AnyShape, rules: Sequence[Rule]) -> list[Rule]:
+    def kind(each: AnyShape) -> tuple[bool, bool, int]:
+        groups_rows = isinstance(each, Shape) and each.layout in ROW_GROUPED_LAYOUTS
+        return isinstance(each, ExpertLayer), groups_rows, each.granularity[1]
+
+    def position(each: AnyShape) -> tuple[float, ...]:
+        gemm = each.gemms()[0] if isinstance(each, ExpertLayer) else each
         # M decides the kind of tile, so it counts the most.
-        return math.hypot(
-            *(weight * math.log(x) for weight, x in zip((3, 1, 0.5), ratios, strict=True))
-        )
+        return 3 * math.log(gemm.m), math.log(gemm.n * gemm.groups), 0.5 * math.log(gemm.k)
 
     alike = [rule for rule in rules if kind(rule.shape) == kind(shape)]
     exact = [rule for rule in alike if rule.shape == shape]
-    return exact or sorted(alike, key=distance)[:_NEIGHBOURS]
+    own = position(shape)
+    return exact or sorted(alike, key=lambda r: math.dist(position(r.shape), own))[:_NEIGHBOURS]

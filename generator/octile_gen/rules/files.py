@@ -1,18 +1,22 @@
 """The text format of measured rules. The library reads the same one, in dispatch/rule_file.cpp."""
 
 import re
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import astuple, dataclass, field
 from pathlib import Path
 
 from octile_gen.errors import GeneratorError
 from octile_gen.files import write_atomically
-from octile_gen.instance import GRANULARITIES, SCHEDULES, spell
-from octile_gen.shapes import Shape
+from octile_gen.instance import GRANULARITIES, SCHEDULES, Pair, spell
+from octile_gen.shapes import LAYER_GRANULARITIES, AnyShape, ExpertLayer, Shape
 
-FORMAT = 1
+FORMAT = 2  # the first has no rules for expert layers
 RASTERS = ("heuristic", "along_m", "along_n")
 COLUMNS = "layout groups m n k granularity kernel schedule splits raster swizzle us"
+LAYER_COLUMNS = (
+    "experts top_k tokens hidden inner granularity kernel splits down_kernel down_splits us"
+)
+_KEYWORDS = ("card", "sms", "library", "gemm", "moe")
 _LARGEST_FILE = 16 << 20
 _LARGEST_SETTING = 1 << 20
 _LARGEST_NUMBER = 1 << 30
@@ -32,20 +36,45 @@ class Choice:
     raster: str = "heuristic"
     swizzle: int = 0
 
+    @property
+    def kernels(self) -> tuple[str, ...]:
+        return (self.kernel,)
+
+
+@dataclass(frozen=True)
+class LayerChoice:
+    """The instance and the parts of K of an expert layer's two GEMMs. A direct one runs both."""
+
+    kernel: str
+    splits: int
+    down_kernel: str
+    down_splits: int
+
+    @property
+    def kernels(self) -> tuple[str, ...]:
+        return self.kernel, self.down_kernel
+
 
 @dataclass(frozen=True)
 class Rule:
-    shape: Shape
-    choice: Choice
+    """A Shape has a Choice, and an ExpertLayer a LayerChoice."""
+
+    shape: AnyShape
+    choice: Choice | LayerChoice
     us: float
 
     def __str__(self) -> str:
-        shape, choice = self.shape, self.choice
-        return (
-            f"gemm {shape.layout} {shape.groups} {shape.m} {shape.n} {shape.k} "
-            f"{spell(shape.granularity)} {choice.kernel} {choice.schedule} {choice.splits} "
-            f"{choice.raster} {choice.swizzle} {self.us:.2f}"
-        )
+        shape = self.shape
+        if isinstance(shape, ExpertLayer):
+            sizes = f"moe {shape.experts} {shape.top_k} {shape.tokens} {shape.hidden} {shape.inner}"
+        else:
+            sizes = f"gemm {shape.layout} {shape.groups} {shape.m} {shape.n} {shape.k}"
+        choice = " ".join(map(str, astuple(self.choice)))
+        return f"{sizes} {spell(shape.granularity)} {choice} {self.us:.2f}"
+
+
+def _has_layers(rules: Iterable[Rule | None]) -> bool:
+    return any(rule and isinstance(rule.shape, ExpertLayer) for rule in rules)
 
 
 @dataclass(frozen=True)
@@ -57,13 +86,29 @@ class RuleFile:
     # The lines as they were read, each with its rule if it holds one.
     lines: tuple[tuple[str, Rule | None], ...] = field(default=(), compare=False, repr=False)
 
+    @property
+    def kernels(self) -> list[str]:
+        """The instances that its rules name, each once."""
+        return list(dict.fromkeys(name for rule in self.rules for name in rule.choice.kernels))
+
+    @property
+    def format(self) -> int:
+        """The earliest that holds its rules, so that earlier releases read all that they can."""
+        return FORMAT if _has_layers(self.rules) else 1
+
     def __str__(self) -> str:
         """What was read keeps its place and its comments. New rules follow it."""
-        head = [f"octile-rules {FORMAT}", f"card {self.card}", f"sms {self.sms}"]
-        head += [f"library {self.library}", f"#    {COLUMNS}"]
+        head = [f"octile-rules {self.format}", f"card {self.card}", f"sms {self.sms}"]
+        lines = list(self._kept_lines()) or [*head, f"library {self.library}", f"#    {COLUMNS}"]
         read = {rule for _, rule in self.lines}
-        added = [rule for rule in self.rules if rule not in read]
-        return "".join(f"{line}\n" for line in (*(list(self._kept_lines()) or head), *added))
+        needs_heading = not _has_layers(read)
+        for rule in self.rules:
+            if needs_heading and isinstance(rule.shape, ExpertLayer):
+                lines.append(f"#   {LAYER_COLUMNS}")
+                needs_heading = False
+            if rule not in read:
+                lines.append(str(rule))
+        return "".join(f"{line}\n" for line in lines)
 
     def _kept_lines(self) -> Iterator[str]:
         rules = set(self.rules)
@@ -71,6 +116,8 @@ class RuleFile:
             content, mark, comment = text.partition("#")
             if content.split()[:1] == ["library"]:
                 yield f"library {self.library} {mark}{comment}".rstrip()
+            elif content.split()[:1] == ["octile-rules"]:
+                yield re.sub("[0-9]+", str(self.format), text, count=1)
             elif rule is None or rule in rules:
                 yield text
             elif mark:
@@ -89,16 +136,26 @@ def _one_of(text: str, name: str, choices: Sequence[str]) -> str:
     return text
 
 
+def _granularity(text: str, choices: Sequence[Pair]) -> Pair:
+    spelt = {spell(each): each for each in choices}
+    return spelt[_one_of(text, "granularity", list(spelt))]
+
+
+def _microseconds(text: str) -> float:
+    if not re.fullmatch(r"[0-9]{1,9}(\.[0-9]*)?", text):
+        raise ValueError(f"us is {text[:40]!r}, not a time such as 12.5")
+    return float(text)
+
+
 def _parse_rule(words: Sequence[str]) -> Rule:
     if len(words) != len(COLUMNS.split()):
         raise ValueError(f"a rule has the columns: {COLUMNS}")
     layout, groups, m, n, k, granularity, kernel, schedule, splits, raster, swizzle, us = words
-    granularities = {spell(each): each for each in GRANULARITIES}
     shape = Shape(
         _integer(m, "m", 1),
         _integer(n, "n", 1),
         _integer(k, "k", 1),
-        granularities[_one_of(granularity, "granularity", list(granularities))],
+        _granularity(granularity, GRANULARITIES),
         layout,
         _integer(groups, "groups", 1),
     )
@@ -109,9 +166,32 @@ def _parse_rule(words: Sequence[str]) -> Rule:
         _one_of(raster, "raster", RASTERS),
         _integer(swizzle, "swizzle", 0, _LARGEST_SETTING),
     )
-    if not re.fullmatch(r"[0-9]{1,9}(\.[0-9]*)?", us):
-        raise ValueError(f"us is {us[:40]!r}, not a time such as 12.5")
-    return Rule(shape, choice, float(us))
+    return Rule(shape, choice, _microseconds(us))
+
+
+def _parse_layer_rule(words: Sequence[str]) -> Rule:
+    if len(words) != len(LAYER_COLUMNS.split()):
+        raise ValueError(f"a layer's rule has the columns: {LAYER_COLUMNS}")
+    experts, top_k, tokens, hidden, inner, granularity, kernel, splits, down, down_splits, us = (
+        words
+    )
+    layer = ExpertLayer(
+        _integer(tokens, "tokens", 1),
+        _integer(experts, "experts", 1),
+        _integer(top_k, "top_k", 1),
+        _integer(hidden, "hidden", 1),
+        _integer(inner, "inner", 1),
+        _granularity(granularity, LAYER_GRANULARITIES),
+    )
+    if kernel != down and any(name.startswith("direct") for name in (kernel, down)):
+        raise ValueError("a direct instance must be both kernel and down_kernel")
+    choice = LayerChoice(
+        kernel,
+        _integer(splits, "splits", 1, _LARGEST_SETTING),
+        down,
+        _integer(down_splits, "down_splits", 1, _LARGEST_SETTING),
+    )
+    return Rule(layer, choice, _microseconds(us))
 
 
 def parse_rules(text: str, origin: str) -> RuleFile:
@@ -134,8 +214,12 @@ def parse_rules(text: str, origin: str) -> RuleFile:
                     raise RulesError(
                         f"{origin} has format {version}, newer than {FORMAT}; update Octile"
                     )
-            elif _one_of(keyword, "the keyword", ["card", "sms", "library", "gemm"]) == "gemm":
+            elif _one_of(keyword, "the keyword", _KEYWORDS) == "gemm":
                 rules[number] = _parse_rule(words)
+            elif keyword == "moe":
+                if version == 1:
+                    raise ValueError("'moe' needs a file that starts with 'octile-rules 2'")
+                rules[number] = _parse_layer_rule(words)
             elif keyword == "sms":
                 _integer(" ".join(words), "sms", 1)
         except RulesError:

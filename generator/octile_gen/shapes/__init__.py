@@ -1,4 +1,4 @@
-"""The record that describes one GEMM problem."""
+"""The records that describe one problem: a GEMM, or an expert layer."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -12,6 +12,9 @@ LAYOUTS = ("dense", *ROW_GROUPED_LAYOUTS, "k_grouped")
 MAX_SIZE = 2**24
 MAX_GROUPS = 4096
 MAX_ELEMENTS = 2**34
+MAX_TOP_K = 1024
+CHUNK_TOKENS = 16384  # OCTILE_MOE_CHUNK_TOKENS: the library plans no more tokens at a time
+LAYER_GRANULARITIES = ((1, 1), (1, 128))
 
 
 class ShapeError(GeneratorError, ValueError):
@@ -25,6 +28,11 @@ def located(place: str) -> Iterator[None]:
         yield
     except ShapeError as error:
         raise ShapeError(f"{place}: {error}") from None
+
+
+def _check_range(name: str, size: int, limit: int) -> None:
+    if not 1 <= size <= limit:
+        raise ShapeError(f"{name} is {size}; it must be from 1 to {limit}")
 
 
 @dataclass(frozen=True, order=True)
@@ -52,9 +60,7 @@ class Shape:
 
     def _check_sizes(self) -> None:
         for name in ("m", "n", "k", "groups"):
-            size, limit = getattr(self, name), MAX_GROUPS if name == "groups" else MAX_SIZE
-            if not 1 <= size <= limit:
-                raise ShapeError(f"{name} is {size}; it must be from 1 to {limit}")
+            _check_range(name, getattr(self, name), MAX_GROUPS if name == "groups" else MAX_SIZE)
         if self.k % 16:
             raise ShapeError(f"k is {self.k}; it must be a multiple of 16")
         elements = self.groups * max(self.m * self.k, self.n * self.k, self.m * self.n)
@@ -73,3 +79,53 @@ class Shape:
             raise ShapeError(f"the {self.layout} layout needs granularity 1x128")
         if self.layout == "k_grouped" and (self.granularity != (1, 1) or self.k % 128):
             raise ShapeError("the k_grouped layout needs granularity 1x1 and k a multiple of 128")
+
+
+@dataclass(frozen=True, order=True)
+class ExpertLayer:
+    """A call of `octile.fused_moe`. Granularity (1, 1) stands for per-row weight scales."""
+
+    tokens: int
+    experts: int
+    top_k: int
+    hidden: int
+    inner: int
+    granularity: tuple[int, int] = (1, 128)
+
+    def __post_init__(self) -> None:
+        _check_range("tokens", self.tokens, MAX_SIZE)
+        _check_range("experts", self.experts, MAX_GROUPS)
+        _check_range("top_k", self.top_k, MAX_TOP_K)
+        for name, size in (("hidden", self.hidden), ("inner", self.inner)):
+            _check_range(name, size, MAX_SIZE // 2)
+            if size % 16:
+                raise ShapeError(f"{name} is {size}; it must be a multiple of 16")
+        if self.granularity not in LAYER_GRANULARITIES:
+            raise ShapeError(
+                f"granularity is {spell(self.granularity)}; an expert layer takes 1x128 or 1x1"
+            )
+        if (elements := self.experts * 2 * self.inner * self.hidden) > MAX_ELEMENTS:
+            raise ShapeError(f"gate_up would have {elements} elements; the limit is 2^34")
+        with located(str(self)):
+            self.gemms()
+
+    def __str__(self) -> str:
+        scales = "" if self.granularity == (1, 128) else f", {spell(self.granularity)} scales"
+        return (
+            f"{self.tokens} tokens through {self.top_k} of {self.experts} experts "
+            f"of {self.hidden}x{self.inner}{scales}"
+        )
+
+    def gemms(self) -> tuple[Shape, Shape]:
+        """The sizes of its two GEMMs in one chunk, over the experts that even routing reaches."""
+        tokens = min(self.tokens, CHUNK_TOKENS)
+        passed_over = max(1 - self.top_k / self.experts, 0) ** tokens
+        groups = max(round(self.experts * (1 - passed_over)), 1)
+        rows = max(round(tokens * self.top_k / groups), 1)
+        return (
+            Shape(rows, 2 * self.inner, self.hidden, layout="offsets", groups=groups),
+            Shape(rows, self.hidden, self.inner, layout="offsets", groups=groups),
+        )
+
+
+AnyShape = Shape | ExpertLayer

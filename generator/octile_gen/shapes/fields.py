@@ -1,14 +1,15 @@
-"""Makes a Shape from named values, as people and spreadsheets spell them."""
+"""Makes a Shape or an ExpertLayer from named values, as people and spreadsheets spell them."""
 
 import difflib
 import functools
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
-from octile_gen.shapes import MAX_SIZE, Shape, ShapeError
+from octile_gen.shapes import CHUNK_TOKENS, MAX_SIZE, AnyShape, ExpertLayer, Shape, ShapeError
 from octile_gen.shapes.user_files import excerpt
 
 SIZES = ("m", "n", "k")
+LAYER_SIZES = ("tokens", "experts", "top_k", "hidden", "inner")
 TIMES = re.compile(r"[xX\u00d7*]")
 
 _OPTIONAL = {
@@ -16,6 +17,14 @@ _OPTIONAL = {
     "layout": "layout",
     "groups": "groups",
     "num_groups": "groups",
+}
+_LAYER_FIELDS = {size: size for size in LAYER_SIZES} | {
+    "num_tokens": "tokens",
+    "num_experts": "experts",
+    "topk": "top_k",
+    "hidden_size": "hidden",
+    "intermediate_size": "inner",
+    "moe_intermediate_size": "inner",
 }
 # These count matrices in some tables, and in others are part of m already.
 _MAYBE_GROUPS = re.compile(r"g|(n_|num_)?experts|batch(es|_size|_count)?")
@@ -29,20 +38,41 @@ _EXPONENT = re.compile(r"([1-9])[.,]([0-9]+)[eE]\+?([0-9]{1,2})")
 _THOUSANDS_OR_DECIMALS = re.compile(r"\+?[0-9]{1,3}[.,]000")
 
 
+@functools.lru_cache(maxsize=1024)
 def field_name(heading: str) -> str:
     return re.sub(r"[\s-]+", "_", _plain(heading).lower())
 
 
-def make_shape(headings: Sequence[str], values: Sequence[object]) -> Shape:
+def make_shape(headings: Sequence[str], values: Sequence[object]) -> AnyShape:
     """Values under other headings, such as a name or a note, are ignored."""
     given = {
         field: value
         for field, value in zip(fields_of(headings), values, strict=False)
         if field and value is not None and _plain(str(value))
     }
-    if missing := [size for size in SIZES if size not in given]:
-        raise ShapeError(f"{missing[0]} is missing; every shape needs m, n and k")
-    m, n, k = (whole_number(size, given[size]) for size in SIZES)
+    return _layer(given) if given.keys() & LAYER_SIZES else _gemm(given)
+
+
+def _sizes(given: Mapping[str, object], names: Sequence[str], what: str) -> list[int]:
+    if missing := [name for name in names if name not in given]:
+        listed = f"{', '.join(names[:-1])} and {names[-1]}"
+        raise ShapeError(f"{missing[0]} is missing; every {what} needs {listed}")
+    return [whole_number(name, given[name]) for name in names]
+
+
+def _layer(given: Mapping[str, object]) -> ExpertLayer:
+    if stray := [name for name in given if name not in (*LAYER_SIZES, "granularity")]:
+        raise ShapeError(
+            f"{stray[0]} belongs to a GEMM, and other values here to an expert layer; "
+            "list the two apart"
+        )
+    tokens, experts, top_k, hidden, inner = _sizes(given, LAYER_SIZES, "expert layer")
+    granularity = _granularity(given.get("granularity", "1x128"))
+    return ExpertLayer(min(tokens, CHUNK_TOKENS), experts, top_k, hidden, inner, granularity)
+
+
+def _gemm(given: Mapping[str, object]) -> Shape:
+    m, n, k = _sizes(given, SIZES, "shape")
     groups = whole_number("groups", given.get("groups", 1))
     layout = field_name(str(given.get("layout", "dense" if groups == 1 else "offsets")))
     granularity = _granularity(
@@ -51,11 +81,21 @@ def make_shape(headings: Sequence[str], values: Sequence[object]) -> Shape:
     return Shape(m, n, k, granularity, layout, groups)
 
 
+def names_gemm(headings: Sequence[str]) -> bool:
+    return set(SIZES) <= set(map(field_name, headings))
+
+
+def names_layer(headings: Sequence[str]) -> bool:
+    return set(LAYER_SIZES) <= {_LAYER_FIELDS.get(field_name(each)) for each in headings}
+
+
 def fields_of(headings: Sequence[str]) -> list[str | None]:
-    """The field of Shape under each heading, if any."""
+    """The field under each heading, if any. Beside m, n and k, a lone `tokens` is only a note."""
+    has_gemms = any(field_name(heading) in SIZES for heading in headings)
+    has_layers = not has_gemms or names_layer(headings)
     fields: list[str | None] = []
     for heading in headings:
-        field = _field_of(heading)
+        field = _field_of(heading, has_gemms, has_layers)
         if field and field in fields:
             raise ShapeError(f"{field} is named twice; remove one")
         fields.append(field)
@@ -85,12 +125,14 @@ def whole_number(name: str, value: object) -> int:
 
 
 @functools.lru_cache(maxsize=1024)
-def _field_of(heading: str) -> str | None:
+def _field_of(heading: str, has_gemms: bool, has_layers: bool) -> str | None:
     name = field_name(heading)
+    if has_layers and name in _LAYER_FIELDS:
+        return _LAYER_FIELDS[name]
     field = name if name in SIZES else _OPTIONAL.get(name)
     if not field and (close := difflib.get_close_matches(name, _OPTIONAL, 1, 0.8)):
         raise ShapeError(f"{excerpt(heading)} looks like {close[0]!r}; correct or rename it")
-    if _MAYBE_GROUPS.fullmatch(name):
+    if has_gemms and _MAYBE_GROUPS.fullmatch(name):
         raise ShapeError(
             f"{excerpt(heading)} may count groups of m rows each; "
             "name it 'groups' if so, or else 'note'"

@@ -6,15 +6,24 @@ from collections.abc import Iterator, Sized
 from pathlib import Path
 from typing import NamedTuple
 
-from octile_gen.shapes import Shape, ShapeError, located
-from octile_gen.shapes.fields import SIZES, TIMES, field_name, fields_of, make_shape
+from octile_gen.shapes import AnyShape, ExpertLayer, ShapeError, located
+from octile_gen.shapes.fields import (
+    SIZES,
+    TIMES,
+    field_name,
+    fields_of,
+    make_shape,
+    names_gemm,
+    names_layer,
+)
 from octile_gen.shapes.user_files import excerpt, parse_json, read_text
 
-FORMAT = 1
+FORMAT = 2  # of JSON; the first has no expert layers
 MAX_ENTRIES = 10_000
 
 # In order of precedence: where semicolons separate the cells, commas may be in the numbers.
 _SEPARATORS = ("\t", ";", "|", ",", "x", " ")
+_TIMES_BETWEEN_CELLS = re.compile(rf"(?!xperts){TIMES.pattern}", re.IGNORECASE)
 _DECORATION = re.compile(r"""[\s,;|"':=+-]*|```\w*""")
 _COMMENT = re.compile(r'[ "]*#(?!DIV/0|N/A|NAME|NULL|NUM|REF|VALUE|#*[,;|\t])')  # or a failed cell
 _TOTAL = re.compile(r'[\s",;|]*(grand )?(totals?|sum)[:" ]*[,;|\t]', re.IGNORECASE)
@@ -34,7 +43,7 @@ class _Header(NamedTuple):
     headings: list[str]
 
 
-def read_shape_file(path: Path) -> list[Shape]:
+def read_shape_file(path: Path) -> list[AnyShape]:
     """The file's shapes in their order, each once."""
     with located(str(path)):
         text = read_text(path)
@@ -50,14 +59,20 @@ def _check_length(entries: Sized) -> None:
         raise ShapeError(f"it has {len(entries)} rows or entries; the limit is {MAX_ENTRIES}")
 
 
-def _from_json(text: str) -> Iterator[Shape]:
-    entries = parse_json(text)
+def _json_format(stated: object) -> int:
+    for version in range(1, FORMAT + 1):
+        if stated in (version, str(version)):
+            return version
+    raise ShapeError(f"format is {excerpt(stated)}; this version reads 1 to {FORMAT}")
+
+
+def _from_json(text: str) -> Iterator[AnyShape]:
+    entries, version = parse_json(text), 1
     if isinstance(entries, dict):
         document = {field_name(key): value for key, value in entries.items()}
-        if document.get("format", FORMAT) not in (FORMAT, str(FORMAT)):
-            raise ShapeError(
-                f"format is {excerpt(document['format'])}; this version reads {FORMAT}"
-            )
+        version = _json_format(document.get("format", version))
+        if version > 1 and "layers" in document:
+            raise ShapeError('"layers" is no key of this format; list them under "shapes"')
         entries = document.get("shapes")
     if not isinstance(entries, list):
         raise ShapeError('expected a list of shapes, or an object with such a list under "shapes"')
@@ -66,14 +81,19 @@ def _from_json(text: str) -> Iterator[Shape]:
         with located(f"shape {number}"):
             sizes = TIMES.split(entry) if isinstance(entry, str) else entry
             if isinstance(entry, dict):
-                yield make_shape(list(entry), list(entry.values()))
+                shape = make_shape(list(entry), list(entry.values()))
+                if isinstance(shape, ExpertLayer) and version == 1:
+                    raise ShapeError(
+                        'an expert layer needs format 2; write {"format": 2, "shapes": [...]}'
+                    )
+                yield shape
             elif isinstance(sizes, list) and len(sizes) == len(SIZES):
                 yield make_shape(SIZES, sizes)
             else:
                 raise ShapeError(f'{excerpt(entry)} is not an object, [m, n, k] or "MxNxK"')
 
 
-def _from_lines(text: str) -> Iterator[Shape]:
+def _from_lines(text: str) -> Iterator[AnyShape]:
     records = [record for record in _records(text) if not _DECORATION.fullmatch(record[1])]
     _check_length(records)
     headers = {}
@@ -111,7 +131,7 @@ def _records(text: str) -> Iterator[tuple[int, str]]:
 
 def _cells(line: str, separator: str) -> list[str]:
     if separator == "x":
-        return TIMES.split(line.strip(',;"\t '))
+        return _TIMES_BETWEEN_CELLS.split(line.strip(',;"\t '))
     if separator == " ":
         line = " ".join(line.split())
     try:
@@ -121,11 +141,11 @@ def _cells(line: str, separator: str) -> list[str]:
 
 
 def _as_header(line: str) -> _Header | None:
-    """The header, if the line names m, n and k. It may be written as a comment."""
+    """The header, if the line names a GEMM's sizes or a layer's. It may be written as a comment."""
     text = line.lstrip("# ") if _COMMENT.match(line) else line
     for separator in _SEPARATORS:
         headings = _cells(text, separator)
-        if set(SIZES) <= set(map(field_name, headings)):
+        if names_gemm(headings) or names_layer(headings):
             is_prose = None in fields_of(headings) and (separator == " " or text != line)
             return None if is_prose else _Header(separator, headings)
     return None
@@ -155,9 +175,10 @@ def _without_comment(line: str, header: _Header) -> str:
     return row if is_whole or _PRODUCT.fullmatch(row.strip()) else line
 
 
-def _table_row(line: str, header: _Header) -> Shape:
+def _table_row(line: str, header: _Header) -> AnyShape:
     if header.separator != "x" and _PRODUCT.fullmatch(line.strip(',;"\t ')):
-        if [field for field in fields_of(header.headings) if field in SIZES] != list(SIZES):
+        order = tuple(field for field in fields_of(header.headings) if field in SIZES)
+        if order not in ((), SIZES):
             raise ShapeError("this may be MxNxK or follow the header's order; write it as a row")
         return make_shape(SIZES, _cells(line, "x"))
     cells = _cells(line, header.separator)
@@ -169,7 +190,7 @@ def _table_row(line: str, header: _Header) -> Shape:
     return make_shape(header.headings, cells)
 
 
-def _bare_row(line: str, title: str, order: str) -> Shape:
+def _bare_row(line: str, title: str, order: str) -> AnyShape:
     """Without a header, a line is m, n and k in that order."""
     product = _PRODUCT.fullmatch(line.strip(',;"\t '))
     separator = "x" if product else next((s for s in _SEPARATORS if s in line.strip()), " ")
@@ -177,7 +198,7 @@ def _bare_row(line: str, title: str, order: str) -> Shape:
     if len(cells) != len(SIZES):
         raise ShapeError(
             f"{excerpt(line)} is not three sizes; write MxNxK, or name the columns in a header "
-            "that has m, n and k"
+            "that has m, n and k, or tokens, experts, top_k, hidden and inner"
         )
     if not product and sum(bool(cell.strip()) for cell in _cells(title, separator)) == len(SIZES):
         raise ShapeError(f"the header {excerpt(title)} must name the columns m, n and k")

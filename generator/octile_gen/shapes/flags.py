@@ -3,19 +3,19 @@
 import argparse
 from pathlib import Path
 
-from octile_gen.shapes import Shape, ShapeError
+from octile_gen.shapes import AnyShape, ShapeError
 from octile_gen.shapes.files import read_shape_file
 from octile_gen.shapes.models import read_model_shapes
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("shapes", "Repeat or combine the files for more.").add_argument
-    add("--shapes", action="append", type=Path, metavar="FILE", help="m, n, k as CSV or JSON")
+    add("--shapes", action="append", type=Path, metavar="FILE", help="sizes as CSV or JSON")
     add("--model", action="append", type=Path, metavar="CONFIG", help="a model's config.json")
     add("--tp", type=int, metavar="N", help="with --model: its tensor-parallel GPUs (default: 1)")
 
 
-def read_shapes(options: argparse.Namespace) -> list[Shape]:
+def read_shapes(options: argparse.Namespace) -> list[AnyShape]:
     """The shapes that the flags name, each once; none without the flags."""
     if options.tp is not None and not options.model:
         raise ShapeError("--tp splits a model's layers, so it needs --model")

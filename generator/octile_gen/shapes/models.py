@@ -1,4 +1,4 @@
-"""The GEMMs that serve a model, from its Hugging Face config.json.
+"""The GEMMs and expert layers that serve a model, from its Hugging Face config.json.
 
 Layers are fused and split as vLLM and SGLang do it. Embeddings, the output head and routers are
 left out, since FP8 checkpoints keep them in high precision.
@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from octile_gen.shapes import Shape, ShapeError, located
+from octile_gen.shapes import AnyShape, ExpertLayer, Shape, ShapeError, located
 from octile_gen.shapes.fields import whole_number
 from octile_gen.shapes.user_files import excerpt, parse_json, read_text
 
@@ -28,6 +28,20 @@ class _Layer(NamedTuple):
             return Shape(tokens, self.n, self.k)
         rows = -(-tokens * self.experts_per_token // self.experts)
         return Shape(rows, self.n, self.k, layout="offsets", groups=self.experts)
+
+
+class _FusedExperts(NamedTuple):
+    experts: int
+    top_k: int
+    hidden: int
+    inner: int
+    name: str = "fused expert"
+
+    def shape(self, tokens: int) -> ExpertLayer:
+        return ExpertLayer(tokens, self.experts, self.top_k, self.hidden, self.inner)
+
+
+_Layers = Iterator[_Layer | _FusedExperts]
 
 
 @dataclass(frozen=True)
@@ -51,7 +65,7 @@ class _Config:
         return size // self.tp
 
 
-def read_model_shapes(path: Path, tp: int = 1) -> list[Shape]:
+def read_model_shapes(path: Path, tp: int = 1) -> list[AnyShape]:
     """One GPU's shapes at each count of `TOKENS`. `path` is the config.json or its folder."""
     path = path / "config.json" if path.is_dir() else path
     with located(str(path)):
@@ -62,7 +76,7 @@ def read_model_shapes(path: Path, tp: int = 1) -> list[Shape]:
                 f"model_type is {excerpt(kind) if kind else 'missing'}; "
                 f"use one of {', '.join(_MODELS)}, or list the model's shapes with --shapes"
             )
-        shapes = []
+        shapes: list[AnyShape] = []
         for layer in _MODELS[kind](_Config(values, tp)):
             with located(f"the {layer.name} layer at --tp {tp}"):
                 shapes += [layer.shape(tokens) for tokens in TOKENS]
@@ -74,14 +88,14 @@ def _dense_model(config: _Config) -> Iterator[_Layer]:
     yield from _mlp(config, "MLP", config.split("intermediate_size"))
 
 
-def _qwen3_moe(config: _Config) -> Iterator[_Layer]:
+def _qwen3_moe(config: _Config) -> _Layers:
     yield from _attention(config)
     if config.values.get("mlp_only_layers") or config.optional("decoder_sparse_step") > 1:
         yield from _mlp(config, "MLP", config.split("intermediate_size"))
     yield from _experts(config, config.optional("num_local_experts") or config.size("num_experts"))
 
 
-def _deepseek_v3(config: _Config) -> Iterator[_Layer]:
+def _deepseek_v3(config: _Config) -> _Layers:
     yield from _latent_attention(config)
     if config.optional("first_k_dense_replace") or config.optional("moe_layer_freq") > 1:
         yield from _mlp(config, "MLP", config.split("intermediate_size"))
@@ -115,9 +129,12 @@ def _latent_attention(config: _Config) -> Iterator[_Layer]:
     yield _Layer("attention output", hidden, heads * value)
 
 
-def _experts(config: _Config, count: int) -> Iterator[_Layer]:
-    for layer in _mlp(config, "expert", config.split("moe_intermediate_size")):
-        yield layer._replace(experts=count, experts_per_token=config.size("num_experts_per_tok"))
+def _experts(config: _Config, count: int) -> _Layers:
+    """Both ways to run them: as two grouped GEMMs, and as one call."""
+    inner, top_k = config.split("moe_intermediate_size"), config.size("num_experts_per_tok")
+    for layer in _mlp(config, "expert", inner):
+        yield layer._replace(experts=count, experts_per_token=top_k)
+    yield _FusedExperts(count, top_k, config.size("hidden_size"), inner)
 
 
 def _mlp(config: _Config, name: str, width: int) -> Iterator[_Layer]:
@@ -125,7 +142,7 @@ def _mlp(config: _Config, name: str, width: int) -> Iterator[_Layer]:
     yield _Layer(f"{name} down", config.size("hidden_size"), width)
 
 
-_MODELS: dict[str, Callable[[_Config], Iterator[_Layer]]] = {
+_MODELS: dict[str, Callable[[_Config], _Layers]] = {
     "deepseek_v3": _deepseek_v3,
     "llama": _dense_model,
     "qwen3": _dense_model,
