@@ -29,6 +29,20 @@ def test_tuned_rules_steer_dispatch(tmp_path):
     assert "my.rules" in plan.rule
 
 
+def test_tuned_rules_steer_a_layer(tmp_path):
+    shapes, rules = tmp_path / "layers.csv", tmp_path / "my.rules"
+    shapes.write_text("tokens,experts,top_k,hidden,inner\n2,12,3,1024,384\n300,12,3,1024,384\n")
+    assert main(["--shapes", str(shapes), "--out", str(rules), "--within", "1.1"]) == 0
+    octile.load_rules(rules)
+    try:
+        plans = [octile.explain_moe(tokens, 12, 1024, 384, 3) for tokens in (2, 300)]
+    finally:
+        octile.load_rules(None)
+    for plan, rule in zip(plans, read_rules(rules).rules, strict=True):
+        assert (plan.kernel, plan.down_kernel) == rule.choice.kernels
+        assert "my.rules" in plan.rule and 2 < rule.us < 500
+
+
 def test_the_sampler_gives_each_choice_a_time():
     rules = sample_costs.sample(Shape(200, 1024, 2048))
     assert len({rule.choice for rule in rules}) == len(rules) > 30

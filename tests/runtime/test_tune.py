@@ -1,5 +1,6 @@
 """The tuner, on a simulated clock that makes one choice the fastest."""
 
+import dataclasses
 import functools
 import re
 from pathlib import Path
@@ -14,9 +15,13 @@ from support.gemm_instances import gemm_instances
 import octile
 from octile import _problems, timing
 from octile._native.library import load
+from octile.tune import layer_problem, layer_search
 from octile.tune.__main__ import main
+from octile.tune.layer_search import workspace_allowance
+from octile.tune.search import legal_choices
 from octile_gen import search
-from octile_gen.rules.files import read_rules
+from octile_gen.rules.files import LayerChoice, read_rules
+from octile_gen.shapes import ExpertLayer, Shape
 
 CARD = SimpleNamespace(name="NVIDIA H100 80GB HBM3", multi_processor_count=132)
 
@@ -26,7 +31,7 @@ def card(monkeypatch):
     """`winner` is fastest, under stream-K. Instances in `broken` give zeros."""
     gpu, gemm = FakeGpu(monkeypatch), octile.gemm
     winner = next(each.name for each in gemm_instances() if "128x128_block_e4m3" in each.name)
-    card = SimpleNamespace(winner=winner, broken=(), shapes=set(), stop_at=None)
+    card = SimpleNamespace(gpu=gpu, winner=winner, broken=(), shapes=set(), stop_at=None)
     products = {}
 
     def timed(a, b, *, out, options, accumulate):
@@ -97,7 +102,7 @@ def test_a_continued_file_keeps_its_comments_and_its_mode(card, tune, tmp_path):
     ("text", "message"),
     [
         ("my notes\n", "my.rules:1"),
-        ("octile-rules 2\n", "update Octile"),
+        ("octile-rules 3\n", "update Octile"),
         ("octile-rules 1\ncard Other\nsms 132\n", "was measured on Other"),
     ],
 )
@@ -153,3 +158,113 @@ def test_a_search_refuses_a_library_without_its_instances(card, tune, built, tmp
     built.add("tuned_128x176_block_e4m3_c1x1_r1")
     assert tune("--search", "--build-dir", str(tmp_path / "build")) == 1
     assert "has loaded another" in capsys.readouterr().err and not card.shapes
+
+
+@pytest.mark.parametrize(
+    ("shape", "schedules"),
+    [
+        (Shape(256, 1024, 4096), {"data_parallel", "split_k", "stream_k"}),
+        (Shape(5, 256, 512, layout="offsets", groups=3), {"data_parallel", "split_k"}),
+    ],
+)
+def test_a_gemm_tries_its_schedules_and_no_layers_instance(card, shape, schedules):
+    choices = dict(legal_choices(_problems.Problem(shape)))
+    assert {choice.schedule for choice in choices} == schedules
+    assert not [each for each in choices if each.kernel.endswith(("_gated", "_gather"))]
+
+
+FIRST, SECOND = "tuned_64x64_block_e4m3_c1x1_r2", "tuned_16x64_swapped_e4m3_c1x1_r3"
+LAYER = ExpertLayer(tokens=24, experts=4, top_k=3, hidden=256, inner=256)
+
+
+@pytest.fixture
+def layers(card, monkeypatch, tmp_path):
+    """Each part of `card.plan` that a call's options share saves time. `broken` writes nothing."""
+    card.plan, card.tried, results = LayerChoice(FIRST, 2, SECOND, 2), set(), {}
+
+    def timed(x, *operands, out, options):
+        choice = LayerChoice(
+            options.kernel, options.splits, options.down_kernel, options.down_splits
+        )
+        card.tried.add(choice)
+        ours, best = (dataclasses.astuple(each) for each in (choice, card.plan))
+        card.gpu.spend(900 - 200 * (ours[:2] == best[:2]) - 200 * (ours[2:] == best[2:]))
+        if (key := (x.shape, operands[1].data.shape, float(x[0, :8].float().sum()))) not in results:
+            results[key] = octile.reference.fused_moe(x, *operands)
+        return out if set(choice.kernels) & set(card.broken) else out.copy_(results[key])
+
+    def name(*layers):
+        rows = [
+            f"{each.tokens},{each.experts},{each.top_k},{each.hidden},{each.inner},1x{each.granularity[1]}"
+            for each in layers
+        ]
+        header = "tokens,experts,top_k,hidden,inner,granularity"
+        (tmp_path / "shapes.csv").write_text("\n".join([header, *rows]))
+
+    monkeypatch.setattr(octile, "fused_moe", timed)
+    monkeypatch.setattr(layer_search, "_HEAT_MS", 5000)
+    on_cpu = functools.partial(layer_problem.LayerProblem, device="cpu")
+    monkeypatch.setattr(layer_problem, "LayerProblem", on_cpu)
+    return name
+
+
+def test_a_layer_gets_the_best_of_each_gemm_without_trying_every_pair(card, tune, layers, tmp_path):
+    path = tmp_path / "my.rules"
+    assert tune() == 0
+    before = path.read_text()
+    layers(LAYER)
+    assert tune() == 0
+    assert path.read_text().startswith(before.replace("octile-rules 1", "octile-rules 2"))
+    rule = read_rules(path).rules[-1]
+    assert (rule.shape, rule.choice) == (LAYER, card.plan)
+    assert rule.us == pytest.approx(500, rel=0.01) and len(card.tried) < 4 * len(gemm_instances())
+    card.tried = set()
+    assert tune() == 0 and not card.tried
+
+
+def test_a_few_tokens_may_run_direct_and_share_weights(card, tune, layers, tmp_path):
+    card.plan = LayerChoice("direct_moe", 1, "direct_moe", 1)
+    wanted = [
+        ExpertLayer(tokens, 2, 3, 128, inner, (1, 1)) for tokens in (1, 2) for inner in (48, 64)
+    ]
+    layers(*wanted)
+    layer_problem.weight_copies.cache_clear()
+    assert tune("--within", "1.01") == 0
+    found = {rule.shape: rule.choice for rule in read_rules(tmp_path / "my.rules").rules}
+    assert found == dict.fromkeys(wanted, card.plan)
+    assert layer_problem.weight_copies.cache_info().misses == 2
+
+
+def test_a_layers_wrong_result_never_wins(card, tune, layers, tmp_path, capsys):
+    layers(LAYER)
+    card.broken = [FIRST]
+    assert tune() == 1 and "gave a wrong result" in capsys.readouterr().err
+    (rule,) = read_rules(tmp_path / "my.rules").rules
+    assert rule.choice.kernel != FIRST and rule.choice.down_kernel == SECOND
+
+
+def test_a_layer_keeps_within_the_dispatchers_workspace(card, tune, layers, tmp_path):
+    layer = ExpertLayer(tokens=1024, experts=2, top_k=2, hidden=128, inner=256)
+    layers(layer)
+    assert tune() == 0
+    problem = layer_problem.LayerProblem(layer)
+    used = [problem.plan(layer_search.options_of(each)).workspace_bytes for each in card.tried]
+    unfused = problem.plan(octile.Options(kernel=FIRST)).workspace_bytes
+    assert len(used) > 5 and max(used) <= workspace_allowance(layer) < unfused
+
+
+def test_a_layer_that_no_plan_fits_is_still_tuned(card, tune, layers, tmp_path):
+    layer = ExpertLayer(tokens=1024, experts=2, top_k=2, hidden=128, inner=240)
+    card.plan = LayerChoice(FIRST, 1, FIRST, 1)
+    layers(layer)
+    assert layer_problem.LayerProblem(layer).plan().workspace_bytes > workspace_allowance(layer)
+    assert tune() == 0
+    assert read_rules(tmp_path / "my.rules").rules[0].choice == card.plan
+
+
+def test_a_search_keeps_a_layers_menu_plan_behind_the_winner(card, tune, layers, built, tmp_path):
+    layers(LAYER)
+    built.update([FIRST, SECOND])
+    assert tune("--search", "--build-dir", str(tmp_path / "build")) == 0
+    winner, follower = read_rules(tmp_path / "my.rules").rules
+    assert winner.choice == card.plan and not built & set(follower.choice.kernels)

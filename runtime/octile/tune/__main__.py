@@ -8,6 +8,7 @@ import statistics
 import sys
 from collections.abc import Sequence
 from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 from filelock import FileLock, Timeout
 from tqdm import tqdm
@@ -16,9 +17,20 @@ import octile
 from octile.tune.beyond import load_candidates
 from octile_gen import __version__
 from octile_gen.errors import GeneratorError
-from octile_gen.rules.files import Rule, RuleFile, RulesError, read_rules, write_rules
-from octile_gen.shapes import Shape
+from octile_gen.rules.files import (
+    Choice,
+    LayerChoice,
+    Rule,
+    RuleFile,
+    RulesError,
+    read_rules,
+    write_rules,
+)
+from octile_gen.shapes import AnyShape, ExpertLayer
 from octile_gen.shapes import flags as shape_flags
+
+if TYPE_CHECKING:
+    from octile.tune.search import Outcome
 
 _TILES = 4
 
@@ -26,8 +38,8 @@ _TILES = 4
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="python -m octile.tune",
-        description="Times every instance and setting on this GPU for your shapes, and writes the "
-        "fastest as rules for OCTILE_RULES or the generator's --rules.",
+        description="Times instances and settings on this GPU for your GEMMs and expert layers, "
+        "and writes the fastest as rules for OCTILE_RULES or the generator's --rules.",
     )
     shape_flags.add_arguments(parser)
     add = parser.add_argument
@@ -71,12 +83,36 @@ def _continued(path: Path, earlier: RuleFile | None, stamp: RuleFile) -> RuleFil
     return earlier
 
 
-def _extended(file: RuleFile, shape: Shape, rules: Sequence[Rule]) -> RuleFile:
+def _extended(file: RuleFile, shape: AnyShape, rules: Sequence[Rule]) -> RuleFile:
     others = [rule for rule in file.rules if rule.shape != shape]
     return dataclasses.replace(file, rules=(*others, *rules))
 
 
-def _tune(options: argparse.Namespace, shapes: Sequence[Shape]) -> int:
+def _order(shape: AnyShape) -> tuple[object, ...]:
+    """GEMMs as they were given, and then layers, side by side where they can share weights."""
+    if isinstance(shape, ExpertLayer):
+        return shape.experts, shape.hidden, shape.inner, shape.granularity
+    return ()
+
+
+def _search(shape: AnyShape, within: float, beyond: set[str]) -> "Outcome[Any]":
+    from octile._problems import Problem
+    from octile.tune.layer_problem import LayerProblem
+    from octile.tune.layer_search import search_layer
+    from octile.tune.search import search
+
+    if isinstance(shape, ExpertLayer):
+        return search_layer(LayerProblem(shape), within, beyond)
+    return search(Problem(shape), within, beyond)
+
+
+def _show(choice: Choice | LayerChoice) -> str:
+    if isinstance(choice, LayerChoice):
+        return f"{choice.kernel} {choice.splits}, then {choice.down_kernel} {choice.down_splits}"
+    return f"{choice.kernel} {choice.schedule} {choice.splits}"
+
+
+def _tune(options: argparse.Namespace, shapes: Sequence[AnyShape]) -> int:
     """Returns how many results were wrong or could not be measured."""
     paths = [options.out, *([options.samples] if options.samples else [])]
     earlier = [read_rules(path) if path.exists() else None for path in paths]
@@ -89,18 +125,16 @@ def _tune(options: argparse.Namespace, shapes: Sequence[Shape]) -> int:
 
     import torch
 
-    from octile._problems import Problem
-    from octile.tune.search import search
-
+    names = {kernel.name for kernel in octile.kernels()}
+    usable = [rule for rule in files[0].rules if names.issuperset(rule.choice.kernels)]
     # A rule for the menu may come from a run that did not search.
-    names = beyond if options.search else {kernel.name for kernel in octile.kernels()}
-    done = {rule.shape for rule in files[0].rules if rule.choice.kernel in names}
-    todo = [shape for shape in shapes if shape not in done]
+    done = {r.shape for r in usable if not options.search or beyond.intersection(r.choice.kernels)}
+    todo = sorted((shape for shape in shapes if shape not in done), key=_order)
     print(f"Tuning {len(todo)} shapes on {stamp.card}; {len(shapes) - len(todo)} are done already")
     gains, faults = [], 0
     for shape in tqdm(todo, unit="shape", disable=None):
         try:
-            outcome = search(Problem(shape), options.within, beyond)
+            outcome = _search(shape, options.within, beyond)
         except (torch.OutOfMemoryError, octile.UnsupportedError) as error:
             tqdm.write(f"{shape}: skipped: {str(error).splitlines()[0]}", file=sys.stderr)
             faults += 1
@@ -108,9 +142,9 @@ def _tune(options: argparse.Namespace, shapes: Sequence[Shape]) -> int:
         for choice in outcome.wrong:
             tqdm.write(f"{shape}: {choice} gave a wrong result; please report it", file=sys.stderr)
         faults += len(outcome.wrong)
-        best = outcome.best
+        best, menu_best = outcome.best, outcome.menu_best or outcome.best
         # The menu's best follows a new winner, and serves the libraries that lack it.
-        winners = {best: outcome.best_us, outcome.menu_best: outcome.menu_us}
+        winners = {best: outcome.best_us, menu_best: outcome.menu_us}
         found = [
             [Rule(shape, choice, us) for choice, us in winners.items()],
             [Rule(shape, choice, us) for choice, us in outcome.samples.items()],
@@ -120,16 +154,15 @@ def _tune(options: argparse.Namespace, shapes: Sequence[Shape]) -> int:
             write_rules(path, files[index])
         rival, rival_us = "dispatcher's choice", outcome.dispatched_us
         if options.search:
-            rival, rival_us = f"menu's best ({outcome.menu_best.kernel})", outcome.menu_us
+            rival, rival_us = f"menu's best ({', '.join(menu_best.kernels)})", outcome.menu_us
         gains.append(rival_us / outcome.best_us)
         tqdm.write(
-            f"{shape}: {outcome.best_us:.2f} us, {gains[-1]:.3f}x the {rival}, "
-            f"with {best.kernel} {best.schedule} {best.splits}"
+            f"{shape}: {outcome.best_us:.2f} us, {gains[-1]:.3f}x the {rival}, with {_show(best)}"
         )
     if gains:
         mean, most = statistics.fmean(gains), max(gains)
         print(f"Wrote {options.out}: {mean:.3f}x in the mean and {most:.3f}x at most")
-    if any(rule.choice.kernel in beyond for rule in files[0].rules):
+    if beyond.intersection(files[0].kernels):
         print(f"To build the new instances, pass --rules {options.out} to the generator")
     return faults
 

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import octile
 from octile_gen.instance import spell
-from octile_gen.shapes import Shape
+from octile_gen.shapes import AnyShape
 
 
 def _default_folder() -> Path:
@@ -16,7 +16,7 @@ def _default_folder() -> Path:
 
 
 def load_candidates(
-    shapes: Sequence[Shape], sms: int, per_shape: int, folder: Path | None
+    shapes: Sequence[AnyShape], sms: int, per_shape: int, folder: Path | None
 ) -> set[str]:
     """Returns the names of the new instances. No library may have been loaded yet."""
     try:

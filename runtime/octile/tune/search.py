@@ -5,10 +5,13 @@ import itertools
 import math
 from collections.abc import Container, Iterator
 from dataclasses import dataclass
+from typing import Generic
 
 import octile
 from octile import timing
 from octile._problems import TOLERANCE, Problem
+from octile.tune.heats import FINAL, HEAT, fastest, rested
+from octile.tune.heats import HEAVY_FLOPS as HEAVY_FLOPS
 from octile_gen.rules.files import Choice
 
 _SPLITS = {"data_parallel": (1,), "split_k": range(2, 9), "stream_k": (2, 3, 4, 6, 8, 16)}
@@ -18,26 +21,18 @@ _RASTERS = [(raster, band) for raster in ("along_m", "along_n") for band in _BAN
 _KEEPING_RASTERS = [(raster, band) for raster in ("along_m", "along_n") for band in (1, 64)]
 _LONGEST_KEPT_K = 1024
 _FINALISTS = 4
-_SMALLEST_GAIN = 0.01  # below this, a difference is noise
 _L2_BYTES = 30_000_000  # the raster matters only to tensors that outsize the cache
-
-_HEAT = timing.Method(rounds=1, rest_ms=0, warm_ms=0.1, timed_ms=0.3, graph_calls=8)
-_FINAL = timing.Method(rounds=3, rest_ms=0, warm_ms=0.3, timed_ms=0.8, graph_calls=32)
-# A card that multiplies without a rest lowers its clock, which would favour the earlier entrants.
-HEAVY_FLOPS = 3e10
-_REST_PER_BUSY = 3
-_FLOPS_PER_MS = 1.2e12
 
 
 @dataclass(frozen=True)
-class Outcome:
-    best: Choice
+class Outcome(Generic[timing.Key]):
+    best: timing.Key
     best_us: float
     dispatched_us: float  # of the library's own choice
-    menu_best: Choice  # leaving out the instances beyond the menu
-    menu_us: float
-    samples: dict[Choice, float]  # a quick time of everything tried
-    wrong: list[Choice]
+    samples: dict[timing.Key, float]  # a quick time of everything tried
+    wrong: list[timing.Key]
+    menu_best: timing.Key | None = None  # leaving out the instances beyond the menu
+    menu_us: float = math.inf
 
 
 def options_of(choice: Choice) -> octile.Options:
@@ -46,7 +41,9 @@ def options_of(choice: Choice) -> octile.Options:
     )
 
 
-def search(problem: Problem, within: float = math.inf, beyond: Container[str] = ()) -> Outcome:
+def search(
+    problem: Problem, within: float = math.inf, beyond: Container[str] = ()
+) -> Outcome[Choice]:
     """Tries every legal choice whose estimate is at most `within` times the menu's lowest.
 
     The instances `beyond` the menu have heats of their own, and must beat the menu's best clearly.
@@ -60,11 +57,12 @@ def search(problem: Problem, within: float = math.inf, beyond: Container[str] = 
     entrants = [choice for choice, us in estimates.items() if (us or math.inf) <= cutoff]
     samples: dict[Choice, float] = {}
     wrong = []
+    quick, final = (rested(method, problem.flops, problem.sets) for method in (HEAT, FINAL))
 
     def enter(choice: Choice) -> None:
         call = problem.call(options_of(choice))
         if problem.error(call) <= TOLERANCE:
-            samples[choice] = timing.measure(call, problem.sets, _rested(_HEAT, problem))
+            samples[choice] = timing.measure(call, problem.sets, quick)
         else:
             wrong.append(choice)
 
@@ -82,20 +80,15 @@ def search(problem: Problem, within: float = math.inf, beyond: Container[str] = 
         finalists += leaders + sorted(samples.keys() & rasters, key=samples.__getitem__)[:2]
     if dispatched in samples:
         finalists.append(dispatched)
-    final = _rested(_FINAL, problem)
     replays = {
         choice: timing.Replay(problem.call(options_of(choice)), problem.sets, final)
         for choice in dict.fromkeys(finalists)
     }
     times = timing.compare(replays, final)
-    menu_best = _fastest({c: us for c, us in times.items() if c.kernel not in beyond}, dispatched)
-    best = _fastest({c: times[c] for c in times if c.kernel in beyond or c == menu_best}, menu_best)
+    menu_best = fastest({c: us for c, us in times.items() if c.kernel not in beyond}, dispatched)
+    best = fastest({c: times[c] for c in times if c.kernel in beyond or c == menu_best}, menu_best)
     dispatched_us = times.get(dispatched, math.inf)
-    return Outcome(best, times[best], dispatched_us, menu_best, times[menu_best], samples, wrong)
-
-
-def _fastest(times: dict[Choice, float], incumbent: Choice) -> Choice:
-    return min(times, key=lambda each: times[each] * (1 + _SMALLEST_GAIN * (each != incumbent)))
+    return Outcome(best, times[best], dispatched_us, samples, wrong, menu_best, times[menu_best])
 
 
 def _rasters(problem: Problem, finalists: list[Choice]) -> Iterator[Choice]:
@@ -109,18 +102,11 @@ def _rasters(problem: Problem, finalists: list[Choice]) -> Iterator[Choice]:
         yield dataclasses.replace(choice, raster=raster, swizzle=band)
 
 
-def _rested(method: timing.Method, problem: Problem) -> timing.Method:
-    if problem.flops < HEAVY_FLOPS:
-        return method
-    # A sample replays each set at least twice.
-    busy_ms = max(
-        method.warm_ms + method.timed_ms, 2 * problem.sets * problem.flops / _FLOPS_PER_MS
-    )
-    return dataclasses.replace(method, rest_ms=_REST_PER_BUSY * busy_ms)
-
-
 def legal_choices(problem: Problem) -> Iterator[tuple[Choice, float]]:
-    """Each with its estimate, leaving out those that only repeat another's launch."""
+    """Each with its estimate, leaving out those that only repeat another's launch.
+
+    The library refuses the instances that gate or gather, and the schedules that a layout lacks.
+    """
     for kernel in octile.kernels():
         launches = set()
         for schedule in kernel.manifest.get("schedules", ()):

@@ -1,0 +1,168 @@
+"""Times the ways to run one expert layer, varying one of its GEMMs at a time."""
+
+import dataclasses
+import itertools
+import math
+from collections.abc import Container, Iterable, Iterator, Sequence
+
+import octile
+from octile import timing, timing_in_model
+from octile.scaled import ceil_div
+from octile.tune.heats import FINAL, HEAT, fastest, rested
+from octile.tune.layer_problem import TOLERANCE, LayerProblem
+from octile.tune.search import Outcome
+from octile_gen.rules.files import LayerChoice
+from octile_gen.shapes import ExpertLayer, Shape
+
+_SPLITS = (2, 3, 4, 6, 8)
+_MOST_SPLIT_TILES = 2048  # of 64x64; more fill the card without a split
+_WIDEST_BOUND = 2.0  # on an estimate over its heat's lowest
+_HEAT_MS, _CAPTURE_MS = 400, 4
+_REPLAYS = 6  # of all sets, in checking and timing one entrant
+_FEWEST_ENTRANTS = 6
+_FINALISTS = 3  # from each heat
+
+Plans = dict[LayerChoice, octile.MoePlan]
+
+
+def options_of(choice: LayerChoice) -> octile.Options:
+    return octile.Options(**vars(choice))
+
+
+def workspace_allowance(layer: ExpertLayer) -> int:
+    """What the dispatcher keeps to where it can, as in launch/moe_workspace.cpp."""
+    choices = layer.tokens * layer.top_k
+    output = 2 * choices * layer.hidden
+    return max(output + output // 10 + layer.tokens * layer.hidden + choices * layer.inner, 1 << 20)
+
+
+def search_layer(
+    problem: LayerProblem, within: float = math.inf, beyond: Container[str] = ()
+) -> Outcome[LayerChoice]:
+    """Tries the first GEMM's choices, then the second's behind the fastest, then holds a final.
+
+    The instances `beyond` the menu have heats of their own, and must beat the menu's best clearly.
+    """
+    kernels = octile.kernels()
+    tuned = [each.name for each in kernels if each.family == "tuned"]
+    menu = [name for name in tuned if name not in beyond]
+    direct = [each.name for each in kernels if each.family == "direct"]
+    plan = problem.plan()
+    dispatched = LayerChoice(plan.kernel, plan.splits, plan.down_kernel, plan.down_splits)
+
+    # The second GEMM starts out with its shortest estimate.
+    unsplit = _plans(problem, (LayerChoice(name, 1, name, 1) for name in menu))
+    downs = _plans(problem, _second_gemms(problem.layer, next(iter(unsplit), dispatched), menu))
+    start = min(downs, key=lambda choice: downs[choice].estimated_us, default=dispatched)
+    firsts = _plans(problem, _first_gemms(problem.layer, start, menu))
+    directs = _plans(problem, (LayerChoice(name, 1, name, 1) for name in direct))
+    allowance = workspace_allowance(problem.layer)
+    if all(each.workspace_bytes > allowance for each in (firsts | directs).values()):
+        allowance = max((each.workspace_bytes for each in firsts.values()), default=allowance)
+
+    heats = _Heats(problem, min(within, _WIDEST_BOUND), allowance)
+    finalists = heats.time([dispatched]) + heats.run(directs)
+    if leaders := heats.run(firsts):
+        seconds = heats.run(_plans(problem, _second_gemms(problem.layer, leaders[0], menu)))
+        leader = next(iter(seconds), leaders[0])
+        # The first heat's runners-up get the best second GEMM too.
+        finalists += seconds + heats.time(
+            dataclasses.replace(leader, kernel=each.kernel, splits=each.splits) for each in leaders
+        )
+        for vary in (_first_gemms, _second_gemms):
+            new = vary(problem.layer, leader, (name for name in tuned if name in beyond))
+            finalists += (leaders := heats.run(_plans(problem, new)))
+            leader = min([leader, *leaders], key=heats.samples.__getitem__)
+
+    calls = {choice: problem.call(options_of(choice)) for choice in finalists}
+    times = timing_in_model.compare(calls, problem.feed, rested(FINAL, problem.flops, problem.sets))
+    dispatched_us = times.get(dispatched, math.inf)
+    if plan.workspace_bytes > allowance:  # an earlier rule may have chosen it
+        times.pop(dispatched, None)
+    new_times = {c: us for c, us in times.items() if any(name in beyond for name in c.kernels)}
+    if not (menu_times := {c: us for c, us in times.items() if c not in new_times}):
+        raise octile.OctileError(f"every plan gave a wrong result for {problem.layer}")
+    menu_best = fastest(menu_times, dispatched)
+    menu_us = times[menu_best]
+    best = fastest({menu_best: menu_us} | new_times, menu_best)
+    return Outcome(best, times[best], dispatched_us, heats.samples, heats.wrong, menu_best, menu_us)
+
+
+class _Heats:
+    """Checks and quickly times choices, each once."""
+
+    def __init__(self, problem: LayerProblem, within: float, allowance: int) -> None:
+        self.samples: dict[LayerChoice, float] = {}
+        self.wrong: list[LayerChoice] = []
+        self._problem, self._within, self._allowance = problem, within, allowance
+        self._method = rested(HEAT, problem.flops, problem.sets)
+        self._feed_us = problem.feed.alone_us(HEAT)
+
+    def run(self, plans: Plans) -> list[LayerChoice]:
+        """The fastest few of the promising plans, the winner first."""
+        return sorted(self.time(self._entrants(plans)), key=self.samples.__getitem__)[:_FINALISTS]
+
+    def time(self, choices: Iterable[LayerChoice]) -> list[LayerChoice]:
+        """Those that give the right result."""
+        problem, choices = self._problem, list(choices)
+        for choice in choices:
+            if choice in self.samples or choice in self.wrong:
+                continue
+            call = problem.call(options_of(choice))
+            if problem.error(call) <= TOLERANCE:
+                us = timing.measure(problem.feed.before(call), problem.sets, self._method)
+                self.samples[choice] = us - self._feed_us
+            else:
+                self.wrong.append(choice)
+        return [choice for choice in choices if choice in self.samples]
+
+    def _entrants(self, plans: Plans) -> list[LayerChoice]:
+        """As many as a heat has time for.
+
+        The cost model compares like with like best, so each kind of plan takes its turn.
+        """
+        fitting = [each for each in plans.items() if each[1].workspace_bytes <= self._allowance]
+        if not fitting:
+            return []
+        fitting.sort(key=lambda each: each[1].estimated_us)
+        lowest_us = fitting[0][1].estimated_us
+        kinds: dict[tuple[bool, ...], list[LayerChoice]] = {}
+        for choice, plan in fitting:
+            if plan.estimated_us <= self._within * lowest_us:
+                kind = plan.fuses_activation, plan.gathers, plan.splits > 1, plan.down_splits > 1
+                kinds.setdefault(kind, []).append(choice)
+        busy_ms = _REPLAYS * self._problem.sets * lowest_us / 1e3
+        affordable = int(_HEAT_MS / (_CAPTURE_MS + busy_ms + self._method.rest_ms))
+        turns = itertools.chain.from_iterable(itertools.zip_longest(*kinds.values()))
+        return list(filter(None, turns))[: max(affordable, _FEWEST_ENTRANTS, 3 * len(kinds))]
+
+
+def _plans(problem: LayerProblem, choices: Iterable[LayerChoice]) -> Plans:
+    """Of the choices that can run the layer."""
+    plans = {}
+    for choice in choices:
+        try:
+            plans[choice] = problem.plan(options_of(choice))
+        except octile.UnsupportedError:
+            continue
+    return plans
+
+
+def _splits(gemm: Shape) -> Sequence[int]:
+    tiles = gemm.groups * ceil_div(gemm.m, 64) * ceil_div(gemm.n, 64)
+    most = ceil_div(gemm.k, 128) if tiles <= _MOST_SPLIT_TILES else 1
+    return [1, *(splits for splits in _SPLITS if splits <= most)]
+
+
+def _first_gemms(
+    layer: ExpertLayer, choice: LayerChoice, names: Iterable[str]
+) -> Iterator[LayerChoice]:
+    for name, splits in itertools.product(names, _splits(layer.gemms()[0])):
+        yield dataclasses.replace(choice, kernel=name, splits=splits)
+
+
+def _second_gemms(
+    layer: ExpertLayer, choice: LayerChoice, names: Iterable[str]
+) -> Iterator[LayerChoice]:
+    for name, splits in itertools.product(names, _splits(layer.gemms()[1])):
+        yield dataclasses.replace(choice, down_kernel=name, down_splits=splits)
