@@ -29,21 +29,11 @@ def _public(names):
     return sorted(name for name in names if not name.startswith("_"))
 
 
-def _needs_private_type(function):
-    """No program can call such a function without an import that was never promised."""
-    required = [p for p in inspect.signature(function).parameters.values() if p.default is p.empty]
-    homes = [getattr(each.annotation, "__module__", "") for each in required]
-    return any(home.startswith(("octile._", "octile_gen")) for home in homes)
-
-
 def _describe(path, value):
-    if inspect.isfunction(value) and _needs_private_type(value):
-        return
     if not inspect.isclass(value):
         yield path, parameters(value) if callable(value) else None
         return
-    is_built = not issubclass(value, Exception) and not _needs_private_type(value)
-    yield path, parameters(value) if is_built else None
+    yield path, None if issubclass(value, Exception) else parameters(value)
     for name in _public(vars(value)):
         member = getattr(value, name)
         yield f"{path}.{name}", parameters(member) if inspect.isroutine(member) else None

@@ -68,12 +68,12 @@ def _run(call: Call) -> Tensor:
 
 
 @torch.no_grad()
-def compute(call: Call, spec: GemmSpec) -> Tensor:
+def compute(call: Call, problem: GemmSpec) -> Tensor:
     """The result of a checked call."""
     out = call.out
     if out is None:
-        out = call.a[0].new_zeros(spec.out_shape, dtype=spec.out_dtype)
-    for index, product in _products(call, spec.granularity):
+        out = call.a[0].new_zeros(problem.out_shape, dtype=problem.out_dtype)
+    for index, product in _products(call, problem.granularity):
         if call.bias is not None:
             product += call.bias
         if call.accumulate:
