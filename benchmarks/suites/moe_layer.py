@@ -43,7 +43,7 @@ CASES = {
 }
 _CONTENDERS = {OCTILE: ours, VLLM: vllm_triton, HUMMING: humming, DEEPGEMM: deepgemm}
 _MOST_LOSSES = 2  # of the worker, after which their cause is left out: a new one is slow to start
-_HOST_BURSTS, _HOST_CALLS = 5, 10
+_HOST_BURSTS, _HOST_CALLS = 5, 50
 
 _worker = worker.Worker()  # the suites share it, since vLLM is slow to import
 _losses: collections.Counter[str] = collections.Counter()

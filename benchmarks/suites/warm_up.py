@@ -2,6 +2,7 @@
 
 import collections
 import dataclasses
+import gc
 import multiprocessing
 import os
 import sys
@@ -105,6 +106,7 @@ def _compile_in(worker: Worker, case: LayerCase, name: str, settings: Settings) 
 def _compile(case: LayerCase, settings: Settings, name: str) -> dict[str, str]:
     failures = moe_layer.call_once(case, settings, name)
     weights_of.cache_clear()  # the workers share the card's memory
+    gc.collect()
     torch.cuda.empty_cache()
     return failures
 

@@ -155,10 +155,6 @@ const std::vector<CatalogEntry>& catalog() {
        "{\"name\": \"tuned_16x64_swapped_e5m2_c1x1_r3\", \"family\": \"tuned\", \"tile\": [16, 64], \"cluster\": [1, 1], \"granularities\": [[1, 1], [1, 128], [128, 1], [128, 128]], \"schedules\": [\"data_parallel\", \"split_k\", \"stream_k\"], \"a_dtype\": \"e5m2\", \"form\": \"swapped\", \"resident\": 3, \"stages\": 7, \"epilogue\": \"plain\", \"loader\": \"tma\"}"},
       {"tuned_128x256_block_e4m3_c1x1_r1_gated", "tuned",
        "{\"name\": \"tuned_128x256_block_e4m3_c1x1_r1_gated\", \"family\": \"tuned\", \"tile\": [128, 256], \"cluster\": [1, 1], \"granularities\": [[1, 128]], \"schedules\": [\"data_parallel\"], \"a_dtype\": \"e4m3\", \"form\": \"block\", \"resident\": 1, \"stages\": 4, \"epilogue\": \"gated\", \"loader\": \"tma\"}"},
-      {"tuned_128x256_block_e4m3_c1x2_r1_gated", "tuned",
-       "{\"name\": \"tuned_128x256_block_e4m3_c1x2_r1_gated\", \"family\": \"tuned\", \"tile\": [128, 256], \"cluster\": [1, 2], \"granularities\": [[1, 128]], \"schedules\": [\"data_parallel\"], \"a_dtype\": \"e4m3\", \"form\": \"block\", \"resident\": 1, \"stages\": 4, \"epilogue\": \"gated\", \"loader\": \"tma\"}"},
-      {"tuned_128x256_block_e4m3_c2x1_r1_gated", "tuned",
-       "{\"name\": \"tuned_128x256_block_e4m3_c2x1_r1_gated\", \"family\": \"tuned\", \"tile\": [128, 256], \"cluster\": [2, 1], \"granularities\": [[1, 128]], \"schedules\": [\"data_parallel\"], \"a_dtype\": \"e4m3\", \"form\": \"block\", \"resident\": 1, \"stages\": 4, \"epilogue\": \"gated\", \"loader\": \"tma\"}"},
       {"tuned_128x256_block_e4m3_c1x1_r1_gated_gather", "tuned",
        "{\"name\": \"tuned_128x256_block_e4m3_c1x1_r1_gated_gather\", \"family\": \"tuned\", \"tile\": [128, 256], \"cluster\": [1, 1], \"granularities\": [[1, 128]], \"schedules\": [\"data_parallel\"], \"a_dtype\": \"e4m3\", \"form\": \"block\", \"resident\": 1, \"stages\": 4, \"epilogue\": \"gated\", \"loader\": \"gather\"}"},
       {"tuned_128x256_block_e4m3_c2x1_r1_gated_gather", "tuned",
@@ -206,13 +202,7 @@ const std::vector<CatalogEntry>& catalog() {
       {"cast_tiled_normalize_float32", "cast",
        "{\"name\": \"cast_tiled_normalize_float32\", \"family\": \"cast\", \"kind\": \"tiled\", \"op\": \"normalize\", \"dtype\": \"float32\"}"},
       {"direct_moe", "direct",
-       "{\"name\": \"direct_moe\", \"family\": \"direct\", \"threads\": 384}"},
-      {"direct_moe_768", "direct",
-       "{\"name\": \"direct_moe_768\", \"family\": \"direct\", \"threads\": 768}"},
-      {"direct_moe_256", "direct",
-       "{\"name\": \"direct_moe_256\", \"family\": \"direct\", \"threads\": 256}"},
-      {"direct_moe_128", "direct",
-       "{\"name\": \"direct_moe_128\", \"family\": \"direct\", \"threads\": 128}"},
+       "{\"name\": \"direct_moe\", \"family\": \"direct\", \"threads\": 384, \"resident\": 2}"},
   };
   return entries;
 }

@@ -6,18 +6,9 @@ namespace octile::direct {
 
 const std::vector<Instance>& instances() {
   static const std::vector<Instance> instances = {
-      {"direct_moe", 384,
-       reinterpret_cast<const void*>(kernel<false, 384>),
-       reinterpret_cast<const void*>(kernel<true, 384>)},
-      {"direct_moe_768", 768,
-       reinterpret_cast<const void*>(kernel<false, 768>),
-       reinterpret_cast<const void*>(kernel<true, 768>)},
-      {"direct_moe_256", 256,
-       reinterpret_cast<const void*>(kernel<false, 256>),
-       reinterpret_cast<const void*>(kernel<true, 256>)},
-      {"direct_moe_128", 128,
-       reinterpret_cast<const void*>(kernel<false, 128>),
-       reinterpret_cast<const void*>(kernel<true, 128>)},
+      {"direct_moe", 384, 2,
+       reinterpret_cast<const void*>(kernel<false, 384, 2>),
+       reinterpret_cast<const void*>(kernel<true, 384, 2>)},
   };
   return instances;
 }

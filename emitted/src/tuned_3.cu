@@ -360,28 +360,4 @@ struct tuned_128x256_block_e4m3_c1x1_r1_gated_budget {
 extern const Variant tuned_128x256_block_e4m3_c1x1_r1_gated =
     make_variant<kernel_128x256_block_e4m3_r1_gated, tuned_128x256_block_e4m3_c1x1_r1_gated_budget>();
 
-struct tuned_128x256_block_e4m3_c1x2_r1_gated_budget {
-  static constexpr int kCtasPerSm = 1;
-  static constexpr int kStages = 4;
-  static constexpr int kStagingBytes = 0;
-  static constexpr int kSharedBytes = 199680;
-  static constexpr int kSplitStages = 0;
-  static constexpr int kSplitStagingBytes = 0;
-  static constexpr int kSplitSharedBytes = 0;
-};
-extern const Variant tuned_128x256_block_e4m3_c1x2_r1_gated =
-    make_variant<kernel_128x256_block_e4m3_r1_gated, tuned_128x256_block_e4m3_c1x2_r1_gated_budget>();
-
-struct tuned_128x256_block_e4m3_c2x1_r1_gated_budget {
-  static constexpr int kCtasPerSm = 1;
-  static constexpr int kStages = 4;
-  static constexpr int kStagingBytes = 0;
-  static constexpr int kSharedBytes = 199680;
-  static constexpr int kSplitStages = 0;
-  static constexpr int kSplitStagingBytes = 0;
-  static constexpr int kSplitSharedBytes = 0;
-};
-extern const Variant tuned_128x256_block_e4m3_c2x1_r1_gated =
-    make_variant<kernel_128x256_block_e4m3_r1_gated, tuned_128x256_block_e4m3_c2x1_r1_gated_budget>();
-
 }  // namespace octile::tuned

@@ -68,6 +68,11 @@ class GemmInstance(Instance):
         """Its descriptor's C++ name, in the namespace `octile::<family>`."""
         return self.name
 
+    @property
+    def recommended_for_layers(self) -> bool:
+        """Whether the expert layer's cost model was fitted to it, and prefers it to others."""
+        return False
+
     @abstractmethod
     def serves_alignment(self, elements: int) -> bool:
         """Whether it runs with outputs, scales and groups that are aligned to `elements`."""

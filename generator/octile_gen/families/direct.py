@@ -12,17 +12,18 @@ class Direct(Instance):
     family: ClassVar[str] = "direct"
 
     threads: int
+    ctas_per_sm: int  # which caps the registers
 
     @property
     def name(self) -> str:
-        return "direct_moe" + (f"_{self.threads}" if self.threads != 384 else "")
+        return "direct_moe"
 
     def manifest(self) -> dict[str, Any]:
-        return super().manifest() | {"threads": self.threads}
+        return super().manifest() | {"threads": self.threads, "resident": self.ctas_per_sm}
 
 
 def candidates(profile: str) -> Iterator[Direct]:
-    yield from map(Direct, (384, 768, 256, 128))
+    yield Direct(threads=384, ctas_per_sm=2)
 
 
 def sources(instances: Sequence[Direct]) -> list[Source]:

@@ -86,6 +86,10 @@ class Tuned(GemmInstance):
             return "data_parallel", "split_k", "stream_k"
         return "data_parallel", "stream_k"
 
+    @property
+    def recommended_for_layers(self) -> bool:
+        return self.name in FOR_LAYERS
+
     def serves_alignment(self, elements: int) -> bool:
         """All run at any alignment, but groups padded to 16 or more want tiles that fit them."""
         return elements < 16 or elements % min(self.tile[0], 64) == 0
@@ -171,9 +175,23 @@ MENU = (
     TileSpec("column", (192, 128), (), _SHARE_A, "e5m2"),
     TileSpec("column", (128, 128), a_dtype="e5m2"),
     TileSpec("swapped", (16, 64), (3,), a_dtype="e5m2"),
-    TileSpec("block", (128, 256), clusters=_SHARE_EITHER, epilogue="gated"),
+    TileSpec("block", (128, 256), epilogue="gated"),
     TileSpec("block", (128, 256), clusters=_SHARE_B, epilogue="gated", loader="gather"),
     TileSpec("block", (128, 128), loader="gather"),
+)
+
+# Of the instances timed in expert layers, these few came within about 1% of the fastest.
+FOR_LAYERS = (
+    "tuned_16x64_swapped_e4m3_c1x1_r2",
+    "tuned_128x64_block_e4m3_c1x1_r1",
+    "tuned_128x128_block_e4m3_c1x1_r1",
+    "tuned_128x192_block_e4m3_c1x1_r1",
+    "tuned_192x128_block_e4m3_c1x1_r1",
+    "tuned_192x128_block_e4m3_c1x2_r1",
+    "tuned_128x128_block_e4m3_c1x1_r1_gather",
+    "tuned_128x256_block_e4m3_c1x1_r1_gated",
+    "tuned_128x256_block_e4m3_c1x1_r1_gated_gather",
+    "tuned_128x256_block_e4m3_c2x1_r1_gated_gather",
 )
 
 # Between them they run every problem, so a build for some shapes keeps them for all others.

@@ -38,10 +38,10 @@ typedef enum octile_dtype {
   OCTILE_INT64 = 7
 } octile_dtype;
 
-/* The message of this thread's last failed call, valid until its next one. */
 /* The CUDA version that built the library, as 1000 * major + 10 * minor. The driver must be for
  * that major version or a later one. */
 OCTILE_API int32_t octile_cuda_version(void);
+/* The message of this thread's last failed call, valid until its next one. */
 OCTILE_API const char* octile_last_error(void);
 OCTILE_API const char* octile_version(void);
 

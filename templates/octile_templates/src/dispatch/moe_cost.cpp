@@ -1,26 +1,122 @@
-// The constants were measured on an H100 SXM.
+// The constants were fitted to 3,000 plans of 144 layers on an H100 SXM, timed as in a model.
 #include "dispatch/moe_cost.hpp"
 
+#include <cmath>
+#include <iterator>
+
 #include "host/tensor_map.hpp"
+#include "octile/tuned/params.hpp"
 
 namespace octile {
 namespace {
 
-constexpr double kLaunchUs = 2, kDirectUs = 3.5;
-constexpr double kStreamedShare = 0.9;  // of the memory's peak rate
+constexpr double kStreamedShare = 0.948;  // of the memory's peak rate
+constexpr double kScatterSlowdown = 1.36;
+constexpr double kGemmUs = 5.5, kSplitWaveUs = 0.9, kSwitchUs = 2.1;
+constexpr double kLateStartUs = 1;  // of a CTA that needs a whole SM, behind the kernel before it
+constexpr double kDirectUs = 6, kDirectSlowdown = 1.07, kDirectUsPerActivation = 2e-4;
+
+// Of one SM.
+constexpr double kProductsPerUs = 7.8e6, kLoadedBytesPerUs = 91e3, kShortestBlockUs = 0.094;
+constexpr double kPlainOutputsPerUs = 16.5e3, kGatedOutputsPerUs = 6.8e3;
+constexpr double kGatherSlowdown = 1.04;
+constexpr double kMulticastSlowdown = 1.015;  // clusters take their tiles in a fixed order
+
+// Memory slows as an SM streams more rows of weights at once, and as tiles read them again.
+constexpr double kSlowdownPerStreamedRow = 0.025 / 128, kRereadSlowdown = 0.27;
+constexpr double kIdleShareOfLastTile = 0.26;
+
+// Rows per expert are taken as log-normal: a router's skew, and chance on top of it.
+constexpr double kSkew = 0.3;
+constexpr double kNormalQuantiles[] = {-1.53, -0.89, -0.49, -0.16, 0.16, 0.49, 0.89, 1.53};
+
+// Not fitted. Instances that aren't recommended serve only where none of those can.
+constexpr double kColumnScaleSlowdown = 1.3, kOthersMargin = 1.2;
+
+double tile_us(const GemmInstance& instance, int rows, int k_blocks) {
+  const tuned::Variant& variant = *instance.tuned;
+  const double outputs = (variant.swapped ? instance.tile_m : round_up(rows, 64)) * instance.tile_n;
+  const bool scales_columns = !variant.swapped && instance.granularities & k1x1;
+  const double multiply = outputs * tuned::kBlockK / kProductsPerUs *
+                          (variant.gathers ? kGatherSlowdown : 1) *
+                          (scales_columns ? kColumnScaleSlowdown : 1);
+  const double loaded_rows = 1.0 * rows / instance.cluster_n + instance.tile_n / instance.cluster_m;
+  const double load = loaded_rows * tuned::kBlockK / kLoadedBytesPerUs;
+  return k_blocks * larger(larger(multiply, load), kShortestBlockUs) +
+         outputs / (variant.gated ? kGatedOutputsPerUs : kPlainOutputsPerUs);
+}
+
+// One column of an expert's tiles, in the mean.
+struct Column {
+  double tiles = 0, us = 0;
+};
+
+Column mean_column(const Problem& p, const GemmInstance& instance, int k_blocks, int most_rows) {
+  const double mean = 1.0 * p.m / p.batch;
+  const double spread = std::sqrt(kSkew * kSkew + 0.5 * (1 - 1 / mean) / mean);
+  const int height = instance.tile_m * instance.cluster_m;
+  Column column;
+  for (const double quantile : kNormalQuantiles) {
+    const int rows =
+        clamp<double>(std::round(mean * std::exp(spread * (quantile - spread / 2))), 1, most_rows);
+    const int whole = (rows - 1) / height, last = smaller(rows - whole * height, instance.tile_m);
+    column.tiles += (whole + 1.0) / std::size(kNormalQuantiles);
+    column.us +=
+        (whole * tile_us(instance, instance.tile_m, k_blocks) + tile_us(instance, last, k_blocks)) /
+        std::size(kNormalQuantiles);
+  }
+  return column;
+}
+
+double streaming_us(double bytes, const Device& device) {
+  return bytes / (kStreamedShare * device.memory_bytes_per_us);
+}
 
 }  // namespace
 
 double estimate_steps_us(const MoeProblem& p, const MoeSteps& steps, const Device& device) {
-  const double bytes_per_us = kStreamedShare * device.memory_bytes_per_us;
   const double rows = p.expected_rows(), token_elements = 1.0 * p.tokens * p.hidden;
-  if (steps.direct) return kDirectUs + rows * 3 * p.inner * p.hidden / bytes_per_us;
-  const double cast = steps.gathers ? token_elements : rows * p.hidden;
+  if (steps.direct) {
+    return kDirectUs + kDirectSlowdown * streaming_us(rows * 3 * p.inner * p.hidden, device) +
+           kDirectUsPerActivation * p.choices() * p.inner;
+  }
+  const double cast = steps.gathers ? token_elements : kScatterSlowdown * rows * p.hidden;
   const double permute =
       steps.gathers && p.is_cast() ? 0 : token_elements * element_bytes(p.x_dtype) + cast;
-  const double activate = steps.gated ? 0 : rows * p.inner * 5;
+  const double activate = steps.gated ? 0 : 5 * rows * p.inner;
   const double combine = 2 * (rows * p.hidden + token_elements);
-  return (steps.gated ? 2 : 3) * kLaunchUs + (permute + activate + combine) / bytes_per_us;
+  return streaming_us(permute + activate + combine, device);
+}
+
+double estimate_layer_gemm_us(const MoeProblem& layer, const Problem& p,
+                              const GemmInstance& instance, const Settings& settings,
+                              const Device& device) {
+  const int ctas_per_sm = instance.tuned->ctas_per_sm;
+  const Column column = mean_column(
+      p, instance, ceil_div(ceil_div(p.k, tuned::kBlockK), settings.splits), layer.tokens);
+  const int cluster = instance.cluster_m * instance.cluster_n * settings.splits;
+  const double columns =
+      1.0 * p.batch * ceil_div(p.n, instance.tile_n * instance.cluster_n) * cluster;
+  const double one_tile = column.us / column.tiles;
+  const double busy = larger(columns * column.us / settings.sm_count, one_tile);
+
+  const double weights = 1.0 * p.batch * p.n * p.k * (1 + kRereadSlowdown * (1 - 1 / column.tiles));
+  const double input = 1.0 * (p.gathers ? layer.tokens : p.m) * p.k,
+               output = (p.gated ? 0.5 : 2) * p.m * p.n;
+  const double memory = streaming_us(weights + input + output, device) *
+                        (1 + kSlowdownPerStreamedRow * instance.tile_n * ctas_per_sm);
+
+  // Neither limit hides the other fully when they are close.
+  const double both = std::cbrt(busy * busy * busy + memory * memory * memory);
+  const double waves = std::ceil(columns * column.tiles / (settings.sm_count * ctas_per_sm));
+  const double us = both * (instance.cluster_m * instance.cluster_n > 1 ? kMulticastSlowdown : 1) +
+                    kIdleShareOfLastTile * one_tile + kGemmUs + (ctas_per_sm == 1) * kLateStartUs +
+                    (settings.splits > 1) * waves * kSplitWaveUs;
+  return instance.recommended_for_layers ? us : kOthersMargin * us;
+}
+
+double switching_us(const GemmInstance& first, const GemmInstance& second) {
+  return first.tuned->kernel == second.tuned->kernel ? 0 : kSwitchUs;
 }
 
 }  // namespace octile

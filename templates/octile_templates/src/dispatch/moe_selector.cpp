@@ -15,16 +15,39 @@ namespace {
 constexpr MoeSteps kGemmSteps[] = {
     {false, true, true}, {false, true, false}, {false, false, true}, {false, false, false}};
 
-// The choice is made for the experts and rows that even routing gives; the launch allows for any.
-MoeGemm select_gemm(const Request& options, const Problem& problem, const MoeProblem& layer,
-                    const Device& device, double& us) {
-  Problem expected = problem;
-  expected.batch = larger<int>(std::round(layer.expected_experts()), 1);
-  expected.m =
-      larger<int>(std::round(layer.expected_rows()), larger(expected.batch, expected.expected_m));
-  const Choice choice = select(with_problem(options, expected), device);
-  us += choice.estimated_us;
-  return {with_problem(options, problem).problem, choice.instance, choice.settings};
+// The choices are those for the experts and rows that even routing gives.
+std::vector<Choice> estimated_choices(const Request& options, Problem problem,
+                                      const MoeProblem& layer, const char* option,
+                                      const Device& device) {
+  problem.batch = larger<int>(std::round(layer.expected_experts()), 1);
+  problem.m = larger<int>(std::round(layer.expected_rows()), problem.batch);
+  std::vector<Choice> choices = legal_choices(with_problem(options, problem), option);
+  for (Choice& choice : choices) {
+    choice.estimated_us =
+        estimate_layer_gemm_us(layer, problem, *choice.instance, choice.settings, device);
+  }
+  return choices;
+}
+
+// The two are chosen together, since sharing a kernel saves time. Returns their estimate.
+double choose_gemms(const MoeRequest& r, const MoeSteps& steps, const Device& device,
+                    MoeLaunches& launches) {
+  const Problem gate_up = gate_up_problem(r.problem, steps.gated, steps.gathers),
+                down = down_problem(r.problem);
+  const auto firsts = estimated_choices(r.gate_up, gate_up, r.problem, "options.kernel", device);
+  const auto seconds = estimated_choices(r.down, down, r.problem, "down_kernel", device);
+  double shortest = INFINITY;
+  for (const Choice& first : firsts) {
+    for (const Choice& second : seconds) {
+      const double us = first.estimated_us + second.estimated_us +
+                        switching_us(*first.instance, *second.instance);
+      if (us >= shortest) continue;
+      shortest = us;
+      launches.gate_up = {with_problem(r.gate_up, gate_up).problem, first.instance, first.settings};
+      launches.down = {with_problem(r.down, down).problem, second.instance, second.settings};
+    }
+  }
+  return shortest;
 }
 
 MoeChoice plan_steps(const MoeRequest& r, const MoeSteps& steps, const Device& device) {
@@ -41,12 +64,10 @@ MoeChoice plan_steps(const MoeRequest& r, const MoeSteps& steps, const Device& d
   MoeChoice choice;
   choice.launches.direct = direct;
   choice.launches.sm_count = r.gate_up.sm_count;
+  choice.launches.limits_sms = r.gate_up.problem.limits_sms;
   choice.workspace_bytes = lay_out_workspace(p, steps).bytes;
   choice.estimated_us = estimate_steps_us(p, steps, device);
-  if (direct) return choice;
-  choice.launches.gate_up = select_gemm(r.gate_up, gate_up_problem(p, steps.gated, steps.gathers),
-                                        p, device, choice.estimated_us);
-  choice.launches.down = select_gemm(r.down, down_problem(p), p, device, choice.estimated_us);
+  if (!direct) choice.estimated_us += choose_gemms(r, steps, device, choice.launches);
   return choice;
 }
 

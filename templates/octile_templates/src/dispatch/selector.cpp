@@ -54,8 +54,7 @@ Choice shortest(std::vector<Choice>& choices, const Problem& problem, const Devi
   std::stable_sort(choices.begin(), choices.end(), sooner);
   choices.resize(smaller(choices.size(), kShortlist));
   for (Choice& choice : choices) {
-    // The trees were fitted to plain instances only.
-    if (!choice.instance->tuned || problem.is_empty() || problem.gated || problem.gathers) continue;
+    if (!choice.instance->tuned || problem.is_empty()) continue;
     choice.estimated_us *=
         correction(features_of(problem, *choice.instance, choice.settings, device));
   }
@@ -72,8 +71,7 @@ Choice follow(const RuleMatch& match, const Request& r) {
 
 }  // namespace
 
-Choice select(const Request& r, const Device& device) {
-  if (const RuleMatch match = find_rule(r, device); match.rule) return follow(match, r);
+std::vector<Choice> legal_choices(const Request& r, const char* option) {
   std::vector<Choice> choices;
   const GemmInstance* nearest = nullptr;  // whose refusal says the most
   const char* refusal = nullptr;
@@ -92,19 +90,28 @@ Choice select(const Request& r, const Device& device) {
       if (const char* obstacle = settings_obstacle(r, instance, settings)) {
         return refuse(instance, obstacle, true);
       }
-      const double us =
-          instance.tuned ? estimate_us(r.problem, instance, settings, device) : kUnmodelled;
-      choices.push_back({&instance, settings, us});
+      choices.push_back({&instance, settings});
     });
   }
   if (choices.empty()) {
     if (r.kernel) {
-      fail(OCTILE_UNSUPPORTED, "options.kernel ", nearest->name, " can't run this: ", refusal,
+      fail(OCTILE_UNSUPPORTED, option, " ", nearest->name, " can't run this: ", refusal,
            "; change the options or leave the choice to the dispatcher");
     }
     fail(OCTILE_UNSUPPORTED, "no GEMM instance in this library can run this",
          nearest ? join(" (", nearest->name, ": ", refusal, ")") : "",
          "; change the options or build with fewer filters");
+  }
+  return choices;
+}
+
+Choice select(const Request& r, const Device& device) {
+  if (const RuleMatch match = find_rule(r, device); match.rule) return follow(match, r);
+  std::vector<Choice> choices = legal_choices(r, "options.kernel");
+  for (Choice& choice : choices) {
+    const GemmInstance& instance = *choice.instance;
+    choice.estimated_us =
+        instance.tuned ? estimate_us(r.problem, instance, choice.settings, device) : kUnmodelled;
   }
   Choice best = shortest(choices, r.problem, device);
   if (!best.instance->tuned) best.estimated_us = 0, best.basis = Basis::kFallback;

@@ -16,7 +16,11 @@ struct Choice {
   RuleMatch match = {};  // under Basis::kRule
 };
 
-// Throws, with the reason, if nothing in this library can run the request.
+// Every instance and schedule that the request allows, with no estimates. Throws if there is none,
+// with the reason; `option` is what the caller names an instance by.
+std::vector<Choice> legal_choices(const Request& request, const char* option);
+
+// Throws likewise.
 Choice select(const Request& request, const Device& device);
 
 }  // namespace octile

@@ -7,7 +7,7 @@ namespace octile::direct {
 
 struct Instance {
   const char* name;
-  int threads;
+  int threads, ctas_per_sm;
   const void *gate_up_kernel, *down_kernel;
 };
 

@@ -50,6 +50,7 @@ struct GemmInstance {
   int a_dtype;
   const tuned::Variant* tuned;  // one of these two is set
   const CollectiveKernel* collective;
+  bool recommended_for_layers = false;
 };
 
 const std::vector<GemmInstance>& gemm_instances();

@@ -1,10 +1,10 @@
 #include "launch/moe.hpp"
 
 #include "host/device.hpp"
-#include "host/experiment.hpp"
 #include "host/tensor_map.hpp"
 #include "launch/route.hpp"
 #include "launch/tuned.hpp"
+#include "octile/common/cache_hints.hpp"
 #include "octile/direct/params.hpp"
 #include "problem/checks.hpp"
 
@@ -12,7 +12,7 @@ namespace octile {
 namespace {
 
 // About what memory delivers while the sort runs, or while the direct kernels hand over.
-constexpr int kSortPrefetchKb = 10000, kGateUpPrefetchKb = 0, kDownPrefetchKb = 0;
+constexpr int kSortPrefetchBytes = 10'000'000, kHandOverPrefetchBytes = 6'000'000;
 constexpr int kPrefetchedChoices = 8;
 
 int blocks_of(int length) { return ceil_div(length, route::kBlock); }
@@ -38,34 +38,10 @@ class Chunk {
     params.down_bias = {args_.down_bias, args_.down_bias_dtype};
     params.out = args_.out;
     params.tokens = p_.tokens;
-    params.release = experiment("X_RELEASE", 0);
-    const direct::Instance& instance = *launches_.direct;
-    const auto launch = [&](const void* kernel, const octile_operand& m, int rows, int depth,
-                            int vectors, int items, int prefetch_kb, int ctas) {
-      params.matrices = {static_cast<const char*>(m.data),
-                         m.scale,
-                         m.batch_stride,
-                         m.scale_batch_stride,
-                         uint32_t(m.row_stride),
-                         uint32_t(m.scale_row_stride),
-                         uint32_t(m.scale_k_stride),
-                         m.block_rows == 1 ? 0 : 7};
-      params.depth = depth;
-      params.pairs = Divisor::of(rows / 2);
-      params.blocks = Divisor::of(blocks_of(depth));
-      const int busy_warps = smaller(items * (rows / 2), ctas * instance.threads / 32);
-      params.prefetch_blocks = ceil_div(prefetch_kb * 1024, 2 * route::kBlock * busy_warps);
-      const int shared_bytes = vectors * params.blocks.value * direct::kBlockBytes;
-      launch_kernel(
-          kernel, {dim3(ctas), instance.threads, shared_bytes, 1, queue_.dependent, queue_.stream},
-          params);
-    };
-    launch(instance.gate_up_kernel, args_.gate_up, 2 * p_.inner, p_.hidden, p_.tokens, p_.choices(),
-           experiment("X_PA", kGateUpPrefetchKb),
-           queue_.sm_count * experiment("X_CA", 768 / instance.threads));
-    launch(instance.down_kernel, args_.down, p_.hidden, p_.inner, p_.choices(), p_.tokens,
-           experiment("X_PB", kDownPrefetchKb),
-           queue_.sm_count * experiment("X_CB", 768 / instance.threads));
+    launch_direct(launches_.direct->gate_up_kernel, params, args_.gate_up, 2 * p_.inner, p_.hidden,
+                  p_.tokens);
+    launch_direct(launches_.direct->down_kernel, params, args_.down, p_.hidden, p_.inner,
+                  p_.choices());
   }
 
   void permute() const {
@@ -79,8 +55,8 @@ class Chunk {
     params.scatters = !steps_.gathers;
     if (args_.gate_up.row_stride == p_.hidden) {
       const int choices = smaller(p_.choices(), kPrefetchedChoices);
-      const int bytes = smaller<int64_t>(experiment("X_PS", kSortPrefetchKb) * 1024 / choices,
-                                         int64_t{2} * p_.inner * p_.hidden);
+      const int bytes =
+          smaller<int64_t>(kSortPrefetchBytes / choices, int64_t{2} * p_.inner * p_.hidden);
       params.prefetch = {static_cast<const char*>(args_.gate_up.data), args_.gate_up.batch_stride,
                          bytes ? choices : 0, Divisor::of(bytes / 64)};
     }
@@ -92,8 +68,11 @@ class Chunk {
     const octile_operand a =
         reads_x ? args_.x : operand(cast_input(), p_.hidden, launches_.gate_up.problem.a_dtype);
     const route::CastRows h = cast_activation();
+    // Each token is read top_k times. Its lines don't linger in L2, since y then overwrites them.
+    const bool keeps_x = steps_.gated && !reads_x;
     tuned::Fusion fusion = {};
-    fusion.gather = {sorted().row_tokens, static_cast<const char*>(a.data), uint32_t(a.row_stride)};
+    fusion.gather = {sorted().row_tokens, static_cast<const char*>(a.data), uint32_t(a.row_stride),
+                     keeps_x ? kEvictLast : kEvictNormal};
     fusion.gate = {with_defaults(args_.activation),
                    gate_up_result().bias,
                    h.data,
@@ -123,8 +102,7 @@ class Chunk {
       params.top_k = p_.top_k;
       params.rows = sorted().rows;
       params.routing_is_ready = true;
-      params.discards =
-          experiment("X_DISCARD", 0) && is_aligned(params.y, 128) && params.y_row_stride % 128 == 0;
+      params.discards = is_aligned(params.y, 128) && params.y_row_stride % 128 == 0;
       params.weights = weights(false);
       params.bias = {args_.down_bias, args_.down_bias_dtype};
       params.row_experts = sorted().row_experts;
@@ -180,7 +158,8 @@ class Chunk {
             p_.inner,
             runs_of(p_.inner),
             {args_.gate_up_bias, args_.gate_up_bias_dtype},
-            with_defaults(args_.activation)};
+            with_defaults(args_.activation),
+            is_plain_silu(args_.activation) && !args_.gate_up_bias};
   }
 
   route::CastRows cast_activation() const {
@@ -190,6 +169,31 @@ class Chunk {
   static octile_operand operand(const route::CastRows& rows, int length, int dtype) {
     return {rows.data,           rows.scale, length, 0, rows.scale_row_stride,
             rows.scale_k_stride, 0,          dtype,  1};
+  }
+
+  // `vectors` are the rows of its operand.
+  void launch_direct(const void* kernel, direct::Params params, const octile_operand& m, int rows,
+                     int depth, int vectors) const {
+    const direct::Instance& instance = *launches_.direct;
+    params.matrices = {static_cast<const char*>(m.data),
+                       m.scale,
+                       m.batch_stride,
+                       m.scale_batch_stride,
+                       uint32_t(m.row_stride),
+                       uint32_t(m.scale_row_stride),
+                       uint32_t(m.scale_k_stride),
+                       m.block_rows == 1 ? 0 : 7};
+    params.depth = depth;
+    params.pairs = Divisor::of(rows / 2);
+    params.blocks = Divisor::of(blocks_of(depth));
+    const int ctas = queue_.sm_count * (launches_.limits_sms ? 1 : instance.ctas_per_sm);
+    const int busy_warps =
+        smaller<int64_t>(int64_t{p_.tokens} * (rows / 2), ctas * instance.threads / 32);
+    params.prefetch_blocks = ceil_div(kHandOverPrefetchBytes, 2 * route::kBlock * busy_warps);
+    const int shared_bytes = vectors * params.blocks.value * direct::kBlockBytes;
+    launch_kernel(kernel,
+                  {dim3(ctas), instance.threads, shared_bytes, 1, queue_.dependent, queue_.stream},
+                  params);
   }
 
   void multiply(const MoeGemm& gemm, const octile_operand& a, const octile_operand& b, int64_t out,

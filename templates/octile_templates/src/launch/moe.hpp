@@ -18,6 +18,7 @@ struct MoeLaunches {
   const direct::Instance* direct;
   MoeGemm gate_up, down;
   int sm_count;
+  bool limits_sms;
 
   MoeSteps steps() const {
     return {direct != nullptr, gate_up.problem.gated != 0, gate_up.problem.gathers != 0};

@@ -1,8 +1,6 @@
 #include "launch/route.hpp"
 
 #include "host/device.hpp"
-#include "host/experiment.hpp"
-#include "octile/common/cache_hints.hpp"
 #include "problem/checks.hpp"
 
 namespace octile::route {
@@ -17,8 +15,7 @@ constexpr int kPrefetchers = 32;
 constexpr int kActivateCtasPerSm = 4;
 
 int sorters_for(int choices) {
-  return clamp(ceil_div<int64_t>(choices, kChoicesPerSorter), int64_t{1},
-               int64_t{experiment("X_SORTERS", kMostSorters)});
+  return clamp(ceil_div<int64_t>(choices, kChoicesPerSorter), int64_t{1}, int64_t{kMostSorters});
 }
 
 }  // namespace
@@ -49,16 +46,12 @@ void launch_route(const octile_route_args& args, const RouteProblem& problem, co
 
 void launch_permute(PermuteParams p, bool casts, const Queue& queue) {
   const int top_k = p.choices.top_k.value;
-  const int threads = experiment(
-      "X_THREADS", p.scatters && p.choices.count > kFewChoices ? kMostThreads : kMostThreads / 2);
+  const int threads = p.scatters && p.choices.count > kFewChoices ? kMostThreads : kMostThreads / 2;
   p.sorter_tokens = ceil_div(p.tokens, p.scatters ? queue.sm_count : sorters_for(p.choices.count));
   if (p.scatters) p.sorter_tokens = smaller(p.sorter_tokens, kMostScatteredChoices / top_k);
   p.sorters = ceil_div(p.tokens, p.sorter_tokens);
-  p.casters = casts && !p.scatters ? ceil_div<int64_t>(p.tokens * p.x.runs.value,
-                                                       2 * threads * experiment("X_PASSES", 1))
-                                   : 0;
-  const int ctas = p.sorters + p.casters +
-                   (p.prefetch.choices > 0 ? experiment("X_PREFETCHERS", kPrefetchers) : 0);
+  p.casters = casts && !p.scatters ? ceil_div<int64_t>(p.tokens * p.x.runs.value, 2 * threads) : 0;
+  const int ctas = p.sorters + p.casters + (p.prefetch.choices > 0 ? kPrefetchers : 0);
   const int shared_bytes =
       sorter_bytes(p.choices.experts) + (p.scatters ? p.sorter_tokens * top_k * sizeof(int) : 0);
   launch_kernel(kPermuteKernel,
@@ -74,7 +67,6 @@ void launch_activate(const ActivateParams& p, int most_rows, const Queue& queue)
 
 void launch_combine(CombineParams p, int y_dtype, int tokens, const Queue& queue) {
   p.whole_runs = p.cols % kCombineRun == 0 && p.y_row_stride % 16 == 0 && is_aligned(p.y, 16);
-  p.cache_hint = experiment("X_YHINT", 0) ? kEvictFirst : kEvictNormal;
   p.slabs = Divisor::of(ceil_div(p.cols, 32 * kCombineRun));
   p.warps = tokens * p.slabs.value;
   const dim3 grid(ceil_div(p.warps, kCombineThreads / 32));

@@ -3,7 +3,6 @@
 
 #include <cmath>
 
-#include "host/experiment.hpp"
 #include "host/tensor_map.hpp"
 #include "octile/common/cache_hints.hpp"
 
@@ -15,6 +14,8 @@ constexpr double kMostBytesBesideStream = 8e6;
 
 // Lengths of a CTA's K loop, in blocks.
 constexpr int kShortLoop = 12, kLoopForReadAhead = 32, kLongLoop = 48;
+
+constexpr int kLongTile = 16, kLongSparseTile = 4;
 
 // Of each row. Too long a prefetch takes bandwidth from the kernel that is still running.
 constexpr int kPrefetchBytes = 512;
@@ -43,8 +44,6 @@ L2Prefetch prefetch_of(const octile_operand& given, int rows, int tile_rows, boo
 
 // Streamed weights would just push everything else out of L2.
 uint64_t weights_hint(const Problem& problem, const Schedule& s) {
-  if (int h = experiment(problem.gated || problem.gathers ? "X_HINT" : "X_HINT2", 0))
-    return h == 1 ? kEvictFirst : kEvictNormal;
   const double output = 1.0 * problem.matrices_with_rows() * problem.rows_per_matrix() * problem.n *
                         (problem.gated ? 0.5 : element_bytes(problem.out_dtype));
   return streams_weights(problem, s) && output <= kMostBytesBesideStream ? kEvictFirst
@@ -70,6 +69,11 @@ L2Prefetch prefetch_of_b(const octile_operand& b, const Problem& problem, const 
   if (loop_blocks(s) < kShortLoop) bytes /= 2;
   if (loop_blocks(s) >= kLongLoop && streams_weights(problem, s)) bytes *= 2;
   return prefetch_of(b, problem.n, s.tile_n * s.cluster_n, !s.along_m, bytes, s);
+}
+
+// A tile with few rows waits for memory, so its K blocks take longer than its products.
+bool has_long_tiles(const Problem& problem, const Schedule& s) {
+  return s.k_blocks >= (2 * problem.rows_per_matrix() <= s.tile_m ? kLongSparseTile : kLongTile);
 }
 
 // CTAs that start one by one, as SMs come free, land on the card in no order, and those that load

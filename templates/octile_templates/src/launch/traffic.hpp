@@ -16,6 +16,9 @@ bool reads_ahead(const Problem& problem, const Schedule& s);
 L2Prefetch prefetch_of_a(const octile_operand& a, const Problem& problem, const Schedule& s);
 L2Prefetch prefetch_of_b(const octile_operand& b, const Problem& problem, const Schedule& s);
 
+// Whether a tile lasts long enough to hide the drawing of the next one behind its last stages.
+bool has_long_tiles(const Problem& problem, const Schedule& s);
+
 bool releases_late(const Schedule& s, const Variant& variant, int sm_count);
 
 }  // namespace octile::tuned

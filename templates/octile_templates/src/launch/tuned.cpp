@@ -5,7 +5,6 @@
 #include <numeric>
 
 #include "host/device.hpp"
-#include "host/experiment.hpp"
 #include "host/tensor_map.hpp"
 #include "launch/traffic.hpp"
 #include "octile/common/cache_hints.hpp"
@@ -91,11 +90,10 @@ void launch(const octile_gemm_args& args, const Problem& problem, const GemmInst
     s.group_ids = layer->group_experts;
     s.segments = layer->groups;
     s.routing_is_ready = layer->routing_is_ready;
-    const int dynamic =
-        experiment(layer->routing_is_ready ? "X_DYN2" : "X_DYN", s.k_blocks >= 16 ? 2 : 1);
-    if (dynamic > 0 && s.cluster_m * s.cluster_n * s.cluster_k == 1)
+    if (s.cluster_m * s.cluster_n * s.cluster_k == 1) {
       s.tile_counter = layer->tile_counter;
-    s.draws_late = s.tile_counter && dynamic == 2;
+      s.draws_late = has_long_tiles(problem, s);
+    }
   }
   const bool ahead = reads_ahead(problem, s);
   // With a depth of 0 it makes no tensor map.
@@ -103,7 +101,6 @@ void launch(const octile_gemm_args& args, const Problem& problem, const GemmInst
                  problem.groups_rows() ? 0 : s.tile_m, a_box_rows(problem, s), ahead);
   p.b = describe(maps.b, args.b, problem.n, problem.k, problem.b_matrices(),
                  variant.gated ? 0 : s.tile_n, b_box_rows(problem, s), ahead);
-  p.b.ahead = experiment("X_AHEAD", 0);
   p.b.constant = args.options.constant_b;
   p.b.cache_hint = weights_hint(problem, s);
   p.a.prefetch = prefetch_of_a(args.a, problem, s);

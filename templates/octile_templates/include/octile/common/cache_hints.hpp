@@ -5,6 +5,7 @@
 
 namespace octile {
 
-constexpr uint64_t kEvictNormal = 0x1000000000000000, kEvictFirst = 0x12F0000000000000;
+constexpr uint64_t kEvictNormal = 0x1000000000000000, kEvictFirst = 0x12F0000000000000,
+                   kEvictLast = 0x14F0000000000000;
 
 }  // namespace octile

@@ -70,6 +70,10 @@ struct RowPair {
   OCTILE_DEVICE int blocks() const { return (kDown ? p.choices.top_k.value : 1) * p.blocks.value; }
   OCTILE_DEVICE int token() const { return kDown ? vector : p.choices.top_k.divide(vector); }
 
+  OCTILE_DEVICE bool is_dropped(const Operand& operand) const {
+    return !kDown && operand.experts[vector] < 0;
+  }
+
   // A K block of the pair, within its expert's matrix. That is null past the end, or if dropped.
   struct Block {
     Matrix matrix;
@@ -96,9 +100,9 @@ struct RowPair {
     return block.matrix.scale + (scale_row * m.scale_row_stride + block.index * m.scale_k_stride);
   }
 
-  OCTILE_DEVICE void prefetch(const Operand& operand, int skip, int blocks) const {
+  OCTILE_DEVICE void prefetch(const Operand& operand, int blocks) const {
 #pragma unroll 1
-    for (int index = skip + lane_index() % kBatchBlocks; index < blocks; index += kBatchBlocks) {
+    for (int index = lane_index() % kBatchBlocks; index < blocks; index += kBatchBlocks) {
       const Block block = locate(operand, index);
       if (block.matrix.data) prefetch_line(scale_of(block));
       const char* weights = weights_at(block, lane_index() / kBatchBlocks * 64);
@@ -168,42 +172,45 @@ struct RowPair {
   }
 };
 
-template <bool kDown, int kThreads>
-__global__ void __launch_bounds__(kThreads, 768 / kThreads)
-    kernel(const __grid_constant__ Params p) {
+template <bool kDown, int kThreads, int kCtasPerSm>
+__global__ void __launch_bounds__(kThreads, kCtasPerSm) kernel(const __grid_constant__ Params p) {
   using Pair = RowPair<kDown>;
   const int pairs = Pair::count(p), warps = gridDim.x * (kThreads / 32);
   const int first = threadIdx.x / 32 * gridDim.x + blockIdx.x;  // so that SMs get equal shares
   const Operand operand((kDown ? p.choices.count : p.tokens) * p.blocks.value);
-  // The first launch releases the second only after this wait, so the second needn't wait for the
-  // ids.
-  if (!kDown) wait_for_previous_kernel();
-  if (!kDown && p.release == 0) release_next_kernel();
-  operand.read_choices(p.choices, p.matrices, kDown ? p.output_weights : p.input_weights);
-  // The first weights are on their way while the operand is cast.
-  Batch batch = first < pairs ? Pair(p, first).load(operand, 0) : Batch{};
-  for (int index = first, left = p.prefetch_blocks, skip = kBatchBlocks; index < pairs && left > 0;
-       index += warps, skip = 0) {
-    const Pair pair(p, index);
-    pair.prefetch(operand, skip, smaller(left, pair.blocks()));
-    left -= pair.blocks();
-  }
+  const auto first_batch = [&] {
+    return first < pairs ? Pair(p, first).load(operand, 0) : Batch{};
+  };
+  // The first weights are on their way while the operand is cast: into registers, or into L2 where
+  // the activation needs those.
+  Batch batch;
   if constexpr (kDown) {
+    // The first launch released this one only after its own wait, so the ids are there.
+    operand.read_choices(p.choices, p.matrices, p.output_weights);
+    for (int index = first, left = p.prefetch_blocks; index < pairs && left > 0; index += warps) {
+      const Pair pair(p, index);
+      pair.prefetch(operand, smaller(left, pair.blocks()));
+      left -= pair.blocks();
+    }
     wait_for_previous_kernel();
     release_next_kernel();
     operand.cast_activations(p);
+    batch = first_batch();
   } else {
+    wait_for_previous_kernel();
+    release_next_kernel();
+    operand.read_choices(p.choices, p.matrices, p.input_weights);
+    batch = first_batch();
     operand.cast_tokens(p);
   }
   float2 sums = {};
   for (int index = first, block = 0; index < pairs;) {
     const Pair pair(p, index);
-    pair.multiply(operand, block, batch, sums);
+    if (!pair.is_dropped(operand)) pair.multiply(operand, block, batch, sums);
     block += kBatchBlocks;
-    const bool is_done = block >= pair.blocks();
+    const bool is_done = block >= pair.blocks() || pair.is_dropped(operand);
     if (is_done) index += warps, block = 0;
     if (index < pairs) batch = Pair(p, index).load(operand, block);
-    if (!kDown && p.release == 1 && index + warps >= pairs) release_next_kernel();
     if (is_done) pair.store(operand, sums), sums = {};
   }
 }

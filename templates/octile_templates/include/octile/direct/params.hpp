@@ -27,8 +27,7 @@ struct Params {
   octile_output out;
   int tokens, depth;      // `depth` is the matrix's K
   Divisor pairs, blocks;  // the matrix's pairs of rows, and its K blocks
-  int prefetch_blocks;    // of each row, through all that a warp takes
-  int release;
+  int prefetch_blocks;    // that each warp of the second launch fetches into L2 before its wait
 };
 
 }  // namespace octile::direct

@@ -45,7 +45,7 @@ OCTILE_DEVICE void add_rows(const CombineParams& p, uint32_t token, const cast::
     for (int i = 0; i < kInFlight; ++i) {
       const int row = __shfl_sync(kAllLanes, own.row, i);
       if constexpr (kWhole && sizeof(T) == 2) {
-        const uint4 words = inside.has(row) ? cast::load_once(y.at(row), p.cache_hint) : uint4{};
+        const uint4 words = inside.has(row) ? cast::load_once(y.at(row), kEvictFirst) : uint4{};
         runs[i] = {words.x, words.y, words.z, words.w};
       } else {
         runs[i] = cast::load_run<T, kWhole>(y, inside, row);

@@ -48,6 +48,7 @@ struct GateUp {
   Divisor runs;  // of a row of the activation, counted in whole blocks
   Floats bias;
   octile_activation activation;
+  bool is_plain;  // SiLU with no limit, offset or bias
 };
 
 // An FP8 operand in the workspace, with packed rows.
@@ -116,7 +117,6 @@ struct CombineParams {
   octile_output out;
   Divisor slabs;  // a warp takes one slab of a token's columns
   unsigned warps;
-  uint64_t cache_hint;
   bool discards;  // y is scratch in whole cache lines, so L2 needn't write it back
 };
 

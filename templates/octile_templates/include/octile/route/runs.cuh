@@ -87,11 +87,12 @@ OCTILE_DEVICE void cast_input(const Input& x, unsigned first, unsigned end, unsi
   with_type(x.dtype, cast_as);
 }
 
-OCTILE_DEVICE void add_bias(const Floats& bias, int64_t first, float (&values)[kRun]) {
+template <int kCount>
+OCTILE_DEVICE void add_bias(const Floats& bias, int64_t first, float (&values)[kCount]) {
   with_type(bias.dtype, [&](auto type) {
     const auto* from = static_cast<const decltype(type)*>(bias.data) + first;
 #pragma unroll
-    for (int i = 0; i < kRun; ++i) values[i] = __fadd_rn(values[i], static_cast<float>(from[i]));
+    for (int i = 0; i < kCount; ++i) values[i] = __fadd_rn(values[i], static_cast<float>(from[i]));
   });
 }
 
@@ -105,16 +106,35 @@ OCTILE_DEVICE CastRun cast_activation(const GateUp& h, int row, int run, bool va
       static_cast<const cast::bfloat16*>(h.data) + int64_t{row} * 2 * h.inner + run * kRun;
   const auto gate_run = load_aligned<cast::bfloat16>(gate, valid);
   const auto up_run = load_aligned<cast::bfloat16>(gate + h.inner, valid);
-  float gates[kRun], ups[kRun];
-  cast::unpack(gate_run, gates);
-  cast::unpack(up_run, ups);
-  if (h.bias.data && valid) {
-    const int64_t first = int64_t{expert()} * 2 * h.inner + run * kRun;
-    add_bias(h.bias, first, gates);
-    add_bias(h.bias, first + h.inner, ups);
+  float values[kRun];
+  // A few elements at a time, which spares registers.
+  const auto activate_run = [&](const octile_activation& activation, bool has_bias) {
+    constexpr int kPart = 4;
+#pragma unroll
+    for (int first = 0; first < kRun; first += kPart) {
+      float gates[kPart], ups[kPart];
+#pragma unroll
+      for (int i = 0; i < kPart; ++i) {
+        gates[i] = cast::unpack<cast::bfloat16>(gate_run.words[(first + i) / 2], i % 2);
+        ups[i] = cast::unpack<cast::bfloat16>(up_run.words[(first + i) / 2], i % 2);
+      }
+      if (has_bias) {
+        const int64_t index = int64_t{expert()} * 2 * h.inner + run * kRun + first;
+        add_bias(h.bias, index, gates);
+        add_bias(h.bias, index + h.inner, ups);
+      }
+      cast::activate(activation, gates, ups);
+#pragma unroll
+      for (int i = 0; i < kPart; ++i) values[first + i] = gates[i];
+    }
+  };
+  // The usual case has straight code of its own, since these short kernels run it cold.
+  if (h.is_plain) {
+    activate_run({OCTILE_SILU, 1}, false);
+  } else {
+    activate_run(h.activation, h.bias.data && valid);
   }
-  cast::activate(h.activation, gates, ups);
-  return cast_values(gates);
+  return cast_values(values);
 }
 
 OCTILE_DEVICE void store_run(const CastRows& out, int length, int row, int run,

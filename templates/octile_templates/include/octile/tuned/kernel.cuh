@@ -89,7 +89,7 @@ __global__ void __launch_bounds__(C::kThreads, C::kCtasPerSm)
   } else {
     if constexpr (C::kMathRegisters > 0) cutlass::arch::warpgroup_reg_dealloc<C::kLoadRegisters>();
     if (role == kScheduler) {
-      run_scheduler(p);
+      run_scheduler<C>(p);
     } else if (role == kScaleLoader) {
       run_scale_loader<C>(p);
     } else if (A::has_role(role)) {

@@ -50,7 +50,6 @@ struct Operand {
   L2Prefetch prefetch;
   Divisor box_rows;
   int edge_rows;  // of the last tile, if it has a map of its own
-  uint8_t ahead;
   bool batched;
   bool constant;  // may be loaded before the previous kernel ends
 };
@@ -106,6 +105,7 @@ struct GatheredRows {
   const int32_t* row_tokens;
   const char* data;
   uint32_t row_stride;  // all offsets from `data` fit 32 bits
+  uint64_t cache_hint;
 };
 
 // What the gated epilogue applies, and where it writes: e4m3 [m, inner], with column-major scales.

@@ -38,9 +38,11 @@ OCTILE_DEVICE void arrive_expecting_if(int condition, uint64_t* barrier, int byt
 }
 
 // Copies `bytes`, 16 or 0, and fills the rest of the 16 with zeros.
-OCTILE_DEVICE void copy_vector_if(int condition, uint32_t to, const char* from, int bytes) {
-  asm volatile(OCTILE_IF "cp.async.cg.shared.global [%1], [%2], 16, %3; }" ::"r"(condition),
-               "r"(to), "l"(from), "r"(bytes)
+OCTILE_DEVICE void copy_vector_if(int condition, uint32_t to, const char* from, int bytes,
+                                  uint64_t cache_hint) {
+  asm volatile(OCTILE_IF "cp.async.cg.shared.global.L2::cache_hint [%1], [%2], 16, %3, %4; }" ::"r"(
+                   condition),
+               "r"(to), "l"(from), "r"(bytes), "l"(cache_hint)
                : "memory");
 }
 

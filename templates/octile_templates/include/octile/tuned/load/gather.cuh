@@ -58,7 +58,7 @@ struct GatherLoader {
 #pragma unroll
       for (int i = 0; i < kCopies; ++i) {
         copy_vector_if(first_row + 16 * i < work.rows, to + 16 * i * kBlockK, from + offsets[i],
-                       bytes);
+                       bytes, source.cache_hint);
       }
       if (thread < work.rows) copy_word(shared_address(stage_scales<C>(stage.index) + slot), scale);
       scale += p.a.scales.k_stride;

@@ -88,9 +88,6 @@ OCTILE_DEVICE void run_tile_loader(const Params& p, const OperandMaps& maps) {
     fill_stages([&](unsigned char* tile, int k) {
 #pragma unroll 1
       for (int row = rank * box_rows; row < rows; row += sharers * box_rows) {
-        if (C::kGated && !kIsA && operand.ahead && k + operand.ahead * kBlockK < s.k)
-          cute::SM90_TMA_LOAD_3D::PREFETCH::copy(&map, k + operand.ahead * kBlockK, source_row(row),
-                                                 batch);
         if (sharers == 1) {
           copy_box(tile, k, row);
         } else {

@@ -28,8 +28,22 @@ struct DeviceWarp {
   OCTILE_DEVICE void wait_for_routing() const { wait_for_previous_kernel(); }
 };
 
+// The expert layer's instances know most of their schedule, so the other layouts' code drops out.
+template <class C>
+OCTILE_DEVICE decltype(auto) schedule_of(const Params& p) {
+  if constexpr (C::kGated || C::kGathers) {
+    Schedule s = p.schedule;
+    s.layout = OCTILE_OFFSETS;
+    s.alignment = 1;
+    return s;
+  } else {
+    return (p.schedule);
+  }
+}
+
+template <class C>
 OCTILE_DEVICE void run_scheduler(const Params& p) {
-  const Schedule& s = p.schedule;
+  const Schedule& s = schedule_of<C>(p);
   QueueCursor queue;
   DeviceWarp warp{queue};
   const auto take = [&](const Work& work) { queue.push(work, warp.lane() == 0); };
