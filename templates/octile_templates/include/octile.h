@@ -35,7 +35,8 @@ typedef enum octile_dtype {
   OCTILE_E5M2 = 4,
   OCTILE_E8M0 = 5,
   OCTILE_INT32 = 6,
-  OCTILE_INT64 = 7
+  OCTILE_INT64 = 7,
+  OCTILE_E2M1 = 8 /* two to a byte, the even one in the low nibble; its strides count bytes */
 } octile_dtype;
 
 /* The CUDA version that built the library, as 1000 * major + 10 * minor. The driver must be for
@@ -79,7 +80,8 @@ typedef enum octile_raster {
 
 typedef enum octile_switch { OCTILE_AUTO = 0, OCTILE_ON = 1, OCTILE_OFF = 2 } octile_switch;
 
-/* FP8 data, contiguous along k, with one float scale per `block_rows` x 128 block. */
+/* Data that is contiguous along k, with one scale per block: by default a float for each
+ * `block_rows` x 128. A stride of 0 repeats a scale, as for one a row or one a tensor. */
 typedef struct octile_operand {
   const void* data; /* the address and both strides are multiples of 16 bytes */
   const float* scale;
@@ -88,9 +90,24 @@ typedef struct octile_operand {
   int64_t scale_row_stride; /* scale strides are free; (1, a multiple of 4) loads fastest */
   int64_t scale_k_stride;
   int64_t scale_batch_stride;
-  int32_t dtype;      /* OCTILE_E4M3, or OCTILE_E5M2 for a */
-  int32_t block_rows; /* 1 or 128 */
+  int32_t dtype;      /* OCTILE_E4M3; OCTILE_E5M2 for a; OCTILE_E2M1 for b, in blocks of 32 */
+  int32_t block_rows; /* 1, or the format's block_cols */
 } octile_operand;
+
+typedef enum octile_scale_type {
+  OCTILE_SCALES_FLOAT32 = 0,
+  OCTILE_SCALES_BFLOAT16 = 1,
+  OCTILE_SCALES_FLOAT16 = 2,
+  OCTILE_SCALES_E8M0 = 3 /* byte b is 2^(b - 127), and 255 is NaN */
+} octile_scale_type;
+
+/* An operand's scales, where they are not floats over 128 columns. Cast its `scale` pointer. */
+typedef struct octile_format {
+  int32_t scale_type; /* an octile_scale_type */
+  int32_t block_cols; /* 128, which 0 also means; or 32 for MX, with E8M0 scales */
+  /* MX only: from one 128 columns' four scales to the next four. 0 means 4 * scale_k_stride. */
+  int64_t scale_block_stride;
+} octile_format;
 
 typedef struct octile_output {
   void* data; /* contiguous along n */
@@ -128,6 +145,7 @@ typedef struct octile_gemm_args {
   void* workspace; /* 16-byte aligned, with any contents; not shared by calls that may overlap */
   int64_t workspace_bytes;
   void* stream;
+  octile_format a_format, b_format;
 } octile_gemm_args;
 
 typedef struct octile_plan {
@@ -163,6 +181,32 @@ OCTILE_API const char* octile_rules_warnings(void);
 OCTILE_API octile_status octile_recommended_alignment(int64_t num_groups, int64_t expected_m,
                                                       int64_t n, int64_t k, int32_t psum,
                                                       int64_t* alignment);
+
+/* ---- Packing: weights in the form that runs fastest, once at load time ---- */
+
+typedef struct octile_pack_args {
+  int64_t size;
+  int64_t rows, k, batch;
+  octile_operand weight; /* as a GEMM's b */
+  octile_format format;
+  /* MXFP8 gets one scale a row, unless this is nonzero. It then keeps one for each 1 x 128, which
+   * is slower, but right for rows whose blocks lie further apart than e4m3 reaches. */
+  int32_t keep_blocks;
+  int32_t reserved;
+  void* data; /* these two are 16-byte aligned, and sized by octile_pack_bytes */
+  void* scale;
+  /* NULL, or a float in device memory that is raised to the largest relative L2 change of a row */
+  float* worst_error;
+  void* stream;
+} octile_pack_args;
+
+/* Only MXFP8 needs new data; other formats keep the weight's, and get 0 bytes. It needs no GPU. */
+OCTILE_API octile_status octile_pack_bytes(const octile_pack_args* args, int64_t* data_bytes,
+                                           int64_t* scale_bytes);
+
+/* Fills `packed` and `format` with what to pass in the weight's place. It is no stored format. */
+OCTILE_API octile_status octile_pack(const octile_pack_args* args, octile_operand* packed,
+                                     octile_format* format);
 
 /* ---- Activations: f(gate) * (up + up_offset) ---- */
 
@@ -219,10 +263,11 @@ typedef struct octile_cast_args {
   int64_t outer;      /* batches, for a second leading dimension; 0 counts as 1 */
   int32_t op;         /* an octile_cast_op */
   int32_t scaling;    /* an octile_scaling */
-  /* 1x128, 128x1, 128x128, 1x32 or 32x1. OCTILE_NORMALIZE: 1 by 16, 32, 64 or 128, either way. */
+  /* 1x128, 128x1, 128x128, 1x32, 32x1, or 1 by -1 for whole rows; OCTILE_DEQUANTIZE also takes
+   * 32x32. OCTILE_NORMALIZE: 1 by 16, 32, 64 or 128, either way. */
   int32_t block_rows, block_cols;
   octile_tensor x;     /* bfloat16, float16 or float32; overlaps no other tensor */
-  octile_tensor data;  /* OCTILE_E4M3 or OCTILE_E5M2; x's type for OCTILE_NORMALIZE */
+  octile_tensor data;  /* FP8, or OCTILE_E2M1 in blocks of 32; x's type for OCTILE_NORMALIZE */
   octile_tensor scale; /* one per block, partial ones too; x's type for OCTILE_NORMALIZE */
   octile_tensor second_data, second_scale;
   const int32_t* counts; /* OCTILE_SILU_MUL_QUANTIZE: each matrix's valid rows, or NULL */
@@ -270,6 +315,7 @@ typedef struct octile_moe_args {
   void* workspace;          /* as in octile_gemm_args */
   int64_t workspace_bytes;
   void* stream;
+  octile_format gate_up_format, down_format;
 } octile_moe_args;
 
 typedef struct octile_layer_plan {
