@@ -23,6 +23,7 @@ _LAZY = {
     "silu_mul_quantize": "casts",
     "reference": "reference",
     "Scaled": "scaled",
+    "Packed": "scaled",
     "KernelInfo": "dispatch",
     "Plan": "dispatch",
     "explain": "dispatch",
@@ -78,6 +79,7 @@ if TYPE_CHECKING:
     from octile.options import Options as Options
     from octile.routing import Routing as Routing
     from octile.routing import route as route
+    from octile.scaled import Packed as Packed
     from octile.scaled import Scaled as Scaled
 else:
     __all__ = [*_ERRORS, *_LAZY]

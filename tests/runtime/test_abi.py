@@ -12,6 +12,8 @@ from octile._native import abi
 INCLUDE = Path(octile_templates.__file__).parent / "include"
 STRUCTS = {
     "octile_operand": abi.Operand,
+    "octile_format": abi.Format,
+    "octile_pack_args": abi.PackArgs,
     "octile_output": abi.Output,
     "octile_options": abi.Options,
     "octile_gemm_args": abi.GemmArgs,
@@ -45,10 +47,11 @@ def test_structs(name, tmp_path):
 
 
 def test_codes(tmp_path):
-    codes = {
-        name.removeprefix("float8_")[:4] if name.startswith("float8") else name: code
-        for name, code in abi.DTYPE_CODES.items()
-    }
+    def short(name):
+        return name.split("_")[1][:4] if "_" in name else name
+
+    codes = {short(name): code for name, code in abi.DTYPE_CODES.items()}
+    codes |= {f"scales_{short(name)}": code for name, code in abi.SCALE_TYPE_CODES.items()}
     codes |= {layout.name: layout.value for layout in abi.Layout}
     codes |= {name or "schedule_auto": code for name, code in abi.SCHEDULE_CODES.items()}
     codes |= {name: abi.RASTER_CODES[name] for name in ("along_m", "along_n")}

@@ -21,7 +21,9 @@ DTYPE_CODES = {
     "float8_e8m0fnu": 5,
     "int32": 6,
     "int64": 7,
+    "float4_e2m1fn_x2": 8,
 }
+SCALE_TYPE_CODES = {"float32": 0, "bfloat16": 1, "float16": 2, "float8_e8m0fnu": 3}
 SCHEDULE_CODES = {None: 0, "data_parallel": 1, "split_k": 2, "stream_k": 3}
 RASTER_CODES = {None: 0, "heuristic": 0, "along_m": 1, "along_n": 2}
 SWITCH_CODES = {None: 0, True: 1, False: 2}
@@ -56,6 +58,10 @@ class Operand(Structure):
     )
 
 
+class Format(Structure):
+    _fields_ = (*fields(c_int32, "scale_type block_cols"), ("scale_block_stride", c_int64))
+
+
 class Output(Structure):
     _fields_ = (
         ("data", c_void_p),
@@ -84,6 +90,17 @@ class GemmArgs(Structure):
         ("workspace", c_void_p),
         ("workspace_bytes", c_int64),
         ("stream", c_void_p),
+        *fields(Format, "a_format b_format"),
+    )
+
+
+class PackArgs(Structure):
+    _fields_ = (
+        *fields(c_int64, "size rows k batch"),
+        ("weight", Operand),
+        ("format", Format),
+        *fields(c_int32, "keep_blocks reserved"),
+        *fields(c_void_p, "data scale worst_error stream"),
     )
 
 
@@ -143,6 +160,7 @@ class MoeArgs(Structure):
         ("workspace", c_void_p),
         ("workspace_bytes", c_int64),
         ("stream", c_void_p),
+        *fields(Format, "gate_up_format down_format"),
     )
 
 
