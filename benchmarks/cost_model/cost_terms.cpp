@@ -17,12 +17,12 @@ int main(int, char** arguments) {
     if (p.stacks_groups()) p.m *= rule.groups;
     if (p.layout == OCTILE_K_GROUPED) p.k *= rule.groups;
     p.a_block_rows = rule.a_block_rows;
-    p.b_block_rows = rule.b_block_rows;
+    p.b = rule.b;
     p.out_dtype = OCTILE_BFLOAT16;
     Settings settings = rule.settings;
     settings.sm_count = file.sm_count;
     std::printf("%d,%d,%d,%d,%d,%d,%d %s %g", rule.layout, rule.groups, rule.m, rule.n, rule.k,
-                rule.a_block_rows, rule.b_block_rows, rule.instance->name, rule.us);
+                rule.a_block_rows, rule.b.block_rows, rule.instance->name, rule.us);
     for (double term : cost_terms(p, *rule.instance, settings, device)) std::printf(" %.9g", term);
     std::printf(" |");
     for (double each : features_of(p, *rule.instance, settings, device)) std::printf(" %.9g", each);

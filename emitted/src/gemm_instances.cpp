@@ -77,6 +77,20 @@ extern const Variant tuned_128x256_block_e4m3_c1x1_r1_gated;
 extern const Variant tuned_128x256_block_e4m3_c1x1_r1_gated_gather;
 extern const Variant tuned_128x256_block_e4m3_c2x1_r1_gated_gather;
 extern const Variant tuned_128x128_block_e4m3_c1x1_r1_gather;
+extern const Variant tuned_16x64_swapped_e4m3_c1x1_r2_mxfp4;
+extern const Variant tuned_16x64_swapped_e4m3_c1x1_r3_mxfp4;
+extern const Variant tuned_32x64_swapped_e4m3_c1x1_r2_mxfp4;
+extern const Variant tuned_32x64_swapped_e4m3_c1x1_r3_mxfp4;
+extern const Variant tuned_64x64_swapped_e4m3_c1x1_r2_mxfp4;
+extern const Variant tuned_128x128_swapped_e4m3_c1x1_r1_mxfp4;
+extern const Variant tuned_64x64_swapped_e5m2_c1x1_r2_mxfp4;
+extern const Variant tuned_16x64_swapped_e4m3_c1x1_r2_mxfp8;
+extern const Variant tuned_16x64_swapped_e4m3_c1x1_r3_mxfp8;
+extern const Variant tuned_32x64_swapped_e4m3_c1x1_r2_mxfp8;
+extern const Variant tuned_32x64_swapped_e4m3_c1x1_r3_mxfp8;
+extern const Variant tuned_64x64_swapped_e4m3_c1x1_r2_mxfp8;
+extern const Variant tuned_128x128_swapped_e4m3_c1x1_r1_mxfp8;
+extern const Variant tuned_64x64_swapped_e5m2_c1x1_r2_mxfp8;
 }  // namespace tuned
 
 namespace collective {
@@ -396,6 +410,62 @@ kDataParallel, OCTILE_E4M3,
        k1x128,
 kDataParallel, OCTILE_E4M3,
        &tuned::tuned_128x128_block_e4m3_c1x1_r1_gather, nullptr, true},
+      {"tuned_16x64_swapped_e4m3_c1x1_r2_mxfp4", 16, 64, 1, 1,
+       k1x1 | k1x128 | k128x1 | k128x128,
+kDataParallel | kSplitK | kStreamK, OCTILE_E4M3,
+       &tuned::tuned_16x64_swapped_e4m3_c1x1_r2_mxfp4, nullptr, false},
+      {"tuned_16x64_swapped_e4m3_c1x1_r3_mxfp4", 16, 64, 1, 1,
+       k1x1 | k1x128 | k128x1 | k128x128,
+kDataParallel | kSplitK | kStreamK, OCTILE_E4M3,
+       &tuned::tuned_16x64_swapped_e4m3_c1x1_r3_mxfp4, nullptr, false},
+      {"tuned_32x64_swapped_e4m3_c1x1_r2_mxfp4", 32, 64, 1, 1,
+       k1x1 | k1x128 | k128x1 | k128x128,
+kDataParallel | kSplitK | kStreamK, OCTILE_E4M3,
+       &tuned::tuned_32x64_swapped_e4m3_c1x1_r2_mxfp4, nullptr, false},
+      {"tuned_32x64_swapped_e4m3_c1x1_r3_mxfp4", 32, 64, 1, 1,
+       k1x1 | k1x128 | k128x1 | k128x128,
+kDataParallel | kSplitK | kStreamK, OCTILE_E4M3,
+       &tuned::tuned_32x64_swapped_e4m3_c1x1_r3_mxfp4, nullptr, false},
+      {"tuned_64x64_swapped_e4m3_c1x1_r2_mxfp4", 64, 64, 1, 1,
+       k1x1 | k1x128 | k128x1 | k128x128,
+kDataParallel | kSplitK | kStreamK, OCTILE_E4M3,
+       &tuned::tuned_64x64_swapped_e4m3_c1x1_r2_mxfp4, nullptr, false},
+      {"tuned_128x128_swapped_e4m3_c1x1_r1_mxfp4", 128, 128, 1, 1,
+       k1x1 | k1x128 | k128x1 | k128x128,
+kDataParallel | kSplitK | kStreamK, OCTILE_E4M3,
+       &tuned::tuned_128x128_swapped_e4m3_c1x1_r1_mxfp4, nullptr, false},
+      {"tuned_64x64_swapped_e5m2_c1x1_r2_mxfp4", 64, 64, 1, 1,
+       k1x1 | k1x128 | k128x1 | k128x128,
+kDataParallel | kSplitK | kStreamK, OCTILE_E5M2,
+       &tuned::tuned_64x64_swapped_e5m2_c1x1_r2_mxfp4, nullptr, false},
+      {"tuned_16x64_swapped_e4m3_c1x1_r2_mxfp8", 16, 64, 1, 1,
+       k1x1 | k1x128 | k128x1 | k128x128,
+kDataParallel | kSplitK | kStreamK, OCTILE_E4M3,
+       &tuned::tuned_16x64_swapped_e4m3_c1x1_r2_mxfp8, nullptr, false},
+      {"tuned_16x64_swapped_e4m3_c1x1_r3_mxfp8", 16, 64, 1, 1,
+       k1x1 | k1x128 | k128x1 | k128x128,
+kDataParallel | kSplitK | kStreamK, OCTILE_E4M3,
+       &tuned::tuned_16x64_swapped_e4m3_c1x1_r3_mxfp8, nullptr, false},
+      {"tuned_32x64_swapped_e4m3_c1x1_r2_mxfp8", 32, 64, 1, 1,
+       k1x1 | k1x128 | k128x1 | k128x128,
+kDataParallel | kSplitK | kStreamK, OCTILE_E4M3,
+       &tuned::tuned_32x64_swapped_e4m3_c1x1_r2_mxfp8, nullptr, false},
+      {"tuned_32x64_swapped_e4m3_c1x1_r3_mxfp8", 32, 64, 1, 1,
+       k1x1 | k1x128 | k128x1 | k128x128,
+kDataParallel | kSplitK | kStreamK, OCTILE_E4M3,
+       &tuned::tuned_32x64_swapped_e4m3_c1x1_r3_mxfp8, nullptr, false},
+      {"tuned_64x64_swapped_e4m3_c1x1_r2_mxfp8", 64, 64, 1, 1,
+       k1x1 | k1x128 | k128x1 | k128x128,
+kDataParallel | kSplitK | kStreamK, OCTILE_E4M3,
+       &tuned::tuned_64x64_swapped_e4m3_c1x1_r2_mxfp8, nullptr, false},
+      {"tuned_128x128_swapped_e4m3_c1x1_r1_mxfp8", 128, 128, 1, 1,
+       k1x1 | k1x128 | k128x1 | k128x128,
+kDataParallel | kSplitK | kStreamK, OCTILE_E4M3,
+       &tuned::tuned_128x128_swapped_e4m3_c1x1_r1_mxfp8, nullptr, false},
+      {"tuned_64x64_swapped_e5m2_c1x1_r2_mxfp8", 64, 64, 1, 1,
+       k1x1 | k1x128 | k128x1 | k128x128,
+kDataParallel | kSplitK | kStreamK, OCTILE_E5M2,
+       &tuned::tuned_64x64_swapped_e5m2_c1x1_r2_mxfp8, nullptr, false},
   };
   return instances;
 }

@@ -14,6 +14,8 @@ struct kernel_256x128_block_e4m3_r1 {
   static constexpr bool kE5m2 = false;
   static constexpr bool kGated = false;
   static constexpr bool kGathers = false;
+  static constexpr int kElementBits = 8;
+  static constexpr int kScaleInterval = 128;
   static constexpr bool kOverlaps = false;
   static constexpr int kCtasPerSm = 1;
   static constexpr int kMathRegisters = 232;
@@ -55,6 +57,8 @@ struct kernel_128x192_block_e4m3_r1 {
   static constexpr bool kE5m2 = false;
   static constexpr bool kGated = false;
   static constexpr bool kGathers = false;
+  static constexpr int kElementBits = 8;
+  static constexpr int kScaleInterval = 128;
   static constexpr bool kOverlaps = false;
   static constexpr int kCtasPerSm = 1;
   static constexpr int kMathRegisters = 232;
@@ -108,6 +112,8 @@ struct kernel_128x80_block_e4m3_r1 {
   static constexpr bool kE5m2 = false;
   static constexpr bool kGated = false;
   static constexpr bool kGathers = false;
+  static constexpr int kElementBits = 8;
+  static constexpr int kScaleInterval = 128;
   static constexpr bool kOverlaps = false;
   static constexpr int kCtasPerSm = 1;
   static constexpr int kMathRegisters = 0;
@@ -149,6 +155,8 @@ struct kernel_64x128_block_e4m3_r2 {
   static constexpr bool kE5m2 = false;
   static constexpr bool kGated = false;
   static constexpr bool kGathers = false;
+  static constexpr int kElementBits = 8;
+  static constexpr int kScaleInterval = 128;
   static constexpr bool kOverlaps = false;
   static constexpr int kCtasPerSm = 2;
   static constexpr int kMathRegisters = 216;
@@ -202,6 +210,8 @@ struct kernel_64x64_block_e4m3_r3 {
   static constexpr bool kE5m2 = false;
   static constexpr bool kGated = false;
   static constexpr bool kGathers = false;
+  static constexpr int kElementBits = 8;
+  static constexpr int kScaleInterval = 128;
   static constexpr bool kOverlaps = false;
   static constexpr int kCtasPerSm = 3;
   static constexpr int kMathRegisters = 120;
@@ -243,6 +253,8 @@ struct kernel_64x16_block_e4m3_r3 {
   static constexpr bool kE5m2 = false;
   static constexpr bool kGated = false;
   static constexpr bool kGathers = false;
+  static constexpr int kElementBits = 8;
+  static constexpr int kScaleInterval = 128;
   static constexpr bool kOverlaps = false;
   static constexpr int kCtasPerSm = 3;
   static constexpr int kMathRegisters = 0;
@@ -284,6 +296,8 @@ struct kernel_64x128_column_e4m3_r2 {
   static constexpr bool kE5m2 = false;
   static constexpr bool kGated = false;
   static constexpr bool kGathers = false;
+  static constexpr int kElementBits = 8;
+  static constexpr int kScaleInterval = 128;
   static constexpr bool kOverlaps = false;
   static constexpr int kCtasPerSm = 2;
   static constexpr int kMathRegisters = 216;
@@ -313,6 +327,8 @@ struct kernel_32x64_swapped_e4m3_r3 {
   static constexpr bool kE5m2 = false;
   static constexpr bool kGated = false;
   static constexpr bool kGathers = false;
+  static constexpr int kElementBits = 8;
+  static constexpr int kScaleInterval = 128;
   static constexpr bool kOverlaps = true;
   static constexpr int kCtasPerSm = 3;
   static constexpr int kMathRegisters = 120;
@@ -354,6 +370,8 @@ struct kernel_192x128_column_e5m2_r1 {
   static constexpr bool kE5m2 = true;
   static constexpr bool kGated = false;
   static constexpr bool kGathers = false;
+  static constexpr int kElementBits = 8;
+  static constexpr int kScaleInterval = 128;
   static constexpr bool kOverlaps = false;
   static constexpr int kCtasPerSm = 1;
   static constexpr int kMathRegisters = 160;
@@ -383,6 +401,8 @@ struct kernel_128x256_block_e4m3_r1_gated_gather {
   static constexpr bool kE5m2 = false;
   static constexpr bool kGated = true;
   static constexpr bool kGathers = true;
+  static constexpr int kElementBits = 8;
+  static constexpr int kScaleInterval = 128;
   static constexpr bool kOverlaps = false;
   static constexpr int kCtasPerSm = 1;
   static constexpr int kMathRegisters = 224;
@@ -412,5 +432,79 @@ struct tuned_128x256_block_e4m3_c2x1_r1_gated_gather_budget {
 };
 extern const Variant tuned_128x256_block_e4m3_c2x1_r1_gated_gather =
     make_variant<kernel_128x256_block_e4m3_r1_gated_gather, tuned_128x256_block_e4m3_c2x1_r1_gated_gather_budget>();
+
+struct kernel_64x64_swapped_e4m3_r2_mxfp4 {
+  static constexpr int kTileM = 64;
+  static constexpr int kTileN = 64;
+  static constexpr int kWarpgroups = 1;
+  static constexpr int kChunks = 1;
+  static constexpr int kColumns = 64;
+  static constexpr bool kSwapped = true;
+  static constexpr bool kScalePerColumn = true;
+  static constexpr bool kE5m2 = false;
+  static constexpr bool kGated = false;
+  static constexpr bool kGathers = false;
+  static constexpr int kElementBits = 4;
+  static constexpr int kScaleInterval = 32;
+  static constexpr bool kOverlaps = false;
+  static constexpr int kCtasPerSm = 2;
+  static constexpr int kMathRegisters = 0;
+  static constexpr int kLoadRegisters = 0;
+};
+
+struct tuned_64x64_swapped_e4m3_c1x1_r2_mxfp4_budget {
+  static constexpr int kCtasPerSm = 2;
+  static constexpr int kStages = 8;
+  static constexpr int kStagingBytes = 12288;
+  static constexpr int kSharedBytes = 115712;
+  static constexpr int kSplitStages = 7;
+  static constexpr int kSplitStagingBytes = 19968;
+  static constexpr int kSplitSharedBytes = 111104;
+};
+extern const Variant tuned_64x64_swapped_e4m3_c1x1_r2_mxfp4 =
+    make_variant<kernel_64x64_swapped_e4m3_r2_mxfp4, tuned_64x64_swapped_e4m3_c1x1_r2_mxfp4_budget>();
+
+struct kernel_32x64_swapped_e4m3_r3_mxfp8 {
+  static constexpr int kTileM = 32;
+  static constexpr int kTileN = 64;
+  static constexpr int kWarpgroups = 1;
+  static constexpr int kChunks = 1;
+  static constexpr int kColumns = 32;
+  static constexpr bool kSwapped = true;
+  static constexpr bool kScalePerColumn = true;
+  static constexpr bool kE5m2 = false;
+  static constexpr bool kGated = false;
+  static constexpr bool kGathers = false;
+  static constexpr int kElementBits = 8;
+  static constexpr int kScaleInterval = 32;
+  static constexpr bool kOverlaps = false;
+  static constexpr int kCtasPerSm = 3;
+  static constexpr int kMathRegisters = 120;
+  static constexpr int kLoadRegisters = 40;
+};
+
+struct tuned_32x64_swapped_e4m3_c1x1_r2_mxfp8_budget {
+  static constexpr int kCtasPerSm = 2;
+  static constexpr int kStages = 9;
+  static constexpr int kStagingBytes = 0;
+  static constexpr int kSharedBytes = 115712;
+  static constexpr int kSplitStages = 8;
+  static constexpr int kSplitStagingBytes = 11776;
+  static constexpr int kSplitSharedBytes = 114176;
+};
+extern const Variant tuned_32x64_swapped_e4m3_c1x1_r2_mxfp8 =
+    make_variant<kernel_32x64_swapped_e4m3_r3_mxfp8, tuned_32x64_swapped_e4m3_c1x1_r2_mxfp8_budget>();
+
+struct tuned_32x64_swapped_e4m3_c1x1_r3_mxfp8_budget {
+  static constexpr int kCtasPerSm = 3;
+  static constexpr int kStages = 6;
+  static constexpr int kStagingBytes = 0;
+  static constexpr int kSharedBytes = 76800;
+  static constexpr int kSplitStages = 5;
+  static constexpr int kSplitStagingBytes = 11776;
+  static constexpr int kSplitSharedBytes = 76288;
+};
+extern const Variant tuned_32x64_swapped_e4m3_c1x1_r3_mxfp8 =
+    make_variant<kernel_32x64_swapped_e4m3_r3_mxfp8, tuned_32x64_swapped_e4m3_c1x1_r3_mxfp8_budget>();
 
 }  // namespace octile::tuned

@@ -14,6 +14,8 @@ struct kernel_192x128_block_e4m3_r1 {
   static constexpr bool kE5m2 = false;
   static constexpr bool kGated = false;
   static constexpr bool kGathers = false;
+  static constexpr int kElementBits = 8;
+  static constexpr int kScaleInterval = 128;
   static constexpr bool kOverlaps = false;
   static constexpr int kCtasPerSm = 1;
   static constexpr int kMathRegisters = 160;
@@ -67,6 +69,8 @@ struct kernel_128x160_block_e4m3_r1 {
   static constexpr bool kE5m2 = false;
   static constexpr bool kGated = false;
   static constexpr bool kGathers = false;
+  static constexpr int kElementBits = 8;
+  static constexpr int kScaleInterval = 128;
   static constexpr bool kOverlaps = false;
   static constexpr int kCtasPerSm = 1;
   static constexpr int kMathRegisters = 232;
@@ -108,6 +112,8 @@ struct kernel_128x64_block_e4m3_r1 {
   static constexpr bool kE5m2 = false;
   static constexpr bool kGated = false;
   static constexpr bool kGathers = false;
+  static constexpr int kElementBits = 8;
+  static constexpr int kScaleInterval = 128;
   static constexpr bool kOverlaps = false;
   static constexpr int kCtasPerSm = 1;
   static constexpr int kMathRegisters = 0;
@@ -161,6 +167,8 @@ struct kernel_64x112_block_e4m3_r2 {
   static constexpr bool kE5m2 = false;
   static constexpr bool kGated = false;
   static constexpr bool kGathers = false;
+  static constexpr int kElementBits = 8;
+  static constexpr int kScaleInterval = 128;
   static constexpr bool kOverlaps = false;
   static constexpr int kCtasPerSm = 2;
   static constexpr int kMathRegisters = 216;
@@ -190,6 +198,8 @@ struct kernel_64x64_block_e4m3_r1 {
   static constexpr bool kE5m2 = false;
   static constexpr bool kGated = false;
   static constexpr bool kGathers = false;
+  static constexpr int kElementBits = 8;
+  static constexpr int kScaleInterval = 128;
   static constexpr bool kOverlaps = true;
   static constexpr int kCtasPerSm = 1;
   static constexpr int kMathRegisters = 0;
@@ -231,6 +241,8 @@ struct kernel_192x128_column_e4m3_r1 {
   static constexpr bool kE5m2 = false;
   static constexpr bool kGated = false;
   static constexpr bool kGathers = false;
+  static constexpr int kElementBits = 8;
+  static constexpr int kScaleInterval = 128;
   static constexpr bool kOverlaps = false;
   static constexpr int kCtasPerSm = 1;
   static constexpr int kMathRegisters = 160;
@@ -272,6 +284,8 @@ struct kernel_64x64_column_e4m3_r2 {
   static constexpr bool kE5m2 = false;
   static constexpr bool kGated = false;
   static constexpr bool kGathers = false;
+  static constexpr int kElementBits = 8;
+  static constexpr int kScaleInterval = 128;
   static constexpr bool kOverlaps = true;
   static constexpr int kCtasPerSm = 2;
   static constexpr int kMathRegisters = 216;
@@ -301,6 +315,8 @@ struct kernel_192x128_block_e5m2_r1 {
   static constexpr bool kE5m2 = true;
   static constexpr bool kGated = false;
   static constexpr bool kGathers = false;
+  static constexpr int kElementBits = 8;
+  static constexpr int kScaleInterval = 128;
   static constexpr bool kOverlaps = false;
   static constexpr int kCtasPerSm = 1;
   static constexpr int kMathRegisters = 160;
@@ -330,6 +346,8 @@ struct kernel_128x128_column_e5m2_r1 {
   static constexpr bool kE5m2 = true;
   static constexpr bool kGated = false;
   static constexpr bool kGathers = false;
+  static constexpr int kElementBits = 8;
+  static constexpr int kScaleInterval = 128;
   static constexpr bool kOverlaps = true;
   static constexpr int kCtasPerSm = 1;
   static constexpr int kMathRegisters = 232;
@@ -359,6 +377,8 @@ struct kernel_128x128_block_e4m3_r1_gather {
   static constexpr bool kE5m2 = false;
   static constexpr bool kGated = false;
   static constexpr bool kGathers = true;
+  static constexpr int kElementBits = 8;
+  static constexpr int kScaleInterval = 128;
   static constexpr bool kOverlaps = false;
   static constexpr int kCtasPerSm = 1;
   static constexpr int kMathRegisters = 224;
@@ -376,5 +396,67 @@ struct tuned_128x128_block_e4m3_c1x1_r1_gather_budget {
 };
 extern const Variant tuned_128x128_block_e4m3_c1x1_r1_gather =
     make_variant<kernel_128x128_block_e4m3_r1_gather, tuned_128x128_block_e4m3_c1x1_r1_gather_budget>();
+
+struct kernel_128x128_swapped_e4m3_r1_mxfp4 {
+  static constexpr int kTileM = 128;
+  static constexpr int kTileN = 128;
+  static constexpr int kWarpgroups = 2;
+  static constexpr int kChunks = 1;
+  static constexpr int kColumns = 128;
+  static constexpr bool kSwapped = true;
+  static constexpr bool kScalePerColumn = true;
+  static constexpr bool kE5m2 = false;
+  static constexpr bool kGated = false;
+  static constexpr bool kGathers = false;
+  static constexpr int kElementBits = 4;
+  static constexpr int kScaleInterval = 32;
+  static constexpr bool kOverlaps = false;
+  static constexpr int kCtasPerSm = 1;
+  static constexpr int kMathRegisters = 232;
+  static constexpr int kLoadRegisters = 40;
+};
+
+struct tuned_128x128_swapped_e4m3_c1x1_r1_mxfp4_budget {
+  static constexpr int kCtasPerSm = 1;
+  static constexpr int kStages = 9;
+  static constexpr int kStagingBytes = 1024;
+  static constexpr int kSharedBytes = 232448;
+  static constexpr int kSplitStages = 6;
+  static constexpr int kSplitStagingBytes = 69120;
+  static constexpr int kSplitSharedBytes = 223744;
+};
+extern const Variant tuned_128x128_swapped_e4m3_c1x1_r1_mxfp4 =
+    make_variant<kernel_128x128_swapped_e4m3_r1_mxfp4, tuned_128x128_swapped_e4m3_c1x1_r1_mxfp4_budget>();
+
+struct kernel_64x64_swapped_e4m3_r2_mxfp8 {
+  static constexpr int kTileM = 64;
+  static constexpr int kTileN = 64;
+  static constexpr int kWarpgroups = 1;
+  static constexpr int kChunks = 1;
+  static constexpr int kColumns = 64;
+  static constexpr bool kSwapped = true;
+  static constexpr bool kScalePerColumn = true;
+  static constexpr bool kE5m2 = false;
+  static constexpr bool kGated = false;
+  static constexpr bool kGathers = false;
+  static constexpr int kElementBits = 8;
+  static constexpr int kScaleInterval = 32;
+  static constexpr bool kOverlaps = false;
+  static constexpr int kCtasPerSm = 2;
+  static constexpr int kMathRegisters = 0;
+  static constexpr int kLoadRegisters = 0;
+};
+
+struct tuned_64x64_swapped_e4m3_c1x1_r2_mxfp8_budget {
+  static constexpr int kCtasPerSm = 2;
+  static constexpr int kStages = 6;
+  static constexpr int kStagingBytes = 13312;
+  static constexpr int kSharedBytes = 115712;
+  static constexpr int kSplitStages = 5;
+  static constexpr int kSplitStagingBytes = 19968;
+  static constexpr int kSplitSharedBytes = 105984;
+};
+extern const Variant tuned_64x64_swapped_e4m3_c1x1_r2_mxfp8 =
+    make_variant<kernel_64x64_swapped_e4m3_r2_mxfp8, tuned_64x64_swapped_e4m3_c1x1_r2_mxfp8_budget>();
 
 }  // namespace octile::tuned

@@ -14,6 +14,8 @@ struct kernel_192x96_block_e4m3_r1 {
   static constexpr bool kE5m2 = false;
   static constexpr bool kGated = false;
   static constexpr bool kGathers = false;
+  static constexpr int kElementBits = 8;
+  static constexpr int kScaleInterval = 128;
   static constexpr bool kOverlaps = false;
   static constexpr int kCtasPerSm = 1;
   static constexpr int kMathRegisters = 160;
@@ -55,6 +57,8 @@ struct kernel_128x128_block_e4m3_r1 {
   static constexpr bool kE5m2 = false;
   static constexpr bool kGated = false;
   static constexpr bool kGathers = false;
+  static constexpr int kElementBits = 8;
+  static constexpr int kScaleInterval = 128;
   static constexpr bool kOverlaps = false;
   static constexpr int kCtasPerSm = 1;
   static constexpr int kMathRegisters = 232;
@@ -108,6 +112,8 @@ struct kernel_128x48_block_e4m3_r2 {
   static constexpr bool kE5m2 = false;
   static constexpr bool kGated = false;
   static constexpr bool kGathers = false;
+  static constexpr int kElementBits = 8;
+  static constexpr int kScaleInterval = 128;
   static constexpr bool kOverlaps = false;
   static constexpr int kCtasPerSm = 2;
   static constexpr int kMathRegisters = 96;
@@ -149,6 +155,8 @@ struct kernel_64x96_block_e4m3_r2 {
   static constexpr bool kE5m2 = false;
   static constexpr bool kGated = false;
   static constexpr bool kGathers = false;
+  static constexpr int kElementBits = 8;
+  static constexpr int kScaleInterval = 128;
   static constexpr bool kOverlaps = true;
   static constexpr int kCtasPerSm = 2;
   static constexpr int kMathRegisters = 216;
@@ -202,6 +210,8 @@ struct kernel_64x48_block_e4m3_r3 {
   static constexpr bool kE5m2 = false;
   static constexpr bool kGated = false;
   static constexpr bool kGathers = false;
+  static constexpr int kElementBits = 8;
+  static constexpr int kScaleInterval = 128;
   static constexpr bool kOverlaps = true;
   static constexpr int kCtasPerSm = 3;
   static constexpr int kMathRegisters = 120;
@@ -243,6 +253,8 @@ struct kernel_128x128_column_e4m3_r1 {
   static constexpr bool kE5m2 = false;
   static constexpr bool kGated = false;
   static constexpr bool kGathers = false;
+  static constexpr int kElementBits = 8;
+  static constexpr int kScaleInterval = 128;
   static constexpr bool kOverlaps = true;
   static constexpr int kCtasPerSm = 1;
   static constexpr int kMathRegisters = 232;
@@ -284,6 +296,8 @@ struct kernel_8x64_swapped_e4m3_r4 {
   static constexpr bool kE5m2 = false;
   static constexpr bool kGated = false;
   static constexpr bool kGathers = false;
+  static constexpr int kElementBits = 8;
+  static constexpr int kScaleInterval = 128;
   static constexpr bool kOverlaps = false;
   static constexpr int kCtasPerSm = 4;
   static constexpr int kMathRegisters = 0;
@@ -337,6 +351,8 @@ struct kernel_128x128_block_e5m2_r1 {
   static constexpr bool kE5m2 = true;
   static constexpr bool kGated = false;
   static constexpr bool kGathers = false;
+  static constexpr int kElementBits = 8;
+  static constexpr int kScaleInterval = 128;
   static constexpr bool kOverlaps = false;
   static constexpr int kCtasPerSm = 1;
   static constexpr int kMathRegisters = 232;
@@ -366,6 +382,8 @@ struct kernel_16x64_swapped_e5m2_r3 {
   static constexpr bool kE5m2 = true;
   static constexpr bool kGated = false;
   static constexpr bool kGathers = false;
+  static constexpr int kElementBits = 8;
+  static constexpr int kScaleInterval = 128;
   static constexpr bool kOverlaps = false;
   static constexpr int kCtasPerSm = 3;
   static constexpr int kMathRegisters = 0;
@@ -383,5 +401,110 @@ struct tuned_16x64_swapped_e5m2_c1x1_r3_budget {
 };
 extern const Variant tuned_16x64_swapped_e5m2_c1x1_r3 =
     make_variant<kernel_16x64_swapped_e5m2_r3, tuned_16x64_swapped_e5m2_c1x1_r3_budget>();
+
+struct kernel_16x64_swapped_e4m3_r3_mxfp4 {
+  static constexpr int kTileM = 16;
+  static constexpr int kTileN = 64;
+  static constexpr int kWarpgroups = 1;
+  static constexpr int kChunks = 1;
+  static constexpr int kColumns = 16;
+  static constexpr bool kSwapped = true;
+  static constexpr bool kScalePerColumn = true;
+  static constexpr bool kE5m2 = false;
+  static constexpr bool kGated = false;
+  static constexpr bool kGathers = false;
+  static constexpr int kElementBits = 4;
+  static constexpr int kScaleInterval = 32;
+  static constexpr bool kOverlaps = false;
+  static constexpr int kCtasPerSm = 3;
+  static constexpr int kMathRegisters = 0;
+  static constexpr int kLoadRegisters = 0;
+};
+
+struct tuned_16x64_swapped_e4m3_c1x1_r2_mxfp4_budget {
+  static constexpr int kCtasPerSm = 2;
+  static constexpr int kStages = 16;
+  static constexpr int kStagingBytes = 7680;
+  static constexpr int kSharedBytes = 112128;
+  static constexpr int kSplitStages = 16;
+  static constexpr int kSplitStagingBytes = 7680;
+  static constexpr int kSplitSharedBytes = 112128;
+};
+extern const Variant tuned_16x64_swapped_e4m3_c1x1_r2_mxfp4 =
+    make_variant<kernel_16x64_swapped_e4m3_r3_mxfp4, tuned_16x64_swapped_e4m3_c1x1_r2_mxfp4_budget>();
+
+struct tuned_16x64_swapped_e4m3_c1x1_r3_mxfp4_budget {
+  static constexpr int kCtasPerSm = 3;
+  static constexpr int kStages = 11;
+  static constexpr int kStagingBytes = 4096;
+  static constexpr int kSharedBytes = 76800;
+  static constexpr int kSplitStages = 10;
+  static constexpr int kSplitStagingBytes = 7680;
+  static constexpr int kSplitSharedBytes = 73216;
+};
+extern const Variant tuned_16x64_swapped_e4m3_c1x1_r3_mxfp4 =
+    make_variant<kernel_16x64_swapped_e4m3_r3_mxfp4, tuned_16x64_swapped_e4m3_c1x1_r3_mxfp4_budget>();
+
+struct kernel_64x64_swapped_e5m2_r2_mxfp4 {
+  static constexpr int kTileM = 64;
+  static constexpr int kTileN = 64;
+  static constexpr int kWarpgroups = 1;
+  static constexpr int kChunks = 1;
+  static constexpr int kColumns = 64;
+  static constexpr bool kSwapped = true;
+  static constexpr bool kScalePerColumn = true;
+  static constexpr bool kE5m2 = true;
+  static constexpr bool kGated = false;
+  static constexpr bool kGathers = false;
+  static constexpr int kElementBits = 4;
+  static constexpr int kScaleInterval = 32;
+  static constexpr bool kOverlaps = false;
+  static constexpr int kCtasPerSm = 2;
+  static constexpr int kMathRegisters = 0;
+  static constexpr int kLoadRegisters = 0;
+};
+
+struct tuned_64x64_swapped_e5m2_c1x1_r2_mxfp4_budget {
+  static constexpr int kCtasPerSm = 2;
+  static constexpr int kStages = 8;
+  static constexpr int kStagingBytes = 12288;
+  static constexpr int kSharedBytes = 115712;
+  static constexpr int kSplitStages = 7;
+  static constexpr int kSplitStagingBytes = 19968;
+  static constexpr int kSplitSharedBytes = 111104;
+};
+extern const Variant tuned_64x64_swapped_e5m2_c1x1_r2_mxfp4 =
+    make_variant<kernel_64x64_swapped_e5m2_r2_mxfp4, tuned_64x64_swapped_e5m2_c1x1_r2_mxfp4_budget>();
+
+struct kernel_128x128_swapped_e4m3_r1_mxfp8 {
+  static constexpr int kTileM = 128;
+  static constexpr int kTileN = 128;
+  static constexpr int kWarpgroups = 2;
+  static constexpr int kChunks = 1;
+  static constexpr int kColumns = 128;
+  static constexpr bool kSwapped = true;
+  static constexpr bool kScalePerColumn = true;
+  static constexpr bool kE5m2 = false;
+  static constexpr bool kGated = false;
+  static constexpr bool kGathers = false;
+  static constexpr int kElementBits = 8;
+  static constexpr int kScaleInterval = 32;
+  static constexpr bool kOverlaps = false;
+  static constexpr int kCtasPerSm = 1;
+  static constexpr int kMathRegisters = 232;
+  static constexpr int kLoadRegisters = 40;
+};
+
+struct tuned_128x128_swapped_e4m3_c1x1_r1_mxfp8_budget {
+  static constexpr int kCtasPerSm = 1;
+  static constexpr int kStages = 6;
+  static constexpr int kStagingBytes = 28672;
+  static constexpr int kSharedBytes = 232448;
+  static constexpr int kSplitStages = 4;
+  static constexpr int kSplitStagingBytes = 69120;
+  static constexpr int kSplitSharedBytes = 205312;
+};
+extern const Variant tuned_128x128_swapped_e4m3_c1x1_r1_mxfp8 =
+    make_variant<kernel_128x128_swapped_e4m3_r1_mxfp8, tuned_128x128_swapped_e4m3_c1x1_r1_mxfp8_budget>();
 
 }  // namespace octile::tuned

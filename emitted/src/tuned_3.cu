@@ -14,6 +14,8 @@ struct kernel_192x80_block_e4m3_r1 {
   static constexpr bool kE5m2 = false;
   static constexpr bool kGated = false;
   static constexpr bool kGathers = false;
+  static constexpr int kElementBits = 8;
+  static constexpr int kScaleInterval = 128;
   static constexpr bool kOverlaps = false;
   static constexpr int kCtasPerSm = 1;
   static constexpr int kMathRegisters = 0;
@@ -43,6 +45,8 @@ struct kernel_128x96_block_e4m3_r1 {
   static constexpr bool kE5m2 = false;
   static constexpr bool kGated = false;
   static constexpr bool kGathers = false;
+  static constexpr int kElementBits = 8;
+  static constexpr int kScaleInterval = 128;
   static constexpr bool kOverlaps = false;
   static constexpr int kCtasPerSm = 1;
   static constexpr int kMathRegisters = 0;
@@ -84,6 +88,8 @@ struct kernel_128x32_block_e4m3_r2 {
   static constexpr bool kE5m2 = false;
   static constexpr bool kGated = false;
   static constexpr bool kGathers = false;
+  static constexpr int kElementBits = 8;
+  static constexpr int kScaleInterval = 128;
   static constexpr bool kOverlaps = true;
   static constexpr int kCtasPerSm = 2;
   static constexpr int kMathRegisters = 96;
@@ -137,6 +143,8 @@ struct kernel_64x80_block_e4m3_r1 {
   static constexpr bool kE5m2 = false;
   static constexpr bool kGated = false;
   static constexpr bool kGathers = false;
+  static constexpr int kElementBits = 8;
+  static constexpr int kScaleInterval = 128;
   static constexpr bool kOverlaps = true;
   static constexpr int kCtasPerSm = 1;
   static constexpr int kMathRegisters = 0;
@@ -178,6 +186,8 @@ struct kernel_64x32_block_e4m3_r3 {
   static constexpr bool kE5m2 = false;
   static constexpr bool kGated = false;
   static constexpr bool kGathers = false;
+  static constexpr int kElementBits = 8;
+  static constexpr int kScaleInterval = 128;
   static constexpr bool kOverlaps = true;
   static constexpr int kCtasPerSm = 3;
   static constexpr int kMathRegisters = 120;
@@ -231,6 +241,8 @@ struct kernel_128x64_column_e4m3_r1 {
   static constexpr bool kE5m2 = false;
   static constexpr bool kGated = false;
   static constexpr bool kGathers = false;
+  static constexpr int kElementBits = 8;
+  static constexpr int kScaleInterval = 128;
   static constexpr bool kOverlaps = true;
   static constexpr int kCtasPerSm = 1;
   static constexpr int kMathRegisters = 0;
@@ -260,6 +272,8 @@ struct kernel_16x64_swapped_e4m3_r4 {
   static constexpr bool kE5m2 = false;
   static constexpr bool kGated = false;
   static constexpr bool kGathers = false;
+  static constexpr int kElementBits = 8;
+  static constexpr int kScaleInterval = 128;
   static constexpr bool kOverlaps = false;
   static constexpr int kCtasPerSm = 4;
   static constexpr int kMathRegisters = 0;
@@ -313,6 +327,8 @@ struct kernel_64x64_block_e5m2_r2 {
   static constexpr bool kE5m2 = true;
   static constexpr bool kGated = false;
   static constexpr bool kGathers = false;
+  static constexpr int kElementBits = 8;
+  static constexpr int kScaleInterval = 128;
   static constexpr bool kOverlaps = true;
   static constexpr int kCtasPerSm = 2;
   static constexpr int kMathRegisters = 216;
@@ -342,6 +358,8 @@ struct kernel_128x256_block_e4m3_r1_gated {
   static constexpr bool kE5m2 = false;
   static constexpr bool kGated = true;
   static constexpr bool kGathers = false;
+  static constexpr int kElementBits = 8;
+  static constexpr int kScaleInterval = 128;
   static constexpr bool kOverlaps = false;
   static constexpr int kCtasPerSm = 1;
   static constexpr int kMathRegisters = 232;
@@ -359,5 +377,122 @@ struct tuned_128x256_block_e4m3_c1x1_r1_gated_budget {
 };
 extern const Variant tuned_128x256_block_e4m3_c1x1_r1_gated =
     make_variant<kernel_128x256_block_e4m3_r1_gated, tuned_128x256_block_e4m3_c1x1_r1_gated_budget>();
+
+struct kernel_32x64_swapped_e4m3_r3_mxfp4 {
+  static constexpr int kTileM = 32;
+  static constexpr int kTileN = 64;
+  static constexpr int kWarpgroups = 1;
+  static constexpr int kChunks = 1;
+  static constexpr int kColumns = 32;
+  static constexpr bool kSwapped = true;
+  static constexpr bool kScalePerColumn = true;
+  static constexpr bool kE5m2 = false;
+  static constexpr bool kGated = false;
+  static constexpr bool kGathers = false;
+  static constexpr int kElementBits = 4;
+  static constexpr int kScaleInterval = 32;
+  static constexpr bool kOverlaps = false;
+  static constexpr int kCtasPerSm = 3;
+  static constexpr int kMathRegisters = 120;
+  static constexpr int kLoadRegisters = 40;
+};
+
+struct tuned_32x64_swapped_e4m3_c1x1_r2_mxfp4_budget {
+  static constexpr int kCtasPerSm = 2;
+  static constexpr int kStages = 13;
+  static constexpr int kStagingBytes = 3072;
+  static constexpr int kSharedBytes = 115712;
+  static constexpr int kSplitStages = 11;
+  static constexpr int kSplitStagingBytes = 11776;
+  static constexpr int kSplitSharedBytes = 107008;
+};
+extern const Variant tuned_32x64_swapped_e4m3_c1x1_r2_mxfp4 =
+    make_variant<kernel_32x64_swapped_e4m3_r3_mxfp4, tuned_32x64_swapped_e4m3_c1x1_r2_mxfp4_budget>();
+
+struct tuned_32x64_swapped_e4m3_c1x1_r3_mxfp4_budget {
+  static constexpr int kCtasPerSm = 3;
+  static constexpr int kStages = 8;
+  static constexpr int kStagingBytes = 7168;
+  static constexpr int kSharedBytes = 76800;
+  static constexpr int kSplitStages = 7;
+  static constexpr int kSplitStagingBytes = 11776;
+  static constexpr int kSplitSharedBytes = 73216;
+};
+extern const Variant tuned_32x64_swapped_e4m3_c1x1_r3_mxfp4 =
+    make_variant<kernel_32x64_swapped_e4m3_r3_mxfp4, tuned_32x64_swapped_e4m3_c1x1_r3_mxfp4_budget>();
+
+struct kernel_16x64_swapped_e4m3_r3_mxfp8 {
+  static constexpr int kTileM = 16;
+  static constexpr int kTileN = 64;
+  static constexpr int kWarpgroups = 1;
+  static constexpr int kChunks = 1;
+  static constexpr int kColumns = 16;
+  static constexpr bool kSwapped = true;
+  static constexpr bool kScalePerColumn = true;
+  static constexpr bool kE5m2 = false;
+  static constexpr bool kGated = false;
+  static constexpr bool kGathers = false;
+  static constexpr int kElementBits = 8;
+  static constexpr int kScaleInterval = 32;
+  static constexpr bool kOverlaps = false;
+  static constexpr int kCtasPerSm = 3;
+  static constexpr int kMathRegisters = 0;
+  static constexpr int kLoadRegisters = 0;
+};
+
+struct tuned_16x64_swapped_e4m3_c1x1_r2_mxfp8_budget {
+  static constexpr int kCtasPerSm = 2;
+  static constexpr int kStages = 10;
+  static constexpr int kStagingBytes = 7680;
+  static constexpr int kSharedBytes = 114176;
+  static constexpr int kSplitStages = 10;
+  static constexpr int kSplitStagingBytes = 7680;
+  static constexpr int kSplitSharedBytes = 114176;
+};
+extern const Variant tuned_16x64_swapped_e4m3_c1x1_r2_mxfp8 =
+    make_variant<kernel_16x64_swapped_e4m3_r3_mxfp8, tuned_16x64_swapped_e4m3_c1x1_r2_mxfp8_budget>();
+
+struct tuned_16x64_swapped_e4m3_c1x1_r3_mxfp8_budget {
+  static constexpr int kCtasPerSm = 3;
+  static constexpr int kStages = 7;
+  static constexpr int kStagingBytes = 2048;
+  static constexpr int kSharedBytes = 76800;
+  static constexpr int kSplitStages = 6;
+  static constexpr int kSplitStagingBytes = 7680;
+  static constexpr int kSplitSharedBytes = 72192;
+};
+extern const Variant tuned_16x64_swapped_e4m3_c1x1_r3_mxfp8 =
+    make_variant<kernel_16x64_swapped_e4m3_r3_mxfp8, tuned_16x64_swapped_e4m3_c1x1_r3_mxfp8_budget>();
+
+struct kernel_64x64_swapped_e5m2_r2_mxfp8 {
+  static constexpr int kTileM = 64;
+  static constexpr int kTileN = 64;
+  static constexpr int kWarpgroups = 1;
+  static constexpr int kChunks = 1;
+  static constexpr int kColumns = 64;
+  static constexpr bool kSwapped = true;
+  static constexpr bool kScalePerColumn = true;
+  static constexpr bool kE5m2 = true;
+  static constexpr bool kGated = false;
+  static constexpr bool kGathers = false;
+  static constexpr int kElementBits = 8;
+  static constexpr int kScaleInterval = 32;
+  static constexpr bool kOverlaps = false;
+  static constexpr int kCtasPerSm = 2;
+  static constexpr int kMathRegisters = 0;
+  static constexpr int kLoadRegisters = 0;
+};
+
+struct tuned_64x64_swapped_e5m2_c1x1_r2_mxfp8_budget {
+  static constexpr int kCtasPerSm = 2;
+  static constexpr int kStages = 6;
+  static constexpr int kStagingBytes = 13312;
+  static constexpr int kSharedBytes = 115712;
+  static constexpr int kSplitStages = 5;
+  static constexpr int kSplitStagingBytes = 19968;
+  static constexpr int kSplitSharedBytes = 105984;
+};
+extern const Variant tuned_64x64_swapped_e5m2_c1x1_r2_mxfp8 =
+    make_variant<kernel_64x64_swapped_e5m2_r2_mxfp8, tuned_64x64_swapped_e5m2_c1x1_r2_mxfp8_budget>();
 
 }  // namespace octile::tuned

@@ -23,6 +23,7 @@ FORMS = ("block", "column", "swapped")
 A_DTYPES = ("e4m3", "e5m2")
 EPILOGUES = ("plain", "gated")
 LOADERS = ("tma", "gather")
+FORMATS = ("fp8", "mxfp8", "mxfp4")
 CLUSTERS: tuple[Pair, ...] = ((1, 1), (1, 2), (2, 1), (2, 2))  # only pairs of CTAs share a load
 
 _FILES = 4  # compiled side by side
@@ -72,13 +73,13 @@ class Tuned(GemmInstance):
     @property
     def granularities(self) -> tuple[Pair, ...]:
         b_rows = {"block": (128,), "column": (1,), "swapped": (1, 128)}[self.kernel.form]
-        if self.kernel.policy_suffix:
+        if self.kernel.only_for_layers:
             return ((1, 128),)
         return tuple(each for each in GRANULARITIES if each[1] in b_rows)
 
     @property
     def schedules(self) -> tuple[str, ...]:
-        if self.kernel.policy_suffix:
+        if self.kernel.only_for_layers:
             return ("data_parallel",)
         # Split-K takes the cluster for itself.
         splits = self.cluster == (1, 1) and self.kernel.can_split
@@ -110,7 +111,7 @@ class Tuned(GemmInstance):
     def manifest(self) -> dict[str, Any]:
         own = {"form": self.kernel.form, "resident": self.ctas_per_sm, "stages": self.memory.stages}
         policies = {"epilogue": self.kernel.epilogue, "loader": self.kernel.loader}
-        return super().manifest() | own | policies
+        return super().manifest() | own | policies | {"format": self.kernel.format}
 
 
 @dataclass(frozen=True)
@@ -125,10 +126,13 @@ class TileSpec:
     a_dtype: str = "e4m3"
     epilogue: str = "plain"
     loader: str = "tma"
+    format: str = "fp8"
 
     def instances(self) -> Iterator[Tuned]:
         most_ctas = max(self.ctas_per_sm, default=1)
-        kernel = Kernel(self.tile, self.form, self.a_dtype, most_ctas, self.epilogue, self.loader)
+        kernel = Kernel(
+            self.tile, self.form, self.a_dtype, most_ctas, self.epilogue, self.loader, self.format
+        )
         launches = [((1, 1), ctas) for ctas in self.ctas_per_sm]
         launches += [(cluster, 1) for cluster in self.clusters]
         for cluster, ctas in launches:
@@ -178,6 +182,17 @@ MENU = (
     TileSpec("block", (128, 256), epilogue="gated"),
     TileSpec("block", (128, 256), clusters=_SHARE_B, epilogue="gated", loader="gather"),
     TileSpec("block", (128, 128), loader="gather"),
+    *(
+        TileSpec("swapped", tile, ctas_per_sm, a_dtype=a_dtype, format=format)
+        for format in ("mxfp4", "mxfp8")
+        for tile, ctas_per_sm, a_dtype in (
+            ((16, 64), (2, 3), "e4m3"),
+            ((32, 64), (2, 3), "e4m3"),
+            ((64, 64), (2,), "e4m3"),
+            ((128, 128), (1,), "e4m3"),
+            ((64, 64), (2,), "e5m2"),
+        )
+    ),
 )
 
 # Of the instances timed in expert layers, these few came within about 1% of the fastest.
@@ -228,9 +243,10 @@ def instance_at(
     ctas_per_sm: int,
     epilogue: str = "plain",
     loader: str = "tma",
+    format: str = "fp8",
 ) -> Tuned:
     """The one instance with this name. On the menu, it may share a kernel built for more CTAs."""
-    kernel = Kernel(tile, form, a_dtype, ctas_per_sm, epilogue, loader)
+    kernel = Kernel(tile, form, a_dtype, ctas_per_sm, epilogue, loader, format)
     own = Tuned(tile, cluster, a_dtype, kernel, ctas_per_sm)
     return _on_menu().get(own.name, own)
 
@@ -238,15 +254,15 @@ def instance_at(
 _PAIR = "([1-9][0-9]{0,3})x([1-9][0-9]{0,3})"
 _NAME = re.compile(
     f"tuned_{_PAIR}_({'|'.join(FORMS)})_({'|'.join(A_DTYPES)})_c{_PAIR}_r([1-9][0-9]?)"
-    "(_gated)?(_gather)?"
+    "(_gated)?(_gather)?(?:_(mxfp8|mxfp4))?"
 )
 
 
 def from_name(name: str) -> Tuned | None:
     if not (match := _NAME.fullmatch(name)):
         return None
-    m, n, form, a_dtype, cluster_m, cluster_n, ctas, gated, gathers = match.groups()
-    policies = EPILOGUES[bool(gated)], LOADERS[bool(gathers)]
+    m, n, form, a_dtype, cluster_m, cluster_n, ctas, gated, gathers, mx = match.groups()
+    policies = EPILOGUES[bool(gated)], LOADERS[bool(gathers)], mx or "fp8"
     return instance_at(
         (int(m), int(n)), form, a_dtype, (int(cluster_m), int(cluster_n)), int(ctas), *policies
     )
@@ -264,16 +280,21 @@ AXES = (
         "gated: an expert's activation",
     ),
     Axis("loader", "--loader", {each: each for each in LOADERS}, "how a's rows are loaded"),
+    Axis("format", "--format", {each: each for each in FORMATS}, "b's elements and scales"),
 )
 
 
 def construct(point: Point, granularity: Pair) -> Iterator[Tuned]:
     """The instances at `point`. Axes that it leaves open suit the tile and the granularity."""
     tile = point["tile"]
-    only_swapped = tile[0] % 64 != 0 and tile[1] % 64 == 0
+    only_swapped = (tile[0] % 64 != 0 and tile[1] % 64 == 0) or point.get("format", "fp8") != "fp8"
     form = "swapped" if only_swapped else "column" if granularity[1] == 1 else "block"
     form = point.get("form", form)
-    policies = point.get("epilogue", "plain"), point.get("loader", "tma")
+    policies = (
+        point.get("epilogue", "plain"),
+        point.get("loader", "tma"),
+        point.get("format", "fp8"),
+    )
     # A cluster is a run-time value, so more of them take no longer to compile.
     clusters = ((1, 1),) if form == "swapped" else ((1, 1), *_SHARE_EITHER)
     for cluster in (point["cluster"],) if "cluster" in point else clusters:

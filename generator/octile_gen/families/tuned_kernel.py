@@ -19,6 +19,7 @@ _OTHER_REGISTERS = 24  # the fewest that a math thread needs beside its sums and
 _MOST_REGISTERS = 232  # of a math thread
 _LARGEST_SPLIT_TILE = 128 * 128
 _MOST_SPLITS = 8
+_UNPACKED_REGISTERS = 16
 _GATED_TILES = ((64, 256), (128, 256))
 _GATED_GRANULE = 64
 
@@ -42,6 +43,7 @@ class Kernel:
     A swapped kernel takes either, and gives M the narrow side of WGMMA. "Rows" and "columns" are
     WGMMA's. A "gated" epilogue applies an expert's activation and casts it; the tile's N then
     counts the gate's columns and up's. A "gather" loader takes A's rows from a list.
+    An "mxfp8" or "mxfp4" format of B is unpacked into registers.
     """
 
     tile: Pair
@@ -50,6 +52,7 @@ class Kernel:
     most_ctas_per_sm: int  # CTAs on an SM, which caps the registers
     epilogue: str = "plain"
     loader: str = "tma"
+    format: str = "fp8"
 
     @property
     def gated(self) -> bool:
@@ -60,9 +63,22 @@ class Kernel:
         return self.loader == "gather"
 
     @property
+    def only_for_layers(self) -> bool:
+        return self.gated or self.gathers
+
+    @property
+    def unpacks(self) -> bool:
+        return self.format != "fp8"
+
+    @property
+    def element_bits(self) -> int:
+        """Of B."""
+        return 4 if self.format == "mxfp4" else 8
+
+    @property
     def policy_suffix(self) -> str:
-        """Ends the names of the expert layer's instances; empty for all others."""
-        return "_gated" * self.gated + "_gather" * self.gathers
+        """Ends the names of instances with other than the first policies."""
+        return "_gated" * self.gated + "_gather" * self.gathers + f"_{self.format}" * self.unpacks
 
     @property
     def label(self) -> str:
@@ -100,7 +116,8 @@ class Kernel:
         """
         alone_or_narrow = self.warpgroups == 1 or self.columns < 64
         pays = self.form == "column" or (16 < self.columns <= 96 and alone_or_narrow)
-        return pays and self.chunks == 1 and self._overlap_registers <= self._most_registers
+        single = self.chunks == 1 and not self.unpacks
+        return pays and single and self._overlap_registers <= self._most_registers
 
     @property
     def symbol(self) -> str:
@@ -121,6 +138,8 @@ class Kernel:
             "kE5m2": self.a_dtype == "e5m2",
             "kGated": self.gated,
             "kGathers": self.gathers,
+            "kElementBits": self.element_bits,
+            "kScaleInterval": 32 if self.unpacks else 128,
             "kOverlaps": self.overlaps,
             "kCtasPerSm": self.most_ctas_per_sm,
             "kMathRegisters": math_registers,
@@ -140,7 +159,9 @@ class Kernel:
         return Memory(stages, staging, self._pipeline_bytes(stages) + staging)
 
     def rejection(self) -> str | None:
-        if self.policy_suffix and self.form != "block":
+        if self.unpacks and self.form != "swapped":
+            return "MX weights are unpacked into WGMMA's rows, so they need the swapped form"
+        if self.only_for_layers and self.form != "block":
             return "the gated epilogue and the gathering loader need the block form"
         if self.gated and self.tile not in _GATED_TILES:
             return (
@@ -176,7 +197,7 @@ class Kernel:
 
     @property
     def _tile_registers(self) -> int:
-        return (self.chunks + 1) * self.columns // 2
+        return (self.chunks + 1) * self.columns // 2 + _UNPACKED_REGISTERS * self.unpacks
 
     @property
     def _even_registers(self) -> int:
@@ -209,7 +230,7 @@ class Kernel:
         column_scales = self.tile[1] // _GATED_GRANULE if self.gated else self.columns // granule
         scale_bytes = 4 * (self.rows + 4 + _round_up(column_scales, 4))
         head = _round_up(_CONTROL_BYTES + stages * scale_bytes, 1024)
-        return head + stages * sum(self.tile) * 128
+        return head + stages * (128 * self.tile[0] + 16 * self.element_bits * self.tile[1])
 
     def _spare_bytes(self, ctas_per_sm: int, stages: int) -> int:
         budget = (_SM_SHARED_BYTES // ctas_per_sm - _RESERVED_BYTES) // 1024 * 1024

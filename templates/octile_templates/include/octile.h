@@ -105,7 +105,8 @@ typedef enum octile_scale_type {
 typedef struct octile_format {
   int32_t scale_type; /* an octile_scale_type */
   int32_t block_cols; /* 128, which 0 also means; or 32 for MX, with E8M0 scales */
-  /* MX only: from one 128 columns' four scales to the next four. 0 means 4 * scale_k_stride. */
+  /* MX only: from one 128 columns' four scales to the next four. 0 means 4 * scale_k_stride.
+   * Otherwise the last 128 columns have all four too, and those past k are 0. */
   int64_t scale_block_stride;
 } octile_format;
 

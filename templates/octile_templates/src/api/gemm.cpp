@@ -1,7 +1,9 @@
 // The GEMM calls of octile.h.
 #include "api/explain.hpp"
+#include "dispatch/folding.hpp"
 #include "dispatch/plan.hpp"
 #include "host/error.hpp"
+#include "problem/checks.hpp"
 
 namespace octile {
 namespace {
@@ -23,19 +25,32 @@ using namespace octile;
 
 octile_status octile_gemm(const octile_gemm_args* given) {
   return guarded([&] {
-    const octile_gemm_args args = read_args(given);
+    octile_gemm_args args = read_args(given);
     const Device device = stream_device(args.stream);
-    const Request request = check_request(args, device, false);
+    void* const workspace = args.workspace;
+    const int64_t workspace_bytes = args.workspace_bytes;
+    const Folding folding = plan_folding(args, false);
+    // After folding, the addresses have been checked but for the workspace's.
+    require(folding.folds.empty() || is_aligned(workspace, 16),
+            "workspace is not aligned to 16 bytes; pass an aligned address");
+    const Request request = check_request(args, device, !folding.folds.empty());
     if (request.problem.is_empty()) return;
     require_card(device);
-    run_plan(args, request.problem, plan_to_run(args, request, device));
+    const Plan plan = plan_to_run(args, request, device);
+    check_workspace(workspace, workspace_bytes, folding.workspace_bytes + plan.workspace_bytes(),
+                    plan.choice.instance->name, "octile_gemm");
+    for (const Fold& fold : folding.folds)
+      launch_fold(fold, args.options.pdl != OCTILE_OFF, args.stream);
+    run_plan(args, request.problem, plan);
   });
 }
 
 octile_status octile_gemm_plan(const octile_gemm_args* given, octile_plan* result) {
   return guarded([&] {
-    const octile_gemm_args args = read_args(given);
+    octile_gemm_args args = read_args(given);
     struct_size(result, kFirstPlanSize, "octile_plan");
+    args.workspace = nullptr;
+    const Folding folding = plan_folding(args, true);
     const Device device = stream_device(args.stream);
     const Plan plan = find_plan(args, check_request(args, device, true), device);
     const Choice& choice = plan.choice;
@@ -44,7 +59,7 @@ octile_status octile_gemm_plan(const octile_gemm_args* given, octile_plan* resul
     result->splits = choice.settings.splits;
     result->raster = choice.settings.raster;
     result->swizzle = choice.settings.swizzle;
-    result->workspace_bytes = plan.workspace_bytes();
+    result->workspace_bytes = folding.workspace_bytes + plan.workspace_bytes();
     result->estimated_us = choice.estimated_us;
     explain(*result, choice.basis, choice.match,
             [](const Rule& rule) { return join(rule.m, "x", rule.n, "x", rule.k); });
@@ -55,6 +70,7 @@ octile_status octile_gemm_workspace_bound(const octile_gemm_args* given, int64_t
   return guarded([&] {
     const octile_gemm_args args = read_args(given);
     require(bytes, "bytes is NULL; pass the address of an int64_t");
-    *bytes = workspace_bound(check_request(args, planning_device(), true));
+    *bytes = workspace_bound(check_request(args, planning_device(), true)) +
+             folding_workspace_bound(args);
   });
 }

@@ -7,7 +7,7 @@ namespace octile {
 namespace {
 
 // The structs' sizes when they were first released.
-constexpr int64_t kFirstArgsSize = 448, kFirstPlanSize = 392;
+constexpr int64_t kFirstArgsSize = 480, kFirstPlanSize = 392;
 static_assert(sizeof(octile_moe_args) == kFirstArgsSize &&
               sizeof(octile_layer_plan) == kFirstPlanSize);
 

@@ -13,7 +13,8 @@ constexpr double kCyclesPerUs = 1600;
 constexpr double kProductsPerCycle = 4096;  // of one SM's tensor cores
 constexpr double kBytesPerCycle = 64;       // into one SM
 constexpr double kShortestBlockCycles = 150;
-constexpr double kStreamedShare = 0.9;  // of the memory's peak rate
+constexpr double kUnpackCyclesPerRow = 3;  // of a K block of MX weights
+constexpr double kStreamedShare = 0.9;     // of the memory's peak rate
 constexpr double kFirstBlocksUs = 2, kLongestLateUs = 8;
 
 // A cluster of over two CTAs must fit one GPC, and these are the SMs that each GPC of a 132-SM card
@@ -32,7 +33,8 @@ double block_us(const GemmInstance& instance, int rows) {
   const int active = instance.tuned->swapped ? instance.tile_m : round_up(rows, 64);
   // A warpgroup that works alone leaves the tensor cores idle while it scales.
   const int timed = active + (instance.tile_m > 64 && active == 64 ? 48 : 0);
-  const double multiply = timed * instance.tile_n * tuned::kBlockK / kProductsPerCycle;
+  const double unpack = instance.tuned->format == kFp8 ? 0 : kUnpackCyclesPerRow * instance.tile_n;
+  const double multiply = timed * instance.tile_n * tuned::kBlockK / kProductsPerCycle + unpack;
   const double load = (rows + instance.tile_n) * tuned::kBlockK / kBytesPerCycle;
   return larger(larger(multiply, load), kShortestBlockCycles) / kCyclesPerUs;
 }
@@ -120,7 +122,9 @@ CostTerms cost_terms(const Problem& p, const GemmInstance& instance, const Setti
   const double bytes_per_us = kStreamedShare * device.memory_bytes_per_us;
   const double m = p.rows_per_matrix();
   const double output = matrices * m * p.n * element_bytes(p.out_dtype) / bytes_per_us;
-  const double memory = matrices * (m + p.n) * p.depth_per_matrix() / bytes_per_us + output;
+  const double memory =
+      matrices * (m + p.n * bytes_per_weight(p.b.format)) * p.depth_per_matrix() / bytes_per_us +
+      output;
   const double tile_us = s.tile_m * s.tile_n * sizeof(float) / kBytesPerCycle / kCyclesPerUs;
 
   const double average = tiles * size * depth * rows.block_us / sms;

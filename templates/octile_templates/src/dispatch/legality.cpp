@@ -8,13 +8,14 @@ namespace {
 // Grids and tile counts must fit 32 bits, with room for a cluster's CTAs.
 constexpr int64_t kMaxTiles = int64_t{1} << 27;
 
-// A single row has one scale under either granularity.
-unsigned matching_granularities(const Problem& p) {
+// A single row has one scale under either granularity, and a channel's scale needs neither.
+unsigned matching_granularities(const Problem& p, bool has_channel_epilogue) {
   const auto side = [](int rows, int block_rows, unsigned per_row, unsigned per_block) {
     return rows <= 1 ? per_row | per_block : block_rows == 1 ? per_row : per_block;
   };
   return side(p.m, p.a_block_rows, k1x1 | k1x128, k128x1 | k128x128) &
-         side(p.n, p.b_block_rows, k1x1 | k128x1, k1x128 | k128x128);
+         side(p.b.per_channel && has_channel_epilogue ? 1 : p.n, p.b.block_rows, k1x1 | k128x1,
+              k1x128 | k128x128);
 }
 
 const char* collective_obstacle(const Problem& p) {
@@ -27,6 +28,8 @@ const char* collective_obstacle(const Problem& p) {
 }
 
 const char* policy_obstacle(const Problem& p, const tuned::Variant* variant) {
+  if ((variant ? variant->format : kFp8) != p.b.format)
+    return "it was built for another format of b";
   const bool gated = variant && variant->gated, gathers = variant && variant->gathers;
   if (gated != bool(p.gated) || gathers != bool(p.gathers)) {
     return gated || gathers ? "it runs only as an expert layer's first GEMM"
@@ -46,7 +49,7 @@ const char* instance_obstacle(const Request& request, const GemmInstance& instan
   }
   if (const char* obstacle = policy_obstacle(p, instance.tuned)) return obstacle;
   if (instance.a_dtype != p.a_dtype) return "it was built for the other FP8 type of a";
-  if (!(instance.granularities & matching_granularities(p))) {
+  if (!(instance.granularities & matching_granularities(p, instance.tuned))) {
     return "it was built for other scale granularities";
   }
   if (instance.cluster_m * instance.cluster_n > request.max_cluster) {

@@ -31,6 +31,7 @@ constexpr double kSkew = 0.3;
 constexpr double kNormalQuantiles[] = {-1.53, -0.89, -0.49, -0.16, 0.16, 0.49, 0.89, 1.53};
 
 // Not fitted. Instances that aren't recommended serve only where none of those can.
+constexpr double kUnpackUsPerRow = 0.002;  // of a K block of MX weights
 constexpr double kColumnScaleSlowdown = 1.3, kOthersMargin = 1.2;
 
 double tile_us(const GemmInstance& instance, int rows, int k_blocks) {
@@ -40,9 +41,10 @@ double tile_us(const GemmInstance& instance, int rows, int k_blocks) {
   const double multiply = outputs * tuned::kBlockK / kProductsPerUs *
                           (variant.gathers ? kGatherSlowdown : 1) *
                           (scales_columns ? kColumnScaleSlowdown : 1);
+  const double unpack = variant.format == kFp8 ? 0 : instance.tile_n * kUnpackUsPerRow;
   const double loaded_rows = 1.0 * rows / instance.cluster_n + instance.tile_n / instance.cluster_m;
   const double load = loaded_rows * tuned::kBlockK / kLoadedBytesPerUs;
-  return k_blocks * larger(larger(multiply, load), kShortestBlockUs) +
+  return k_blocks * larger(larger(multiply + unpack, load), kShortestBlockUs) +
          outputs / (variant.gated ? kGatedOutputsPerUs : kPlainOutputsPerUs);
 }
 
@@ -100,7 +102,8 @@ double estimate_layer_gemm_us(const MoeProblem& layer, const Problem& p,
   const double one_tile = column.us / column.tiles;
   const double busy = larger(columns * column.us / settings.sm_count, one_tile);
 
-  const double weights = 1.0 * p.batch * p.n * p.k * (1 + kRereadSlowdown * (1 - 1 / column.tiles));
+  const double weights = bytes_per_weight(p.b.format) * p.batch * p.n * p.k *
+                         (1 + kRereadSlowdown * (1 - 1 / column.tiles));
   const double input = 1.0 * (p.gathers ? layer.tokens : p.m) * p.k,
                output = (p.gated ? 0.5 : 2) * p.m * p.n;
   const double memory = streaming_us(weights + input + output, device) *

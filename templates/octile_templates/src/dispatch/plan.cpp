@@ -4,7 +4,6 @@
 #include "host/error.hpp"
 #include "launch/repack.hpp"
 #include "launch/tuned.hpp"
-#include "problem/checks.hpp"
 
 namespace octile {
 namespace {
@@ -54,7 +53,8 @@ Plan make_plan(const octile_gemm_args& args, const Request& request, const Devic
                    block_rows_for(instance, p.a_block_rows, kPerRowOfA), p.a_scale_order);
   plan.b_repack_bytes =
       repack_bytes(p, plan.choice, b_scale_shape(p),
-                   block_rows_for(instance, p.b_block_rows, kPerRowOfB), p.b_scale_order);
+                   block_rows_for(instance, p.b.block_rows, kPerRowOfB), p.b_scale_order);
+  if (instance.tuned && (p.b.per_channel || p.b.format != kFp8)) plan.b_repack_bytes = 0;
   if (instance.tuned) {
     if (request.avoids_workspace || plan.workspace_bytes() > kRepackLimit) {
       plan.a_repack_bytes = plan.b_repack_bytes = 0;
@@ -93,19 +93,17 @@ int64_t workspace_bound(const Request& request) {
 
 void run_plan(octile_gemm_args args, const Problem& p, const Plan& plan) {
   const GemmInstance& instance = *plan.choice.instance;
-  check_workspace(args.workspace, args.workspace_bytes, plan.workspace_bytes(), instance.name,
-                  "octile_gemm");
-  const auto repack = [&](octile_operand& operand, const ScaleShape& shape, int64_t bytes,
-                          unsigned per_row) {
+  const auto repack = [&](octile_operand& operand, octile_format& format, const ScaleShape& shape,
+                          int64_t bytes, unsigned per_row) {
     operand.block_rows = block_rows_for(instance, operand.block_rows, per_row);
     if (bytes == 0) return;
-    repack_scales(operand, shape, wanted_order(instance, operand.block_rows), args.workspace,
-                  args.options.pdl != OCTILE_OFF, args.stream);
+    repack_scales(operand, format, shape, wanted_order(instance, operand.block_rows),
+                  args.workspace, args.options.pdl != OCTILE_OFF, args.stream);
     args.workspace = static_cast<char*>(args.workspace) + bytes;
     args.workspace_bytes -= bytes;
   };
-  repack(args.a, a_scale_shape(p), plan.a_repack_bytes, kPerRowOfA);
-  repack(args.b, b_scale_shape(p), plan.b_repack_bytes, kPerRowOfB);
+  repack(args.a, args.a_format, a_scale_shape(p), plan.a_repack_bytes, kPerRowOfA);
+  repack(args.b, args.b_format, b_scale_shape(p), plan.b_repack_bytes, kPerRowOfB);
   if (instance.tuned) {
     tuned::launch(args, p, instance, plan.choice.settings);
   } else {

@@ -23,6 +23,7 @@ Plan plan_to_run(const octile_gemm_args& args, Request request, const Device& de
 // Covers the plans of this request at every m.
 int64_t workspace_bound(const Request& request);
 
+// The caller has checked the workspace.
 void run_plan(octile_gemm_args args, const Problem& problem, const Plan& plan);
 
 }  // namespace octile

@@ -63,8 +63,20 @@ struct Line {
 };
 
 const char* granularity_name(int index) {
-  constexpr const char* kNames[] = {"1x1", "1x128", "128x1", "128x128"};
+  constexpr const char* kNames[] = {"1x1", "1x128", "128x1", "128x128", "mxfp8", "mxfp4"};
   return kNames[index];
+}
+
+// Returns the rows per scale of a.
+int parse_granularity(Line& line, WeightForm& b) {
+  constexpr int kFirstMx = 4;
+  const int index = line.choice("granularity", 0, kFirstMx + 1, granularity_name);
+  if (index < kFirstMx) {
+    b = {kFp8, index % 2 ? 128 : 1, false};
+    return index / 2 ? 128 : 1;
+  }
+  b = {index == kFirstMx ? kMxfp8 : kMxfp4, 1, false};
+  return 1;
 }
 
 const char* raster_name(int raster) {
@@ -80,9 +92,7 @@ Rule parse_rule(Line& line, std::string& lacking) {
   rule.m = line.number("m", 1);
   rule.n = line.number("n", 1);
   rule.k = line.number("k", 1);
-  const int granularity = line.choice("granularity", 0, 3, granularity_name);
-  rule.a_block_rows = granularity / 2 ? 128 : 1;
-  rule.b_block_rows = granularity % 2 ? 128 : 1;
+  rule.a_block_rows = parse_granularity(line, rule.b);
   const std::string kernel(line.word("kernel"));
   rule.instance = find_instance(kernel.c_str());
   if (!rule.instance) lacking = kernel;
@@ -105,7 +115,8 @@ LayerRule parse_layer_rule(Line& line, std::string& lacking) {
   rule.tokens = line.number("tokens", 1);
   rule.hidden = line.number("hidden", 1);
   rule.inner = line.number("inner", 1);
-  rule.weight_block_rows = line.choice("granularity", 0, 1, granularity_name) ? 128 : 1;
+  line.expect(parse_granularity(line, rule.weights) == 1,
+              "a layer's granularity is 1x1, 1x128, mxfp8 or mxfp4");
   const std::string gate_up(line.word("kernel"));
   rule.gate_up_splits = line.number("splits", 1, kMaxSetting);
   const std::string down(line.word("down_kernel"));

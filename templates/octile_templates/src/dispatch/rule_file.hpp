@@ -7,13 +7,15 @@
 
 #include "launch/direct_instance.hpp"
 #include "launch/gemm_instance.hpp"
+#include "problem/format.hpp"
 
 namespace octile {
 
 // The fastest way measured to run one shape. m counts rows per group, and k columns per K group.
 struct Rule {
   int layout, groups, m, n, k;
-  int a_block_rows, b_block_rows;
+  int a_block_rows;
+  WeightForm b;
   const GemmInstance* instance;
   Settings settings;
   double us;
@@ -23,7 +25,7 @@ struct Rule {
 // The fastest plan measured for an expert layer. A direct instance runs both GEMMs.
 struct LayerRule {
   int experts, top_k, tokens, hidden, inner;
-  int weight_block_rows;
+  WeightForm weights;
   const direct::Instance* direct;
   const GemmInstance *gate_up, *down;
   int gate_up_splits, down_splits;

@@ -52,6 +52,10 @@ bool is_for(const RuleFile& file, const Device& device) {
   return file.card == device.name && file.sm_count == device.sm_count;
 }
 
+bool serves(const WeightForm& measured, const WeightForm& given) {
+  return measured.format == given.format && measured.block_rows == given.tuned_block_rows();
+}
+
 bool fits(const Rule& rule, const Request& request) {
   const Problem& p = request.problem;
   const int rows = p.rows_per_matrix();
@@ -59,7 +63,7 @@ bool fits(const Rule& rule, const Request& request) {
   const bool groups_rows = rule.layout != OCTILE_DENSE && rule.layout != OCTILE_K_GROUPED;
   if (rule.n != p.n || rule.k != p.depth_per_matrix() || rule.groups != p.batch ||
       (groups_rows ? !p.groups_rows() : rule.layout != p.layout) ||
-      rule.a_block_rows != p.a_block_rows || rule.b_block_rows != p.b_block_rows) {
+      rule.a_block_rows != p.a_block_rows || !serves(rule.b, p.b)) {
     return false;
   }
   const int step = smaller(rule.instance->tile_m, 64);
@@ -78,9 +82,8 @@ bool fits(const LayerRule& rule, const MoeProblem& p) {
   // Behind an expert map, this rank's experts see only a share of the tokens.
   const double tokens = p.expected_rows() / p.top_k;
   return rule.experts == p.experts && rule.top_k == p.top_k && rule.hidden == p.hidden &&
-         rule.inner == p.inner && rule.weight_block_rows == p.gate_up_block_rows &&
-         rule.weight_block_rows == p.down_block_rows && tokens <= rule.tokens &&
-         tokens > rule.tokens / 2;
+         rule.inner == p.inner && serves(rule.weights, p.gate_up) && serves(rule.weights, p.down) &&
+         tokens <= rule.tokens && tokens > rule.tokens / 2;
 }
 
 // In the first file that has a fitting rule, the one of the smallest `size`.

@@ -54,7 +54,8 @@ Choice shortest(std::vector<Choice>& choices, const Problem& problem, const Devi
   std::stable_sort(choices.begin(), choices.end(), sooner);
   choices.resize(smaller(choices.size(), kShortlist));
   for (Choice& choice : choices) {
-    if (!choice.instance->tuned || problem.is_empty()) continue;
+    // The trees were fitted to FP8 weights only.
+    if (!choice.instance->tuned || problem.is_empty() || problem.b.format != kFp8) continue;
     choice.estimated_us *=
         correction(features_of(problem, *choice.instance, choice.settings, device));
   }

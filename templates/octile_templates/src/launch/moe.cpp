@@ -38,10 +38,10 @@ class Chunk {
     params.down_bias = {args_.down_bias, args_.down_bias_dtype};
     params.out = args_.out;
     params.tokens = p_.tokens;
-    launch_direct(launches_.direct->gate_up_kernel, params, args_.gate_up, 2 * p_.inner, p_.hidden,
-                  p_.tokens);
-    launch_direct(launches_.direct->down_kernel, params, args_.down, p_.hidden, p_.inner,
-                  p_.choices());
+    launch_direct(launches_.direct->gate_up_kernel, params, args_.gate_up, args_.gate_up_format,
+                  2 * p_.inner, p_.hidden, p_.tokens);
+    launch_direct(launches_.direct->down_kernel, params, args_.down, args_.down_format, p_.hidden,
+                  p_.inner, p_.choices());
   }
 
   void permute() const {
@@ -53,10 +53,10 @@ class Chunk {
     params.out = cast_input();
     params.tokens = p_.tokens;
     params.scatters = !steps_.gathers;
-    if (args_.gate_up.row_stride == p_.hidden) {
+    if (const int64_t row_bytes = data_bytes(args_.gate_up.dtype, p_.hidden);
+        args_.gate_up.row_stride == row_bytes) {
       const int choices = smaller(p_.choices(), kPrefetchedChoices);
-      const int bytes =
-          smaller<int64_t>(kSortPrefetchBytes / choices, int64_t{2} * p_.inner * p_.hidden);
+      const int bytes = smaller<int64_t>(kSortPrefetchBytes / choices, 2 * p_.inner * row_bytes);
       params.prefetch = {static_cast<const char*>(args_.gate_up.data), args_.gate_up.batch_stride,
                          bytes ? choices : 0, Divisor::of(bytes / 64)};
     }
@@ -79,7 +79,7 @@ class Chunk {
                    h.scale,
                    p_.inner,
                    w_.scale_pitch};
-    multiply(launches_.gate_up, a, args_.gate_up, w_.gate_up, false, fusion);
+    multiply(launches_.gate_up, a, w_.gate_up, false, fusion);
   }
 
   void activate() const {
@@ -87,8 +87,7 @@ class Chunk {
   }
 
   void multiply_down() const {
-    multiply(launches_.down, operand(cast_activation(), p_.inner, OCTILE_E4M3), args_.down, w_.y,
-             true, {});
+    multiply(launches_.down, operand(cast_activation(), p_.inner, OCTILE_E4M3), w_.y, true, {});
   }
 
   void combine() const {
@@ -172,17 +171,19 @@ class Chunk {
   }
 
   // `vectors` are the rows of its operand.
-  void launch_direct(const void* kernel, direct::Params params, const octile_operand& m, int rows,
-                     int depth, int vectors) const {
+  void launch_direct(const void* kernel, direct::Params params, const octile_operand& m,
+                     const octile_format& format, int rows, int depth, int vectors) const {
     const direct::Instance& instance = *launches_.direct;
+    const Scales s = describe_scales(m, format, rows, depth, p_.experts);
     params.matrices = {static_cast<const char*>(m.data),
-                       m.scale,
+                       s.data,
                        m.batch_stride,
-                       m.scale_batch_stride,
+                       s.batch_stride,
                        uint32_t(m.row_stride),
-                       uint32_t(m.scale_row_stride),
-                       uint32_t(m.scale_k_stride),
-                       m.block_rows == 1 ? 0 : 7};
+                       uint32_t(s.row_stride),
+                       uint32_t(s.k_stride),
+                       s.type,
+                       s.shift};
     params.depth = depth;
     params.pairs = Divisor::of(rows / 2);
     params.blocks = Divisor::of(blocks_of(depth));
@@ -196,11 +197,12 @@ class Chunk {
                   params);
   }
 
-  void multiply(const MoeGemm& gemm, const octile_operand& a, const octile_operand& b, int64_t out,
-                bool is_down, const tuned::Fusion& fusion) const {
+  void multiply(const MoeGemm& gemm, const octile_operand& a, int64_t out, bool is_down,
+                const tuned::Fusion& fusion) const {
     octile_gemm_args args = {};
     args.a = a;
-    args.b = b;
+    args.b = is_down ? args_.down : args_.gate_up;
+    args.b_format = is_down ? args_.down_format : args_.gate_up_format;
     args.out = {at<void>(out), gemm.problem.n, 0, OCTILE_BFLOAT16, 0};
     args.groups = sorted().ends;
     args.options.pdl = args_.options.pdl;

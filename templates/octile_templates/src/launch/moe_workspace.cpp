@@ -8,7 +8,7 @@ namespace {
 constexpr int kAlignment = 128;
 constexpr int64_t kNegligibleBytes = 1 << 20;
 
-int64_t scale_bytes(int64_t rows, int length) {
+int64_t block_scale_bytes(int64_t rows, int length) {
   return round_up(rows, 4) * ceil_div(length, 128) * sizeof(float);
 }
 
@@ -33,14 +33,14 @@ MoeWorkspace lay_out_workspace(const MoeProblem& p, const MoeSteps& steps) {
   w.tile_counters = take(2 * sizeof(int32_t));
   w.scale_pitch = round_up(choices, 4);
   w.h = take(choices * p.inner);
-  w.h_scales = take(scale_bytes(choices, p.inner));
+  w.h_scales = take(block_scale_bytes(choices, p.inner));
   w.y = take(choices * p.hidden * sizeof(uint16_t));
 
   // x is dead before y is written. Without the gated epilogue, it is dead before h is written, too.
   next = steps.gated ? w.y : w.h;
   const int64_t x_rows = !steps.gathers ? choices : p.is_cast() ? 0 : p.tokens;
   w.x = take(x_rows * p.hidden);
-  w.x_scales = take(scale_bytes(x_rows, p.hidden));
+  w.x_scales = take(block_scale_bytes(x_rows, p.hidden));
   next = larger(next, w.y);
   if (!steps.gated) w.gate_up = take(gate_up_bytes);
   return w;

@@ -8,11 +8,10 @@ namespace {
 constexpr int kSide = 32, kWarps = 8, kSectorScales = 8;
 
 struct Repack {
-  const float* from;
-  float* to;
-  int64_t from_row, from_k, from_matrix;
-  int to_row, to_k, to_matrix;
+  Scales from;
+  ScaleTarget to;
   unsigned rows, k_blocks;
+  int mx_columns;
 };
 
 // A square goes through shared memory, so that lanes run along the contiguous side of both layouts.
@@ -34,47 +33,64 @@ __global__ void __launch_bounds__(kSide* kWarps) repack_kernel(const Repack r) {
     }
   };
   const auto source = [&](unsigned row, unsigned block) {
-    return r.from + matrix * r.from_matrix + row * r.from_row + block * r.from_k;
+    return r.from.of_row(matrix, row) + block * r.from.k_stride;
   };
-  const bool reads_along_k = r.from_k < r.from_row;
+  const bool reads_along_k = r.from.k_stride < r.from.row_stride;
   for_each(reads_along_k, [&](int, bool inside, float&, unsigned row, unsigned block) {
     if (inside && threadIdx.x % kSectorScales == 0) prefetch_line(source(row, block));
   });
   wait_for_previous_kernel();
   float values[kSide / kWarps];
-  for_each(reads_along_k, [&](int i, bool inside, float&, unsigned row, unsigned block) {
-    values[i] = inside ? *source(row, block) : 0;
-  });
+  const auto load_all = [&](auto load) {
+    for_each(reads_along_k, [&](int i, bool inside, float&, unsigned row, unsigned block) {
+      values[i] = inside ? load(source(row, block), block) : 0;
+    });
+  };
+  if (r.from.as_words) {
+    load_all([](const char* from, unsigned) { return *reinterpret_cast<const float*>(from); });
+  } else {
+    load_all([&](const char* from, unsigned block) {
+      return r.mx_columns ? __uint_as_float(load_mx_word(r.from, from, r.mx_columns - 128 * block))
+                          : load_scale(r.from, from);
+    });
+  }
   for_each(reads_along_k, [&](int i, bool, float& cell, unsigned, unsigned) { cell = values[i]; });
   __syncthreads();
-  for_each(r.to_k == 1, [&](int, bool inside, float& cell, unsigned row, unsigned block) {
-    if (inside) r.to[matrix * r.to_matrix + row * r.to_row + block * r.to_k] = cell;
+  for_each(r.to.k_stride == 1, [&](int, bool, float& cell, unsigned row, unsigned block) {
+    if (row >= r.to.rows || block >= r.k_blocks) return;
+    static_cast<float*>(
+        r.to.data)[matrix * r.to.batch_stride + row * r.to.row_stride + block * r.to.k_stride] =
+        cell;
   });
 }
 
 }  // namespace
 
-void repack_scales(octile_operand& operand, const ScaleShape& shape, ScaleOrder order, void* packed,
-                   bool dependent, void* stream) {
-  // The workspace's limit keeps all of these within 32 bits.
-  const int pitch = round_up(shape.rows, 4), k_blocks = shape.k_blocks;
-  const Repack r = {operand.scale,
-                    static_cast<float*>(packed),
-                    operand.scale_row_stride,
-                    operand.scale_k_stride,
-                    operand.scale_batch_stride,
-                    order == kAlongRows ? 1 : k_blocks,
-                    order == kAlongRows ? pitch : 1,
-                    pitch * k_blocks,
-                    static_cast<unsigned>(shape.rows),
-                    static_cast<unsigned>(k_blocks)};
-  const int64_t squares = shape.matrices * ceil_div(shape.rows, kSide) * ceil_div(k_blocks, kSide);
+void copy_scales(const Scales& from, const ScaleShape& shape, int mx_columns, const ScaleTarget& to,
+                 bool dependent, void* stream) {
+  const Repack r = {from, to, static_cast<unsigned>(shape.rows),
+                    static_cast<unsigned>(shape.k_blocks), mx_columns};
+  const int64_t squares =
+      shape.matrices * ceil_div(shape.rows, kSide) * ceil_div(shape.k_blocks, kSide);
   launch_kernel(reinterpret_cast<const void*>(repack_kernel),
                 {dim3(squares), kSide * kWarps, 0, 1, dependent, stream}, r);
-  operand.scale = r.to;
-  operand.scale_row_stride = r.to_row;
-  operand.scale_k_stride = r.to_k;
-  operand.scale_batch_stride = r.to_matrix;
+}
+
+void repack_scales(octile_operand& operand, octile_format& format, const ScaleShape& shape,
+                   ScaleOrder order, void* packed, bool dependent, void* stream) {
+  octile_operand scale_rows = operand;
+  scale_rows.block_rows = 1;
+  const int64_t pitch = round_up(shape.rows, 4);
+  const ScaleTarget to = {packed, order == kAlongRows ? 1 : shape.k_blocks,
+                          order == kAlongRows ? pitch : 1, pitch * shape.k_blocks,
+                          static_cast<int>(shape.rows)};
+  copy_scales(describe_scales(scale_rows, format, shape.rows, 128 * shape.k_blocks, shape.matrices),
+              shape, 0, to, dependent, stream);
+  format = {};
+  operand.scale = static_cast<const float*>(packed);
+  operand.scale_row_stride = to.row_stride;
+  operand.scale_k_stride = to.k_stride;
+  operand.scale_batch_stride = to.batch_stride;
 }
 
 }  // namespace octile

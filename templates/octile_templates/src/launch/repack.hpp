@@ -19,11 +19,23 @@ inline ScaleShape a_scale_shape(const Problem& p) {
 }
 
 inline ScaleShape b_scale_shape(const Problem& p) {
-  return {ceil_div(p.n, p.b_block_rows), ceil_div(p.k, 128), p.b_matrices()};
+  return {ceil_div(p.n, p.b.block_rows), ceil_div(p.k, 128), p.b_matrices()};
 }
 
-// Launches the copy into `packed`, and points `operand` at it.
-void repack_scales(octile_operand& operand, const ScaleShape& shape, ScaleOrder order, void* packed,
-                   bool dependent, void* stream);
+// Where a copy of the scales goes. Strides count words.
+struct ScaleTarget {
+  void* data;
+  int64_t row_stride, k_stride, batch_stride;
+  int rows;  // those past the source's become 0
+};
+
+// Copies a word for each of `shape`: as a float, or for MX scales of a row of `mx_columns` as it
+// is.
+void copy_scales(const Scales& from, const ScaleShape& shape, int mx_columns, const ScaleTarget& to,
+                 bool dependent, void* stream);
+
+// Launches the copy into `packed`, and points `operand` and its `format` at it.
+void repack_scales(octile_operand& operand, octile_format& format, const ScaleShape& shape,
+                   ScaleOrder order, void* packed, bool dependent, void* stream);
 
 }  // namespace octile

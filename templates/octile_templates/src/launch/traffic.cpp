@@ -31,7 +31,7 @@ bool streams_weights(const Problem& problem, const Schedule& s) {
 // `along` tells whether the raster runs along this operand's rows.
 L2Prefetch prefetch_of(const octile_operand& given, int rows, int tile_rows, bool along, int bytes,
                        const Schedule& s) {
-  bytes = smaller(bytes, s.k / s.cluster_k);
+  bytes = smaller<int>(bytes, data_bytes(given.dtype, s.k / s.cluster_k));
   if (s.layout != OCTILE_DENSE || s.run_tiles > 0 || bytes < L2Prefetch::kPieceBytes) return {};
   const int64_t tiles = along ? ceil_div<int64_t>(s.clusters, s.band.value)
                               : s.band.value * ceil_div<int64_t>(s.clusters, s.band_tiles.value);

@@ -3,6 +3,7 @@
 #include <atomic>
 #include <chrono>
 #include <numeric>
+#include <utility>
 
 #include "host/device.hpp"
 #include "host/tensor_map.hpp"
@@ -11,6 +12,8 @@
 
 namespace octile::tuned {
 namespace {
+
+constexpr Scales kUnitScales = {nullptr, 0, 0, 0, 0, OCTILE_SCALES_FLOAT32, 7, true, false};
 
 // A different, well-mixed number for each launch, which no workspace holds by chance.
 uint64_t next_ticket() {
@@ -28,19 +31,19 @@ Operand describe(OperandMaps& maps, const octile_operand& given, int rows, int k
   operand.box_rows = Divisor::of(has_whole_tile ? box_rows : rows);
   operand.edge_rows = has_whole_tile && tile_rows > 0 ? rows % tile_rows : 0;
   operand.cache_hint = kEvictNormal;
-  operand.scales = {given.scale,
-                    given.scale_row_stride,
-                    given.scale_k_stride,
-                    matrices > 1 ? given.scale_batch_stride : 0,
-                    given.block_rows == 1 ? 0 : 7,
-                    given.block_rows == 1 && (scale_order(given, rows, k, matrices) & kAlongRows)};
   if (k == 0) return operand;
-  const Matrices data = {
-      given.data,       given.dtype,       k, rows, operand.batched ? matrices : 1,
-      given.row_stride, given.batch_stride};
-  maps.whole = make_tensor_map(data, kBlockK, operand.box_rows.value, reads_ahead);
+  const Matrices data = {given.data,
+                         given.dtype,
+                         data_bytes(given.dtype, k),
+                         rows,
+                         operand.batched ? matrices : 1,
+                         given.row_stride,
+                         given.batch_stride};
+  maps.whole =
+      make_tensor_map(data, data_bytes(given.dtype, kBlockK), operand.box_rows.value, reads_ahead);
   if (operand.edge_rows > 0)
-    maps.edge = make_tensor_map(data, kBlockK, operand.edge_rows, reads_ahead);
+    maps.edge =
+        make_tensor_map(data, data_bytes(given.dtype, kBlockK), operand.edge_rows, reads_ahead);
   return operand;
 }
 
@@ -101,15 +104,20 @@ void launch(const octile_gemm_args& args, const Problem& problem, const GemmInst
                  problem.groups_rows() ? 0 : s.tile_m, a_box_rows(problem, s), ahead);
   p.b = describe(maps.b, args.b, problem.n, problem.k, problem.b_matrices(),
                  variant.gated ? 0 : s.tile_n, b_box_rows(problem, s), ahead);
+  p.a.scales = describe_scales(args.a, args.a_format, problem.m, problem.k, problem.a_matrices());
+  p.b.scales = describe_scales(args.b, args.b_format, problem.n, problem.k, problem.b_matrices());
+  Fusion fusion = layer ? layer->fusion : Fusion{};
+  if (problem.b.per_channel) fusion.channel_scales = std::exchange(p.b.scales, kUnitScales);
   p.b.constant = args.options.constant_b;
   p.b.cache_hint = weights_hint(problem, s);
   p.a.prefetch = prefetch_of_a(args.a, problem, s);
   p.b.prefetch = prefetch_of_b(args.b, problem, s);
   p.releases_late = releases_late(s, variant, settings.sm_count);
   if (!variant.gated) p.out = describe(maps.out, args, problem, variant);
+  p.out.scales_channels = problem.b.per_channel;
   p.out.cache_hint = output_hint(s);
   p.out.packed = p.out.aligned && p.out.dtype != OCTILE_FLOAT32 && !p.out.accumulate &&
-                 !p.out.bias && s.cluster_k == 1;
+                 !p.out.bias && !p.out.scales_channels && s.cluster_k == 1;
   p.n = problem.n;
 
   const int cluster = s.cluster_m * s.cluster_n * s.cluster_k;
@@ -122,8 +130,7 @@ void launch(const octile_gemm_args& args, const Problem& problem, const GemmInst
 
   Memory memory = s.cluster_k > 1 ? variant.split : variant.whole;
   if (s.stationary_stages > 0) memory.stages = s.stationary_stages;
-  const SharedLayout layout =
-      shared_layout(memory, variant.scale_bytes, (s.tile_m + s.tile_n) * kBlockK);
+  const SharedLayout layout = shared_layout(memory, variant.scale_bytes, variant.stage_bytes);
   p.stages = memory.stages;
   p.tiles_offset = layout.tiles_offset;
   p.staging_offset = layout.staging_offset;
@@ -134,7 +141,7 @@ void launch(const octile_gemm_args& args, const Problem& problem, const GemmInst
   launch_kernel(
       variant.kernel,
       {dim3(s.clusters * cluster), variant.threads, layout.bytes, cluster, dependent, args.stream},
-      p, maps, layer ? layer->fusion : Fusion{});
+      p, maps, fusion);
 }
 
 }  // namespace octile::tuned

@@ -4,13 +4,29 @@
 
 #include "host/error.hpp"
 #include "host/tensor_map.hpp"
-#include "octile/common/math.hpp"
+#include "problem/format.hpp"
 
 namespace octile {
 namespace {
 
 constexpr int64_t kMaxAlignment = int64_t{1} << 20;
 constexpr int64_t kMaxStride = int64_t{1} << 37;  // what TMA takes
+constexpr int64_t kMaxMxStride = int64_t{1} << 29;
+
+void check_format(const octile_format& format, const char* name) {
+  require(format.scale_type >= OCTILE_SCALES_FLOAT32 && format.scale_type <= OCTILE_SCALES_E8M0,
+          "the scale_type of ", name, "'s format is ", format.scale_type,
+          "; use an octile_scale_type");
+  require(format.block_cols == 0 || format.block_cols == 128 || is_mx(format), "the block_cols of ",
+          name, "'s format is ", format.block_cols, "; use 128, or 32 for MX");
+  require(!is_mx(format) || format.scale_type == OCTILE_SCALES_E8M0, name,
+          " has blocks of 32 and a scale_type of ", format.scale_type,
+          "; MX scales are OCTILE_SCALES_E8M0");
+  require(format.scale_block_stride >= 0 &&
+              format.scale_block_stride <= (is_mx(format) ? kMaxStride : 0),
+          "the scale_block_stride of ", name, "'s format is ", format.scale_block_stride,
+          "; leave it 0, or for MX scales set it to at most ", kMaxStride);
+}
 
 }  // namespace
 
@@ -40,19 +56,34 @@ void check_address(const void* address, int bytes, bool required, const char* ow
           " bytes; copy it to an aligned address");
 }
 
-void check_operand(const octile_operand& operand, const char* name, int64_t rows, int64_t k,
-                   int64_t matrices, bool planning) {
-  require(operand.block_rows == 1 || operand.block_rows == 128, name, ".block_rows is ",
-          operand.block_rows, "; scales must cover 1 or 128 rows");
+void check_operand(const octile_operand& operand, const octile_format& format, const char* name,
+                   int64_t rows, int64_t k, int64_t matrices, bool planning) {
+  check_format(format, name);
+  const int block_cols = is_mx(format) ? kMxBlock : 128;
+  require(operand.block_rows == 1 || operand.block_rows == block_cols, name, ".block_rows is ",
+          operand.block_rows, "; scales must cover 1 or ", block_cols, " rows");
   if (rows == 0 || k == 0 || matrices == 0) return;
   check_address(operand.data, 16, !planning, name, ".data");
-  check_address(operand.scale, sizeof(float), !planning, name, ".scale");
+  check_address(operand.scale, scale_bytes(format.scale_type), !planning, name, ".scale");
   check_stride(rows, operand.row_stride, 16, name, "row_stride");
   check_stride(matrices, operand.batch_stride, 16, name, "batch_stride");
   check_stride(ceil_div(rows, operand.block_rows), operand.scale_row_stride, 1, name,
                "scale_row_stride");
-  check_stride(ceil_div(k, 128), operand.scale_k_stride, 1, name, "scale_k_stride");
+  check_stride(ceil_div(k, block_cols), operand.scale_k_stride, 1, name, "scale_k_stride");
   check_stride(matrices, operand.scale_batch_stride, 1, name, "scale_batch_stride");
+  require(!is_mx(format) || k <= kMxBlock || operand.scale_k_stride <= kMaxMxStride, name,
+          ".scale_k_stride is ", operand.scale_k_stride,
+          "; for MX scales it must be at most 2^29, so copy them");
+}
+
+void check_weights(const octile_operand& operand, const octile_format& format, const char* name,
+                   int64_t rows, int64_t k, int64_t matrices, bool planning) {
+  require(operand.dtype == OCTILE_E4M3 || (operand.dtype == OCTILE_E2M1 && is_mx(format)), name,
+          ".dtype is ", operand.dtype,
+          "; use OCTILE_E4M3, or OCTILE_E2M1 with a format whose block_cols is 32");
+  require(operand.dtype != OCTILE_E2M1 || k % kMxBlock == 0, name, " is MXFP4 with a k of ", k,
+          "; that must be a multiple of 32, so pad both operands");
+  check_operand(operand, format, name, rows, k, matrices, planning);
 }
 
 void check_float_type(int dtype, const char* name, const char* suffix) {

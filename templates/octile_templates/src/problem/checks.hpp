@@ -19,8 +19,12 @@ void check_address(const void* address, int bytes, bool required, const char* ow
                    const char* name);
 
 // Only planning accepts NULL pointers.
-void check_operand(const octile_operand& operand, const char* name, int64_t rows, int64_t k,
-                   int64_t matrices, bool planning);
+void check_operand(const octile_operand& operand, const octile_format& format, const char* name,
+                   int64_t rows, int64_t k, int64_t matrices, bool planning);
+
+// The same for b, or a layer's weights, with their types.
+void check_weights(const octile_operand& operand, const octile_format& format, const char* name,
+                   int64_t rows, int64_t k, int64_t matrices, bool planning);
 
 void check_float_type(int dtype, const char* name, const char* suffix = "");
 

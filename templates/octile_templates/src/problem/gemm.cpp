@@ -28,9 +28,9 @@ bool check_output(const octile_output& out, const Problem& p, bool planning) {
 void check_groups(const octile_gemm_args& args, Problem& p, bool planning) {
   const char* layout = layout_name(p.layout);
   require(!args.bias, "bias is set, but the ", layout, " layout has none; pass NULL");
-  require(args.a.block_rows == 1, "the ", layout, " layout needs a.block_rows = 1, not ",
-          args.a.block_rows);
-  require(p.groups_rows() || args.b.block_rows == 1, "the ", layout,
+  require(args.a.block_rows == 1 || is_mx(args.a_format), "the ", layout,
+          " layout needs a.block_rows = 1, not ", args.a.block_rows);
+  require(p.groups_rows() || args.b.block_rows == 1 || is_mx(args.b_format), "the ", layout,
           " layout needs b.block_rows = 1, not ", args.b.block_rows);
   check_address(args.groups, sizeof(int32_t), !planning && !p.is_empty(), "", "groups");
   p.alignment = checked_alignment(p.layout, args.alignment);
@@ -45,15 +45,6 @@ void check_groups(const octile_gemm_args& args, Problem& p, bool planning) {
 const char* layout_name(int layout) {
   constexpr const char* kNames[] = {"dense", "offsets", "indices", "masked", "k_grouped"};
   return kNames[layout];
-}
-
-ScaleOrder scale_order(const octile_operand& operand, int64_t rows, int64_t k, int64_t matrices) {
-  const bool along_rows = (rows <= operand.block_rows || operand.scale_row_stride == 1) &&
-                          (k <= 128 || operand.scale_k_stride % 4 == 0) &&
-                          (matrices <= 1 || operand.scale_batch_stride % 4 == 0) &&
-                          is_aligned(operand.scale, 16);
-  const bool along_k = k <= 128 || operand.scale_k_stride == 1;
-  return ScaleOrder((along_rows ? kAlongRows : 0) | (along_k ? kAlongK : 0));
 }
 
 int64_t most_tiles(const Problem& p, int tile_m, int tile_n) {
@@ -78,18 +69,17 @@ Problem check_problem(const octile_gemm_args& args, bool planning) {
   require(p.k % 16 == 0, "k is ", p.k, "; it must be a multiple of 16, so pad both operands");
   require(args.a.dtype == OCTILE_E4M3 || args.a.dtype == OCTILE_E5M2, "a.dtype is ", args.a.dtype,
           "; use OCTILE_E4M3 or OCTILE_E5M2");
-  require(args.b.dtype == OCTILE_E4M3, "b.dtype is ", args.b.dtype, "; use OCTILE_E4M3");
   const int64_t k = p.is_empty() ? 0 : p.k;
-  check_operand(args.a, "a", p.m, k, p.a_matrices(), planning);
-  check_operand(args.b, "b", p.n, k, p.b_matrices(), planning);
+  check_operand(args.a, args.a_format, "a", p.m, k, p.a_matrices(), planning);
+  check_weights(args.b, args.b_format, "b", p.n, k, p.b_matrices(), planning);
   p.out_aligned = check_output(args.out, p, planning);
   if (args.bias) check_floats(args.bias, args.bias_dtype, false, "bias");
   p.alignment = 1;
   if (p.layout != OCTILE_DENSE) check_groups(args, p, planning);
   p.a_block_rows = args.a.block_rows;
-  p.b_block_rows = args.b.block_rows;
-  p.a_scale_order = scale_order(args.a, p.m, p.k, p.a_matrices());
-  p.b_scale_order = scale_order(args.b, p.n, p.k, p.b_matrices());
+  p.b = weight_form(args.b, args.b_format, p.n, k);
+  p.a_scale_order = scale_order(args.a, args.a_format, p.m, k, p.a_matrices());
+  p.b_scale_order = scale_order(args.b, args.b_format, p.n, k, p.b_matrices());
   p.a_dtype = args.a.dtype;
   p.out_dtype = args.out.dtype;
   p.accumulate = args.out.accumulate != 0;

@@ -3,24 +3,17 @@
 
 #include <octile.h>
 
-#include "octile/common/math.hpp"
+#include "problem/format.hpp"
 
 namespace octile {
-
-// How an operand's scales lie in memory.
-enum ScaleOrder : int32_t {
-  kScattered = 0,
-  kAlongRows = 1,  // and each K block's start on 16 bytes
-  kAlongK = 2,
-  kBothOrders = kAlongRows | kAlongK,
-};
 
 // Holds no padding, so equal problems have equal bytes.
 struct Problem {
   int32_t layout;
   int32_t m, n, k, batch;
   int32_t alignment, expected_m;
-  int32_t a_block_rows, b_block_rows;
+  int32_t a_block_rows;
+  WeightForm b;
   int32_t a_scale_order, b_scale_order;
   int32_t a_dtype, out_dtype;
   int32_t out_aligned, accumulate, has_bias;
@@ -41,8 +34,6 @@ struct Problem {
 
 // Throws on arguments that break the interface's rules. Only planning accepts NULL pointers.
 Problem check_problem(const octile_gemm_args& args, bool planning);
-
-ScaleOrder scale_order(const octile_operand& operand, int64_t rows, int64_t k, int64_t matrices);
 
 // A bound on the tiles of this size, whatever the routing.
 int64_t most_tiles(const Problem& problem, int tile_m, int tile_n);

@@ -5,7 +5,7 @@
 #include "host/error.hpp"
 #include "host/tensor_map.hpp"
 #include "problem/checks.hpp"
-#include "problem/footprint.hpp"
+#include "problem/operand_footprint.hpp"
 
 namespace octile {
 namespace {
@@ -39,44 +39,21 @@ void check_input(const octile_operand& x, const MoeProblem& p, bool planning) {
   if (p.is_cast()) {
     require(x.block_rows == 1, "x.block_rows is ", x.block_rows,
             "; an FP8 x needs a scale for each 1 x 128");
-    return check_operand(x, "x", p.tokens, p.hidden, 1, planning);
+    return check_operand(x, {}, "x", p.tokens, p.hidden, 1, planning);
   }
   if (p.is_empty()) return;
   check_address(x.data, 16, !planning, "x", ".data");
   check_stride(p.tokens, x.row_stride, 16 / element_bytes(x.dtype), "x", "row_stride");
 }
 
-void check_weights(const octile_operand& weights, const char* name, int rows, int k, int experts,
-                   bool planning) {
-  require(weights.dtype == OCTILE_E4M3, name, ".dtype is ", weights.dtype, "; use OCTILE_E4M3");
-  check_operand(weights, name, rows, k, experts, planning);
+bool has_narrow_offsets(const octile_operand& operand, const octile_format& format, int rows,
+                        int k) {
+  const Scales s = describe_scales(operand, format, rows, k, 1);
+  const double last_scale = 1.0 * (rows >> s.shift) * s.row_stride + 1.0 * (k / 128) * s.k_stride;
+  return 1.0 * rows * operand.row_stride + k < 0x1p31 && last_scale < 0x1p31;
 }
 
-// The stride of a dimension of one may be anything, so it must not count.
-bool has_narrow_offsets(const octile_operand& operand, double rows, double k) {
-  const double last_scale = (std::ceil(rows / operand.block_rows) - 1) * operand.scale_row_stride +
-                            (std::ceil(k / 128) - 1) * operand.scale_k_stride;
-  return rows * operand.row_stride + k < 0x1p31 && last_scale < 0x1p29;
-}
-
-Footprint data_of(const char* name, const octile_operand& operand, int matrices, int rows, int k) {
-  return {name,
-          operand.data,
-          element_bytes(operand.dtype),
-          {{matrices, operand.batch_stride}, {rows, operand.row_stride}, {k}}};
-}
-
-Footprint scales_of(const char* name, const octile_operand& operand, int matrices, int rows,
-                    int k) {
-  return {name,
-          operand.scale,
-          sizeof(float),
-          {{matrices, operand.scale_batch_stride},
-           {operand.block_rows == 1 ? rows : ceil_div(rows, 128), operand.scale_row_stride},
-           {ceil_div(k, 128), operand.scale_k_stride}}};
-}
-
-Problem grouped_problem(const MoeProblem& layer, int n, int k, int b_block_rows) {
+Problem grouped_problem(const MoeProblem& layer, int n, int k, const WeightForm& b) {
   Problem p = {};
   p.layout = OCTILE_OFFSETS;
   p.m = layer.choices();
@@ -87,7 +64,7 @@ Problem grouped_problem(const MoeProblem& layer, int n, int k, int b_block_rows)
   p.expected_m =
       clamp<double>(std::round(layer.expected_rows() / layer.expected_experts()), 1, p.m);
   p.a_block_rows = 1;
-  p.b_block_rows = b_block_rows;
+  p.b = b;
   p.a_dtype = OCTILE_E4M3;
   p.out_dtype = OCTILE_BFLOAT16;
   p.out_aligned = true;
@@ -117,8 +94,10 @@ MoeProblem check_moe(const octile_moe_args& args, bool planning) {
   check_sizes(p);
   check_input(args.x, p, planning);
   const bool reads = !p.is_empty() && !p.gives_zeros();
-  check_weights(args.gate_up, "gate_up", 2 * p.inner, p.hidden, reads ? p.experts : 0, planning);
-  check_weights(args.down, "down", p.hidden, p.inner, reads ? p.experts : 0, planning);
+  check_weights(args.gate_up, args.gate_up_format, "gate_up", 2 * p.inner, p.hidden,
+                reads ? p.experts : 0, planning);
+  check_weights(args.down, args.down_format, "down", p.hidden, p.inner, reads ? p.experts : 0,
+                planning);
   check_ids(args.expert_ids, args.ids_dtype, reads && !planning);
   check_floats(args.weights, args.weights_dtype, reads && !planning, "weights");
   check_address(args.expert_map, sizeof(int32_t), false, "", "expert_map");
@@ -127,13 +106,14 @@ MoeProblem check_moe(const octile_moe_args& args, bool planning) {
   if (args.down_bias) check_floats(args.down_bias, args.down_bias_dtype, false, "down_bias");
   check_activation(args.activation);
   check_token_output(args.out, p.tokens, p.hidden, planning);
-  p.gate_up_block_rows = args.gate_up.block_rows;
-  p.down_block_rows = args.down.block_rows;
+  p.gate_up = weight_form(args.gate_up, args.gate_up_format, 2 * p.inner, p.hidden);
+  p.down = weight_form(args.down, args.down_format, p.hidden, p.inner);
   p.weights_on_input = args.weights_on_input != 0;
   p.narrow_x =
       (p.is_cast() ? 1.0 * args.x.row_stride : p.hidden) * OCTILE_MOE_CHUNK_TOKENS < 0x1p31;
-  p.narrow_weights = has_narrow_offsets(args.gate_up, 2 * p.inner, p.hidden) &&
-                     has_narrow_offsets(args.down, p.hidden, p.inner);
+  p.narrow_weights = reads &&
+                     has_narrow_offsets(args.gate_up, args.gate_up_format, 2 * p.inner, p.hidden) &&
+                     has_narrow_offsets(args.down, args.down_format, p.hidden, p.inner);
   return p;
 }
 
@@ -152,12 +132,12 @@ void check_overlaps(const octile_moe_args& a, const MoeProblem& p, int64_t works
 
   const int64_t choices = int64_t{p.tokens} * p.top_k, experts = p.experts;
   const Footprint others[] = {
-      p.is_cast() ? scales_of("x.scale", a.x, 1, p.tokens, p.hidden)
+      p.is_cast() ? scales_of("x.scale", a.x, {}, 1, p.tokens, p.hidden)
                   : Footprint{"", nullptr, 1, {}},
       data_of("gate_up", a.gate_up, experts, 2 * p.inner, p.hidden),
-      scales_of("gate_up.scale", a.gate_up, experts, 2 * p.inner, p.hidden),
+      scales_of("gate_up.scale", a.gate_up, a.gate_up_format, experts, 2 * p.inner, p.hidden),
       data_of("down", a.down, experts, p.hidden, p.inner),
-      scales_of("down.scale", a.down, experts, p.hidden, p.inner),
+      scales_of("down.scale", a.down, a.down_format, experts, p.hidden, p.inner),
       {"expert_ids", a.expert_ids, id_bytes(a.ids_dtype), {{choices}}},
       {"weights", a.weights, element_bytes(a.weights_dtype), {{choices}}},
       {"expert_map", a.expert_map, sizeof(int32_t), {{p.all_experts}}},
@@ -173,7 +153,7 @@ void check_overlaps(const octile_moe_args& a, const MoeProblem& p, int64_t works
 }
 
 Problem gate_up_problem(const MoeProblem& layer, bool gated, bool gathers) {
-  Problem p = grouped_problem(layer, 2 * layer.inner, layer.hidden, layer.gate_up_block_rows);
+  Problem p = grouped_problem(layer, 2 * layer.inner, layer.hidden, layer.gate_up);
   if (layer.is_cast()) p.a_dtype = layer.x_dtype;
   p.gated = gated;
   p.gathers = gathers;
@@ -181,7 +161,7 @@ Problem gate_up_problem(const MoeProblem& layer, bool gated, bool gathers) {
 }
 
 Problem down_problem(const MoeProblem& layer) {
-  return grouped_problem(layer, layer.hidden, layer.inner, layer.down_block_rows);
+  return grouped_problem(layer, layer.hidden, layer.inner, layer.down);
 }
 
 }  // namespace octile

@@ -10,7 +10,7 @@ struct MoeProblem {
   int32_t tokens, top_k, experts, all_experts;
   int32_t hidden, inner;
   int32_t x_dtype;
-  int32_t gate_up_block_rows, down_block_rows;
+  WeightForm gate_up, down;
   int32_t weights_on_input;
   int32_t narrow_x, narrow_weights;  // offsets in a chunk of x, or in one expert, fit 32 bits
 

@@ -14,6 +14,11 @@ OCTILE_DEVICE void prefetch_line(const void* address) {
   asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
 }
 
+// Fetches into L1, so it is safe only after the wait.
+OCTILE_DEVICE void prefetch_near(const void* address) {
+  asm volatile("prefetch.global.L1 [%0];" ::"l"(address));
+}
+
 // Lets the next kernel start its set-up, once every block has called this or ended.
 OCTILE_DEVICE void release_next_kernel() { asm volatile("griddepcontrol.launch_dependents;"); }
 

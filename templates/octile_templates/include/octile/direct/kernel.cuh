@@ -17,7 +17,7 @@ constexpr int kStepBlocks = 32 / route::kRunsPerBlock, kSteps = kBatchBlocks / k
 
 struct Batch {
   uint4 weights[kSteps][2];
-  float scale;
+  uint32_t scale_bits;
 };
 
 // Where a lane's 16 bytes lie in a step of a batch.
@@ -94,7 +94,7 @@ struct RowPair {
   }
 
   // The two halves of a warp take the two rows.
-  OCTILE_DEVICE const float* scale_of(const Block& block) const {
+  OCTILE_DEVICE const char* scale_of(const Block& block) const {
     const Matrices& m = p.matrices;
     const uint32_t scale_row = (row + lane_index() / kBatchBlocks) >> m.scale_shift;
     return block.matrix.scale + (scale_row * m.scale_row_stride + block.index * m.scale_k_stride);
@@ -121,7 +121,8 @@ struct RowPair {
       batch.weights[i][1] = cast::load_once(from + p.matrices.row_stride, kEvictFirst);
     }
     const Block scaled = locate(operand, first + lane_index() % kBatchBlocks);
-    if (scaled.matrix.data) batch.scale = *scale_of(scaled);
+    if (scaled.matrix.data)
+      batch.scale_bits = load_scale_bits(p.matrices.scale_type, scale_of(scaled));
     return batch;
   }
 
@@ -132,7 +133,8 @@ struct RowPair {
     const auto operand_block = [&](int block) {
       return token() * blocks() + smaller(first + block, blocks() - 1);
     };
-    const float scale = batch.scale * operand.scales[operand_block(lane_index() % kBatchBlocks)];
+    const float scale = decode_scale(p.matrices.scale_type, batch.scale_bits) *
+                        operand.scales[operand_block(lane_index() % kBatchBlocks)];
 #pragma unroll
     for (int i = 0; i < kSteps; ++i) {
       const int run = operand_block(own_block(i)) * route::kRunsPerBlock + own_run();

@@ -10,7 +10,7 @@ namespace octile::direct {
 // A chosen expert's weights; null if the choice is dropped.
 struct alignas(16) Matrix {
   const char* data;
-  const float* scale;
+  const char* scale;
 };
 
 // The whole CTA calls each step, and each ends with a barrier.

@@ -1,6 +1,7 @@
 // What the host tells the direct kernels, which run an expert layer for a few tokens.
 #pragma once
 
+#include "octile/common/scales.hpp"
 #include "octile/route/params.hpp"
 
 namespace octile::direct {
@@ -8,12 +9,13 @@ namespace octile::direct {
 constexpr int kMostChoices = 64;
 constexpr int kBlockBytes = 2 * route::kBlock + sizeof(float);  // of a vector, in shared memory
 
-// Offsets within one expert's matrix fit 32 bits.
+// Strides count bytes, and offsets within one expert's matrix fit 32 bits.
 struct Matrices {
   const char* data;
-  const float* scale;
+  const char* scale;
   int64_t batch_stride, scale_batch_stride;
   uint32_t row_stride, scale_row_stride, scale_k_stride;
+  int scale_type;
   int scale_shift;  // log2 of the rows that share a scale
 };
 

@@ -54,8 +54,7 @@ OCTILE_DEVICE void scatter_tokens(const PermuteParams& p, const int* own_rows) {
 OCTILE_DEVICE void prefetch_tokens(const PermuteParams& p) {
   const int bytes = p.x.dtype == OCTILE_FLOAT32 ? 4 : p.x.dtype < OCTILE_FLOAT32 ? 2 : 1;
   if (32 * threadIdx.x >= p.x.length * bytes) return;
-  const char* address = p.x.data + blockIdx.x * p.sorter_tokens * p.x.row_stride + 32 * threadIdx.x;
-  asm volatile("prefetch.global.L1 [%0];" ::"l"(address));
+  prefetch_near(p.x.data + blockIdx.x * p.sorter_tokens * p.x.row_stride + 32 * threadIdx.x);
 }
 
 // Memory would idle until the first GEMM knows its tiles.

@@ -26,7 +26,10 @@ struct Config : Spec {
   static constexpr int kMathWarps = 4 * kWarpgroups;
   static constexpr int kLoadWarpgroups = 1 + kGathers;
   static constexpr int kThreads = 128 * (kWarpgroups + kLoadWarpgroups);
-  static constexpr int kStageBytes = (Spec::kTileM + Spec::kTileN) * kBlockK;
+  static constexpr bool kUnpacks = Spec::kScaleInterval == kMxBlock;  // b passes through registers
+  static constexpr Format kFormat = !kUnpacks ? kFp8 : Spec::kElementBits == 4 ? kMxfp4 : kMxfp8;
+  static constexpr int kBRowBytes = kBlockK * Spec::kElementBits / 8;
+  static constexpr int kStageBytes = Spec::kTileM * kBlockK + Spec::kTileN * kBRowBytes;
 
   // Split-K stages a whole tile in float32, which leaves a larger one too few stages.
   static constexpr bool kCanSplit = !kGated && kRows * kColumns <= 128 * 128;
@@ -48,6 +51,8 @@ struct Config : Spec {
   static_assert(Spec::kTileM == (kSwapped ? kColumns : kRows));
   static_assert(Spec::kTileN == (kSwapped ? kRows : kAllColumns));
   static_assert(!kGated || (kChunks == 2 && kColumns == 128), "a chunk is one block of the cast");
+  static_assert(!kUnpacks || (kSwapped && !kOverlaps), "only WGMMA's rows can come from registers");
+  static_assert(kUnpacks || (Spec::kElementBits == 8 && Spec::kScaleInterval == kBlockK));
   static_assert(!(kGated || kGathers) || !kScalePerColumn);
   static_assert(128 * Spec::kCtasPerSm *
                         (kWarpgroups * Spec::kMathRegisters +

@@ -28,8 +28,8 @@ OCTILE_DEVICE void run_math(const Params& p, const Maps& maps, const Fusion& fus
   Epilogue<C> epilogue(maps, fusion, warp);
   Accumulators<C> sums = {};
   if (p.schedule.layout == OCTILE_DENSE) {
-    prefetch_rows<C>(p, p.b.prefetch);
-    prefetch_rows<C>(p, p.a.prefetch);
+    prefetch_rows<C, C::kBRowBytes>(p, p.b.prefetch);
+    prefetch_rows<C, kBlockK>(p, p.a.prefetch);
   }
   epilogue.prepare(p);
   wait_for_previous_kernel();
@@ -91,7 +91,7 @@ __global__ void __launch_bounds__(C::kThreads, C::kCtasPerSm)
     if (role == kScheduler) {
       run_scheduler<C>(p);
     } else if (role == kScaleLoader) {
-      run_scale_loader<C>(p);
+      run_scale_loader<C>(p, fusion.channel_scales);
     } else if (A::has_role(role)) {
       A::run(p, maps, fusion);
     } else if (role == kBLoader) {

@@ -3,7 +3,7 @@
 
 #include <cuda.h>
 
-#include "octile/common/floats.hpp"
+#include "octile/common/scales.hpp"
 #include "octile/tuned/memory.hpp"
 #include "octile/tuned/schedule/schedule.hpp"
 
@@ -21,19 +21,14 @@ struct Variant {
   bool swapped;
   bool gated;    // its epilogue applies the activation and casts the result
   bool gathers;  // its loader takes a's rows from a list
+  Format format;
   int math_warps;
   int store_row_bytes;  // width of a TMA store
   int scale_bytes;      // of one stage
+  int stage_bytes;      // of its tiles
   int threads;
   int ctas_per_sm;      // that share its shared memory
   Memory whole, split;  // without and with split-K
-};
-
-struct Scales {
-  const float* data;
-  int64_t row_stride, k_stride, batch_stride;
-  int shift;  // log2 of the rows that share a scale
-  bool bulk;  // one K block's scales are contiguous and 16-byte aligned
 };
 
 // The first bytes of each row that the first wave loads, fetched into L2 while the kernel sets up.
@@ -45,7 +40,7 @@ struct L2Prefetch {
 };
 
 struct Operand {
-  Scales scales;
+  Scales scales;  // all 1 if they have no data
   uint64_t cache_hint;
   L2Prefetch prefetch;
   Divisor box_rows;
@@ -63,7 +58,8 @@ struct Output {
   bool accumulate;
   bool aligned;  // rows start and end on 16 bytes
   bool batched;
-  bool packed;   // 16-bit and aligned, and nothing is added to the sums
+  bool scales_channels;
+  bool packed;   // 16-bit and aligned, and the sums are stored as they are
   bool clipped;  // the tensor's end is the only limit on rows, so TMA may store partial strips
 };
 
@@ -117,8 +113,9 @@ struct GatedOutput {
   int inner, scale_pitch;
 };
 
-// The kernel's third parameter, which only the expert layer's instances read.
+// The kernel's third parameter: what only some calls fuse into the loader or the epilogue.
 struct Fusion {
+  Scales channel_scales;  // one for each row of b, which then has none along K
   GatheredRows gather;
   GatedOutput gate;
 };

@@ -1,6 +1,8 @@
 // Instructions on 32-bit shared memory addresses that CuTe and CUTLASS have no atom for.
 #pragma once
 
+#include <cuda_fp16.h>
+
 #include <cstdint>
 
 #include "octile/common/warp.cuh"
@@ -17,7 +19,7 @@ OCTILE_DEVICE int uniform(int value) { return __shfl_sync(kAllLanes, value, 0); 
 // Hides where a value came from, or ptxas would work it out again in the K loop to save a register.
 OCTILE_DEVICE int opaque(int value) { return __shfl_sync(kAllLanes, value, lane_index()); }
 
-OCTILE_DEVICE void copy_word(uint32_t to, const float* from) {
+OCTILE_DEVICE void copy_word(uint32_t to, const void* from) {
   asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(to), "l"(from) : "memory");
 }
 
@@ -73,6 +75,42 @@ OCTILE_DEVICE void store_box(const void* map, const void* from, int x, int y, in
       " [%0, {%2, %3, %4}], [%1], %5;" ::"l"(map),
       "r"(shared_address(from)), "r"(x), "r"(y), "r"(z), "l"(hint)
       : "memory");
+}
+
+// These loads are volatile, so that they stay behind the wait for their stage.
+OCTILE_DEVICE uint32_t load_shared_word(uint32_t from) {
+  uint32_t word;
+  asm volatile("ld.shared.u32 %0, [%1];" : "=r"(word) : "r"(from) : "memory");
+  return word;
+}
+
+OCTILE_DEVICE uint32_t load_shared_half_word(uint32_t from) {
+  uint32_t word;
+  asm volatile("ld.shared.u16 %0, [%1];" : "=r"(word) : "r"(from) : "memory");
+  return word;
+}
+
+OCTILE_DEVICE void load_matrices(uint32_t from, uint32_t (&to)[4]) {
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+               : "=r"(to[0]), "=r"(to[1]), "=r"(to[2]), "=r"(to[3])
+               : "r"(from)
+               : "memory");
+}
+
+// Four e4m3 values times a factor, through float16.
+OCTILE_DEVICE uint32_t scale_e4m3(uint32_t values, __half2 factor) {
+  asm("{ .reg .b16 low, high; .reg .b32 first, second;"
+      "mov.b32 {low, high}, %0;"
+      "cvt.rn.f16x2.e4m3x2 first, low;"
+      "cvt.rn.f16x2.e4m3x2 second, high;"
+      "mul.rn.f16x2 first, first, %1;"
+      "mul.rn.f16x2 second, second, %1;"
+      "cvt.rn.satfinite.e4m3x2.f16x2 low, first;"
+      "cvt.rn.satfinite.e4m3x2.f16x2 high, second;"
+      "mov.b32 %0, {low, high}; }"
+      : "+r"(values)
+      : "r"(reinterpret_cast<const uint32_t&>(factor)));
+  return values;
 }
 
 OCTILE_DEVICE void store_matrices(uint32_t to, uint32_t a, uint32_t b, uint32_t c, uint32_t d) {

@@ -43,8 +43,8 @@ struct GatherLoader {
     uint32_t offsets[kCopies];
 #pragma unroll
     for (int i = 0; i < kCopies; ++i) offsets[i] = token_of(first_row + 16 * i);
-    const float* scale = p.a.scales.data + token_of(thread) * p.a.scales.row_stride +
-                         work.k_begin * p.a.scales.k_stride;
+    const char* scale = p.a.scales.data + token_of(thread) * p.a.scales.row_stride +
+                        work.k_begin * p.a.scales.k_stride;
 #pragma unroll
     for (uint32_t& offset : offsets) offset *= source.row_stride;
     const int slot = row_scale_slot(p.a.scales, work.m, thread);

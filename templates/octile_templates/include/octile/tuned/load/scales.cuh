@@ -18,9 +18,11 @@ OCTILE_DEVICE int row_scale_slot(const Scales& scales, int first, int row) {
   return scales.shift ? row & ~7 : (first & 3) + row;
 }
 
+static __device__ const float kUnitScale = 1;
+
 // One scale for each K block, and its place in a stage.
 struct Word {
-  const float* source;
+  const char* source;
   int64_t k_stride;
   int slot;
 };
@@ -31,14 +33,15 @@ struct Word {
 template <int kRowsPerSlot, int kFirstSlot>
 struct Side {
   const Scales& scales;
-  const float* source;  // of row 0, in the current K block
+  const char* source;  // of row 0, in the current K block
   int origin, first, step;
   int words, bulk_bytes = 0;
 
   OCTILE_DEVICE Side(const Scales& scales, const Work& work, int begin, int rows, int step,
                      int origin)
       : scales(scales),
-        source(scales.data + work.batch * scales.batch_stride + work.k_begin * scales.k_stride),
+        source((scales.data ? scales.data : reinterpret_cast<const char*>(&kUnitScale)) +
+               work.batch * scales.batch_stride + work.k_begin * scales.k_stride),
         origin(origin),
         first(begin),
         step(step) {
@@ -59,11 +62,18 @@ struct Side {
   }
 
   template <class C>
-  OCTILE_DEVICE void copy_words(const Params& p, float* slots) const {
+  OCTILE_DEVICE void copy_words(const Params& p, int block, float* slots) const {
 #pragma unroll 1
     for (int index = lane_index(); index < words; index += 32) {
       const Word next = word<C>(p, index);
-      copy_word(shared_address(slots + next.slot), next.source);
+      if (scales.as_words) {
+        copy_word(shared_address(slots + next.slot), next.source);
+      } else if constexpr (C::kUnpacks && kFirstSlot == 0) {
+        slots[next.slot] =
+            __uint_as_float(load_mx_word(scales, next.source, p.schedule.k - block * kBlockK));
+      } else {
+        slots[next.slot] = load_scale(scales, next.source);
+      }
     }
   }
 
@@ -71,18 +81,27 @@ struct Side {
   OCTILE_DEVICE void copy_bulk(float* slots, uint64_t* barrier) {
     if (bulk_bytes > 0) {
       if (cute::elect_one_sync()) {
-        cute::SM90_BULK_COPY_G2S::copy(source + origin, barrier, slots + kFirstSlot, bulk_bytes);
+        cute::SM90_BULK_COPY_G2S::copy(source + 4 * int64_t{origin}, barrier, slots + kFirstSlot,
+                                       bulk_bytes);
       }
     }
     source += scales.k_stride;
   }
 };
 
+// Into L1, where the epilogue finds them.
+template <class C>
+OCTILE_DEVICE void prefetch_channel_scales(const Params& p, const Scales& scales,
+                                           const Work& work) {
+  const int column = smaller(8 * lane_index(), C::kTileN - 1);
+  prefetch_near(scales.of_row(work.batch, smaller(b_row<C>(p, work.n + column), p.n - 1)));
+}
+
 // On a stage's barrier: each lane's after its cp.async, and one for the bulk copies.
 constexpr int kScaleArrivals = 32 + 1;
 
 template <class C>
-OCTILE_DEVICE void run_scale_loader(const Params& p) {
+OCTILE_DEVICE void run_scale_loader(const Params& p, const Scales& channel_scales) {
   const Scales& of_rows = row_scales<C>(p);
   const Scales& of_columns = C::kSwapped ? p.a.scales : p.b.scales;
   const int lane = lane_index();
@@ -109,12 +128,13 @@ OCTILE_DEVICE void run_scale_loader(const Params& p) {
       if (work.k_begin < work.k_end && lane < words) prefetch_line(mine.source);
       wait_for_previous_kernel();
     }
+    if (OCTILE_UNLIKELY(p.out.scales_channels)) prefetch_channel_scales<C>(p, channel_scales, work);
     const auto fill_stages = [&](auto copy_words) {
 #pragma unroll 1
       for (int left = work.k_end - work.k_begin; left > 0; --left, stage.advance(p)) {
         stage.wait_until_empty();
         float* slots = stage_scales<C>(stage.index);
-        if (lane < words) copy_words(slots);
+        copy_words(work.k_end - left, slots);
         arrive_after_copies(stage.full());
         rows.copy_bulk(slots, stage.full());
         columns.copy_bulk(slots, stage.full());
@@ -122,14 +142,16 @@ OCTILE_DEVICE void run_scale_loader(const Params& p) {
       }
     };
     // This loop sets the pace of small tiles, so the usual case of a word a lane has its own.
-    if (words <= 32) {
-      fill_stages([&](float* slots) {
-        copy_word(shared_address(slots + mine.slot), mine.source);
+    if (words <= 32 && of_rows.as_words && of_columns.as_words) {
+      fill_stages([&](int, float* slots) {
+        if (lane < words) copy_word(shared_address(slots + mine.slot), mine.source);
         mine.source += mine.k_stride;
       });
     } else {
-      fill_stages([&](float* slots) {
-        rows.template copy_words<C>(p, slots), columns.template copy_words<C>(p, slots);
+      fill_stages([&](int block, float* slots) {
+        rows.template copy_words<C>(p, block, slots),
+            columns.template copy_words<C>(p, block, slots);
+        __syncwarp();  // lane 0's arrival then releases the words that were converted and stored
       });
     }
   }

@@ -9,12 +9,12 @@
 namespace octile::tuned {
 
 // The math threads of all clusters share the work, under split-K each for its CTA's part of K.
-template <class C>
+template <class C, int kRowBytes>
 OCTILE_DEVICE void prefetch_rows(const Params& p, const L2Prefetch& rows) {
   constexpr int kThreads = 32 * C::kMathWarps;
   const Place place = this_place(p);
   const Schedule& s = p.schedule;
-  const char* first = rows.data + first_block(s, place.rank_k) * kBlockK;
+  const char* first = rows.data + first_block(s, place.rank_k) * kRowBytes;
   const int sharers = sharing_ctas(p), cta = sharers > 1 ? blockIdx.x : place.cluster;
 #pragma unroll 1
   for (unsigned piece = cta * kThreads + threadIdx.x; piece < rows.pieces;
@@ -27,6 +27,7 @@ OCTILE_DEVICE void prefetch_rows(const Params& p, const L2Prefetch& rows) {
 
 template <class C, bool kIsA>
 OCTILE_DEVICE void run_tile_loader(const Params& p, const OperandMaps& maps) {
+  constexpr int kRowBytes = kIsA ? kBlockK : C::kBRowBytes;
   const Operand& operand = kIsA ? p.a : p.b;
   const Schedule& s = p.schedule;
   const Place place = this_place(p);
@@ -69,8 +70,8 @@ OCTILE_DEVICE void run_tile_loader(const Params& p, const OperandMaps& maps) {
       for (int block = work.k_begin; block < work.k_end; ++block, stage.advance(p)) {
         stage.wait_until_empty();
         copy_boxes(stage_tiles<C>(p, stage.index) + (kIsA ? 0 : C::kTileM * kBlockK),
-                   block * kBlockK);
-        Barrier::arrive_and_expect_tx(stage.full(), rows * kBlockK);
+                   block * kRowBytes);
+        Barrier::arrive_and_expect_tx(stage.full(), rows * kRowBytes);
       }
       if (!kIsA && s.draws_late) Barrier::arrive(&control().tile_loaded);
     };
@@ -78,8 +79,8 @@ OCTILE_DEVICE void run_tile_loader(const Params& p, const OperandMaps& maps) {
       return kIsA ? origin + row : b_row<C>(p, origin + row);
     };
     const auto copy_box = [&](unsigned char* tile, int k, int row) {
-      cute::SM90_TMA_LOAD_3D::copy(&map, stage.full(), operand.cache_hint, tile + row * kBlockK, k,
-                                   source_row(row), batch);
+      cute::SM90_TMA_LOAD_3D::copy(&map, stage.full(), operand.cache_hint, tile + row * kRowBytes,
+                                   k, source_row(row), batch);
     };
     if (sharers == 1 && rows == box_rows) {
       fill_stages([&](unsigned char* tile, int k) { copy_box(tile, k, 0); });
@@ -92,7 +93,7 @@ OCTILE_DEVICE void run_tile_loader(const Params& p, const OperandMaps& maps) {
           copy_box(tile, k, row);
         } else {
           cute::SM90_TMA_LOAD_MULTICAST_3D::copy(&map, stage.full(), receivers, operand.cache_hint,
-                                                 tile + row * kBlockK, k, source_row(row), batch);
+                                                 tile + row * kRowBytes, k, source_row(row), batch);
         }
       }
     });

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "octile/tuned/multiply/product_scales.cuh"
+#include "octile/tuned/multiply/unpack.cuh"
 #include "octile/tuned/multiply/wgmma.cuh"
 #include "octile/tuned/pipeline.cuh"
 
@@ -96,6 +97,19 @@ class Mainloop {
                tiles_ + (kColumnsOffset + C::kChunkColumns * chunk * kBlockK) / 16);
   }
 
+  // A swapped tile defers no stores, so nothing else runs under this product.
+  OCTILE_DEVICE ProductScales<C> start_unpacked(Product& product, int index, int chunk) const {
+    const int row = first_row_ + threadIdx.x / 32 % 4 * kStripRows + strip_row<C>(0, chunk);
+    const uint32_t strip =
+        shared_address(stage_tiles<C>(p_, index)) + C::kTileM * kBlockK + row * C::kBRowBytes;
+    const float* words = stage_scales<C>(index) + row_slot_ + strip_row<C>(0, chunk);
+    UnpackedRows rows = unpack_rows(unpacker_, strip, shared_address(words));
+    Mma::start(product, rows.fragments, tiles_);
+    ProductScales<C> scales = read_scales_last(index, chunk);
+    scales.upper = rows.scales[0], scales.lower = rows.scales[1];
+    return scales;
+  }
+
   OCTILE_DEVICE void advance() {
     stage_.advance(p_);
     tiles_ = first_tiles_ + stage_.index * (C::kStageBytes / 16);
@@ -135,7 +149,9 @@ class Mainloop {
       const bool is_last = chunk + 1 == kActive;
       Product product;
       const auto begin = [&] {
-        if constexpr (kScalesFirst && !kFirst) {
+        if constexpr (C::kUnpacks) {
+          return start_unpacked(product, index, chunk);
+        } else if constexpr (kScalesFirst && !kFirst) {
           const ProductScales<C> scales = read_scales(index, chunk);
           start(product, chunk), under(chunk);
           return scales;
@@ -196,6 +212,7 @@ class Mainloop {
   }
 
   const Params& p_;
+  const Unpacker<C> unpacker_ = {};
   const int first_row_;         // the warpgroup's first row in the tile
   const uint32_t first_tiles_;  // stage 0's address, in units of 16 bytes
   uint32_t first_empty_;        // stage 0's empty barrier that this lane arrives on, or 0

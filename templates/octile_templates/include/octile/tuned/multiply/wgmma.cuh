@@ -16,6 +16,8 @@ namespace gmma = cute::SM90::GMMA;
 constexpr int kStepK = 32;
 constexpr int kSteps = kBlockK / kStepK;
 
+using Fragments = uint32_t[kSteps][4];  // a thread's part of 64 rows, in registers
+
 // Describes K-major rows of 128 bytes under the 128-byte swizzle. `position` counts 16 bytes.
 OCTILE_DEVICE uint64_t descriptor(uint32_t position) {
   constexpr uint64_t kSwizzle128 = 1ull << 62, kEightRowsApart = (8ull * kBlockK / 16) << 32;
@@ -52,6 +54,21 @@ struct Wgmma {
     cute::warpgroup_commit_batch();
   }
 
+  // The same with the rows in registers.
+  static OCTILE_DEVICE void start(float (&product)[kValues], Fragments& rows, uint32_t columns) {
+    pin(product);
+#pragma unroll
+    for (auto& step : rows) pin(step);
+    cute::warpgroup_arrive();
+#pragma unroll
+    for (int step = 0; step < kSteps; ++step) {
+      multiply(product, rows[step], descriptor(columns + step * kStepK / 16),
+               step == 0 ? gmma::ScaleOut::Zero : gmma::ScaleOut::One,
+               std::make_index_sequence<kValues>());
+    }
+    cute::warpgroup_commit_batch();
+  }
+
   template <int kStillRunning>
   static OCTILE_DEVICE void finish(float (&product)[kValues]) {
     cute::warpgroup_wait<kStillRunning>();
@@ -63,6 +80,14 @@ struct Wgmma {
   static OCTILE_DEVICE void multiply(float (&product)[kValues], uint64_t rows, uint64_t columns,
                                      gmma::ScaleOut keep, std::index_sequence<I...>) {
     Atom::fma(rows, columns, product[I]..., keep);
+  }
+
+  template <size_t... I>
+  static OCTILE_DEVICE void multiply(float (&product)[kValues], const uint32_t (&rows)[4],
+                                     uint64_t columns, gmma::ScaleOut keep,
+                                     std::index_sequence<I...>) {
+    using FromRegisters = decltype(gmma::rs_op_selector<Rows, Columns, float, Shape>());
+    FromRegisters::fma(rows[0], rows[1], rows[2], rows[3], columns, product[I]..., keep);
   }
 };
 

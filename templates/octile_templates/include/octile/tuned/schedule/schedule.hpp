@@ -7,7 +7,7 @@
 
 namespace octile::tuned {
 
-constexpr int kBlockK = 128;
+constexpr int kBlockK = 128;  // elements of K in a stage, and in a product
 
 // CTAs of a cluster take neighbouring tiles and share loads, or take one tile and share its K.
 // "Tiles" here are a cluster's: tile_m * cluster_m rows by tile_n * cluster_n columns.

@@ -37,11 +37,12 @@ struct GatedEpilogue {
   static constexpr int kValues = C::kColumns / 2;
 
   const GatedOutput& out;
+  const Scales& channel_scales;
   int warp;
   NothingDeferred deferred;
 
   OCTILE_DEVICE GatedEpilogue(const Maps&, const Fusion& fusion, int warp)
-      : out(fusion.gate), warp(warp) {}
+      : out(fusion.gate), channel_scales(fusion.channel_scales), warp(warp) {}
 
   OCTILE_DEVICE void prepare(const Params&) const {}
 
@@ -49,6 +50,10 @@ struct GatedEpilogue {
                            Accumulators<C>& sums) const {
     const int strip = strip_row<C>(warp, 0);
     if (strip >= work.rows || work.n >= p.n) return;
+    if (OCTILE_UNLIKELY(p.out.scales_channels)) {
+      scale_channels(p, work, 0, sums[0]);
+      scale_channels(p, work, C::kColumns, sums[1]);
+    }
     float gates[kValues], ups[kValues];
     round_sums(sums[0], gates);
     round_sums(sums[1], ups);
@@ -69,22 +74,39 @@ struct GatedEpilogue {
     cast::unpack(cast::pack<cast::bfloat16>(sums), rounded);
   }
 
-  OCTILE_DEVICE void add_bias(const Params& p, const Work& work, int first_column,
-                              float (&values)[kValues]) const {
+  // value = combine(value, term(row of b)), for a chunk that starts at `first_column`.
+  template <class Term, class Combine>
+  static OCTILE_DEVICE void apply_per_column(const Params& p, int first_column,
+                                             float (&values)[kValues], Term term, Combine combine) {
     float spans[C::kColumns / 32];
 #pragma unroll
     for (int span = 0; span < C::kColumns / 32; ++span) {
-      const int row = b_row<C>(p, work.n + first_column + 32 * span + lane_index());
-      spans[span] = value_at(out.bias, int64_t{work.batch} * p.n + row);
+      spans[span] = term(b_row<C>(p, first_column + 32 * span + lane_index()));
     }
 #pragma unroll
     for (int i = 0; i < kValues / 2; ++i) {
       const int column = i / 2 * 8 + i % 2, index = i / 2 * 4 + i % 2;
-      const float bias =
+      const float own =
           __shfl_sync(kAllLanes, spans[column / 32], column % 32 + lane_index() % 4 * 2);
-      values[index] = __fadd_rn(values[index], bias);
-      values[index + 2] = __fadd_rn(values[index + 2], bias);
+      values[index] = combine(values[index], own);
+      values[index + 2] = combine(values[index + 2], own);
     }
+  }
+
+  OCTILE_DEVICE void scale_channels(const Params& p, const Work& work, int first_column,
+                                    float (&values)[kValues]) const {
+    apply_per_column(
+        p, work.n + first_column, values,
+        [&](int row) { return load_scale(channel_scales, channel_scales.of_row(work.batch, row)); },
+        [](float value, float scale) { return fmaf(value, scale, 0); });
+  }
+
+  OCTILE_DEVICE void add_bias(const Params& p, const Work& work, int first_column,
+                              float (&values)[kValues]) const {
+    apply_per_column(
+        p, work.n + first_column, values,
+        [&](int row) { return value_at(out.bias, int64_t{work.batch} * p.n + row); },
+        [](float value, float bias) { return __fadd_rn(value, bias); });
   }
 
   // The row's values are the first two of every four.

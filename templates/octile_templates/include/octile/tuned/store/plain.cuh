@@ -8,33 +8,41 @@
 
 namespace octile::tuned {
 
+// Multiplies each column by its channel's scale, if b has those, and adds its bias.
 template <class C>
-OCTILE_DEVICE void add_bias(const Params& p, const Work& work, int warp, Accumulators<C>& sums) {
+OCTILE_DEVICE void scale_and_bias(const Params& p, const Scales& channel_scales, const Work& work,
+                                  int warp, Accumulators<C>& sums) {
   const int lane = lane_index();
+  const bool adds_bias = p.out.bias && this_place(p).rank_k == 0;
+  const auto terms_at = [&](int n) {
+    const bool scales = p.out.scales_channels && n < p.n;
+    return float2{scales ? load_scale(channel_scales, channel_scales.of_row(work.batch, n)) : 1,
+                  adds_bias ? bias_at(p, n) : 0};
+  };
+  const auto apply = [&](int half, int i, const float2& terms) {
+    float& sum = sums[half / 2][i / 2 * 4 + half % 2 * 2 + i % 2];
+    sum = fmaf(sum, terms.x, terms.y);
+  };
   if constexpr (C::kSwapped) {
 #pragma unroll
     for (int half = 0; half < 2 * C::kChunks; ++half) {
-      const float bias =
-          bias_at(p, work.n + strip_row<C>(warp, half / 2) + half % 2 * 8 + lane / 4);
+      const float2 terms =
+          terms_at(work.n + strip_row<C>(warp, half / 2) + half % 2 * 8 + lane / 4);
 #pragma unroll
-      for (int i = 0; i < C::kColumns / 4; ++i) {
-        sums[half / 2][i / 2 * 4 + half % 2 * 2 + i % 2] += bias;
-      }
+      for (int i = 0; i < C::kColumns / 4; ++i) apply(half, i, terms);
     }
   } else {
-    float spans[ceil_div(C::kColumns, 32)];
+    float2 spans[ceil_div(C::kColumns, 32)];
 #pragma unroll
-    for (int span = 0; 32 * span < C::kColumns; ++span) {
-      spans[span] = bias_at(p, work.n + 32 * span + lane);
-    }
+    for (int span = 0; 32 * span < C::kColumns; ++span)
+      spans[span] = terms_at(work.n + 32 * span + lane);
 #pragma unroll
     for (int i = 0; i < C::kColumns / 4; ++i) {
-      const int column = i / 2 * 8 + i % 2;
-      const float bias = __shfl_sync(kAllLanes, spans[column / 32], column % 32 + lane % 4 * 2);
+      const int column = i / 2 * 8 + i % 2, holder = column % 32 + lane % 4 * 2;
+      const float2 terms = {__shfl_sync(kAllLanes, spans[column / 32].x, holder),
+                            __shfl_sync(kAllLanes, spans[column / 32].y, holder)};
 #pragma unroll
-      for (int half = 0; half < 2 * C::kChunks; ++half) {
-        sums[half / 2][i / 2 * 4 + half % 2 * 2 + i % 2] += bias;
-      }
+      for (int half = 0; half < 2 * C::kChunks; ++half) apply(half, i, terms);
     }
   }
 }
@@ -152,9 +160,10 @@ template <class C>
 struct PlainEpilogue {
   DeferredTile<C> deferred;
   SlotRing<C> ring;
+  const Scales& channel_scales;
 
-  OCTILE_DEVICE PlainEpilogue(const Maps& maps, const Fusion&, int warp)
-      : deferred{maps.out, warp}, ring{warp} {}
+  OCTILE_DEVICE PlainEpilogue(const Maps& maps, const Fusion& fusion, int warp)
+      : deferred{maps.out, warp}, ring{warp}, channel_scales(fusion.channel_scales) {}
 
   OCTILE_DEVICE void prepare(const Params& p) const {
     if (ring.warp == 0 && !C::kSwapped && p.out.aligned)
@@ -170,7 +179,7 @@ struct PlainEpilogue {
       return deferred.hold(p, work, C::kChunks);
     }
     if (OCTILE_UNLIKELY(work.peers != 0) && !exchange_partials<C>(p, work, warp, sums)) return;
-    if (p.out.bias && this_place(p).rank_k == 0) add_bias<C>(p, work, warp, sums);
+    if (p.out.bias || p.out.scales_channels) scale_and_bias<C>(p, channel_scales, work, warp, sums);
     if (C::kCanSplit && p.schedule.cluster_k > 1) {
       reduce_in_cluster<C>(p, work, warp, round, sums);
     } else {

@@ -1,0 +1,92 @@
+// The format policies for MX weights, which Hopper's WGMMA can't scale. Scaling sums every 32
+// columns would take longer than the products. So a warp reads its 16 rows of a stage into
+// registers, and moves their scales, which are powers of two, into the elements. What is left is
+// e4m3 with one scale for the row's 128 columns: the largest of its four.
+#pragma once
+
+#include "octile/common/e2m1.cuh"
+#include "octile/tuned/multiply/wgmma.cuh"
+#include "octile/tuned/ptx.cuh"
+
+namespace octile::tuned {
+
+// A thread's part of WGMMA's row operand. Even registers of a step hold its upper row, and odd
+// ones the row 8 below.
+struct UnpackedRows {
+  Fragments fragments;
+  float scales[2];
+};
+
+// Lane d holds what an element becomes when its scale is 2^-d of the largest.
+constexpr int kMostDistance = 31;
+
+OCTILE_DEVICE float lane_factor() { return __uint_as_float((127 - lane_index()) << 23); }
+
+struct Mxfp4 {
+  static constexpr float kScaleFactor = 1.0f / (1 << kE2m1Headroom);
+
+  uint2 table = e2m1_table(lane_factor() / kScaleFactor);
+
+  // Rows are 64 bytes, under the 64-byte swizzle.
+  OCTILE_DEVICE void unpack(uint32_t strip, int step, const int (&distances)[2],
+                            uint32_t (&to)[4]) const {
+    const int row = lane_index() / 4;
+    const uint32_t from = strip + 64 * row + 16 * (step ^ row / 2) + lane_index() % 4 * 2;
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const uint2 scaled = {__shfl_sync(kAllLanes, table.x, distances[half]),
+                            __shfl_sync(kAllLanes, table.y, distances[half])};
+      to[half] = widen_e2m1(load_shared_half_word(from + half * 8 * 64), scaled);
+      to[half + 2] = widen_e2m1(load_shared_half_word(from + half * 8 * 64 + 8), scaled);
+    }
+  }
+};
+
+struct Mxfp8 {
+  static constexpr float kScaleFactor = 1;
+
+  __half2 factors = __float2half2_rn(lane_factor());
+
+  OCTILE_DEVICE void unpack(uint32_t strip, int step, const int (&distances)[2],
+                            uint32_t (&to)[4]) const {
+    const int row = lane_index() % 16;
+    load_matrices(strip + 128 * row + 16 * ((2 * step + lane_index() / 16) ^ row % 8), to);
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const __half2 factor = __shfl_sync(kAllLanes, factors, distances[half]);
+      to[half] = scale_e4m3(to[half], factor);
+      to[half + 2] = scale_e4m3(to[half + 2], factor);
+    }
+  }
+};
+
+struct NoUnpacking {};
+
+template <class C>
+using Unpacker = std::conditional_t<C::kFormat == kMxfp4, Mxfp4,
+                                    std::conditional_t<C::kFormat == kMxfp8, Mxfp8, NoUnpacking>>;
+
+// `strip` is the address of the warp's rows, and `words` that of the thread's upper row's scales.
+template <class Format>
+OCTILE_DEVICE UnpackedRows unpack_rows(const Format& format, uint32_t strip, uint32_t words) {
+  UnpackedRows rows;
+  int distances[kSteps][2];
+#pragma unroll
+  for (int half = 0; half < 2; ++half) {
+    const uint32_t word = load_shared_word(words + half * 8 * sizeof(uint32_t));
+    int bytes[kSteps];
+#pragma unroll
+    for (int step = 0; step < kSteps; ++step) bytes[step] = __byte_perm(word, 0, 0x4440 + step);
+    const int largest = max(__vimax3_s32(bytes[0], bytes[1], bytes[2]), bytes[3]);
+#pragma unroll
+    for (int step = 0; step < kSteps; ++step)
+      distances[step][half] = min(largest - bytes[step], kMostDistance);
+    rows.scales[half] = decode_e8m0(largest) * Format::kScaleFactor;
+  }
+#pragma unroll
+  for (int step = 0; step < kSteps; ++step)
+    format.unpack(strip, step, distances[step], rows.fragments[step]);
+  return rows;
+}
+
+}  // namespace octile::tuned

@@ -1,0 +1,75 @@
+// The calls of octile.h that pack weights.
+#include "problem/pack.hpp"
+
+#include "host/device.hpp"
+#include "host/error.hpp"
+#include "launch/fold.hpp"
+#include "launch/repack.hpp"
+
+namespace octile {
+namespace {
+
+constexpr int64_t kFirstArgsSize = 152;  // when it was first released
+static_assert(sizeof(octile_pack_args) == kFirstArgsSize);
+
+octile_pack_args read_args(const octile_pack_args* given) {
+  octile_pack_args args;
+  read_struct(given, &args, sizeof args, kFirstArgsSize, "octile_pack_args");
+  return args;
+}
+
+void pack_scales(const octile_pack_args& args, const octile_operand& to) {
+  Scales from = describe_scales(args.weight, args.format, args.rows, args.k, args.batch);
+  const int64_t k_blocks = ceil_div(args.k, 128);
+  if (is_mx(args.format)) {
+    const int pitch = round_up(args.rows, 4);
+    return copy_scales(from, {args.rows, k_blocks, args.batch}, args.k,
+                       {args.scale, 1, pitch, pitch * k_blocks, pitch}, true, args.stream);
+  }
+  from.shift = 0;
+  const int rows = ceil_div(args.rows, to.block_rows);
+  copy_scales(from, {rows, to.scale_k_stride ? k_blocks : 1, args.batch}, 0,
+              {args.scale, to.scale_row_stride, to.scale_k_stride, to.scale_batch_stride, rows},
+              true, args.stream);
+}
+
+}  // namespace
+}  // namespace octile
+
+using namespace octile;
+
+octile_status octile_pack_bytes(const octile_pack_args* given, int64_t* data_bytes,
+                                int64_t* scale_bytes) {
+  return guarded([&] {
+    const octile_pack_args args = read_args(given);
+    require(data_bytes && scale_bytes,
+            "data_bytes or scale_bytes is NULL; pass the addresses of two int64_t");
+    const PackedLayout layout = check_pack(args, true);
+    *data_bytes = layout.data_bytes;
+    *scale_bytes = layout.scale_bytes;
+  });
+}
+
+octile_status octile_pack(const octile_pack_args* given, octile_operand* packed,
+                          octile_format* format) {
+  return guarded([&] {
+    const octile_pack_args args = read_args(given);
+    require(packed && format, "packed or format is NULL; pass the addresses of both structs");
+    PackedLayout layout = check_pack(args, false);
+    octile_operand& to = layout.operand;
+    to.scale = static_cast<const float*>(args.scale);
+    if (args.rows > 0 && args.k > 0 && args.batch > 0) {
+      current_device();  // throws unless it is a Hopper card
+      if (layout.data_bytes > 0) {
+        to.data = args.data;
+        launch_fold({args.weight, args.format, int(args.rows), int(args.k), int(args.batch), to,
+                     args.worst_error},
+                    true, args.stream);
+      } else {
+        pack_scales(args, to);
+      }
+    }
+    *packed = to;
+    *format = layout.format;
+  });
+}

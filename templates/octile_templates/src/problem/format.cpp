@@ -1,0 +1,55 @@
+#include "problem/format.hpp"
+
+#include "problem/checks.hpp"
+
+namespace octile {
+namespace {
+
+bool lie_along_rows(const Scales& s, int64_t scale_rows) {
+  return s.as_words && (scale_rows <= 1 || s.row_stride == 4) &&
+         (s.k_stride | s.batch_stride) % 16 == 0 && is_aligned(s.data, 16);
+}
+
+}  // namespace
+
+WeightForm weight_form(const octile_operand& operand, const octile_format& format, int64_t rows,
+                       int64_t k) {
+  if (is_mx(format)) return {operand.dtype == OCTILE_E2M1 ? kMxfp4 : kMxfp8, 1, false};
+  return {kFp8, operand.block_rows,
+          operand.block_rows == 1 && rows > 1 && k > 128 && operand.scale_k_stride == 0};
+}
+
+Scales describe_scales(const octile_operand& operand, const octile_format& format, int64_t rows,
+                       int64_t k, int64_t matrices) {
+  const int bytes = scale_bytes(format.scale_type);
+  Scales s = {};
+  s.data = reinterpret_cast<const char*>(operand.scale);
+  s.type = format.scale_type;
+  s.shift = __builtin_ctz(operand.block_rows);
+  s.as_words = format.scale_type == OCTILE_SCALES_FLOAT32;
+  if (k == 0 || rows == 0 || matrices == 0) return s;
+  if (rows > operand.block_rows) s.row_stride = operand.scale_row_stride * bytes;
+  if (matrices > 1) s.batch_stride = operand.scale_batch_stride * bytes;
+  if (is_mx(format)) {
+    s.mx_stride = k > kMxBlock ? operand.scale_k_stride : 1;
+    if (k > 128)
+      s.k_stride = format.scale_block_stride ? format.scale_block_stride : int64_t{4} * s.mx_stride;
+    const bool whole = format.scale_block_stride || ceil_div(k, kMxBlock) % 4 == 0;
+    s.as_words = whole && s.mx_stride == 1 &&
+                 (s.row_stride | s.k_stride | s.batch_stride) % 4 == 0 && is_aligned(s.data, 4);
+  } else if (k > 128) {
+    s.k_stride = operand.scale_k_stride * bytes;
+  }
+  s.bulk = operand.block_rows == 1 && lie_along_rows(s, rows);
+  return s;
+}
+
+ScaleOrder scale_order(const octile_operand& operand, const octile_format& format, int64_t rows,
+                       int64_t k, int64_t matrices) {
+  const Scales s = describe_scales(operand, format, rows, k, matrices);
+  const bool along_k = s.as_words && (k <= 128 || s.k_stride == 4);
+  return ScaleOrder((lie_along_rows(s, ceil_div(rows, operand.block_rows)) ? kAlongRows : 0) |
+                    (along_k ? kAlongK : 0));
+}
+
+}  // namespace octile
