@@ -20,7 +20,7 @@ RUNTIME_LAYERS = (
     "_moe",
     "reference",
     "_traced",
-    "casts matmul moe routing timing",
+    "casts matmul moe packing routing timing",
     "__init__",  # names the public modules, and loads each on first use
     "_doctor _problems nn timing_in_model",
     "__main__ deep_gemm tune",

@@ -41,6 +41,7 @@ _LAZY = {
     "MoePlan": "moe_plan",
     "explain_moe": "moe_plan",
     "Options": "options",
+    "pack": "packing",
     "Routing": "routing",
     "route": "routing",
     "deep_gemm": "deep_gemm",
@@ -77,6 +78,7 @@ if TYPE_CHECKING:
     from octile.moe_plan import explain_moe as explain_moe
     from octile.nn.training import linear as linear
     from octile.options import Options as Options
+    from octile.packing import pack as pack
     from octile.routing import Routing as Routing
     from octile.routing import route as route
     from octile.scaled import Packed as Packed

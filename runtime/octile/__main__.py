@@ -6,14 +6,14 @@ from collections.abc import Sequence
 
 from octile import __version__
 from octile._doctor import FIX, diagnose
-from octile.dispatch import explain
+from octile.dispatch import FORMATS, explain
 from octile.errors import OctileError
 from octile.moe_plan import explain_moe
 from octile.options import Options
 from octile_gen.instance import GRANULARITIES, SCHEDULES, spell
 
 _GRANULARITIES = {spell(granularity): granularity for granularity in GRANULARITIES}
-_GROUPING = ("layout", "batch", "alignment", "expected_m")
+_GROUPING = ("layout", "batch", "alignment", "expected_m", "a_format")
 _LAYER_FLAGS = ("top_k", "all_experts", "down_kernel", "down_splits")
 
 
@@ -29,6 +29,8 @@ def _parser() -> argparse.ArgumentParser:
     for size in "mnk":
         add(size, type=int, metavar=size.upper())
     add("--granularity", choices=_GRANULARITIES, default="1x128")
+    add("--a-format", choices=FORMATS[:-1], default="block", help="block is --granularity's")
+    add("--b-format", choices=FORMATS, default="block", help="of b, or of a layer's weights")
     add("--layout", default="dense", help="dense, offsets, indices, masked or k_grouped")
     add("--batch", type=int, default=1, help="the number of matrices or groups")
     add("--alignment", type=int, help="of each group's first row")
@@ -84,13 +86,10 @@ def _explain(given: argparse.Namespace) -> int:
     if given.experts is not None:
         sizes = given.m, given.experts, given.n, given.k, given.top_k
         block_rows = granularity[1], granularity[1]
-        print(
-            explain_moe(
-                *sizes, block_rows=block_rows, all_experts=given.all_experts, options=options
-            )
-        )
+        weights = {"block_rows": block_rows, "weight_format": given.b_format}
+        print(explain_moe(*sizes, all_experts=given.all_experts, options=options, **weights))
         return 0
-    grouping = {name: vars(given)[name] for name in _GROUPING}
+    grouping = {name: vars(given)[name] for name in (*_GROUPING, "b_format")}
     print(explain(given.m, given.n, given.k, granularity=granularity, options=options, **grouping))
     return 0
 

@@ -14,6 +14,7 @@ from octile.errors import ArgumentTypeError
 from octile.options import Options, check_options, pack_options
 
 GRANULARITIES = ((1, 1), (1, 128), (128, 1), (128, 128))
+FORMATS = ("block", "per_row", "per_tensor", "mxfp8", "mxfp4")
 _LAYOUTS = {layout.name.lower(): layout for layout in abi.Layout}
 _SCHEDULES = {code: name for name, code in abi.SCHEDULE_CODES.items() if name}
 _RASTERS = {code: name for name, code in abi.RASTER_CODES.items() if name}
@@ -74,6 +75,8 @@ def explain(
     layout: str = "dense",
     alignment: int | None = None,
     expected_m: int | None = None,
+    a_format: str = "block",
+    b_format: str = "block",
 ) -> Plan:
     """The plan for operands laid out as `quantize` gives them, and a contiguous output.
 
@@ -85,6 +88,8 @@ def explain(
         a_dtype, out_dtype: A torch dtype or its name.
         layout: "dense", "offsets", "indices", "masked" or "k_grouped".
         alignment: As in `Offsets` and `Indices`, with the same defaults.
+        a_format, b_format: "block" for the blocks of `granularity`, "per_row", "per_tensor",
+            "mxfp8", or for `b` "mxfp4".
     """
     for name, size in (("m", m), ("n", n), ("k", k), ("batch", batch)):
         check_int(name, size, 0)
@@ -94,12 +99,16 @@ def explain(
     check_choice("layout", layout, _LAYOUTS)
     check_choice("a_dtype", abi.dtype_name(a_dtype), ("float8_e4m3fn", "float8_e5m2"))
     check_choice("out_dtype", abi.dtype_name(out_dtype), ("bfloat16", "float16", "float32"))
+    check_choice("a_format", a_format, FORMATS[:-1])
+    check_choice("b_format", b_format, FORMATS)
     check_options(options)
     if alignment is None:
         alignment = {"offsets": 1, "indices": 128}.get(layout, 0)
     check_int("alignment", alignment, 0)
     check_int("expected_m", 0 if expected_m is None else expected_m, 0)
     args = packed_args(int(m), int(n), int(k), int(batch), granularity)
+    args.a_format = set_format(args.a, a_format, args.m, args.k, by_row=layout != "dense")
+    args.b_format = set_format(args.b, b_format, args.n, args.k, by_row=layout == "k_grouped")
     args.a.dtype = abi.dtype_code(a_dtype)
     args.out.dtype = abi.dtype_code(out_dtype)
     args.layout = _LAYOUTS[layout]
@@ -172,6 +181,24 @@ def packed_operand(rows: int, k: int, block_rows: int) -> abi.Operand:
         dtype=abi.DTYPE_CODES["float8_e4m3fn"],
         block_rows=block_rows,
     )
+
+
+def set_format(
+    operand: abi.Operand, name: str, rows: int, k: int, by_row: bool = False
+) -> abi.Format:
+    """Makes a `packed_operand` a contiguous one in another of `FORMATS`."""
+    if name == "block":
+        return abi.Format()
+    per_row = {"per_row": 1, "per_tensor": 0}.get(name, -(-k // 32))  # scales
+    operand.block_rows = 128 if name == "per_tensor" and not by_row else 1
+    operand.scale_row_stride, operand.scale_batch_stride = per_row, max(rows * per_row, 1)
+    operand.scale_k_stride = int(name.startswith("mx"))
+    if name == "mxfp4":
+        operand.dtype = abi.DTYPE_CODES["float4_e2m1fn_x2"]
+        operand.row_stride, operand.batch_stride = k // 2, rows * k // 2
+    if name.startswith("mx"):
+        return abi.Format(abi.SCALE_TYPE_CODES["float8_e8m0fnu"], block_cols=32)
+    return abi.Format()
 
 
 def ask_plan(args: abi.GemmArgs) -> Plan:

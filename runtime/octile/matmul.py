@@ -28,10 +28,10 @@ def gemm(
     """`a @ b.T + bias`, for `a [..., M, K]` and `b [N, K]`, or `a [L, M, K]` and `b [L, N, K]`.
 
     Args:
-        a: `(data, scale)`: e4m3 or e5m2, with 1x128 or 128x128 blocks. The data is contiguous
-            along K, a multiple of 16, with a 16-byte aligned address and strides. Scale strides
-            are free.
-        b: The same, in e4m3.
+        a: `(data, scale)`: e4m3 or e5m2, with scales for 1x128 or 128x128 blocks, for each row,
+            for the tensor, or as MXFP8. The data is contiguous along K, a multiple of 16, with a
+            16-byte aligned address and strides. Scale strides are free.
+        b: The same in e4m3, or MXFP4 with K a multiple of 32, or what `octile.pack` gives.
         bias: `[N]`, in any of the output types.
         out: Where to write, contiguous along N.
         out_dtype: bfloat16 (the default), float16 or float32.
@@ -59,8 +59,9 @@ def grouped_gemm(
     in `out`, so uninitialized in a new result; under `Indices` they hold anything.
 
     Args:
-        a: `[M, K]`, or `[G, M, K]` for `Masked`, with 1x128 blocks.
-        b: `[G, N, K]`, with 128x128 or 1x128 blocks.
+        a: `[M, K]`, or `[G, M, K]` for `Masked`, in any format whose blocks are one row high, or
+            with one scale.
+        b: `[G, N, K]`, in any format of `gemm`'s `b`.
         groups: `Offsets`, `Indices` or `Masked`. Values out of range are clamped or skipped.
         expected_m: The usual rows per group. It only steers dispatch.
     """
@@ -85,8 +86,8 @@ def k_grouped_gemm(
     """The weight gradient of a grouped GEMM: `[G, M, N]`, with zeros for an empty group.
 
     Args:
-        a: `[M, K]`, with 1x128 blocks.
-        b: `[N, K]`, with 1x128 blocks.
+        a: `[M, K]`, in any format whose blocks are one row high, or with one scale.
+        b: `[N, K]`, likewise.
         ends: G multiples of 128. Group g sums over columns `ends[g-1]:ends[g]`.
     """
     if is_tracing():

@@ -34,10 +34,10 @@ def fused_moe(
     The input and the activation are cast to e4m3 on the way.
 
     Args:
-        x: `[..., H]` in bfloat16, float16 or float32, which the result shares; or its (1, 128)
-            cast, for a bfloat16 result.
-        gate_up: `[E, 2 * I, H]` with the gate's rows first: e4m3, in 128x128 or 1x128 blocks.
-        down: `[E, H, I]`, likewise. H and I are multiples of 16.
+        x: `[..., H]` in bfloat16, float16 or float32, which the result shares; or its cast with
+            (1, 128) blocks, or one scale a row or in all, for a bfloat16 result.
+        gate_up: `[E, 2 * I, H]` with the gate's rows first, in any weight format, or packed.
+        down: `[E, H, I]`, likewise. H and I are multiples of 16, or of 32 with MX weights.
         expert_ids: `[..., top_k]`, int32 or int64. A repeated id counts each time, and an id out
             of range adds nothing.
         weights: `[..., top_k]`, in any float type.

@@ -6,7 +6,14 @@ from dataclasses import dataclass
 from octile._checks import check_bool, check_choice, check_int
 from octile._native import abi
 from octile.activation import Activation, check_activation, pack_activation
-from octile.dispatch import GRANULARITIES, packed_operand, show_plan, stream_in_use
+from octile.dispatch import (
+    FORMATS,
+    GRANULARITIES,
+    packed_operand,
+    set_format,
+    show_plan,
+    stream_in_use,
+)
 from octile.options import Options, check_options, pack_options
 
 _FLOATS = ("bfloat16", "float16", "float32")
@@ -60,6 +67,7 @@ def explain_moe(
     down_bias: bool = False,
     all_experts: int | None = None,
     weights_on_input: bool = False,
+    weight_format: str | tuple[str, str] = "block",
 ) -> MoePlan:
     """The plan of `octile.fused_moe` for contiguous tensors; without a GPU, on an H100 SXM.
 
@@ -70,6 +78,8 @@ def explain_moe(
         block_rows: Rows per scale of `gate_up` and of `down`: 128 or 1.
         gate_up_bias, down_bias: Whether the layer has them.
         all_experts: The length of `expert_map`, if there is one.
+        weight_format: "block" for the blocks of `block_rows`, "per_row", "per_tensor", "mxfp8" or
+            "mxfp4"; or a pair of those, for `gate_up` and `down`.
     """
     sizes = {"tokens": tokens, "experts": experts, "hidden": hidden, "inner": inner, "top_k": top_k}
     for name, size in sizes.items():
@@ -81,6 +91,10 @@ def explain_moe(
     check_choice("out_dtype", abi.dtype_name(out_dtype), _FLOATS)
     block_rows = tuple(block_rows) if isinstance(block_rows, list) else block_rows
     check_choice("block_rows", block_rows, GRANULARITIES)
+    is_pair = isinstance(weight_format, (tuple, list)) and len(weight_format) == 2
+    formats = tuple(weight_format) if is_pair else (weight_format, weight_format)
+    for each in formats:
+        check_choice("weight_format", each, FORMATS)
     check_bool("gate_up_bias", gate_up_bias)
     check_bool("down_bias", down_bias)
     check_bool("weights_on_input", weights_on_input)
@@ -88,6 +102,8 @@ def explain_moe(
     args = packed_moe_args(
         int(tokens), int(experts), int(hidden), int(inner), int(top_k), block_rows
     )
+    args.gate_up_format = set_format(args.gate_up, str(formats[0]), 2 * args.inner, args.hidden)
+    args.down_format = set_format(args.down, str(formats[1]), args.hidden, args.inner)
     args.x.dtype, args.out.dtype = abi.dtype_code(x_dtype), abi.dtype_code(out_dtype)
     args.gate_up_bias = _SOME_ADDRESS if gate_up_bias else None
     args.down_bias = _SOME_ADDRESS if down_bias else None

@@ -20,6 +20,11 @@ def fp8(*shape):
     return torch.zeros(shape, dtype=E4M3)
 
 
+def mxfp4(rows, k, block=32):
+    data = torch.zeros(rows, k // 2, dtype=torch.uint8).view(torch.float4_e2m1fn_x2)
+    return data, torch.ones(rows, -(-k // block)).to(torch.float8_e8m0fnu)
+
+
 def bf16(*shape):
     return torch.zeros(shape, dtype=torch.bfloat16)
 
@@ -43,7 +48,13 @@ DENSE_FAULTS = [
     (TypeError, "a's data is torch.float32", {"a": A[::-1]}),
     (TypeError, "b's data is torch.float8_e5m2", {"b": (B.data.view(torch.float8_e5m2), B.scale)}),
     (TypeError, "b's scale is torch.float64", {"b": (B.data, B.scale.double())}),
-    (TypeError, "a has MX scales", {"a": (A.data, torch.ones(8, 8).to(torch.float8_e8m0fnu))}),
+    (ValueError, r"\(8, 8\) for 1x32 blocks in E8M0", {"a": (A.data, torch.ones(8, 8))}),
+    (ValueError, r"\(16, 1\) for one scale a row or a single", {"b": (B.data, torch.ones(16))}),
+    (TypeError, "a is MXFP4, which only a weight", {"a": mxfp4(8, 256)}),
+    (ValueError, "MXFP4 holds K / 2 bytes", {"b": mxfp4(16, 512)}),
+    (ValueError, "multiple of 32", {"a": ones(8, 48, device="cpu"), "b": mxfp4(16, 48)}),
+    (ValueError, r"MXFP4 data .* \(16, 8\) for 1x32", {"b": mxfp4(16, 256, block=128)}),
+    (TypeError, "MXFP4 data needs", {"b": (mxfp4(16, 256)[0], torch.ones(16, 8))}),
     (TypeError, "a's scale has layout", {"a": (A.data, A.scale.to_sparse())}),
     (ValueError, "two dimensions", {"a": (A.data[0], A.scale[0])}),
     (ValueError, r"a's scale has shape \(2, 8\).*\(8, 2\) for 1x128", {"a": (A.data, A.scale.T)}),
@@ -172,11 +183,6 @@ def test_columns_of_one_buffer_overlap_only_if_they_share_a_byte():
 def test_cpu_tensors_get_the_checks_of_forced_choices(options, message):
     with pytest.raises(octile.OctileError, match=message):
         octile.grouped_gemm(A, EXPERTS, Offsets(ENDS), options=options)
-
-
-def test_a_half_precision_scale_is_told_to_convert():
-    with pytest.raises(octile.ArgumentTypeError, match=r"b's scale is torch.bfloat16.*\.float"):
-        octile.gemm(A, (B.data, B.scale.bfloat16()))
 
 
 def test_a_routing_that_no_gemm_takes_is_refused():

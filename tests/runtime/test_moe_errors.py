@@ -31,7 +31,7 @@ FAULTS = [
     (TypeError, "x has layout torch.sparse_coo", {"x": X.to_sparse()}),
     (TypeError, "x's data is torch.float32", {"x": (X, X)}),
     (TypeError, "x must be a pair", {"x": (X,)}),
-    (ValueError, "x's scale .* 1x128", {"x": experts(6, 64)}),
+    (ValueError, "x's scale .* 1x128", {"x": (experts(6, 64).data, torch.ones(6, 2))}),
     (ValueError, "x has shape .* H = 64", {"x": X[:, :32]}),
     (ValueError, r"x has shape \(\)", {"x": X[0, 0]}),
     (TypeError, "gate_up must be a pair", {"gate_up": GATE_UP.data}),

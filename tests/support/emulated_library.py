@@ -15,9 +15,11 @@ from octile._native import abi, cache, launch
 from octile._native.abi import Layout
 from octile.reference import routing
 from octile.reference.matmul import compute
-from octile.scaled import ceil_div, scale_shape
+from octile.scaled import FP4, ceil_div, scale_shape
+from support.tensors import bits
 
 DTYPES = {code: getattr(torch, name) for name, code in abi.DTYPE_CODES.items()}
+SCALE_TYPES = {code: getattr(torch, name) for name, code in abi.SCALE_TYPE_CODES.items()}
 SCALINGS = {code: name for name, code in abi.SCALING_CODES.items()}
 KINDS = {code: name for name, code in abi.ACTIVATION_CODES.items()}
 STREAM = 0x5EED
@@ -59,21 +61,34 @@ def _tensor_at(address, dtype, shape, strides):
     return torch.frombuffer(memory, dtype=dtype).as_strided(shape, strides)
 
 
-def _operand(operand, batch, rows, k):
+def _operand(operand, batch, rows, k, described=None):
+    """With a scale for each row's every 128 columns, or 32."""
+    described, dtype = described or abi.Format(), DTYPES[operand.dtype]
+    width, first = described.block_cols or 128, 1 - len(batch)
+    assert operand.block_rows in (1, width)
     strides = (operand.batch_stride, operand.row_stride, 1)
-    scale_strides = (operand.scale_batch_stride, operand.scale_row_stride, operand.scale_k_stride)
-    scale_shape = (*batch, ceil_div(rows, operand.block_rows), ceil_div(k, 128))
-    first = 1 - len(batch)
-    return (
-        _tensor_at(operand.data, DTYPES[operand.dtype], (*batch, rows, k), strides[first:]),
-        _tensor_at(operand.scale, torch.float32, scale_shape, scale_strides[first:]),
+    data = _tensor_at(
+        operand.data, dtype, (*batch, rows, k // 2 if dtype == FP4 else k), strides[first:]
     )
+    index = torch.arange(ceil_div(k, width))
+    at = index * operand.scale_k_stride
+    if described.scale_block_stride:
+        at = index // 4 * described.scale_block_stride + index % 4 * operand.scale_k_stride
+    at = at + torch.arange(rows)[:, None] // operand.block_rows * operand.scale_row_stride
+    if batch:
+        at = at + torch.arange(batch[0])[:, None, None] * operand.scale_batch_stride
+    span = int(at.max()) + 1 if at.numel() else 0
+    memory = _tensor_at(operand.scale, SCALE_TYPES[described.scale_type], (span,), (1,))
+    return data, bits(memory)[at].view(memory.dtype)
 
 
 def _multiply(args):
     layout, batch = Layout(args.layout), (args.batch,)
-    a = _operand(args.a, batch if layout in (Layout.DENSE, Layout.MASKED) else (), args.m, args.k)
-    b = _operand(args.b, () if layout == Layout.K_GROUPED else batch, args.n, args.k)
+    a_batch = batch if layout in (Layout.DENSE, Layout.MASKED) else ()
+    assert layout == Layout.DENSE or args.a.block_rows == 1
+    assert layout != Layout.K_GROUPED or args.b.block_rows == 1
+    a = _operand(args.a, a_batch, args.m, args.k, args.a_format)
+    b = _operand(args.b, () if layout == Layout.K_GROUPED else batch, args.n, args.k, args.b_format)
     shape = (*(() if layout in (Layout.OFFSETS, Layout.INDICES) else batch), args.m, args.n)
     strides = (args.out.batch_stride, args.out.row_stride, 1)[-len(shape) :]
     out = _tensor_at(args.out.data, DTYPES[args.out.dtype], shape, strides)
@@ -83,7 +98,8 @@ def _multiply(args):
         None if layout == Layout.DENSE else _tensor_at(args.groups, torch.int32, (count,), (1,))
     )
     call = Call(layout, a, b, bias, groups, args.alignment, None, out, None, args.out.accumulate)
-    compute(call, GemmSpec((args.a.block_rows, args.b.block_rows), shape, out.dtype))
+    blocks = tuple((1, each.block_cols or 128) for each in (args.a_format, args.b_format))
+    compute(call, GemmSpec(blocks, shape, out.dtype))
 
 
 def _matrices(tensor, shape):
@@ -142,8 +158,8 @@ def _layer(args):
     assert x.data_ptr() % 16 == 0 and args.x.row_stride * x.element_size() % 16 == 0
     reference.fused_moe(
         _operand(args.x, (), tokens, hidden) if x.element_size() == 1 else x,
-        _operand(args.gate_up, (experts,), 2 * inner, hidden),
-        _operand(args.down, (experts,), hidden, inner),
+        _operand(args.gate_up, (experts,), 2 * inner, hidden, args.gate_up_format),
+        _operand(args.down, (experts,), hidden, inner, args.down_format),
         _rows_at(args.expert_ids, args.ids_dtype, tokens, args.top_k),
         _rows_at(args.weights, args.weights_dtype, tokens, args.top_k),
         activation=_activation(args.activation),

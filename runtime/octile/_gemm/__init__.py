@@ -1,1 +1,1 @@
-"""From a GEMM's arguments to its launch: call, memory, args, launch, in that order."""
+"""From a GEMM's arguments to its launch: operands, call, memory, args, launch, in that order."""

@@ -9,20 +9,29 @@ import torch
 from torch import Tensor
 
 from octile._checks import check_bool, check_choice, check_int
+from octile._gemm.operands import (
+    INPUT_BLOCKS,
+    ROW_BLOCKS,
+    WEIGHT_BLOCKS,
+    as_input,
+    as_weight,
+    check_k,
+)
 from octile._native.abi import Layout
 from octile.errors import ArgumentError, ArgumentTypeError
 from octile.groups import INDICES_ALIGNMENTS
 from octile.options import Options, check_options
 from octile.scaled import (
     FLOAT_DTYPES,
+    FP4,
     INDEX_DTYPES,
+    Block,
     Operand,
-    Scaled,
-    as_scaled,
     check_devices,
     check_dtype,
     check_tensor,
     infer_block,
+    value_shape,
 )
 
 
@@ -57,7 +66,7 @@ class Call(NamedTuple):
 class GemmSpec(NamedTuple):
     """What a checked call computes."""
 
-    granularity: tuple[int, int]
+    blocks: tuple[Block, Block]
     out_shape: tuple[int, ...]
     out_dtype: torch.dtype
 
@@ -65,30 +74,26 @@ class GemmSpec(NamedTuple):
 class _Rule(NamedTuple):
     a_dims: str
     b_dims: str
-    a_block_rows: tuple[int, ...]  # one row fits both sizes, and is read as the first
-    b_block_rows: tuple[int, ...]
+    a_blocks: tuple[Block, ...]
+    b_blocks: tuple[Block, ...]
     groups: str
 
 
 _RULES = {
-    Layout.DENSE: _Rule("", "", (1, 128), (128, 1), ""),
-    Layout.OFFSETS: _Rule("MK", "GNK", (1,), (128, 1), "ends"),
-    Layout.INDICES: _Rule("MK", "GNK", (1,), (128, 1), "m_indices"),
-    Layout.MASKED: _Rule("GMK", "GNK", (1,), (128, 1), "counts"),
-    Layout.K_GROUPED: _Rule("MK", "NK", (1,), (1,), "ends"),
+    Layout.DENSE: _Rule("", "", INPUT_BLOCKS, WEIGHT_BLOCKS, ""),
+    Layout.OFFSETS: _Rule("MK", "GNK", ROW_BLOCKS, WEIGHT_BLOCKS, "ends"),
+    Layout.INDICES: _Rule("MK", "GNK", ROW_BLOCKS, WEIGHT_BLOCKS, "m_indices"),
+    Layout.MASKED: _Rule("GMK", "GNK", ROW_BLOCKS, WEIGHT_BLOCKS, "counts"),
+    Layout.K_GROUPED: _Rule("MK", "NK", ROW_BLOCKS, ROW_BLOCKS, "ends"),
 }
 
 
 def check_call(call: Call) -> GemmSpec:
     """Raises unless the call's types, shapes and devices fit together."""
     rule = _RULES[call.layout]
-    a, b = check_operand("a", call.a), check_operand("b", call.b)
-    check_dtype("b's data", b.data.dtype, (torch.float8_e4m3fn,))
+    a, b = as_input("a", call.a), as_weight("b", call.b)
     _check_shapes(call.layout, a.data, b.data)
-    granularity = (
-        infer_block("a", a, [(rows, 128) for rows in rule.a_block_rows])[0],
-        infer_block("b", b, [(rows, 128) for rows in rule.b_block_rows])[0],
-    )
+    blocks = infer_block("a", a, rule.a_blocks), infer_block("b", b, rule.b_blocks)
     out_shape = (*a.data.shape[:-1], b.data.shape[-2])
     if call.bias is not None:
         _check_vector("bias", call.bias, FLOAT_DTYPES, out_shape[-1], "row of b")
@@ -99,17 +104,7 @@ def check_call(call: Call) -> GemmSpec:
     out_dtype = _check_out(call, out_shape)
     check_options(call.options)
     check_devices("a", {**call.inputs(), "out": call.out})
-    return GemmSpec(granularity, out_shape, out_dtype)
-
-
-def check_operand(name: str, operand: Operand) -> Scaled:
-    scaled = as_scaled(name, operand)
-    if scaled.scale.dtype != torch.float32:
-        raise ArgumentTypeError(
-            f"{name} has MX scales ({scaled.scale.dtype}), which Hopper's tensor cores cannot "
-            "use; quantize it with block (1, 128) or (128, 128) for float32 scales"
-        )
-    return scaled
+    return GemmSpec(blocks, out_shape, out_dtype)
 
 
 def _check_shapes(layout: Layout, a: Tensor, b: Tensor) -> None:
@@ -125,16 +120,13 @@ def _check_shapes(layout: Layout, a: Tensor, b: Tensor) -> None:
         raise ArgumentError(
             f"a has shape {tuple(a.shape)} and b {tuple(b.shape)}, but they must be {wanted}"
         )
-    if a.shape[-1] != b.shape[-1]:
+    if a.shape[-1] != value_shape(b)[-1]:
+        halved = ", of which MXFP4 holds K / 2 bytes" if b.dtype == FP4 else ""
         raise ArgumentError(
             f"a has shape {tuple(a.shape)} and b {tuple(b.shape)}, but both must end in the same "
-            "K: the product is a @ b.T"
+            f"K{halved}: the product is a @ b.T"
         )
-    if a.shape[-1] % 16:
-        raise ArgumentError(
-            f"a and b have K = {a.shape[-1]}, which must be a multiple of 16; "
-            "pad both with zeros before quantizing"
-        )
+    check_k("a and b have", a.shape[-1], b)
 
 
 def _check_vector(

@@ -15,7 +15,7 @@ from octile._native.launch import Launch, repeat
 from octile.dispatch import ask_plan
 from octile.groups import as_int32
 from octile.options import Options
-from octile.scaled import Operand
+from octile.scaled import Operand, Scaled, scale_grid
 
 Reference = Callable[[Call, GemmSpec], Tensor]
 
@@ -95,9 +95,11 @@ def _split(call: Call, spec: GemmSpec, out: Tensor) -> list[abi.GemmArgs]:
     """The call as one launch, or as one per index of leading dimensions that don't merge."""
     if args := gemm_args(call, spec, out):
         return [args]
+    data, scale = call.a
+    parts = zip(data, scale_grid(Scaled(data, scale), spec.blocks[0]), out, strict=True)
     return [
         args
-        for data, scale, part in zip(*call.a, out, strict=True)
+        for data, scale, part in parts
         for args in _split(call._replace(a=(data, scale)), spec, part)
     ]
 

@@ -16,7 +16,7 @@ def check_memory(call: Call) -> None:
     check_data("b", call.b[0])
     inputs = call.inputs()
     for name, tensor in inputs.items():
-        if tensor.dim() == 1 and not is_unit_stride(tensor):
+        if (tensor is call.bias or tensor is call.groups) and not is_unit_stride(tensor):
             raise ArgumentError(f"{name} has stride {tensor.stride(0)}; pass {name}.contiguous()")
     if call.out is not None:
         check_output(call.out, inputs)

@@ -3,19 +3,17 @@
 import torch
 from torch import Tensor
 
-from octile._gemm.args import describe_operand, merges, set_strides
-from octile._moe.call import Layer, LayerSpec
+from octile._gemm.operands import NO_DIMS, describe_operand, merges, set_strides, with_row_scales
+from octile._moe.call import X_BLOCKS, Layer, LayerSpec
 from octile._native import abi
 from octile._native.memory import is_unit_stride, steps
 from octile.moe_plan import pack_settings, packed_moe_args
-from octile.scaled import FLOAT_DTYPES
+from octile.scaled import FLOAT_DTYPES, Scaled, infer_block
 
 _TOKENS = slice(0, -1)
-_NONE = slice(0, 0)
-_EXPERTS, _ROWS = slice(0, 1), slice(1, 2)
 
 
-def addressable(layer: Layer) -> Layer:
+def addressable(layer: Layer, spec: LayerSpec) -> Layer:
     """The layer with copies of the tensors that the library cannot read as they lie.
 
     The experts are too large to copy on every call, so their checks refuse them instead.
@@ -24,7 +22,9 @@ def addressable(layer: Layer) -> Layer:
     if isinstance(x, Tensor):
         x = _aligned_rows(x)
     else:
-        x = _aligned_rows(x[0]), x[1] if merges(x[1], _TOKENS) else x[1].contiguous()
+        scale = with_row_scales(x, spec.x_block).scale
+        readable = scale.dtype == torch.float32 and merges(scale, _TOKENS)
+        x = _aligned_rows(x[0]), x[1] if readable else scale.float().contiguous()
     weights = layer.weights if layer.weights.dtype in FLOAT_DTYPES else layer.weights.float()
     gate_up_bias, down_bias, expert_map = (
         None if tensor is None else tensor.contiguous()
@@ -57,14 +57,15 @@ def _aligned_rows(x: Tensor) -> Tensor:
 def moe_args(layer: Layer, spec: LayerSpec, out: Tensor) -> abi.MoeArgs:
     """The struct of an `addressable` layer."""
     sizes = spec.tokens, spec.experts, spec.hidden, spec.inner, spec.top_k
-    args = packed_moe_args(*sizes, spec.block_rows)
+    args = packed_moe_args(*sizes, (spec.blocks[0][0], spec.blocks[1][0]))
     if isinstance(layer.x, Tensor):
         args.x.data, args.x.dtype = layer.x.data_ptr(), abi.dtype_code(layer.x.dtype)
         set_strides(args.x, layer.x, row_stride=_TOKENS)
     else:
-        describe_operand(args.x, layer.x, _TOKENS, _NONE)
-    describe_operand(args.gate_up, layer.gate_up, _ROWS, _EXPERTS)
-    describe_operand(args.down, layer.down, _ROWS, _EXPERTS)
+        block = infer_block("x", Scaled(*layer.x), X_BLOCKS)  # a copy may have another
+        describe_operand(args.x, layer.x, block, _TOKENS, NO_DIMS, by_row=True)
+    args.gate_up_format = describe_operand(args.gate_up, layer.gate_up, spec.blocks[0])
+    args.down_format = describe_operand(args.down, layer.down, spec.blocks[1])
     args.expert_ids, args.ids_dtype = _address_and_type(layer.expert_ids)
     args.weights, args.weights_dtype = _address_and_type(layer.weights)
     if layer.gate_up_bias is not None:

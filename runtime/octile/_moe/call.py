@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from octile._checks import check_bool
-from octile._gemm.call import check_operand
 from octile._gemm.memory import check_data
+from octile._gemm.operands import WEIGHT_BLOCKS, as_input, as_weight
 from octile._native import abi
 from octile._native.memory import check_output
 from octile.activation import Activation, check_activation
@@ -18,16 +18,19 @@ from octile.scaled import (
     FLOAT_DTYPES,
     FP8_DTYPES,
     INDEX_DTYPES,
+    MX_BLOCKS,
+    PER_ROW,
+    PER_TENSOR,
+    Block,
     Operand,
     check_devices,
-    check_dtype,
     check_tensor,
     infer_block,
+    value_shape,
 )
 
-_WEIGHT_BLOCKS = ((128, 128), (1, 128))
+X_BLOCKS = ((1, 128), PER_ROW, PER_TENSOR)
 _ANY_FLOAT = (*FLOAT_DTYPES, torch.float64, *FP8_DTYPES)
-_SIZE_MULTIPLE = 16
 
 
 class Layer(NamedTuple):
@@ -76,16 +79,18 @@ class LayerSpec(NamedTuple):
     hidden: int
     inner: int
     top_k: int
-    block_rows: tuple[int, int]  # of gate_up and of down
+    x_block: Block  # of its cast, which the layer makes unless it is given
+    blocks: tuple[Block, Block]  # of gate_up and of down
     activation: Activation
     out_dtype: torch.dtype
 
 
 def check_layer(layer: Layer) -> LayerSpec:
     """Raises unless the arguments fit together, and `out` can be written safely."""
-    x_dtype = _check_x(layer.x)
-    block_rows = _check_weight("gate_up", layer.gate_up), _check_weight("down", layer.down)
-    experts, hidden, inner = _check_sizes(layer.x_data, layer.gate_up[0], layer.down[0])
+    x_dtype, x_block = _check_x(layer.x)
+    blocks = _check_weight("gate_up", layer.gate_up), _check_weight("down", layer.down)
+    multiple = 32 if blocks[0] in MX_BLOCKS or blocks[1] in MX_BLOCKS else 16
+    experts, hidden, inner = _check_sizes(layer.x_data, layer.gate_up[0], layer.down[0], multiple)
     _check_routing(layer)
     _check_bias("gate_up_bias", layer.gate_up_bias, (experts, 2 * inner))
     _check_bias("down_bias", layer.down_bias, (experts, hidden))
@@ -99,7 +104,7 @@ def check_layer(layer: Layer) -> LayerSpec:
     *leading, top_k = layer.expert_ids.shape
     out_dtype = x_dtype if layer.out is None else layer.out.dtype
     sizes = math.prod(leading), experts, hidden, inner, top_k
-    return LayerSpec(*sizes, block_rows, activation, out_dtype)
+    return LayerSpec(*sizes, x_block, blocks, activation, out_dtype)
 
 
 def same_layout(x: Tensor, y: Tensor) -> bool:
@@ -108,34 +113,31 @@ def same_layout(x: Tensor, y: Tensor) -> bool:
     return x.dtype == y.dtype and all(size == 1 or one == other for size, one, other in strides)
 
 
-def _check_x(x: Tensor | Operand) -> torch.dtype:
-    """Returns the type of the result."""
+def _check_x(x: Tensor | Operand) -> tuple[torch.dtype, Block]:
+    """Returns the type of the result, and the block of the input's cast."""
     if isinstance(x, (tuple, list)):
-        infer_block("x", check_operand("x", x), [(1, 128)])
-        return torch.bfloat16
+        return torch.bfloat16, infer_block("x", as_input("x", x), X_BLOCKS)
     if isinstance(x, Tensor) and x.dtype in FP8_DTYPES:
         raise ArgumentTypeError(f"x is {x.dtype}, so pass it with its scales, as (data, scale)")
     check_tensor("x", x, FLOAT_DTYPES)
-    return x.dtype
+    return x.dtype, (1, 128)
 
 
-def _check_weight(name: str, weight: Operand) -> int:
-    """Returns its rows per scale."""
-    scaled = check_operand(name, weight)
-    check_dtype(f"{name}'s data", scaled.data.dtype, (torch.float8_e4m3fn,))
+def _check_weight(name: str, weight: Operand) -> Block:
+    scaled = as_weight(name, weight)
     if scaled.data.dim() != 3:
         raise ArgumentError(
             f"{name} has shape {tuple(scaled.data.shape)}, but needs three dimensions: "
             "a matrix for each expert"
         )
-    return infer_block(name, scaled, _WEIGHT_BLOCKS)[0]
+    return infer_block(name, scaled, WEIGHT_BLOCKS)
 
 
-def _check_sizes(x: Tensor, gate_up: Tensor, down: Tensor) -> tuple[int, int, int]:
-    experts, hidden, inner = down.shape
-    if tuple(gate_up.shape) != (experts, 2 * inner, hidden):
+def _check_sizes(x: Tensor, gate_up: Tensor, down: Tensor, multiple: int) -> tuple[int, int, int]:
+    experts, hidden, inner = value_shape(down)
+    if value_shape(gate_up) != (experts, 2 * inner, hidden):
         raise ArgumentError(
-            f"gate_up has shape {tuple(gate_up.shape)} and down {tuple(down.shape)}, "
+            f"gate_up has shape {value_shape(gate_up)} and down {value_shape(down)}, "
             "but they must be [E, 2 * I, H] and [E, H, I]"
         )
     if x.shape[-1:] != (hidden,):
@@ -143,10 +145,10 @@ def _check_sizes(x: Tensor, gate_up: Tensor, down: Tensor) -> tuple[int, int, in
             f"x has shape {tuple(x.shape)}, but must end in the experts' H = {hidden}"
         )
     for name, size in (("H", hidden), ("I", inner)):
-        if size == 0 or size % _SIZE_MULTIPLE:
+        if size == 0 or size % multiple:
             raise ArgumentError(
                 f"gate_up and down have {name} = {size}, which must be a positive multiple of "
-                f"{_SIZE_MULTIPLE}; pad them with zeros before quantizing"
+                f"{multiple}; pad them with zeros before quantizing"
             )
     if experts > abi.MOST_EXPERTS:
         raise UnsupportedError(

@@ -31,12 +31,12 @@ def run(reference: Reference, layer: Layer) -> Tensor:
     if not layer.x_data.is_cuda:
         if layer.options and layer.options.forces_a_plan():  # only the library knows what can be
             out = layer.x_data.new_empty(layer.x_data.shape, dtype=spec.out_dtype)
-            ask_moe_plan(moe_args(addressable(layer), spec, out))
+            ask_moe_plan(moe_args(addressable(layer, spec), spec, out))
         return reference(layer, spec)
     if layer.out is not None and not has_even_rows(layer.out):
         out = layer.out.new_empty(layer.out.shape)
-        return layer.out.copy_(_launch(addressable(layer)._replace(out=out), spec))
-    return _launch(addressable(layer), spec)
+        return layer.out.copy_(_launch(addressable(layer, spec)._replace(out=out), spec))
+    return _launch(addressable(layer, spec), spec)
 
 
 def _key_and_tensors(layer: Layer) -> tuple[Hashable, list[Tensor]]:

@@ -8,4 +8,5 @@ tensors. Dispatch thus happens at run time, and no graph depends on a size.
 from octile._traced import casts as casts
 from octile._traced import gemms as gemms
 from octile._traced import moe as moe
+from octile._traced import packing as packing
 from octile._traced import routing as routing

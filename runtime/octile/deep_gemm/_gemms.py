@@ -15,7 +15,7 @@ from torch import Tensor
 
 import octile
 from octile.deep_gemm import _settings
-from octile.deep_gemm._recipes import Recipe, check_scale, stated_blocks
+from octile.deep_gemm._recipes import Recipe, check_scale, check_unstated, stated_blocks
 from octile.deep_gemm.utils.layout import get_mk_alignment_for_contiguous_layout
 from octile.errors import ArgumentError, ArgumentTypeError, UnsupportedError
 from octile.scaled import FLOAT_DTYPES, Operand, as_scaled, check_tensor
@@ -145,3 +145,6 @@ def _check_operands(
         for name, operand, block in (("a", a, blocks[0]), ("b", b, blocks[1])):
             data, scale = as_scaled(name, operand)
             check_scale(f"{name}'s scale", scale, data.shape, block)
+    else:
+        check_unstated("a", a)
+        check_unstated("b", b)

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from octile.errors import ArgumentError, ArgumentTypeError, UnsupportedError
-from octile.scaled import Block, check_tensor, scale_shape
+from octile.scaled import Block, Operand, as_scaled, check_tensor, infer_block, scale_shape
 
 Recipe = Sequence[int] | None
 
@@ -47,3 +47,17 @@ def check_scale(name: str, scale: Tensor, data_shape: Sequence[int], block: Bloc
             f"{name} has shape {tuple(scale.shape)}, but the recipe's {block[0]}x{block[1]} "
             f"blocks over {tuple(data_shape)} need {expected}"
         )
+
+
+def check_unstated(name: str, operand: Operand) -> None:
+    """Refuses Octile's other formats: in DeepGEMM's calls, such scales are a mistake."""
+    try:
+        data, scale = operand
+        # One column is also what scales for each row and for the tensor have.
+        if scale.dtype == torch.float32 and scale.dim() == data.dim() and scale.size(-1) > 1:
+            return
+    except (AttributeError, IndexError, TypeError, ValueError):
+        pass  # as_scaled names the fault
+    scaled = as_scaled(name, operand)
+    check_tensor(f"{name}'s scale", scaled.scale, (torch.float32,))
+    infer_block(name, scaled, _BLOCKS)

@@ -10,3 +10,4 @@ from octile.reference.matmul import gemm as gemm
 from octile.reference.matmul import grouped_gemm as grouped_gemm
 from octile.reference.matmul import k_grouped_gemm as k_grouped_gemm
 from octile.reference.moe import fused_moe as fused_moe
+from octile.reference.packing import pack as pack

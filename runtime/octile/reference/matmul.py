@@ -8,12 +8,14 @@ from torch import Tensor
 
 from octile._gemm.call import Call, GemmSpec, check_call
 from octile._gemm.memory import check_memory
+from octile._gemm.operands import WEIGHT_BLOCKS, with_row_scales
 from octile._native.abi import Layout
 from octile.groups import Groups, unpack_groups
 from octile.options import Options
-from octile.scaled import Operand, round_up
+from octile.scaled import FP4, WHOLE, Block, Operand, Scaled, infer_block, round_up, unpack
 
 Index = tuple[int | slice | Tensor, ...]
+_E2M1_MAGNITUDES = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
 
 
 def gemm(
@@ -73,7 +75,7 @@ def compute(call: Call, problem: GemmSpec) -> Tensor:
     out = call.out
     if out is None:
         out = call.a[0].new_zeros(problem.out_shape, dtype=problem.out_dtype)
-    for index, product in _products(call, problem.granularity):
+    for index, product in _products(call, problem.blocks):
         if call.bias is not None:
             product += call.bias
         if call.accumulate:
@@ -82,35 +84,55 @@ def compute(call: Call, problem: GemmSpec) -> Tensor:
     return out
 
 
-def _dequantize(data: Tensor, scale: Tensor, block_rows: int) -> Tensor:
-    rows, k = data.shape[-2:]
-    scale = scale.repeat_interleave(block_rows, -2)[..., :rows, :]
-    # On the CPU, a table of all 256 values is several times faster than a conversion.
-    table = torch.arange(256, dtype=torch.uint8, device=data.device).view(data.dtype).double()
-    values = table.index_select(0, data.view(torch.uint8).int().flatten()).view(data.shape)
-    whole = k // 128
-    values[..., : whole * 128].unflatten(-1, (whole, 128)).mul_(scale[..., :whole, None])
-    if k % 128:
-        values[..., whole * 128 :] *= scale[..., whole:]
+def float64_values(operand: Operand, block: Block | None = None) -> Tensor:
+    """The exact values of a GEMM's operand, in any of its formats."""
+    block = block or infer_block("operand", Scaled(*operand), WEIGHT_BLOCKS)
+    return _dequantize(*with_row_scales(unpack(operand), block), block)
+
+
+def _dequantize(data: Tensor, scale: Tensor, block: Block) -> Tensor:
+    # On the CPU, a table of all 256 bytes is several times faster than a conversion.
+    codes = data.view(torch.uint8).int().flatten()
+    table = _byte_values(data.dtype, data.device)
+    rows, k = data.shape[-2], data.shape[-1] * table.shape[1]
+    values = table.index_select(0, codes).view(*data.shape[:-1], k)
+    scale = scale.double().repeat_interleave(max(block[0], 1), -2)[..., :rows, :]
+    if (width := block[1]) == WHOLE:
+        return values.mul_(scale)
+    whole = k // width
+    values[..., : whole * width].unflatten(-1, (whole, width)).mul_(scale[..., :whole, None])
+    if k % width:
+        values[..., whole * width :] *= scale[..., whole:]
     return values
 
 
-def _products(call: Call, granularity: tuple[int, int]) -> Iterator[tuple[Index, Tensor]]:
+def _byte_values(dtype: torch.dtype, device: torch.device) -> Tensor:
+    """For each byte, the value or the two that it holds."""
+    codes = torch.arange(256, device=device)
+    if dtype != FP4:
+        return codes.to(torch.uint8).view(dtype).double()[:, None]
+    magnitudes = torch.tensor(_E2M1_MAGNITUDES, dtype=torch.float64, device=device)
+    return torch.cat([magnitudes, -magnitudes])[torch.stack([codes % 16, codes // 16], 1)]
+
+
+def _products(call: Call, blocks: tuple[Block, Block]) -> Iterator[tuple[Index, Tensor]]:
     """Each part of the result, and where it goes."""
-    (a_data, a_scale), (b_data, b_scale) = call.a, call.b
     if call.groups is None:
-        yield (), _dequantize(*call.a, granularity[0]) @ _dequantize(*call.b, granularity[1]).mT
+        yield (), float64_values(call.a, blocks[0]) @ float64_values(call.b, blocks[1]).mT
     elif call.layout == Layout.K_GROUPED:
-        a, b = _dequantize(*call.a, 1), _dequantize(*call.b, 1)
+        a, b = float64_values(call.a, blocks[0]), float64_values(call.b, blocks[1])
         k = b.shape[-1]
         ends = [end if end == k else end // 128 * 128 for end in _rising(call.groups, k)]
         for group, (start, end) in enumerate(itertools.pairwise([0, *ends])):
             yield (group,), a[:, start:end] @ b[:, start:end].T
     else:
+        a_data, a_scale = with_row_scales(call.a, blocks[0])
+        b_data, b_scale = with_row_scales(unpack(call.b), blocks[1])
+        a_scale = a_scale.double()
         for group, rows in enumerate(_group_rows(call, call.groups)):
             if len(data := a_data.view(torch.uint8)[rows]):
-                a = _dequantize(data.view(a_data.dtype), a_scale[rows], 1)
-                yield rows, a @ _dequantize(b_data[group], b_scale[group], granularity[1]).T
+                a = _dequantize(data.view(a_data.dtype), a_scale[rows], blocks[0])
+                yield rows, a @ _dequantize(b_data[group], b_scale[group], blocks[1]).T
 
 
 def _rising(ends: Tensor, limit: int) -> list[int]:

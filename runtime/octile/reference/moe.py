@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from octile._gemm.operands import with_row_scales
 from octile._moe.call import Layer, LayerSpec, check_layer
 from octile._moe.routing import RouteSpec
 from octile.activation import Activation
@@ -58,7 +59,8 @@ def compute(layer: Layer, spec: LayerSpec) -> Tensor:
         return y
 
     cast = quantize(x.reshape(-1, spec.hidden)) if isinstance(layer.x, Tensor) else layer.x
-    data, scale = (tensor.flatten(0, -2) for tensor in cast)
+    data, scale = with_row_scales(cast, spec.x_block)
+    data, scale = data.flatten(0, -2), scale.float().flatten(0, -2)
     data, scale = data.view(torch.uint8)[tokens].view(data.dtype).contiguous(), scale[tokens]
     if layer.weights_on_input:
         scale[rows[kept]] *= weights[kept][:, None]
