@@ -15,7 +15,7 @@ import octile
 from benchmarks import suites
 from benchmarks.contenders.contest import DeviceLostError, noting_failure
 from benchmarks.report import environment, results, tables
-from benchmarks.suites import casts, moe_layer, warm_up
+from benchmarks.suites import casts, moe_layer, mx, warm_up
 from benchmarks.suites.settings import Settings
 from octile import timing
 
@@ -45,9 +45,10 @@ def main(arguments: Sequence[str] | None = None) -> int:
         tuple(options.experts),
     )
     if (options.tokens or options.experts) and not any(
-        moe_layer.cases_of(table, settings) for table in chosen
+        mx.cases_of(settings) if table == "mx" else moe_layer.cases_of(table, settings)
+        for table in chosen
     ):
-        parser.error("--tokens and --experts match no problem; docs/moe-performance.md lists them")
+        parser.error("--tokens and --experts match no problem; run without them to see all")
     if options.warm_up:
         passed = warm_up.compile_deepgemm(chosen) & warm_up.compile_layer_peers(chosen, settings)
         if "casts" in chosen:
@@ -113,7 +114,7 @@ def _parser() -> argparse.ArgumentParser:
         action="store_false",
         help="time the casts without torch.compile beside them, but for the ceiling",
     )
-    add = parser.add_argument_group("the expert layer's suites").add_argument
+    add = parser.add_argument_group("the expert layer's suites, and mx").add_argument
     peers = [*_LAYER_PEERS]
     add("--peers", nargs="+", choices=[*peers, "none"], default=peers, help="default: all")
     add("--tokens", nargs="+", type=int, default=[], metavar="N", help="only these problems")

@@ -4,7 +4,7 @@ import dataclasses
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import TypeVar
+from typing import Generic, TypeVar
 
 import torch
 
@@ -16,6 +16,7 @@ _FINALISTS = 3
 _FINALIST_MARGIN = 1.1
 
 Runner = tuple[Problem, GemmCall]
+AnyLayer = TypeVar("AnyLayer")
 
 
 class DeviceLostError(RuntimeError):
@@ -49,6 +50,15 @@ class Entry(Entrant):
         if self.checked and (error := problem.error(call)) > TOLERANCE:
             raise ArithmeticError(f"wrong result: relative error {error:.2g}")
         return problem, call
+
+
+@dataclass(frozen=True)
+class FedEntry(Entrant, Generic[AnyLayer]):
+    """For a layer whose inputs a `timing_in_model.Feed` writes."""
+
+    contender: str
+    prepare: Callable[[AnyLayer], GemmCall | None]  # None if this variant does not apply
+    variant: str = ""
 
 
 @contextmanager

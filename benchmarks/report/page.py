@@ -11,7 +11,7 @@ from benchmarks.report.results import Run
 from octile_gen.files import write_atomically
 
 PAGE = Path(__file__).resolve().parents[2] / "docs/performance.md"
-PAGES = (PAGE, PAGE.with_name("moe-performance.md"))
+PAGES = (PAGE, PAGE.with_name("moe-performance.md"), PAGE.with_name("mx-performance.md"))
 
 _BLOCK = re.compile(r"(<!-- begin (\S+) -->\n).*?(<!-- end \2 -->)", re.DOTALL)
 _PLOTS = {

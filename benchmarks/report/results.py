@@ -19,6 +19,10 @@ VLLM = "vLLM"
 HUMMING = "Humming"
 YARDSTICK = "Yardstick"
 SCALED_MM = "torch._scaled_mm"
+CUBLAS = "cuBLAS, bfloat16"
+OCTILE_BLOCKS = "Octile, 128x128"
+BFLOAT16, PER_128, PER_TOKEN = "bfloat16", "per-128", "per-token"  # the forms of Humming's input
+HUMMING_MODES = {mode: f"{HUMMING}, {mode}" for mode in (BFLOAT16, PER_128, PER_TOKEN)}
 LAYER_PEERS = (VLLM, HUMMING, DEEPGEMM)
 PEERS = (*LAYER_PEERS, CUBLASLT, CUTLASS)
 
@@ -52,7 +56,7 @@ def summarize(
 
 def own_failures(row: Row) -> list[str]:
     """The entries that failed and are not a peer's or a yardstick's."""
-    others = (*PEERS, YARDSTICK, SCALED_MM, "torch.compile", "ceiling")
+    others = (*PEERS, CUBLAS, YARDSTICK, SCALED_MM, "torch.compile", "ceiling")
     return [name for name in row.get("failures", ()) if not name.startswith(others)]
 
 

@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 
 from tabulate import tabulate
 
-from benchmarks.report import results
+from benchmarks.report import format_classes, results
 from benchmarks.report.results import (
     CONSTANT_B,
     CUTLASS,
@@ -101,6 +101,24 @@ def _expert_layers(rows: Sequence[Row], detailed: bool) -> list[str]:
         members = [row for row in rows if row["layer"]["tokens"] in tokens]
         if summary := results.summarize(members):
             classes.append({"Tokens": label} | _summary_cells(summary, len(members)))
+    return [_markdown(lines), _markdown(classes)]
+
+
+def _formats(rows: Sequence[Row], detailed: bool) -> list[str]:
+    named = [name for row in rows for name in (*row["us"], *row["failures"])]
+    names = [c for c in format_classes.COLUMNS if any(name.startswith(c) for name in named)]
+    lines = []
+    for row in rows:
+        line = {"Problem": row["problem"], "Weights, MB": f"{row['bytes'] / 1e6:.0f}"}
+        line |= _times(row, names)
+        line["Speedup"] = _ratio(results.speedup(row, peers=format_classes.class_of(row).peers))
+        lines.append(line | ({"Instances": row.get("kernel", "")} if detailed else {}))
+    classes = []
+    for each in format_classes.CLASSES:
+        members = [row for row in rows if format_classes.class_of(row) is each]
+        if summary := results.summarize(members, peers=each.peers):
+            line = {"Weights": each.label, "Against": each.against}
+            classes.append(line | _summary_cells(summary, len(members)))
     return [_markdown(lines), _markdown(classes)]
 
 
@@ -230,6 +248,7 @@ _RENDERERS: dict[str, Callable[[Sequence[Row], bool], list[str]]] = {
     "host": _host,
     "held-out": _held_out,
     "casts": _casts,
+    "mx": _formats,
     "moe-layer": _expert_layers,
     "moe-layer-others": _expert_layers,
 }

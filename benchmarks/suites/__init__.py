@@ -12,6 +12,7 @@ from benchmarks.suites import (
     held_out,
     host_cost,
     moe_layer,
+    mx,
     schedules,
 )
 from benchmarks.suites.cases import CASES
@@ -20,6 +21,7 @@ from benchmarks.suites.settings import Settings
 MEASUREMENTS: dict[str, Callable[[Settings], Iterable[Row]]] = {
     **{table: functools.partial(against_peers.run, table) for table in CASES},
     **{table: functools.partial(moe_layer.run, table) for table in moe_layer.CASES},
+    "mx": mx.run,
     "groupwise-schedules": schedules.run,
     "small-groups-alignment": alignments.small_groups,
     "alignment-scan": alignments.scan,
@@ -48,6 +50,7 @@ _MEMBERS = {
         "alignment-scan",
         "held-out",
         "moe-layers",
+        "mx",
     ),
 }
 NAMES = tuple({**MEASUREMENTS, **_MEMBERS})

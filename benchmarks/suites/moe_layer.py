@@ -1,22 +1,15 @@
 """The whole expert layer against its peers, timed as in a model."""
 
-import collections
 import functools
 import statistics
-import traceback
 from collections.abc import Collection, Iterator
-from contextlib import contextmanager
-
-import torch
 
 from benchmarks import worker
-from benchmarks.contenders.contest import noting_failure, race
 from benchmarks.contenders.moe import deepgemm, humming, ours, vllm_triton
-from benchmarks.contenders.moe.layer import Layer, LayerCall, LayerCase, LayerEntry, Model, check
+from benchmarks.contenders.moe.layer import Layer, LayerCall, LayerCase, LayerEntry, Model
 from benchmarks.report.results import DEEPGEMM, HUMMING, OCTILE, VLLM, Row
-from benchmarks.suites import host_cost
+from benchmarks.suites import host_cost, in_model
 from benchmarks.suites.settings import Settings
-from octile import timing
 
 _QWEN3_30B = Model(128, 2048, 768, 8)
 _DEEPSEEK_V3_SLICED = Model(256, 7168, 256, 8)  # an eighth of each expert
@@ -42,12 +35,7 @@ CASES = {
     ],
 }
 _CONTENDERS = {OCTILE: ours, VLLM: vllm_triton, HUMMING: humming, DEEPGEMM: deepgemm}
-_MOST_LOSSES = 2  # of the worker, after which their cause is left out: a new one is slow to start
 _HOST_BURSTS, _HOST_CALLS = 5, 50
-
-_worker = worker.Worker()  # the suites share it, since vLLM is slow to import
-_losses: collections.Counter[str] = collections.Counter()
-_printed: set[tuple[str, str]] = set()
 
 
 def cases_of(table: str, settings: Settings) -> list[LayerCase]:
@@ -66,111 +54,27 @@ def entries(case: LayerCase, settings: Settings) -> dict[str, LayerEntry]:
 
 def run(table: str, settings: Settings) -> Iterator[Row]:
     for case in cases_of(table, settings):
-        yield _supervised_row(case, settings)
-
-
-def _supervised_row(case: LayerCase, settings: Settings) -> Row:
-    """Measures again without each entry that stalls, or takes the GPU or the process with it."""
-    all_entries = entries(case, settings)
-    left_out = {
-        name: f"left out after {_MOST_LOSSES} stalls or faults"
-        for name, entry in all_entries.items()
-        if _losses[entry.contender] >= _MOST_LOSSES
-    }
-    while True:
-        try:
-            row = _worker.call(measure, case, settings, left_out)
-        except worker.WorkerLostError as lost:
-            if lost.culprit not in all_entries:
-                raise
-            print(f"{lost.culprit} on {case}: {lost}", flush=True)
-            left_out[lost.culprit] = str(lost)
-            _losses[all_entries[lost.culprit].contender] += 1
-        else:
-            return row | {"failures": left_out | row["failures"]}
+        yield in_model.supervised_row(measure, case, settings, entries(case, settings))
 
 
 def measure(case: LayerCase, settings: Settings, left_out: Collection[str] = ()) -> Row:
-    layer, method = Layer(case, settings.device), settings.method
-    expected = layer.reference()
-    failures: dict[str, str] = {}
-    calls: dict[LayerEntry, LayerCall] = {}
-    for name, entry in entries(case, settings).items():
-        with _attempt(name, failures):
-            if name not in left_out and (call := entry.prepare(layer)):
-                check(result := _first_result(name, call), expected)
-                result.fill_(torch.nan)  # the next entry may be given this memory
-                calls[entry] = call
-    # Captured only now: a later entry's first call may move the workspace that vLLM's layers share.
-    replays: dict[LayerEntry, timing.Replay] = {}
-    for entry, call in calls.items():
-        with _attempt(str(entry), failures, worker.GPU_SECONDS):
-            replays[entry] = _Announced(
-                str(entry), layer.feed.before(call), layer.feed.sets, method
-            )
-    worker.announce()
-    feed_us = layer.feed.alone_us(method)
-    row = race(replays, method)
-    row["us"] = {name: us - feed_us for name, us in row["us"].items()}
-    for entry in replays:
-        if entry.contender == OCTILE:
-            with _attempt(OCTILE, failures, worker.GPU_SECONDS):
-                row |= {"host_us": _host_us(calls[entry])} | ours.plan(case)
+    layer = Layer(case, settings.device)
+    row, calls = in_model.hold(layer, entries(case, settings), settings.method, left_out)
+    if OCTILE in calls:
+        with in_model.attempt(OCTILE, row["failures"], worker.GPU_SECONDS):
+            row |= {"host_us": _host_us(calls[OCTILE])} | ours.plan(case)
     return row | {
         "problem": str(case),
         "layer": vars(case.model) | {"tokens": case.tokens, "skewed": case.skewed},
         "flops": 2 * case.choices * case.model.expert_bytes,
         "bytes": layer.weight_bytes,
-        "feed_us": feed_us,
-        "failures": failures,
     }
 
 
 def call_once(case: LayerCase, settings: Settings, name: str) -> dict[str, str]:
-    """Has an entry compile its kernels. Returns its failure, if any."""
-    layer = Layer(case, settings.device)
-    failures: dict[str, str] = {}
-    with _attempt(name, failures):
-        if call := entries(case, settings)[name].prepare(layer):
-            _first_result(name, call)
-    return failures
-
-
-def _first_result(name: str, call: LayerCall) -> torch.Tensor:
-    result = call(0)
-    worker.announce(name, worker.GPU_SECONDS)
-    torch.cuda.synchronize()
-    return result
+    return in_model.call_once(Layer(case, settings.device), entries(case, settings)[name])
 
 
 def _host_us(call: LayerCall) -> float:
     burst = functools.partial(host_cost.burst_us, call, 1, _HOST_CALLS)
     return statistics.median(burst() for _ in range(_HOST_BURSTS))
-
-
-@contextmanager
-def _attempt(
-    name: str, failures: dict[str, str], seconds: float = worker.HOST_SECONDS
-) -> Iterator[None]:
-    """One entry's step. Each new kind of failure is printed with its traceback."""
-    worker.announce(name, seconds)
-    with noting_failure(name, failures):
-        try:
-            yield
-        except Exception as error:
-            if (name, repr(error)) not in _printed:
-                _printed.add((name, repr(error)))
-                traceback.print_exc()
-            raise
-
-
-class _Announced(timing.Replay):
-    """Names its entry before each sample, so that a stall is laid to the right one."""
-
-    def __init__(self, name: str, call: timing.Call, sets: int, method: timing.Method) -> None:
-        super().__init__(call, sets, method)
-        self._name = name
-
-    def sample(self, method: timing.Method = timing.FULL) -> float:
-        worker.announce(self._name, worker.GPU_SECONDS)
-        return super().sample(method)

@@ -12,7 +12,7 @@ class Settings:
     layouts: bool = False  # also time Octile's padded layouts
     yardsticks: bool = False
     compiled_casts: bool = True
-    # The expert layer's suites. Empty sizes choose every problem.
+    # The expert layer's suites, and `mx`. Empty sizes choose every problem.
     layer_peers: tuple[str, ...] = LAYER_PEERS
     tokens: tuple[int, ...] = ()
     experts: tuple[int, ...] = ()

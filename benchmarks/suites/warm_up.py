@@ -6,9 +6,10 @@ import gc
 import multiprocessing
 import os
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from contextlib import suppress
+from typing import Any
 
 import torch
 from tqdm import tqdm
@@ -17,14 +18,16 @@ from benchmarks.contenders import deepgemm
 from benchmarks.contenders.contest import DeviceLostError, noting_failure
 from benchmarks.contenders.moe.deepgemm import IN_VLLM
 from benchmarks.contenders.moe.layer import LayerCase, weights_of
-from benchmarks.report.results import DEEPGEMM, OCTILE
-from benchmarks.suites import moe_layer
+from benchmarks.report.results import DEEPGEMM, LAYER_PEERS
+from benchmarks.suites import moe_layer, mx
 from benchmarks.suites.cases import CASES, Case
 from benchmarks.suites.settings import Settings
 from benchmarks.worker import Worker, WorkerLostError
 
 _SPARE_CORES = 2
 _MOST_WORKERS = 14  # each holds a problem of up to 4 GB on the GPU
+
+_CallOnce = Callable[[Any, Settings, str], dict[str, str]]
 
 
 def compile_deepgemm(tables: Sequence[str]) -> bool:
@@ -61,19 +64,22 @@ def call_once(job: tuple[Case, int], device: str = "cuda") -> dict[str, str]:
 
 def compile_layer_peers(tables: Sequence[str], settings: Settings) -> bool:
     """Makes each peer's calls for these tables once, and tells whether all of them ran."""
-    cases = dict.fromkeys(
+    layers = dict.fromkeys(
         dataclasses.replace(case, skewed=False)
         for table in tables
         for case in moe_layer.cases_of(table, settings)
     )
+    cases: list[tuple[Any, Any]] = [(moe_layer, case) for case in layers]
+    cases += [(mx, case) for case in mx.cases_of(settings) if "mx" in tables]
     # Jobs that run side by side are for different models, and so compile different kernels.
-    with_vllm: collections.deque[tuple[LayerCase, str]] = collections.deque()
+    with_vllm: collections.deque[tuple[_CallOnce, object, str]] = collections.deque()
     without_vllm = with_vllm.copy()
-    for case in sorted(cases, key=lambda case: -case.tokens):
-        for name, entry in moe_layer.entries(case, settings).items():
-            if entry.contender != OCTILE:
+    for suite, case in sorted(cases, key=lambda each: -each[1].tokens):
+        for name, entry in suite.entries(case, settings).items():
+            if entry.contender.startswith(LAYER_PEERS):
                 alone = entry.contender == DEEPGEMM and entry.variant != IN_VLLM
-                (without_vllm if alone else with_vllm).append((case, name))
+                jobs = without_vllm if alone or not isinstance(case, LayerCase) else with_vllm
+                jobs.append((suite.call_once, case, name))
     total = len(with_vllm) + len(without_vllm)
 
     def work(index: int) -> int:
@@ -89,13 +95,15 @@ def compile_layer_peers(tables: Sequence[str], settings: Settings) -> bool:
     with ThreadPoolExecutor(_workers()) as pool:
         passed = sum(pool.map(work, range(_workers())))
     if total:
-        print(f"The expert layer's peers: {passed} of {total} calls compiled", flush=True)
+        print(f"The layers' peers: {passed} of {total} calls compiled", flush=True)
     return passed == total
 
 
-def _compile_in(worker: Worker, case: LayerCase, name: str, settings: Settings) -> bool:
+def _compile_in(
+    worker: Worker, call_once: _CallOnce, case: object, name: str, settings: Settings
+) -> bool:
     try:
-        failure = worker.call(_compile, case, settings, name).get(name)
+        failure = worker.call(_compile, call_once, case, settings, name).get(name)
     except WorkerLostError as lost:
         failure = str(lost)
     if failure:
@@ -103,8 +111,8 @@ def _compile_in(worker: Worker, case: LayerCase, name: str, settings: Settings) 
     return not failure
 
 
-def _compile(case: LayerCase, settings: Settings, name: str) -> dict[str, str]:
-    failures = moe_layer.call_once(case, settings, name)
+def _compile(call_once: _CallOnce, case: object, settings: Settings, name: str) -> dict[str, str]:
+    failures = call_once(case, settings, name)
     weights_of.cache_clear()  # the workers share the card's memory
     gc.collect()
     torch.cuda.empty_cache()

@@ -1,5 +1,6 @@
 """A whole benchmark run on the CPU: small problems, a simulated clock and stand-in peers."""
 
+import collections
 import sys
 
 import pytest
@@ -7,8 +8,9 @@ import torch
 from support.fake_cuda import FakeGpu
 
 import octile
+from benchmarks import worker
 from benchmarks.contenders import deepgemm
-from benchmarks.suites import agreement, alignments, cases, held_out, host_cost
+from benchmarks.suites import agreement, alignments, cases, held_out, host_cost, in_model, warm_up
 from octile import timing
 from octile_gen.shapes import GRANULARITIES, Shape
 
@@ -104,6 +106,24 @@ def gpu(monkeypatch):
     deepgemm.library.cache_clear()
     yield gpu
     deepgemm.library.cache_clear()
+
+
+@pytest.fixture
+def in_process(monkeypatch):
+    """Runs the workers' jobs here. A job that exits stands for a lost process."""
+
+    class InProcess(worker.Worker):
+        def call(self, function, *arguments):
+            try:
+                return function(*arguments)
+            except SystemExit as death:
+                raise worker.WorkerLostError(announced[-1], "its process died") from death
+
+    announced = []
+    monkeypatch.setattr(worker, "announce", lambda name="", seconds=0: announced.append(name))
+    monkeypatch.setattr(in_model, "_worker", InProcess())
+    monkeypatch.setattr(warm_up, "Worker", InProcess)
+    monkeypatch.setattr(in_model, "_losses", collections.Counter())
 
 
 @pytest.fixture

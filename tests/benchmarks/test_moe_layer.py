@@ -10,7 +10,7 @@ import pytest
 import torch
 
 import octile
-from benchmarks import cli, worker
+from benchmarks import cli
 from benchmarks.contenders.moe import deepgemm
 from benchmarks.contenders.moe.layer import Layer, LayerCase, LayerEntry, Model, check
 from benchmarks.report import page, results
@@ -30,7 +30,7 @@ def right_result(layer):
 
 
 @pytest.fixture
-def peers(gpu, monkeypatch):
+def peers(gpu, in_process, monkeypatch):
     """Octile takes 100 us. Each peer has the variants that a test puts in the result."""
     variants = collections.defaultdict(dict)
 
@@ -40,15 +40,6 @@ def peers(gpu, monkeypatch):
             for variant, run in variants[name].items()
         ]
 
-    class InProcess(worker.Worker):
-        def call(self, function, *arguments):
-            try:
-                return function(*arguments)
-            except SystemExit as death:
-                raise worker.WorkerLostError(announced[-1], "its process died") from death
-
-    announced = []
-    monkeypatch.setattr(worker, "announce", lambda name="", seconds=0: announced.append(name))
     for name in results.LAYER_PEERS:
         peer = SimpleNamespace(entries=lambda case, name=name: entries(name, case))
         monkeypatch.setitem(moe_layer._CONTENDERS, name, peer)
@@ -56,9 +47,6 @@ def peers(gpu, monkeypatch):
     monkeypatch.setattr(
         octile, "explain_moe", create_autospec(octile.explain_moe, return_value=PLAN)
     )
-    monkeypatch.setattr(moe_layer, "_worker", InProcess())
-    monkeypatch.setattr(warm_up, "Worker", InProcess)
-    monkeypatch.setattr(moe_layer, "_losses", collections.Counter())
     monkeypatch.setattr(moe_layer, "_HOST_CALLS", 1)
     monkeypatch.setitem(moe_layer.CASES, "moe-layer", [LayerCase(MODEL, n) for n in (1, 16, 128)])
     return variants

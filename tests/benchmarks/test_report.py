@@ -96,7 +96,7 @@ def test_the_plot_holds_each_speedup_in_the_order_of_m():
 
 def test_the_pages_have_a_block_for_each_table_of_a_whole_run():
     names = re.findall(r"<!-- begin (\S+) -->", "".join(page.read_text() for page in report.PAGES))
-    extras = ["overview", "runs", "runs", "speedup-over-m", "cast-bandwidth"]
+    extras = ["overview", *["runs"] * len(report.PAGES), "speedup-over-m", "cast-bandwidth"]
     assert sorted(names) == sorted(suites.tables_of(["all"]) + extras)
 
 

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from benchmarks.contenders.formats.humming import input_schema, weight_schema
 from benchmarks.contenders.moe import in_vllm
 from benchmarks.contenders.moe.layer import (
     BLOCK,
@@ -15,31 +16,33 @@ from benchmarks.contenders.moe.layer import (
     LayerCase,
     LayerEntry,
 )
-from benchmarks.report.results import HUMMING
+from benchmarks.report.format_classes import MXFP4
+from benchmarks.report.results import BFLOAT16, HUMMING, PER_128
 
 
 def entries(case: LayerCase) -> list[LayerEntry]:
     """Uncast inputs save launches, and sorted rows suit many tokens."""
-    variants = {"indexed": (True, "HummingIndexedExperts")}
+    variants = {"indexed": (PER_128, "indexed")}
     if case.tokens <= FEW_TOKENS:
-        variants["bfloat16"] = (False, "HummingIndexedExperts")
+        variants["bfloat16"] = (BFLOAT16, "indexed")
     else:
-        variants["grouped"] = (True, "HummingGroupedExperts")
+        variants["grouped"] = (PER_128, "grouped")
     return [
-        LayerEntry(HUMMING, functools.partial(_call, *arguments), variant=name)
+        LayerEntry(HUMMING, functools.partial(layer_call, *arguments), variant=name)
         for name, arguments in variants.items()
     ]
 
 
-def _call(fp8_input: bool, class_name: str, layer: Layer) -> LayerCall:
+def layer_call(mode: str, layout: str, layer: Layer) -> LayerCall:
+    """`layout` is "indexed" or "grouped"."""
     in_vllm.start()
     from vllm.model_executor.layers.fused_moe.experts import fused_humming_moe
     from vllm.model_executor.layers.quantization.utils.humming import get_humming_moe_quant_config
 
-    key, repacked = (HUMMING, fp8_input), layer.weights.repacked
+    key, repacked = (HUMMING, mode), layer.weights.repacked
     if key not in repacked:
-        repacked[key] = _repack(layer, fp8_input)
-    module = repacked[key]
+        repacked[key] = _repack(layer, mode)
+    module, class_name = repacked[key], f"Humming{layout.title()}Experts"
     tune = {"init_humming_moe": lambda experts: _tune(experts, layer.case.choices)}
     kind = type(class_name, (getattr(fused_humming_moe, class_name),), tune)
     experts = kind(in_vllm.moe_config(layer), get_humming_moe_quant_config(module))
@@ -58,12 +61,11 @@ def _tune(experts: Any, rows: int) -> None:
         setattr(experts, f"{name}_tuning_config_str", json.dumps(intervals))
 
 
-def _repack(layer: Layer, fp8_input: bool) -> Any:
-    """With bfloat16 input, this is how vLLM loads such a checkpoint: a scale for each row.
+def _repack(layer: Layer, mode: str) -> Any:
+    """With bfloat16 input, FP8 blocks become what vLLM makes of them: a scale for each row.
 
     With FP8 input the scales stay in blocks, for which Humming has tiles of its own.
     """
-    from humming.schema import HummingInputSchema
     from humming.schema.fp8 import Fp8WeightSchema
     from vllm.model_executor.layers.quantization.utils.humming import (
         convert_to_humming_moe_kernel_format,
@@ -71,13 +73,14 @@ def _repack(layer: Layer, fp8_input: bool) -> Any:
 
     module: Any = torch.nn.Module()
     module.moe_config, module.params_dtype = in_vllm.moe_config(layer), layer.x.dtype
-    weights, inputs = Fp8WeightSchema(weight_block_size=(BLOCK, BLOCK)), HummingInputSchema()
-    if fp8_input:
+    weights, inputs = Fp8WeightSchema(weight_block_size=(BLOCK, BLOCK)), input_schema(mode)
+    if layer.case.mxfp4:
+        weights = weight_schema(MXFP4)
+    elif mode != BFLOAT16:
         weights = weights.to_humming_schema(layer.x.dtype)
-        inputs = HummingInputSchema(a_dtype="float8e4m3", input_scale_group_size=BLOCK)
     for name, (data, scale) in (("w13", layer.weights.gate_up), ("w2", layer.weights.down)):
         tensors = {"weight": data, "weight_scale_inv": scale}
-        if fp8_input:
+        if layer.case.mxfp4 or mode != BFLOAT16:
             tensors = {"weight": data.view(torch.int32), "weight_scale": scale}
         for suffix, tensor in tensors.items():
             setattr(module, f"{name}_{suffix}", torch.nn.Parameter(tensor, requires_grad=False))

@@ -8,8 +8,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from benchmarks.contenders.contest import Entrant
-from octile import timing
+from benchmarks.contenders.contest import FedEntry
+from benchmarks.contenders.formats.weights import BYTES_PER_WEIGHT, random_experts
+from benchmarks.report.format_classes import MXFP4
+from octile import reference, timing
 from octile.scaled import Scaled
 from octile.timing_in_model import Feed
 
@@ -37,11 +39,16 @@ class LayerCase:
     model: Model
     tokens: int
     skewed: bool = False  # the nth most popular expert is drawn with a weight of 1 / n
+    mxfp4: bool = False  # or else FP8 in 128x128 blocks
 
     def __str__(self) -> str:
         sizes = "{experts}, {hidden}, {inner}, top-{top_k}".format(**vars(self.model))
         tokens = "1 token" if self.tokens == 1 else f"{self.tokens} tokens"
         return f"{sizes}: {tokens}" + (", skewed" if self.skewed else "")
+
+    @property
+    def expert_bytes(self) -> int:
+        return int(self.model.expert_bytes * (BYTES_PER_WEIGHT[MXFP4] if self.mxfp4 else 1))
 
     @property
     def choices(self) -> int:
@@ -60,11 +67,13 @@ class Weights:
 
 
 @functools.lru_cache(maxsize=1)
-def weights_of(model: Model, device: str) -> Weights:
+def weights_of(model: Model, device: str, mxfp4: bool = False) -> Weights:
     """They keep a unit deviation through both GEMMs. A model's problems share them."""
     draw = torch.Generator(device).manual_seed(0)
 
     def matrices(n: int, k: int) -> Scaled:
+        if mxfp4:
+            return random_experts(MXFP4, model.experts, n, k, device)
         count = n * k + model.experts * _SHIFT
         values = torch.empty(count, dtype=torch.bfloat16, device=device)
         values = values.normal_(0, _DEVIATION, generator=draw).clamp_(-448, 448)
@@ -80,12 +89,12 @@ class Layer:
     """Contenders read `x`, `expert_ids` and `routing_weights`, which `feed` rewrites."""
 
     def __init__(self, case: LayerCase, device: str) -> None:
-        self.case, self.weights = case, weights_of(case.model, device)
+        self.case, self.weights = case, weights_of(case.model, device, case.mxfp4)
         sets = list(_input_sets(case, device))
         self.feed = Feed(sets)
         self.x, self.expert_ids, self.routing_weights = self.feed.tensors
         used = sum(len(ids.unique()) for _, ids, _ in sets) / len(sets)
-        self.weight_bytes = used * case.model.expert_bytes  # that one call reads
+        self.weight_bytes = used * case.expert_bytes  # that one call reads
 
     def reference(self) -> Tensor:
         """The first set's result, in float32 on the dequantized weights."""
@@ -109,19 +118,13 @@ def check(result: Tensor, expected: Tensor) -> None:
 
 
 LayerCall = Callable[[int], Tensor]
-
-
-@dataclass(frozen=True)
-class LayerEntry(Entrant):
-    contender: str
-    prepare: Callable[[Layer], LayerCall | None]  # None if this variant does not apply
-    variant: str = ""
+LayerEntry = FedEntry[Layer]
 
 
 def _input_sets(case: LayerCase, device: str) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
     """Each set uses the experts that have been idle longest, so it finds their weights cold."""
     model, draw = case.model, torch.Generator(device).manual_seed(case.tokens)
-    count = timing.set_count(min(case.choices, model.experts) * model.expert_bytes)
+    count = timing.set_count(min(case.choices, model.experts) * case.expert_bytes)
     queue = torch.randperm(model.experts, device=device, generator=draw)
     popularity = torch.arange(1.0, model.experts + 1, device=device) ** -float(case.skewed)
     for _ in range(max(count, 4) if case.tokens <= FEW_TOKENS else count):
@@ -135,5 +138,7 @@ def _input_sets(case: LayerCase, device: str) -> Iterator[tuple[Tensor, Tensor, 
 
 def _dequantized(weights: Scaled, expert: int) -> Tensor:
     data, scale = weights.data[expert], weights.scale[expert]
+    if data.dtype == torch.float4_e2m1fn_x2:
+        return reference.dequantize((data, scale), torch.float32)
     blocks = data.float().view(len(scale), BLOCK, -1, BLOCK)
     return blocks.mul_(scale[:, None, :, None]).view(data.shape)
