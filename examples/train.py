@@ -1,15 +1,17 @@
 """Trains a small transformer twice from the same start, in bfloat16 and in FP8.
 
-    python examples/train.py [--steps 300] [--width 256] [--batch 32] [--device cpu]
+    python examples/train.py [--mxfp8] [--steps 300] [--width 256] [--batch 32] [--device cpu]
 
 It learns the bytes of Python's built-in help topics, so nothing is downloaded. Both runs keep
-float32 parameters and compute under bfloat16 autocast.
+float32 parameters and compute under bfloat16 autocast. FP8 means Octile's own layers, with
+blocks of 128; with --mxfp8 it is the layer below, which casts both operands of every product to MX.
 """
 
 import argparse
 import copy
 import sys
 from pydoc_data.topics import topics
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -20,8 +22,51 @@ import octile
 CONTEXT = 128
 HEAD_SIZE = 32
 LAYERS = 4
+MX_BLOCK = 32
 HELD_OUT_BATCHES = 8
 MOST_LOSS_DIFFERENCE = 0.02
+
+
+class Mxfp8Product(torch.autograd.Function):
+    """`x @ weight.T`. A tensor's blocks must run along the sum of each product that it enters.
+
+    So each is cast twice from one read: along its rows (dim0) and along its columns (dim1).
+    """
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor) -> Tensor:
+        x_dim0, x_dim1 = octile.quantize_both(x, (1, MX_BLOCK))
+        weight_dim0, weight_dim1 = octile.quantize_both(weight, (1, MX_BLOCK))
+        ctx.save_for_backward(*x_dim1.T, *weight_dim1.T)
+        ctx.dtypes = x.dtype, weight.dtype
+        return octile.gemm(x_dim0, weight_dim0)
+
+    @staticmethod
+    def backward(ctx: Any, dy: Tensor) -> tuple[Tensor, Tensor]:
+        saved, (x_dtype, weight_dtype) = ctx.saved_tensors, ctx.dtypes
+        dy_dim0, dy_dim1 = octile.quantize_both(dy.contiguous(), (1, MX_BLOCK))
+        dx = octile.gemm(dy_dim0, saved[2:], out_dtype=x_dtype)
+        dweight = octile.gemm(dy_dim1.T, saved[:2], out_dtype=weight_dtype)
+        return dx, dweight
+
+
+class Mxfp8Linear(nn.Linear):
+    """Its sizes and its number of tokens are multiples of 32, since each is some product's K."""
+
+    def forward(self, input: Tensor) -> Tensor:
+        y: Tensor = Mxfp8Product.apply(input.flatten(0, -2), self.weight)
+        return (y + self.bias.to(y.dtype)).unflatten(0, input.shape[:-1])
+
+
+def with_mxfp8_layers(model: nn.Module) -> nn.Module:
+    for name, layer in model.named_children():
+        if isinstance(layer, nn.Linear):
+            replacement = Mxfp8Linear(layer.in_features, layer.out_features, device="meta")
+            replacement.weight, replacement.bias = layer.weight, layer.bias
+            setattr(model, name, replacement)
+        else:
+            with_mxfp8_layers(layer)
+    return model
 
 
 class Block(nn.Module):
@@ -78,6 +123,7 @@ def mean_loss(model: nn.Module, batches: Tensor) -> float:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("--mxfp8", action="store_true", help="cast both operands to MXFP8")
     parser.add_argument("--steps", type=int, default=300)
     parser.add_argument("--width", type=int, default=256, help=f"a multiple of {HEAD_SIZE}")
     parser.add_argument("--batch", type=int, default=32, help=f"windows of {CONTEXT} bytes")
@@ -93,11 +139,12 @@ def main() -> None:
     batches = draw(text[:split], args.steps, args.batch).to(args.device)
     held_out = draw(text[split:], HELD_OUT_BATCHES, args.batch).to(args.device)
     baseline = Transformer(args.width).to(args.device)
-    fp8 = octile.nn.convert(copy.deepcopy(baseline), trainable=True)
+    fp8: nn.Module = copy.deepcopy(baseline)
+    fp8 = with_mxfp8_layers(fp8) if args.mxfp8 else octile.nn.convert(fp8, trainable=True)
 
     print(f"held-out loss at the start: {mean_loss(baseline, held_out):.4f}")
     losses = []
-    for name, model in (("bfloat16", baseline), ("FP8", fp8)):
+    for name, model in (("bfloat16", baseline), ("MXFP8" if args.mxfp8 else "FP8", fp8)):
         train(model, batches)
         losses.append(mean_loss(model, held_out))
         print(f"after {args.steps} steps in {name}: {losses[-1]:.4f}")

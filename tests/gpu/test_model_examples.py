@@ -48,7 +48,8 @@ def test_embeddings(run, device):
     assert printed.startswith("37 layers in FP8")
 
 
-def test_train(run, device):
+@pytest.mark.parametrize("flags", [[], ["--mxfp8"]], ids=["blocks", "mxfp8"])
+def test_train(run, device, flags):
     sizes = [] if device == "cuda" else ["--steps", "20", "--width", "64", "--batch", "2"]
-    start, bfloat16, fp8 = map(float, re.findall(r": (\d\.\d+)", run("train.py", *sizes)))
+    start, bfloat16, fp8 = map(float, re.findall(r": (\d\.\d+)", run("train.py", *flags, *sizes)))
     assert max(bfloat16, fp8) < 0.7 * start and fp8 != bfloat16
