@@ -64,8 +64,14 @@ def test_a_round_trip_through_safetensors_keeps_the_bits(tmp_path):
     ("name", "tensor", "message"),
     [
         ("weight", torch.ones(200, 576), "unquantized checkpoint"),
-        ("weight_scale_inv", torch.ones(200, 1), "128x128 blocks"),
-        ("weight_scale_inv", torch.ones(2, 5, dtype=torch.uint8), "torch.uint8"),
+        ("weight_scale_inv", torch.ones(4, 9), "128x128 blocks"),
+        ("weight_scale_inv", torch.ones(2, 5, dtype=torch.int32), "torch.int32"),
+        ("weight_scale_inv", torch.ones(200, 36).to(torch.float8_e4m3fn), "NVFP4"),
+        ("weight_scale_inv", torch.ones(200, 18), "1x32 blocks in E8M0"),
+        ("weight_scale", torch.ones(2, 5), "both given"),
+        ("weight", torch.ones(200, 576, dtype=torch.int8), r"needs e4m3 .* or bytes of FP4"),
+        ("weight", torch.ones(200, 288, dtype=torch.uint8), "MXFP4 data needs"),
+        ("bias", torch.ones(3), "needs 200 floats"),
     ],
 )
 def test_a_wrong_checkpoint_is_refused_and_changes_nothing(name, tensor, message):
@@ -76,19 +82,10 @@ def test_a_wrong_checkpoint_is_refused_and_changes_nothing(name, tensor, message
     assert_same_state(layer.state_dict(), before)
 
 
-def test_a_scale_under_another_name_is_refused_with_its_weight():
-    layer, state = converted(), converted().state_dict()
-    before = copy.deepcopy(layer.state_dict())
-    state["weight_scale"] = state.pop("weight_scale_inv")
-    with pytest.raises(RuntimeError, match="rename it"):
-        layer.load_state_dict(state, strict=False)
-    assert_same_state(layer.state_dict(), before)
-
-
 def test_a_newer_layout_is_refused():
     state = converted().state_dict()
-    state._metadata[""]["version"] = 2
-    with pytest.raises(RuntimeError, match="layout version 2"):
+    state._metadata[""]["version"] = 3
+    with pytest.raises(RuntimeError, match="layout version 3"):
         converted().load_state_dict(state)
 
 
@@ -204,6 +201,9 @@ def test_pytorchs_encoder_calls_the_converted_layers(trainable):
     ("call", "message"),
     [
         (lambda: Linear(30, 8), "multiple of 16"),
+        (lambda: Linear(48, 8, format="mxfp4"), "multiple of 32"),
+        (lambda: convert(nn.Linear(32, 8), format="int4"), "use one of 'block', "),
+        (lambda: convert(nn.Linear(32, 8), trainable=True, format="mxfp8"), "train first"),
         (lambda: Linear(32, 8)(torch.ones(4, 16)), "32 in_features"),
         (lambda: Linear(32, 8)(torch.ones(4, 32, dtype=torch.int32)), "x is torch.int32"),
         (lambda: octile.linear(torch.ones(4, 32), torch.ones(32)), "weight has shape"),

@@ -13,7 +13,7 @@ from octile.scaled import FLOAT_DTYPES, Scaled, ceil_div, check_tensor, round_up
 K_MULTIPLE = 16
 
 
-def as_matrix(x: Tensor, weight: Tensor) -> Tensor:
+def as_matrix(x: Tensor, weight: Tensor, in_features: int) -> Tensor:
     """A layer's input, with one token a row."""
     check_tensor("x", x, FLOAT_DTYPES)
     if x.device != weight.device:
@@ -21,7 +21,6 @@ def as_matrix(x: Tensor, weight: Tensor) -> Tensor:
             f"x is on {x.device} but the weight is on {weight.device}; move them to one device"
             + (", and load the weight first" if weight.is_meta else "")
         )
-    in_features = weight.shape[1]
     if x.dim() == 0 or x.shape[-1] != in_features:
         raise ArgumentError(
             f"x has shape {tuple(x.shape)}, but must end in the layer's {in_features} in_features"

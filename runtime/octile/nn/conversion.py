@@ -9,8 +9,8 @@ import torch
 from torch.nn import Module, Parameter
 
 from octile._checks import check_bool
-from octile.errors import ArgumentTypeError
-from octile.nn._operands import K_MULTIPLE
+from octile.errors import ArgumentError, ArgumentTypeError
+from octile.nn._formats import format_named
 from octile.nn.inference import Linear
 from octile.nn.training import TrainableLinear
 from octile.scaled import FLOAT_DTYPES
@@ -18,7 +18,13 @@ from octile.scaled import FLOAT_DTYPES
 _logger = logging.getLogger("octile.nn")
 
 
-def convert(model: Module, skip: Iterable[str] | None = (), *, trainable: bool = False) -> Module:
+def convert(
+    model: Module,
+    skip: Iterable[str] | None = (),
+    *,
+    trainable: bool = False,
+    format: str = "block",
+) -> Module:
     """Replaces the model's `torch.nn.Linear` layers in place, and logs those it leaves and why.
 
     Args:
@@ -27,6 +33,7 @@ def convert(model: Module, skip: Iterable[str] | None = (), *, trainable: bool =
             of the dotted name, such as "lm_head", "layers.0" or "*_gate".
         trainable: Keep the same parameters, in `TrainableLinear` layers. By default the weights
             are quantized once, into `Linear` layers.
+        format: Of those weights: "block", "per_row", "per_tensor", "mxfp8" or "mxfp4".
     """
     skip = () if skip is None else skip
     patterns = [skip] if isinstance(skip, str) or not isinstance(skip, Iterable) else list(skip)
@@ -35,12 +42,20 @@ def convert(model: Module, skip: Iterable[str] | None = (), *, trainable: bool =
     if not all(isinstance(pattern, str) for pattern in patterns):
         raise ArgumentTypeError("skip must hold names, as model.named_modules() gives them")
     check_bool("trainable", trainable)
-    chosen, left = _choose(model, patterns, trainable)
+    multiple = format_named(format).k_multiple
+    if trainable and format != "block":
+        raise ArgumentError(
+            f"format is {format!r}, but trainable layers cast in blocks of 128; "
+            "train first, then convert again with this format"
+        )
+    chosen, left = _choose(model, patterns, None if trainable else multiple)
     # Only names are held, so each old weight is freed as soon as its layer is replaced.
     for names in chosen:
         layer = model.get_submodule(names[0])
         assert isinstance(layer, torch.nn.Linear)
-        replacement = _share_parameters(layer) if trainable else Linear.from_linear(layer)
+        replacement = (
+            _share_parameters(layer) if trainable else Linear.from_linear(layer, format=format)
+        )
         _copy_marks(layer, replacement)
         if layer is model:
             return replacement
@@ -61,9 +76,12 @@ def convert(model: Module, skip: Iterable[str] | None = (), *, trainable: bool =
 
 
 def _choose(
-    model: Module, patterns: list[str], trainable: bool
+    model: Module, patterns: list[str], k_multiple: int | None
 ) -> tuple[list[list[str]], dict[str, list[str]]]:
-    """All the names of each layer to convert, and the layers to leave, by reason."""
+    """All the names of each layer to convert, and the layers to leave, by reason.
+
+    `k_multiple` is what frozen layers need of `in_features`, and None for trainable ones.
+    """
     names_of: dict[torch.nn.Linear, list[str]] = defaultdict(list)
     for name, module in model.named_modules(remove_duplicate=False):
         if isinstance(module, torch.nn.Linear):
@@ -74,7 +92,9 @@ def _choose(
         if any(_matches(name, pattern) for name in names for pattern in patterns):
             reason: str | None = "matched by skip"
         else:
-            reason = _obstacle(layer) or (None if trainable else _inference_obstacle(layer, owners))
+            reason = _obstacle(layer)
+            if k_multiple and not reason:
+                reason = _inference_obstacle(layer, k_multiple, owners)
         if reason:
             left[reason].append(names[0] or "the model itself")
         else:
@@ -113,9 +133,11 @@ def _obstacle(layer: torch.nn.Linear) -> str | None:
     return None
 
 
-def _inference_obstacle(layer: torch.nn.Linear, owners: Counter[int]) -> str | None:
-    if layer.weight.shape[1] % K_MULTIPLE:
-        return f"in_features is not a multiple of {K_MULTIPLE}"
+def _inference_obstacle(
+    layer: torch.nn.Linear, k_multiple: int, owners: Counter[int]
+) -> str | None:
+    if layer.weight.shape[1] % k_multiple:
+        return f"in_features is not a multiple of {k_multiple}"
     if owners[id(layer.weight)] > 1:
         return "its weight is tied to another module's"
     return None

@@ -1,40 +1,46 @@
-"""A linear layer that holds its weight in FP8."""
+"""A linear layer that holds its weight in FP8 or FP4."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 from torch.nn import Parameter
 
-import octile
 from octile._checks import check_int
-from octile._traced.registry import define, define_differentiable, is_exporting, is_tracing
-from octile.errors import ArgumentError
-from octile.nn._operands import K_MULTIPLE, as_matrix, cast, result_dtype
-from octile.scaled import FLOAT_DTYPES, check_dtype, scale_shape
+from octile.errors import ArgumentError, ArgumentTypeError
+from octile.nn import _checkpoint
+from octile.nn._checkpoint import BLOCK, INPUT_SCALE_NAMES, SCALE_NAMES, WEIGHT_NAMES
+from octile.nn._formats import format_named
+from octile.nn._frozen import frozen_linear
+from octile.nn._held import Layout, Residue, give_back, hold
+from octile.nn._operands import as_matrix, result_dtype
+from octile.scaled import FLOAT_DTYPES, Packed, check_dtype, scale_shape
 
-_BLOCK = (128, 128)
-# The cast just before the GEMM waits for all earlier work, and does not write the weight.
-_OPTIONS = octile.Options(constant_b=True)
+_NEWEST_VERSION = 2
+_BITS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
 class Linear(torch.nn.Module):
-    """`torch.nn.Linear` with a frozen FP8 weight, stored as block-scaled checkpoints store it.
+    """`torch.nn.Linear` with a frozen, quantized weight.
 
-    A new layer's weight is zero: load a checkpoint into it, or use `from_linear`. Gradients pass
-    through the layer to its input.
+    A new layer's weight is zero: load a checkpoint into it, or use `from_linear`. It takes on the
+    checkpoint's format and tensor names, and `state_dict` gives back what it loaded. Gradients
+    pass through the layer to its input.
+
+    Args:
+        format: "block" (128x128), "per_row", "per_tensor", "mxfp8" or "mxfp4".
 
     Attributes:
-        weight: `[out_features, in_features]` in e4m3.
-        weight_scale_inv: One float32 for each 128x128 block. Despite its name it multiplies.
+        weight: `[out_features, in_features]` in e4m3, in the "block" format.
+        weight_scale_inv: There, one float32 for each block. Despite its name it multiplies.
         bias: `[out_features]` in `dtype`, or None.
     """
 
     _version = 1  # of the state's layout; PyTorch writes it into every state_dict
+    _layout = Layout()
 
     def __init__(
         self,
@@ -43,63 +49,105 @@ class Linear(torch.nn.Module):
         bias: bool = True,
         device: torch.device | str | None = None,
         dtype: torch.dtype | None = None,
+        *,
+        format: str = "block",
     ) -> None:
         check_int("in_features", in_features, 0)
         check_int("out_features", out_features, 0)
-        if in_features % K_MULTIPLE:
+        chosen = format_named(format)
+        if in_features % chosen.k_multiple:
             raise ArgumentError(
-                f"in_features is {in_features}, but must be a multiple of {K_MULTIPLE}; "
+                f"in_features is {in_features}, but must be a multiple of {chosen.k_multiple}; "
                 "keep this layer a torch.nn.Linear"
             )
         if dtype is not None:
             check_dtype("dtype", dtype, FLOAT_DTYPES)
         super().__init__()
         self.in_features, self.out_features = in_features, out_features
-        shape = (out_features, in_features)
-        self.weight = _frozen(torch.zeros(shape, dtype=torch.float8_e4m3fn, device=device))
-        self.weight_scale_inv = _frozen(
-            torch.ones(scale_shape(shape, _BLOCK), dtype=torch.float32, device=device)
-        )
+        # Not packed, so that a loader can also fill the parameters in place.
+        state = chosen.zeros(out_features, in_features, device)
+        self._take_on(state, state, None)
+        for name, tensor in state.items():
+            setattr(self, name, _frozen(tensor))
         self.bias: Parameter | None
         zeros = torch.zeros(out_features, dtype=dtype, device=device)
         self.register_parameter("bias", _frozen(zeros) if bias else None)
 
     @classmethod
-    def from_linear(cls, layer: torch.nn.Linear) -> Linear:
+    def from_linear(cls, layer: torch.nn.Linear, *, format: str = "block") -> Linear:
         """Quantizes a layer on its own device. One on the meta device gives an empty layer."""
         if not isinstance(layer, torch.nn.Linear):
-            raise octile.ArgumentTypeError(
-                f"layer must be a torch.nn.Linear, not {type(layer).__name__}"
-            )
+            raise ArgumentTypeError(f"layer must be a torch.nn.Linear, not {type(layer).__name__}")
         weight, bias = layer.weight.detach(), layer.bias
-        result = cls(weight.shape[1], weight.shape[0], False, weight.device)
-        if not weight.is_meta:
-            octile.quantize(weight, _BLOCK, out=(result.weight, result.weight_scale_inv))
+        result = cls(weight.shape[1], weight.shape[0], False, weight.device, format=format)
+        if not weight.is_meta and weight.numel():
+            result.load_state_dict(format_named(format).quantize(weight), assign=True)
         if bias is not None:
             result.bias = _frozen(bias.detach().clone(memory_format=torch.contiguous_format))
         return result.train(layer.training)
 
+    def quantized_weight(self) -> Packed:
+        """The weight as the layer multiplies it, for `octile.gemm` or `octile.dequantize`."""
+        return Packed(*_checkpoint.as_operand(*self._held()))
+
     def forward(self, input: Tensor) -> Tensor:
-        weight = self.weight
-        x = as_matrix(input, weight)
-        multiply = (
-            torch.ops.octile.differentiable_frozen_linear if is_exporting() else _differentiable
-        )
-        y: Tensor = multiply(x, weight, self.weight_scale_inv, self.bias, result_dtype(input))
+        weight, scale = self._held()
+        x = as_matrix(input, weight, self.in_features)
+        y = frozen_linear(x, weight, scale, self.bias, result_dtype(input))
         return y.view(*input.shape[:-1], self.out_features)
 
     def extra_repr(self) -> str:
         sizes = f"in_features={self.in_features}, out_features={self.out_features}"
-        return f"{sizes}, bias={self.bias is not None}, weight=e4m3"
+        element = "e4m3" if self._layout.weight_dtype == torch.float8_e4m3fn else "e2m1"
+        return f"{sizes}, bias={self.bias is not None}, weight={element}"
+
+    def _held(self) -> tuple[Tensor, Tensor]:
+        return getattr(self, self._layout.weight_name), getattr(self, self._layout.scale_name)
+
+    def _published(self) -> dict[str, Tensor]:
+        layout, (weight, scale) = self._layout, self._held()
+        parts = [getattr(self, name) for name in Residue._fields if name in self._buffers]
+        # A loader may have put a checkpoint's own tensors in place of the packed ones.
+        residue = Residue(*parts) if parts and scale.dtype == torch.float32 else None
+        tensors = give_back(weight.detach(), scale.detach(), residue, layout)
+        return dict(zip((layout.weight_name, layout.scale_name), tensors, strict=True))
+
+    def _take_on(
+        self, published: Mapping[str, Tensor], held: Mapping[str, Tensor], residue: Residue | None
+    ) -> None:
+        """Notes how a weight and its scale are stored, and makes room for `held`."""
+        (weight_name, weight), (scale_name, scale) = published.items()
+        shape = None if scale.dim() == 2 else tuple(scale.shape)
+        self._layout = Layout(weight_name, scale_name, weight.dtype, scale.dtype, shape)
+        is_first_version = (
+            self._layout._replace(scale_dtype=torch.float32) == Layout()
+            and scale.dtype != torch.uint8
+            and scale.shape == scale_shape(weight.shape, BLOCK)
+        )
+        self._version = 1 if is_first_version else _NEWEST_VERSION
+        old = dict(self._parameters)
+        self._parameters.clear()
+        for name, tensor in held.items():  # a parameter that still fits keeps its address
+            kept = old.get(name)
+            fits = kept is not None and (kept.shape, kept.dtype) == (tensor.shape, tensor.dtype)
+            self._parameters[name] = kept if fits else _frozen(torch.empty_like(tensor))
+        ours = (*WEIGHT_NAMES, *SCALE_NAMES, *held)
+        self._parameters.update({name: old[name] for name in old if name not in ours})
+        for name in Residue._fields:
+            self._buffers.pop(name, None)
+            if residue:
+                self.register_buffer(name, getattr(residue, name), persistent=False)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
-        """Lets `to`, `half` and their like move the weight and its scales, but not convert them."""
+        """Lets `to`, `half` and their like move every tensor, but convert only the bias."""
+        names = (*WEIGHT_NAMES, *SCALE_NAMES, *INPUT_SCALE_NAMES, *Residue._fields)
+        quantized = [getattr(self, name, None) for name in names]
 
         def keep_dtype(tensor: Tensor) -> Tensor:
-            if tensor is not self.weight and tensor is not self.weight_scale_inv:
+            if not any(tensor is each for each in quantized):
                 return fn(tensor)
             # Those methods leave integers as they are; only `type` converts every tensor.
-            bits = tensor.detach().view(torch.int32 if tensor.element_size() == 4 else torch.uint8)
+            bits = tensor.detach().view(_BITS[tensor.element_size()])
             moved = fn(bits)
             if moved is bits:  # a new view of an inference tensor would be unusable
                 return tensor
@@ -109,109 +157,68 @@ class Linear(torch.nn.Module):
 
         return super()._apply(keep_dtype, recurse)
 
+    def _save_to_state_dict(self, state: dict[str, Any], prefix: str, keep_vars: bool) -> None:
+        super()._save_to_state_dict(state, prefix, keep_vars)
+        if not keep_vars and (self._version > 1 or self._layout != Layout()):
+            state.update({prefix + name: tensor for name, tensor in self._published().items()})
+
     def _load_from_state_dict(
         self, state: dict[str, Any], prefix: str, metadata: dict[str, Any], *rest: Any
     ) -> None:
         """Loads nothing if any tensor is unfit. PyTorch would cast any weight, unscaled."""
-        faults = self._faults(state, prefix, metadata.get("version", self._version))
+        names = (*WEIGHT_NAMES, *SCALE_NAMES, *INPUT_SCALE_NAMES, "bias")
+        given = {
+            name: state[prefix + name].detach()
+            for name in names
+            if isinstance(state.get(prefix + name), Tensor)
+        }
+        faults = _checkpoint.faults(given, self.out_features, self.in_features)
+        if (version := metadata.get("version", 1)) > _NEWEST_VERSION:
+            faults = [f"weight has layout version {version}; upgrade Octile to load it"]
         if faults:
             error_messages = rest[-1]
-            error_messages.extend(faults)
+            error_messages.extend(prefix + fault for fault in faults)
             return
-        # Under `assign=True` these become the parameters. Qwen3 stores its scales in bfloat16, and
-        # a tensor in a mapped file may start at any address.
-        for name, dtype in (("weight", torch.float8_e4m3fn), ("weight_scale_inv", torch.float32)):
-            if prefix + name in state:
-                tensor = state[prefix + name].to(dtype).contiguous()
-                state[prefix + name] = tensor.clone() if tensor.data_ptr() % 16 else tensor
+        assign = metadata.get("assign_to_params_buffers", False)
+        if given.keys() & {*WEIGHT_NAMES, *SCALE_NAMES}:
+            for name, tensor in self._prepare(given, assign).items():
+                if name in given:
+                    state[prefix + name] = tensor
+                elif assign:  # from another shard, but packed together with this one's tensor
+                    setattr(self, name, _frozen(tensor))
+                else:
+                    with torch.no_grad():
+                        getattr(self, name).copy_(tensor)
+        # Inputs are cast with scales of their own, so a static one is only kept for saving.
+        for name in given.keys() & INPUT_SCALE_NAMES:
+            setattr(
+                self, name, _frozen(torch.empty_like(given[name], device=self._held()[0].device))
+            )
+            self._version = _NEWEST_VERSION
         super()._load_from_state_dict(state, prefix, metadata, *rest)
 
-    def _faults(self, state: dict[str, Any], prefix: str, version: int) -> list[str]:
-        if version > self._version:
-            return [f"{prefix}weight has layout version {version}; upgrade Octile to load it"]
-        dtypes = {
-            "weight": (torch.float8_e4m3fn,),
-            "weight_scale_inv": (*FLOAT_DTYPES, torch.float8_e8m0fnu),
-            "bias": FLOAT_DTYPES,
+    def _prepare(self, given: Mapping[str, Tensor], assign: bool) -> dict[str, Tensor]:
+        """Takes on the format of the given weight or scale. Returns both as they will be held."""
+        found = [
+            next((n for n in names if n in given), None) for names in (WEIGHT_NAMES, SCALE_NAMES)
+        ]
+        present = {} if all(found) else self._published()
+        published = {
+            name or own: given[name] if name else present[own]
+            for name, own in zip(found, self._layout[:2], strict=True)
         }
-        faults = []
-        if prefix + "weight_scale" in state and prefix + "weight_scale_inv" not in state:
-            faults.append(
-                f"{prefix}weight_scale is not the layer's weight_scale_inv; "
-                "rename it if it multiplies and has one value for each 128x128 block"
-            )
-        for name, parameter in self.named_parameters(recurse=False):
-            saved = state.get(prefix + name)
-            if not isinstance(saved, Tensor):
-                continue
-            if saved.dtype not in dtypes[name]:
-                faults.append(
-                    f"{prefix}{name} is {saved.dtype}, but the layer holds {parameter.dtype}; "
-                    "load an unquantized checkpoint before octile.nn.convert, or skip this layer"
-                )
-            elif saved.shape != parameter.shape:
-                faults.append(
-                    f"{prefix}{name} has shape {tuple(saved.shape)}, but this layer, with its "
-                    f"128x128 blocks, needs {tuple(parameter.shape)}"
-                )
-        return faults
+        if not assign:
+            device = self._held()[0].device
+            published = {name: _moved(tensor, device) for name, tensor in published.items()}
+        *tensors, residue = hold(*published.values())
+        held = dict(zip(published, tensors, strict=True))
+        self._take_on(published, held, residue)
+        return held
+
+
+def _moved(tensor: Tensor, device: torch.device) -> Tensor:
+    return tensor.view(_BITS[tensor.element_size()]).to(device).view(tensor.dtype)
 
 
 def _frozen(tensor: Tensor) -> Parameter:
     return Parameter(tensor, requires_grad=False)
-
-
-def _multiply(
-    x: Tensor, weight: Tensor, scale: Tensor, bias: Tensor | None, dtype: torch.dtype
-) -> Tensor:
-    if is_tracing():  # one operator, so that a compiler puts nothing between the two launches
-        y: Tensor = torch.ops.octile.frozen_linear(x, weight, scale, bias, dtype)
-        return y
-    a = octile.quantize(x)
-    return octile.gemm(a, (weight, scale), bias=bias, out_dtype=dtype, options=_OPTIONS)
-
-
-def _differentiable(
-    x: Tensor, weight: Tensor, scale: Tensor, bias: Tensor | None, dtype: torch.dtype
-) -> Tensor:
-    if torch.is_grad_enabled() and (x.requires_grad or (bias is not None and bias.requires_grad)):
-        y: Tensor = _FrozenLinear.apply(x, weight, scale, bias, dtype)
-        return y
-    return _multiply(x, weight, scale, bias, dtype)
-
-
-class _FrozenLinear(torch.autograd.Function):
-    """Passes gradients on to what lies before the layer, such as adapters."""
-
-    @staticmethod
-    def forward(
-        ctx: Any, x: Tensor, weight: Tensor, scale: Tensor, bias: Tensor | None, dtype: torch.dtype
-    ) -> Tensor:
-        ctx.save_for_backward(weight, scale)
-        ctx.dtypes = (x.dtype, None if bias is None else bias.dtype)
-        return _multiply(x, weight, scale, bias, dtype)
-
-    @staticmethod
-    @once_differentiable
-    def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
-        (weight, scale), (x_dtype, bias_dtype) = ctx.saved_tensors, ctx.dtypes
-        dx = dbias = None
-        if ctx.needs_input_grad[0]:
-            data, dy_scale = cast(dy, 1, True, False)
-            # Padding first: traced, a padded transpose would pass for contiguous.
-            padding = (0, 0, 0, data.shape[1] - weight.shape[0])
-            padded = torch.nn.functional.pad(weight.view(torch.uint8), padding)
-            b = (padded.T.contiguous().view(weight.dtype), scale.T)
-            dx = octile.gemm((data, dy_scale), b, out_dtype=x_dtype)
-        if ctx.needs_input_grad[3]:
-            dbias = dy.sum(0, dtype=torch.float32).to(bias_dtype)
-        return dx, None, None, dbias, None
-
-
-_SCHEMA = "(Tensor x, Tensor weight, Tensor scale, Tensor? bias, ScalarType dtype) -> Tensor"
-define(
-    f"frozen_linear{_SCHEMA}",
-    _multiply,
-    lambda x, weight, scale, bias, dtype: x.new_empty((x.shape[0], weight.shape[0]), dtype=dtype),
-)
-define_differentiable(f"differentiable_frozen_linear{_SCHEMA}", _differentiable)

@@ -27,7 +27,7 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     if bias is not None:
         check_tensor("bias", bias, FLOAT_DTYPES)
     multiply = torch.ops.octile.linear if is_exporting() else _differentiable
-    y: Tensor = multiply(as_matrix(x, weight), weight, bias, result_dtype(x))
+    y: Tensor = multiply(as_matrix(x, weight, weight.shape[1]), weight, bias, result_dtype(x))
     return y.view(*x.shape[:-1], weight.shape[0])
 
 

@@ -1,0 +1,65 @@
+"""The formats that a layer can be made in, or quantized to."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+import octile
+from octile.errors import ArgumentError
+from octile.nn._checkpoint import BLOCK
+from octile.nn._operands import K_MULTIPLE
+from octile.scaled import FP4, PER_ROW, PER_TENSOR, Block, Operand, scale_shape
+
+_MX_BLOCK = (1, 32)
+_E8M0_ONE = 127
+
+
+class Format(NamedTuple):
+    """With the tensor names of DeepSeek-V3 for 128x128 blocks, and else of compressed-tensors."""
+
+    block: Block
+    dtype: torch.dtype = torch.float8_e4m3fn
+    names: tuple[str, str] = ("weight", "weight_scale")
+
+    @property
+    def k_multiple(self) -> int:
+        return _MX_BLOCK[1] if self.block == _MX_BLOCK else K_MULTIPLE
+
+    def zeros(self, rows: int, k: int, device: torch.device | str | None) -> dict[str, Tensor]:
+        columns, dtype = (k // 2, torch.uint8) if self.dtype == FP4 else (k, self.dtype)
+        shape = (1,) if self.block == PER_TENSOR else scale_shape((rows, k), self.block)
+        if self.block == _MX_BLOCK:
+            scale = torch.full(shape, _E8M0_ONE, dtype=torch.uint8, device=device)
+        else:
+            scale = torch.ones(shape, dtype=torch.float32, device=device)
+        return self._state((torch.zeros(rows, columns, dtype=dtype, device=device), scale))
+
+    def quantize(self, weight: Tensor) -> dict[str, Tensor]:
+        if self.block != PER_TENSOR:
+            return self._state(octile.quantize(weight, self.block, dtype=self.dtype))
+        largest = torch.linalg.vector_norm(weight, torch.inf).float().reshape(1)
+        scale = (largest / torch.finfo(self.dtype).max).clamp_(min=torch.finfo().tiny)
+        return self._state(((weight.float() / scale).to(self.dtype), scale))
+
+    def _state(self, pair: Operand) -> dict[str, Tensor]:
+        """FP4 and E8M0 are published as bytes."""
+        data, scale = pair
+        data = data.view(torch.uint8) if self.dtype == FP4 else data
+        scale = scale.view(torch.uint8) if self.block == _MX_BLOCK else scale
+        return dict(zip(self.names, (data, scale), strict=True))
+
+
+_FORMATS = {
+    "block": Format(BLOCK, names=("weight", "weight_scale_inv")),
+    "per_row": Format(PER_ROW),
+    "per_tensor": Format(PER_TENSOR),
+    "mxfp8": Format(_MX_BLOCK),
+    "mxfp4": Format(_MX_BLOCK, FP4, ("weight_packed", "weight_scale")),
+}
+
+
+def format_named(name: str) -> Format:
+    if not isinstance(name, str) or name not in _FORMATS:
+        raise ArgumentError(f"format is {name!r}; use one of {', '.join(map(repr, _FORMATS))}")
+    return _FORMATS[name]

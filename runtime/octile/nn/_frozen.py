@@ -1,0 +1,101 @@
+"""A product with a frozen weight in any format, and its gradients."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd.function import once_differentiable
+
+import octile
+from octile._traced.registry import define, define_differentiable, is_exporting, is_tracing
+from octile.nn._checkpoint import BLOCK, as_operand
+from octile.nn._operands import cast
+from octile.scaled import scale_shape
+
+# The cast just before the GEMM waits for all earlier work, and does not write the weight.
+_OPTIONS = octile.Options(constant_b=True)
+
+
+def frozen_linear(
+    x: Tensor, weight: Tensor, scale: Tensor, bias: Tensor | None, dtype: torch.dtype
+) -> Tensor:
+    multiply = torch.ops.octile.differentiable_frozen_linear if is_exporting() else _differentiable
+    y: Tensor = multiply(x, weight, scale, bias, dtype)
+    return y
+
+
+def _multiply(
+    x: Tensor, weight: Tensor, scale: Tensor, bias: Tensor | None, dtype: torch.dtype
+) -> Tensor:
+    if is_tracing():  # one operator, so that a compiler puts nothing between the two launches
+        y: Tensor = torch.ops.octile.frozen_linear(x, weight, scale, bias, dtype)
+        return y
+    a = octile.quantize(x)
+    return octile.gemm(a, as_operand(weight, scale), bias=bias, out_dtype=dtype, options=_OPTIONS)
+
+
+def _differentiable(
+    x: Tensor, weight: Tensor, scale: Tensor, bias: Tensor | None, dtype: torch.dtype
+) -> Tensor:
+    if torch.is_grad_enabled() and (x.requires_grad or (bias is not None and bias.requires_grad)):
+        y: Tensor = _FrozenLinear.apply(x, weight, scale, bias, dtype)
+        return y
+    return _multiply(x, weight, scale, bias, dtype)
+
+
+class _FrozenLinear(torch.autograd.Function):
+    """Passes gradients on to what lies before the layer, such as adapters."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, x: Tensor, weight: Tensor, scale: Tensor, bias: Tensor | None, dtype: torch.dtype
+    ) -> Tensor:
+        ctx.save_for_backward(weight, scale)
+        ctx.dtypes = (x.dtype, None if bias is None else bias.dtype)
+        return _multiply(x, weight, scale, bias, dtype)
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
+        (weight, scale), (x_dtype, bias_dtype) = ctx.saved_tensors, ctx.dtypes
+        dx = dbias = None
+        if ctx.needs_input_grad[0]:
+            dx = _input_gradient(dy, weight, scale, x_dtype)
+        if ctx.needs_input_grad[3]:
+            dbias = dy.sum(0, dtype=torch.float32).to(bias_dtype)
+        return dx, None, None, dbias, None
+
+
+def _input_gradient(dy: Tensor, weight: Tensor, scale: Tensor, dtype: torch.dtype) -> Tensor:
+    """Only square blocks survive a transpose. Other weights are widened, not rounded again."""
+    if scale.dtype != torch.float32 or scale.shape != scale_shape(weight.shape, BLOCK):
+        widen = torch.ops.octile.widen_weight if is_tracing() else _widen
+        dx: Tensor = dy @ widen(weight, scale, dy.dtype)
+        return dx.to(dtype)
+    data, dy_scale = cast(dy, 1, True, False)
+    # Padding first: traced, a padded transpose would pass for contiguous.
+    padding = (0, 0, 0, data.shape[1] - weight.shape[0])
+    padded = torch.nn.functional.pad(weight.view(torch.uint8), padding)
+    b = (padded.T.contiguous().view(weight.dtype), scale.T)
+    return octile.gemm((data, dy_scale), b, out_dtype=dtype)
+
+
+def _widen(weight: Tensor, scale: Tensor, dtype: torch.dtype) -> Tensor:
+    return octile.dequantize(as_operand(weight, scale), dtype).contiguous()
+
+
+def _empty_widened(weight: Tensor, scale: Tensor, dtype: torch.dtype) -> Tensor:
+    per_byte = 1 if weight.dtype == torch.float8_e4m3fn else 2
+    return weight.new_empty((weight.shape[0], per_byte * weight.shape[1]), dtype=dtype)
+
+
+define(
+    "widen_weight(Tensor weight, Tensor scale, ScalarType dtype) -> Tensor", _widen, _empty_widened
+)
+_SCHEMA = "(Tensor x, Tensor weight, Tensor scale, Tensor? bias, ScalarType dtype) -> Tensor"
+define(
+    f"frozen_linear{_SCHEMA}",
+    _multiply,
+    lambda x, weight, scale, bias, dtype: x.new_empty((x.shape[0], weight.shape[0]), dtype=dtype),
+)
+define_differentiable(f"differentiable_frozen_linear{_SCHEMA}", _differentiable)
