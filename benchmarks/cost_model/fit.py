@@ -17,6 +17,7 @@ from numpy.typing import NDArray
 
 from benchmarks.cost_model import boosting
 from benchmarks.cost_model.boosting import Array
+from octile_gen.instance import MX_FORMATS
 from octile_gen.rules.built_in import COST_TREES, COST_WEIGHTS
 from octile_gen.rules.files import read_rules
 
@@ -47,6 +48,11 @@ class Samples:
             self.features[keep],
         )
 
+    @property
+    def are_fp8(self) -> NDArray[np.bool_]:
+        """Only these shape the trees, and are corrected by them."""
+        return np.array([not _mx_format(kernel) for kernel in self.kernels], dtype=bool)
+
     def best_us(self) -> Array:
         """For each sample, the shortest time of its shape."""
         best = np.full(self.shapes.max() + 1, np.inf)
@@ -62,7 +68,12 @@ class Samples:
         return np.asarray((self.terms * own).sum(axis=1))
 
     def corrected(self, weights: dict[str, Array], trees: list[boosting.Tree]) -> Array:
-        return self.estimates(weights) * np.exp(boosting.predict(trees, self.features))
+        corrections = boosting.predict(trees, self.features) * self.are_fp8
+        return self.estimates(weights) * np.exp(corrections)
+
+
+def _mx_format(kernel: str) -> str:
+    return next((name for name in MX_FORMATS if kernel.endswith(name)), "")
 
 
 def _lines(paths: Sequence[Path], build: Path) -> Iterator[list[str]]:
@@ -87,7 +98,8 @@ def _lines(paths: Sequence[Path], build: Path) -> Iterator[list[str]]:
 
 def read_samples(paths: Sequence[Path], build: Path) -> Samples:
     table = np.array(list(_lines(paths, build)))
-    shapes = np.unique(table[:, 0], return_inverse=True)[1]
+    problems = [sizes + _mx_format(kernel) for sizes, kernel in table[:, :2]]
+    shapes = np.unique(problems, return_inverse=True)[1]
     bar = table[0].tolist().index("|")
     us, terms, features = (
         table[:, part].astype(float) for part in (2, slice(3, bar), slice(bar + 1, None))
@@ -106,7 +118,7 @@ def fit(samples: Samples) -> dict[str, Array]:
     """Each instance's weights, which minimize its relative errors."""
     importance = samples.importance()
     rows = samples.terms * (importance / samples.us)[:, None]
-    common = _solve(rows, importance)
+    common = _solve(rows[samples.are_fp8], importance[samples.are_fp8])
     pull = _PULL * np.diag(np.sqrt((rows**2).sum(axis=0) / np.maximum((rows > 0).sum(axis=0), 1)))
     weights = {"unmeasured": _CAUTION * common}
     for kernel in np.unique(samples.kernels):
@@ -118,6 +130,7 @@ def fit(samples: Samples) -> dict[str, Array]:
 
 def fit_trees(samples: Samples, weights: dict[str, Array]) -> list[boosting.Tree]:
     """An error that all of a shape's choices share changes no decision, so the trees ignore it."""
+    samples = samples.where(samples.are_fp8)
     errors = np.log(samples.us / samples.estimates(weights))
     shapes = np.unique(samples.shapes, return_inverse=True)[1]
     return boosting.fit(samples.features, errors, samples.importance(), shapes, _TREES)
@@ -171,6 +184,8 @@ def main(argv: Sequence[str] | None = None) -> None:
     if not all(map(importlib.util.find_spec, ("scipy", "sklearn"))):
         parser.error("the fit needs SciPy and scikit-learn: pip install -e '.[refit]'")
     samples = read_samples(options.samples, options.build)
+    if not samples.are_fp8.any():
+        parser.error("these samples are all MX; name a file of FP8 samples too")
     ratios = np.array(cross_validate(samples))
     print(f"{len(ratios)} shapes, each left out of its fit: the choice takes ", end="")
     print(f"{ratios.mean():.3f}x the best time in the mean, and {ratios.max():.3f}x at worst")

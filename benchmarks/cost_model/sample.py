@@ -7,6 +7,7 @@ in one graph, which processes build side by side while one of them has the card.
 """
 
 import argparse
+import dataclasses
 import functools
 import multiprocessing
 import os
@@ -25,6 +26,7 @@ from benchmarks.suites import held_out
 from octile import timing
 from octile._problems import Problem
 from octile.tune.search import HEAVY_FLOPS, legal_choices, options_of
+from octile_gen.instance import MX_FORMATS
 from octile_gen.rules.files import Choice, Rule, RuleFile, write_rules
 from octile_gen.shapes import Shape
 
@@ -60,6 +62,15 @@ def shapes(seed: int) -> Iterator[Shape]:
         if fits and shape not in seen:
             seen.add(shape)
             yield shape
+
+
+def in_format(format: str, plain: Iterator[Shape]) -> Iterator[Shape]:
+    """Those that can reach an instance of this format."""
+    if format == "fp8":
+        return plain
+    usual = (each for each in plain if each.granularity == (1, 128))
+    found = (dataclasses.replace(each, format=format) for each in usual)
+    return (each for each in found if each.as_dispatched() == each)
 
 
 def entrants(estimates: dict[Choice, float], draw: random.Random) -> list[Choice]:
@@ -122,6 +133,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     parser.add_argument("out", type=Path, help="a new file, in the format of rules")
     parser.add_argument("--count", type=int, default=3000, help="shapes; 3,500 fill a file")
     parser.add_argument("--seed", type=int, default=0, help="another gives other shapes")
+    parser.add_argument("--format", choices=("fp8", *MX_FORMATS), default="fp8", help="of b")
     options = parser.parse_args(argv)
     if options.out.exists():
         parser.error(f"{options.out} exists; name a new file")
@@ -131,7 +143,8 @@ def main(argv: Sequence[str] | None = None) -> None:
     rules: list[Rule] = []
     try:
         with ProcessPoolExecutor(workers, context, _share_card, (context.Lock(),)) as pool:
-            results = pool.map(sample, islice(shapes(options.seed), options.count))
+            chosen = in_format(options.format, shapes(options.seed))
+            results = pool.map(sample, islice(chosen, options.count))
             for found in tqdm(results, total=options.count, unit="shape", disable=None):
                 rules += found
     finally:  # an interrupted run keeps what it has

@@ -9,6 +9,7 @@ Pair = tuple[int, int]
 
 PROFILES = ("default", "full")
 GRANULARITIES: tuple[Pair, ...] = ((1, 1), (1, 128), (128, 1), (128, 128))
+MX_FORMATS = ("mxfp8", "mxfp4")  # of b; any other b is "fp8"
 SCHEDULES = ("data_parallel", "split_k", "stream_k")
 
 
@@ -37,6 +38,11 @@ class Instance(ABC):
     def only_in_layers(self) -> bool:
         """Whether it gates or gathers, which only an expert layer's first GEMM does."""
         return self.name.endswith(("_gated", "_gather"))
+
+    @property
+    def b_format(self) -> str:
+        """The only one that it runs."""
+        return str(self.manifest().get("format", "fp8"))
 
     def rejection(self) -> str | None:
         """Why it is not legal, or None."""

@@ -62,10 +62,11 @@ def _ranked(
     """The legal instances of each tile that the menu lacks, the most promising tile first."""
     filters = space.Filters(granularities=[granularity])
     plain = (each for each in menu if isinstance(each, GemmInstance) and not each.only_in_layers)
-    taken = {each.tile for each in plain if filters.keeps(each)}
+    taken = {each.tile for each in plain if filters.keeps(each) and each.b_format == shape.format}
     tiles = []
     for tile, ctas_per_sm in _tiles(shape):
-        made = space.construct({"tile": [tile], "resident": ctas_per_sm}, filters, ())
+        region: space.Region = {"tile": [tile], "resident": ctas_per_sm, "format": [shape.format]}
+        made = space.construct(region, filters, ())
         legal = [each for each in made if isinstance(each, GemmInstance) and not each.rejection()]
         if legal and tile not in taken:
             tiles.append(legal)

@@ -91,7 +91,8 @@ def construct(region: Region, filters: Filters, present: Sequence[Instance]) -> 
     found: list[Instance] = []
     for point in _points(region) if "tile" in region else ():
         for_layers = "epilogue" in point or "loader" in point
-        if any(_lies_at(each, point) for each in present if for_layers or not each.only_in_layers):
+        rivals = (each for each in present if each.b_format == point.get("format", "fp8"))
+        if any(_lies_at(each, point) for each in rivals if for_layers or not each.only_in_layers):
             continue
         for granularity in filters.granularities or (_USUAL_GRANULARITY,):
             made = [each for family in FAMILIES for each in family.construct(point, granularity)]

@@ -13,12 +13,14 @@ import torch
 
 import octile
 from octile import timing
-from octile.scaled import Scaled, ceil_div, round_up
+from octile.reference.matmul import float64_values
+from octile.scaled import E8M0, FP4, Scaled, ceil_div, round_up
 from octile_gen.shapes import ROW_GROUPED_LAYOUTS, Shape
 
 # Rounding to bfloat16 errs by 3.9e-3 at the very most, and a wrong scale or tile by about 1e-1.
 TOLERANCE = 5e-3
 BLOCK = 128
+FORMAT_NAMES = {"fp8": "block", "mxfp8": "mxfp8", "mxfp4": "mxfp4"}  # as `explain` takes them
 _SPREAD = 0.3
 _MAX_SETS = 1024
 _CHECKED_GROUPS = 4
@@ -61,9 +63,27 @@ def random_operand(size: Sequence[int], block_rows: int, device: torch.device) -
     return Scaled(data.to(torch.float8_e4m3fn), scale)
 
 
+def as_mx(format: str, data: torch.Tensor, deviation: float, draw: torch.Generator) -> Scaled:
+    """The bytes of a random operand as MX elements, under scales that give about this deviation.
+
+    MXFP4 is packed, as it is served. Packed MXFP8 would be no MX.
+    """
+    per_byte, own_deviation = (2, 4.0) if format == "mxfp4" else (1, _E4M3_MAX / 4)
+    size = (*data.shape[:-1], ceil_div(per_byte * data.shape[-1], 32))
+    middle = 127 + round(math.log2(deviation / own_deviation))
+    scale = torch.empty(size, dtype=torch.uint8, device=data.device)
+    scale = scale.random_(middle - 1, middle + 2, generator=draw).view(E8M0)
+    if format == "mxfp4":
+        return Scaled(*octile.pack((data.view(FP4), scale)))
+    return Scaled(data.view(torch.float8_e4m3fn), scale)
+
+
 def operand_copies(operand: Scaled, count: int) -> list[Scaled]:
-    data, scales = timing.copies(operand.data, count), timing.copies(operand.scale, count)
-    return [Scaled(*pair) for pair in zip(data, scales, strict=True)]
+    def copies(tensor: torch.Tensor) -> list[torch.Tensor]:
+        bits = tensor.view(torch.uint8) if tensor.dtype in (FP4, E8M0) else tensor
+        return [each.view(tensor.dtype) for each in timing.copies(bits, count)]
+
+    return list(map(Scaled, *map(copies, operand)))
 
 
 class Problem:
@@ -92,7 +112,7 @@ class Problem:
             b_size = (shape.groups, *b_size)
         elif shape.layout == "k_grouped":
             b_size = (shape.n, sum(self.sizes))
-        self.b = self._operands(b_size, shape.granularity[1])
+        self.b = self._weights(b_size)
         self._lay_out(alignment)
 
     @property
@@ -107,7 +127,8 @@ class Problem:
         out_bytes = 4 if self.accumulate else 2
         if shape.layout == "k_grouped":
             return (shape.m + shape.n) * total + shape.groups * shape.m * shape.n * out_bytes
-        return total * (shape.k + shape.n * out_bytes) + shape.groups * shape.n * shape.k
+        weight_bytes = shape.groups * shape.n * shape.k // (2 if shape.format == "mxfp4" else 1)
+        return total * (shape.k + shape.n * out_bytes) + weight_bytes
 
     def in_layout(self, layout: str, alignment: int | None = None) -> Problem:
         """The same routing and the same weights, in another row-grouped layout."""
@@ -158,6 +179,7 @@ class Problem:
             layout=shape.layout,
             alignment=self.alignment if shape.layout in ("offsets", "indices") else None,
             expected_m=shape.m if shape.layout in ROW_GROUPED_LAYOUTS else None,
+            b_format=FORMAT_NAMES[shape.format],
         )
 
     def error(self, call: GemmCall) -> float:
@@ -176,6 +198,15 @@ class Problem:
 
     def _operands(self, size: Sequence[int], block_rows: int) -> list[Scaled]:
         return operand_copies(random_operand(size, block_rows, self.device), self.sets)
+
+    def _weights(self, size: Sequence[int]) -> list[Scaled]:
+        shape = self.shape
+        if shape.format == "fp8":
+            return self._operands(size, shape.granularity[1])
+        byte_size = (*size[:-1], shape.k // 2 if shape.format == "mxfp4" else shape.k)
+        data = random_operand(byte_size, BLOCK, self.device).data.view(torch.uint8)
+        draw = torch.Generator(self.device).manual_seed(shape.k)
+        return operand_copies(as_mx(shape.format, data, 1.0, draw), self.sets)
 
     def _outputs(self, size: Sequence[int]) -> tuple[torch.Tensor, ...]:
         dtype = torch.float32 if self.accumulate else torch.bfloat16
@@ -237,6 +268,8 @@ class Problem:
         if shape.layout in ROW_GROUPED_LAYOUTS:
             b = Scaled(b.data[group], b.scale[group])
         left = _values(a, rows, columns, shape.granularity[0])
+        if shape.format != "fp8":
+            return left @ float64_values(b).T
         right = _values(b, torch.arange(shape.n, device=self.device), columns, shape.granularity[1])
         return left @ right.T
 

@@ -45,7 +45,7 @@ def test_each_rejected_instance_has_a_reason_and_is_not_listed(listed):
         ("--cluster", "2x1", lambda gemm: "_c2x1_" in gemm.name),
         ("--form", "column", lambda gemm: "_column_" in gemm.name),
         ("--a-dtype", "e5m2", lambda gemm: "_e5m2_" in gemm.name),
-        ("--ctas-per-sm", "3", lambda gemm: gemm.name.endswith("_r3")),
+        ("--ctas-per-sm", "3", lambda gemm: "r3" in gemm.name.split("_")),
     ],
 )
 def test_a_filter_narrows_the_gemms_and_keeps_the_casts(listed, flag, value, holds):

@@ -42,7 +42,8 @@ def write_rules(path, *kernels):
         ("--tile 128x112 --granularity 1x1 --cluster 1x1", ["128x112_column_e4m3_c1x1_r1"]),
         ("--tile 128x112 --schedule split_k", ["128x112_block_e4m3_c1x1_r1"]),
         ("--tile 24x128", ["24x128_swapped_e4m3_c1x1_r1"]),
-        ("--tile 64x64 --form swapped --a-dtype e5m2", ["64x64_swapped_e5m2_c1x1_r1"]),
+        ("--tile 64x64 --form swapped --a-dtype e5m2 --format fp8", ["64x64_swapped_e5m2_c1x1_r1"]),
+        ("--tile 24x64 --format mxfp4", ["24x64_swapped_e4m3_c1x1_r1_mxfp4"]),
         ("--tile 64x112", ["64x112_block_e4m3_c1x1_r2"]),  # on the menu, so only a filter
         (
             "--tile 64x112 --cluster 1x1 --ctas-per-sm 1 --ctas-per-sm 2",

@@ -43,6 +43,17 @@ def test_tuned_rules_steer_a_layer(tmp_path):
         assert "my.rules" in plan.rule and 2 < rule.us < 500
 
 
+def test_mx_weights_are_tuned_on_their_own_instances(tmp_path):
+    shapes, rules = tmp_path / "shapes.csv", tmp_path / "my.rules"
+    gemms = "m,n,k,granularity\n24,1000,2080,mxfp4\n24,1000,2080,mxfp8\n"
+    shapes.write_text(
+        f"{gemms}tokens,experts,top_k,hidden,inner,granularity\n9,12,3,1024,384,mxfp4"
+    )
+    assert main(["--shapes", str(shapes), "--out", str(rules), "--within", "1.1"]) == 0
+    found = read_rules(rules).rules
+    assert len(found) == 3 and all(rule.choice.kernel.endswith(rule.shape.format) for rule in found)
+
+
 def test_the_sampler_gives_each_choice_a_time():
     rules = sample_costs.sample(Shape(200, 1024, 2048))
     assert len({rule.choice for rule in rules}) == len(rules) > 30

@@ -10,6 +10,8 @@ from octile_gen.shapes import GRANULARITIES, ROW_GROUPED_LAYOUTS, Shape
 SHAPES = [
     *(Shape(131, 200, 272, granularity) for granularity in GRANULARITIES),
     Shape(1, 8, 16),
+    *(Shape(31, 202, 288, format=format) for format in ("mxfp8", "mxfp4")),
+    *(Shape(9, 202, 288, layout="offsets", groups=3, format=each) for each in ("mxfp8", "mxfp4")),
     *(Shape(50, 200, 272, layout=layout, groups=7) for layout in ROW_GROUPED_LAYOUTS),
     Shape(50, 72, 512, (1, 1), "k_grouped", 7),
 ]

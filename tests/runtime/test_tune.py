@@ -21,7 +21,7 @@ from octile.tune.layer_search import workspace_allowance
 from octile.tune.search import legal_choices
 from octile_gen import search
 from octile_gen.rules.files import LayerChoice, read_rules
-from octile_gen.shapes import ExpertLayer, Shape
+from octile_gen.shapes import FOLDED_FROM_ROWS, ExpertLayer, Shape
 
 CARD = SimpleNamespace(name="NVIDIA H100 80GB HBM3", multi_processor_count=132)
 
@@ -69,6 +69,30 @@ def test_the_fastest_choice_becomes_the_rule(card, tune, tmp_path):
         "tuned",
         "collective",
     }
+
+
+@pytest.mark.parametrize("format", ["mxfp8", "mxfp4"])
+def test_an_mx_shape_gets_a_rule_that_the_library_follows(card, tune, tmp_path, format):
+    rows = FOLDED_FROM_ROWS - 1, FOLDED_FROM_ROWS
+    lines = ["m,n,k,granularity", *(f"{m},136,256,{format}" for m in rows)]
+    (tmp_path / "shapes.csv").write_text("\n".join(lines))
+    assert tune("--within", "1.1", "--samples", str(tmp_path / "samples")) == 0
+    for rule in read_rules(tmp_path / "samples").rules:
+        assert rule.choice.kernel.endswith(format) == (rule.shape.m < FOLDED_FROM_ROWS)
+    octile.load_rules(tmp_path / "my.rules")
+    try:
+        plans = [octile.explain(m, 136, 256, b_format=format) for m in rows]
+    finally:
+        octile.load_rules(None)
+    assert all("my.rules" in plan.rule for plan in plans)
+
+
+@pytest.mark.parametrize("format", ["mxfp8", "mxfp4"])
+def test_an_mx_layer_passes_its_check_and_plans_its_own_instances(format, monkeypatch):
+    monkeypatch.setattr(timing, "COLD_BYTES", 0)
+    problem = layer_problem.LayerProblem(ExpertLayer(5, 4, 2, 160, 96, format=format), "cpu")
+    assert problem.error(problem.call()) < 1e-2 and 0.05 < problem.call()(0).std() < 20
+    assert problem.plan().kernel.endswith(format) and problem.plan().down_kernel.endswith(format)
 
 
 def test_a_wrong_result_never_wins(card, tune, tmp_path, capsys):

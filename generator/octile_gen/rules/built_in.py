@@ -9,7 +9,7 @@ from pathlib import Path
 from octile_gen.families.tuned import FALLBACKS, Tuned, from_name
 from octile_gen.instance import GemmInstance, Instance, Source
 from octile_gen.rules.files import Rule, RuleFile, read_rules
-from octile_gen.shapes import ROW_GROUPED_LAYOUTS, AnyShape, ExpertLayer, Shape
+from octile_gen.shapes import ROW_GROUPED_LAYOUTS, AnyShape, ExpertLayer, Shape, spell_granularity
 
 MEASURED = Path(__file__).with_name("measured")
 COST_WEIGHTS = MEASURED / "cost_weights.json"
@@ -61,13 +61,14 @@ def _cost_weights(instances: Sequence[Instance]) -> list[tuple[str, list[float]]
         if not isinstance(instance, Tuned):
             return weights["unmeasured"]
         kin = (each for each in measured if instance.only_in_layers or not each.only_in_layers)
+        kin = (each for each in kin if each.b_format in ("fp8", instance.b_format))
         nearest = min(kin, key=lambda other: _unlikeness(instance, other))
         return [round(_BORROWED_MARGIN * weight, 4) for weight in weights[nearest.name]]
 
     return [(each.name, weights_of(each)) for each in instances if isinstance(each, GemmInstance)]
 
 
-def _unlikeness(one: Tuned, other: Tuned) -> tuple[bool, bool, float]:
+def _unlikeness(one: Tuned, other: Tuned) -> tuple[bool, bool, bool, float]:
     """The cost terms already grow with the tile, so the weights depend most on the form.
 
     One that can split K needs weights that were fitted to splits, too.
@@ -81,7 +82,12 @@ def _unlikeness(one: Tuned, other: Tuned) -> tuple[bool, bool, float]:
     distance += 0.25 * (one.cluster != other.cluster)
     distance += 0.25 * (not set(one.schedules) <= set(other.schedules))
     other_epilogue = one.kernel.epilogue != other.kernel.epilogue
-    return one.kernel.form != other.kernel.form, other_epilogue, distance
+    return (
+        one.kernel.form != other.kernel.form,
+        one.b_format != other.b_format,
+        other_epilogue,
+        distance,
+    )
 
 
 def instances_for(
@@ -90,14 +96,19 @@ def instances_for(
     """The winners of each shape or of its nearest measured ones, the fallbacks, and all but GEMMs.
 
     An expert layer also keeps the gated instances, and the winners near each of its GEMMs.
+    An MX shape keeps every instance of its format.
     """
     files = [*default_rules().values(), *([read_rules(path)] if path else [])]
     rules = [rule for file in files for rule in file.rules]
     layers = [shape for shape in shapes if isinstance(shape, ExpertLayer)]
     wanted = set(FALLBACKS)
-    for shape in {*shapes, *(gemm for layer in layers for gemm in _gemms_like(layer))}:
+    formats = {shape.format for shape in shapes} - {"fp8"}
+    wanted.update(each.name for each in instances if each.b_format in formats)
+    problems: set[AnyShape] = {each.as_dispatched() for each in shapes if isinstance(each, Shape)}
+    problems.update(layers, *map(_gemms_like, layers))
+    for shape in problems:
         wanted.update(name for rule in _nearest(shape, rules) for name in rule.choice.kernels)
-    if any(layer.granularity == (1, 128) for layer in layers):
+    if any(spell_granularity(layer) == "1x128" for layer in layers):
         wanted.update(each.name for each in instances if each.manifest().get("epilogue") == "gated")
     return [each for each in instances if each.name in wanted or not isinstance(each, GemmInstance)]
 
@@ -110,9 +121,9 @@ def _gemms_like(layer: ExpertLayer) -> Iterator[Shape]:
 
 
 def _nearest(shape: AnyShape, rules: Sequence[Rule]) -> list[Rule]:
-    def kind(each: AnyShape) -> tuple[bool, bool, int]:
+    def kind(each: AnyShape) -> tuple[bool, bool, int, str]:
         groups_rows = isinstance(each, Shape) and each.layout in ROW_GROUPED_LAYOUTS
-        return isinstance(each, ExpertLayer), groups_rows, each.granularity[1]
+        return isinstance(each, ExpertLayer), groups_rows, each.granularity[1], each.format
 
     def position(each: AnyShape) -> tuple[float, ...]:
         gemm = each.gemms()[0] if isinstance(each, ExpertLayer) else each

@@ -7,10 +7,17 @@ from pathlib import Path
 
 from octile_gen.errors import GeneratorError
 from octile_gen.files import write_atomically
-from octile_gen.instance import GRANULARITIES, SCHEDULES, Pair, spell
-from octile_gen.shapes import LAYER_GRANULARITIES, AnyShape, ExpertLayer, Shape
+from octile_gen.instance import GRANULARITIES, MX_FORMATS, SCHEDULES, Pair, spell
+from octile_gen.shapes import (
+    LAYER_GRANULARITIES,
+    AnyShape,
+    ExpertLayer,
+    Shape,
+    added_in_format_2,
+    spell_granularity,
+)
 
-FORMAT = 2  # the first has no rules for expert layers
+FORMAT = 2  # the first has no rules for expert layers or MX weights
 RASTERS = ("heuristic", "along_m", "along_n")
 COLUMNS = "layout groups m n k granularity kernel schedule splits raster swizzle us"
 LAYER_COLUMNS = (
@@ -70,7 +77,7 @@ class Rule:
         else:
             sizes = f"gemm {shape.layout} {shape.groups} {shape.m} {shape.n} {shape.k}"
         choice = " ".join(map(str, astuple(self.choice)))
-        return f"{sizes} {spell(shape.granularity)} {choice} {self.us:.2f}"
+        return f"{sizes} {spell_granularity(shape)} {choice} {self.us:.2f}"
 
 
 def _has_layers(rules: Iterable[Rule | None]) -> bool:
@@ -94,7 +101,7 @@ class RuleFile:
     @property
     def format(self) -> int:
         """The earliest that holds its rules, so that earlier releases read all that they can."""
-        return FORMAT if _has_layers(self.rules) else 1
+        return FORMAT if any(added_in_format_2(rule.shape) for rule in self.rules) else 1
 
     def __str__(self) -> str:
         """What was read keeps its place and its comments. New rules follow it."""
@@ -136,8 +143,10 @@ def _one_of(text: str, name: str, choices: Sequence[str]) -> str:
     return text
 
 
-def _granularity(text: str, choices: Sequence[Pair]) -> Pair:
-    spelt = {spell(each): each for each in choices}
+def _granularity(text: str, choices: Sequence[Pair]) -> tuple[Pair, str]:
+    """And the format of b."""
+    spelt = {spell(each): (each, "fp8") for each in choices}
+    spelt |= {name: ((1, 128), name) for name in MX_FORMATS}
     return spelt[_one_of(text, "granularity", list(spelt))]
 
 
@@ -151,13 +160,15 @@ def _parse_rule(words: Sequence[str]) -> Rule:
     if len(words) != len(COLUMNS.split()):
         raise ValueError(f"a rule has the columns: {COLUMNS}")
     layout, groups, m, n, k, granularity, kernel, schedule, splits, raster, swizzle, us = words
+    pair, format = _granularity(granularity, GRANULARITIES)
     shape = Shape(
         _integer(m, "m", 1),
         _integer(n, "n", 1),
         _integer(k, "k", 1),
-        _granularity(granularity, GRANULARITIES),
+        pair,
         layout,
         _integer(groups, "groups", 1),
+        format,
     )
     choice = Choice(
         kernel,
@@ -181,7 +192,7 @@ def _parse_layer_rule(words: Sequence[str]) -> Rule:
         _integer(top_k, "top_k", 1),
         _integer(hidden, "hidden", 1),
         _integer(inner, "inner", 1),
-        _granularity(granularity, LAYER_GRANULARITIES),
+        *_granularity(granularity, LAYER_GRANULARITIES),
     )
     if kernel != down and any(name.startswith("direct") for name in (kernel, down)):
         raise ValueError("a direct instance must be both kernel and down_kernel")
@@ -216,6 +227,8 @@ def parse_rules(text: str, origin: str) -> RuleFile:
                     )
             elif _one_of(keyword, "the keyword", _KEYWORDS) == "gemm":
                 rules[number] = _parse_rule(words)
+                if version == 1 and (news := added_in_format_2(rules[number].shape)):
+                    raise ValueError(f"{news} needs a file that starts with 'octile-rules 2'")
             elif keyword == "moe":
                 if version == 1:
                     raise ValueError("'moe' needs a file that starts with 'octile-rules 2'")

@@ -2,10 +2,10 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from octile_gen.errors import GeneratorError
-from octile_gen.instance import GRANULARITIES, spell
+from octile_gen.instance import GRANULARITIES, MX_FORMATS, Pair, spell
 
 ROW_GROUPED_LAYOUTS = ("offsets", "indices", "masked")
 LAYOUTS = ("dense", *ROW_GROUPED_LAYOUTS, "k_grouped")
@@ -14,6 +14,7 @@ MAX_GROUPS = 4096
 MAX_ELEMENTS = 2**34
 MAX_TOP_K = 1024
 CHUNK_TOKENS = 16384  # OCTILE_MOE_CHUNK_TOKENS: the library plans no more tokens at a time
+FOLDED_FROM_ROWS = 768  # as in dispatch/folding.cpp
 LAYER_GRANULARITIES = ((1, 1), (1, 128))
 
 
@@ -35,6 +36,18 @@ def _check_range(name: str, size: int, limit: int) -> None:
         raise ShapeError(f"{name} is {size}; it must be from 1 to {limit}")
 
 
+def _check_format(format: str, granularity: Pair) -> None:
+    if format not in ("fp8", *MX_FORMATS):
+        raise ShapeError(f"format is {format!r}; use one of fp8, {', '.join(MX_FORMATS)}")
+    if format != "fp8" and granularity != (1, 128):
+        raise ShapeError(f"{format} has its own scales, so it takes no other granularity")
+
+
+def spell_granularity(shape: "AnyShape") -> str:
+    """As files write it. An MX format stands in its place."""
+    return spell(shape.granularity) if shape.format == "fp8" else shape.format
+
+
 @dataclass(frozen=True, order=True)
 class Shape:
     """`a [m, k] @ b [n, k].T`. Grouped layouts count `m` per group; `k_grouped` counts `k` so."""
@@ -45,6 +58,7 @@ class Shape:
     granularity: tuple[int, int] = (1, 128)
     layout: str = "dense"
     groups: int = 1
+    format: str = "fp8"  # of b
 
     def __post_init__(self) -> None:
         self._check_sizes()
@@ -53,16 +67,22 @@ class Shape:
     def __str__(self) -> str:
         text = f"{self.m}x{self.n}x{self.k}"
         if self.layout != "dense":
-            return f"{self.groups} groups of {text}, {self.layout}"
-        if self.granularity != (1, 128):
-            return f"{text}, {spell(self.granularity)} scales"
-        return text
+            text = f"{self.groups} groups of {text}, {self.layout}"
+        elif self.granularity != (1, 128):
+            text = f"{text}, {spell(self.granularity)} scales"
+        return text if self.format == "fp8" else f"{text}, {self.format}"
+
+    def as_dispatched(self) -> "Shape":
+        """With many rows, the library folds an MX `b` into FP8 with 1x128 scales beforehand."""
+        if self.format == "fp8" or self.layout != "dense" or self.m < FOLDED_FROM_ROWS:
+            return self
+        return replace(self, granularity=(1, 1), format="fp8")
 
     def _check_sizes(self) -> None:
         for name in ("m", "n", "k", "groups"):
             _check_range(name, getattr(self, name), MAX_GROUPS if name == "groups" else MAX_SIZE)
-        if self.k % 16:
-            raise ShapeError(f"k is {self.k}; it must be a multiple of 16")
+        if self.k % (multiple := 32 if self.format == "mxfp4" else 16):
+            raise ShapeError(f"k is {self.k}; it must be a multiple of {multiple}")
         elements = self.groups * max(self.m * self.k, self.n * self.k, self.m * self.n)
         if elements > MAX_ELEMENTS:
             raise ShapeError(f"{self} has a tensor of {elements} elements; the limit is 2^34")
@@ -73,6 +93,7 @@ class Shape:
         if self.granularity not in GRANULARITIES:
             choices = ", ".join(map(spell, GRANULARITIES))
             raise ShapeError(f"granularity is {spell(self.granularity)}; use one of {choices}")
+        _check_format(self.format, self.granularity)
         if self.layout == "dense" and self.groups != 1:
             raise ShapeError(f"a dense shape has 1 group, not {self.groups}; name a grouped layout")
         if self.layout in ROW_GROUPED_LAYOUTS and self.granularity != (1, 128):
@@ -91,18 +112,21 @@ class ExpertLayer:
     hidden: int
     inner: int
     granularity: tuple[int, int] = (1, 128)
+    format: str = "fp8"  # of both weights
 
     def __post_init__(self) -> None:
+        _check_format(self.format, self.granularity)
         _check_range("tokens", self.tokens, MAX_SIZE)
         _check_range("experts", self.experts, MAX_GROUPS)
         _check_range("top_k", self.top_k, MAX_TOP_K)
         for name, size in (("hidden", self.hidden), ("inner", self.inner)):
             _check_range(name, size, MAX_SIZE // 2)
-            if size % 16:
-                raise ShapeError(f"{name} is {size}; it must be a multiple of 16")
+            if size % (multiple := 16 if self.format == "fp8" else 32):
+                raise ShapeError(f"{name} is {size}; it must be a multiple of {multiple}")
         if self.granularity not in LAYER_GRANULARITIES:
             raise ShapeError(
-                f"granularity is {spell(self.granularity)}; an expert layer takes 1x128 or 1x1"
+                f"granularity is {spell(self.granularity)}; an expert layer takes 1x128 or 1x1, "
+                f"or {' or '.join(MX_FORMATS)}"
             )
         if (elements := self.experts * 2 * self.inner * self.hidden) > MAX_ELEMENTS:
             raise ShapeError(f"gate_up would have {elements} elements; the limit is 2^34")
@@ -111,6 +135,7 @@ class ExpertLayer:
 
     def __str__(self) -> str:
         scales = "" if self.granularity == (1, 128) else f", {spell(self.granularity)} scales"
+        scales = scales if self.format == "fp8" else f", {self.format}"
         return (
             f"{self.tokens} tokens through {self.top_k} of {self.experts} experts "
             f"of {self.hidden}x{self.inner}{scales}"
@@ -123,9 +148,25 @@ class ExpertLayer:
         groups = max(round(self.experts * (1 - passed_over)), 1)
         rows = max(round(tokens * self.top_k / groups), 1)
         return (
-            Shape(rows, 2 * self.inner, self.hidden, layout="offsets", groups=groups),
-            Shape(rows, self.hidden, self.inner, layout="offsets", groups=groups),
+            Shape(
+                rows,
+                2 * self.inner,
+                self.hidden,
+                layout="offsets",
+                groups=groups,
+                format=self.format,
+            ),
+            Shape(
+                rows, self.hidden, self.inner, layout="offsets", groups=groups, format=self.format
+            ),
         )
 
 
 AnyShape = Shape | ExpertLayer
+
+
+def added_in_format_2(shape: AnyShape) -> str | None:
+    """What the first formats of shapes files and of rules lack for it, if anything."""
+    if isinstance(shape, ExpertLayer):
+        return "an expert layer"
+    return None if shape.format == "fp8" else shape.format

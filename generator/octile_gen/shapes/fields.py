@@ -5,6 +5,7 @@ import functools
 import re
 from collections.abc import Mapping, Sequence
 
+from octile_gen.instance import MX_FORMATS, Pair
 from octile_gen.shapes import CHUNK_TOKENS, MAX_SIZE, AnyShape, ExpertLayer, Shape, ShapeError
 from octile_gen.shapes.user_files import excerpt
 
@@ -67,18 +68,18 @@ def _layer(given: Mapping[str, object]) -> ExpertLayer:
             "list the two apart"
         )
     tokens, experts, top_k, hidden, inner = _sizes(given, LAYER_SIZES, "expert layer")
-    granularity = _granularity(given.get("granularity", "1x128"))
-    return ExpertLayer(min(tokens, CHUNK_TOKENS), experts, top_k, hidden, inner, granularity)
+    scales = _granularity(given.get("granularity", "1x128"))
+    return ExpertLayer(min(tokens, CHUNK_TOKENS), experts, top_k, hidden, inner, *scales)
 
 
 def _gemm(given: Mapping[str, object]) -> Shape:
     m, n, k = _sizes(given, SIZES, "shape")
     groups = whole_number("groups", given.get("groups", 1))
     layout = field_name(str(given.get("layout", "dense" if groups == 1 else "offsets")))
-    granularity = _granularity(
+    granularity, format = _granularity(
         given.get("granularity", "1x1" if layout == "k_grouped" else "1x128")
     )
-    return Shape(m, n, k, granularity, layout, groups)
+    return Shape(m, n, k, granularity, layout, groups, format)
 
 
 def names_gemm(headings: Sequence[str]) -> bool:
@@ -140,11 +141,17 @@ def _field_of(heading: str, has_gemms: bool, has_layers: bool) -> str | None:
     return field
 
 
-def _granularity(value: object) -> tuple[int, int]:
+def _granularity(value: object) -> tuple[Pair, str]:
+    """And the format of b."""
+    if (name := re.sub("[_ -]", "", _plain(str(value)).lower())) in MX_FORMATS:
+        return (1, 128), name
     parts = value if isinstance(value, list) else TIMES.split(str(value))
-    if len(parts) != 2:
-        raise ShapeError(f"granularity is {excerpt(value)}; write it as MxN, such as 1x128")
-    return whole_number("granularity", parts[0]), whole_number("granularity", parts[1])
+    if len(parts) != 2 or name.startswith("mx"):
+        raise ShapeError(
+            f"granularity is {excerpt(value)}; write it as MxN, such as 1x128, "
+            f"or as {' or '.join(MX_FORMATS)}"
+        )
+    return (whole_number("granularity", parts[0]), whole_number("granularity", parts[1])), "fp8"
 
 
 def _plain(text: str) -> str:

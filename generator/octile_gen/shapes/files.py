@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sized
 from pathlib import Path
 from typing import NamedTuple
 
-from octile_gen.shapes import AnyShape, ExpertLayer, ShapeError, located
+from octile_gen.shapes import AnyShape, ShapeError, added_in_format_2, located
 from octile_gen.shapes.fields import (
     SIZES,
     TIMES,
@@ -82,9 +82,9 @@ def _from_json(text: str) -> Iterator[AnyShape]:
             sizes = TIMES.split(entry) if isinstance(entry, str) else entry
             if isinstance(entry, dict):
                 shape = make_shape(list(entry), list(entry.values()))
-                if isinstance(shape, ExpertLayer) and version == 1:
+                if version == 1 and (news := added_in_format_2(shape)):
                     raise ShapeError(
-                        'an expert layer needs format 2; write {"format": 2, "shapes": [...]}'
+                        f'{news} needs format 2; write {{"format": 2, "shapes": [...]}}'
                     )
                 yield shape
             elif isinstance(sizes, list) and len(sizes) == len(SIZES):

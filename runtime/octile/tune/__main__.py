@@ -88,10 +88,15 @@ def _extended(file: RuleFile, shape: AnyShape, rules: Sequence[Rule]) -> RuleFil
     return dataclasses.replace(file, rules=(*others, *rules))
 
 
+def _as_dispatched(shapes: Sequence[AnyShape]) -> list[AnyShape]:
+    found = (each if isinstance(each, ExpertLayer) else each.as_dispatched() for each in shapes)
+    return list(dict.fromkeys(found))
+
+
 def _order(shape: AnyShape) -> tuple[object, ...]:
     """GEMMs as they were given, and then layers, side by side where they can share weights."""
     if isinstance(shape, ExpertLayer):
-        return shape.experts, shape.hidden, shape.inner, shape.granularity
+        return shape.experts, shape.hidden, shape.inner, shape.granularity, shape.format
     return ()
 
 
@@ -181,7 +186,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     if options.samples and options.samples.resolve() == options.out.resolve():
         parser.error("--samples and --out name the same file; choose two")
     try:
-        shapes = shape_flags.read_shapes(options)
+        shapes = _as_dispatched(shape_flags.read_shapes(options))
         if not options.out.resolve().parent.is_dir():
             raise RulesError(f"--out is in {options.out.parent}, which is no folder; create it")
         with FileLock(f"{options.out}.lock", timeout=0):

@@ -9,7 +9,7 @@ from torch import Tensor
 
 import octile
 from octile import reference, timing
-from octile._problems import BLOCK, random_operand
+from octile._problems import BLOCK, FORMAT_NAMES, as_mx, random_operand
 from octile.scaled import Scaled, ceil_div
 from octile.timing_in_model import Feed
 from octile_gen.shapes import ExpertLayer
@@ -27,7 +27,7 @@ LayerCall = Callable[[int], Tensor]
 
 @functools.lru_cache(maxsize=1)
 def weight_copies(
-    experts: int, hidden: int, inner: int, block_rows: int, device: str
+    experts: int, hidden: int, inner: int, block_rows: int, device: str, format: str = "fp8"
 ) -> list[tuple[Scaled, Scaled]]:
     """Pairs of `gate_up` and `down`. A model's token counts share them."""
     pattern = random_operand(_PATTERN, BLOCK, torch.device(device)).data
@@ -36,8 +36,11 @@ def weight_copies(
 
     def weight(rows: int, k: int) -> Scaled:
         # Repeating a pattern is many times faster than drawing gigabytes.
-        size, flat = experts * rows * k, pattern.view(torch.uint8).flatten()
+        size = experts * rows * (k // 2 if format == "mxfp4" else k)
+        flat = pattern.view(torch.uint8).flatten()
         data = flat.repeat(size // len(flat) + 1) if size > len(flat) else flat.clone()
+        if format != "fp8":
+            return as_mx(format, data[:size].view(experts, rows, -1), math.sqrt(1 / k), generator)
         scale = torch.empty(experts, ceil_div(rows, block_rows), ceil_div(k, BLOCK), device=device)
         scale.uniform_(0.5, 1.5, generator=generator).div_(deviation * math.sqrt(k))
         return Scaled(data[:size].view(pattern.dtype).view(experts, rows, k), scale)
@@ -58,7 +61,7 @@ class LayerProblem:
         self.sets = min(timing.set_count(layer.gemms()[0].groups * expert_elements), _MOST_SETS)
         self._block_rows = layer.granularity[1]
         self._weights = weight_copies(
-            layer.experts, layer.hidden, layer.inner, self._block_rows, device
+            layer.experts, layer.hidden, layer.inner, self._block_rows, device, layer.format
         )
         generator = torch.Generator(device).manual_seed(layer.tokens)
         self.feed = Feed([self._inputs(generator) for _ in range(self.sets)])
@@ -79,7 +82,9 @@ class LayerProblem:
     def plan(self, options: octile.Options | None = None) -> octile.MoePlan:
         layer, block_rows = self.layer, (self._block_rows, self._block_rows)
         sizes = layer.tokens, layer.experts, layer.hidden, layer.inner, layer.top_k
-        return octile.explain_moe(*sizes, options=options, block_rows=block_rows)
+        return octile.explain_moe(
+            *sizes, options=options, block_rows=block_rows, weight_format=FORMAT_NAMES[layer.format]
+        )
 
     def error(self, call: LayerCall) -> float:
         """The relative L2 error of set 0 on sampled tokens; infinite if any token is unwritten."""

@@ -10,7 +10,7 @@ from octile import timing, timing_in_model
 from octile.scaled import ceil_div
 from octile.tune.heats import FINAL, HEAT, fastest, rested
 from octile.tune.layer_problem import TOLERANCE, LayerProblem
-from octile.tune.search import Outcome
+from octile.tune.search import Outcome, kernels_for
 from octile_gen.rules.files import LayerChoice
 from octile_gen.shapes import ExpertLayer, Shape
 
@@ -43,7 +43,7 @@ def search_layer(
 
     The instances `beyond` the menu have heats of their own, and must beat the menu's best clearly.
     """
-    kernels = octile.kernels()
+    kernels = kernels_for(problem.layer.format)
     tuned = [each.name for each in kernels if each.family == "tuned"]
     menu = [name for name in tuned if name not in beyond]
     direct = [each.name for each in kernels if each.family == "direct"]

@@ -102,12 +102,17 @@ def _rasters(problem: Problem, finalists: list[Choice]) -> Iterator[Choice]:
         yield dataclasses.replace(choice, raster=raster, swizzle=band)
 
 
+def kernels_for(format: str) -> list[octile.KernelInfo]:
+    """Forced, a plain instance runs an MX `b` too, by folding it. No rule can ask for that."""
+    return [each for each in octile.kernels() if each.manifest.get("format", "fp8") == format]
+
+
 def legal_choices(problem: Problem) -> Iterator[tuple[Choice, float]]:
     """Each with its estimate, leaving out those that only repeat another's launch.
 
     The library refuses the instances that gate or gather, and the schedules that a layout lacks.
     """
-    for kernel in octile.kernels():
+    for kernel in kernels_for(problem.shape.format):
         launches = set()
         for schedule in kernel.manifest.get("schedules", ()):
             for splits in _SPLITS[schedule]:
