@@ -30,6 +30,11 @@ def along_rows(x: Tensor, size: int) -> Pair:
     return data.flatten(1), scale
 
 
+def whole_rows(x: Tensor) -> Pair:
+    data, scale = _blockwise(x, (1,), mx=False)
+    return data, scale[:, None]
+
+
 def along_columns(x: Tensor, size: int) -> Pair:
     data, scale = along_rows(x.T.contiguous(), size)
     return data.T, scale.T

@@ -1,4 +1,4 @@
-"""Casts to and from block-scaled FP8. CUDA tensors run a kernel, CPU tensors the reference."""
+"""Casts to and from scaled FP8 and FP4. CUDA tensors run a kernel, CPU tensors the reference."""
 
 from typing import Any
 
@@ -23,12 +23,15 @@ def quantize(
     column_major: bool | None = None,
     out: Operand | None = None,
 ) -> Scaled:
-    """Casts `x [..., R, C]` to FP8, with one scale per block.
+    """Casts `x [..., R, C]` to FP8 or FP4, with one scale per block.
 
     Blocks (1, 128), (128, 1) and (128, 128) have float32 scales, with `scaling` "amax" (the
     default) or "pow2". The MX blocks (1, 32) and (32, 1) have E8M0 scales, with "rceil" (the
     default), "floor", "ceil" or "even". The data is column-major for (128, 1) and (32, 1) and
     row-major for the rest, unless `column_major` or the strides of `out` say otherwise.
+
+    Block (1, -1) gives one float32 scale a row, with "amax" or "pow2". The MX blocks also take
+    `dtype=torch.float4_e2m1fn_x2`, whose data is half as long in the block's direction.
     """
     return _backend(x).quantize(
         x, block, dtype=dtype, scaling=scaling, column_major=column_major, out=out
@@ -66,7 +69,10 @@ def silu_mul_quantize(
 
 
 def dequantize(q: Operand, dtype: torch.dtype = torch.bfloat16) -> Tensor:
-    """`data * scale` in float32, rounded to `dtype`. The result is column-major if the data is."""
+    """`data * scale` in float32, rounded to `dtype`, for any format and for a packed weight.
+
+    The result is column-major if the data is.
+    """
     return _backend(q[0] if isinstance(q, (tuple, list)) and q else None).dequantize(q, dtype)
 
 

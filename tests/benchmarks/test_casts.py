@@ -23,11 +23,18 @@ def test_each_peer_computes_its_cast_and_bytes_count_once(rows):
     assert len(measured) == len(casts.CASTS) + sum(cast.row_wise for cast in casts.CASTS)
     for row in measured:
         assert not row["failures"]
-        assert set(results.cast_bandwidths(row)) == {"octile", "torch.compile", "ceiling"}
+        peers = set() if "MXFP4" in row["cast"] else {"torch.compile"}
+        assert set(results.cast_bandwidths(row)) == {"octile", "ceiling", *peers}
     moved = {row["cast"]: row["bytes"] / (128 * 256) for row in measured if row["rows"] == 128}
     assert moved["1x128"] == 3 + 4 / 128
     assert moved["scale_dim1"] == 4 + 2 / 32
+    assert moved["MXFP4 dim1"] == 2.5 + 1 / 32
     assert moved["both, MX"] == 4 + 2 / 32
+
+
+def test_chosen_casts_run_beside_the_ceiling(rows):
+    measured = rows(lambda cast: cast.plain, names=["MXFP4 dim1"])
+    assert [row["cast"] for row in measured] == ["1x128", "MXFP4 dim1"]
 
 
 def test_a_wrong_peer_is_reported_and_not_timed(rows):

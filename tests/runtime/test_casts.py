@@ -3,7 +3,8 @@
 import pytest
 import torch
 from support.cast_fuzz import CHECKS, check_random_cast
-from support.casts import E4M3, E5M2
+from support.casts import E4M3, E5M2, FP4, PER_ROW, assert_same_cast
+from support.tensors import assert_same_bits
 
 import octile
 
@@ -19,6 +20,7 @@ COUNTS = torch.ones(2, dtype=torch.int32)
         ((128, 1), (129 * 261, 1, 129), (2 * 264, 264, 1)),
         ((128, 128), (129 * 261, 261, 1), (6, 3, 1)),
         ((1, 32), (129 * 261, 261, 1), (129 * 9, 9, 1)),
+        (PER_ROW, (129 * 261, 261, 1), (129, 1, 1)),
         ((32, 1), (129 * 261, 1, 129), (5 * 261, 1, 5)),
     ],
     ids=str,
@@ -26,6 +28,33 @@ COUNTS = torch.ones(2, dtype=torch.int32)
 def test_default_strides(block, data, scale):
     q = octile.quantize(torch.ones(2, 129, 261), block)
     assert (q.data.stride(), q.scale.stride()) == (data, scale)
+
+
+def test_mxfp4_by_columns_is_the_transpose_of_mxfp4_by_rows():
+    x = torch.randn(2, 96, 10)
+    turned, by_rows = (
+        octile.quantize(x, (32, 1), dtype=FP4).T,
+        octile.quantize(x.mT, (1, 32), dtype=FP4),
+    )
+    assert_same_cast(turned, by_rows)
+    assert turned.data.shape == (2, 10, 48)
+    assert turned.data.is_contiguous() and turned.scale.is_contiguous()
+
+
+@pytest.mark.parametrize(
+    ("block", "dtype"), [((1, 32), FP4), ((32, 1), FP4), (PER_ROW, E4M3)], ids=str
+)
+def test_mxfp4_and_row_scales_trace(block, dtype):
+    def there_and_back(x):
+        q = octile.quantize(x, block, dtype=dtype)
+        return q, octile.dequantize(q)
+
+    torch.compiler.reset()
+    traced = torch.compile(there_and_back, backend="aot_eager", fullgraph=True, dynamic=True)
+    for x in torch.randn(66, 200), torch.randn(130, 96):
+        (q, values), expected = traced(x), there_and_back(x)
+        assert_same_cast(q, expected[0])
+        assert_same_bits(values, expected[1])
 
 
 def test_both_casts_have_fixed_orientations():
@@ -62,7 +91,13 @@ def test_the_reference_gives_the_same_bits_in_any_layout():
 @pytest.mark.parametrize(
     ("call", "message"),
     [
-        (lambda: octile.quantize(X, (1, 64)), r"block is \(1, 64\).*\(128, 128\), \(1, 32\) or"),
+        (lambda: octile.quantize(X, (1, 64)), r"block is \(1, 64\).*\(128, 128\), \(1, 32\), \(32, 1\) or"),
+        (lambda: octile.quantize(X, dtype=FP4), r"takes \(1, 32\) or \(32, 1\)"),
+        (lambda: octile.quantize(X[:, :33], (1, 32), dtype=FP4), "33 columns.*pad x"),
+        (lambda: octile.quantize(X[:5], (32, 1), dtype=FP4), "5 rows.*pad x"),
+        (lambda: octile.quantize(X[:, :0], PER_ROW), "a row needs a value"),
+        (lambda: octile.quantize(X, PER_ROW, scaling="floor"), "takes 'amax' or 'pow2'"),
+        (lambda: octile.quantize_both(X, PER_ROW), r"block is \(1, -1\)"),
         (lambda: octile.quantize(X, 128), "block is 128"),
         (lambda: octile.quantize(X, scaling="floor"), "takes 'amax' or 'pow2'"),
         (lambda: octile.quantize_both(X, (1, 32), scaling="amax"), "'floor', 'ceil' or 'even'"),
@@ -92,6 +127,7 @@ def test_bad_values(call, message):
         (lambda: octile.quantize(X.double()), "bfloat16 or torch.float16 or torch.float32"),
         (lambda: octile.quantize(X.tolist()), "x must be a torch.Tensor"),
         (lambda: octile.quantize(X, dtype=torch.int8), "float8_e4m3fn or torch.float8_e5m2"),
+        (lambda: octile.quantize_both(X, (1, 32), dtype=FP4), "float8_e5m2$"),
         (lambda: octile.quantize(X, column_major="yes"), "True, False or None"),
         (lambda: octile.quantize(X, out=DATA), "must be a pair"),
         (lambda: octile.quantize(X, (1, 32), out=(DATA, SCALE)), "float8_e8m0fnu"),

@@ -10,10 +10,24 @@ from octile import reference
 from octile._cast import spec as cast_spec
 from octile._cast.launch import launch
 from octile.scaled import scale_shape
-from support.casts import BLOCKS, DTYPES, E4M3, E5M2, assert_same_cast, assert_same_values, scalings
+from support.casts import (
+    BLOCKS,
+    DTYPES,
+    E4M3,
+    E5M2,
+    E8M0,
+    FP4,
+    MX_BLOCKS,
+    PER_ROW,
+    assert_same_cast,
+    assert_same_values,
+    scalings,
+)
 from support.tensors import GUARD_BYTES, Guarded, bits
 
 SIZES = (1, 2, 7, 16, 31, 32, 48, 96, 127, 128, 129, 160, 256, 272, 384, 576, 1000, 1152, 2064)
+# On each side of what a warp, a CTA and each size of cluster hold.
+ROW_LENGTHS = (2048, 2050, 7168, 16384, 16400, 33000, 65552, 131072, 140_001, 199_984)
 MOST_ELEMENTS = 400_000
 EXTREMES = (0.0, -0.0, math.nan, math.inf, -math.inf, 448.0, 480.0, 2.0**-126, 2.0**-133, 3.3e38)
 
@@ -43,6 +57,12 @@ class Draw:
                 shape[self.random.randrange(len(shape))] = 0
             if math.prod(shape) <= MOST_ELEMENTS:
                 return tuple(shape)
+
+    def paired_shape(self, block):
+        """One that is even along the block."""
+        shape, axis = list(self.shape()), block.index(32) - 2
+        shape[axis] += shape[axis] % 2
+        return tuple(shape)
 
     def empty(self, shape, dtype, column_major=False):
         """A poisoned tensor between guards, mostly in the layout asked for."""
@@ -81,9 +101,12 @@ class Draw:
             x = x.expand(shape) if x.numel() else self.buffers[-1].tensor
         return x
 
-    def scaled(self, shape, block, dtype, column_major):
-        scale_dtype = cast_spec.SCALE_DTYPES[block]
+    def scaled(self, shape, block, dtype, column_major, scale_dtype=None):
+        scale_dtype = scale_dtype or cast_spec.SCALE_DTYPES[block]
         scale = self.empty(scale_shape(shape, block), scale_dtype, self.pick((False, True)))
+        if dtype == FP4:
+            shape = list(shape)
+            shape[block.index(32) - 2] //= 2
         return octile.Scaled(self.empty(shape, dtype, column_major), scale)
 
     def recipe(self):
@@ -94,8 +117,28 @@ class Draw:
 
 
 def quantize(draw):
-    x, recipe = draw.input(draw.shape()), draw.recipe()
-    block = recipe["block"]
+    _check_quantize(draw, draw.shape(), draw.recipe())
+
+
+def quantize_mxfp4(draw):
+    block = draw.pick(MX_BLOCKS)
+    recipe = draw.note(block=block, dtype=FP4, scaling=draw.pick(scalings(block)))
+    _check_quantize(draw, draw.paired_shape(block), recipe)
+
+
+def quantize_rows(draw):
+    *leading, length = draw.shape()
+    if not length or draw.pick((False, True)):
+        length = draw.pick(ROW_LENGTHS)
+        leading = [draw.random.randint(1, MOST_ELEMENTS // length)]
+    dtype, scaling = draw.pick((E4M3, E5M2)), draw.pick(scalings(PER_ROW))
+    _check_quantize(
+        draw, (*leading, length), draw.note(block=PER_ROW, dtype=dtype, scaling=scaling)
+    )
+
+
+def _check_quantize(draw, shape, recipe):
+    x, block = draw.input(shape), recipe["block"]
     out = draw.scaled(x.shape, block, recipe["dtype"], block[1] == 1)
     assert_same_cast(octile.quantize(x, out=out, **recipe), reference.quantize(x, **recipe))
 
@@ -128,10 +171,27 @@ def dequantize(draw):
     reference.quantize(draw.values(shape), out=q, **recipe)
     if draw.pick((False, True)):
         bits(q.data).random_(generator=draw.generator)
+    _check_dequantize(draw, q, dtype)
+
+
+def dequantize_published(draw):
+    """Random bytes, in the formats that checkpoints hold."""
+    block = draw.pick((*BLOCKS, *MX_BLOCKS, (32, 32), PER_ROW, (-1, 1), (-1, -1)))
+    dtype = draw.pick((E4M3, E5M2, *[FP4] * 3 * (block in MX_BLOCKS)))
+    shape = draw.paired_shape(block) if dtype == FP4 else draw.shape()
+    draw.note(block=block)
+    scale_dtype = E8M0 if 32 in block else draw.pick((*DTYPES, E8M0))
+    q = draw.scaled(shape, block, dtype, block[1] == 1, scale_dtype)
+    for tensor in q:
+        bits(tensor).random_(generator=draw.generator)
+    _check_dequantize(draw, q, draw.pick(DTYPES))
+
+
+def _check_dequantize(draw, q, dtype):
     expected = reference.dequantize(q, dtype)
     assert_same_values(octile.dequantize(q, dtype), expected)
     if q.data.is_cuda:  # there is no `out`, so guards need the launcher
-        out = draw.empty(shape, dtype, expected.stride(-1) > 1)
+        out = draw.empty(expected.shape, dtype, expected.stride(-1) > 1)
         launch(cast_spec.dequantize(q, dtype), q, [out], key=None)
         assert_same_values(out, expected)
 
@@ -152,6 +212,7 @@ def scale_dim(draw):
 
 
 CHECKS = (quantize, quantize, quantize_both, silu_mul_quantize, dequantize, scale_dim)
+CHECKS += (quantize_mxfp4, quantize_rows, dequantize_published)
 
 
 def check_random_cast(seed, device, guard=GUARD_BYTES):

@@ -114,7 +114,10 @@ def _cast(args):
     )
     gated = args.op == Op.SILU_MUL_QUANTIZE
     x = _matrices(args.x, (*shape[:-1], args.cols * (2 if gated else 1)))
-    q = _matrices(args.data, shape), _matrices(args.scale, scale_shape(shape, block))
+    stored = list(shape)
+    if DTYPES[args.data.dtype] == torch.float4_e2m1fn_x2:
+        stored[block.index(32) - 2] //= 2
+    q = _matrices(args.data, stored), _matrices(args.scale, scale_shape(shape, block))
     recipe = {"dtype": q[0].dtype, "scaling": SCALINGS[args.scaling]}
     if args.op == Op.QUANTIZE:
         reference.quantize(x, block, out=q, **recipe)

@@ -167,7 +167,7 @@ def routing(tally, guard=0):
 
 
 def casts(tally, guard=0):
-    for seed in range(60):
+    for seed in range(90):
         with tally.check("casts", f"cast {seed}"):
             check_random_cast(seed, "cuda", guard=guard)
 

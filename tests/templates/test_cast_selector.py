@@ -6,7 +6,7 @@ import shutil
 
 import pytest
 import torch
-from support.casts import BLOCKS, DTYPES, E4M3
+from support.casts import BLOCKS, DTYPES, E4M3, FP4, MX_BLOCKS, PER_ROW
 from support.installed import need
 
 import octile
@@ -63,14 +63,39 @@ def test_every_instance_is_reachable():
             cast_spec.quantize(x, None, (1, 128), E4M3, None, None),
             cast_spec.quantize_both(x, None, (1, 128), E4M3, None),
             cast_spec.silu_mul_quantize(x, None, None, None),
+            cast_spec.quantize(x, None, PER_ROW, E4M3, None, None),
+            *(cast_spec.quantize(x, None, block, FP4, None, None) for block in MX_BLOCKS),
             *(cast_spec.normalize(x, 32, dim) for dim in (0, 1)),
         ]
         names |= {selected(args_of(spec, x)) for spec in specs}
         large = matrix(8192, 8192, dtype=dtype)
         names.add(selected(args_of(cast_spec.normalize(large, 32, 1), large)))
-        q = specs[0].allocate()
-        names.add(selected(cast_args(cast_spec.dequantize(q, dtype), [x, *q])[0]))
+        data, scale = specs[0].allocate()
+        pairs = [(data, scale.to(scale_dtype)) for scale_dtype in DTYPES]
+        for q in *pairs, octile.quantize(x, (1, 32), dtype=FP4):
+            names.add(selected(cast_args(cast_spec.dequantize(q, dtype), [x, *q])[0]))
     assert names == {kernel.name for kernel in octile.kernels() if kernel.family == "cast"}
+
+
+@pytest.mark.parametrize(("length", "kind"), [(20, "stream"), (128, "stream"), (129, "rows")])
+def test_a_short_row_is_cast_as_one_block(length, kind):
+    args = quantize_args(matrix(256, length), PER_ROW)
+    assert selected(args) == f"cast_{kind}_quantize_bfloat16"
+
+
+@pytest.mark.parametrize(
+    ("field", "value", "message"),
+    [
+        ("cols", 511, "cols is 511.*even"),
+        ("block_cols", 128, "1x32 or 32x1, as"),
+        ("op", 1, "only"),
+    ],
+)
+def test_what_mxfp4_cannot_hold_is_named(field, value, message):
+    args = args_of(cast_spec.quantize(matrix(), None, (1, 32), FP4, None, None), matrix())
+    setattr(args, field, value)
+    with pytest.raises(octile.ArgumentError, match=message):
+        selected(args)
 
 
 def test_an_empty_cast_has_no_instance_and_needs_no_device():

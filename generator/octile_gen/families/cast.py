@@ -1,10 +1,11 @@
-"""The casts: a streaming and a tiled kernel, for each operation and high-precision type.
+"""The casts: streaming, tiled and whole-row kernels, for each operation and high-precision type.
 
 Blocks, scalings, FP8 types and layouts are run-time values, which keeps the family small.
 """
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, ClassVar
 
 from octile_gen.instance import Family, Instance, Source
@@ -17,32 +18,39 @@ VECTOR_BYTES = 16
 class CastInstance(Instance):
     family: ClassVar[str] = "cast"
 
-    kind: str  # "stream" or "tiled"
+    kind: str  # "stream", "tiled" or "rows"
     op: str
     dtype: str
     run: int  # neighbouring elements that a thread handles together
     threads: int
     ctas_per_sm: int  # CTAs that must fit an SM, which caps the registers
-    steps: int = 0  # streaming: runs that a thread has in flight
+    steps: int = 0  # streaming and rows: runs that a thread has in flight
     tile: tuple[int, int] = (0, 0)  # tiled: lines and positions
+    variant: str = ""  # "mxfp4"; or for 16-bit scales, "by_bfloat16" or "by_float16"
 
     @property
     def name(self) -> str:
-        return f"cast_{self.kind}_{self.op}_{self.dtype}" + "_tall" * (self.tile[0] > 128)
+        parts = ("cast", self.kind, self.op, self.variant, self.dtype)
+        return "_".join(filter(None, parts)) + "_tall" * (self.tile[0] > 128)
+
+    @property
+    def operation(self) -> str:
+        return f"{self.kind}::" + f"{self.op}_{self.variant}".title().replace("_", "")
 
     @property
     def kernel(self) -> str:
-        operation = f"{self.kind}::{self.op.title().replace('_', '')}<{self.dtype}, {self.run}>"
-        shape = (self.threads, self.steps) if self.kind == "stream" else (*self.tile, self.threads)
+        operation = f"{self.operation}<{self.dtype}, {self.run}>"
+        shape = (*self.tile, self.threads) if self.kind == "tiled" else (self.threads, self.steps)
         return f"{self.kind}::kernel<{operation}, {', '.join(map(str, shape))}, {self.ctas_per_sm}>"
 
     @property
     def kernel_signature(self) -> str:
         element = {"bfloat16": "__nv_bfloat16", "float16": "__half", "float32": "float"}[self.dtype]
-        return f"{self.kind}::{self.op.title().replace('_', '')}<{element},"
+        return f"{self.operation}<{element},"
 
     def manifest(self) -> dict[str, Any]:
-        return super().manifest() | {"kind": self.kind, "op": self.op, "dtype": self.dtype}
+        own = {"kind": self.kind, "op": self.op, "dtype": self.dtype}
+        return super().manifest() | own | ({"variant": self.variant} if self.variant else {})
 
 
 def candidates(profile: str) -> Iterator[CastInstance]:
@@ -61,6 +69,18 @@ def candidates(profile: str) -> Iterator[CastInstance]:
         )
         if size == 2:
             yield CastInstance("tiled", "normalize", dtype, vector, 256, 3, tile=(256, 128))
+        yield from _other_formats(dtype, size)
+
+
+def _other_formats(dtype: str, size: int) -> Iterator[CastInstance]:
+    yield CastInstance("rows", "quantize", dtype, 16, 256, 4, steps=8 // size)
+    mxfp4 = partial(CastInstance, dtype=dtype, threads=256, variant="mxfp4")
+    yield mxfp4("stream", "quantize", run=16, ctas_per_sm=5 if size == 2 else 4, steps=4 // size)
+    yield mxfp4("tiled", "quantize", run=16, ctas_per_sm=5 if size == 2 else 3, tile=(128, 128))
+    yield mxfp4("stream", "dequantize", run=8, ctas_per_sm=6, steps=2)
+    for variant in ("by_bfloat16", "by_float16"):
+        run = VECTOR_BYTES // size
+        yield CastInstance("stream", "dequantize", dtype, run, 256, 6, steps=2, variant=variant)
 
 
 def sources(instances: Sequence[CastInstance]) -> list[Source]:

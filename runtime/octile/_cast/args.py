@@ -8,6 +8,7 @@ from torch import Tensor
 from octile._cast.spec import CastSpec, Op, maxima_by_block
 from octile._native import abi
 from octile.activation import pack_activation
+from octile.scaled import WHOLE, Block, Scaled, scale_grid, scale_shape, value_shape
 
 TENSOR_FIELDS = ("x", "data", "scale", "second_data", "second_scale")
 
@@ -27,15 +28,25 @@ def leading_dimensions(tensors: Sequence[Tensor]) -> list[Dimension]:
     return [(1, [0] * len(tensors))] * (2 - len(merged)) + merged
 
 
+def _as_blocks(q: Scaled, block: Block) -> tuple[Block, Tensor]:
+    """The library reads the scale of a column or a matrix as blocks' scales, with strides of 0."""
+    repeated = (128, 128 if block[1] == WHOLE else 1)
+    return repeated, scale_grid(q, block).expand(scale_shape(q.data.shape, repeated))
+
+
 def cast_args(spec: CastSpec, tensors: Sequence[Tensor]) -> tuple[abi.CastArgs, list[Dimension]]:
     """The struct without its pointers, and the leading dimensions that it has no room for."""
-    shape = tensors[1].shape
+    block = spec.block
+    shape = value_shape(tensors[1], block)
     if spec.op == Op.NORMALIZE:
-        tensors = [*tensors[:2], maxima_by_block(tensors[2], shape, spec.block)]
+        tensors = [*tensors[:2], maxima_by_block(tensors[2], shape, block)]
+    elif block[0] == WHOLE:
+        block, scale = _as_blocks(Scaled(*tensors[1:]), block)
+        tensors = [*tensors[:2], scale]
     *others, outer, batch = leading_dimensions(tensors)
     args = abi.CastArgs(ctypes.sizeof(abi.CastArgs), shape[-2], shape[-1], batch[0], outer[0])
     args.op, args.scaling = spec.op, abi.SCALING_CODES[spec.scaling]
-    args.block_rows, args.block_cols = spec.block
+    args.block_rows, args.block_cols = block
     args.activation = pack_activation(spec.activation)
     for i, tensor in enumerate(tensors):
         strides = (*tensor.stride()[-2:], batch[1][i], outer[1][i])

@@ -14,7 +14,7 @@ from octile._native import abi
 from octile._native.launch import Launch, repeat
 from octile.activation import Activation
 from octile.groups import as_int32
-from octile.scaled import Block, Operand, Scaled
+from octile.scaled import Block, Operand, Scaled, has_packed_scales, unpack
 
 
 def quantize(
@@ -68,7 +68,10 @@ def silu_mul_quantize(
 
 def dequantize(q: Operand, dtype: torch.dtype) -> Tensor:
     key = ("dequantize", q[0].numel(), dtype)
-    return (repeat(key, _pair(q)) or launch(cast_spec.dequantize(q, dtype), q, None, key))[0]
+    if results := repeat(key, _pair(q)):
+        return results[0]
+    spec = cast_spec.dequantize(q, dtype)
+    return dequantize(unpack(q), dtype) if has_packed_scales(q) else launch(spec, q, None, key)[0]
 
 
 def scale_dim0(x: Tensor, block_size: int) -> tuple[Tensor, Tensor]:

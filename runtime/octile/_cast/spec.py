@@ -16,8 +16,11 @@ from octile.errors import ArgumentError, ArgumentTypeError
 from octile.scaled import (
     BLOCKS,
     FLOAT_DTYPES,
+    FP4,
     FP8_DTYPES,
     INDEX_DTYPES,
+    MX_BLOCKS,
+    PER_ROW,
     Block,
     as_scaled,
     ceil_div,
@@ -26,6 +29,7 @@ from octile.scaled import (
     infer_block,
     round_up,
     scale_shape,
+    value_shape,
 )
 
 # The scalings of each scale dtype, the default first.
@@ -33,7 +37,8 @@ SCALINGS = {
     torch.float32: ("amax", "pow2"),
     torch.float8_e8m0fnu: ("rceil", "floor", "ceil", "even"),
 }
-SCALE_DTYPES = {block: dtype for dtype, blocks in BLOCKS.items() for block in blocks}
+_FIXED_BLOCKS = {block: dtype for dtype, blocks in BLOCKS.items() for block in blocks}
+SCALE_DTYPES = _FIXED_BLOCKS | {PER_ROW: torch.float32}
 NORMALIZE_SIZES = (16, 32, 64, 128)
 # The GEMM fetches a K block's scales in one copy if they start on a multiple of 16 bytes.
 _SCALE_PITCH = 4
@@ -77,8 +82,12 @@ def quantize(
     x: Tensor, out: object, block: Block, dtype: torch.dtype, scaling: object, column_major: object
 ) -> CastSpec:
     _check_input(x)
-    block = _check_block(block)
-    check_dtype("dtype", dtype, FP8_DTYPES)
+    block = _check_block(block, tuple(SCALE_DTYPES))
+    check_dtype("dtype", dtype, (*FP8_DTYPES, FP4))
+    if dtype == FP4:
+        _check_pairs(x, block)
+    if block == PER_ROW and x.shape[-1] == 0:
+        raise ArgumentError(f"x has shape {tuple(x.shape)}, but a row needs a value to get a scale")
     if column_major is not None and not isinstance(column_major, bool):
         raise ArgumentTypeError(f"column_major is {column_major!r}; pass True, False or None")
     by_columns = block[1] == 1 if column_major is None else column_major
@@ -98,7 +107,7 @@ def quantize_both(
     x: Tensor, out: object, block: Block, dtype: torch.dtype, scaling: object
 ) -> CastSpec:
     _check_input(x)
-    block = _check_block(block)
+    block = _check_block(block, tuple(_FIXED_BLOCKS))
     check_dtype("dtype", dtype, FP8_DTYPES)
     first = _scaled(x.shape, block, dtype, column_major=False, paired=True)
     second = _scaled(x.shape, (block[1], block[0]), dtype, column_major=True, paired=True)
@@ -135,8 +144,9 @@ def dequantize(q: object, dtype: torch.dtype) -> CastSpec:
     _check_device("q", q.data)
     check_dtype("dtype", dtype, FLOAT_DTYPES)
     by_columns = q.data.stride(-1) != 1 and q.data.stride(-2) == 1
-    result = _matrices(q.data.shape, dtype, by_columns)
-    return CastSpec(Op.DEQUANTIZE, infer_block("q", q), None, (result,), q.data.device)
+    block = infer_block("q", q)
+    result = _matrices(value_shape(q.data, block), dtype, by_columns)
+    return CastSpec(Op.DEQUANTIZE, block, None, (result,), q.data.device)
 
 
 def normalize(x: Tensor, block_size: int, dim: int) -> CastSpec:
@@ -188,6 +198,9 @@ def _scaled(
     else:
         # No walk over the tiles writes a pair's MX scales in whole sectors, unless both are turned.
         scale = _matrices(scales, scale_dtype, block == ((1, 32) if paired else (32, 1)))
+    if dtype == FP4:
+        *leading, height, width = shape
+        shape = (*leading, height // 2, width) if block[1] == 1 else (*leading, height, width // 2)
     return _matrices(shape, dtype, column_major), scale
 
 
@@ -210,8 +223,18 @@ def _check_input(x: Tensor) -> None:
         )
 
 
-def _check_block(block: object) -> Block:
-    blocks = tuple(SCALE_DTYPES)
+def _check_pairs(x: Tensor, block: Block) -> None:
+    if block not in MX_BLOCKS:
+        raise ArgumentError(f"block is {block}, but {FP4} takes (1, 32) or (32, 1)")
+    name, size = ("rows", x.shape[-2]) if block[1] == 1 else ("columns", x.shape[-1])
+    if size % 2:
+        raise ArgumentError(
+            f"x has {size} {name}, but {FP4} holds two of them in each byte; "
+            "pad x to an even number"
+        )
+
+
+def _check_block(block: object, blocks: Sequence[Block]) -> Block:
     if not isinstance(block, (tuple, list)) or tuple(block) not in blocks:
         raise ArgumentError(f"block is {block!r}, but must be {_either(blocks)}")
     return int(block[0]), int(block[1])

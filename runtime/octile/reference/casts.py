@@ -11,15 +11,21 @@ from octile._cast import spec as cast_spec
 from octile._cast.spec import CastSpec
 from octile.activation import Activation
 from octile.errors import ArgumentError
-from octile.scaled import Block, Operand, Scaled, scale_shape
+from octile.scaled import E8M0, FP4, WHOLE, Block, Operand, Scaled, scale_grid, scale_shape, unpack
 
 _SMALLEST_AMAX = 1e-12
 _MANTISSA_BITS = 23
 _MANTISSA_MASK = (1 << _MANTISSA_BITS) - 1
 _FP8_NAN = 0x7F
 _E8M0_NAN = 0xFF
-# Each format's largest exponent, and its mantissa bits.
-_FORMATS = {torch.float8_e4m3fn: (8, 3), torch.float8_e5m2: (15, 2)}
+# Each format's largest value, that value's exponent, and its mantissa bits.
+_FORMATS = {
+    torch.float8_e4m3fn: (448.0, 8, 3),
+    torch.float8_e5m2: (57344.0, 15, 2),
+    FP4: (6.0, 2, 1),
+}
+_E2M1_VALUES = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
+_E2M1_SIGN = 8
 
 
 def quantize(
@@ -78,11 +84,13 @@ def silu_mul_quantize(
 def dequantize(q: Operand, dtype: torch.dtype = torch.bfloat16) -> Tensor:
     """See `octile.dequantize`."""
     spec = cast_spec.dequantize(q, dtype)
-    data, scale = q[0].detach(), q[1].detach()
-    if scale.dtype == torch.float8_e8m0fnu:
+    q = unpack((q[0].detach(), q[1].detach()))
+    data = _decode_e2m1(q.data, spec.block) if q.data.dtype == FP4 else q.data.float()
+    scale = scale_grid(q, spec.block)
+    if scale.dtype == E8M0:
         byte = scale.view(torch.uint8).int()
         scale = _power_of_two(byte).masked_fill(byte == _E8M0_NAN, torch.nan)
-    values = _split(data.float(), spec.block) * scale[..., :, None, :, None]
+    values = _split(data, spec.block) * scale.float()[..., :, None, :, None]
     return spec.allocate()[0].copy_(_join(values, data.shape))
 
 
@@ -126,7 +134,7 @@ def _quantize_into(
     out: Scaled, x: Tensor, block: Block, scaling: str | None, valid: Tensor | None = None
 ) -> None:
     """Writes all of `out`, or only the rows that `valid` marks."""
-    dtype, largest = out.data.dtype, torch.finfo(out.data.dtype).max
+    dtype, largest = out.data.dtype, _FORMATS[out.data.dtype][0]
     blocks = _split(x.detach().float(), block)
     amax = blocks.abs().amax((-3, -1), keepdim=True)
     broken = ~amax.isfinite()
@@ -140,18 +148,43 @@ def _quantize_into(
         byte = _scale_byte(amax.masked_fill(broken, 0), dtype, scaling)
         ratio = _power_of_two(254 - byte)
         scale = byte.masked_fill(broken, _E8M0_NAN).to(torch.uint8)
-    data = (blocks * ratio).clamp(-largest, largest).to(dtype).view(torch.uint8)
-    data = _join(data.masked_fill(broken, _FP8_NAN), x.shape)
+    scaled = (blocks * ratio).clamp(-largest, largest)
+    if dtype == FP4:
+        data = _encode_e2m1(_join(scaled.masked_fill(broken, 0), x.shape), block)
+    else:
+        data = _join(scaled.to(dtype).view(torch.uint8).masked_fill(broken, _FP8_NAN), x.shape)
     for target, values in zip(out, (data, scale.squeeze((-3, -1))), strict=True):
         raw = target.detach().view(values.dtype)
         raw.copy_(values if valid is None else torch.where(valid, values, raw))
 
 
+def _encode_e2m1(values: Tensor, block: Block) -> Tensor:
+    """Bytes that each hold two neighbours in a block, the first in the low nibble."""
+    if block[1] == 1:
+        return _encode_e2m1(values.mT, (1, 32)).mT
+    codes, magnitudes = values.signbit().to(torch.uint8) * _E2M1_SIGN, values.abs()
+    for code, (low, high) in enumerate(itertools.pairwise(_E2M1_VALUES)):
+        middle = (low + high) / 2
+        codes += magnitudes >= middle if code % 2 else magnitudes > middle  # ties go to even
+    return codes[..., ::2] | codes[..., 1::2] << 4
+
+
+def _decode_e2m1(data: Tensor, block: Block) -> Tensor:
+    if block[1] == 1:
+        return _decode_e2m1(data.mT, (1, 32)).mT
+    pairs = data.view(torch.uint8)
+    codes = torch.stack([pairs & 15, pairs >> 4], dim=-1).flatten(-2)
+    exponent, mantissa = (codes >> 1 & 3).int(), codes & 1
+    normal = (1 + mantissa / 2) * _power_of_two(exponent + 126)
+    magnitudes = torch.where(exponent > 0, normal, mantissa / 2).float()
+    return torch.where(codes >= _E2M1_SIGN, -magnitudes, magnitudes)
+
+
 def _scale_byte(amax: Tensor, dtype: torch.dtype, scaling: str | None) -> Tensor:
     """The MX scale of a finite `amax`."""
-    largest_exponent, mantissa_bits = _FORMATS[dtype]
+    largest, largest_exponent, mantissa_bits = _FORMATS[dtype]
     if scaling == "rceil":
-        bits = (amax * (1 / torch.finfo(dtype).max)).view(torch.int32)
+        bits = (amax * (1 / largest)).view(torch.int32)
         byte = (bits + _MANTISSA_MASK) >> _MANTISSA_BITS
         return byte.masked_fill(bits <= 1 << (_MANTISSA_BITS - 1), 0)  # at most 2^-127
     half_step = 1 << (_MANTISSA_BITS - mantissa_bits - 1)
@@ -168,8 +201,10 @@ def _power_of_two(biased: Tensor) -> Tensor:
 def _split(x: Tensor, block: Block) -> Tensor:
     """[..., R, C] as [..., row blocks, block rows, column blocks, block columns], zero-padded."""
     *leading, rows, columns = scale_shape(x.shape, block)
-    padded = functional.pad(x, (0, -x.shape[-1] % block[1], 0, -x.shape[-2] % block[0]))
-    return padded.reshape(*leading, rows, block[0], columns, block[1])
+    height = x.shape[-2] if block[0] == WHOLE else block[0]
+    width = x.shape[-1] if block[1] == WHOLE else block[1]
+    padded = functional.pad(x, (0, columns * width - x.shape[-1], 0, rows * height - x.shape[-2]))
+    return padded.reshape(*leading, rows, height, columns, width)
 
 
 def _join(blocks: Tensor, shape: Sequence[int]) -> Tensor:

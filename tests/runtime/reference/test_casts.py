@@ -4,7 +4,7 @@ import math
 
 import pytest
 import torch
-from support.casts import E4M3, E5M2, every_value, scalings
+from support.casts import E4M3, E5M2, E8M0, FP4, PER_ROW, every_value, scalings, under_maxima
 from support.tensors import assert_same_bits, bits, relative_error
 
 from octile import reference
@@ -71,17 +71,61 @@ def test_dequantize_reads_both_ends_of_the_mx_range():
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=str)
-@pytest.mark.parametrize("fp8", FORMATS, ids=str)
+@pytest.mark.parametrize("element", [*FORMATS, FP4], ids=str)
 @pytest.mark.parametrize("scaling", scalings((1, 32)))
-def test_mx_agrees_with_torchao(dtype, fp8, scaling):
+def test_mx_agrees_with_torchao(dtype, element, scaling):
     mx = pytest.importorskip("torchao.prototype.mx_formats.mx_tensor")
     x = ordinary(dtype)
     for block, turn in ((1, 32), lambda t: t), ((32, 1), lambda t: t.T):
         mode = mx.ScaleCalculationMode[scaling.upper()]
-        scale, data = mx.to_mx(turn(x).contiguous(), fp8, 32, mode)
-        q = reference.quantize(x, block, dtype=fp8, scaling=scaling)
+        scale, data = mx.to_mx(turn(x).contiguous(), element, 32, mode)
+        q = reference.quantize(x, block, dtype=element, scaling=scaling)
         assert_same_bits(turn(q.scale), scale)
-        assert_same_bits(turn(q.data), data)
+        assert_same_bits(bits(turn(q.data)), bits(data))
+        values = mx.to_dtype(data, scale, element, 32, torch.float32)
+        assert_same_bits(turn(reference.dequantize(q, torch.float32)), values)
+
+
+@pytest.mark.parametrize("scaling", scalings((1, 32)))
+def test_mxfp4_of_every_bfloat16_agrees_with_torchao(scaling):
+    mx = pytest.importorskip("torchao.prototype.mx_formats.mx_tensor")
+    maxima = finite_maxima()
+    maxima = maxima[(maxima > 2.0**-120) & (maxima < 2.0**127)][:, None].expand(-1, 32)
+    x = torch.cat([maxima, under_maxima(every_value(torch.bfloat16, "cpu"), [7.97, 6, 1e-30])])
+    scale, data = mx.to_mx(x, FP4, 32, mx.ScaleCalculationMode[scaling.upper()])
+    q = reference.quantize(x, (1, 32), dtype=FP4, scaling=scaling)
+    assert_same_bits(q.scale, scale)
+    assert_same_bits(bits(q.data), data)
+
+
+def test_mxfp4_rounds_ties_to_even_saturates_and_marks_broken_blocks_by_their_scale():
+    x = torch.tensor([[0.25, 0.75, 1.25, 1.75, 2.5, 3.5, -5, 7.5, -0.1, 0]]).repeat(3, 1)
+    x[1, 0], x[2, 0] = math.nan, -math.inf
+    q = reference.quantize(x, (1, 32), dtype=FP4, scaling="floor")
+    assert bits(q.data).tolist() == [[0x20, 0x42, 0x64, 0x7E, 0x08], [0] * 5, [0] * 5]
+    assert bits(q.scale).tolist() == [[127], [255], [255]]
+    assert reference.dequantize(q)[0].tolist() == [0, 1, 1, 2, 2, 4, -4, 6, 0, 0]
+
+
+def test_a_row_scale_spans_the_row():
+    x = ordinary(torch.float32)
+    ratio = to_float32(448 / x.abs().amax(1, keepdim=True).double()).float()
+    q = reference.quantize(x, PER_ROW)
+    assert_same_bits(q.scale, 1 / ratio)
+    assert_same_bits(q.data, (x * ratio).to(E4M3))
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16, E8M0], ids=str)
+@pytest.mark.parametrize(
+    ("shape", "block"),
+    [((2, 2, 3), (128, 128)), ((2, 256, 1), (1, 384)), ((2, 1, 384), (256, 1)), ((2,), (256, 384))],
+    ids=str,
+)
+def test_dequantize_takes_each_scale_as_its_float32(dtype, shape, block):
+    data, scale = torch.randn(2, 256, 384).to(E4M3), torch.randn(shape).exp().to(dtype)
+    grid = scale.float().view(2, 256 // block[0], 384 // block[1])
+    expected = data.float() * grid.repeat_interleave(block[0], 1).repeat_interleave(block[1], 2)
+    assert_same_bits(reference.dequantize((data, scale), torch.float32), expected)
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=str)

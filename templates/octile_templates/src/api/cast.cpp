@@ -27,11 +27,12 @@ octile_status octile_cast(const octile_cast_args* given) {
     if (cast::is_empty(args)) return;
     const Device device = stream_device(args.stream);
     require_card(device);
-    const cast::Plan plan = cast::plan(args, device.sm_count);
+    const cast::Plan plan = cast::plan(args, device);
     Launch launch;
     launch.grid = dim3(plan.ctas);
     launch.threads = plan.instance->threads;
     launch.shared_bytes = plan.instance->shared_bytes;
+    launch.cluster = plan.cluster;
     launch.stream = args.stream;
     launch_kernel(plan.instance->kernel, launch, plan.params);
   });
@@ -41,7 +42,7 @@ octile_status octile_cast_kernel(const octile_cast_args* given, const char** nam
   return guarded([&] {
     const octile_cast_args args = cast::read_args(given, false);
     require(name, "name is NULL; pass the address of a string pointer");
-    const cast::Plan plan = cast::plan(args, planning_device().sm_count);
+    const cast::Plan plan = cast::plan(args, planning_device());
     *name = plan.instance ? plan.instance->name : "";
   });
 }

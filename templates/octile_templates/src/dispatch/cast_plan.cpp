@@ -37,6 +37,14 @@ octile_cast_args stack_matrices(octile_cast_args a) {
   return a;
 }
 
+// A row's scale is a block's, repeated. A cast needs the kernel for rows only past one block.
+octile_cast_args rows_as_blocks(octile_cast_args a) {
+  if (a.block_cols != kWholeRow) return a;
+  a.scale.col_stride = 0;
+  a.block_cols = 1 << ceil_log2(clamp<int64_t>(a.cols, 32, kLargestBlock));
+  return a;
+}
+
 // Whether a tensor's columns, not its rows, should be its lines.
 bool by_columns(const octile_tensor& tensor, const octile_cast_args& a) {
   if (a.rows == 1 || a.cols == 1) return a.rows > 1;
@@ -65,11 +73,13 @@ Blocks blocks_of(const octile_cast_args& a, bool second, bool columns, bool inpu
           ceil_log2(columns ? block_rows : block_cols), columns != input_columns};
 }
 
-// Silu and normalizing need their blocks along the output's lines, whatever its strides.
-void orient(const octile_cast_args& a, Params& p) {
+// Only plain FP8 casts take blocks across the output's lines. The others ignore its strides.
+void orient(const octile_cast_args& a, bool long_rows, Params& p) {
   const bool silu = a.op == OCTILE_SILU_MUL_QUANTIZE;
-  const bool columns = silu || a.op == OCTILE_NORMALIZE ? a.block_rows > 1 : by_columns(a.data, a);
-  const bool input_columns = silu || a.op == OCTILE_DEQUANTIZE ? columns : by_columns(a.x, a);
+  const bool along = silu || long_rows || a.op == OCTILE_NORMALIZE || a.data.dtype == OCTILE_E2M1;
+  const bool columns = along ? a.block_rows > 1 : by_columns(a.data, a);
+  const bool input_columns =
+      silu || long_rows || a.op == OCTILE_DEQUANTIZE ? columns : by_columns(a.x, a);
   p.lines = input_columns ? a.cols : a.rows;
   p.length = input_columns ? a.rows : a.cols;
   p.x = view_of(a.x, a, a.rows, silu ? 2 * a.cols : a.cols, input_columns);
@@ -83,33 +93,45 @@ Scaling scaling_of(const octile_cast_args& a) {
   Scaling s = {};
   s.e5m2 = a.data.dtype == OCTILE_E5M2;
   s.mx = a.scale.dtype == OCTILE_E8M0;
-  s.largest = s.e5m2 ? 57344.0f : 448.0f;
+  const bool e2m1 = a.data.dtype == OCTILE_E2M1;
+  s.largest = e2m1 ? 6.0f : s.e5m2 ? 57344.0f : 448.0f;
   s.ratio_mask = a.scaling == OCTILE_POW2 ? ~kMantissa : ~0u;
   const bool rceil = a.scaling == OCTILE_RCEIL || a.scaling == OCTILE_SCALING_DEFAULT;
-  const uint32_t half_step = s.e5m2 ? 1 << 20 : 1 << 19;
+  const uint32_t half_step = e2m1 ? 1 << 21 : s.e5m2 ? 1 << 20 : 1 << 19;
   s.factor = rceil ? 1 / s.largest : 1;
   s.carry = a.scaling == OCTILE_FLOOR ? 0 : a.scaling == OCTILE_EVEN ? half_step : kMantissa;
-  s.largest_exponent = rceil ? 0 : s.e5m2 ? 15 : 8;
+  s.largest_exponent = rceil ? 0 : e2m1 ? 2 : s.e5m2 ? 15 : 8;
   return s;
 }
 
-const Instance& select(const octile_cast_args& a, const Params& p) {
+const char* variant_of(const octile_cast_args& a) {
+  if (a.data.dtype == OCTILE_E2M1) return "mxfp4";
+  if (a.op != OCTILE_DEQUANTIZE || element_bytes(a.scale.dtype) != 2) return "";
+  return a.scale.dtype == OCTILE_BFLOAT16 ? "by_bfloat16" : "by_float16";
+}
+
+const Instance& select(const octile_cast_args& a, bool long_rows, const Params& p) {
   const Blocks& out = p.blocks[0];
   const bool streams =
       a.op == OCTILE_DEQUANTIZE || (p.outputs == 1 && !out.transposed && out.line_shift == 0);
-  const Kind kind = streams ? Kind::kStream : Kind::kTiled;
+  const Kind kind = long_rows ? Kind::kRows : streams ? Kind::kStream : Kind::kTiled;
   const int op = a.op == OCTILE_QUANTIZE_BOTH ? OCTILE_QUANTIZE : a.op;
   const bool wants_tall = p.lines >= kTallFromLines && p.length >= kTallFromLength;
+  const char* variant = variant_of(a);
   const Instance* found = nullptr;
   for (const Instance& instance : instances()) {
     if (instance.kind != kind || instance.op != op || instance.dtype != a.x.dtype) continue;
+    if (instance.variant != variant) continue;
     if (!found || (instance.tile_lines > found->tile_lines) == wants_tall) found = &instance;
   }
   if (found) return *found;
   constexpr const char* kOps[] = {"quantize", "", "silu_mul_quantize", "dequantize", "normalize"};
   constexpr const char* kDtypes[] = {"bfloat16", "float16", "float32"};
   fail(OCTILE_UNSUPPORTED, "this build of the library lacks the instance cast_",
-       streams ? "stream_" : "tiled_", kOps[op], "_", kDtypes[a.x.dtype],
+       long_rows ? "rows_"
+       : streams ? "stream_"
+                 : "tiled_",
+       kOps[op], "_", variant, *variant ? "_" : "", kDtypes[a.x.dtype],
        "; generate it again with the cast family, as --only 'cast*' does");
 }
 
@@ -126,11 +148,41 @@ int64_t matrices(const octile_cast_args& a) {
   return __builtin_mul_overflow(a.batch, larger<int64_t>(a.outer, 1), &count) ? INT64_MAX : count;
 }
 
+bool has_whole_runs(const octile_cast_args& a, int run, const Params& p) {
+  const Blocks& out = p.blocks[0];
+  return p.length % run == 0 && out.position_shift > 0 && is_aligned(p.x, a.x.dtype, run) &&
+         is_aligned(out.data, a.data.dtype, a.data.dtype == OCTILE_E2M1 ? run / 2 : run);
+}
+
+// Returns the CTAs that share a row.
+int shape_rows(const octile_cast_args& a, const Instance& instance, const Device& device,
+               Params& p) {
+  constexpr int kFewestLanesShift = 2;  // so that a row's lanes write whole sectors
+  p.whole_runs = has_whole_runs(a, instance.run, p);
+  const int thread_shift = ceil_log2(instance.threads);
+  const int64_t runs = ceil_div(p.length, instance.run);
+  // The fewest threads whose registers hold a row, and more of them while the card has idle SMs.
+  int shift = larger(ceil_log2(ceil_div(runs, instance.steps)), kFewestLanesShift);
+  const double rows = static_cast<double>(p.lines) * matrices(a);
+  while (shift < smaller(thread_shift, ceil_log2(runs)) &&
+         rows * (1 << shift) < device.sm_count * instance.threads) {
+    ++shift;
+  }
+  p.lane_shift = smaller(shift, thread_shift);
+  p.raster.position_shift = p.lane_shift + ceil_log2(instance.run);
+  p.raster.line_shift = thread_shift - p.lane_shift;
+  p.raster.band = Divisor::of(1);
+  int cluster = 1;
+  for (; shift > thread_shift && 2 * cluster <= smaller(device.max_cluster, kPortableCluster);
+       --shift) {
+    cluster *= 2;
+  }
+  return cluster;
+}
+
 void shape_stream(const octile_cast_args& a, const Instance& instance, Params& p) {
   const Blocks& out = p.blocks[0];
-  p.whole_runs = p.length % instance.run == 0 && out.position_shift > 0 &&
-                 is_aligned(p.x, a.x.dtype, instance.run) &&
-                 is_aligned(out.data, a.data.dtype, instance.run);
+  p.whole_runs = has_whole_runs(a, instance.run, p);
   // A tile is a whole number of blocks wide, and as much wider as leaves few lanes idle. It stays
   // tall instead if its scales run across the lines, so that it writes whole sectors of them.
   const int run_shift = ceil_log2(instance.run), thread_shift = ceil_log2(instance.threads);
@@ -160,9 +212,8 @@ void shape_tiled(const octile_cast_args& a, const Instance& instance, Params& p)
 }
 
 // Returns the number of CTAs.
-int64_t lay_out_grid(const octile_cast_args& a, int sm_count, Params& p) {
+int64_t lay_out_grid(const octile_cast_args& a, int64_t along, int sm_count, Params& p) {
   Raster& raster = p.raster;
-  const int64_t along = ceil_div(p.length, int64_t{1} << raster.position_shift);
   int64_t bands = ceil_div(p.lines, int64_t{raster.band.value} << raster.line_shift);
   const double per_band = static_cast<double>(along) * raster.band.value * matrices(a);
   if (p.counts) bands = smaller<int64_t>(bands, 1 + kMaskedCtasPerSm * sm_count / per_band);
@@ -177,24 +228,31 @@ int64_t lay_out_grid(const octile_cast_args& a, int sm_count, Params& p) {
 
 }  // namespace
 
-Plan plan(const octile_cast_args& args, int sm_count) {
+Plan plan(const octile_cast_args& args, const Device& device) {
   Plan result = {};
   if (is_empty(args)) return result;
-  const octile_cast_args a = stack_matrices(args);
+  const octile_cast_args a = stack_matrices(rows_as_blocks(args));
+  const bool long_rows =
+      args.block_cols == kWholeRow && a.op == OCTILE_QUANTIZE && a.cols > kLargestBlock;
   Params& p = result.params;
-  orient(a, p);
+  orient(a, long_rows, p);
   p.scaling = scaling_of(a);
   p.counts = a.counts;
   p.plain_silu = is_plain_silu(a.activation);
   p.activation = with_defaults(a.activation);
-  result.instance = &select(a, p);
-  if (result.instance->kind == Kind::kStream) {
+  result.instance = &select(a, long_rows, p);
+  result.cluster = 1;
+  if (long_rows) {
+    result.cluster = shape_rows(a, *result.instance, device, p);
+  } else if (result.instance->kind == Kind::kStream) {
     shape_stream(a, *result.instance, p);
   } else {
     shape_tiled(a, *result.instance, p);
   }
-  p.first_wave = p.counts ? 0 : kEarlyCtasPerSm * sm_count;
-  result.ctas = lay_out_grid(a, sm_count, p);
+  p.first_wave = p.counts ? 0 : kEarlyCtasPerSm * device.sm_count;
+  const int64_t along =
+      long_rows ? result.cluster : ceil_div(p.length, int64_t{1} << p.raster.position_shift);
+  result.ctas = lay_out_grid(a, along, device.sm_count, p);
   return result;
 }
 

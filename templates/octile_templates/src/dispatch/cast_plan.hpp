@@ -3,6 +3,7 @@
 
 #include <octile.h>
 
+#include "host/device.hpp"
 #include "launch/cast_instance.hpp"
 #include "octile/cast/params.hpp"
 #include "problem/cast.hpp"
@@ -13,9 +14,10 @@ struct Plan {
   const Instance* instance;
   Params params;
   int64_t ctas;  // 0 if there is nothing to do
+  int cluster;
 };
 
 // Throws if this build has no instance for these checked arguments.
-Plan plan(const octile_cast_args& args, int sm_count);
+Plan plan(const octile_cast_args& args, const Device& device);
 
 }  // namespace octile::cast

@@ -3,20 +3,22 @@
 
 #include <octile.h>
 
+#include <string_view>
 #include <vector>
 
 namespace octile::cast {
 
-enum class Kind { kStream, kTiled };
+enum class Kind { kStream, kTiled, kRows };
 
 struct Instance {
   const char* name;
   Kind kind;
-  int op;     // an octile_cast_op; the tiled OCTILE_QUANTIZE also serves OCTILE_QUANTIZE_BOTH
-  int dtype;  // of the high-precision tensor
-  int run;    // elements
+  int op;  // an octile_cast_op; the tiled OCTILE_QUANTIZE also serves OCTILE_QUANTIZE_BOTH
+  std::string_view variant;  // "", "mxfp4", or for 16-bit scales "by_bfloat16" or "by_float16"
+  int dtype;                 // of the high-precision tensor
+  int run;                   // elements
   int threads;
-  int steps;                    // streaming: the most runs a thread has in flight
+  int steps;                    // streaming and rows: the most runs a thread has in flight
   int tile_lines, tile_length;  // tiled
   int shared_bytes;
   const void* kernel;

@@ -46,9 +46,15 @@ void check_block(const octile_cast_args& a) {
            "1 and one of 16, 32, 64 or 128, in either order");
   } else if (a.op == OCTILE_SILU_MUL_QUANTIZE) {
     expect(rows == 1 && cols == 128, "1x128");
+  } else if (a.data.dtype == OCTILE_E2M1) {
+    expect(either_way(32), "1x32 or 32x1, as OCTILE_E2M1 needs");
   } else {
-    expect(either_way(128) || either_way(32) || (rows == 128 && cols == 128),
-           "1x128, 128x1, 128x128, 1x32 or 32x1");
+    const bool one_way = a.op != OCTILE_QUANTIZE_BOTH, reads = a.op == OCTILE_DEQUANTIZE;
+    expect(either_way(128) || either_way(32) || (rows == 128 && cols == 128) ||
+               (one_way && rows == 1 && cols == kWholeRow) || (reads && rows == 32 && cols == 32),
+           reads     ? "1x128, 128x1, 128x128, 1x32, 32x1 or 32x32, or 1 and -1 for whole rows"
+           : one_way ? "1x128, 128x1, 128x128, 1x32 or 32x1, or 1 and -1 for whole rows"
+                     : "1x128, 128x1, 128x128, 1x32 or 32x1");
   }
 }
 
@@ -61,7 +67,7 @@ void check_scaling(const octile_cast_args& a) {
             "; MX blocks take OCTILE_RCEIL, OCTILE_FLOOR, OCTILE_CEIL or OCTILE_EVEN");
   } else {
     require(a.scaling == OCTILE_AMAX || a.scaling == OCTILE_POW2, "scaling is ", a.scaling,
-            "; blocks of 128 take OCTILE_AMAX or OCTILE_POW2");
+            "; blocks of 128 and whole rows take OCTILE_AMAX or OCTILE_POW2");
   }
 }
 
@@ -73,10 +79,25 @@ void check_dtypes(const octile_cast_args& a) {
             "data.dtype or scale.dtype differs from x.dtype; OCTILE_NORMALIZE keeps the type");
     return;
   }
-  require(a.data.dtype == OCTILE_E4M3 || a.data.dtype == OCTILE_E5M2, "data.dtype is ",
-          a.data.dtype, "; use OCTILE_E4M3 or OCTILE_E5M2");
-  require(a.scale.dtype == (is_mx(a) ? OCTILE_E8M0 : OCTILE_FLOAT32), "scale.dtype is ",
-          a.scale.dtype, "; this block needs ", is_mx(a) ? "OCTILE_E8M0" : "OCTILE_FLOAT32");
+  if (a.data.dtype == OCTILE_E2M1) {
+    require(a.op == OCTILE_QUANTIZE || a.op == OCTILE_DEQUANTIZE,
+            "data.dtype is OCTILE_E2M1, which only OCTILE_QUANTIZE and OCTILE_DEQUANTIZE take");
+    const int64_t paired = a.block_rows > 1 ? a.rows : a.cols;
+    require(paired % 2 == 0, a.block_rows > 1 ? "rows" : "cols", " is ", paired,
+            ", but OCTILE_E2M1 holds a block's elements two to a byte; pad it to an even number");
+  } else {
+    require(a.data.dtype == OCTILE_E4M3 || a.data.dtype == OCTILE_E5M2, "data.dtype is ",
+            a.data.dtype, "; use OCTILE_E4M3 or OCTILE_E5M2, or OCTILE_E2M1 in blocks of 32");
+  }
+  if (a.op == OCTILE_DEQUANTIZE && !is_mx(a)) {
+    require(a.scale.dtype == OCTILE_E8M0 ||
+                (a.scale.dtype >= OCTILE_BFLOAT16 && a.scale.dtype <= OCTILE_FLOAT32),
+            "scale.dtype is ", a.scale.dtype,
+            "; use OCTILE_FLOAT32, OCTILE_BFLOAT16, OCTILE_FLOAT16 or OCTILE_E8M0");
+  } else {
+    require(a.scale.dtype == (is_mx(a) ? OCTILE_E8M0 : OCTILE_FLOAT32), "scale.dtype is ",
+            a.scale.dtype, "; this block needs ", is_mx(a) ? "OCTILE_E8M0" : "OCTILE_FLOAT32");
+  }
   require(a.op != OCTILE_QUANTIZE_BOTH ||
               (a.second_data.dtype == a.data.dtype && a.second_scale.dtype == a.scale.dtype),
           "second_data.dtype or second_scale.dtype differs from the first cast's; use the same");
@@ -123,9 +144,12 @@ void check_tensors(const octile_cast_args& a, bool launching) {
   const bool writes_x = a.op == OCTILE_DEQUANTIZE;
   const int64_t x_cols = a.op == OCTILE_SILU_MUL_QUANTIZE ? 2 * a.cols : a.cols;
   const Span x = check_tensor(a, {"x", a.x, a.rows, x_cols}, writes_x, launching);
+  const int per_byte = a.data.dtype == OCTILE_E2M1 ? 2 : 1;
+  const bool down = a.block_rows > 1;
   const Argument others[] = {
-      {"data", a.data, a.rows, a.cols},
-      {"scale", a.scale, ceil_div(a.rows, a.block_rows), ceil_div(a.cols, a.block_cols)},
+      {"data", a.data, down ? a.rows / per_byte : a.rows, down ? a.cols : a.cols / per_byte},
+      {"scale", a.scale, ceil_div(a.rows, a.block_rows),
+       a.block_cols == kWholeRow ? 1 : ceil_div(a.cols, a.block_cols)},
       {"second_data", a.second_data, a.rows, a.cols},
       {"second_scale", a.second_scale, ceil_div(a.rows, a.block_cols),
        ceil_div(a.cols, a.block_rows)}};

@@ -11,14 +11,14 @@ namespace octile::cast::stream {
 // An operation is one thread's view of the cast. It loads its runs first and then finishes them, so
 // that several loads are in flight.
 
-template <class T, int kCount>
+template <class T, int kCount, class Output = Writer<kCount>>
 struct Quantize {
   static constexpr int kRun = kCount;
   static constexpr bool kMasked = false;
   using Loaded = Run<T, kRun>;
   const Params& p;
   Cursor x;
-  Writer<kRun> writer;
+  Output writer;
 
   OCTILE_DEVICE Quantize(const Params& p, const Place& place, int64_t lines)
       : p(p), x(p.x, place), writer(p.blocks[0], place, lines, p.length) {}
@@ -37,6 +37,16 @@ struct Quantize {
     float values[kRun];
     unpack(run, values);
     writer.template quantize<kWhole>(p.scaling, line, values);
+  }
+};
+
+template <class T, int kCount>
+struct QuantizeMxfp4 : Quantize<T, kCount, Mxfp4Writer<kCount>> {
+  using Quantize<T, kCount, Mxfp4Writer<kCount>>::Quantize;
+
+  template <bool kWhole>
+  OCTILE_DEVICE void finish(int line, const Run<T, kCount>& run) const {
+    this->writer.template quantize<kWhole>(this->p.scaling, line, run);
   }
 };
 
@@ -97,7 +107,8 @@ struct SiluMulQuantize {
   }
 };
 
-template <class T, int kCount>
+// Scales are float32 or E8M0, unless HalfScale names their 16-bit type.
+template <class T, int kCount, class HalfScale = void>
 struct Dequantize {
   static constexpr int kRun = kCount;
   static constexpr bool kMasked = false;
@@ -120,7 +131,19 @@ struct Dequantize {
   OCTILE_DEVICE uint32_t load_scale(int line, int element) const {
     if (!inside.has(line) || element >= inside.elements) return 0;
     char* address = scale.at(line >> p.blocks[0].line_shift) + element * scale.step;
-    return p.scaling.mx ? global<uint8_t>(address) : global<uint32_t>(address);
+    if constexpr (std::is_void_v<HalfScale>) {
+      return p.scaling.mx ? global<uint8_t>(address) : global<uint32_t>(address);
+    } else {
+      return global<uint16_t>(address);
+    }
+  }
+
+  OCTILE_DEVICE float decode_scale(uint32_t bits) const {
+    if constexpr (std::is_void_v<HalfScale>) {
+      return p.scaling.mx ? decode_mx(bits) : __uint_as_float(bits);
+    } else {
+      return unpack<HalfScale>(bits, 0);
+    }
   }
 
   OCTILE_DEVICE void prefetch(int line) const {
@@ -143,9 +166,49 @@ struct Dequantize {
     for (int i = 0; i < kRun; ++i) {
       const bool shared = kWhole || i == 0 || p.blocks[0].position_shift > 0;
       const uint32_t bits = shared ? loaded.scale : load_scale(line, i);
-      values[i] = __fmul_rn(values[i], p.scaling.mx ? decode_mx(bits) : __uint_as_float(bits));
+      values[i] = __fmul_rn(values[i], decode_scale(bits));
     }
     store_run<kWhole>(x, inside, line, pack<T>(values));
+  }
+};
+
+template <class T, int kCount>
+struct DequantizeByBfloat16 : Dequantize<T, kCount, bfloat16> {
+  using Dequantize<T, kCount, bfloat16>::Dequantize;
+};
+
+template <class T, int kCount>
+struct DequantizeByFloat16 : Dequantize<T, kCount, float16> {
+  using Dequantize<T, kCount, float16>::Dequantize;
+};
+
+// Its blocks always lie along the lines.
+template <class T, int kCount>
+struct DequantizeMxfp4 : Dequantize<T, kCount> {
+  struct Loaded {
+    Run<uint8_t, kCount / 2> run;
+    uint32_t scale;
+  };
+  Inside<kCount / 2> bytes;
+
+  OCTILE_DEVICE DequantizeMxfp4(const Params& p, const Place& place, int64_t lines)
+      : Dequantize<T, kCount>(p, place, lines), bytes(bytes_of<kCount>(place, lines, p.length)) {
+    this->data = Cursor(p.blocks[0].data, place, 0, 1);
+  }
+
+  template <bool kWhole>
+  OCTILE_DEVICE Loaded load(int line) const {
+    return {load_run<uint8_t, kWhole>(this->data, bytes, line), this->load_scale(line, 0)};
+  }
+
+  template <bool kWhole>
+  OCTILE_DEVICE void finish(int line, const Loaded& loaded) const {
+    float values[kCount];
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) {
+      values[i] = __fmul_rn(decode_e2m1(loaded.run.words[i / 8], i % 8), decode_mx(loaded.scale));
+    }
+    store_run<kWhole>(this->x, this->inside, line, pack<T>(values));
   }
 };
 

@@ -107,6 +107,30 @@ struct Tile {
         }
       }
     }
+
+    // The same for a transposed walk, with visit(line, run).
+    template <class Visit>
+    OCTILE_DEVICE void for_each_packed(const Tile& tile, Visit&& visit) const {
+      static_assert(kTransposed);
+#pragma unroll 1
+      for (int line = 0; line < kLength; line += kThreads / kRuns * kTogether) {
+        const char* from = tile.at(position, first + line);
+        Run<T, kCount> runs[kTogether];
+#pragma unroll
+        for (int i = 0; i < runs[0].kWords; ++i, from += kTogether * kLineBytes) {
+          const uint32_t word = *reinterpret_cast<const uint32_t*>(from);
+          if constexpr (kTogether == 1) {
+            runs[0].words[i] = word;
+          } else {
+            const uint32_t next = *reinterpret_cast<const uint32_t*>(from + kLineBytes);
+            runs[0].words[i] = __byte_perm(word, next, 0x5410);
+            runs[1].words[i] = __byte_perm(word, next, 0x7632);
+          }
+        }
+#pragma unroll
+        for (int part = 0; part < kTogether; ++part) visit(line + part, runs[part]);
+      }
+    }
   };
 };
 

@@ -9,10 +9,10 @@
 namespace octile::cast::tiled {
 
 // A thread's share of one output, whose lines are the tile's lines or, if kTransposed, positions.
-template <bool kTransposed, int kRun, class Tile>
+template <bool kTransposed, int kRun, class Tile, class Output = Writer<kRun>>
 struct Pass {
   typename Tile::template Walk<kTransposed> walk;
-  Writer<kRun> writer;
+  Output writer;
 
   OCTILE_DEVICE Pass(const Params& p, const Blocks& blocks, const Place& corner)
       : writer(blocks,
@@ -30,6 +30,20 @@ struct Normalize {
     const Pass<true, kRun, Tile> pass(p, p.blocks[0], corner);
     pass.walk.for_each(tile, [&](int line, float (&values)[kRun]) {
       pass.writer.template normalize<T, false>(line, values);
+    });
+  }
+};
+
+template <class T, int kCount>
+struct QuantizeMxfp4 {
+  using Element = T;
+  static constexpr int kRun = kCount;
+
+  template <int kThreads, class Tile>
+  OCTILE_DEVICE static void write(const Params& p, const Place& corner, const Tile& tile) {
+    const Pass<true, kRun, Tile, Mxfp4Writer<kRun>> pass(p, p.blocks[0], corner);
+    pass.walk.for_each_packed(tile, [&](int line, const Run<T, kRun>& run) {
+      pass.writer.template quantize<false>(p.scaling, line, run);
     });
   }
 };
