@@ -97,6 +97,12 @@ OCTILE_DEVICE void load_matrices(uint32_t from, uint32_t (&to)[4]) {
                : "memory");
 }
 
+// Transposes an 8 x 8 matrix of 16-bit values that a warp holds two to a lane.
+OCTILE_DEVICE uint32_t transpose_matrix(uint32_t pair) {
+  asm volatile("movmatrix.sync.aligned.m8n8.trans.b16 %0, %0;" : "+r"(pair));
+  return pair;
+}
+
 // Four e4m3 values times a factor, through float16.
 OCTILE_DEVICE uint32_t scale_e4m3(uint32_t values, __half2 factor) {
   asm("{ .reg .b16 low, high; .reg .b32 first, second;"

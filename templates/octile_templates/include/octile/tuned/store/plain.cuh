@@ -64,6 +64,25 @@ OCTILE_DEVICE void store_packed_rows(const Params& p, const Work& work, int row,
   }
 }
 
+// A swapped strip of aligned 16-bit output. Transposed in registers, a token's 16 values are one
+// sector.
+template <class C, class T>
+OCTILE_DEVICE void store_transposed_strip(const Params& p, const Work& work, int row,
+                                          const float* sums) {
+  const bool odd = lane_index() % 2;
+  const int n = row + odd * 8 + lane_index() % 4 / 2 * 4, token = lane_index() / 4;
+  const int tokens = work.n + n < p.n ? work.rows : 0;
+  T* address = tile_origin<T>(p.out, work) + token * p.out.row_stride + n;
+#pragma unroll
+  for (int first = 0; first < C::kColumns; first += 8, address += 8 * p.out.row_stride) {
+    const uint32_t upper = transpose_matrix(pack<T>(sums + first / 2));
+    const uint32_t lower = transpose_matrix(pack<T>(sums + first / 2 + 2));
+    const uint32_t theirs = __shfl_xor_sync(kAllLanes, odd ? upper : lower, 1);
+    store_words_if(first + token < tokens, address,
+                   odd ? uint2{theirs, lower} : uint2{upper, theirs});
+  }
+}
+
 // Has TMA store a slot of float32, or add it to the output.
 OCTILE_DEVICE void send_floats(const Params& p, const CUtensorMap& map, const void* slot, int m,
                                int n, int batch) {
@@ -129,6 +148,14 @@ OCTILE_DEVICE void store_tile(const Params& p, const Work& work, DeferredTile<C>
     with_type(p.out.dtype, [&](auto type) {
 #pragma unroll
       for (int chunk = 0; chunk < C::kChunks; ++chunk) {
+        // Only MX weights use swapped tiles for many tokens.
+        if constexpr (C::kUnpacks && sizeof(type) == 2) {
+          if (p.out.aligned && !p.out.accumulate) {
+            store_transposed_strip<C, decltype(type)>(p, work, strip_row<C>(ring.warp, chunk),
+                                                      sums[chunk]);
+            continue;
+          }
+        }
 #pragma unroll
         for (int column = 0; column < C::kColumns; column += 8) {
           store_quad<C, decltype(type)>(p, work, strip_row<C>(ring.warp, chunk), column,
