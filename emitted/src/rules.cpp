@@ -7,6 +7,18 @@ namespace octile {
 
 const std::vector<BuiltInRules>& built_in_rules() {
   static const std::vector<BuiltInRules> files = {
+      {"h100-moe.rules",
+       "octile-rules 2\012"
+       "\012"
+       "\012"
+       "\012"
+       "\012"
+       "moe 32 8 1024 7168 2048 1x128 tuned_128x256_block_e4m3_c1x1_r1_gated_gather 1 tuned_128x192_block_e4m3_c1x1_r1 1 786.90\012"
+       "moe 256 8 1024 7168 256 1x128 tuned_128x256_block_e4m3_c1x1_r1_gated_gather 1 tuned_64x96_block_e4m3_c1x1_r2 1 566.00\012"
+       "moe 256 8 4096 7168 256 1x128 tuned_128x256_block_e4m3_c2x1_r1_gated_gather 1 tuned_192x128_block_e4m3_c1x1_r1 1 943.88\012"
+       "card NVIDIA H100 80GB HBM3\012"
+       "sms 132\012"
+       , true},
       {"h100.rules",
        "octile-rules 1\012"
        "\012"

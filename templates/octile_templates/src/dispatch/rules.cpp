@@ -1,6 +1,7 @@
 #include "dispatch/rules.hpp"
 
 #include <atomic>
+#include <cmath>
 #include <cstdlib>
 #include <mutex>
 
@@ -81,9 +82,14 @@ bool fits(const Rule& rule, const Request& request) {
 bool fits(const LayerRule& rule, const MoeProblem& p) {
   // Behind an expert map, this rank's experts see only a share of the tokens.
   const double tokens = p.expected_rows() / p.top_k;
-  return rule.experts == p.experts && rule.top_k == p.top_k && rule.hidden == p.hidden &&
-         rule.inner == p.inner && serves(rule.weights, p.gate_up) && serves(rule.weights, p.down) &&
-         tokens <= rule.tokens && tokens > rule.tokens / 2;
+  // Tiles of 64 rows for an expert that is a little busier than the mean.
+  const auto tiles = [&](double count) {
+    return std::ceil(1.1 * count * p.top_k / p.experts / 64);
+  };
+  return tiles(tokens) == tiles(rule.tokens) && rule.experts == p.experts &&
+         rule.top_k == p.top_k && rule.hidden == p.hidden && rule.inner == p.inner &&
+         serves(rule.weights, p.gate_up) && serves(rule.weights, p.down) && tokens <= rule.tokens &&
+         tokens > rule.tokens / 2;
 }
 
 // In the first file that has a fitting rule, the one of the smallest `size`.

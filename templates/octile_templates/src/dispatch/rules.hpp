@@ -30,7 +30,8 @@ using RuleMatch = Match<Rule>;
 // The rule for the request's N, K and scales whose M is nearest above, if it cuts M alike.
 RuleMatch find_rule(const Request& request, const Device& device);
 
-// The rule for the layer's sizes whose tokens are nearest above, and under twice as many.
+// The rule for the layer's sizes whose tokens are nearest above, and under twice as many, if they
+// fill as many tiles.
 Match<LayerRule> find_layer_rule(const MoeProblem& problem, const Device& device);
 
 // Replaces the loaded rules with those in `path`, or with none if it is null.
