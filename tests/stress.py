@@ -25,6 +25,7 @@ PARTS = [
     "fuzz",
     "schedules",
     "families",
+    "formats",
     "casts",
     "routing",
     "fences",

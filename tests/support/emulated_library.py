@@ -49,6 +49,7 @@ def emulate(monkeypatch):
         monkeypatch.setattr(module, "planned_calls", planned)
     monkeypatch.setattr(torch.Tensor, "is_cuda", True, raising=False)
     monkeypatch.setattr(launch, "current_stream", lambda device: STREAM)
+    monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: False)
     monkeypatch.setattr(launch, "_current_device", lambda: -1)
     return launches
 

@@ -7,7 +7,8 @@ import torch
 
 import octile
 from octile import Options
-from octile.scaled import ceil_div, round_up
+from octile.scaled import E8M0, FP4, ceil_div, round_up, scale_shape
+from support.formats import FORMAT_BLOCKS, blame_columns, describe_operand, exact_values, is_mx
 from support.gpu import context_is_lost
 from support.tensors import GUARD_BYTES, POISON, Guarded, bits, describe_errors
 
@@ -47,6 +48,9 @@ class Case(Settable):
     batch: int | None = None
     shared_b: bool = False
     granularity: tuple = (1, 128)  # row groups take only b's, and K groups neither
+    formats: tuple = (None, None)  # of FORMAT_BLOCKS, in place of the granularity's blocks
+    scale_dtypes: tuple = ("float32", "float32")  # MX has its own
+    packed: bool = False
     a_dtype: str = "float8_e4m3fn"
     out_dtype: str = "bfloat16"
     bias: str | None = None
@@ -55,6 +59,7 @@ class Case(Settable):
     sliced: bool = False
     out: str = "packed"
     extreme: bool = False  # every FP8 value, scales over 2^40, and some zeros and NaN
+    spread: int = 0  # each operand's rows differ in size by up to 2^spread
     options: Options = dataclasses.field(default_factory=Options)
     seed: int = 0
 
@@ -132,8 +137,9 @@ def _scale_layout(name, shape, block_rows):
 class Buffers:
     """Makes seeded operands and poisoned outputs, each between guards."""
 
-    def __init__(self, device, guard, seed, sliced, extreme=False):
+    def __init__(self, device, guard, seed, sliced, extreme=False, spread=0):
         self.device, self.guard, self.sliced, self.extreme = device, guard, sliced, extreme
+        self.spread = spread
         self.random = torch.Generator(device).manual_seed(seed)
 
     def _normal(self, *shape):
@@ -142,25 +148,55 @@ class Buffers:
     def _uniform(self, *shape):
         return torch.rand(shape, generator=self.random, device=self.device)
 
-    def _operand(self, shape, dtype, block_rows, scale_layout):
+    def _operand(self, shape, dtype, block_rows, scale_layout, format=None, scale_dtype="float32"):
         dtype, (*batch, rows, k) = getattr(torch, dtype), shape
-        scale_shape = (*batch, ceil_div(rows, block_rows), ceil_div(k, 128))
-        if self.extreme:
+        block = FORMAT_BLOCKS.get(format, (block_rows, 128))
+        grid = scale_shape(shape, block)
+        if format == "mxfp4":
+            dtype, shape = FP4, (*batch, rows, k // 2)
+            values = (self._uniform(*shape) * 256).to(torch.uint8)
+        elif self.extreme:
             finite = 0x7F if dtype == torch.float8_e4m3fn else 0x7C
             codes = (self._uniform(*shape) * finite).floor() + 128 * (self._uniform(*shape) < 0.5)
             codes[self._uniform(*shape) < 0.5 / max(math.prod(shape), 1)] = POISON
             values = codes.to(torch.uint8)
-            scales = torch.exp2(self._uniform(*scale_shape) * 40 - 30)
-            scales *= self._normal(*scale_shape).round().sign()
         else:
             values = bits(self._normal(*shape).mul_(100).clamp_(-448, 448).to(dtype))
-            scales = (self._uniform(*scale_shape) * 1.5 + 0.5) / 100
+        scales = self._mx_scales(grid, format) if is_mx(format) else self._scales(grid, scale_dtype)
         gap = 48 if self.sliced else 0
-        data = Guarded(shape, dtype, self.device, _strides(shape, k + gap, 1, gap), gap, self.guard)
-        layout = _scale_layout(scale_layout, scale_shape, block_rows)
-        scale = Guarded(scale_shape, torch.float32, self.device, *layout, self.guard)
+        strides = _strides(shape, shape[-1] + gap, 1, gap)
+        data = Guarded(shape, dtype, self.device, strides, gap, self.guard)
+        layout = _scale_layout(scale_layout, grid, 128 if is_mx(format) else block[0])
+        scale = Guarded(grid, scales.dtype, self.device, *layout, self.guard)
         bits(data.tensor).copy_(values)
-        return octile.Scaled(data.tensor, scale.tensor.copy_(scales))
+        bits(scale.tensor).copy_(bits(scales))
+        return octile.Scaled(data.tensor, scale.tensor)
+
+    def _scales(self, shape, dtype):
+        dtype = getattr(torch, dtype)
+        if self.extreme:
+            scales = torch.exp2(self._uniform(*shape) * 40 - 30)
+            if dtype != E8M0:
+                scales *= self._normal(*shape).round().sign()
+        else:
+            scales = (self._uniform(*shape) * 1.5 + 0.5) / 100
+        return (scales * torch.exp2(self._row_exponents(shape))).to(dtype)
+
+    def _mx_scales(self, shape, format):
+        """Ordinary values have a deviation near 1.3, as in the other formats."""
+        *rows, blocks = shape
+        apart = 15 if self.extreme and format == "mxfp4" else 4
+        top = 127 if format == "mxfp4" else 122
+        exponents = top - (self._uniform(*shape) * apart).floor() + self._row_exponents(shape)
+        if self.extreme:
+            shared = (self._uniform(*rows, ceil_div(blocks, 4)) * 40 - 25).floor()
+            exponents += shared.repeat_interleave(4, -1)[..., :blocks]
+        return exponents.to(torch.uint8).view(E8M0)
+
+    def _row_exponents(self, shape):
+        if not self.spread:
+            return torch.zeros((), device=self.device)
+        return ((self._uniform(*shape[:-1], 1) - 0.5) * self.spread).round()
 
     def _output(self, shape, dtype, layout):
         n, dtype = shape[-1], getattr(torch, dtype)
@@ -174,7 +210,7 @@ class GemmTensors(Buffers):
     """A case's tensors. Padding, gaps between rows and the output all start as NaN."""
 
     def __init__(self, case, device, guard=GUARD_BYTES):
-        super().__init__(device, guard, case.seed, case.sliced, case.extreme)
+        super().__init__(device, guard, case.seed, case.sliced, case.extreme, case.spread)
         self.case = case
         m, n, k, groups = case.m, case.n, case.k, (len(case.sizes),)
         reach = max([end for _, end in case.spans()], default=0)
@@ -188,10 +224,11 @@ class GemmTensors(Buffers):
         else:
             self.granularity, m, b_batch = (1, case.granularity[1]), max(m, reach), groups
             a_batch = out_batch = groups if case.layout == "masked" else ()
-        self.a = self._operand((*a_batch, m, k), case.a_dtype, self.granularity[0], case.scales[0])
-        self.b = self._operand(
-            (*b_batch, n, k), "float8_e4m3fn", self.granularity[1], case.scales[1]
-        )
+        k = round_up(k, 32) if case.formats[1] == "mxfp4" else k
+        self.a = self._either((*a_batch, m, k), case.a_dtype, 0)
+        self.b = self._either((*b_batch, n, k), "float8_e4m3fn", 1)
+        if case.packed:
+            self.b = octile.pack(self.b)
         self.bias = case.bias and (self._normal(n) * 10).to(getattr(torch, case.bias))
         self.guarded = self._output((*out_batch, m, n), case.out_dtype, case.out)
         self.out = self.guarded.tensor
@@ -200,6 +237,11 @@ class GemmTensors(Buffers):
         self.valid = self._valid_rows()
         self.poison_padding()
         self.reset()
+
+    def _either(self, shape, dtype, which):
+        case = self.case
+        format = case.scales[which], case.formats[which], case.scale_dtypes[which]
+        return self._operand(shape, dtype, self.granularity[which], *format)
 
     def _parts(self):
         """For each group with work: its place in a, in b and in the output."""
@@ -222,7 +264,9 @@ class GemmTensors(Buffers):
     def poison_padding(self, byte=POISON, scale=math.nan):
         if self.case.layout in ROW_GROUPED:
             bits(self.a.data).masked_fill_(~self.valid, byte)
-            self.a.scale.masked_fill_(~self.valid, scale)
+            if self.case.formats[0] != "per_tensor":
+                poison = torch.tensor(scale).to(self.a.scale.dtype)
+                bits(self.a.scale).masked_fill_(~self.valid, int(bits(poison)))
 
     def reroute(self, sizes):
         """New groups, and new rows for them, in the same memory."""
@@ -232,10 +276,9 @@ class GemmTensors(Buffers):
 
     def refill(self):
         """New values for `a`, in the same memory."""
-        case = self.case
-        data, scale = self._operand(self.a.data.shape, case.a_dtype, self.granularity[0], "fast")
-        bits(self.a.data).copy_(bits(data))
-        self.a.scale.copy_(scale)
+        fresh = self._either(self.a.data.shape, self.case.a_dtype, 0)
+        for old, new in zip(self.a, fresh, strict=True):
+            bits(old).copy_(bits(new))
         self.valid = self._valid_rows()
         self.poison_padding()
         self.reset()
@@ -267,12 +310,11 @@ class GemmTensors(Buffers):
 
     def expected(self):
         """The float64 result, and the size of the terms that each element sums."""
-        scales = list(map(each_scale, (self.a, self.b), self.granularity))
+        all_a, all_b = exact_values(self.a), exact_values(self.b)
         power = 1 if self.case.extreme else 2
         expected, size = self.out.new_zeros(2, *self.out.shape, dtype=torch.float64)
         for in_a, in_b, in_out in self._parts():
-            a = self.a.data[in_a].double().mul_(scales[0][in_a])
-            b = self.b.data[in_b].double().mul_(scales[1][in_b])
+            a, b = all_a[in_a], all_b[in_b]
             expected[in_out] = a @ b.mT
             size[in_out] = a.abs_().pow_(power) @ b.abs_().pow_(power).mT
         if self.bias is not None:
@@ -290,10 +332,12 @@ class GemmTensors(Buffers):
         close = error <= ELEMENT_LIMIT * size + torch.finfo(self.out.dtype).eps * rounded
         wrong = ~(close | (expected.isnan() & self.out.isnan()))
         stray = ~self.valid & (bits(self.out) != -1) & (self.case.layout != "indices")
-        summary = [wrong.sum(), stray.sum(), self.valid.sum(), error.norm() / expected.norm()]
+        weight = 1 / size.clamp_min(1e-300) if self.case.spread else 1  # every row counts alike
+        l2 = (error * weight).norm() / (expected * weight).norm()
+        summary = [wrong.sum(), stray.sum(), self.valid.sum(), l2]
         any_wrong, any_stray, rows, l2 = torch.stack([value.double() for value in summary]).tolist()
         if any_wrong:
-            raise AssertionError(describe_errors(wrong, self.out, expected))
+            raise AssertionError(self._describe(wrong, expected))
         if any_stray:
             raise AssertionError(
                 "wrote padding rows: " + describe_errors(stray, self.out, expected)
@@ -303,12 +347,14 @@ class GemmTensors(Buffers):
             raise AssertionError(f"the relative L2 error is {l2:.2e}")
         self.guarded.assert_intact()
 
-
-def each_scale(operand, block_rows):
-    """The scale of every element."""
-    rows, k = operand.data.shape[-2:]
-    by_row = operand.scale.repeat_interleave(block_rows, -2)[..., :rows, :]
-    return by_row.repeat_interleave(128, -1)[..., :k]
+    def _describe(self, wrong, expected):
+        lines = [describe_errors(wrong, self.out, expected)]
+        lines += [describe_operand("a", self.a), describe_operand("b", self.b)]
+        text = "\n".join(lines)
+        if self.case.layout == "dense" and wrong.dim() == 2 and not self.case.accumulate:
+            product = self.out.double() - (0 if self.bias is None else self.bias)
+            text += blame_columns(exact_values(self.a), exact_values(self.b), product, wrong)
+        return text
 
 
 def ones(*shape, block_rows=1, device):

@@ -4,8 +4,9 @@ import random
 
 from octile import Options
 from octile.scaled import round_up
+from support.formats import FORMAT_BLOCKS, SCALE_DTYPES
 from support.gemm_cases import OUT_DTYPES, OUT_LAYOUTS, ROW_GROUPED, SCALE_LAYOUTS, Case
-from support.gemm_instances import A_DTYPES, cluster_tile, granularities
+from support.gemm_instances import A_DTYPES, cluster_tile, formats_for, granularities
 
 GRANULARITIES = ((1, 1), (1, 128), (128, 1), (128, 128))
 GROUPED_GRANULARITY = {"offsets": (1, 128), "indices": (1, 128), "masked": (1, 128)}
@@ -68,6 +69,30 @@ def random_case(seed, kernels=(), layout=None):
         if granularity in granularities(kernel) and (kernel.family == "tuned" or layout == "dense")
     ]
     return _forced(draw, case, draw.choice(fitting)) if fitting and draw.random() < 0.7 else case
+
+
+def random_format_case(seed, kernels=()):
+    """A random problem in other formats. Some force one of `kernels` that suits b's."""
+    draw, case = random.Random(f"formats {seed}"), random_case(seed)
+    a_formats = [None, None, "per_row", "per_tensor", "mxfp8"]
+    a_formats += ["mxfp8_32x32"] * (case.layout == "dense")
+    b_formats = [None, "per_row", "mxfp4", *FORMAT_BLOCKS]
+    if case.layout == "k_grouped":
+        b_formats.remove("mxfp8_32x32")
+    case = case.but(
+        formats=(draw.choice(a_formats), draw.choice(b_formats)),
+        scale_dtypes=(draw.choice(SCALE_DTYPES), draw.choice(SCALE_DTYPES)),
+        packed=draw.random() < 0.3,
+    )
+    fitting = [
+        kernel
+        for kernel in kernels
+        if kernel.family == "tuned" and formats_for(kernel)[1] in (None, case.formats[1])
+    ]
+    if not fitting or draw.random() < 0.5:
+        return case
+    own = [kernel for kernel in fitting if formats_for(kernel)[1]]
+    return _forced(draw, case, draw.choice(own or fitting))
 
 
 def _dense(draw, case):

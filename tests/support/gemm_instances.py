@@ -15,15 +15,26 @@ LONG_K = 9 * 128 + 48  # past an unrolled loop of 8 blocks, with a tail
 
 
 @functools.cache
-def gemm_instances():
-    """Those that run `gemm`: not the ones that serve only the expert layer."""
+def gemm_instances(formats=("fp8",)):
+    """Those that run `gemm` on a b of these formats: not the ones that serve only the layer."""
     return [
         kernel
         for kernel in octile.kernels()
         if "granularities" in kernel.manifest
         and kernel.manifest.get("epilogue", "plain") == "plain"
         and kernel.manifest.get("loader", "tma") == "tma"
+        and kernel.manifest.get("format", "fp8") in formats
     ]
+
+
+def mx_instances():
+    return gemm_instances(("mxfp8", "mxfp4"))
+
+
+def formats_for(kernel):
+    """A case's `formats`."""
+    name = kernel.manifest.get("format", "fp8")
+    return None, None if name == "fp8" else name
 
 
 def each_instance(kernels):
@@ -33,7 +44,9 @@ def each_instance(kernels):
 
 
 def granularities(kernel):
-    return [tuple(granularity) for granularity in kernel.manifest["granularities"]]
+    """An MX format takes the place of b's rows, so one value of those stands for both."""
+    listed = [tuple(granularity) for granularity in kernel.manifest["granularities"]]
+    return sorted({(rows, 128) for rows, _ in listed}) if formats_for(kernel)[1] else listed
 
 
 def cluster_tile(kernel):
@@ -56,6 +69,7 @@ def dense_case(kernel, granularity, schedule, splits=2):
         n=n,
         k=LONG_K,
         granularity=granularity,
+        formats=formats_for(kernel),
         a_dtype=A_DTYPES[kernel.manifest["a_dtype"]],
         options=Options(kernel=kernel.name, schedule=schedule, splits=splits, sm_limit=sm_limit),
     )
@@ -87,6 +101,7 @@ def grouped_cases(kernel):
         n=max(2 * columns, 256) + 24,
         k=3 * 128 + 48,
         sizes=(2 * rows + 3, 0, 1, rows, 37, 0, rows + 17, 150),
+        formats=formats_for(kernel),
         a_dtype=A_DTYPES[kernel.manifest["a_dtype"]],
         options=Options(kernel=kernel.name, sm_limit=3 * ctas),
     )
@@ -95,7 +110,7 @@ def grouped_cases(kernel):
         cases += [base.but(layout="offsets", alignment=alignment) for alignment in (1, 64)]
         cases += [base.but(layout="indices", alignment=alignment) for alignment in (16, 128)]
         cases += [base.but(layout="masked")]
-    if kernel.family == "tuned" and (1, 1) in granularities(kernel):
+    if kernel.family == "tuned" and (1, 1) in granularities(kernel) and not base.formats[1]:
         by_row = base.but(granularity=(1, 1))
         cases += [by_row.but(layout="offsets"), by_row.but(layout="masked")]
         cases += [by_row.but(layout="indices", alignment=16)]

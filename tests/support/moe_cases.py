@@ -11,7 +11,8 @@ from torch.nn import functional
 import octile
 from octile import Activation, Options
 from octile._native import launch
-from support.gemm_cases import Buffers, Settable, each_scale
+from support.formats import describe_operand, exact_values, expert, is_mx
+from support.gemm_cases import Buffers, Settable
 from support.tensors import GUARD_BYTES, Guarded, bits, describe_errors, runs, to_cpu
 
 ACTIVATIONS = {
@@ -48,6 +49,10 @@ class MoeCase(Settable):
     ids_dtype: str = "int64"
     weights_dtype: str = "float32"
     block_rows: tuple = (128, 128)
+    formats: tuple = (None, None)  # of FORMAT_BLOCKS, in place of those blocks
+    x_format: str | None = None  # of a pre-cast input
+    scale_dtype: str = "float32"  # of the weights, unless they are MX
+    packed: bool = False
     activation: Activation | None = None
     biases: tuple = (None, None)  # their types
     all_experts: int | None = None
@@ -67,6 +72,7 @@ class MoeCase(Settable):
             x_dtype=self.x_dtype,
             out_dtype=None if self.out in ("x", "new") else self.out_dtype,
             block_rows=self.block_rows,
+            weight_format=tuple((name or "block").removesuffix("_32x32") for name in self.formats),
             gate_up_bias=bool(self.biases[0]),
             down_bias=bool(self.biases[1]),
             all_experts=self.all_experts,
@@ -106,8 +112,8 @@ class MoeTensors(Buffers):
         super().__init__(device, guard, case.seed, case.sliced)
         self.case, self.workspace = case, None
         experts, hidden, inner = case.experts, case.hidden, case.inner
-        self.gate_up = self._experts(2 * inner, hidden, case.block_rows[0], _GATE_DEVIATION)
-        self.down = self._experts(hidden, inner, case.block_rows[1], 1 / _GATE_DEVIATION)
+        self.gate_up = self._experts(2 * inner, hidden, 0, _GATE_DEVIATION)
+        self.down = self._experts(hidden, inner, 1, 1 / _GATE_DEVIATION)
         self.biases = [
             dtype and self._held(self._normal(experts, rows), dtype)
             for dtype, rows in zip(case.biases, (2 * inner, hidden), strict=True)
@@ -128,16 +134,20 @@ class MoeTensors(Buffers):
         held = Guarded(values.shape, getattr(torch, dtype), self.device, guard=self.guard)
         return held.tensor.copy_(values)
 
-    def _experts(self, rows, k, block_rows, gain):
-        shape = (self.case.experts, rows, k)
-        operand = self._operand(shape, "float8_e4m3fn", block_rows, self.case.scales)
-        operand.scale.mul_(gain / 1.3 / math.sqrt(k))  # the values' deviation is 1.3
-        return operand
+    def _experts(self, rows, k, which, gain):
+        case, gain = self.case, gain / 1.3 / math.sqrt(k)  # the values' deviation is 1.3
+        format = case.block_rows[which], case.scales, case.formats[which], case.scale_dtype
+        operand = self._operand((case.experts, rows, k), "float8_e4m3fn", *format)
+        if is_mx(case.formats[which]) or case.scale_dtype == "float8_e8m0fnu":
+            bits(operand.scale).copy_(bits(operand.scale).int() + round(math.log2(gain)))
+        else:
+            operand.scale.mul_(gain)
+        return octile.pack(operand) if case.packed else operand
 
     def _input(self):
         case, shape = self.case, (self.case.tokens, self.case.hidden)
         if case.x_dtype in PRE_CAST:
-            return self._operand(shape, case.x_dtype, 1, case.scales)
+            return self._operand(shape, case.x_dtype, 1, case.scales, case.x_format)
         self._x_buffer = self._output(shape, case.x_dtype, "padded" if case.sliced else "packed")
         return self._x_buffer.tensor.copy_(
             self._normal(*shape) * (self._uniform(shape[0], 1) + 0.5)
@@ -208,21 +218,18 @@ class MoeTensors(Buffers):
     def exact(self):
         """The float64 layer, and the norm of the terms that each token sums."""
         case, x = self.case, self.original_x
-        x = x.double() if case.x_dtype in FLOATS else x.data.double() * each_scale(x, 1)
+        x = x.double() if case.x_dtype in FLOATS else exact_values(x)
         ids, choices = self.local_ids().flatten().sort(stable=True)
         ids, choices = ids[ids >= 0], choices[ids >= 0]
         tokens, weights = choices // case.top_k, self.weights.flatten()[choices].double()[:, None]
         counts = ids.bincount(minlength=case.experts).tolist()
 
         def product(rows, which):
-            data, scale = (self.gate_up, self.down)[which]
-            parts = [rows.new_zeros(0, data.shape[1])]
-            for expert, part in enumerate(rows.split(counts) if len(rows) else ()):
+            weight = (self.gate_up, self.down)[which]
+            parts = [rows.new_zeros(0, weight[0].shape[1])]
+            for index, part in enumerate(rows.split(counts) if len(rows) else ()):
                 if len(part):
-                    one = octile.Scaled(data[expert], scale[expert])
-                    parts.append(
-                        part @ (one.data.double() * each_scale(one, case.block_rows[which])).T
-                    )
+                    parts.append(part @ exact_values(expert(weight, index)).T)
             return torch.cat(parts) + (0 if self.biases[which] is None else self.biases[which][ids])
 
         inner = product(x[tokens] * weights if case.weights_on_input else x[tokens], 0)
@@ -312,6 +319,8 @@ class MoeTensors(Buffers):
         first = int(tokens.nonzero()[0])
         lines = [
             describe_errors(wrong, self.out, expected),
+            describe_operand("gate_up", self.gate_up),
+            describe_operand("down", self.down),
             f"  experts that only wrong tokens use: {runs(suspects) or 'none'}",
             f"  token {first} has experts {ids[first].tolist()} and the norm "
             f"{self.out[first].double().norm():.4g}, expected {expected[first].norm():.4g}",

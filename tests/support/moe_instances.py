@@ -6,9 +6,16 @@ import random
 import octile
 from octile import Options
 from octile.scaled import round_up
+from support.formats import FORMAT_BLOCKS, SCALE_DTYPES, is_mx
 from support.gemm_cases import OUT_LAYOUTS, SCALE_LAYOUTS
 from support.gemm_fuzz import random_size
-from support.gemm_instances import A_DTYPES, cluster_tile, gemm_instances, granularities
+from support.gemm_instances import (
+    A_DTYPES,
+    cluster_tile,
+    gemm_instances,
+    granularities,
+    mx_instances,
+)
 from support.moe_cases import ACTIVATIONS, FLOATS, PRE_CAST, ROUTINGS, MoeCase
 
 DIRECT = "direct_moe"
@@ -18,7 +25,8 @@ DIRECT_CHOICES = 64  # the most that it takes
 @functools.cache
 def layer_instances():
     """The tuned instances that serve only the layer: they fuse the activation, or gather rows."""
-    return [k for k in octile.kernels() if k.family == "tuned" and k not in gemm_instances()]
+    others = gemm_instances() + mx_instances()
+    return [k for k in octile.kernels() if k.family == "tuned" and k not in others]
 
 
 def plain_instances():
@@ -125,6 +133,22 @@ def random_moe_case(seed, kernels=()):
         else None,
         down_kernel=None if second in layer_instances() else second.name,
     )
+
+
+def with_random_formats(case):
+    """A random layer's weights and input in other formats. It forces no instance."""
+    draw, names = random.Random(f"formats {case.seed}"), [None, *FORMAT_BLOCKS, "mxfp4"]
+    first = draw.choice(names)
+    formats = first, draw.choice([first, draw.choice(names)])
+    multiple = 32 if any(map(is_mx, formats)) else 16
+    return case.but(
+        hidden=round_up(case.hidden, multiple),
+        inner=round_up(case.inner, multiple),
+        formats=formats,
+        x_format=draw.choice([None, "per_row", "per_tensor"]),
+        scale_dtype=draw.choice(SCALE_DTYPES),
+        packed=draw.random() < 0.4,
+    ).using(kernel=None, splits=None, down_kernel=None)
 
 
 def fuzzed_instances():

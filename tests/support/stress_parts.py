@@ -14,13 +14,15 @@ from octile_gen.families.tuned import FALLBACKS
 from octile_gen.shapes import Shape
 from support.cast_fuzz import check_random_cast
 from support.fenced import FENCES
+from support.formats import A_FORMATS, FORMAT_BLOCKS, SCALE_DTYPES
 from support.gemm_cases import Case, GemmTensors
-from support.gemm_fuzz import random_case
+from support.gemm_fuzz import random_case, random_format_case
 from support.gemm_instances import (
     dense_case,
     gemm_instances,
     granularities,
     grouped_cases,
+    mx_instances,
     short_k_cases,
 )
 from support.gpu import capture
@@ -31,6 +33,7 @@ from support.moe_instances import (
     fuzzed_instances,
     layer_instances,
     random_moe_case,
+    with_random_formats,
 )
 from support.routing import check_combine, check_random_route
 from support.tensors import assert_same_bits, bits
@@ -55,6 +58,10 @@ def fuzz(tally, seeds):
             continue
         if seed % 8 == 5:
             case, kind, tensors = random_moe_case(seed, fuzzed_instances()), "layers", MoeTensors
+            case = with_random_formats(case) if seed % 3 == 0 else case
+        elif seed % 3 == 0:
+            case = random_format_case(seed, gemm_instances() + mx_instances())
+            kind, tensors = "other formats", GemmTensors
         else:
             case = random_case(seed, gemm_instances())
             kind, tensors = case.layout, GemmTensors
@@ -140,14 +147,40 @@ def _layers(tally, guard=0):
     _check_each(tally, "layers", MoeTensors, cases, guard)
 
 
+def format_cases():
+    """Ragged GEMMs and layers in each format, and on one instance of each MX format."""
+    ragged = Case(21, 131, 288, scales=("row_major", "row_major"))
+    gemms = [ragged.but(formats=(name, None)) for name in A_FORMATS]
+    gemms += [ragged.but(scale_dtypes=(name, name)) for name in SCALE_DTYPES[1:]]
+    layers = []
+    for name in FORMAT_BLOCKS:
+        case = ragged.but(formats=(None, name))
+        gemms += [case.but(m=1), case.but(packed=True), case.but(m=1100)]
+        gemms += [case.but(layout="offsets", sizes=(5, 0, 30))]
+        layers += [MoeCase(tokens, 5, 160, 96, 3, formats=(name, name)) for tokens in (1, 37)]
+    gemms += [ragged.but(layout="k_grouped", sizes=(128, 256), formats=("mxfp8", "mxfp8"))]
+    by_format = {kernel.manifest["format"]: kernel for kernel in reversed(mx_instances())}
+    gemms += [case.but(k=3 * 128 + 32) for case in _scheduled_cases(by_format.values())]
+    return gemms, layers
+
+
+def formats(tally, guard=0):
+    gemms, layers = format_cases()
+    _check_each(tally, "other formats", GemmTensors, gemms, guard)
+    _check_each(tally, "other formats", MoeTensors, layers, guard)
+
+
 def families(tally):
     _check_exactly_allocated(tally, _one_of_each_family())
     _check_each(tally, "layers", MoeTensors, _kinds_of_layer(), guard=0)
+    forced = [case for case in format_cases()[0] if case.options.kernel]
+    _check_each(tally, "other formats", GemmTensors, forced, guard=0)
 
 
 def schedules(tally, guard=0):
     _check_exactly_allocated(tally, _kinds_of_instance(), guard)
     _layers(tally, guard)
+    formats(tally, guard)
     casts(tally, guard)
     routing(tally, guard)
 
@@ -201,6 +234,7 @@ def repeats(tally):
         case.but(k=4096).using(sm_limit=None) for case in _scheduled_cases(_one_of_each_family())
     ]
     cases += [Case(16, 2560, 8192), Case(1100, 4096, 1024).using(schedule="stream_k")]
+    cases += [Case(16, 2560, 8192, formats=(None, name)) for name in ("mxfp4", "mxfp8", "per_row")]
     cases += [Case(2100, 8192, 512), Case(512, 2112, 7168)]
     cases += [Case(0, 1024, 512, "offsets", (300, 0, 5, 131))]
     cases += [MoeCase(tokens, 32, 1024, 256, 8, "skewed") for tokens in (1, 16, 128, 2100)]

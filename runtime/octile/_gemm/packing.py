@@ -87,8 +87,13 @@ def aligned(weight: Weight) -> Weight:
     *pitches, step = data.stride()
     if step == 1 and all(at % 16 == 0 for at in (data.data_ptr(), *pitches)):
         return weight
+    return weight._replace(scaled=Scaled(contiguous_copy(data), scale))
+
+
+def contiguous_copy(data: Tensor) -> Tensor:
+    """Through bytes, since PyTorch has few operations on FP4."""
     copy = data.detach().view(torch.uint8).clone(memory_format=torch.contiguous_format)
-    return weight._replace(scaled=Scaled(copy.view(data.dtype), scale))
+    return copy.view(data.dtype)
 
 
 def pack_args(weight: Scaled, block: Block) -> abi.PackArgs:

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from octile._gemm.packing import Fold, check_weight, fold_on_gpu, pack_with
+from octile._gemm.packing import Fold, check_weight, contiguous_copy, fold_on_gpu, pack_with
 from octile._traced.registry import as_pair, define
 from octile.reference.packing import fold
 from octile.scaled import Operand, Packed
@@ -15,7 +15,7 @@ def pack(weight: Operand) -> Packed:
 
 def _pack_copies(with_fold: Fold, data: Tensor, scale: Tensor) -> tuple[Tensor, Tensor]:
     """An operator's results share no memory with its arguments."""
-    data, scale = (t.clone(memory_format=torch.contiguous_format) for t in (data, scale))
+    data, scale = contiguous_copy(data), scale.clone(memory_format=torch.contiguous_format)
     packed = pack_with(with_fold, check_weight((data, scale)), may_synchronize=False)
     return packed.data, packed.scale
 

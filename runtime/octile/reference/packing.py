@@ -32,7 +32,7 @@ def fold(weight: Scaled, block: Block, out: Scaled, target: Block) -> Tensor:
     for data, scale, out_data, out_scale in zip(*parts, strict=True):
         values = functional.pad(float64_values((data, scale), block), (0, -k % width))
         values = values.unflatten(-1, (-1, width))
-        unit = _unit(values.nan_to_num(0).abs().amax(-1, keepdim=True))
+        unit = _unit(values.abs().amax(-1, keepdim=True))
         folded = (values / unit).float().to(out_data.dtype)
         out_data.copy_(folded.flatten(-2)[:, :k])
         out_scale.copy_(unit[..., 0])
@@ -45,4 +45,5 @@ def _unit(amax: Tensor) -> Tensor:
     """The smallest E8M0 value that brings `amax` within e4m3's 448 = 0.875 * 2^9."""
     mantissa, exponent = amax.frexp()
     byte = (exponent - 9 + (mantissa > 0.875) + 127).clamp_min(0)
+    byte = byte.masked_fill(amax == 0, 0).masked_fill(amax.isnan(), 255)
     return byte.to(torch.uint8).view(torch.float8_e8m0fnu).double()
