@@ -91,7 +91,10 @@ def test_the_reference_gives_the_same_bits_in_any_layout():
 @pytest.mark.parametrize(
     ("call", "message"),
     [
-        (lambda: octile.quantize(X, (1, 64)), r"block is \(1, 64\).*\(128, 128\), \(1, 32\), \(32, 1\) or"),
+        (
+            lambda: octile.quantize(X, (1, 64)),
+            r"block is \(1, 64\).*\(128, 128\), \(1, 32\), \(32, 1\) or",
+        ),
         (lambda: octile.quantize(X, dtype=FP4), r"takes \(1, 32\) or \(32, 1\)"),
         (lambda: octile.quantize(X[:, :33], (1, 32), dtype=FP4), "33 columns.*pad x"),
         (lambda: octile.quantize(X[:5], (32, 1), dtype=FP4), "5 rows.*pad x"),

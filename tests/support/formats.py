@@ -2,7 +2,18 @@
 
 import torch
 
-from octile.scaled import E8M0, FP4, PER_ROW, PER_TENSOR, WHOLE, Scaled, infer_block, unpack
+from octile.scaled import (
+    E8M0,
+    FP4,
+    MX_BLOCKS,
+    PER_ROW,
+    PER_TENSOR,
+    WHOLE,
+    Scaled,
+    infer_block,
+    unpack,
+    value_shape,
+)
 from support.tensors import bits
 
 # The formats that are not blocks of 128.
@@ -48,6 +59,17 @@ def exact_values(operand):
         if side not in (1, WHOLE):
             scale = scale.repeat_interleave(side, dim).narrow(dim, 0, values.shape[dim])
     return values.mul_(scale)
+
+
+def folding_bound(operand):
+    """The most that folding changes each element: 2^-10 of its 128 columns' largest MXFP8 scale."""
+    data, scale = operand
+    if data.dtype == FP4 or infer_block("operand", operand) not in MX_BLOCKS:
+        return torch.zeros((), device=data.device).expand(value_shape(data))
+    byte = torch.nn.functional.pad(bits(scale), (0, -scale.shape[-1] % 4))
+    largest = byte.unflatten(-1, (-1, 4)).amax(-1).repeat_interleave(4, -1)[..., : scale.shape[-1]]
+    ones = torch.ones(data.shape, device=data.device).to(data.dtype)
+    return exact_values((ones, largest.view(E8M0))) * 2**-10
 
 
 def expert(operand, index):

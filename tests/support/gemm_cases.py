@@ -8,7 +8,14 @@ import torch
 import octile
 from octile import Options
 from octile.scaled import E8M0, FP4, ceil_div, round_up, scale_shape
-from support.formats import FORMAT_BLOCKS, blame_columns, describe_operand, exact_values, is_mx
+from support.formats import (
+    FORMAT_BLOCKS,
+    blame_columns,
+    describe_operand,
+    exact_values,
+    folding_bound,
+    is_mx,
+)
 from support.gpu import context_is_lost
 from support.tensors import GUARD_BYTES, POISON, Guarded, bits, describe_errors
 
@@ -311,17 +318,21 @@ class GemmTensors(Buffers):
     def expected(self):
         """The float64 result, and the size of the terms that each element sums."""
         all_a, all_b = exact_values(self.a), exact_values(self.b)
-        power = 1 if self.case.extreme else 2
         expected, size = self.out.new_zeros(2, *self.out.shape, dtype=torch.float64)
+        # Among values of every size, one that folding rounds away may meet a very large one.
+        slack = [folding_bound(q) / ELEMENT_LIMIT for q in (self.a, self.b) if self.case.extreme]
         for in_a, in_b, in_out in self._parts():
             a, b = all_a[in_a], all_b[in_b]
             expected[in_out] = a @ b.mT
-            size[in_out] = a.abs_().pow_(power) @ b.abs_().pow_(power).mT
+            if self.case.extreme:
+                size[in_out] = (a.abs() + slack[0][in_a]) @ (b.abs() + slack[1][in_b]).mT
+            else:
+                size[in_out] = (a.square_() @ b.square_().mT).sqrt_()
         if self.bias is not None:
             expected += self.bias
         if self.case.accumulate:
             expected += self.initial
-        return expected, size ** (1 / power)
+        return expected, size
 
     def check(self):
         expected, size = self.expected()
