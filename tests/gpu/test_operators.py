@@ -227,6 +227,7 @@ def one_call_of_each_operator(device):
     calls[ops.combine.default] = y.requires_grad_(), rows, weights.clone().requires_grad_()
     frozen = calls[ops.frozen_linear.default]
     calls[ops.differentiable_frozen_linear.default] = (learned[0], *frozen[1:])
+    calls[ops.widen_weight.default] = (*frozen[1:3], x.dtype)  # backward, for other formats
     return calls
 
 
