@@ -61,7 +61,7 @@ def test_a_failure_restores_the_device_and_raises_the_message_of_the_library(
 
 def test_structs_describe_random_casts_when_new_and_when_repeated(monkeypatch):
     launches = emulate(monkeypatch)
-    for seed in range(24):
+    for seed in range(90):
         for _ in range(2):
             check_random_cast(seed, "cpu")
     assert {args.op for args in launches} == set(cast_spec.Op)
