@@ -1,6 +1,5 @@
 """An expert layer as a value, which builds its tensors and checks its result in float64."""
 
-import copy
 import dataclasses
 import math
 from unittest import mock
@@ -13,7 +12,7 @@ from octile import Activation, Options
 from octile._native import launch
 from support.formats import describe_operand, exact_values, expert, is_mx
 from support.gemm_cases import Buffers, Settable
-from support.tensors import GUARD_BYTES, Guarded, bits, describe_errors, runs, to_cpu
+from support.tensors import GUARD_BYTES, Guarded, bits, describe_errors, runs
 
 ACTIVATIONS = {
     "silu": Activation(),
@@ -269,7 +268,7 @@ class MoeTensors(Buffers):
         error, baseline = (float((y - exact).norm() / size.norm()) for y in (out, stepwise))
         if samples:
             limit = MOST_ERROR + 1 / math.sqrt(samples)
-            assert baseline <= limit, self._blame(baseline, exact, size, stepwise)
+            assert baseline <= limit, f"the step-by-step layer errs by {baseline:.4f}"
         if samples >= ENOUGH_SAMPLES:
             assert error <= ERROR_RATIO * baseline, (
                 f"the error is {error:.4f}, and the step-by-step layer's {baseline:.4f}"
@@ -277,40 +276,6 @@ class MoeTensors(Buffers):
         for buffer in (self.guarded, self.workspace):
             if buffer:
                 buffer.assert_intact()
-
-    def _blame(self, baseline, exact, size, stepwise):
-        """Neither side comes from a kernel, so the CPU can tell which of them is at fault."""
-        errors = ((stepwise - exact).norm(dim=1) / size[:, 0]).nan_to_num(0)
-        gains = (stepwise * exact).sum(1) / exact.square().sum(1)
-        on_cpu = copy.copy(self)
-        for name in (
-            "original_x",
-            "gate_up",
-            "down",
-            "ids",
-            "weights",
-            "expert_map",
-            "biases",
-            "out",
-        ):
-            setattr(on_cpu, name, to_cpu(getattr(self, name)))
-        cpu_exact, _, cpu_stepwise = on_cpu.expectations()
-        pairs = (
-            (exact, cpu_exact),
-            (stepwise, cpu_stepwise),
-            (self.out, cpu_exact),
-            (cpu_stepwise, cpu_exact),
-        )
-        distances = [float((a.cpu() - b).norm() / size.norm().cpu()) for a, b in pairs]
-        return (
-            f"the step-by-step layer errs by {baseline:.4f}: by {errors.median():.4f} in the "
-            f"median token, and by over {2 * MOST_ERROR} in tokens "
-            f"{runs((errors > 2 * MOST_ERROR).nonzero()[:, 0].tolist()) or 'none'}; "
-            f"its gains have a deviation of {gains.nan_to_num(1).std():.4f}\n"
-            "  from the CPU's, the float64 layer differs by {:.4f} and the step-by-step one by "
-            "{:.4f}\n  against the CPU's float64 layer, the result errs by {:.4f} and the CPU's "
-            "step-by-step one by {:.4f}".format(*distances)
-        )
 
     def _describe(self, wrong, expected):
         ids, tokens = self.local_ids(), wrong.any(1)

@@ -13,13 +13,6 @@ def bits(tensor):
     return tensor.view(_INTEGERS[tensor.element_size()])
 
 
-def to_cpu(value):
-    """A tensor of any type, or a sequence of them, or None."""
-    if isinstance(value, torch.Tensor):
-        return bits(value).cpu().view(value.dtype)
-    return value and [to_cpu(each) for each in value]
-
-
 class Guarded:
     """A poisoned `tensor` between guard bytes. `offset` elements misalign its address.
 
