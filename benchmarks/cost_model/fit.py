@@ -115,12 +115,16 @@ def _solve(rows: Array, targets: Array) -> Array:
 
 
 def fit(samples: Samples) -> dict[str, Array]:
-    """Each instance's weights, which minimize its relative errors."""
+    """Each instance's weights, which minimize its relative errors.
+
+    Samples that are all MX leave the other instances the weights that they have.
+    """
     importance = samples.importance()
     rows = samples.terms * (importance / samples.us)[:, None]
-    common = _solve(rows[samples.are_fp8], importance[samples.are_fp8])
+    typical = samples.are_fp8 | ~samples.are_fp8.any()
+    common = _solve(rows[typical], importance[typical])
     pull = _PULL * np.diag(np.sqrt((rows**2).sum(axis=0) / np.maximum((rows > 0).sum(axis=0), 1)))
-    weights = {"unmeasured": _CAUTION * common}
+    weights = {"unmeasured": _CAUTION * common} if samples.are_fp8.any() else read_model()[0]
     for kernel in np.unique(samples.kernels):
         own = samples.kernels == kernel
         targets = np.concatenate([importance[own], pull @ common])
@@ -130,6 +134,8 @@ def fit(samples: Samples) -> dict[str, Array]:
 
 def fit_trees(samples: Samples, weights: dict[str, Array]) -> list[boosting.Tree]:
     """An error that all of a shape's choices share changes no decision, so the trees ignore it."""
+    if not samples.are_fp8.any():
+        return read_model()[1]
     samples = samples.where(samples.are_fp8)
     errors = np.log(samples.us / samples.estimates(weights))
     shapes = np.unique(samples.shapes, return_inverse=True)[1]
@@ -184,8 +190,6 @@ def main(argv: Sequence[str] | None = None) -> None:
     if not all(map(importlib.util.find_spec, ("scipy", "sklearn"))):
         parser.error("the fit needs SciPy and scikit-learn: pip install -e '.[refit]'")
     samples = read_samples(options.samples, options.build)
-    if not samples.are_fp8.any():
-        parser.error("these samples are all MX; name a file of FP8 samples too")
     ratios = np.array(cross_validate(samples))
     print(f"{len(ratios)} shapes, each left out of its fit: the choice takes ", end="")
     print(f"{ratios.mean():.3f}x the best time in the mean, and {ratios.max():.3f}x at worst")

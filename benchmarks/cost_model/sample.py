@@ -15,7 +15,7 @@ import random
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import AbstractContextManager, nullcontext
-from itertools import islice
+from itertools import islice, repeat
 from pathlib import Path
 
 import torch
@@ -83,31 +83,37 @@ def entrants(estimates: dict[Choice, float], draw: random.Random) -> list[Choice
     return chosen
 
 
-def sample(shape: Shape) -> list[Rule]:
+def sample(shape: Shape, in_model: bool = False) -> list[Rule]:
     with _card:
         problem = Problem(shape)
         torch.cuda.synchronize()
     estimates = dict(legal_choices(problem))
     choices = entrants(estimates, random.Random(str(shape)))
-    times = _times(problem, choices, min(estimates[each] for each in choices))
+    times = _times(problem, choices, min(estimates[each] for each in choices), in_model)
     return [Rule(shape, choice, us) for choice, us in zip(choices, times, strict=True)]
 
 
-def _times(problem: Problem, choices: Sequence[Choice], rough_us: float) -> list[float]:
+def _times(
+    problem: Problem, choices: Sequence[Choice], rough_us: float, in_model: bool
+) -> list[float]:
+    """`in_model` puts a plain kernel before each call, and subtracts the time of those alone."""
     calls = min(max(round(_CHOICE_US / rough_us), 2), _MOST_CALLS)
     heavy = problem.flops >= HEAVY_FLOPS
     mark = functools.partial(torch.cuda.Event, enable_timing=True, external=True)
-    spans = [(mark(), mark()) for _ in choices]
+    runs = [problem.call(options_of(choice)) for choice in choices] + [lambda _: None] * in_model
+    spans = [(mark(), mark()) for _ in runs]
+    counter = torch.zeros(1, device="cuda").add_(1)  # a capture can't load the kernel
     graph = torch.cuda.CUDAGraph()
     stream, pool_owner = timing.capture_context(torch.cuda.current_device())
     with torch.cuda.stream(stream):
         graph.capture_begin(pool_owner.pool(), capture_error_mode="relaxed")
-        for index, (choice, (start, end)) in enumerate(zip(choices, spans, strict=True)):
-            call = problem.call(options_of(choice))
+        for index, (call, (start, end)) in enumerate(zip(runs, spans, strict=True)):
             if heavy:
                 torch.cuda._sleep(round(_REST_CYCLES_PER_US * calls * rough_us))
             start.record()
             for turn in range(index * calls, (index + 1) * calls):
+                if in_model:
+                    counter.add_(1)
                 call(turn % problem.sets)
             end.record()
         graph.capture_end()
@@ -118,7 +124,8 @@ def _times(problem: Problem, choices: Sequence[Choice], rough_us: float) -> list
             torch.cuda.synchronize()
             rounds.append([start.elapsed_time(end) for start, end in spans])
     # Another process's set-up can stall a choice, and a first replay can wait for its upload.
-    return [min(ms) * 1e3 / calls for ms in zip(*rounds, strict=True)]
+    times = [min(ms) * 1e3 / calls for ms in zip(*rounds, strict=True)]
+    return [us - times[-1] for us in times[:-1]] if in_model else times
 
 
 def _share_card(lock: AbstractContextManager[object]) -> None:
@@ -134,6 +141,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     parser.add_argument("--count", type=int, default=3000, help="shapes; 3,500 fill a file")
     parser.add_argument("--seed", type=int, default=0, help="another gives other shapes")
     parser.add_argument("--format", choices=("fp8", *MX_FORMATS), default="fp8", help="of b")
+    parser.add_argument("--in-model", action="store_true", help="time behind a plain kernel")
     options = parser.parse_args(argv)
     if options.out.exists():
         parser.error(f"{options.out} exists; name a new file")
@@ -144,7 +152,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     try:
         with ProcessPoolExecutor(workers, context, _share_card, (context.Lock(),)) as pool:
             chosen = in_format(options.format, shapes(options.seed))
-            results = pool.map(sample, islice(chosen, options.count))
+            results = pool.map(sample, islice(chosen, options.count), repeat(options.in_model))
             for found in tqdm(results, total=options.count, unit="shape", disable=None):
                 rules += found
     finally:  # an interrupted run keeps what it has

@@ -448,8 +448,8 @@ struct kernel_64x64_swapped_e4m3_r2_mxfp4 {
   static constexpr int kScaleInterval = 32;
   static constexpr bool kOverlaps = false;
   static constexpr int kCtasPerSm = 2;
-  static constexpr int kMathRegisters = 0;
-  static constexpr int kLoadRegisters = 0;
+  static constexpr int kMathRegisters = 216;
+  static constexpr int kLoadRegisters = 40;
 };
 
 struct tuned_64x64_swapped_e4m3_c1x1_r2_mxfp4_budget {
@@ -506,5 +506,60 @@ struct tuned_32x64_swapped_e4m3_c1x1_r3_mxfp8_budget {
 };
 extern const Variant tuned_32x64_swapped_e4m3_c1x1_r3_mxfp8 =
     make_variant<kernel_32x64_swapped_e4m3_r3_mxfp8, tuned_32x64_swapped_e4m3_c1x1_r3_mxfp8_budget>();
+
+struct kernel_8x64_swapped_e4m3_r4_mxfp4 {
+  static constexpr int kTileM = 8;
+  static constexpr int kTileN = 64;
+  static constexpr int kWarpgroups = 1;
+  static constexpr int kChunks = 1;
+  static constexpr int kColumns = 8;
+  static constexpr bool kSwapped = true;
+  static constexpr bool kScalePerColumn = true;
+  static constexpr bool kE5m2 = false;
+  static constexpr bool kGated = false;
+  static constexpr bool kGathers = false;
+  static constexpr int kElementBits = 4;
+  static constexpr int kScaleInterval = 32;
+  static constexpr bool kOverlaps = false;
+  static constexpr int kCtasPerSm = 4;
+  static constexpr int kMathRegisters = 88;
+  static constexpr int kLoadRegisters = 40;
+};
+
+struct tuned_8x64_swapped_e4m3_c1x1_r2_mxfp4_budget {
+  static constexpr int kCtasPerSm = 2;
+  static constexpr int kStages = 16;
+  static constexpr int kStagingBytes = 5632;
+  static constexpr int kSharedBytes = 93696;
+  static constexpr int kSplitStages = 16;
+  static constexpr int kSplitStagingBytes = 5632;
+  static constexpr int kSplitSharedBytes = 93696;
+};
+extern const Variant tuned_8x64_swapped_e4m3_c1x1_r2_mxfp4 =
+    make_variant<kernel_8x64_swapped_e4m3_r4_mxfp4, tuned_8x64_swapped_e4m3_c1x1_r2_mxfp4_budget>();
+
+struct tuned_8x64_swapped_e4m3_c1x1_r3_mxfp4_budget {
+  static constexpr int kCtasPerSm = 3;
+  static constexpr int kStages = 14;
+  static constexpr int kStagingBytes = 0;
+  static constexpr int kSharedBytes = 76800;
+  static constexpr int kSplitStages = 12;
+  static constexpr int kSplitStagingBytes = 5632;
+  static constexpr int kSplitSharedBytes = 72192;
+};
+extern const Variant tuned_8x64_swapped_e4m3_c1x1_r3_mxfp4 =
+    make_variant<kernel_8x64_swapped_e4m3_r4_mxfp4, tuned_8x64_swapped_e4m3_c1x1_r3_mxfp4_budget>();
+
+struct tuned_8x64_swapped_e4m3_c1x1_r4_mxfp4_budget {
+  static constexpr int kCtasPerSm = 4;
+  static constexpr int kStages = 10;
+  static constexpr int kStagingBytes = 2048;
+  static constexpr int kSharedBytes = 57344;
+  static constexpr int kSplitStages = 9;
+  static constexpr int kSplitStagingBytes = 5632;
+  static constexpr int kSplitSharedBytes = 55808;
+};
+extern const Variant tuned_8x64_swapped_e4m3_c1x1_r4_mxfp4 =
+    make_variant<kernel_8x64_swapped_e4m3_r4_mxfp4, tuned_8x64_swapped_e4m3_c1x1_r4_mxfp4_budget>();
 
 }  // namespace octile::tuned

@@ -443,8 +443,8 @@ struct kernel_64x64_swapped_e4m3_r2_mxfp8 {
   static constexpr int kScaleInterval = 32;
   static constexpr bool kOverlaps = false;
   static constexpr int kCtasPerSm = 2;
-  static constexpr int kMathRegisters = 0;
-  static constexpr int kLoadRegisters = 0;
+  static constexpr int kMathRegisters = 216;
+  static constexpr int kLoadRegisters = 40;
 };
 
 struct tuned_64x64_swapped_e4m3_c1x1_r2_mxfp8_budget {
@@ -458,5 +458,36 @@ struct tuned_64x64_swapped_e4m3_c1x1_r2_mxfp8_budget {
 };
 extern const Variant tuned_64x64_swapped_e4m3_c1x1_r2_mxfp8 =
     make_variant<kernel_64x64_swapped_e4m3_r2_mxfp8, tuned_64x64_swapped_e4m3_c1x1_r2_mxfp8_budget>();
+
+struct kernel_64x128_swapped_e4m3_r1_mxfp4 {
+  static constexpr int kTileM = 64;
+  static constexpr int kTileN = 128;
+  static constexpr int kWarpgroups = 2;
+  static constexpr int kChunks = 1;
+  static constexpr int kColumns = 64;
+  static constexpr bool kSwapped = true;
+  static constexpr bool kScalePerColumn = true;
+  static constexpr bool kE5m2 = false;
+  static constexpr bool kGated = false;
+  static constexpr bool kGathers = false;
+  static constexpr int kElementBits = 4;
+  static constexpr int kScaleInterval = 32;
+  static constexpr bool kOverlaps = false;
+  static constexpr int kCtasPerSm = 1;
+  static constexpr int kMathRegisters = 0;
+  static constexpr int kLoadRegisters = 0;
+};
+
+struct tuned_64x128_swapped_e4m3_c1x1_r1_mxfp4_budget {
+  static constexpr int kCtasPerSm = 1;
+  static constexpr int kStages = 13;
+  static constexpr int kStagingBytes = 8192;
+  static constexpr int kSharedBytes = 232448;
+  static constexpr int kSplitStages = 11;
+  static constexpr int kSplitStagingBytes = 36352;
+  static constexpr int kSplitSharedBytes = 225792;
+};
+extern const Variant tuned_64x128_swapped_e4m3_c1x1_r1_mxfp4 =
+    make_variant<kernel_64x128_swapped_e4m3_r1_mxfp4, tuned_64x128_swapped_e4m3_c1x1_r1_mxfp4_budget>();
 
 }  // namespace octile::tuned

@@ -13,7 +13,7 @@ def pack(weight: Operand) -> Packed:
     """The form of `weight` that runs fastest, for any call that takes the weight itself.
 
     It changes no row by more than 1e-4 in relative L2, and takes at most 1.05 times the memory.
-    It shares the weight's data, except for MXFP8, whose scales it folds into new data.
+    It shares the weight's data, except in the MX formats.
 
     Call it once, at load time: for MXFP8 it waits for the GPU, to learn whether one scale a row is
     close enough. While a graph is traced or captured it doesn't, and keeps one for each 1x128.

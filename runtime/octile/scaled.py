@@ -6,6 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from octile._packed_mxfp4 import unpack_data, unpack_scales
 from octile.errors import ArgumentError, ArgumentTypeError
 
 Block = tuple[int, int]
@@ -89,7 +90,7 @@ def value_shape(data: Tensor, block: Block = (1, 32)) -> tuple[int, ...]:
 
 
 def packed_scale_shape(data: Tensor) -> tuple[int, ...]:
-    """Of packed MXFP4: the four scales of each 128 columns lie together, for row after row."""
+    """Of packed MXFP4: four bytes for each 128 columns, for row after row."""
     *leading, rows, k = value_shape(data)
     return (*leading, ceil_div(k, 128), round_up(rows, 4), 4)
 
@@ -101,13 +102,13 @@ def has_packed_scales(operand: Operand) -> bool:
 
 
 def unpack(operand: Operand) -> Scaled:
-    """`operand` in a published format. Only packed MXFP4 scales take a copy."""
+    """`operand` in a published format. Only packed MXFP4 takes a copy."""
     data, scale = operand
     if not has_packed_scales(operand):
         return Scaled(data, scale)
     rows, blocks = scale_shape(value_shape(data), (1, 32))[-2:]
-    by_row = scale.view(torch.uint8).transpose(-3, -2).flatten(-2)
-    return Scaled(data, by_row[..., :rows, :blocks].view(E8M0))
+    by_row = unpack_scales(scale.view(torch.uint8))[..., :rows, :blocks]
+    return Scaled(unpack_data(data.view(torch.uint8)).view(FP4), by_row.view(E8M0))
 
 
 def check_tensor(name: str, tensor: object, dtypes: Sequence[torch.dtype]) -> None:

@@ -71,9 +71,10 @@ def test_mxfp8_gets_one_scale_a_row_unless_its_blocks_lie_far_apart(device):
     assert_promises(original, packed)
 
 
-def test_a_block_of_zeros_may_have_any_scale(device):
-    original = weight("mxfp8", (8, 256), device)
-    bits(original.data)[:, 32:64], bits(original.scale)[:, 1] = 0, 200
+@pytest.mark.parametrize(("name", "block_bytes"), [("mxfp8", 32), ("mxfp4", 16)])
+def test_a_block_of_zeros_may_have_any_scale(device, name, block_bytes):
+    original = weight(name, (8, 256), device)
+    bits(original.data)[:, block_bytes : 2 * block_bytes], bits(original.scale)[:, 1] = 0, 200
     bits(original.data)[3], bits(original.scale)[5] = 0, 0
     assert_promises(original, octile.pack(original))
 
@@ -93,12 +94,23 @@ def test_it_compiles(device, name):
     assert_promises(original, packed)
 
 
-@pytest.mark.parametrize("name", ["mxfp8", "mxfp8_32x32"])
+@pytest.mark.parametrize("name", ["mxfp8", "mxfp8_32x32", "mxfp4"])
 def test_the_kernel_folds_as_the_reference_does(name):
     for drawing in ({}, {"extreme": True}):
         original = weight(name, (3, 70, 2880), "cuda", "strided", **drawing)
         packs = [pack(original) for pack in (octile.pack, octile.reference.pack)]
         torch.testing.assert_close(*map(exact_values, packs), rtol=0, atol=0, equal_nan=True)
+
+
+def test_the_kernel_lays_out_any_mxfp4_bytes_as_the_reference_does():
+    original = weight("mxfp4", (3, 70, 2880), "cuda", "strided")
+    for tensor in original:
+        bits(tensor).copy_(torch.randint(256, tensor.shape))
+    bits(original.data)[:, ::2, 32:64] &= 0x88  # blocks of zeros, with their signs
+    packed = octile.pack(original)
+    assert packed.scale.dim() == 4
+    for ours, expected in zip(packed, octile.reference.pack(original), strict=True):
+        assert torch.equal(bits(ours), bits(expected))
 
 
 def test_a_graph_captures_it():
@@ -133,7 +145,7 @@ def test_c_packs_into_the_same_layout(name):
     args.stream = torch.cuda.current_stream().cuda_stream
     packed, described = abi.Operand(), abi.Format()
     abi.check(abi.library().octile_pack(byref(args), byref(packed), byref(described)))
-    assert packed.data == (args.data if name == "mxfp8" else original.data.data_ptr())
+    assert packed.data == (args.data if name in ("mxfp4", "mxfp8") else original.data.data_ptr())
     assert packed.scale_batch_stride == expected.scale.stride(0)
     assert described.scale_block_stride == (expected.scale.stride(1) if name == "mxfp4" else 0)
     written = scale.tensor.view(E8M0 if name == "mxfp4" else torch.float32)

@@ -25,20 +25,15 @@ def launches(monkeypatch):
     return emulate(monkeypatch)
 
 
-def unpacked(case):
-    """Folding MXFP8 is a launch that the emulation lacks."""
-    return case.but(packed=case.packed and not any("mxfp8" in str(f) for f in case.formats))
-
-
 def test_structs_describe_random_problems(launches):
-    cases = [unpacked(random_format_case(seed)) for seed in range(40)]
+    cases = [random_format_case(seed) for seed in range(40)]
     check_all([case.but(m=case.m % 200, n=case.n % 300) for case in cases], "cpu")
     assert len(launches) == 40
 
 
 def test_structs_describe_random_layers(launches):
     for seed in range(20):
-        case = unpacked(with_random_formats(random_moe_case(seed)))
+        case = with_random_formats(random_moe_case(seed))
         case = case.but(tokens=case.tokens % 20, experts=min(case.experts, 3), hidden=160)
         layer = MoeTensors(case, "cpu")
         assert_same_bits(layer.run().double(), layer.step_by_step(), case)
@@ -46,7 +41,7 @@ def test_structs_describe_random_layers(launches):
 
 @pytest.mark.parametrize("name", FORMAT_BLOCKS)
 def test_a_repeated_call_skips_its_checks(launches, monkeypatch, name):
-    case = unpacked(Case(5, 40, 288, formats=("per_tensor", name), packed=True))
+    case = Case(5, 40, 288, formats=("per_tensor", name), packed=True)
     case.check("cpu")
     monkeypatch.delattr(launch, "check_call")
     case.but(seed=1).check("cpu")

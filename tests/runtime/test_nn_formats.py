@@ -127,6 +127,15 @@ def test_mxfp8_is_held_once_and_packed_only_if_it_can_be_given_back(exponents, p
     assert relative_error(octile.dequantize(layer.quantized_weight()), values.to(device)) < 1e-4
 
 
+@pytest.mark.parametrize(("zero_rows", "packed"), [(1, True), (N, False)])
+def test_mxfp4_gives_back_the_scales_that_packing_rounds(zero_rows, packed, device):
+    layer, (state, _) = Linear(K, N, False, device), checkpoint("MXFP4")
+    state["weight_packed"][:zero_rows, :16], state["weight_scale"][:zero_rows, 0] = 0, 0
+    layer.load_state_dict(state)
+    assert (layer.quantized_weight().scale.dim() == 3) == packed
+    assert contents(copy.deepcopy(layer).cpu().state_dict()) == contents(state)
+
+
 @pytest.mark.parametrize("name", ["bfloat16 blocks", "MXFP8", "MXFP4"])
 def test_reloading_keeps_the_addresses_that_a_graph_captured(name):
     layer = Linear(K, N, bias=False)

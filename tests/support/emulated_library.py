@@ -7,7 +7,7 @@ import ctypes
 
 import torch
 
-from octile import Activation, dispatch, reference
+from octile import Activation, dispatch, packing, reference
 from octile._cast.spec import Op, maxima_by_block
 from octile._gemm.call import Call, GemmSpec
 from octile._moe.routing import RouteSpec
@@ -15,7 +15,8 @@ from octile._native import abi, cache, launch
 from octile._native.abi import Layout
 from octile.reference import routing
 from octile.reference.matmul import compute
-from octile.scaled import FP4, ceil_div, scale_shape
+from octile.reference.packing import fold
+from octile.scaled import E8M0, FP4, ceil_div, packed_scale_shape, scale_shape, unpack
 from support.tensors import bits
 
 DTYPES = {code: getattr(torch, name) for name, code in abi.DTYPE_CODES.items()}
@@ -45,6 +46,7 @@ def emulate(monkeypatch):
         ("combine", abi.CombineArgs, _combine),
     ):
         monkeypatch.setattr(abi.library(), f"octile_{name}", stand_in(struct, run))
+    monkeypatch.setattr(packing, "fold_on_gpu", fold)
     for module in (cache, dispatch, launch):
         monkeypatch.setattr(module, "planned_calls", planned)
     monkeypatch.setattr(torch.Tensor, "is_cuda", True, raising=False)
@@ -74,7 +76,9 @@ def _operand(operand, batch, rows, k, described=None):
     index = torch.arange(ceil_div(k, width))
     at = index * operand.scale_k_stride
     if described.scale_block_stride:
-        at = index // 4 * described.scale_block_stride + index % 4 * operand.scale_k_stride
+        strides = operand.scale_batch_stride, described.scale_block_stride, operand.scale_row_stride
+        strides = (*strides, operand.scale_k_stride)[first:]
+        return unpack((data, _tensor_at(operand.scale, E8M0, packed_scale_shape(data), strides)))
     at = at + torch.arange(rows)[:, None] // operand.block_rows * operand.scale_row_stride
     if batch:
         at = at + torch.arange(batch[0])[:, None, None] * operand.scale_batch_stride

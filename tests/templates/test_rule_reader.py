@@ -28,6 +28,11 @@ def test_errors_count_lines_alike(load):
         load([*LINES, "oops", ""])
 
 
+def test_format_1_has_no_mx(load):
+    with pytest.raises(octile.OctileError, match="needs a file that starts with 'octile-rules 2'"):
+        load([*LINES, "gemm dense 1 8 64 128 mxfp4 any data_parallel 1 heuristic 0 1.0"])
+
+
 @pytest.mark.parametrize(
     ("path", "cause"),
     [("/", "Is a directory"), ("/absent", "No such file"), ("/dev/zero", "over 16 MB")],

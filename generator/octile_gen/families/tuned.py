@@ -193,6 +193,10 @@ MENU = (
             ((64, 64), (2,), "e5m2"),
         )
     ),
+    TileSpec("swapped", (8, 64), (2, 3, 4), format="mxfp4"),
+    TileSpec("swapped", (64, 128), format="mxfp4"),
+    TileSpec("swapped", (64, 192), format="mxfp4"),
+    TileSpec("swapped", (96, 192), format="mxfp4"),
 )
 
 # Of the instances timed in expert layers, these few came within about 1% of the fastest.

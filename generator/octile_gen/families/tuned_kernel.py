@@ -19,7 +19,7 @@ _OTHER_REGISTERS = 24  # the fewest that a math thread needs beside its sums and
 _MOST_REGISTERS = 232  # of a math thread
 _LARGEST_SPLIT_TILE = 128 * 128
 _MOST_SPLITS = 8
-_UNPACKED_REGISTERS = 16
+_UNPACKED_REGISTERS = 32  # for the running product, and for the next
 _GATED_TILES = ((64, 256), (128, 256))
 _GATED_GRANULE = 64
 
@@ -161,6 +161,8 @@ class Kernel:
     def rejection(self) -> str | None:
         if self.unpacks and self.form != "swapped":
             return "MX weights are unpacked into WGMMA's rows, so they need the swapped form"
+        if self.unpacks and self.chunks > 1:
+            return "a warpgroup unpacks 64 rows of MX weights, so the tile's N is at most 192"
         if self.only_for_layers and self.form != "block":
             return "the gated epilogue and the gathering loader need the block form"
         if self.gated and self.tile not in _GATED_TILES:

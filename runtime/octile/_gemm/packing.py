@@ -1,4 +1,4 @@
-"""What `pack` makes of a weight in each format, and the launch that folds MXFP8."""
+"""What `pack` makes of a weight in each format, and the launch that converts MX."""
 
 import math
 from collections.abc import Callable
@@ -13,7 +13,6 @@ from octile._native import abi, launch
 from octile.dispatch import packed_operand
 from octile.errors import ArgumentError
 from octile.scaled import (
-    E8M0,
     FP4,
     MX_BLOCKS,
     PER_ROW,
@@ -33,7 +32,8 @@ from octile.scaled import (
 MOST_ERROR = 1e-4  # of a row, in relative L2
 MOST_GROWTH = 1.05
 
-# Writes MXFP8 of a block into FP8 of another, and returns the largest change of a row.
+# Writes MXFP8 of a block into FP8 of another, and returns the largest change of a row. MXFP4 keeps
+# its block, and is only laid out anew.
 Fold = Callable[[Scaled, Block, Scaled, Block], Tensor]
 
 
@@ -63,8 +63,11 @@ def pack_with(fold: Fold, weight: Weight, may_synchronize: bool) -> Packed:
         return Packed(*source)
     room = MOST_GROWTH * _bytes(source) - data.numel()
     if data.dtype == FP4:
-        fits = math.prod(packed_scale_shape(data)) <= room
-        return Packed(source.data, _interleave(source) if fits else source.scale)
+        if math.prod(shape := packed_scale_shape(data)) > room:
+            return Packed(*source)
+        packed = Scaled(data.new_empty(data.shape), scale.new_empty(shape))
+        fold(source, block, packed, block)
+        return Packed(*packed)
     if block not in MX_BLOCKS:
         floats, size = _empty_scales(data, block)
         fits = size <= room
@@ -105,7 +108,7 @@ def pack_args(weight: Scaled, block: Block) -> abi.PackArgs:
 
 
 def fold_on_gpu(weight: Scaled, block: Block, out: Scaled, target: Block) -> Tensor:
-    error = out.scale.new_zeros(())
+    error = out.scale.new_zeros((), dtype=torch.float32)
     args = pack_args(weight, block)
     args.keep_blocks = target != PER_ROW
     args.data, args.scale = out.data.data_ptr(), out.scale.data_ptr()
@@ -127,12 +130,3 @@ def _empty_scales(data: Tensor, block: Block) -> tuple[Tensor, int]:
         memory = data.new_zeros((*experts, columns, round_up(rows, 4)), dtype=torch.float32)
         return memory.mT[..., :rows, :], 4 * memory.numel()
     return data.new_empty(shape, dtype=torch.float32), 4 * math.prod(shape)
-
-
-def _interleave(weight: Scaled) -> Tensor:
-    *experts, k_blocks, rows, _ = packed_scale_shape(weight.data)
-    scale = weight.scale.view(torch.uint8)
-    padded = scale.new_zeros((*experts, rows, 4 * k_blocks))
-    padded[..., : scale.shape[-2], : scale.shape[-1]] = scale
-    by_block = padded.unflatten(-1, (k_blocks, 4)).transpose(-3, -2)
-    return by_block.clone(memory_format=torch.contiguous_format).view(E8M0)

@@ -24,7 +24,11 @@ class Layout(NamedTuple):
 
 
 class Residue(NamedTuple):
-    """What packing takes from MXFP8: its scales, and the few tiny elements that it rounds."""
+    """What packing takes from MX.
+
+    From MXFP8, its scales and the few tiny elements that it rounds. From MXFP4, only the few scales
+    that it rounds, such as those of blocks of zeros.
+    """
 
     mx_scale: Tensor
     rounded_at: Tensor
@@ -45,10 +49,8 @@ def hold(weight: Tensor, scale: Tensor) -> tuple[Tensor, Tensor, Residue | None]
         return weight, pair.scale.float(), None
     if not weight.is_meta and weight.numel():
         packed = Scaled(*octile.pack(pair))
-        if pair.data.dtype == FP4:
-            return weight, _as_bytes(packed.scale), None
-        if packed.scale.dtype != E8M0 and (residue := _residue(pair, packed)):
-            return *packed, residue
+        if _is_packed(packed.scale) and (residue := _residue(pair, packed)):
+            return _as_bytes(packed.data), _as_bytes(packed.scale), residue
     return weight, _as_bytes(pair.scale), None
 
 
@@ -56,12 +58,14 @@ def give_back(
     weight: Tensor, scale: Tensor, residue: Residue | None, layout: Layout
 ) -> tuple[Tensor, Tensor]:
     """The tensors that `hold` was given, bit for bit."""
-    if residue:
+    if scale.dim() > 2 and weight.dtype == torch.uint8:
+        weight, scale = (_as_bytes(each).contiguous() for each in unpack(as_operand(weight, scale)))
+        if residue:
+            scale.view(-1)[residue.rounded_at] = residue.rounded_bytes
+    elif residue and _is_packed(scale):
         weight = _unfolded(Scaled(weight, scale), residue.mx_scale)
         weight.view(-1)[residue.rounded_at] = residue.rounded_bytes
         scale = residue.mx_scale
-    elif scale.dim() > 2 and weight.dtype == torch.uint8:
-        scale = _as_bytes(unpack(as_operand(weight, scale)).scale).contiguous()
     if scale.dtype == torch.uint8:
         scale = scale.view(layout.scale_dtype)
     elif scale.dtype != layout.scale_dtype:
@@ -73,10 +77,19 @@ def give_back(
 def _residue(published: Scaled, packed: Scaled) -> Residue | None:
     """None if it would be large."""
     data, mx_scale = published.data.view(torch.uint8), _as_bytes(published.scale)
-    (rounded_at,) = (_unfolded(packed, mx_scale) != data).view(-1).nonzero(as_tuple=True)
+    if published.data.dtype == FP4:
+        wanted, given_back, kept = mx_scale, _as_bytes(unpack(packed).scale), mx_scale[:0]
+    else:
+        wanted, given_back, kept = data, _unfolded(packed, mx_scale), mx_scale
+    (rounded_at,) = (given_back != wanted).flatten().nonzero(as_tuple=True)
     if len(rounded_at) > _MOST_ROUNDED * data.numel():
         return None
-    return Residue(mx_scale.clone(), rounded_at, data.view(-1)[rounded_at])
+    return Residue(kept.clone(), rounded_at, wanted.view(-1)[rounded_at])
+
+
+def _is_packed(mx_scale: Tensor) -> bool:
+    """A loader may have put a checkpoint's own tensors in place of the packed ones."""
+    return mx_scale.dtype == torch.float32 or mx_scale.dim() > 2
 
 
 def _unfolded(packed: Scaled, mx_scale: Tensor) -> Tensor:

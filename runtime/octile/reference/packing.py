@@ -5,8 +5,9 @@ from torch import Tensor
 from torch.nn import functional
 
 from octile._gemm.packing import aligned, check_weight, pack_with
+from octile._packed_mxfp4 import pack_data, pack_scales
 from octile.reference.matmul import float64_values
-from octile.scaled import PER_ROW, Block, Operand, Packed, Scaled
+from octile.scaled import FP4, PER_ROW, Block, Operand, Packed, Scaled
 
 _ROWS_AT_A_TIME = 1024  # bounds the float64 copies; a multiple of every block's rows
 
@@ -17,12 +18,14 @@ def pack(weight: Operand) -> Packed:
 
 
 def fold(weight: Scaled, block: Block, out: Scaled, target: Block) -> Tensor:
-    """Writes MXFP8 as FP8 with power-of-two scales, and returns the largest change of a row."""
+    """Writes MX in its packed form, and returns the largest change of a row of MXFP8."""
     if weight.data.dim() == 3:
         experts = zip(*weight, *out, strict=True)
         return torch.stack(
             [fold(Scaled(*e[:2]), block, Scaled(*e[2:]), target) for e in experts]
         ).max()
+    if weight.data.dtype == FP4:
+        return _interleave(*(tensor.view(torch.uint8) for tensor in (*weight, *out)))
     k, errors = weight.data.shape[-1], []
     width = k if target == PER_ROW else target[1]
     parts = (
@@ -39,6 +42,12 @@ def fold(weight: Scaled, block: Block, out: Scaled, target: Block) -> Tensor:
         change = (folded.double() * unit - values).norm(dim=(1, 2)) / values.norm(dim=(1, 2))
         errors.append(change.nan_to_num(0).max())  # rows of zeros, and rows that hold NaN
     return torch.stack(errors).max()
+
+
+def _interleave(data: Tensor, scale: Tensor, out_data: Tensor, out_scale: Tensor) -> Tensor:
+    out_data.copy_(pack_data(data))
+    out_scale.zero_()[:, : len(data)] = pack_scales(data, scale)
+    return data.new_zeros((), dtype=torch.float32)
 
 
 def _unit(amax: Tensor) -> Tensor:

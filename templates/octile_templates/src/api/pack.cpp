@@ -4,6 +4,7 @@
 #include "host/device.hpp"
 #include "host/error.hpp"
 #include "launch/fold.hpp"
+#include "launch/interleave.hpp"
 #include "launch/repack.hpp"
 
 namespace octile {
@@ -21,16 +22,11 @@ octile_pack_args read_args(const octile_pack_args* given) {
 void pack_scales(const octile_pack_args& args, const octile_operand& to) {
   Scales from = describe_scales(args.weight, args.format, args.rows, args.k, args.batch);
   const int64_t k_blocks = ceil_div(args.k, 128);
-  if (is_mx(args.format)) {
-    const int pitch = round_up(args.rows, 4);
-    return copy_scales(from, {args.rows, k_blocks, args.batch}, args.k,
-                       {args.scale, 1, pitch, pitch * k_blocks, pitch}, true, args.stream);
-  }
   from.shift = 0;
   const int rows = ceil_div(args.rows, to.block_rows);
-  copy_scales(from, {rows, to.scale_k_stride ? k_blocks : 1, args.batch}, 0,
-              {args.scale, to.scale_row_stride, to.scale_k_stride, to.scale_batch_stride, rows},
-              true, args.stream);
+  copy_scales(from, {rows, to.scale_k_stride ? k_blocks : 1, args.batch},
+              {args.scale, to.scale_row_stride, to.scale_k_stride, to.scale_batch_stride}, true,
+              args.stream);
 }
 
 }  // namespace
@@ -60,8 +56,10 @@ octile_status octile_pack(const octile_pack_args* given, octile_operand* packed,
     to.scale = static_cast<const float*>(args.scale);
     if (args.rows > 0 && args.k > 0 && args.batch > 0) {
       current_device();  // throws unless it is a Hopper card
-      if (layout.data_bytes > 0) {
-        to.data = args.data;
+      if (layout.data_bytes > 0) to.data = args.data;
+      if (to.dtype == OCTILE_E2M1) {
+        launch_interleave(args, to);
+      } else if (is_mx(args.format)) {
         launch_fold({args.weight, args.format, int(args.rows), int(args.k), int(args.batch), to,
                      args.worst_error},
                     true, args.stream);

@@ -152,6 +152,10 @@ RuleFile parse_rules(std::string_view text, const std::string& origin) {
       std::string lacking;
       auto rule = parse(line, lacking);
       rule.line = number;
+      if constexpr (std::is_same_v<decltype(rule), Rule>) {
+        line.expect(rule.b.format == kFp8 || format > 1,
+                    "an MX granularity needs a file that starts with 'octile-rules 2'");
+      }
       if (lacking.empty()) {
         rules.push_back(rule);
       } else if (missing.insert(lacking).second) {

@@ -2,7 +2,7 @@
 #include "launch/fold.hpp"
 #include "octile/cast/numerics.cuh"
 #include "octile/common/dependent_launch.cuh"
-#include "octile/common/e2m1.cuh"
+#include "octile/common/packed_mxfp4.cuh"
 #include "octile/common/warp.cuh"
 
 namespace octile {
@@ -33,21 +33,35 @@ struct Row {
 
   OCTILE_DEVICE bool is_e5m2() const { return p.fold.from.dtype == OCTILE_E5M2; }
 
+  OCTILE_DEVICE bool is_packed() const { return kE2m1 && p.scales.are_packed(); }
+
   OCTILE_DEVICE MxRun load(int k) const {
     MxRun run;
     if (k >= p.fold.k) return run;
     const octile_operand& from = p.fold.from;
     const char* data =
         static_cast<const char*>(from.data) + matrix * from.batch_stride + row * from.row_stride;
-    cast::load_words<kE2m1 ? 2 : 4>(data + (kE2m1 ? k / 2 : k), run.elements.words);
     const char* word = p.scales.of_row(matrix, row) + k / 128 * p.scales.k_stride;
+    if (is_packed()) {
+      // A run is half of each of its block's words.
+      cast::load_words<4>(data + k / kMxBlock * 16, run.elements.words);
+      run.exponent = packed_mxfp4::scale_byte(load_mx_word(p.scales, word, 128), k / kMxBlock % 4);
+      return run;
+    }
+    cast::load_words<kE2m1 ? 2 : 4>(data + (kE2m1 ? k / 2 : k), run.elements.words);
     run.exponent = *reinterpret_cast<const uint8_t*>(word + k / kMxBlock % 4 * p.scales.mx_stride);
     return run;
   }
 
   // Returns the exponent of the smallest scale under which the run still fits FP8.
   OCTILE_DEVICE int decode(MxRun run, float (&values)[kRun]) const {
-    if constexpr (kE2m1) {
+    if (is_packed()) {
+#pragma unroll
+      for (uint32_t& word : run.elements.words) {
+        const uint2 halves = packed_mxfp4::widen(word, e2m1_table(1));
+        word = lane_index() % 2 ? halves.y : halves.x;
+      }
+    } else if constexpr (kE2m1) {
       const uint32_t low = run.elements.words[0], high = run.elements.words[1];
       const uint2 table = e2m1_table(1);
       run.elements = {widen_e2m1(low, table), widen_e2m1(low >> 16, table), widen_e2m1(high, table),

@@ -11,7 +11,6 @@ struct Repack {
   Scales from;
   ScaleTarget to;
   unsigned rows, k_blocks;
-  int mx_columns;
 };
 
 // A square goes through shared memory, so that lanes run along the contiguous side of both layouts.
@@ -43,21 +42,18 @@ __global__ void __launch_bounds__(kSide* kWarps) repack_kernel(const Repack r) {
   float values[kSide / kWarps];
   const auto load_all = [&](auto load) {
     for_each(reads_along_k, [&](int i, bool inside, float&, unsigned row, unsigned block) {
-      values[i] = inside ? load(source(row, block), block) : 0;
+      values[i] = inside ? load(source(row, block)) : 0;
     });
   };
   if (r.from.as_words) {
-    load_all([](const char* from, unsigned) { return *reinterpret_cast<const float*>(from); });
+    load_all([](const char* from) { return *reinterpret_cast<const float*>(from); });
   } else {
-    load_all([&](const char* from, unsigned block) {
-      return r.mx_columns ? __uint_as_float(load_mx_word(r.from, from, r.mx_columns - 128 * block))
-                          : load_scale(r.from, from);
-    });
+    load_all([&](const char* from) { return load_scale(r.from, from); });
   }
   for_each(reads_along_k, [&](int i, bool, float& cell, unsigned, unsigned) { cell = values[i]; });
   __syncthreads();
   for_each(r.to.k_stride == 1, [&](int, bool, float& cell, unsigned row, unsigned block) {
-    if (row >= r.to.rows || block >= r.k_blocks) return;
+    if (row >= r.rows || block >= r.k_blocks) return;
     static_cast<float*>(
         r.to.data)[matrix * r.to.batch_stride + row * r.to.row_stride + block * r.to.k_stride] =
         cell;
@@ -66,10 +62,10 @@ __global__ void __launch_bounds__(kSide* kWarps) repack_kernel(const Repack r) {
 
 }  // namespace
 
-void copy_scales(const Scales& from, const ScaleShape& shape, int mx_columns, const ScaleTarget& to,
-                 bool dependent, void* stream) {
+void copy_scales(const Scales& from, const ScaleShape& shape, const ScaleTarget& to, bool dependent,
+                 void* stream) {
   const Repack r = {from, to, static_cast<unsigned>(shape.rows),
-                    static_cast<unsigned>(shape.k_blocks), mx_columns};
+                    static_cast<unsigned>(shape.k_blocks)};
   const int64_t squares =
       shape.matrices * ceil_div(shape.rows, kSide) * ceil_div(shape.k_blocks, kSide);
   launch_kernel(reinterpret_cast<const void*>(repack_kernel),
@@ -82,10 +78,9 @@ void repack_scales(octile_operand& operand, octile_format& format, const ScaleSh
   scale_rows.block_rows = 1;
   const int64_t pitch = round_up(shape.rows, 4);
   const ScaleTarget to = {packed, order == kAlongRows ? 1 : shape.k_blocks,
-                          order == kAlongRows ? pitch : 1, pitch * shape.k_blocks,
-                          static_cast<int>(shape.rows)};
+                          order == kAlongRows ? pitch : 1, pitch * shape.k_blocks};
   copy_scales(describe_scales(scale_rows, format, shape.rows, 128 * shape.k_blocks, shape.matrices),
-              shape, 0, to, dependent, stream);
+              shape, to, dependent, stream);
   format = {};
   operand.scale = static_cast<const float*>(packed);
   operand.scale_row_stride = to.row_stride;

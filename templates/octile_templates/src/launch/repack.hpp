@@ -26,13 +26,11 @@ inline ScaleShape b_scale_shape(const Problem& p) {
 struct ScaleTarget {
   void* data;
   int64_t row_stride, k_stride, batch_stride;
-  int rows;  // those past the source's become 0
 };
 
-// Copies a word for each of `shape`: as a float, or for MX scales of a row of `mx_columns` as it
-// is.
-void copy_scales(const Scales& from, const ScaleShape& shape, int mx_columns, const ScaleTarget& to,
-                 bool dependent, void* stream);
+// Copies a float for each of `shape`.
+void copy_scales(const Scales& from, const ScaleShape& shape, const ScaleTarget& to, bool dependent,
+                 void* stream);
 
 // Launches the copy into `packed`, and points `operand` and its `format` at it.
 void repack_scales(octile_operand& operand, octile_format& format, const ScaleShape& shape,

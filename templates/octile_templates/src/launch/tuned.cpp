@@ -9,6 +9,7 @@
 #include "host/tensor_map.hpp"
 #include "launch/traffic.hpp"
 #include "octile/common/cache_hints.hpp"
+#include "problem/checks.hpp"
 
 namespace octile::tuned {
 namespace {
@@ -80,6 +81,11 @@ int b_box_rows(const Problem& problem, const Schedule& s) {
   return problem.gated ? std::gcd(problem.n / 2, s.tile_n / 2) : s.tile_n / s.cluster_m;
 }
 
+bool lie_in_pairs(const Scales& scales) {
+  return scales.as_words && scales.row_stride == sizeof(float) && scales.batch_stride % 8 == 0 &&
+         is_aligned(scales.data, 8);
+}
+
 }  // namespace
 
 void launch(const octile_gemm_args& args, const Problem& problem, const GemmInstance& instance,
@@ -117,7 +123,8 @@ void launch(const octile_gemm_args& args, const Problem& problem, const GemmInst
   p.out.scales_channels = problem.b.per_channel;
   p.out.cache_hint = output_hint(s);
   p.out.packed = p.out.aligned && p.out.dtype != OCTILE_FLOAT32 && !p.out.accumulate &&
-                 !p.out.bias && !p.out.scales_channels && s.cluster_k == 1;
+                 !p.out.bias && s.cluster_k == 1 &&
+                 (!p.out.scales_channels || lie_in_pairs(fusion.channel_scales));
   p.n = problem.n;
 
   const int cluster = s.cluster_m * s.cluster_n * s.cluster_k;

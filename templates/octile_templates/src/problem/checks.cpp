@@ -59,6 +59,8 @@ void check_address(const void* address, int bytes, bool required, const char* ow
 void check_operand(const octile_operand& operand, const octile_format& format, const char* name,
                    int64_t rows, int64_t k, int64_t matrices, bool planning) {
   check_format(format, name);
+  require(!is_packed(format) || (operand.dtype == OCTILE_E2M1 && operand.block_rows == 1), name,
+          "'s format has a scale_block_stride, which only MXFP4 from octile_pack has; leave it 0");
   const int block_cols = is_mx(format) ? kMxBlock : 128;
   require(operand.block_rows == 1 || operand.block_rows == block_cols, name, ".block_rows is ",
           operand.block_rows, "; scales must cover 1 or ", block_cols, " rows");
@@ -69,9 +71,10 @@ void check_operand(const octile_operand& operand, const octile_format& format, c
   check_stride(matrices, operand.batch_stride, 16, name, "batch_stride");
   check_stride(ceil_div(rows, operand.block_rows), operand.scale_row_stride, 1, name,
                "scale_row_stride");
-  check_stride(ceil_div(k, block_cols), operand.scale_k_stride, 1, name, "scale_k_stride");
+  const int64_t scale_columns = is_packed(format) ? 4 : ceil_div(k, block_cols);
+  check_stride(scale_columns, operand.scale_k_stride, 1, name, "scale_k_stride");
   check_stride(matrices, operand.scale_batch_stride, 1, name, "scale_batch_stride");
-  require(!is_mx(format) || k <= kMxBlock || operand.scale_k_stride <= kMaxMxStride, name,
+  require(!is_mx(format) || scale_columns == 1 || operand.scale_k_stride <= kMaxMxStride, name,
           ".scale_k_stride is ", operand.scale_k_stride,
           "; for MX scales it must be at most 2^29, so copy them");
 }

@@ -24,17 +24,17 @@ Scales describe_scales(const octile_operand& operand, const octile_format& forma
   const int bytes = scale_bytes(format.scale_type);
   Scales s = {};
   s.data = reinterpret_cast<const char*>(operand.scale);
-  s.type = format.scale_type;
+  s.type = is_packed(format) ? kPackedScales : format.scale_type;
   s.shift = __builtin_ctz(operand.block_rows);
   s.as_words = format.scale_type == OCTILE_SCALES_FLOAT32;
   if (k == 0 || rows == 0 || matrices == 0) return s;
   if (rows > operand.block_rows) s.row_stride = operand.scale_row_stride * bytes;
   if (matrices > 1) s.batch_stride = operand.scale_batch_stride * bytes;
   if (is_mx(format)) {
-    s.mx_stride = k > kMxBlock ? operand.scale_k_stride : 1;
+    s.mx_stride = k > kMxBlock || is_packed(format) ? operand.scale_k_stride : 1;
     if (k > 128)
       s.k_stride = format.scale_block_stride ? format.scale_block_stride : int64_t{4} * s.mx_stride;
-    const bool whole = format.scale_block_stride || ceil_div(k, kMxBlock) % 4 == 0;
+    const bool whole = is_packed(format) || ceil_div(k, kMxBlock) % 4 == 0;
     s.as_words = whole && s.mx_stride == 1 &&
                  (s.row_stride | s.k_stride | s.batch_stride) % 4 == 0 && is_aligned(s.data, 4);
   } else if (k > 128) {

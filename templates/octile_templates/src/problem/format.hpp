@@ -7,6 +7,9 @@ namespace octile {
 
 inline bool is_mx(const octile_format& format) { return format.block_cols == kMxBlock; }
 
+// MXFP4 from octile_pack.
+inline bool is_packed(const octile_format& format) { return format.scale_block_stride != 0; }
+
 constexpr int scale_bytes(int type) {
   return type == OCTILE_SCALES_FLOAT32 ? 4 : type == OCTILE_SCALES_E8M0 ? 1 : 2;
 }

@@ -19,7 +19,7 @@ inline Footprint data_of(const char* name, const octile_operand& operand, int ma
 
 inline Footprint scales_of(const char* name, const octile_operand& operand,
                            const octile_format& format, int matrices, int rows, int k) {
-  const bool tiled = format.scale_block_stride > 0;
+  const bool tiled = is_packed(format);
   const int64_t scales = ceil_div(k, is_mx(format) && !tiled ? kMxBlock : 128);
   return {name,
           operand.scale,

@@ -29,9 +29,9 @@ PackedLayout lay_out(const octile_pack_args& args) {
     set_scale_strides(k_blocks, 1, ceil_div(args.rows, 128) * k_blocks);
   }
   layout.scale_bytes = args.batch * to.scale_batch_stride * scale_bytes(layout.format.scale_type);
-  if (form.format == kMxfp8) {
-    to.row_stride = args.k;
-    to.batch_stride = args.rows * args.k;
+  if (form.format != kFp8) {
+    to.row_stride = data_bytes(to.dtype, args.k);
+    to.batch_stride = args.rows * to.row_stride;
     layout.data_bytes = args.batch * to.batch_stride;
   }
   return layout;
@@ -49,6 +49,7 @@ PackedLayout check_pack(const octile_pack_args& args, bool planning) {
          "the weight has over 2^40 elements, with its padding; pack it in parts");
   }
   check_weights(args.weight, args.format, "weight", rows, k, batch, planning);
+  require(!is_packed(args.format), "weight is packed already; use it as it is");
   const PackedLayout layout = lay_out(args);
   check_address(args.data, 16, !planning && layout.data_bytes > 0, "", "data");
   check_address(args.scale, 16, !planning && layout.scale_bytes > 0, "", "scale");

@@ -10,15 +10,19 @@ constexpr int kMxBlock = 32;  // elements that share an MX scale
 // Of b's elements and the interval of its scales along K.
 enum Format : int32_t { kFp8, kMxfp8, kMxfp4 };
 
+constexpr uint8_t kPackedScales = 255;  // the type of packed MXFP4's, which are words of their own
+
 // Each 128 columns of a row have one word: a float, or in MX their four scale bytes.
 struct Scales {
   const char* data;
   int64_t row_stride, k_stride, batch_stride;  // in bytes
   int32_t mx_stride;                           // from one byte of a word to the next
-  uint8_t type;                                // an octile_scale_type
+  uint8_t type;                                // an octile_scale_type, or kPackedScales
   uint8_t shift;                               // log2 of the rows that share a scale
   bool as_words;  // words lie in memory as they are used, whole and aligned
   bool bulk;      // and one K block's are contiguous and 16-byte aligned
+
+  OCTILE_HOST_DEVICE bool are_packed() const { return type == kPackedScales; }
 
   OCTILE_HOST_DEVICE const char* of_row(int64_t batch, int row) const {
     return data + batch * batch_stride + (row >> shift) * row_stride;
@@ -53,7 +57,7 @@ OCTILE_DEVICE uint32_t load_mx_word(const Scales& scales, const char* address, i
   uint32_t bytes[4];
 #pragma unroll
   for (int i = 0; i < 4; ++i) {
-    bytes[i] = i * kMxBlock < columns
+    bytes[i] = i * kMxBlock < columns || scales.are_packed()
                    ? *reinterpret_cast<const uint8_t*>(address + i * scales.mx_stride)
                    : 0;
   }

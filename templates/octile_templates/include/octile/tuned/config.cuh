@@ -52,6 +52,7 @@ struct Config : Spec {
   static_assert(Spec::kTileN == (kSwapped ? kRows : kAllColumns));
   static_assert(!kGated || (kChunks == 2 && kColumns == 128), "a chunk is one block of the cast");
   static_assert(!kUnpacks || (kSwapped && !kOverlaps), "only WGMMA's rows can come from registers");
+  static_assert(!kUnpacks || kChunks == 1);
   static_assert(kUnpacks || (Spec::kElementBits == 8 && Spec::kScaleInterval == kBlockK));
   static_assert(!(kGated || kGathers) || !kScalePerColumn);
   static_assert(128 * Spec::kCtasPerSm *

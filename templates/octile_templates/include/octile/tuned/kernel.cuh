@@ -43,6 +43,7 @@ OCTILE_DEVICE void run_math(const Params& p, const Maps& maps, const Fusion& fus
     if (rows < 0) break;
     const int row_slot = row_scale_slot(row_scales<C>(p), C::kSwapped ? queued.n : queued.m,
                                         strip_row<C>(warp, 0) + lane_index() / 4);
+    epilogue.begin(p, queued);
     mainloop.run(sums, rows, row_slot, queued.k_end - queued.k_begin, epilogue.deferred);
 
     const Work work = queued;

@@ -59,7 +59,7 @@ struct Output {
   bool aligned;  // rows start and end on 16 bytes
   bool batched;
   bool scales_channels;
-  bool packed;   // 16-bit and aligned, and the sums are stored as they are
+  bool packed;   // 16-bit and aligned, with no bias, and any channel scales in aligned pairs
   bool clipped;  // the tensor's end is the only limit on rows, so TMA may store partial strips
 };
 

@@ -32,6 +32,27 @@ class Mainloop {
   OCTILE_DEVICE void run(Accumulators<C>& sums, int rows, int row_slot, int blocks,
                          Deferred& previous) {
     row_slot_ = row_slot;
+    if constexpr (C::kUnpacks) {
+      run_unpacking(sums, rows, blocks);  // a swapped tile defers no stores
+    } else {
+      run_in_place(sums, rows, blocks, previous);
+    }
+  }
+
+ private:
+  using Mma = Wgmma<C>;
+  using Product = float[Mma::kValues];
+
+  // By default ptxas reads a product's scales after its first WGMMA, and stalls the second on them.
+  // So they are read before the first WGMMA where two warpgroups alternate, else after the last.
+  static constexpr bool kScalesFirst = !C::kScalePerColumn && !C::kOverlaps && C::kRows == 128 &&
+                                       C::kChunks == 1 && C::kColumns >= 64 && C::kColumns <= 128;
+  static constexpr bool kScalesLast =
+      ProductScales<C>::kReadEarly && (C::kSwapped || C::kColumns >= 64);
+
+  // WGMMA reads both operands from the stage.
+  template <class Deferred>
+  OCTILE_DEVICE void run_in_place(Accumulators<C>& sums, int rows, int blocks, Deferred& previous) {
     if (OCTILE_UNLIKELY(blocks == 0 || !is_active(C::kChunks - 1, rows))) {
       previous.flush(p_, sums);
       return run_short<C::kGated ? 0 : C::kChunks - 1>(sums, rows, blocks);
@@ -62,16 +83,17 @@ class Mainloop {
     }
   }
 
- private:
-  using Mma = Wgmma<C>;
-  using Product = float[Mma::kValues];
-
-  // By default ptxas reads a product's scales after its first WGMMA, and stalls the second on them.
-  // So they are read before the first WGMMA where two warpgroups alternate, else after the last.
-  static constexpr bool kScalesFirst = !C::kScalePerColumn && !C::kOverlaps && C::kRows == 128 &&
-                                       C::kChunks == 1 && C::kColumns >= 64 && C::kColumns <= 128;
-  static constexpr bool kScalesLast =
-      ProductScales<C>::kReadEarly && (C::kSwapped || C::kColumns >= 64);
+  // Each block's rows are unpacked under the product of the block before it.
+  OCTILE_DEVICE void run_unpacking(Accumulators<C>& sums, int rows, int blocks) {
+    if (OCTILE_UNLIKELY(blocks == 0 || rows == 0)) return run_short<0>(sums, rows, blocks);
+    clear(sums);
+    UnpackedRows even = unpack_stage(), odd;
+#pragma unroll 1
+    for (; blocks > 0; blocks -= 2) {
+      add_unpacked(sums, even, odd, blocks > 1);
+      if (blocks > 1) add_unpacked(sums, odd, even, blocks > 2);
+    }
+  }
 
   OCTILE_DEVICE bool is_active(int chunk, int rows) const {
     return (C::kSwapped ? 0 : first_row_ + strip_row<C>(0, chunk)) < rows;
@@ -97,17 +119,29 @@ class Mainloop {
                tiles_ + (kColumnsOffset + C::kChunkColumns * chunk * kBlockK) / 16);
   }
 
-  // A swapped tile defers no stores, so nothing else runs under this product.
-  OCTILE_DEVICE ProductScales<C> start_unpacked(Product& product, int index, int chunk) const {
-    const int row = first_row_ + threadIdx.x / 32 % 4 * kStripRows + strip_row<C>(0, chunk);
-    const uint32_t strip =
-        shared_address(stage_tiles<C>(p_, index)) + C::kTileM * kBlockK + row * C::kBRowBytes;
-    const float* words = stage_scales<C>(index) + row_slot_ + strip_row<C>(0, chunk);
-    UnpackedRows rows = unpack_rows(unpacker_, strip, shared_address(words));
+  OCTILE_DEVICE UnpackedRows unpack_stage() const {
+    await_stage();
+    const int row = first_row_ + threadIdx.x / 32 % 4 * kStripRows;
+    const uint32_t strip = shared_address(stage_tiles<C>(p_, stage_.index)) + C::kTileM * kBlockK +
+                           row * C::kBRowBytes;
+    const float* words = stage_scales<C>(stage_.index) + row_slot_;
+    return unpack_rows(unpacker_, p_.b.scales, strip, shared_address(words));
+  }
+
+  OCTILE_DEVICE void add_unpacked(Accumulators<C>& sums, UnpackedRows& rows, UnpackedRows& next,
+                                  bool has_next) {
+    const int index = stage_.index;
+    Product product;
     Mma::start(product, rows.fragments, tiles_);
-    ProductScales<C> scales = read_scales_last(index, chunk);
+    advance();
+    if (has_next) {
+      next = unpack_stage();
+#pragma unroll
+      for (auto& step : next.fragments) pin(step);
+    }
+    ProductScales<C> scales = read_scales_last(index, 0);
     scales.upper = rows.scales[0], scales.lower = rows.scales[1];
-    return scales;
+    finish<0, false>(sums, product, scales, 0, index, true);
   }
 
   OCTILE_DEVICE void advance() {
@@ -149,9 +183,7 @@ class Mainloop {
       const bool is_last = chunk + 1 == kActive;
       Product product;
       const auto begin = [&] {
-        if constexpr (C::kUnpacks) {
-          return start_unpacked(product, index, chunk);
-        } else if constexpr (kScalesFirst && !kFirst) {
+        if constexpr (kScalesFirst && !kFirst) {
           const ProductScales<C> scales = read_scales(index, chunk);
           start(product, chunk), under(chunk);
           return scales;

@@ -15,7 +15,8 @@ struct ProductScales {
   // Column scales are read under the running WGMMA if there are registers to hold them.
   static constexpr bool kReadEarly =
       !C::kScalePerColumn || C::kMathRegisters == 0 ||
-      (C::kChunks + 1 + C::kOverlaps) * C::kColumns / 2 + C::kColumns / 4 + 28 <= C::kMathRegisters;
+      (C::kChunks + 1 + C::kOverlaps) * C::kColumns / 2 + C::kColumns / 4 + 28 + 32 * C::kUnpacks <=
+          C::kMathRegisters;
   static constexpr int kGroups = C::kColumns / 8;
 
   float upper, lower;

@@ -4,7 +4,7 @@
 // e4m3 with one scale for the row's 128 columns: the largest of its four.
 #pragma once
 
-#include "octile/common/e2m1.cuh"
+#include "octile/common/packed_mxfp4.cuh"
 #include "octile/tuned/multiply/wgmma.cuh"
 #include "octile/tuned/ptx.cuh"
 
@@ -18,7 +18,7 @@ struct UnpackedRows {
 };
 
 // Lane d holds what an element becomes when its scale is 2^-d of the largest.
-constexpr int kMostDistance = 31;
+using packed_mxfp4::kMostDistance;
 
 OCTILE_DEVICE float lane_factor() { return __uint_as_float((127 - lane_index()) << 23); }
 
@@ -26,19 +26,46 @@ struct Mxfp4 {
   static constexpr float kScaleFactor = 1.0f / (1 << kE2m1Headroom);
 
   uint2 table = e2m1_table(lane_factor() / kScaleFactor);
+  // Of the 16 bytes that this lane names to ldmatrix, in a strip's first two steps. Rows are 64
+  // bytes, under the 64-byte swizzle.
+  uint32_t line = opaque(lane_index() % 16 * 64 + 16 * (lane_index() / 16 ^ lane_index() / 2 % 4));
 
-  // Rows are 64 bytes, under the 64-byte swizzle.
+  OCTILE_DEVICE uint2 table_at(int distance) const {
+    return {__shfl_sync(kAllLanes, table.x, distance), __shfl_sync(kAllLanes, table.y, distance)};
+  }
+
   OCTILE_DEVICE void unpack(uint32_t strip, int step, const int (&distances)[2],
                             uint32_t (&to)[4]) const {
     const int row = lane_index() / 4;
     const uint32_t from = strip + 64 * row + 16 * (step ^ row / 2) + lane_index() % 4 * 2;
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      const uint2 scaled = {__shfl_sync(kAllLanes, table.x, distances[half]),
-                            __shfl_sync(kAllLanes, table.y, distances[half])};
+      const uint2 scaled = table_at(distances[half]);
       to[half] = widen_e2m1(load_shared_half_word(from + half * 8 * 64), scaled);
       to[half + 2] = widen_e2m1(load_shared_half_word(from + half * 8 * 64 + 8), scaled);
     }
+  }
+
+  // Packed, a thread's elements are whole words, and their distances are worked out already.
+  OCTILE_DEVICE UnpackedRows unpack_packed(uint32_t strip, uint32_t words) const {
+    UnpackedRows rows;
+    uint32_t scale_words[2], elements[kSteps / 2][4];
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      scale_words[half] = load_shared_word(words + half * 8 * sizeof(uint32_t));
+      rows.scales[half] = packed_mxfp4::common_scale(scale_words[half]);
+    }
+#pragma unroll
+    for (int pair = 0; pair < kSteps / 2; ++pair)
+      load_matrices((strip + line) ^ 32 * pair, elements[pair]);
+#pragma unroll
+    for (int i = 0; i < 2 * kSteps; ++i) {
+      const int step = i / 2, half = i % 2;
+      const uint2 widened = packed_mxfp4::widen(
+          elements[i / 4][i % 4], table_at(packed_mxfp4::distance_bits(scale_words[half], step)));
+      rows.fragments[step][half] = widened.x, rows.fragments[step][half + 2] = widened.y;
+    }
+    return rows;
   }
 };
 
@@ -68,7 +95,11 @@ using Unpacker = std::conditional_t<C::kFormat == kMxfp4, Mxfp4,
 
 // `strip` is the address of the warp's rows, and `words` that of the thread's upper row's scales.
 template <class Format>
-OCTILE_DEVICE UnpackedRows unpack_rows(const Format& format, uint32_t strip, uint32_t words) {
+OCTILE_DEVICE UnpackedRows unpack_rows(const Format& format, const Scales& scales, uint32_t strip,
+                                       uint32_t words) {
+  if constexpr (std::is_same_v<Format, Mxfp4>) {
+    if (!OCTILE_UNLIKELY(!scales.are_packed())) return format.unpack_packed(strip, words);
+  }
   UnpackedRows rows;
   int distances[kSteps][2];
 #pragma unroll

@@ -45,6 +45,7 @@ struct GatedEpilogue {
       : out(fusion.gate), channel_scales(fusion.channel_scales), warp(warp) {}
 
   OCTILE_DEVICE void prepare(const Params&) const {}
+  OCTILE_DEVICE void begin(const Params&, const Work&) const {}
 
   OCTILE_DEVICE void store(const Params& p, const Work& work, unsigned,
                            Accumulators<C>& sums) const {

@@ -3,49 +3,11 @@
 // other's products.
 #pragma once
 
+#include "octile/tuned/store/channels.cuh"
 #include "octile/tuned/store/reduction.cuh"
 #include "octile/tuned/store/staging.cuh"
 
 namespace octile::tuned {
-
-// Multiplies each column by its channel's scale, if b has those, and adds its bias.
-template <class C>
-OCTILE_DEVICE void scale_and_bias(const Params& p, const Scales& channel_scales, const Work& work,
-                                  int warp, Accumulators<C>& sums) {
-  const int lane = lane_index();
-  const bool adds_bias = p.out.bias && this_place(p).rank_k == 0;
-  const auto terms_at = [&](int n) {
-    const bool scales = p.out.scales_channels && n < p.n;
-    return float2{scales ? load_scale(channel_scales, channel_scales.of_row(work.batch, n)) : 1,
-                  adds_bias ? bias_at(p, n) : 0};
-  };
-  const auto apply = [&](int half, int i, const float2& terms) {
-    float& sum = sums[half / 2][i / 2 * 4 + half % 2 * 2 + i % 2];
-    sum = fmaf(sum, terms.x, terms.y);
-  };
-  if constexpr (C::kSwapped) {
-#pragma unroll
-    for (int half = 0; half < 2 * C::kChunks; ++half) {
-      const float2 terms =
-          terms_at(work.n + strip_row<C>(warp, half / 2) + half % 2 * 8 + lane / 4);
-#pragma unroll
-      for (int i = 0; i < C::kColumns / 4; ++i) apply(half, i, terms);
-    }
-  } else {
-    float2 spans[ceil_div(C::kColumns, 32)];
-#pragma unroll
-    for (int span = 0; 32 * span < C::kColumns; ++span)
-      spans[span] = terms_at(work.n + 32 * span + lane);
-#pragma unroll
-    for (int i = 0; i < C::kColumns / 4; ++i) {
-      const int column = i / 2 * 8 + i % 2, holder = column % 32 + lane % 4 * 2;
-      const float2 terms = {__shfl_sync(kAllLanes, spans[column / 32].x, holder),
-                            __shfl_sync(kAllLanes, spans[column / 32].y, holder)};
-#pragma unroll
-      for (int half = 0; half < 2 * C::kChunks; ++half) apply(half, i, terms);
-    }
-  }
-}
 
 // A strip of 16-bit output in which the group ends: TMA would overwrite the next one's rows.
 template <class C, class T>
@@ -188,6 +150,7 @@ struct PlainEpilogue {
   DeferredTile<C> deferred;
   SlotRing<C> ring;
   const Scales& channel_scales;
+  Channels<C> early;  // a swapped tile has the registers to load these before its K loop
 
   OCTILE_DEVICE PlainEpilogue(const Maps& maps, const Fusion& fusion, int warp)
       : deferred{maps.out, warp}, ring{warp}, channel_scales(fusion.channel_scales) {}
@@ -197,16 +160,27 @@ struct PlainEpilogue {
       cute::prefetch_tma_descriptor(&deferred.map);
   }
 
+  OCTILE_DEVICE void begin(const Params& p, const Work& work) {
+    if constexpr (C::kSwapped && !C::kUnpacks) {
+      if (p.out.scales_channels) early.load(p, channel_scales, work, ring.warp);
+    }
+  }
+
   // `round` counts the CTA's tiles before this one.
   OCTILE_DEVICE void store(const Params& p, const Work& work, unsigned round,
                            Accumulators<C>& sums) {
     const int warp = ring.warp;
     const bool whole = strip_row<C>(warp, C::kChunks - 1) + kStripRows <= work.rows;
     if (!C::kSwapped && !OCTILE_UNLIKELY(!(p.out.packed & whole & (work.peers == 0)))) {
+      if (OCTILE_UNLIKELY(p.out.scales_channels)) scale_columns<C>(p, channel_scales, work, sums);
       return deferred.hold(p, work, C::kChunks);
     }
     if (OCTILE_UNLIKELY(work.peers != 0) && !exchange_partials<C>(p, work, warp, sums)) return;
-    if (p.out.bias || p.out.scales_channels) scale_and_bias<C>(p, channel_scales, work, warp, sums);
+    if (p.out.bias || p.out.scales_channels) {
+      Channels<C> channels = early;
+      if (!C::kSwapped && p.out.scales_channels) channels.load(p, channel_scales, work, warp);
+      scale_and_bias<C>(p, channel_scales.type, channels, work, warp, sums);
+    }
     if (C::kCanSplit && p.schedule.cluster_k > 1) {
       reduce_in_cluster<C>(p, work, warp, round, sums);
     } else {

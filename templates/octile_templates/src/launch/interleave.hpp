@@ -1,0 +1,11 @@
+// Brings MXFP4 into the layout of octile/common/packed_mxfp4.cuh.
+#pragma once
+
+#include "problem/format.hpp"
+
+namespace octile {
+
+// Writes `args.data` and `args.scale`, with the strides of `to`.
+void launch_interleave(const octile_pack_args& args, const octile_operand& to);
+
+}  // namespace octile
