@@ -1,5 +1,6 @@
 """The tools that refit the cost model, against the library and the data that it ships with."""
 
+import dataclasses
 import itertools
 
 import numpy as np
@@ -70,6 +71,15 @@ def test_each_instance_gets_its_own_weights_and_none_is_negative():
     weights = fit.fit(made_up_samples(lambda features: 1))
     np.testing.assert_allclose([weights["a"], weights["b"]], [[2, 0, 1], [1, 0, 2]], atol=0.02)
     assert min(each.min() for each in weights.values()) >= 0
+
+
+def test_mx_samples_alone_change_only_their_own_instances():
+    samples, (weights, trees) = made_up_samples(lambda features: 1), fit.read_model()
+    samples = dataclasses.replace(samples, kernels=np.char.add(samples.kernels, "_mxfp4"))
+    fitted = fit.fit(samples)
+    np.testing.assert_allclose(fitted["a_mxfp4"], [2, 0, 1], atol=0.02)
+    assert all((fitted[name] == weights[name]).all() for name in weights)
+    assert fit.fit_trees(samples, fitted) == trees
 
 
 def test_the_trees_learn_what_the_terms_miss_and_survive_their_file(tmp_path):
