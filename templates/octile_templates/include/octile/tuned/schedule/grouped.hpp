@@ -127,7 +127,8 @@ OCTILE_HOST_DEVICE Work group_tile(const Schedule& s, const Place& place, const 
 }
 
 // `turn` is the cluster's last tile if tiles are drawn, or else its place in the wave. That place
-// rotates: a fixed one would give some clusters all of the groups' short last tiles.
+// rotates: a fixed one would give some clusters all of the groups' short last tiles. It
+// rotates backwards, so that a partial last wave doesn't fall to the clusters that started last.
 template <class Warp>
 OCTILE_HOST_DEVICE int step_to_next_tile(const Schedule& s, Warp& warp, int& turn) {
   const int last = turn;
@@ -135,7 +136,7 @@ OCTILE_HOST_DEVICE int step_to_next_tile(const Schedule& s, Warp& warp, int& tur
     turn = s.clusters + warp.draw(s);
     return turn - last;
   }
-  turn = last + 1 == s.clusters ? 0 : last + 1;
+  turn = (last == 0 ? s.clusters : last) - 1;
   return s.clusters + turn - last;
 }
 
