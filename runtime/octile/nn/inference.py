@@ -107,8 +107,7 @@ class Linear(torch.nn.Module):
     def _published(self) -> dict[str, Tensor]:
         layout, (weight, scale) = self._layout, self._held()
         parts = [getattr(self, name) for name in Residue._fields if name in self._buffers]
-        # A loader may have put a checkpoint's own tensors in place of the packed ones.
-        residue = Residue(*parts) if parts and scale.dtype == torch.float32 else None
+        residue = Residue(*parts) if parts else None
         tensors = give_back(weight.detach(), scale.detach(), residue, layout)
         return dict(zip((layout.weight_name, layout.scale_name), tensors, strict=True))
 
