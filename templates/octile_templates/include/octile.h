@@ -105,8 +105,7 @@ typedef enum octile_scale_type {
 typedef struct octile_format {
   int32_t scale_type; /* an octile_scale_type */
   int32_t block_cols; /* 128, which 0 also means; or 32 for MX, with E8M0 scales */
-  /* MX only: from one 128 columns' four scales to the next four. 0 means 4 * scale_k_stride.
-   * Otherwise the last 128 columns have all four too, and those past k are 0. */
+  /* Leave it 0. octile_pack sets it for MXFP4, whose data and scales then have its own layout. */
   int64_t scale_block_stride;
 } octile_format;
 
@@ -166,7 +165,8 @@ OCTILE_API octile_status octile_gemm(const octile_gemm_args* args);
  * GPU it plans for an H100 SXM. */
 OCTILE_API octile_status octile_gemm_plan(const octile_gemm_args* args, octile_plan* plan);
 
-/* A workspace size that serves these arguments at every m, on every stream. */
+/* A workspace size that serves these arguments at every m, on every stream. An MX `a` is folded
+ * into the workspace, so with one it serves every m up to this one. */
 OCTILE_API octile_status octile_gemm_workspace_bound(const octile_gemm_args* args, int64_t* bytes);
 
 /* Reads a file of measured rules, which then come before the built-in ones. It replaces the file
@@ -201,7 +201,7 @@ typedef struct octile_pack_args {
   void* stream;
 } octile_pack_args;
 
-/* Only MXFP8 needs new data; other formats keep the weight's, and get 0 bytes. It needs no GPU. */
+/* Only MX needs new data; other formats keep the weight's, and get 0 bytes. It needs no GPU. */
 OCTILE_API octile_status octile_pack_bytes(const octile_pack_args* args, int64_t* data_bytes,
                                            int64_t* scale_bytes);
 
