@@ -18,6 +18,7 @@ STRUCTS = {
     "octile_options": abi.Options,
     "octile_gemm_args": abi.GemmArgs,
     "octile_plan": abi.Plan,
+    "octile_card": abi.Card,
     "octile_tensor": abi.CastTensor,
     "octile_cast_args": abi.CastArgs,
     "octile_activation": abi.Activation,

@@ -6,7 +6,18 @@ import os
 import struct
 import warnings
 from collections.abc import Sequence
-from ctypes import CDLL, Structure, c_char, c_char_p, c_double, c_float, c_int32, c_int64, c_void_p
+from ctypes import (
+    CDLL,
+    Structure,
+    c_char,
+    c_char_p,
+    c_double,
+    c_float,
+    c_int32,
+    c_int64,
+    c_void_p,
+    sizeof,
+)
 from enum import IntEnum
 from typing import Any, TypeVar
 
@@ -101,6 +112,15 @@ class PackArgs(Structure):
         ("format", Format),
         *fields(c_int32, "keep_blocks reserved"),
         *fields(c_void_p, "data scale worst_error stream"),
+    )
+
+
+class Card(Structure):
+    _fields_ = (
+        ("size", c_int64),
+        *fields(c_int32, "sm_count max_cluster"),
+        ("memory_bytes_per_us", c_double),
+        ("name", c_char * 256),
     )
 
 
@@ -214,6 +234,7 @@ def dtype_code(dtype: object) -> int:
 @functools.cache
 def library() -> CDLL:
     """The loaded library, with the results declared that are not a status."""
+    from octile._native import card
     from octile._native.library import load  # CPU tensors never need it
 
     loaded = load()
@@ -221,6 +242,10 @@ def library() -> CDLL:
     loaded.octile_kernel_count.restype = c_int64
     loaded.octile_kernel_manifest.restype = c_char_p
     loaded.octile_rules_warnings.restype = c_char_p
+    # OCTILE_LIBRARY may name an earlier release.
+    if hasattr(loaded, "octile_assume_card") and card.cuda_awaits_start():
+        described = card.describe_elsewhere(loaded._name, sizeof(Card))
+        check(loaded.octile_assume_card(described), loaded)
     if path := os.environ.get("OCTILE_RULES"):  # the library read it too, but could not raise
         check(loaded.octile_load_rules(os.fsencode(path)), loaded, "OCTILE_RULES: ")
     warn_of_ignored_rules(loaded)

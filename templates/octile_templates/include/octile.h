@@ -183,6 +183,24 @@ OCTILE_API octile_status octile_recommended_alignment(int64_t num_groups, int64_
                                                       int64_t n, int64_t k, int32_t psum,
                                                       int64_t* alignment);
 
+/* ---- Planning before CUDA starts, so that the process may still fork ---- */
+
+/* What plans depend on. */
+typedef struct octile_card {
+  int64_t size;
+  int32_t sm_count;
+  int32_t max_cluster;        /* of CTAs that each take a whole SM: 1 to 8 */
+  double memory_bytes_per_us; /* at the peak */
+  char name[256];
+} octile_card;
+
+/* The card that plans are for. Like a plan, it starts CUDA unless a card is assumed. */
+OCTILE_API octile_status octile_describe_card(octile_card* card);
+
+/* Until this process starts CUDA, the calls that need no GPU answer for `card`, and don't start it.
+ * Another process may have described the card. NULL stands for an H100 SXM. */
+OCTILE_API octile_status octile_assume_card(const octile_card* card);
+
 /* ---- Packing: weights in the form that runs fastest, once at load time ---- */
 
 typedef struct octile_pack_args {

@@ -1,13 +1,16 @@
 #include "host/device.hpp"
 
 #include <cudaTypedefs.h>
+#include <dlfcn.h>
 
 #include <algorithm>
 #include <atomic>
 #include <functional>
+#include <list>
 #include <mutex>
 #include <optional>
 #include <set>
+#include <string>
 #include <utility>
 
 #include "host/driver.hpp"
@@ -22,8 +25,23 @@ constexpr int kOverHalfAnSm = 200 * 1024;       // bytes of shared memory
 constexpr double kH100MemoryRate = 3.35e6;
 constexpr int kSmallestCardSms = 78;  // of an H20; MIG and MPS report a slice as a smaller device
 constexpr int kRememberedContexts = 16;
+constexpr Device kH100{-1, 132, kH100MemoryRate, "NVIDIA H100 80GB HBM3"};
 
 using ContextId = unsigned long long;
+
+std::atomic<const Device*> assumed_card = nullptr;
+
+// Asks the driver directly, since any call of the runtime would start it.
+bool cuda_is_started() {
+  void* const driver = dlopen("libcuda.so.1", RTLD_LAZY | RTLD_NOLOAD);
+  if (!driver) return false;
+  const auto count_devices =
+      reinterpret_cast<PFN_cuDeviceGetCount_v2000>(dlsym(driver, "cuDeviceGetCount"));
+  int count;
+  const bool is_started = count_devices && count_devices(&count) == CUDA_SUCCESS;
+  dlclose(driver);
+  return is_started;
+}
 
 // Lets `kernel` use all of an SM's shared memory, once per device.
 void raise_shared_limit(const void* kernel, int ordinal) {
@@ -166,12 +184,27 @@ const Device& current_device() {
 }
 
 const Device& planning_device() {
-  static const Device h100{-1, 132, kH100MemoryRate, "NVIDIA H100 80GB HBM3"};
+  if (const Device* card = assumed_card.load(std::memory_order_acquire)) {
+    if (!cuda_is_started()) return *card;
+    assumed_card.store(nullptr);
+  }
   try {
     return current_device();
   } catch (const Error&) {
-    return h100;
+    return kH100;
   }
+}
+
+void assume_card(const Device* card) {
+  if (!card) return assumed_card.store(&kH100);
+  static std::mutex mutex;
+  static std::list<std::pair<Device, std::string>> kept;  // other threads may use earlier ones
+  std::lock_guard lock(mutex);
+  auto& [device, name] = kept.emplace_back(*card, card->name);
+  device.name = name.c_str();
+  device.ordinal = kH100.ordinal - static_cast<int>(kept.size());  // a key of cached plans
+  device.is_slice = device.sm_count < kSmallestCardSms;
+  assumed_card.store(&device);
 }
 
 Device stream_device(void* stream) {

@@ -10,7 +10,7 @@ constexpr int kPortableCluster = 8;  // CTAs, which any whole Hopper card runs
 
 // A whole card, or the slice of one that a MIG instance or a green context has.
 struct Device {
-  int ordinal;  // negative where there is no Hopper card
+  int ordinal;  // negative where there is no Hopper card, or it is only assumed
   int sm_count;
   double memory_bytes_per_us;  // at the peak
   const char* name;
@@ -21,8 +21,11 @@ struct Device {
 // The current device. Throws unless it is a Hopper card.
 const Device& current_device();
 
-// The current device, or an H100 SXM where there is no Hopper card.
+// The current device, or an H100 SXM where there is no Hopper card, or else the assumed card.
 const Device& planning_device();
+
+// Plans are for a copy of `card`, or for an H100 SXM if it is null, until the process starts CUDA.
+void assume_card(const Device* card);
 
 // What to plan for: planning_device(), cut down to the stream's green context if it has one.
 Device stream_device(void* stream);
