@@ -8,7 +8,7 @@ from torch import Tensor
 from octile._cast import launch
 from octile._native.launch import on_gpu
 from octile._traced import casts as traced
-from octile._traced.registry import is_tracing
+from octile._traced.watching import needs_operator
 from octile.activation import Activation
 from octile.reference import casts as reference
 from octile.scaled import Block, Operand, Scaled
@@ -33,7 +33,7 @@ def quantize(
     Block (1, -1) gives one float32 scale a row, with "amax" or "pow2". The MX blocks also take
     `dtype=torch.float4_e2m1fn_x2`, whose data is half as long in the block's direction.
     """
-    return _backend(x).quantize(
+    return _backend(x, out).quantize(
         x, block, dtype=dtype, scaling=scaling, column_major=column_major, out=out
     )
 
@@ -47,7 +47,7 @@ def quantize_both(
     out: tuple[Operand, Operand] | None = None,
 ) -> tuple[Scaled, Scaled]:
     """Reads `x` once, for its row-major cast by `block` and column-major cast by the transpose."""
-    return _backend(x).quantize_both(x, block, dtype=dtype, scaling=scaling, out=out)
+    return _backend(x, out).quantize_both(x, block, dtype=dtype, scaling=scaling, out=out)
 
 
 def silu_mul_quantize(
@@ -63,7 +63,7 @@ def silu_mul_quantize(
     `activation` replaces `silu(gate) * up`. With `counts [G]`, `x` is `[G, M, 2H]`, and only the
     first `counts[g]` rows of group g are read and written.
     """
-    return _backend(x).silu_mul_quantize(
+    return _backend(x, out, counts).silu_mul_quantize(
         x, activation=activation, scaling=scaling, counts=counts, out=out
     )
 
@@ -73,7 +73,10 @@ def dequantize(q: Operand, dtype: torch.dtype = torch.bfloat16) -> Tensor:
 
     The result is column-major if the data is.
     """
-    return _backend(q[0] if isinstance(q, (tuple, list)) and q else None).dequantize(q, dtype)
+    if needs_operator("q", q):
+        return traced.dequantize(q, dtype)
+    data = q[0] if isinstance(q, (tuple, list)) and q else None
+    return launch.dequantize(q, dtype) if on_gpu(data) else reference.dequantize(q, dtype)
 
 
 def scale_dim0(x: Tensor, block_size: int = 32) -> tuple[Tensor, Tensor]:
@@ -93,8 +96,8 @@ def scale_dim1(x: Tensor, block_size: int = 32) -> tuple[Tensor, Tensor]:
     return _backend(x).scale_dim1(x, block_size)
 
 
-def _backend(x: object) -> Any:
+def _backend(x: object, out: object = None, counts: object = None) -> Any:
     """The module that casts `x`. All three have the same functions."""
-    if is_tracing():
+    if needs_operator("x out counts", x, out, counts):
         return traced
     return launch if on_gpu(x) else reference

@@ -6,7 +6,7 @@ from torch import Tensor
 from octile._gemm.launch import run
 from octile._native.abi import Layout
 from octile._traced import gemms as traced
-from octile._traced.registry import is_tracing
+from octile._traced.watching import needs_operator
 from octile.groups import Groups, unpack_groups
 from octile.options import Options
 from octile.reference.matmul import compute
@@ -38,7 +38,7 @@ def gemm(
         accumulate: Add into `out`.
         options: Overrides of the dispatcher's choices.
     """
-    if is_tracing():
+    if needs_operator("a b bias out", a, b, bias, out):
         return traced.gemm(a, b, bias, out, out_dtype, accumulate, options)
     return run(compute, _DENSE, a, b, bias, None, 0, None, out, out_dtype, accumulate, options)
 
@@ -65,9 +65,9 @@ def grouped_gemm(
         groups: `Offsets`, `Indices` or `Masked`. Values out of range are clamped or skipped.
         expected_m: The usual rows per group. It only steers dispatch.
     """
-    if is_tracing():
-        return traced.grouped_gemm(a, b, groups, out, out_dtype, expected_m, options)
     layout, routing, alignment = unpack_groups(groups)
+    if needs_operator("a b groups out", a, b, routing, out):
+        return traced.grouped_gemm(a, b, groups, out, out_dtype, expected_m, options)
     return run(
         compute, layout, a, b, None, routing, alignment, expected_m, out, out_dtype, False, options
     )
@@ -90,7 +90,7 @@ def k_grouped_gemm(
         b: `[N, K]`, likewise.
         ends: G multiples of 128. Group g sums over columns `ends[g-1]:ends[g]`.
     """
-    if is_tracing():
+    if needs_operator("a b ends out", a, b, ends, out):
         return traced.k_grouped_gemm(a, b, ends, out, out_dtype, accumulate, options)
     return run(
         compute, Layout.K_GROUPED, a, b, None, ends, 0, None, out, out_dtype, accumulate, options

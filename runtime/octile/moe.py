@@ -5,11 +5,13 @@ from torch import Tensor
 from octile._moe.call import Layer
 from octile._moe.launch import run
 from octile._traced import moe as traced
-from octile._traced.registry import is_tracing
+from octile._traced.watching import needs_operator
 from octile.activation import Activation
 from octile.options import Options
 from octile.reference.moe import compute
 from octile.scaled import Operand
+
+_TENSORS = "x gate_up down expert_ids weights gate_up_bias down_bias expert_map out"
 
 
 def fused_moe(
@@ -51,4 +53,8 @@ def fused_moe(
     """
     settings = activation, gate_up_bias, down_bias, expert_map, weights_on_input, out, options
     layer = Layer(x, gate_up, down, expert_ids, weights, *settings)
-    return traced.fused_moe(layer) if is_tracing() else run(compute, layer)
+    if needs_operator(
+        _TENSORS, x, gate_up, down, expert_ids, weights, gate_up_bias, down_bias, expert_map, out
+    ):
+        return traced.fused_moe(layer)
+    return run(compute, layer)

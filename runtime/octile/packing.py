@@ -4,7 +4,7 @@ import torch
 
 from octile._gemm.packing import aligned, check_weight, fold_on_gpu, pack_with
 from octile._traced import packing as traced
-from octile._traced.registry import is_tracing
+from octile._traced.watching import needs_operator
 from octile.reference.packing import fold
 from octile.scaled import Operand, Packed
 
@@ -21,7 +21,7 @@ def pack(weight: Operand) -> Packed:
     Args:
         weight: `(data, scale)` in any weight format, for `[N, K]` or `[E, N, K]`.
     """
-    if is_tracing():
+    if needs_operator("weight", weight):
         return traced.pack(weight)
     checked = aligned(check_weight(weight))
     data = checked.scaled.data

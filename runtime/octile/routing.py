@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 
 from octile._moe.routing import check_combine, check_route
-from octile._traced.registry import is_tracing, is_watched
 from octile._traced.routing import combine_now, route_now
+from octile._traced.watching import check_local, is_transformed, needs_operator
 from octile.groups import Groups, Indices, Masked, Offsets
 from octile.reference import routing as reference
 
@@ -29,11 +29,13 @@ class Routing(NamedTuple):
         `weights`.
         """
         check_combine(y, weights, self.tokens, self.rows)
-        if not is_tracing():
-            if not y.is_cuda or is_watched(y, self.rows, weights):
-                return reference.combine(y, self.rows, weights)
-            if not (torch.is_grad_enabled() and (y.requires_grad or weights.requires_grad)):
-                return combine_now(y, self.rows, weights)
+        if is_transformed():  # an operator's gradient serves only plain autograd
+            return reference.combine(y, self.rows, weights)
+        if torch.is_grad_enabled() and (y.requires_grad or weights.requires_grad):
+            check_local("y", y)
+            check_local("weights", weights)
+        elif not needs_operator("y rows weights", y, self.rows, weights):
+            return combine_now(y, self.rows, weights)
         result: Tensor = torch.ops.octile.combine(y, self.rows, weights)
         return result
 
@@ -55,11 +57,10 @@ def route(
     would overflow it, the choices of a token that names it more than once share one row.
     """
     spec = check_route(expert_ids, num_experts, layout, alignment, capacity)
-    if is_tracing():
+    if needs_operator("expert_ids", expert_ids):
         groups, tokens, rows = torch.ops.octile.route(expert_ids, *spec)
     else:
-        run = reference.route if is_watched(expert_ids) else route_now
-        groups, tokens, rows = run(expert_ids, spec)
+        groups, tokens, rows = route_now(expert_ids, spec)
     if layout == "masked":
         return Routing(Masked(groups), tokens, rows)
     kind = Offsets if layout == "offsets" else Indices

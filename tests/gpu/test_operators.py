@@ -218,7 +218,7 @@ def layers(x, w):
 
 def one_call_of_each_operator(device):
     x, w = inputs(37, device)
-    functions = [*CALLS.values(), layers]
+    functions = [*CALLS.values(), layers, lambda x, w: octile.pack(octile.quantize(w, (1, 32)))]
     calls = dict(call for f in functions for call in recorded_calls(f, x, w))
     # Only export records the linears. The gradients of `combine` are checked too.
     ops, learned = torch.ops.octile, [t.detach().clone().requires_grad_() for t in (x, w[0])]

@@ -79,7 +79,8 @@ def test_maxima_count_partial_blocks_and_keep_leading_dimensions():
 
 def test_results_record_no_gradient():
     x = X.clone().requires_grad_()
-    results = (*octile.quantize(x), *octile.silu_mul_quantize(x), *octile.scale_dim1(x))
+    with pytest.warns(UserWarning, match="x needs a gradient"):
+        results = (*octile.quantize(x), *octile.silu_mul_quantize(x), *octile.scale_dim1(x))
     assert not any(result.requires_grad for result in results)
 
 

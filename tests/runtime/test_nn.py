@@ -167,7 +167,8 @@ def test_an_exported_model_keeps_its_gradients(trainable, strict):
     program = torch.export.export(model, (x[:8].clone(),), dynamic_shapes=(tokens,), strict=strict)
 
     def gradients(module):
-        parameters = [parameter for parameter in module.parameters() if parameter.requires_grad]
+        # By name, since PyTorch 2.8 exports them in another order.
+        parameters = [p for _, p in sorted(module.named_parameters()) if p.requires_grad]
         return torch.autograd.grad(module(x).square().sum(), parameters)
 
     expected = gradients(model)

@@ -47,7 +47,8 @@ def test_eager_calls_skip_the_operators():
 
 def test_traced_calls_record_no_gradient_either():
     round_trip = compiled(lambda x: octile.dequantize(octile.quantize(x)))
-    assert not round_trip(torch.randn(5, 256, requires_grad=True)).requires_grad
+    with pytest.warns(UserWarning, match="x needs a gradient"):
+        assert not round_trip(torch.randn(5, 256, requires_grad=True)).requires_grad
 
 
 def test_a_converted_model_exports_for_any_token_count():

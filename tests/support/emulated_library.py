@@ -13,6 +13,7 @@ from octile._gemm.call import Call, GemmSpec
 from octile._moe.routing import RouteSpec
 from octile._native import abi, cache, launch
 from octile._native.abi import Layout
+from octile._traced import packing as traced_packing
 from octile.reference import routing
 from octile.reference.matmul import compute
 from octile.reference.packing import fold
@@ -46,7 +47,8 @@ def emulate(monkeypatch):
         ("combine", abi.CombineArgs, _combine),
     ):
         monkeypatch.setattr(abi.library(), f"octile_{name}", stand_in(struct, run))
-    monkeypatch.setattr(packing, "fold_on_gpu", fold)
+    for module in (packing, traced_packing):
+        monkeypatch.setattr(module, "fold_on_gpu", fold)
     for module in (cache, dispatch, launch):
         monkeypatch.setattr(module, "planned_calls", planned)
     monkeypatch.setattr(torch.Tensor, "is_cuda", True, raising=False)

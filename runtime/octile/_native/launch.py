@@ -19,7 +19,8 @@ from torch import Tensor
 from octile._native.abi import INVALID, Template, check, on_stream
 from octile._native.cache import planned_calls, remember
 from octile._native.guards import guard_for
-from octile._native.memory import span_bytes
+from octile._native.memory import is_lazy, resolved, span_bytes
+from octile.errors import ArgumentError
 
 # torch.cuda's public functions cost microseconds a call. CPU builds lack these two.
 current_stream: Callable[[int], int] = getattr(
@@ -79,6 +80,8 @@ class Launch:
 
     def first(self, settings: Hashable, tensors: Sequence[Tensor]) -> None:
         """Starts on the inputs and outputs that it was made from, and is kept for `repeat`."""
+        if any(map(is_lazy, tensors)):
+            return self._start_resolved(tensors)
         addresses = [tensor.data_ptr() for tensor in tensors]
         self.start(tensors[self._inputs :], addresses)
         given = len(tensors) if self.written else self._inputs
@@ -111,6 +114,17 @@ class Launch:
         if self.written:
             _increment_versions(outputs)
         return outputs
+
+    def _start_resolved(self, tensors: Sequence[Tensor]) -> None:
+        """Never kept, so `repeat` declines lazy tensors: its guard and exact key both see them."""
+        inputs, outputs = tensors[: self._inputs], tensors[self._inputs :]
+        if any(map(is_lazy, outputs)):
+            raise ArgumentError(
+                "out is a negated view or a ZeroTensor, whose memory doesn't hold its values; "
+                "pass an ordinary tensor"
+            )
+        copies = [resolved(tensor) for tensor in inputs]
+        self.start(outputs, [tensor.data_ptr() for tensor in (*copies, *outputs)])
 
     def _plan(self, stream: int) -> tuple[Template, int]:
         """The struct for a stream, and the size of its workspace."""
@@ -168,7 +182,7 @@ def _rough_key(settings: Hashable, addresses: Sequence[int]) -> Hashable:
 
 
 def _exact_key(rough_key: Hashable, tensors: Sequence[Tensor]) -> Hashable:
-    return rough_key, *[(t.shape, t.stride(), t.dtype, t.device) for t in tensors]
+    return rough_key, *[(t.shape, t.stride(), t.dtype, t.device, is_lazy(t)) for t in tensors]
 
 
 def _allocator(like: Tensor) -> Callable[[], Tensor]:

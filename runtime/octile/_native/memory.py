@@ -36,6 +36,19 @@ def check_output(out: Tensor, inputs: dict[str, Tensor]) -> None:
             )
 
 
+def is_lazy(tensor: Tensor) -> bool:
+    """Whether a flag, and not its memory alone, gives its values. Only complex ones conjugate."""
+    return tensor.is_neg() or tensor._is_zerotensor()
+
+
+def resolved(tensor: Tensor) -> Tensor:
+    """With its values in its memory, under the same strides."""
+    if not is_lazy(tensor):
+        return tensor
+    memory = tensor.detach().as_strided((span_bytes(tensor) // tensor.element_size(),), (1,))
+    return memory.clone().as_strided(tensor.shape, tensor.stride())
+
+
 def span_bytes(tensor: Tensor) -> int:
     """The distance from a tensor's address to the end of its last element."""
     if tensor.numel() == 0:

@@ -1,7 +1,10 @@
 """FP8 linear layers, and the conversion of a model to them."""
 
+from octile.nn._adapters import watch_for_adapters as _watch_for_adapters
 from octile.nn.conversion import convert
 from octile.nn.inference import Linear
 from octile.nn.training import TrainableLinear
 
 __all__ = ["Linear", "TrainableLinear", "convert"]
+
+_watch_for_adapters()

@@ -14,7 +14,7 @@ SCALE_NAMES = ("weight_scale_inv", "weight_scale", "scale")  # all of them multi
 INPUT_SCALE_NAMES = ("input_scale", "activation_scale")
 _FP4_STORAGE = (FP4, torch.uint8, torch.int8)
 _SCALE_STORAGE = (*FLOAT_DTYPES, E8M0, torch.uint8)
-_BLOCKS = (BLOCK, (1, 128), (1, 32), (32, 32), (1, -1), (-1, -1))
+BLOCKS = (BLOCK, (1, 128), (1, 32), (32, 32), (1, -1), (-1, -1))
 
 
 def as_operand(weight: Tensor, scale: Tensor) -> Scaled:
@@ -28,7 +28,7 @@ def as_operand(weight: Tensor, scale: Tensor) -> Scaled:
 def block_of(weight: Tensor, scale: Tensor) -> Block:
     operand = as_scaled("the weight", as_operand(weight, scale))
     return infer_block(
-        "the weight", operand, ((1, 32),) if weight.dtype in _FP4_STORAGE else _BLOCKS
+        "the weight", operand, ((1, 32),) if weight.dtype in _FP4_STORAGE else BLOCKS
     )
 
 
@@ -57,6 +57,18 @@ def faults(state: Mapping[str, Tensor], rows: int, k: int) -> list[str]:
     return found
 
 
+def faults_of_shards(state: Mapping[str, Tensor], held: Mapping[str, Tensor | None]) -> list[str]:
+    """A sharded layer can't take on another format, and PyTorch would convert the tensors."""
+    return [
+        f"{name} is {_spell(tensor)}, but the sharded layer holds "
+        f"{'no such tensor' if own is None else _spell(own)}; load the checkpoint before sharding"
+        for name, tensor in state.items()
+        if (own := held.get(name)) is None
+        or tensor.shape != own.shape
+        or (tensor.dtype != own.dtype and not {tensor.dtype, own.dtype} <= {*FLOAT_DTYPES})
+    ]
+
+
 def _weight_fault(name: str, weight: Tensor, rows: int, k: int) -> str | None:
     if weight.dtype in FLOAT_DTYPES:
         return (
@@ -76,7 +88,10 @@ def _scale_fault(name: str, scale: Tensor, weight: Tensor) -> str | None:
         remedy = "; NVFP4 is not supported" if scale.dtype == torch.float8_e4m3fn else ""
         return f"{name} is {scale.dtype}, but must hold floats or E8M0 bytes{remedy}"
     if scale.dim() > 2:
-        return f"{name} is {_spell(scale)}, but a checkpoint's has two dimensions at most"
+        return (
+            f"{name} is {_spell(scale)}, but a checkpoint's has two dimensions at most; "
+            "if this is a packed weight, load the checkpoint that it came from"
+        )
     try:
         block_of(*(torch.empty(t.shape, dtype=t.dtype, device="meta") for t in (weight, scale)))
     except OctileError as error:

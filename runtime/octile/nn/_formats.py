@@ -1,5 +1,6 @@
 """The formats that a layer can be made in, or quantized to."""
 
+from collections.abc import Mapping
 from typing import NamedTuple
 
 import torch
@@ -7,9 +8,9 @@ from torch import Tensor
 
 import octile
 from octile.errors import ArgumentError
-from octile.nn._checkpoint import BLOCK
+from octile.nn._checkpoint import BLOCK, block_of
 from octile.nn._operands import K_MULTIPLE
-from octile.scaled import FP4, PER_ROW, PER_TENSOR, Block, Operand, scale_shape
+from octile.scaled import FP4, MX_BLOCKS, PER_ROW, PER_TENSOR, Block, Operand, scale_shape
 
 _MX_BLOCK = (1, 32)
 _E8M0_ONE = 127
@@ -21,6 +22,14 @@ class Format(NamedTuple):
     block: Block
     dtype: torch.dtype = torch.float8_e4m3fn
     names: tuple[str, str] = ("weight", "weight_scale")
+
+    @classmethod
+    def of(cls, state: Mapping[str, Tensor]) -> "Format":
+        """That of a stored weight and its scale. No cast gives 32x32 blocks, so they turn 1x32."""
+        (weight_name, weight), (scale_name, scale) = state.items()
+        block = block_of(weight, scale)
+        dtype = weight.dtype if weight.dtype == torch.float8_e4m3fn else FP4
+        return cls(_MX_BLOCK if block in MX_BLOCKS else block, dtype, (weight_name, scale_name))
 
     @property
     def k_multiple(self) -> int:

@@ -7,18 +7,34 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 import octile
-from octile._traced.registry import define, define_differentiable, is_exporting, is_tracing
+from octile._cast import launch as cast_launch
+from octile._gemm.launch import run
+from octile._native.abi import Layout
+from octile._traced.registry import define, define_differentiable
+from octile._traced.watching import (
+    PLAIN_TYPES,
+    check_unbatched,
+    is_exporting,
+    is_tracing,
+    is_transformed,
+)
 from octile.nn._checkpoint import BLOCK, as_operand
 from octile.nn._operands import cast
+from octile.nn._transforms import Products, transformed_linear
+from octile.reference import casts as reference_casts
+from octile.reference.matmul import compute
 from octile.scaled import scale_shape
 
 # The cast just before the GEMM waits for all earlier work, and does not write the weight.
 _OPTIONS = octile.Options(constant_b=True)
+_DENSE, _E4M3 = Layout.DENSE, torch.float8_e4m3fn
 
 
 def frozen_linear(
     x: Tensor, weight: Tensor, scale: Tensor, bias: Tensor | None, dtype: torch.dtype
 ) -> Tensor:
+    if is_transformed():
+        return transformed_linear(_PRODUCTS, x, weight, scale, bias, dtype)
     multiply = torch.ops.octile.differentiable_frozen_linear if is_exporting() else _differentiable
     y: Tensor = multiply(x, weight, scale, bias, dtype)
     return y
@@ -27,11 +43,27 @@ def frozen_linear(
 def _multiply(
     x: Tensor, weight: Tensor, scale: Tensor, bias: Tensor | None, dtype: torch.dtype
 ) -> Tensor:
-    if is_tracing():  # one operator, so that a compiler puts nothing between the two launches
-        y: Tensor = torch.ops.octile.frozen_linear(x, weight, scale, bias, dtype)
-        return y
-    a = octile.quantize(x)
-    return octile.gemm(a, as_operand(weight, scale), bias=bias, out_dtype=dtype, options=_OPTIONS)
+    if (
+        not is_tracing()
+        and type(x) in PLAIN_TYPES
+        and type(weight) in PLAIN_TYPES
+        and type(scale) in PLAIN_TYPES
+        and (bias is None or type(bias) in PLAIN_TYPES)
+    ):
+        return _cast_and_multiply(x, weight, scale, bias, dtype)
+    # One operator, so that a compiler puts nothing between the two launches.
+    y: Tensor = torch.ops.octile.frozen_linear(x, weight, scale, bias, dtype)
+    return y
+
+
+def _cast_and_multiply(
+    x: Tensor, weight: Tensor, scale: Tensor, bias: Tensor | None, dtype: torch.dtype
+) -> Tensor:
+    """`quantize` and `gemm`, without their asking once more who is watching."""
+    casts = cast_launch if x.is_cuda else reference_casts
+    a = casts.quantize(x, (1, 128), dtype=_E4M3, scaling=None, column_major=None, out=None)
+    b = as_operand(weight, scale)
+    return run(compute, _DENSE, a, b, bias, None, 0, None, None, dtype, False, _OPTIONS)
 
 
 def _differentiable(
@@ -72,6 +104,7 @@ def _input_gradient(dy: Tensor, weight: Tensor, scale: Tensor, dtype: torch.dtyp
         widen = torch.ops.octile.widen_weight if is_tracing() else _widen
         dx: Tensor = dy @ widen(weight, scale, dy.dtype)
         return dx.to(dtype)
+    check_unbatched(dy)
     data, dy_scale = cast(dy, 1, True, False)
     # Padding first: traced, a padded transpose would pass for contiguous.
     padding = (0, 0, 0, data.shape[1] - weight.shape[0])
@@ -89,13 +122,15 @@ def _empty_widened(weight: Tensor, scale: Tensor, dtype: torch.dtype) -> Tensor:
     return weight.new_empty((weight.shape[0], per_byte * weight.shape[1]), dtype=dtype)
 
 
+_PRODUCTS = Products(_multiply, _input_gradient)
+
 define(
     "widen_weight(Tensor weight, Tensor scale, ScalarType dtype) -> Tensor", _widen, _empty_widened
 )
 _SCHEMA = "(Tensor x, Tensor weight, Tensor scale, Tensor? bias, ScalarType dtype) -> Tensor"
 define(
     f"frozen_linear{_SCHEMA}",
-    _multiply,
+    _cast_and_multiply,
     lambda x, weight, scale, bias, dtype: x.new_empty((x.shape[0], weight.shape[0]), dtype=dtype),
 )
 define_differentiable(f"differentiable_frozen_linear{_SCHEMA}", _differentiable)

@@ -6,7 +6,8 @@ import torch
 from torch import Tensor
 
 import octile
-from octile._traced.registry import define, is_tracing
+from octile._traced.registry import define
+from octile._traced.watching import PLAIN_TYPES, check_local, is_tracing
 from octile.errors import ArgumentError
 from octile.scaled import FLOAT_DTYPES, Scaled, ceil_div, check_tensor, round_up
 
@@ -16,16 +17,21 @@ K_MULTIPLE = 16
 def as_matrix(x: Tensor, weight: Tensor, in_features: int) -> Tensor:
     """A layer's input, with one token a row."""
     check_tensor("x", x, FLOAT_DTYPES)
+    check_local("x", x)
     if x.device != weight.device:
         raise ArgumentError(
             f"x is on {x.device} but the weight is on {weight.device}; move them to one device"
             + (", and load the weight first" if weight.is_meta else "")
         )
+    check_features(x, in_features)
+    return x.reshape(math.prod(x.shape[:-1]), in_features)
+
+
+def check_features(x: Tensor, in_features: int) -> None:
     if x.dim() == 0 or x.shape[-1] != in_features:
         raise ArgumentError(
             f"x has shape {tuple(x.shape)}, but must end in the layer's {in_features} in_features"
         )
-    return x.reshape(math.prod(x.shape[:-1]), in_features)
 
 
 def result_dtype(x: Tensor) -> torch.dtype:
@@ -41,9 +47,14 @@ def cast(x: Tensor, block_rows: int, plain: bool, transposed: bool) -> list[Tens
     blocks, the scale of `x.T` is flat, for `sum_over_tokens`: as a matrix it would have one column
     up to 128 tokens, and PyTorch compiles a separate graph for a dimension of size 1.
     """
-    if is_tracing():  # one operator, so that no graph depends on whether there is padding
+    # One operator, so that no graph depends on whether there is padding.
+    if is_tracing() or type(x) not in PLAIN_TYPES:
         tensors: list[Tensor] = torch.ops.octile.cast_operands(x, block_rows, plain, transposed)
         return tensors
+    return _cast(x, block_rows, plain, transposed)
+
+
+def _cast(x: Tensor, block_rows: int, plain: bool, transposed: bool) -> list[Tensor]:
     tensors = _allocate(x, block_rows, plain, transposed)
     block, (rows, columns) = (block_rows, 128), x.shape
     if plain and transposed:
@@ -98,7 +109,7 @@ def _unpadded(*operand: Tensor, k: int) -> Scaled:
 
 define(
     "cast_operands(Tensor x, int block_rows, bool plain, bool transposed) -> Tensor[]",
-    cast,
+    _cast,
     _allocate,
 )
 define(

@@ -10,6 +10,7 @@ from torch.nn import Module, Parameter
 
 from octile._checks import check_bool
 from octile.errors import ArgumentError, ArgumentTypeError
+from octile.nn._adapters import is_adapter_part
 from octile.nn._formats import format_named
 from octile.nn.inference import Linear
 from octile.nn.training import TrainableLinear
@@ -84,7 +85,9 @@ def _choose(
     """
     names_of: dict[torch.nn.Linear, list[str]] = defaultdict(list)
     for name, module in model.named_modules(remove_duplicate=False):
-        if isinstance(module, torch.nn.Linear):
+        if not isinstance(module, torch.nn.Linear) or isinstance(module, Linear):
+            continue
+        if not is_adapter_part(model, name):
             names_of[module].append(name)
     owners = Counter(id(p) for module in model.modules() for p in module.parameters(recurse=False))
     chosen, left = [], defaultdict(list)

@@ -2,33 +2,40 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+import contextlib
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn import Parameter
 
+import octile
 from octile._checks import check_int
+from octile._traced.watching import is_distributed
 from octile.errors import ArgumentError, ArgumentTypeError
 from octile.nn import _checkpoint
 from octile.nn._checkpoint import BLOCK, INPUT_SCALE_NAMES, SCALE_NAMES, WEIGHT_NAMES
-from octile.nn._formats import format_named
+from octile.nn._formats import Format, format_named
 from octile.nn._frozen import frozen_linear
+from octile.nn._fsdp import gather_exactly, is_gathered_exactly
 from octile.nn._held import Layout, Residue, give_back, hold
 from octile.nn._operands import as_matrix, result_dtype
+from octile.nn._tensor_parallel import local_scale, parallel_linear, replicated_scale, unpacked
 from octile.scaled import FLOAT_DTYPES, Packed, check_dtype, scale_shape
 
 _NEWEST_VERSION = 2
+_QUANTIZED = (*WEIGHT_NAMES, *SCALE_NAMES, *INPUT_SCALE_NAMES, *Residue._fields)
 _BITS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
-class Linear(torch.nn.Module):
+class Linear(torch.nn.Linear):
     """`torch.nn.Linear` with a frozen, quantized weight.
 
     A new layer's weight is zero: load a checkpoint into it, or use `from_linear`. It takes on the
     checkpoint's format and tensor names, and `state_dict` gives back what it loaded. Gradients
-    pass through the layer to its input.
+    pass through the layer to its input. It is a subclass because PEFT and `parallelize_module`
+    accept nothing else.
 
     Args:
         format: "block" (128x128), "per_row", "per_tensor", "mxfp8" or "mxfp4".
@@ -41,6 +48,7 @@ class Linear(torch.nn.Module):
 
     _version = 1  # of the state's layout; PyTorch writes it into every state_dict
     _layout = Layout()
+    _float_dtype = torch.bfloat16  # of a layer that was pickled without one
 
     def __init__(
         self,
@@ -62,14 +70,14 @@ class Linear(torch.nn.Module):
             )
         if dtype is not None:
             check_dtype("dtype", dtype, FLOAT_DTYPES)
-        super().__init__()
+        torch.nn.Module.__init__(self)  # torch.nn.Linear's would allocate a weight
+        self._float_dtype = dtype or torch.get_default_dtype()
         self.in_features, self.out_features = in_features, out_features
         # Not packed, so that a loader can also fill the parameters in place.
         state = chosen.zeros(out_features, in_features, device)
         self._take_on(state, state, None)
         for name, tensor in state.items():
             setattr(self, name, _frozen(tensor))
-        self.bias: Parameter | None
         zeros = torch.zeros(out_features, dtype=dtype, device=device)
         self.register_parameter("bias", _frozen(zeros) if bias else None)
 
@@ -78,8 +86,13 @@ class Linear(torch.nn.Module):
         """Quantizes a layer on its own device. One on the meta device gives an empty layer."""
         if not isinstance(layer, torch.nn.Linear):
             raise ArgumentTypeError(f"layer must be a torch.nn.Linear, not {type(layer).__name__}")
+        if isinstance(layer, Linear) or is_distributed(layer.weight):
+            raise ArgumentTypeError(
+                "layer is quantized or sharded already; pass the torch.nn.Linear that it came from"
+            )
         weight, bias = layer.weight.detach(), layer.bias
         result = cls(weight.shape[1], weight.shape[0], False, weight.device, format=format)
+        result._float_dtype = weight.dtype
         if not weight.is_meta and weight.numel():
             result.load_state_dict(format_named(format).quantize(weight), assign=True)
         if bias is not None:
@@ -92,9 +105,58 @@ class Linear(torch.nn.Module):
 
     def forward(self, input: Tensor) -> Tensor:
         weight, scale = self._held()
-        x = as_matrix(input, weight, self.in_features)
-        y = frozen_linear(x, weight, scale, self.bias, result_dtype(input))
-        return y.view(*input.shape[:-1], self.out_features)
+        if is_distributed(weight) or is_distributed(input):
+            return _parallel_forward(input, weight, scale, self.bias, self.in_features)
+        return _forward(input, weight, scale, self.bias, self.in_features)
+
+    def reset_parameters(self) -> None:
+        """Does nothing: a frozen weight is loaded, not drawn."""
+
+    @property
+    def compute_dtype(self) -> torch.dtype:
+        """The type of the model around the layer. PEFT makes its adapters in it."""
+        return self._float_dtype
+
+    def dequantize(self) -> Tensor:
+        """The weight's values, in float32."""
+        return octile.dequantize(self.quantized_weight(), torch.float32)
+
+    @property
+    def W_q(self) -> Tensor:
+        """The quantized weight. PEFT calls `dequantize` only on layers that have this name."""
+        return self._held()[0]
+
+    def register_parameter(self, name: str, param: Parameter | None) -> None:
+        """Tensor parallelism hands over shards here, but can't know how scales go with them."""
+        weight_name, scale_name = self._layout[:2]
+        if is_distributed(param) and name in ("weight", weight_name, scale_name):
+            assert param is not None
+            self._drop_residue()
+            if name == scale_name:
+                param = _frozen(replicated_scale(self._held()[0], param))
+            else:
+                name, scale = weight_name, self._held()[1]
+                if scale.dim() > 2:
+                    param, scale = map(_frozen, unpacked(param, scale))
+                    self._parameters[scale_name] = scale
+                # Only the style that shards by out_features goes on to the scales.
+                if not is_distributed(scale) and _splits_in_features(param):
+                    self._parameters[scale_name] = _frozen(replicated_scale(param, scale))
+        super().register_parameter(name, param)
+
+    def __getattr__(self, name: str) -> Any:
+        """Code for `torch.nn.Linear` expects a `weight`, whatever the checkpoint calls it."""
+        if name == "weight" and name not in self._parameters:
+            name = self._layout.weight_name
+        return super().__getattr__(name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        """FSDP2 hands over its shards, and then the gathered parameters, here."""
+        if name in _QUANTIZED and name in self._parameters and is_distributed(value):
+            gather_exactly(value)
+            self._parameters[name] = value
+        else:
+            super().__setattr__(name, value)
 
     def extra_repr(self) -> str:
         sizes = f"in_features={self.in_features}, out_features={self.out_features}"
@@ -102,7 +164,35 @@ class Linear(torch.nn.Module):
         return f"{sizes}, bias={self.bias is not None}, weight={element}"
 
     def _held(self) -> tuple[Tensor, Tensor]:
-        return getattr(self, self._layout.weight_name), getattr(self, self._layout.scale_name)
+        layout, parameters = self._layout, self._parameters
+        weight, scale = parameters.get(layout.weight_name), parameters.get(layout.scale_name)
+        if weight is None or scale is None:  # some wrappers turn parameters into attributes
+            return getattr(self, layout.weight_name), getattr(self, layout.scale_name)
+        return weight, scale
+
+    def _is_sharded(self) -> bool:
+        return is_distributed(self._held()[0])
+
+    def _drop_residue(self) -> None:
+        for name in Residue._fields:
+            self._buffers.pop(name, None)
+
+    @contextlib.contextmanager
+    def _widened(self) -> Iterator[None]:
+        """Meanwhile `weight` is in float32. If it changes, it is quantized in the same format."""
+        values, held = self.dequantize(), dict(self._parameters)
+        self._parameters["weight"] = wide = _frozen(values.clone())
+        vars(self)["dequantize"] = wide.detach
+        try:
+            yield
+            changed = self.weight.detach()
+        finally:
+            del vars(self)["dequantize"]
+            self._parameters.clear()
+            self._parameters.update(held)
+        if not changed.is_meta and not torch.equal(changed, values):
+            state = Format.of(self._published()).quantize(changed)
+            self.load_state_dict(state, strict=False)
 
     def _published(self) -> dict[str, Tensor]:
         layout, (weight, scale) = self._layout, self._held()
@@ -132,15 +222,14 @@ class Linear(torch.nn.Module):
             self._parameters[name] = kept if fits else _frozen(torch.empty_like(tensor))
         ours = (*WEIGHT_NAMES, *SCALE_NAMES, *held)
         self._parameters.update({name: old[name] for name in old if name not in ours})
-        for name in Residue._fields:
-            self._buffers.pop(name, None)
-            if residue:
-                self.register_buffer(name, getattr(residue, name), persistent=False)
+        self._drop_residue()
+        for name, tensor in residue._asdict().items() if residue else ():
+            self.register_buffer(name, tensor, persistent=False)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
         """Lets `to`, `half` and their like move every tensor, but convert only the bias."""
-        names = (*WEIGHT_NAMES, *SCALE_NAMES, *INPUT_SCALE_NAMES, *Residue._fields)
-        quantized = [getattr(self, name, None) for name in names]
+        quantized = [getattr(self, name, None) for name in _QUANTIZED]
+        marked = [name for name, each in self._parameters.items() if is_gathered_exactly(each)]
 
         def keep_dtype(tensor: Tensor) -> Tensor:
             if not any(tensor is each for each in quantized):
@@ -154,11 +243,18 @@ class Linear(torch.nn.Module):
                 tensor.dtype
             )
 
-        return super()._apply(keep_dtype, recurse)
+        super()._apply(keep_dtype, recurse)
+        for name in marked:
+            gather_exactly(self._parameters[name])
+        probe = torch.empty(0, dtype=self._float_dtype, device=self._held()[0].device)
+        self._float_dtype = fn(probe).dtype
+        return self
 
     def _save_to_state_dict(self, state: dict[str, Any], prefix: str, keep_vars: bool) -> None:
         super()._save_to_state_dict(state, prefix, keep_vars)
-        if not keep_vars and (self._version > 1 or self._layout != Layout()):
+        if keep_vars or self._is_sharded():
+            return
+        if self._version > 1 or self._layout != Layout():
             state.update({prefix + name: tensor for name, tensor in self._published().items()})
 
     def _load_from_state_dict(
@@ -171,13 +267,20 @@ class Linear(torch.nn.Module):
             for name in names
             if isinstance(state.get(prefix + name), Tensor)
         }
-        faults = _checkpoint.faults(given, self.out_features, self.in_features)
+        if self._is_sharded():
+            faults = _checkpoint.faults_of_shards(given, self._parameters)
+        else:
+            faults = _checkpoint.faults(given, self.out_features, self.in_features)
         if (version := metadata.get("version", 1)) > _NEWEST_VERSION:
             faults = [f"weight has layout version {version}; upgrade Octile to load it"]
         if faults:
             error_messages = rest[-1]
             error_messages.extend(prefix + fault for fault in faults)
             return
+        if self._is_sharded():  # the format is settled, so PyTorch only has to copy
+            if given.keys() & {*WEIGHT_NAMES, *SCALE_NAMES}:
+                self._drop_residue()
+            return super()._load_from_state_dict(state, prefix, metadata, *rest)
         assign = metadata.get("assign_to_params_buffers", False)
         if given.keys() & {*WEIGHT_NAMES, *SCALE_NAMES}:
             for name, tensor in self._prepare(given, assign).items():
@@ -213,6 +316,26 @@ class Linear(torch.nn.Module):
         held = dict(zip(published, tensors, strict=True))
         self._take_on(published, held, residue)
         return held
+
+
+def _forward(
+    x: Tensor, weight: Tensor, scale: Tensor, bias: Tensor | None, in_features: int
+) -> Tensor:
+    y = frozen_linear(as_matrix(x, weight, in_features), weight, scale, bias, result_dtype(x))
+    return y.view(*x.shape[:-1], weight.shape[0])
+
+
+def _parallel_forward(
+    x: Tensor, weight: Tensor, scale: Tensor, bias: Tensor | None, in_features: int
+) -> Tensor:
+    def multiply(x: Tensor, shard: Tensor, bias: Tensor | None) -> Tensor:
+        return _forward(x, shard, local_scale(weight, scale), bias, x.shape[-1])
+
+    return parallel_linear(multiply, x, weight, bias, in_features)
+
+
+def _splits_in_features(weight: Any) -> bool:
+    return any(placement.is_shard(1) for placement in weight.placements)
 
 
 def _moved(tensor: Tensor, device: torch.device) -> Tensor:

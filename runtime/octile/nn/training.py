@@ -7,10 +7,13 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 import octile
-from octile._traced.registry import define_differentiable, is_exporting
+from octile._traced.registry import define_differentiable
+from octile._traced.watching import check_unbatched, is_distributed, is_exporting, is_transformed
 from octile.errors import ArgumentError
 from octile.nn._operands import as_matrix, cast, result_dtype, sum_over_tokens
-from octile.scaled import FLOAT_DTYPES, check_tensor
+from octile.nn._tensor_parallel import parallel_linear
+from octile.nn._transforms import Products, transformed_linear
+from octile.scaled import FLOAT_DTYPES, Scaled, check_tensor
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
@@ -18,6 +21,8 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
 
     Activations and gradients are cast to e4m3 in blocks of 128 along each product's K, and the
     weight in 128x128 blocks. Each is read once, and only FP8 copies are kept for backward.
+
+    With DTensors, each rank multiplies its own shards.
     """
     check_tensor("weight", weight, FLOAT_DTYPES)
     if weight.dim() != 2:
@@ -26,8 +31,14 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
         )
     if bias is not None:
         check_tensor("bias", bias, FLOAT_DTYPES)
-    multiply = torch.ops.octile.linear if is_exporting() else _differentiable
-    y: Tensor = multiply(as_matrix(x, weight, weight.shape[1]), weight, bias, result_dtype(x))
+    if is_distributed(weight) or is_distributed(x):
+        return parallel_linear(linear, x, weight, bias, weight.shape[1])
+    matrix, dtype = as_matrix(x, weight, weight.shape[1]), result_dtype(x)
+    if is_transformed():
+        y = transformed_linear(_PRODUCTS, matrix, weight, None, bias, dtype)
+    else:
+        multiply = torch.ops.octile.linear if is_exporting() else _differentiable
+        y = multiply(matrix, weight, bias, dtype)
     return y.view(*x.shape[:-1], weight.shape[0])
 
 
@@ -61,6 +72,7 @@ class _Linear(torch.autograd.Function):
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
+        check_unbatched(dy)
         needs_x, needs_weight, needs_bias = ctx.needs_input_grad[:3]
         x_dtype, weight_dtype, bias_dtype = ctx.dtypes
         # In both lists the input gradient's operand comes first and the weight gradient's last.
@@ -74,6 +86,26 @@ class _Linear(torch.autograd.Function):
             dbias = dy.sum(0, dtype=torch.float32).to(bias_dtype)
         return dx, dweight, dbias, None, None
 
+
+def _output(
+    x: Tensor, weight: Tensor, scale: None, bias: Tensor | None, dtype: torch.dtype
+) -> Tensor:
+    a, b = Scaled(*cast(x, 1, True, False)), Scaled(*cast(weight, 128, True, False))
+    return octile.gemm(a, b, bias=None if bias is None else bias.contiguous(), out_dtype=dtype)
+
+
+def _input_gradient(dy: Tensor, weight: Tensor, scale: None, dtype: torch.dtype) -> Tensor:
+    a, b = Scaled(*cast(dy, 1, True, False)), Scaled(*cast(weight, 128, False, True))
+    return octile.gemm(a, b, out_dtype=dtype)
+
+
+def _weight_gradient(dy: Tensor, x: Tensor, dtype: torch.dtype) -> Tensor:
+    a, b = Scaled(*cast(dy, 1, False, True)), Scaled(*cast(x, 1, False, True))
+    return sum_over_tokens(a.data, a.scale, b.data, b.scale, dtype)
+
+
+# The same products one by one, each with casts of its own.
+_PRODUCTS = Products(_output, _input_gradient, _weight_gradient)
 
 define_differentiable(
     "linear(Tensor x, Tensor weight, Tensor? bias, ScalarType dtype) -> Tensor", _differentiable

@@ -1,5 +1,6 @@
 """The reference on values worked out by hand. tests/gpu/ also runs its device tests on it."""
 
+import pytest
 import torch
 from support.gemm_cases import ones
 
@@ -60,6 +61,6 @@ def test_k_groups_end_on_whole_blocks_or_at_k():
 
 def test_autocast_and_autograd_do_not_apply():
     scale = torch.full((6, 1), 1 + 2**-12, requires_grad=True)
-    with torch.autocast("cpu"):
+    with torch.autocast("cpu"), pytest.warns(UserWarning, match="a needs a gradient"):
         result = octile.gemm((A.data, scale), A, out_dtype=torch.float32)
     assert result.eq(16 + 2**-8).all() and not result.requires_grad

@@ -1,0 +1,96 @@
+"""One small call of each kind, for the tests of PyTorch's machinery."""
+
+import pytest
+import torch
+from torch.utils._pytree import tree_leaves
+
+import octile
+from octile.nn._frozen import frozen_linear
+from support.emulated_library import emulate
+from support.tensors import assert_same_bits
+
+TOKENS, K, N, EXPERTS = 8, 128, 256, 2
+
+
+@pytest.fixture(params=["cpu", "emulated", pytest.param("cuda", marks=pytest.mark.gpu)])
+def also_emulated(request, monkeypatch):
+    """Also runs a test on the CPU through the launches, which see only addresses."""
+    if request.param != "emulated":
+        return request.param
+    emulate(monkeypatch)
+    return "cpu"
+
+
+def inputs(device, seed=0):
+    torch.manual_seed(seed)
+    shapes = (TOKENS, K), (EXPERTS, N, K)
+    return tuple(torch.randn(shape).to(device, torch.bfloat16) for shape in shapes)
+
+
+def model_of(device, trainable, **settings):
+    torch.manual_seed(0)
+    model = torch.nn.Sequential(torch.nn.Linear(K, N), torch.nn.ReLU(), torch.nn.Linear(N, 48))
+    return octile.nn.convert(model.to(device, torch.bfloat16), trainable=trainable, **settings)
+
+
+def assert_same_results(actual, expected):
+    for ours, theirs in zip(tree_leaves(actual), tree_leaves(expected), strict=True):
+        assert_same_bits(ours, theirs)
+
+
+def _blocks(w):
+    return octile.quantize(w, (128, 128))
+
+
+def _ids(x):
+    return (x.detach()[:, :2] > 0).long()
+
+
+def _gemm_out(x, w):
+    out = x.detach().new_ones(TOKENS, N)
+    return octile.gemm(octile.quantize(x), _blocks(w[0]), out=out, accumulate=True)
+
+
+def _routed(x, w):
+    routing = octile.route(_ids(x), EXPERTS)
+    y = octile.grouped_gemm(octile.quantize(x[routing.tokens]), _blocks(w), routing.groups)
+    return routing.combine(y, x.detach()[:, :2])
+
+
+def _moe(x, w):
+    down = _blocks(w[:, :128].contiguous())
+    return octile.fused_moe(x, _blocks(w), down, _ids(x), x[:, :2])
+
+
+def _pack(x, w):
+    packed = octile.pack(octile.quantize(x.repeat(16, 1), (1, 32), dtype=torch.float4_e2m1fn_x2))
+    assert packed.scale.dim() == 3
+    return tuple(packed)
+
+
+def _k_grouped(x, w):
+    ends = torch.tensor([0, K], dtype=torch.int32, device=x.device)
+    return octile.k_grouped_gemm(octile.quantize(x), octile.quantize(w[0]), ends)
+
+
+# Those that record no gradient.
+LOW_LEVEL = {
+    "quantize": lambda x, w: octile.quantize(x),
+    "quantize_both": lambda x, w: octile.quantize_both(x, (1, 32)),
+    "fp4": lambda x, w: octile.dequantize(
+        octile.quantize(x, (1, 32), dtype=torch.float4_e2m1fn_x2)
+    ),
+    "pack": _pack,
+    "silu": lambda x, w: octile.silu_mul_quantize(x),
+    "scale_dim": lambda x, w: octile.scale_dim1(x),
+    "gemm": lambda x, w: octile.gemm(octile.quantize(x), _blocks(w[0])),
+    "gemm_out": _gemm_out,
+    "k_grouped": _k_grouped,
+    "routed": _routed,
+    "moe": _moe,
+}
+CALLS = {
+    **LOW_LEVEL,
+    "frozen": lambda x, w: frozen_linear(x, *_blocks(w[0]), None, torch.bfloat16),
+    "linear": lambda x, w: octile.linear(x, w[0], w[1, :, 0]),
+}
