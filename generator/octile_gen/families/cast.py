@@ -53,6 +53,28 @@ class CastInstance(Instance):
         return super().manifest() | own | ({"variant": self.variant} if self.variant else {})
 
 
+@dataclass(frozen=True)
+class NormInstance(CastInstance):
+    """The RMS norm and its cast. Its variants give the same bits.
+
+    "few" and "many" hold a row in registers, for that many rows. "any" reads it twice, and takes
+    every length, layout and type of residual.
+    """
+
+    @property
+    def kernel(self) -> str:
+        operation = f"{self.operation}<{self.dtype}, {self.steps}>"
+        return f"norm::kernel<{operation}, {self.threads}, {self.ctas_per_sm}>"
+
+    @property
+    def operation(self) -> str:
+        return "norm::ReadTwice" if self.variant == "any" else "norm::ReadOnce"
+
+    @property
+    def kernel_signature(self) -> str:
+        return f"{super().kernel_signature} {self.steps}>"
+
+
 def candidates(profile: str) -> Iterator[CastInstance]:
     for dtype, size in ELEMENT_BYTES.items():
         vector = VECTOR_BYTES // size
@@ -70,6 +92,11 @@ def candidates(profile: str) -> Iterator[CastInstance]:
         if size == 2:
             yield CastInstance("tiled", "normalize", dtype, vector, 256, 3, tile=(256, 128))
         yield from _other_formats(dtype, size)
+        norm = partial(NormInstance, "rows", "rms_norm", dtype, 16)
+        yield norm(1024, 1, steps=1, variant="few")
+        if size == 2:  # one run of float32 already keeps as many bytes in flight
+            yield norm(512, 2, steps=2, variant="many")
+        yield norm(1024, 1, steps=1, variant="any")
 
 
 def _other_formats(dtype: str, size: int) -> Iterator[CastInstance]:
@@ -84,7 +111,9 @@ def _other_formats(dtype: str, size: int) -> Iterator[CastInstance]:
 
 
 def sources(instances: Sequence[CastInstance]) -> list[Source]:
-    return [Source("casts.cu", "casts.cu.j2", instances)]
+    norms = [each for each in instances if isinstance(each, NormInstance)]
+    others = [each for each in instances if each not in norms]
+    return [Source("casts.cu", "casts.cu.j2", others), Source("norm.cu", "norm.cu.j2", norms)]
 
 
 FAMILY = Family("cast", candidates, sources)

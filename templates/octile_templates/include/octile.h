@@ -300,6 +300,27 @@ OCTILE_API octile_status octile_cast(const octile_cast_args* args);
  * GPU, and pointers may be NULL. */
 OCTILE_API octile_status octile_cast_kernel(const octile_cast_args* args, const char** name);
 
+/* The 1x128 cast to e4m3 of x / sqrt(mean(x * x) + eps) * weight along each row, in float32 and one
+ * launch. With a residual it first does residual += x, and normalizes that sum as it was stored. */
+typedef struct octile_rms_norm_args {
+  int64_t size;
+  int64_t rows, cols, batch, outer; /* as in octile_cast_args; at most 2^30 rows in all */
+  int32_t scaling;                  /* OCTILE_AMAX, which 0 also means, or OCTILE_POW2 */
+  float eps;                        /* from 0 up; it has no default */
+  octile_tensor x;                  /* bfloat16, float16 or float32, as are the next two */
+  octile_tensor weight;             /* [cols]: of its strides only col_stride counts */
+  octile_tensor residual;           /* shaped as x; with NULL data there is none */
+  octile_tensor data, scale;        /* OCTILE_E4M3, and one OCTILE_FLOAT32 per block */
+  void* stream;
+} octile_rms_norm_args;
+
+/* What it writes (residual, data and scale) overlaps neither itself nor another tensor. */
+OCTILE_API octile_status octile_rms_norm_quantize(const octile_rms_norm_args* args);
+
+/* As octile_cast_kernel. The residual counts by whether its data is NULL. */
+OCTILE_API octile_status octile_rms_norm_kernel(const octile_rms_norm_args* args,
+                                                const char** name);
+
 /* ---- The expert layer ---- */
 
 /* For token t, out[t] is the sum over slots s, with e = expert_ids[t, s], of
