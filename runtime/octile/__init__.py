@@ -18,6 +18,7 @@ _LAZY = {
     "dequantize": "casts",
     "quantize": "casts",
     "quantize_both": "casts",
+    "rms_norm_quantize": "casts",
     "scale_dim0": "casts",
     "scale_dim1": "casts",
     "silu_mul_quantize": "casts",
@@ -58,6 +59,7 @@ if TYPE_CHECKING:
     from octile.casts import dequantize as dequantize
     from octile.casts import quantize as quantize
     from octile.casts import quantize_both as quantize_both
+    from octile.casts import rms_norm_quantize as rms_norm_quantize
     from octile.casts import scale_dim0 as scale_dim0
     from octile.casts import scale_dim1 as scale_dim1
     from octile.casts import silu_mul_quantize as silu_mul_quantize

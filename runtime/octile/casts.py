@@ -5,12 +5,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from octile._cast import launch
+from octile._cast import launch, norm
 from octile._native.launch import on_gpu
 from octile._traced import casts as traced
 from octile._traced.watching import needs_operator
 from octile.activation import Activation
+from octile.errors import ArgumentError
 from octile.reference import casts as reference
+from octile.reference import norm as reference_norm
 from octile.scaled import Block, Operand, Scaled
 
 
@@ -66,6 +68,33 @@ def silu_mul_quantize(
     return _backend(x, out, counts).silu_mul_quantize(
         x, activation=activation, scaling=scaling, counts=counts, out=out
     )
+
+
+def rms_norm_quantize(
+    x: Tensor,
+    weight: Tensor,
+    eps: float = 1e-6,
+    *,
+    residual: Tensor | None = None,
+    scaling: str | None = None,
+    out: Operand | None = None,
+) -> Scaled:
+    """Casts `rms_norm(x) * weight` to e4m3 in (1, 128) blocks, in float32 and one launch.
+
+    With `residual`, it first does `residual += x`, and normalizes that sum as it was stored.
+    """
+    if isinstance(residual, Tensor) and residual.requires_grad and torch.is_grad_enabled():
+        raise ArgumentError(
+            "residual requires grad, but this call adds to it and records no gradient; "
+            "use torch.no_grad(), or add x to it yourself"
+        )
+    backend: Any = norm if on_gpu(x) else reference_norm
+    if needs_operator("x weight residual out", x, weight, residual, out):
+        backend = traced
+    result: Scaled = backend.rms_norm_quantize(
+        x, weight, eps, residual=residual, scaling=scaling, out=out
+    )
+    return result
 
 
 def dequantize(q: Operand, dtype: torch.dtype = torch.bfloat16) -> Tensor:

@@ -21,6 +21,7 @@ STRUCTS = {
     "octile_card": abi.Card,
     "octile_tensor": abi.CastTensor,
     "octile_cast_args": abi.CastArgs,
+    "octile_rms_norm_args": abi.RmsNormArgs,
     "octile_activation": abi.Activation,
     "octile_moe_args": abi.MoeArgs,
     "octile_layer_plan": abi.LayerPlan,

@@ -51,6 +51,11 @@ def _gemm_out(x, w):
     return octile.gemm(octile.quantize(x), _blocks(w[0]), out=out, accumulate=True)
 
 
+def _add_norm(x, w):
+    residual = x.detach() * 2
+    return octile.rms_norm_quantize(x, w[0, 0], residual=residual), residual
+
+
 def _routed(x, w):
     routing = octile.route(_ids(x), EXPERTS)
     y = octile.grouped_gemm(octile.quantize(x[routing.tokens]), _blocks(w), routing.groups)
@@ -82,6 +87,8 @@ LOW_LEVEL = {
     ),
     "pack": _pack,
     "silu": lambda x, w: octile.silu_mul_quantize(x),
+    "norm": lambda x, w: octile.rms_norm_quantize(x, w[0, 0]),
+    "add_norm": _add_norm,
     "scale_dim": lambda x, w: octile.scale_dim1(x),
     "gemm": lambda x, w: octile.gemm(octile.quantize(x), _blocks(w[0])),
     "gemm_out": _gemm_out,

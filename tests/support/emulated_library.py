@@ -42,6 +42,7 @@ def emulate(monkeypatch):
     for name, struct, run in (
         ("gemm", abi.GemmArgs, _multiply),
         ("cast", abi.CastArgs, _cast),
+        ("rms_norm_quantize", abi.RmsNormArgs, _norm),
         ("moe", abi.MoeArgs, _layer),
         ("route", abi.RouteArgs, _route),
         ("combine", abi.CombineArgs, _combine),
@@ -149,6 +150,18 @@ def _cast(args):
         data, maxima = scale_dim(x, max(block))
         q[0].copy_(data)
         q[1].copy_(maxima_by_block(maxima, shape, block))
+
+
+def _norm(args):
+    shape = (args.outer, args.batch, args.rows, args.cols)
+    reference.rms_norm_quantize(
+        _matrices(args.x, shape),
+        _matrices(args.weight, (1, 1, 1, args.cols))[0, 0, 0],
+        args.eps,
+        residual=args.residual.data and _matrices(args.residual, shape),
+        scaling=SCALINGS[args.scaling],
+        out=(_matrices(args.data, shape), _matrices(args.scale, scale_shape(shape, (1, 128)))),
+    )
 
 
 def _activation(packed):

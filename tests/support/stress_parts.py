@@ -35,6 +35,7 @@ from support.moe_instances import (
     random_moe_case,
     with_random_formats,
 )
+from support.norms import check_random_norm
 from support.routing import check_combine, check_random_route
 from support.tensors import assert_same_bits, bits
 
@@ -203,6 +204,9 @@ def casts(tally, guard=0):
     for seed in range(90):
         with tally.check("casts", f"cast {seed}"):
             check_random_cast(seed, "cuda", guard=guard)
+    for seed in range(20):
+        with tally.check("casts", f"norm {seed}"):
+            check_random_norm(seed, "cuda", guard=guard)
 
 
 def _repeater(problem):

@@ -12,6 +12,7 @@ from support.installed import need
 import octile
 from octile._cast import spec as cast_spec
 from octile._cast.args import cast_args, leading_dimensions
+from octile._cast.norm import norm_args
 from octile._native import abi
 from octile_gen import space
 from octile_gen.cli import main
@@ -29,8 +30,14 @@ def quantize_args(x, block=(1, 128), column_major=None):
 
 def selected(args):
     name = ctypes.c_char_p()
-    abi.check(abi.library().octile_cast_kernel(ctypes.byref(args), ctypes.byref(name)))
+    ask = "rms_norm_kernel" if isinstance(args, abi.RmsNormArgs) else "cast_kernel"
+    abi.check(getattr(abi.library(), f"octile_{ask}")(ctypes.byref(args), ctypes.byref(name)))
     return name.value.decode()
+
+
+def norm_args_of(x):
+    data, scale = cast_spec.quantize(x, None, (1, 128), E4M3, None, None).allocate()
+    return norm_args({"x": x, "weight": x[0], "data": data, "scale": scale}, 1e-6, None)[0]
 
 
 def matrix(*shape, dtype=torch.bfloat16):
@@ -70,6 +77,7 @@ def test_every_instance_is_reachable():
         names |= {selected(args_of(spec, x)) for spec in specs}
         large = matrix(8192, 8192, dtype=dtype)
         names.add(selected(args_of(cast_spec.normalize(large, 32, 1), large)))
+        names |= {selected(norm_args_of(each)) for each in (x, x.T, large)}
         data, scale = specs[0].allocate()
         pairs = [(data, scale.to(scale_dtype)) for scale_dtype in DTYPES]
         for q in *pairs, octile.quantize(x, (1, 32), dtype=FP4):

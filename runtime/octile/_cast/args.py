@@ -1,7 +1,8 @@
 """Turns the tensors of a checked cast into the library's argument struct."""
 
 import ctypes
-from collections.abc import Sequence
+import itertools
+from collections.abc import Iterator, Sequence
 
 from torch import Tensor
 
@@ -26,6 +27,19 @@ def leading_dimensions(tensors: Sequence[Tensor]) -> list[Dimension]:
         elif size != 1:
             merged.append((size, strides))
     return [(1, [0] * len(tensors))] * (2 - len(merged)) + merged
+
+
+def shifts(loops: Sequence[Dimension], fields: Sequence[tuple[int, Tensor]]) -> Iterator[list[int]]:
+    """For each index of the dimensions that a struct has no room for, each field's offset in bytes.
+
+    A field is its tensor's place among the strides of `loops`, and the tensor.
+    """
+    for index in itertools.product(*(range(size) for size, _ in loops)) if loops else ():
+        pairs = list(zip(index, loops, strict=True))
+        yield [
+            sum(at * strides[i] for at, (_, strides) in pairs) * tensor.element_size()
+            for i, tensor in fields
+        ]
 
 
 def _as_blocks(q: Scaled, block: Block) -> tuple[Block, Tensor]:

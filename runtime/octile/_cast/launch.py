@@ -1,14 +1,13 @@
 """The casts of CUDA tensors, with the signatures of `octile.reference`."""
 
-import itertools
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from octile._cast import spec as cast_spec
-from octile._cast.args import TENSOR_FIELDS, Dimension, cast_args
+from octile._cast.args import TENSOR_FIELDS, cast_args, shifts
 from octile._cast.spec import CastSpec, Op
 from octile._native import abi
 from octile._native.launch import Launch, repeat
@@ -27,7 +26,7 @@ def quantize(
     out: Operand | None,
 ) -> Scaled:
     key = ("quantize", x.numel(), block, dtype, scaling, column_major, out is None)
-    results = repeat(key, (x,) if out is None else (x, *_pair(out))) or launch(
+    results = repeat(key, (x,) if out is None else (x, *pair_of(out))) or launch(
         cast_spec.quantize(x, out, block, dtype, scaling, column_major), (x,), out, key
     )
     return Scaled(*results)
@@ -42,7 +41,7 @@ def quantize_both(
     out: tuple[Operand, Operand] | None,
 ) -> tuple[Scaled, Scaled]:
     key = ("quantize_both", x.numel(), block, dtype, scaling, out is None)
-    given = None if out is None else [tensor for pair in _pair(out) for tensor in _pair(pair)]
+    given = None if out is None else [tensor for pair in pair_of(out) for tensor in pair_of(pair)]
     tensors = repeat(key, (x, *(given or ()))) or launch(
         cast_spec.quantize_both(x, out, block, dtype, scaling), (x,), given, key
     )
@@ -59,7 +58,7 @@ def silu_mul_quantize(
 ) -> Scaled:
     inputs = (x,) if counts is None else (x, as_int32(counts))
     key = ("silu_mul_quantize", x.numel(), activation, scaling, counts is None, out is None)
-    tensors = inputs if out is None else (*inputs, *_pair(out))
+    tensors = inputs if out is None else (*inputs, *pair_of(out))
     results = repeat(key, tensors) or launch(
         cast_spec.silu_mul_quantize(x, out, counts, scaling, activation), inputs, out, key
     )
@@ -68,7 +67,7 @@ def silu_mul_quantize(
 
 def dequantize(q: Operand, dtype: torch.dtype) -> Tensor:
     key = ("dequantize", q[0].numel(), dtype)
-    if results := repeat(key, _pair(q)):
+    if results := repeat(key, pair_of(q)):
         return results[0]
     spec = cast_spec.dequantize(q, dtype)
     return dequantize(unpack(q), dtype) if has_packed_scales(q) else launch(spec, q, None, key)[0]
@@ -90,7 +89,7 @@ def _normalize(x: Tensor, block_size: int, dim: int) -> tuple[Tensor, Tensor]:
     return data, maxima
 
 
-def _pair(pair: Any) -> Sequence[Any]:
+def pair_of(pair: Any) -> Sequence[Any]:
     """For anything but a pair, values that `repeat` declines, so that the checks name the fault."""
     return pair if isinstance(pair, (tuple, list)) and len(pair) == 2 else (None, None)
 
@@ -111,6 +110,7 @@ def launch(
         args.batch, loops = 0, []
     tensors = [*inputs, *results]
     named = list(zip(fields, tensors, strict=True))
+    places = [TENSOR_FIELDS.index(field.removesuffix(".data")) for field in fields if loops]
     Launch(
         abi.library().octile_cast,
         args,
@@ -118,19 +118,6 @@ def launch(
         dict(named[len(inputs) :]),
         allocates=out is None,
         checks_overlap=True,
-        shifts=_shifts(loops, matrices, fields) if loops else (),
+        shifts=shifts(loops, [(i, matrices[i]) for i in places]),
     ).first(key, tensors)
     return results
-
-
-def _shifts(
-    loops: Sequence[Dimension], matrices: Sequence[Tensor], fields: Sequence[str]
-) -> Iterator[list[int]]:
-    """For each index of the dimensions that the struct has no room for, each field's offset."""
-    places = [TENSOR_FIELDS.index(field.removesuffix(".data")) for field in fields]
-    for index in itertools.product(*(range(size) for size, _ in loops)):
-        pairs = list(zip(index, loops, strict=True))
-        yield [
-            sum(at * strides[i] for at, (_, strides) in pairs) * matrices[i].element_size()
-            for i in places
-        ]

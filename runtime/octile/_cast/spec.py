@@ -11,6 +11,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from octile._checks import check_float
 from octile.activation import SILU, Activation, check_activation
 from octile.errors import ArgumentError, ArgumentTypeError
 from octile.scaled import (
@@ -24,6 +25,7 @@ from octile.scaled import (
     Block,
     as_scaled,
     ceil_div,
+    check_devices,
     check_dtype,
     check_tensor,
     infer_block,
@@ -137,6 +139,32 @@ def silu_mul_quantize(
         _check_out("out", out, results, x.device)
     scaling, activation = _check_scaling(scaling, block), check_activation(activation)
     return CastSpec(Op.SILU_MUL_QUANTIZE, block, scaling, results, x.device, activation)
+
+
+def rms_norm_quantize(
+    x: Tensor, out: object, weight: Tensor, eps: float, residual: Tensor | None, scaling: object
+) -> CastSpec:
+    spec = quantize(x, out, (1, 128), torch.float8_e4m3fn, scaling, None)
+    check_float("eps", eps, 0, torch.finfo(torch.float32).max, "; pass the model's, such as 1e-6")
+    check_tensor("weight", weight, FLOAT_DTYPES)
+    if weight.shape != x.shape[-1:]:
+        raise ArgumentError(
+            f"weight has shape {tuple(weight.shape)}, but must have {tuple(x.shape[-1:])}: "
+            "one value for each column of x"
+        )
+    if residual is not None:
+        check_tensor("residual", residual, FLOAT_DTYPES)
+        if residual.shape != x.shape:
+            raise ArgumentError(
+                f"residual has shape {tuple(residual.shape)}, but must have x's, {tuple(x.shape)}"
+            )
+        if _overlaps_itself(residual):
+            raise ArgumentError(
+                f"residual has strides {residual.stride()}, under which its elements share memory; "
+                "pass a tensor that is not expanded"
+            )
+    check_devices("x", {"x": x, "weight": weight, "residual": residual})
+    return spec
 
 
 def dequantize(q: object, dtype: torch.dtype) -> CastSpec:

@@ -162,6 +162,16 @@ class CastArgs(Structure):
     )
 
 
+class RmsNormArgs(Structure):
+    _fields_ = (
+        *fields(c_int64, "size rows cols batch outer"),
+        ("scaling", c_int32),
+        ("eps", c_float),
+        *fields(CastTensor, "x weight residual data scale"),
+        ("stream", c_void_p),
+    )
+
+
 class MoeArgs(Structure):
     _fields_ = (
         *fields(c_int64, "size tokens top_k experts hidden inner"),

@@ -30,7 +30,7 @@ def check_output(out: Tensor, inputs: dict[str, Tensor]) -> None:
             )
         extent += (size - 1) * stride
     for name, tensor in inputs.items():
-        if _may_overlap(out, tensor):
+        if may_overlap(out, tensor):
             raise ArgumentError(
                 f"out overlaps {name} in memory and would overwrite it; pass a separate tensor"
             )
@@ -67,7 +67,7 @@ def is_unit_stride(tensor: Tensor) -> bool:
     return tensor.numel() == 0 or tensor.shape[-1] == 1 or tensor.stride(-1) == 1
 
 
-def _may_overlap(x: Tensor, y: Tensor) -> bool:
+def may_overlap(x: Tensor, y: Tensor) -> bool:
     distance = y.data_ptr() - x.data_ptr()
     if y.numel() == 0 or not -span_bytes(y) < distance < span_bytes(x):
         return False

@@ -1,17 +1,19 @@
 """The casts as operators. Their results are flat lists: each cast's data, then its scale."""
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from octile._cast import launch
+from octile._cast import launch, norm
 from octile._cast import spec as cast_spec
 from octile._native.launch import on_gpu
-from octile._traced.registry import as_pair, define, define_out
+from octile._traced.registry import as_pair, define, define_in_place, define_out
 from octile.activation import Activation, activation_text, parse_activation
 from octile.reference import casts as reference
+from octile.reference import norm as reference_norm
 from octile.scaled import Block, Operand, Scaled
 
 
@@ -63,6 +65,26 @@ def silu_mul_quantize(
     return result
 
 
+def rms_norm_quantize(
+    x: Tensor,
+    weight: Tensor,
+    eps: float,
+    *,
+    residual: Tensor | None,
+    scaling: str | None,
+    out: Operand | None,
+) -> Scaled:
+    arguments = x, weight, eps, scaling
+    if out is not None:
+        result = as_pair("out", out)
+        written = [*result] if residual is None else [*result, residual]
+        torch.ops.octile.rms_norm_quantize_out(written, *arguments)
+        return result
+    if residual is None:
+        return Scaled(*torch.ops.octile.rms_norm_quantize(*arguments))
+    return Scaled(*torch.ops.octile.add_rms_norm_quantize(residual, *arguments))
+
+
 def dequantize(q: Operand, dtype: torch.dtype) -> Tensor:
     result: Tensor = torch.ops.octile.dequantize(*as_pair("q", q), dtype)
     return result
@@ -111,6 +133,19 @@ def _silu_mul_quantize_kernel(
     return [*result]
 
 
+def _norm_kernel(out: Any, residual: Tensor | None, x: Tensor, *settings: Any) -> tuple[Any, ...]:
+    weight, eps, scaling = settings
+    backend: Any = norm if on_gpu(x) else reference_norm
+    return (
+        *backend.rms_norm_quantize(x, weight, eps, residual=residual, scaling=scaling, out=out),
+    )
+
+
+def _norm_fake(residual: Tensor | None, x: Tensor, *settings: Any) -> tuple[Tensor, ...]:
+    weight, eps, scaling = settings
+    return (*cast_spec.rms_norm_quantize(x, None, weight, eps, residual, scaling).allocate(),)
+
+
 def _define_both_forms(name: str, settings: str, kernel: Any, check: Any) -> None:
     define(
         f"{name}(Tensor x, {settings}) -> Tensor[]",
@@ -130,6 +165,21 @@ _define_both_forms(
     "Tensor? counts, str? scaling, str? activation=None",  # older graphs have no activation
     _silu_mul_quantize_kernel,
     lambda x, out, counts, scaling, *_: cast_spec.silu_mul_quantize(x, out, counts, scaling),
+)
+_NORM = "Tensor x, Tensor weight, float eps, str? scaling"
+define(
+    f"rms_norm_quantize({_NORM}) -> (Tensor, Tensor)",
+    functools.partial(_norm_kernel, None, None),
+    functools.partial(_norm_fake, None),
+)
+define_in_place(
+    f"add_rms_norm_quantize(Tensor(a!) residual, {_NORM}) -> (Tensor, Tensor)",
+    functools.partial(_norm_kernel, None),
+    _norm_fake,
+)
+define_out(  # a third tensor in `out` is the residual
+    f"rms_norm_quantize_out(Tensor(a!)[] out, {_NORM}) -> ()",
+    lambda out, *arguments: _norm_kernel(out[:2], out[2] if out[2:] else None, *arguments),
 )
 define(
     "dequantize(Tensor data, Tensor scale, ScalarType dtype) -> Tensor",

@@ -47,20 +47,27 @@ def define_differentiable(schema: str, function: Callable[..., Any]) -> None:
     _LIBRARY.impl(_LIBRARY.define(schema), function, "CompositeImplicitAutograd")
 
 
+def define_in_place(schema: str, kernel: Callable[..., Any], fake: Callable[..., Any]) -> None:
+    """Defines an operator that writes into its first argument."""
+    name = schema.partition("(")[0]
+
+    def record_write(keys: Any, out: Any, *arguments: Any) -> Any:
+        """Below a mode or a subclass, autograd would not hear of the kernel's own record."""
+        torch.autograd.graph.increment_version(out)
+        below = keys & torch._C._after_ADInplaceOrView_keyset
+        return _operator(name).redispatch(below, out, *arguments)
+
+    define(schema, kernel, fake)
+    _LIBRARY.impl(name, record_write, "ADInplaceOrView", with_keyset=True)
+
+
 def define_out(schema: str, kernel: Callable[..., Any]) -> None:
     """Defines an operator that writes into its first argument and returns nothing."""
-    name = schema.partition("(")[0]
 
     def discard_result(*arguments: Any) -> None:
         kernel(*arguments)
 
-    def record_write(keys: Any, out: Any, *arguments: Any) -> None:
-        """Below a mode or a subclass, autograd would not hear of the kernel's own record."""
-        torch.autograd.graph.increment_version(out)
-        _operator(name).redispatch(keys & torch._C._after_ADInplaceOrView_keyset, out, *arguments)
-
-    define(schema, discard_result, lambda *arguments: None)
-    _LIBRARY.impl(name, record_write, "ADInplaceOrView", with_keyset=True)
+    define_in_place(schema, discard_result, lambda *arguments: None)
 
 
 def _operator(name: str) -> Any:

@@ -10,4 +10,5 @@ from octile.reference.matmul import gemm as gemm
 from octile.reference.matmul import grouped_gemm as grouped_gemm
 from octile.reference.matmul import k_grouped_gemm as k_grouped_gemm
 from octile.reference.moe import fused_moe as fused_moe
+from octile.reference.norm import rms_norm_quantize as rms_norm_quantize
 from octile.reference.packing import pack as pack

@@ -51,6 +51,33 @@ void call_gemm() {
   EXPECT(clean(status));
 }
 
+void change_tensor(octile_tensor& args) {
+  CHANGE(data), CHANGE(row_stride), CHANGE(col_stride), CHANGE(batch_stride);
+  CHANGE(outer_stride), CHANGE(dtype), CHANGE(reserved);
+}
+
+octile_rms_norm_args valid_norm(int64_t rows, int64_t cols) {
+  const octile_cast_args cast = valid_cast(rows, cols);
+  octile_rms_norm_args args = {sizeof args, rows, cols, 1};
+  args.x = args.weight = args.residual = cast.x;
+  args.weight.data = address(4), args.residual.data = generator() % 2 ? address(5) : nullptr;
+  args.data = cast.data, args.scale = cast.scale;
+  return args;
+}
+
+void call_norm() {
+  octile_rms_norm_args args = valid_norm(extent(300), extent(512));
+  args.batch = extent(1), args.outer = extent(0);
+  context = " norm of " + std::to_string(args.outer) + "x" + std::to_string(args.batch) + "x" +
+            std::to_string(args.rows) + "x" + std::to_string(args.cols);
+  CHANGE(scaling);
+  octile_tensor* tensors[] = {&args.x, &args.weight, &args.residual, &args.data, &args.scale};
+  change_tensor(*tensors[generator() % 5]);
+  const char* name;
+  EXPECT(clean(octile_rms_norm_kernel(&args, &name)));
+  EXPECT(clean(octile_rms_norm_quantize(&args)));
+}
+
 void call_cast() {
   octile_cast_args args = valid_cast(extent(300), extent(512));
   args.op = generator() % 5;
@@ -63,10 +90,7 @@ void call_cast() {
   CHANGE(op), CHANGE(scaling), CHANGE(block_rows), CHANGE(block_cols), CHANGE(counts);
   octile_tensor* tensors[] = {&args.x, &args.data, &args.scale, &args.second_data,
                               &args.second_scale};
-  [](octile_tensor& args) {
-    CHANGE(data), CHANGE(row_stride), CHANGE(col_stride), CHANGE(batch_stride);
-    CHANGE(outer_stride), CHANGE(dtype), CHANGE(reserved);
-  }(*tensors[generator() % 5]);
+  change_tensor(*tensors[generator() % 5]);
   if (args.op == OCTILE_SILU_MUL_QUANTIZE || generator() % 16 == 0) {
     args.activation = random_activation();
   }
@@ -92,6 +116,7 @@ void check_structs_and_pointers() {
   check_sizes(
       "cast", cast, [&](octile_cast_args* args) { return octile_cast_kernel(args, &name); }, true,
       kFirstCastSize);
+  check_sizes("norm", valid_norm(300, 512), octile_rms_norm_quantize);
   context.clear();
   EXPECT(octile_gemm_workspace_bound(&gemm, nullptr) == OCTILE_INVALID);
   EXPECT(octile_cast_kernel(&cast, nullptr) == OCTILE_INVALID);
@@ -141,6 +166,7 @@ int main(int, char** arguments) {
   for (int round = std::atoi(arguments[1]); round > 0; --round) {
     call_gemm();
     call_cast();
+    if (round % 4 == 0) call_norm();
     int64_t alignment;
     EXPECT(clean(octile_recommended_alignment(extent(8), extent(64), extent(4096), extent(512),
                                               generator() % 2, &alignment)));
