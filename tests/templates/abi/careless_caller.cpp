@@ -106,10 +106,12 @@ void check_structs_and_pointers() {
   plan.size = sizeof plan;
   int64_t number;
   const char* name;
-  check_sizes("gemm", gemm, octile_gemm);
-  check_sizes("gemm", gemm, [&](octile_gemm_args* args) { return octile_gemm_plan(args, &plan); });
-  check_sizes("gemm", gemm,
-              [&](octile_gemm_args* args) { return octile_gemm_workspace_bound(args, &number); });
+  const auto check_gemm = [&](auto call) {
+    check_sizes("gemm", gemm, call, true, offsetof(octile_gemm_args, a_format));
+  };
+  check_gemm(octile_gemm);
+  check_gemm([&](octile_gemm_args* args) { return octile_gemm_plan(args, &plan); });
+  check_gemm([&](octile_gemm_args* args) { return octile_gemm_workspace_bound(args, &number); });
   check_sizes("plan", plan, [&](octile_plan* out) { return octile_gemm_plan(&gemm, out); }, false);
   constexpr int64_t kFirstCastSize = offsetof(octile_cast_args, activation);
   check_sizes("cast", cast, octile_cast, true, kFirstCastSize);

@@ -73,8 +73,10 @@ void check_structs_and_pointers() {
   octile_operand packed;
   octile_format format;
   int64_t bytes;
-  check_sizes("pack", args, [&](auto* given) { return octile_pack(given, &packed, &format); });
-  check_sizes("pack", args, [&](auto* given) { return octile_pack_bytes(given, &bytes, &bytes); });
+  check_sizes("pack", args,
+              [&](octile_pack_args* given) { return octile_pack(given, &packed, &format); });
+  check_sizes("pack", args,
+              [&](octile_pack_args* given) { return octile_pack_bytes(given, &bytes, &bytes); });
   EXPECT(octile_pack(&args, nullptr, &format) == OCTILE_INVALID);
   EXPECT(octile_pack_bytes(&args, &bytes, nullptr) == OCTILE_INVALID);
 }
