@@ -195,6 +195,7 @@ MENU = (
     ),
     TileSpec("swapped", (8, 64), (2, 3, 4), format="mxfp4"),
     TileSpec("swapped", (64, 128), format="mxfp4"),
+    TileSpec("swapped", (128, 64), (1, 2), format="mxfp4"),
     TileSpec("swapped", (64, 192), format="mxfp4"),
     TileSpec("swapped", (96, 192), format="mxfp4"),
 )
