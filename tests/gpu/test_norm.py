@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from support.calls import device as device
+from support.calls import also_emulated
 from support.casts import DTYPES, assert_same_cast
 from support.gpu import capture
 from support.norms import check_norm, check_random_norm
@@ -10,6 +10,8 @@ from support.tensors import assert_same_bits, bits
 
 import octile
 from octile import reference
+
+device = also_emulated
 
 
 def normal(device, *shape):
