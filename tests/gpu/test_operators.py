@@ -81,6 +81,12 @@ def silu_masked_out(x, w):
     return octile.silu_mul_quantize(x, counts=some_counts(x), out=out)
 
 
+def norm_with_residual(x, w, out):
+    residual = x + 1
+    # A literal eps: Dynamo takes a default for a symbol at first, and would count two frames.
+    return octile.rms_norm_quantize(x, w[0, 0], 1e-6, residual=residual, out=out), residual
+
+
 def through_deep_gemm(x, w):
     d = x.new_empty(x.shape[0], N)
     a, b = deep_gemm.per_token_cast_to_fp8(x, False), deep_gemm.per_block_cast_to_fp8(w[0], True)
@@ -140,6 +146,9 @@ CALLS = {
     "silu": lambda x, w: octile.silu_mul_quantize(x),
     "gpt_oss": lambda x, w: octile.silu_mul_quantize(x, activation=GPT_OSS),
     "silu_masked_out": silu_masked_out,
+    "norm": lambda x, w: octile.rms_norm_quantize(x, w[0, 0], 1e-5, scaling="pow2"),
+    "norm_with_residual": lambda x, w: norm_with_residual(x, w, None),
+    "norm_out": lambda x, w: norm_with_residual(x, w, zeros_like(octile.quantize(x))),
     "dequantize": lambda x, w: octile.dequantize(octile.quantize(x, (128, 1)), torch.float32),
     "scale_dims": lambda x, w: (octile.scale_dim0(x, 64), octile.scale_dim1(x)),
     "through_deep_gemm": through_deep_gemm,

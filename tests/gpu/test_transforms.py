@@ -48,15 +48,19 @@ def test_vmap_refuses_one_out_for_all_examples_and_no_examples(device):
         func.vmap(octile.quantize)(xs[:0])
 
 
-@pytest.mark.parametrize("name", [name for name in CALLS if name != "gemm_out"])
+IN_PLACE = ("gemm_out", "add_norm")
+
+
+@pytest.mark.parametrize("name", [name for name in CALLS if name not in IN_PLACE])
 def test_functionalize(device, name):
     given = inputs(device)
     assert_same_results(func.functionalize(CALLS[name])(*given), CALLS[name](*given))
 
 
 def test_functionalize_names_itself_where_pytorch_has_no_rule(device):
-    with pytest.raises(RuntimeError, match=r"(?i)functionaliz"):
-        func.functionalize(CALLS["gemm_out"])(*inputs(device))
+    for name in IN_PLACE:
+        with pytest.raises(RuntimeError, match=r"(?i)functionaliz"):
+            func.functionalize(CALLS[name])(*inputs(device))
     with pytest.raises(RuntimeError, match=r"(?i)functionaliz"):
         func.functionalize(model_of(device, True))(inputs(device)[0])
 
