@@ -95,6 +95,8 @@ extern const Variant tuned_8x64_swapped_e4m3_c1x1_r2_mxfp4;
 extern const Variant tuned_8x64_swapped_e4m3_c1x1_r3_mxfp4;
 extern const Variant tuned_8x64_swapped_e4m3_c1x1_r4_mxfp4;
 extern const Variant tuned_64x128_swapped_e4m3_c1x1_r1_mxfp4;
+extern const Variant tuned_128x64_swapped_e4m3_c1x1_r1_mxfp4;
+extern const Variant tuned_128x64_swapped_e4m3_c1x1_r2_mxfp4;
 extern const Variant tuned_64x192_swapped_e4m3_c1x1_r1_mxfp4;
 extern const Variant tuned_96x192_swapped_e4m3_c1x1_r1_mxfp4;
 }  // namespace tuned
@@ -488,6 +490,14 @@ kDataParallel | kSplitK | kStreamK, OCTILE_E4M3,
        k1x1 | k1x128 | k128x1 | k128x128,
 kDataParallel | kSplitK | kStreamK, OCTILE_E4M3,
        &tuned::tuned_64x128_swapped_e4m3_c1x1_r1_mxfp4, nullptr, false},
+      {"tuned_128x64_swapped_e4m3_c1x1_r1_mxfp4", 128, 64, 1, 1,
+       k1x1 | k1x128 | k128x1 | k128x128,
+kDataParallel | kSplitK | kStreamK, OCTILE_E4M3,
+       &tuned::tuned_128x64_swapped_e4m3_c1x1_r1_mxfp4, nullptr, false},
+      {"tuned_128x64_swapped_e4m3_c1x1_r2_mxfp4", 128, 64, 1, 1,
+       k1x1 | k1x128 | k128x1 | k128x128,
+kDataParallel | kSplitK | kStreamK, OCTILE_E4M3,
+       &tuned::tuned_128x64_swapped_e4m3_c1x1_r2_mxfp4, nullptr, false},
       {"tuned_64x192_swapped_e4m3_c1x1_r1_mxfp4", 64, 192, 1, 1,
        k1x1 | k1x128 | k128x1 | k128x128,
 kDataParallel | kSplitK | kStreamK, OCTILE_E4M3,

@@ -562,4 +562,35 @@ struct tuned_8x64_swapped_e4m3_c1x1_r4_mxfp4_budget {
 extern const Variant tuned_8x64_swapped_e4m3_c1x1_r4_mxfp4 =
     make_variant<kernel_8x64_swapped_e4m3_r4_mxfp4, tuned_8x64_swapped_e4m3_c1x1_r4_mxfp4_budget>();
 
+struct kernel_96x192_swapped_e4m3_r1_mxfp4 {
+  static constexpr int kTileM = 96;
+  static constexpr int kTileN = 192;
+  static constexpr int kWarpgroups = 3;
+  static constexpr int kChunks = 1;
+  static constexpr int kColumns = 96;
+  static constexpr bool kSwapped = true;
+  static constexpr bool kScalePerColumn = true;
+  static constexpr bool kE5m2 = false;
+  static constexpr bool kGated = false;
+  static constexpr bool kGathers = false;
+  static constexpr int kElementBits = 4;
+  static constexpr int kScaleInterval = 32;
+  static constexpr bool kOverlaps = false;
+  static constexpr int kCtasPerSm = 1;
+  static constexpr int kMathRegisters = 160;
+  static constexpr int kLoadRegisters = 32;
+};
+
+struct tuned_96x192_swapped_e4m3_c1x1_r1_mxfp4_budget {
+  static constexpr int kCtasPerSm = 1;
+  static constexpr int kStages = 9;
+  static constexpr int kStagingBytes = 0;
+  static constexpr int kSharedBytes = 232448;
+  static constexpr int kSplitStages = 0;
+  static constexpr int kSplitStagingBytes = 0;
+  static constexpr int kSplitSharedBytes = 0;
+};
+extern const Variant tuned_96x192_swapped_e4m3_c1x1_r1_mxfp4 =
+    make_variant<kernel_96x192_swapped_e4m3_r1_mxfp4, tuned_96x192_swapped_e4m3_c1x1_r1_mxfp4_budget>();
+
 }  // namespace octile::tuned

@@ -507,12 +507,12 @@ struct tuned_128x128_swapped_e4m3_c1x1_r1_mxfp8_budget {
 extern const Variant tuned_128x128_swapped_e4m3_c1x1_r1_mxfp8 =
     make_variant<kernel_128x128_swapped_e4m3_r1_mxfp8, tuned_128x128_swapped_e4m3_c1x1_r1_mxfp8_budget>();
 
-struct kernel_64x192_swapped_e4m3_r1_mxfp4 {
-  static constexpr int kTileM = 64;
-  static constexpr int kTileN = 192;
-  static constexpr int kWarpgroups = 3;
+struct kernel_128x64_swapped_e4m3_r2_mxfp4 {
+  static constexpr int kTileM = 128;
+  static constexpr int kTileN = 64;
+  static constexpr int kWarpgroups = 1;
   static constexpr int kChunks = 1;
-  static constexpr int kColumns = 64;
+  static constexpr int kColumns = 128;
   static constexpr bool kSwapped = true;
   static constexpr bool kScalePerColumn = true;
   static constexpr bool kE5m2 = false;
@@ -521,21 +521,33 @@ struct kernel_64x192_swapped_e4m3_r1_mxfp4 {
   static constexpr int kElementBits = 4;
   static constexpr int kScaleInterval = 32;
   static constexpr bool kOverlaps = false;
-  static constexpr int kCtasPerSm = 1;
-  static constexpr int kMathRegisters = 160;
-  static constexpr int kLoadRegisters = 32;
+  static constexpr int kCtasPerSm = 2;
+  static constexpr int kMathRegisters = 216;
+  static constexpr int kLoadRegisters = 40;
 };
 
-struct tuned_64x192_swapped_e4m3_c1x1_r1_mxfp4_budget {
+struct tuned_128x64_swapped_e4m3_c1x1_r1_mxfp4_budget {
   static constexpr int kCtasPerSm = 1;
   static constexpr int kStages = 10;
-  static constexpr int kStagingBytes = 16384;
+  static constexpr int kStagingBytes = 18432;
   static constexpr int kSharedBytes = 232448;
-  static constexpr int kSplitStages = 8;
-  static constexpr int kSplitStagingBytes = 52736;
-  static constexpr int kSplitSharedBytes = 225792;
+  static constexpr int kSplitStages = 9;
+  static constexpr int kSplitStagingBytes = 36352;
+  static constexpr int kSplitSharedBytes = 228864;
 };
-extern const Variant tuned_64x192_swapped_e4m3_c1x1_r1_mxfp4 =
-    make_variant<kernel_64x192_swapped_e4m3_r1_mxfp4, tuned_64x192_swapped_e4m3_c1x1_r1_mxfp4_budget>();
+extern const Variant tuned_128x64_swapped_e4m3_c1x1_r1_mxfp4 =
+    make_variant<kernel_128x64_swapped_e4m3_r2_mxfp4, tuned_128x64_swapped_e4m3_c1x1_r1_mxfp4_budget>();
+
+struct tuned_128x64_swapped_e4m3_c1x1_r2_mxfp4_budget {
+  static constexpr int kCtasPerSm = 2;
+  static constexpr int kStages = 5;
+  static constexpr int kStagingBytes = 8192;
+  static constexpr int kSharedBytes = 115712;
+  static constexpr int kSplitStages = 3;
+  static constexpr int kSplitStagingBytes = 36352;
+  static constexpr int kSplitSharedBytes = 100864;
+};
+extern const Variant tuned_128x64_swapped_e4m3_c1x1_r2_mxfp4 =
+    make_variant<kernel_128x64_swapped_e4m3_r2_mxfp4, tuned_128x64_swapped_e4m3_c1x1_r2_mxfp4_budget>();
 
 }  // namespace octile::tuned

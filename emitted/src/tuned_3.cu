@@ -495,12 +495,12 @@ struct tuned_64x64_swapped_e5m2_c1x1_r2_mxfp8_budget {
 extern const Variant tuned_64x64_swapped_e5m2_c1x1_r2_mxfp8 =
     make_variant<kernel_64x64_swapped_e5m2_r2_mxfp8, tuned_64x64_swapped_e5m2_c1x1_r2_mxfp8_budget>();
 
-struct kernel_96x192_swapped_e4m3_r1_mxfp4 {
-  static constexpr int kTileM = 96;
+struct kernel_64x192_swapped_e4m3_r1_mxfp4 {
+  static constexpr int kTileM = 64;
   static constexpr int kTileN = 192;
   static constexpr int kWarpgroups = 3;
   static constexpr int kChunks = 1;
-  static constexpr int kColumns = 96;
+  static constexpr int kColumns = 64;
   static constexpr bool kSwapped = true;
   static constexpr bool kScalePerColumn = true;
   static constexpr bool kE5m2 = false;
@@ -514,16 +514,16 @@ struct kernel_96x192_swapped_e4m3_r1_mxfp4 {
   static constexpr int kLoadRegisters = 32;
 };
 
-struct tuned_96x192_swapped_e4m3_c1x1_r1_mxfp4_budget {
+struct tuned_64x192_swapped_e4m3_c1x1_r1_mxfp4_budget {
   static constexpr int kCtasPerSm = 1;
-  static constexpr int kStages = 9;
-  static constexpr int kStagingBytes = 0;
+  static constexpr int kStages = 10;
+  static constexpr int kStagingBytes = 16384;
   static constexpr int kSharedBytes = 232448;
-  static constexpr int kSplitStages = 0;
-  static constexpr int kSplitStagingBytes = 0;
-  static constexpr int kSplitSharedBytes = 0;
+  static constexpr int kSplitStages = 8;
+  static constexpr int kSplitStagingBytes = 52736;
+  static constexpr int kSplitSharedBytes = 225792;
 };
-extern const Variant tuned_96x192_swapped_e4m3_c1x1_r1_mxfp4 =
-    make_variant<kernel_96x192_swapped_e4m3_r1_mxfp4, tuned_96x192_swapped_e4m3_c1x1_r1_mxfp4_budget>();
+extern const Variant tuned_64x192_swapped_e4m3_c1x1_r1_mxfp4 =
+    make_variant<kernel_64x192_swapped_e4m3_r1_mxfp4, tuned_64x192_swapped_e4m3_c1x1_r1_mxfp4_budget>();
 
 }  // namespace octile::tuned
