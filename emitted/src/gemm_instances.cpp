@@ -82,22 +82,18 @@ extern const Variant tuned_16x64_swapped_e4m3_c1x1_r3_mxfp4;
 extern const Variant tuned_32x64_swapped_e4m3_c1x1_r2_mxfp4;
 extern const Variant tuned_32x64_swapped_e4m3_c1x1_r3_mxfp4;
 extern const Variant tuned_64x64_swapped_e4m3_c1x1_r2_mxfp4;
-extern const Variant tuned_128x128_swapped_e4m3_c1x1_r1_mxfp4;
 extern const Variant tuned_64x64_swapped_e5m2_c1x1_r2_mxfp4;
 extern const Variant tuned_16x64_swapped_e4m3_c1x1_r2_mxfp8;
 extern const Variant tuned_16x64_swapped_e4m3_c1x1_r3_mxfp8;
 extern const Variant tuned_32x64_swapped_e4m3_c1x1_r2_mxfp8;
 extern const Variant tuned_32x64_swapped_e4m3_c1x1_r3_mxfp8;
 extern const Variant tuned_64x64_swapped_e4m3_c1x1_r2_mxfp8;
-extern const Variant tuned_128x128_swapped_e4m3_c1x1_r1_mxfp8;
 extern const Variant tuned_64x64_swapped_e5m2_c1x1_r2_mxfp8;
+extern const Variant tuned_128x128_swapped_e4m3_c1x1_r1_mxfp8;
 extern const Variant tuned_8x64_swapped_e4m3_c1x1_r2_mxfp4;
 extern const Variant tuned_8x64_swapped_e4m3_c1x1_r3_mxfp4;
 extern const Variant tuned_8x64_swapped_e4m3_c1x1_r4_mxfp4;
-extern const Variant tuned_64x128_swapped_e4m3_c1x1_r1_mxfp4;
-extern const Variant tuned_128x64_swapped_e4m3_c1x1_r1_mxfp4;
 extern const Variant tuned_128x64_swapped_e4m3_c1x1_r2_mxfp4;
-extern const Variant tuned_64x192_swapped_e4m3_c1x1_r1_mxfp4;
 extern const Variant tuned_96x192_swapped_e4m3_c1x1_r1_mxfp4;
 }  // namespace tuned
 
@@ -438,10 +434,6 @@ kDataParallel | kSplitK | kStreamK, OCTILE_E4M3,
        k1x1 | k1x128 | k128x1 | k128x128,
 kDataParallel | kSplitK | kStreamK, OCTILE_E4M3,
        &tuned::tuned_64x64_swapped_e4m3_c1x1_r2_mxfp4, nullptr, false},
-      {"tuned_128x128_swapped_e4m3_c1x1_r1_mxfp4", 128, 128, 1, 1,
-       k1x1 | k1x128 | k128x1 | k128x128,
-kDataParallel | kSplitK | kStreamK, OCTILE_E4M3,
-       &tuned::tuned_128x128_swapped_e4m3_c1x1_r1_mxfp4, nullptr, false},
       {"tuned_64x64_swapped_e5m2_c1x1_r2_mxfp4", 64, 64, 1, 1,
        k1x1 | k1x128 | k128x1 | k128x128,
 kDataParallel | kSplitK | kStreamK, OCTILE_E5M2,
@@ -466,14 +458,14 @@ kDataParallel | kSplitK | kStreamK, OCTILE_E4M3,
        k1x1 | k1x128 | k128x1 | k128x128,
 kDataParallel | kSplitK | kStreamK, OCTILE_E4M3,
        &tuned::tuned_64x64_swapped_e4m3_c1x1_r2_mxfp8, nullptr, false},
-      {"tuned_128x128_swapped_e4m3_c1x1_r1_mxfp8", 128, 128, 1, 1,
-       k1x1 | k1x128 | k128x1 | k128x128,
-kDataParallel | kSplitK | kStreamK, OCTILE_E4M3,
-       &tuned::tuned_128x128_swapped_e4m3_c1x1_r1_mxfp8, nullptr, false},
       {"tuned_64x64_swapped_e5m2_c1x1_r2_mxfp8", 64, 64, 1, 1,
        k1x1 | k1x128 | k128x1 | k128x128,
 kDataParallel | kSplitK | kStreamK, OCTILE_E5M2,
        &tuned::tuned_64x64_swapped_e5m2_c1x1_r2_mxfp8, nullptr, false},
+      {"tuned_128x128_swapped_e4m3_c1x1_r1_mxfp8", 128, 128, 1, 1,
+       k1x1 | k1x128 | k128x1 | k128x128,
+kDataParallel | kSplitK | kStreamK, OCTILE_E4M3,
+       &tuned::tuned_128x128_swapped_e4m3_c1x1_r1_mxfp8, nullptr, false},
       {"tuned_8x64_swapped_e4m3_c1x1_r2_mxfp4", 8, 64, 1, 1,
        k1x1 | k1x128 | k128x1 | k128x128,
 kDataParallel | kSplitK | kStreamK, OCTILE_E4M3,
@@ -486,22 +478,10 @@ kDataParallel | kSplitK | kStreamK, OCTILE_E4M3,
        k1x1 | k1x128 | k128x1 | k128x128,
 kDataParallel | kSplitK | kStreamK, OCTILE_E4M3,
        &tuned::tuned_8x64_swapped_e4m3_c1x1_r4_mxfp4, nullptr, false},
-      {"tuned_64x128_swapped_e4m3_c1x1_r1_mxfp4", 64, 128, 1, 1,
-       k1x1 | k1x128 | k128x1 | k128x128,
-kDataParallel | kSplitK | kStreamK, OCTILE_E4M3,
-       &tuned::tuned_64x128_swapped_e4m3_c1x1_r1_mxfp4, nullptr, false},
-      {"tuned_128x64_swapped_e4m3_c1x1_r1_mxfp4", 128, 64, 1, 1,
-       k1x1 | k1x128 | k128x1 | k128x128,
-kDataParallel | kSplitK | kStreamK, OCTILE_E4M3,
-       &tuned::tuned_128x64_swapped_e4m3_c1x1_r1_mxfp4, nullptr, false},
       {"tuned_128x64_swapped_e4m3_c1x1_r2_mxfp4", 128, 64, 1, 1,
        k1x1 | k1x128 | k128x1 | k128x128,
 kDataParallel | kSplitK | kStreamK, OCTILE_E4M3,
        &tuned::tuned_128x64_swapped_e4m3_c1x1_r2_mxfp4, nullptr, false},
-      {"tuned_64x192_swapped_e4m3_c1x1_r1_mxfp4", 64, 192, 1, 1,
-       k1x1 | k1x128 | k128x1 | k128x128,
-kDataParallel | kSplitK | kStreamK, OCTILE_E4M3,
-       &tuned::tuned_64x192_swapped_e4m3_c1x1_r1_mxfp4, nullptr, false},
       {"tuned_96x192_swapped_e4m3_c1x1_r1_mxfp4", 96, 192, 1, 1,
        k1x1 | k1x128 | k128x1 | k128x128,
 kDataParallel | kStreamK, OCTILE_E4M3,

@@ -397,38 +397,7 @@ struct tuned_128x128_block_e4m3_c1x1_r1_gather_budget {
 extern const Variant tuned_128x128_block_e4m3_c1x1_r1_gather =
     make_variant<kernel_128x128_block_e4m3_r1_gather, tuned_128x128_block_e4m3_c1x1_r1_gather_budget>();
 
-struct kernel_128x128_swapped_e4m3_r1_mxfp4 {
-  static constexpr int kTileM = 128;
-  static constexpr int kTileN = 128;
-  static constexpr int kWarpgroups = 2;
-  static constexpr int kChunks = 1;
-  static constexpr int kColumns = 128;
-  static constexpr bool kSwapped = true;
-  static constexpr bool kScalePerColumn = true;
-  static constexpr bool kE5m2 = false;
-  static constexpr bool kGated = false;
-  static constexpr bool kGathers = false;
-  static constexpr int kElementBits = 4;
-  static constexpr int kScaleInterval = 32;
-  static constexpr bool kOverlaps = false;
-  static constexpr int kCtasPerSm = 1;
-  static constexpr int kMathRegisters = 232;
-  static constexpr int kLoadRegisters = 40;
-};
-
-struct tuned_128x128_swapped_e4m3_c1x1_r1_mxfp4_budget {
-  static constexpr int kCtasPerSm = 1;
-  static constexpr int kStages = 9;
-  static constexpr int kStagingBytes = 1024;
-  static constexpr int kSharedBytes = 232448;
-  static constexpr int kSplitStages = 6;
-  static constexpr int kSplitStagingBytes = 69120;
-  static constexpr int kSplitSharedBytes = 223744;
-};
-extern const Variant tuned_128x128_swapped_e4m3_c1x1_r1_mxfp4 =
-    make_variant<kernel_128x128_swapped_e4m3_r1_mxfp4, tuned_128x128_swapped_e4m3_c1x1_r1_mxfp4_budget>();
-
-struct kernel_64x64_swapped_e4m3_r2_mxfp8 {
+struct kernel_64x64_swapped_e5m2_r2_mxfp4 {
   static constexpr int kTileM = 64;
   static constexpr int kTileN = 64;
   static constexpr int kWarpgroups = 1;
@@ -436,7 +405,38 @@ struct kernel_64x64_swapped_e4m3_r2_mxfp8 {
   static constexpr int kColumns = 64;
   static constexpr bool kSwapped = true;
   static constexpr bool kScalePerColumn = true;
-  static constexpr bool kE5m2 = false;
+  static constexpr bool kE5m2 = true;
+  static constexpr bool kGated = false;
+  static constexpr bool kGathers = false;
+  static constexpr int kElementBits = 4;
+  static constexpr int kScaleInterval = 32;
+  static constexpr bool kOverlaps = false;
+  static constexpr int kCtasPerSm = 2;
+  static constexpr int kMathRegisters = 216;
+  static constexpr int kLoadRegisters = 40;
+};
+
+struct tuned_64x64_swapped_e5m2_c1x1_r2_mxfp4_budget {
+  static constexpr int kCtasPerSm = 2;
+  static constexpr int kStages = 8;
+  static constexpr int kStagingBytes = 12288;
+  static constexpr int kSharedBytes = 115712;
+  static constexpr int kSplitStages = 7;
+  static constexpr int kSplitStagingBytes = 19968;
+  static constexpr int kSplitSharedBytes = 111104;
+};
+extern const Variant tuned_64x64_swapped_e5m2_c1x1_r2_mxfp4 =
+    make_variant<kernel_64x64_swapped_e5m2_r2_mxfp4, tuned_64x64_swapped_e5m2_c1x1_r2_mxfp4_budget>();
+
+struct kernel_64x64_swapped_e5m2_r2_mxfp8 {
+  static constexpr int kTileM = 64;
+  static constexpr int kTileN = 64;
+  static constexpr int kWarpgroups = 1;
+  static constexpr int kChunks = 1;
+  static constexpr int kColumns = 64;
+  static constexpr bool kSwapped = true;
+  static constexpr bool kScalePerColumn = true;
+  static constexpr bool kE5m2 = true;
   static constexpr bool kGated = false;
   static constexpr bool kGathers = false;
   static constexpr int kElementBits = 8;
@@ -447,7 +447,7 @@ struct kernel_64x64_swapped_e4m3_r2_mxfp8 {
   static constexpr int kLoadRegisters = 40;
 };
 
-struct tuned_64x64_swapped_e4m3_c1x1_r2_mxfp8_budget {
+struct tuned_64x64_swapped_e5m2_c1x1_r2_mxfp8_budget {
   static constexpr int kCtasPerSm = 2;
   static constexpr int kStages = 6;
   static constexpr int kStagingBytes = 13312;
@@ -456,15 +456,15 @@ struct tuned_64x64_swapped_e4m3_c1x1_r2_mxfp8_budget {
   static constexpr int kSplitStagingBytes = 19968;
   static constexpr int kSplitSharedBytes = 105984;
 };
-extern const Variant tuned_64x64_swapped_e4m3_c1x1_r2_mxfp8 =
-    make_variant<kernel_64x64_swapped_e4m3_r2_mxfp8, tuned_64x64_swapped_e4m3_c1x1_r2_mxfp8_budget>();
+extern const Variant tuned_64x64_swapped_e5m2_c1x1_r2_mxfp8 =
+    make_variant<kernel_64x64_swapped_e5m2_r2_mxfp8, tuned_64x64_swapped_e5m2_c1x1_r2_mxfp8_budget>();
 
-struct kernel_64x128_swapped_e4m3_r1_mxfp4 {
-  static constexpr int kTileM = 64;
-  static constexpr int kTileN = 128;
-  static constexpr int kWarpgroups = 2;
+struct kernel_96x192_swapped_e4m3_r1_mxfp4 {
+  static constexpr int kTileM = 96;
+  static constexpr int kTileN = 192;
+  static constexpr int kWarpgroups = 3;
   static constexpr int kChunks = 1;
-  static constexpr int kColumns = 64;
+  static constexpr int kColumns = 96;
   static constexpr bool kSwapped = true;
   static constexpr bool kScalePerColumn = true;
   static constexpr bool kE5m2 = false;
@@ -474,20 +474,20 @@ struct kernel_64x128_swapped_e4m3_r1_mxfp4 {
   static constexpr int kScaleInterval = 32;
   static constexpr bool kOverlaps = false;
   static constexpr int kCtasPerSm = 1;
-  static constexpr int kMathRegisters = 0;
-  static constexpr int kLoadRegisters = 0;
+  static constexpr int kMathRegisters = 160;
+  static constexpr int kLoadRegisters = 32;
 };
 
-struct tuned_64x128_swapped_e4m3_c1x1_r1_mxfp4_budget {
+struct tuned_96x192_swapped_e4m3_c1x1_r1_mxfp4_budget {
   static constexpr int kCtasPerSm = 1;
-  static constexpr int kStages = 13;
-  static constexpr int kStagingBytes = 8192;
+  static constexpr int kStages = 9;
+  static constexpr int kStagingBytes = 0;
   static constexpr int kSharedBytes = 232448;
-  static constexpr int kSplitStages = 11;
-  static constexpr int kSplitStagingBytes = 36352;
-  static constexpr int kSplitSharedBytes = 225792;
+  static constexpr int kSplitStages = 0;
+  static constexpr int kSplitStagingBytes = 0;
+  static constexpr int kSplitSharedBytes = 0;
 };
-extern const Variant tuned_64x128_swapped_e4m3_c1x1_r1_mxfp4 =
-    make_variant<kernel_64x128_swapped_e4m3_r1_mxfp4, tuned_64x128_swapped_e4m3_c1x1_r1_mxfp4_budget>();
+extern const Variant tuned_96x192_swapped_e4m3_c1x1_r1_mxfp4 =
+    make_variant<kernel_96x192_swapped_e4m3_r1_mxfp4, tuned_96x192_swapped_e4m3_c1x1_r1_mxfp4_budget>();
 
 }  // namespace octile::tuned

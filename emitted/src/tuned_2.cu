@@ -445,36 +445,48 @@ struct tuned_16x64_swapped_e4m3_c1x1_r3_mxfp4_budget {
 extern const Variant tuned_16x64_swapped_e4m3_c1x1_r3_mxfp4 =
     make_variant<kernel_16x64_swapped_e4m3_r3_mxfp4, tuned_16x64_swapped_e4m3_c1x1_r3_mxfp4_budget>();
 
-struct kernel_64x64_swapped_e5m2_r2_mxfp4 {
-  static constexpr int kTileM = 64;
+struct kernel_16x64_swapped_e4m3_r3_mxfp8 {
+  static constexpr int kTileM = 16;
   static constexpr int kTileN = 64;
   static constexpr int kWarpgroups = 1;
   static constexpr int kChunks = 1;
-  static constexpr int kColumns = 64;
+  static constexpr int kColumns = 16;
   static constexpr bool kSwapped = true;
   static constexpr bool kScalePerColumn = true;
-  static constexpr bool kE5m2 = true;
+  static constexpr bool kE5m2 = false;
   static constexpr bool kGated = false;
   static constexpr bool kGathers = false;
-  static constexpr int kElementBits = 4;
+  static constexpr int kElementBits = 8;
   static constexpr int kScaleInterval = 32;
   static constexpr bool kOverlaps = false;
-  static constexpr int kCtasPerSm = 2;
-  static constexpr int kMathRegisters = 216;
+  static constexpr int kCtasPerSm = 3;
+  static constexpr int kMathRegisters = 120;
   static constexpr int kLoadRegisters = 40;
 };
 
-struct tuned_64x64_swapped_e5m2_c1x1_r2_mxfp4_budget {
+struct tuned_16x64_swapped_e4m3_c1x1_r2_mxfp8_budget {
   static constexpr int kCtasPerSm = 2;
-  static constexpr int kStages = 8;
-  static constexpr int kStagingBytes = 12288;
-  static constexpr int kSharedBytes = 115712;
-  static constexpr int kSplitStages = 7;
-  static constexpr int kSplitStagingBytes = 19968;
-  static constexpr int kSplitSharedBytes = 111104;
+  static constexpr int kStages = 10;
+  static constexpr int kStagingBytes = 7680;
+  static constexpr int kSharedBytes = 114176;
+  static constexpr int kSplitStages = 10;
+  static constexpr int kSplitStagingBytes = 7680;
+  static constexpr int kSplitSharedBytes = 114176;
 };
-extern const Variant tuned_64x64_swapped_e5m2_c1x1_r2_mxfp4 =
-    make_variant<kernel_64x64_swapped_e5m2_r2_mxfp4, tuned_64x64_swapped_e5m2_c1x1_r2_mxfp4_budget>();
+extern const Variant tuned_16x64_swapped_e4m3_c1x1_r2_mxfp8 =
+    make_variant<kernel_16x64_swapped_e4m3_r3_mxfp8, tuned_16x64_swapped_e4m3_c1x1_r2_mxfp8_budget>();
+
+struct tuned_16x64_swapped_e4m3_c1x1_r3_mxfp8_budget {
+  static constexpr int kCtasPerSm = 3;
+  static constexpr int kStages = 7;
+  static constexpr int kStagingBytes = 2048;
+  static constexpr int kSharedBytes = 76800;
+  static constexpr int kSplitStages = 6;
+  static constexpr int kSplitStagingBytes = 7680;
+  static constexpr int kSplitSharedBytes = 72192;
+};
+extern const Variant tuned_16x64_swapped_e4m3_c1x1_r3_mxfp8 =
+    make_variant<kernel_16x64_swapped_e4m3_r3_mxfp8, tuned_16x64_swapped_e4m3_c1x1_r3_mxfp8_budget>();
 
 struct kernel_128x128_swapped_e4m3_r1_mxfp8 {
   static constexpr int kTileM = 128;
@@ -506,48 +518,5 @@ struct tuned_128x128_swapped_e4m3_c1x1_r1_mxfp8_budget {
 };
 extern const Variant tuned_128x128_swapped_e4m3_c1x1_r1_mxfp8 =
     make_variant<kernel_128x128_swapped_e4m3_r1_mxfp8, tuned_128x128_swapped_e4m3_c1x1_r1_mxfp8_budget>();
-
-struct kernel_128x64_swapped_e4m3_r2_mxfp4 {
-  static constexpr int kTileM = 128;
-  static constexpr int kTileN = 64;
-  static constexpr int kWarpgroups = 1;
-  static constexpr int kChunks = 1;
-  static constexpr int kColumns = 128;
-  static constexpr bool kSwapped = true;
-  static constexpr bool kScalePerColumn = true;
-  static constexpr bool kE5m2 = false;
-  static constexpr bool kGated = false;
-  static constexpr bool kGathers = false;
-  static constexpr int kElementBits = 4;
-  static constexpr int kScaleInterval = 32;
-  static constexpr bool kOverlaps = false;
-  static constexpr int kCtasPerSm = 2;
-  static constexpr int kMathRegisters = 216;
-  static constexpr int kLoadRegisters = 40;
-};
-
-struct tuned_128x64_swapped_e4m3_c1x1_r1_mxfp4_budget {
-  static constexpr int kCtasPerSm = 1;
-  static constexpr int kStages = 10;
-  static constexpr int kStagingBytes = 18432;
-  static constexpr int kSharedBytes = 232448;
-  static constexpr int kSplitStages = 9;
-  static constexpr int kSplitStagingBytes = 36352;
-  static constexpr int kSplitSharedBytes = 228864;
-};
-extern const Variant tuned_128x64_swapped_e4m3_c1x1_r1_mxfp4 =
-    make_variant<kernel_128x64_swapped_e4m3_r2_mxfp4, tuned_128x64_swapped_e4m3_c1x1_r1_mxfp4_budget>();
-
-struct tuned_128x64_swapped_e4m3_c1x1_r2_mxfp4_budget {
-  static constexpr int kCtasPerSm = 2;
-  static constexpr int kStages = 5;
-  static constexpr int kStagingBytes = 8192;
-  static constexpr int kSharedBytes = 115712;
-  static constexpr int kSplitStages = 3;
-  static constexpr int kSplitStagingBytes = 36352;
-  static constexpr int kSplitSharedBytes = 100864;
-};
-extern const Variant tuned_128x64_swapped_e4m3_c1x1_r2_mxfp4 =
-    make_variant<kernel_128x64_swapped_e4m3_r2_mxfp4, tuned_128x64_swapped_e4m3_c1x1_r2_mxfp4_budget>();
 
 }  // namespace octile::tuned

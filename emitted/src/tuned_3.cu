@@ -421,12 +421,12 @@ struct tuned_32x64_swapped_e4m3_c1x1_r3_mxfp4_budget {
 extern const Variant tuned_32x64_swapped_e4m3_c1x1_r3_mxfp4 =
     make_variant<kernel_32x64_swapped_e4m3_r3_mxfp4, tuned_32x64_swapped_e4m3_c1x1_r3_mxfp4_budget>();
 
-struct kernel_16x64_swapped_e4m3_r3_mxfp8 {
-  static constexpr int kTileM = 16;
+struct kernel_32x64_swapped_e4m3_r3_mxfp8 {
+  static constexpr int kTileM = 32;
   static constexpr int kTileN = 64;
   static constexpr int kWarpgroups = 1;
   static constexpr int kChunks = 1;
-  static constexpr int kColumns = 16;
+  static constexpr int kColumns = 32;
   static constexpr bool kSwapped = true;
   static constexpr bool kScalePerColumn = true;
   static constexpr bool kE5m2 = false;
@@ -440,67 +440,36 @@ struct kernel_16x64_swapped_e4m3_r3_mxfp8 {
   static constexpr int kLoadRegisters = 40;
 };
 
-struct tuned_16x64_swapped_e4m3_c1x1_r2_mxfp8_budget {
+struct tuned_32x64_swapped_e4m3_c1x1_r2_mxfp8_budget {
   static constexpr int kCtasPerSm = 2;
-  static constexpr int kStages = 10;
-  static constexpr int kStagingBytes = 7680;
-  static constexpr int kSharedBytes = 114176;
-  static constexpr int kSplitStages = 10;
-  static constexpr int kSplitStagingBytes = 7680;
+  static constexpr int kStages = 9;
+  static constexpr int kStagingBytes = 0;
+  static constexpr int kSharedBytes = 115712;
+  static constexpr int kSplitStages = 8;
+  static constexpr int kSplitStagingBytes = 11776;
   static constexpr int kSplitSharedBytes = 114176;
 };
-extern const Variant tuned_16x64_swapped_e4m3_c1x1_r2_mxfp8 =
-    make_variant<kernel_16x64_swapped_e4m3_r3_mxfp8, tuned_16x64_swapped_e4m3_c1x1_r2_mxfp8_budget>();
+extern const Variant tuned_32x64_swapped_e4m3_c1x1_r2_mxfp8 =
+    make_variant<kernel_32x64_swapped_e4m3_r3_mxfp8, tuned_32x64_swapped_e4m3_c1x1_r2_mxfp8_budget>();
 
-struct tuned_16x64_swapped_e4m3_c1x1_r3_mxfp8_budget {
+struct tuned_32x64_swapped_e4m3_c1x1_r3_mxfp8_budget {
   static constexpr int kCtasPerSm = 3;
-  static constexpr int kStages = 7;
-  static constexpr int kStagingBytes = 2048;
+  static constexpr int kStages = 6;
+  static constexpr int kStagingBytes = 0;
   static constexpr int kSharedBytes = 76800;
-  static constexpr int kSplitStages = 6;
-  static constexpr int kSplitStagingBytes = 7680;
-  static constexpr int kSplitSharedBytes = 72192;
+  static constexpr int kSplitStages = 5;
+  static constexpr int kSplitStagingBytes = 11776;
+  static constexpr int kSplitSharedBytes = 76288;
 };
-extern const Variant tuned_16x64_swapped_e4m3_c1x1_r3_mxfp8 =
-    make_variant<kernel_16x64_swapped_e4m3_r3_mxfp8, tuned_16x64_swapped_e4m3_c1x1_r3_mxfp8_budget>();
+extern const Variant tuned_32x64_swapped_e4m3_c1x1_r3_mxfp8 =
+    make_variant<kernel_32x64_swapped_e4m3_r3_mxfp8, tuned_32x64_swapped_e4m3_c1x1_r3_mxfp8_budget>();
 
-struct kernel_64x64_swapped_e5m2_r2_mxfp8 {
-  static constexpr int kTileM = 64;
+struct kernel_8x64_swapped_e4m3_r4_mxfp4 {
+  static constexpr int kTileM = 8;
   static constexpr int kTileN = 64;
   static constexpr int kWarpgroups = 1;
   static constexpr int kChunks = 1;
-  static constexpr int kColumns = 64;
-  static constexpr bool kSwapped = true;
-  static constexpr bool kScalePerColumn = true;
-  static constexpr bool kE5m2 = true;
-  static constexpr bool kGated = false;
-  static constexpr bool kGathers = false;
-  static constexpr int kElementBits = 8;
-  static constexpr int kScaleInterval = 32;
-  static constexpr bool kOverlaps = false;
-  static constexpr int kCtasPerSm = 2;
-  static constexpr int kMathRegisters = 216;
-  static constexpr int kLoadRegisters = 40;
-};
-
-struct tuned_64x64_swapped_e5m2_c1x1_r2_mxfp8_budget {
-  static constexpr int kCtasPerSm = 2;
-  static constexpr int kStages = 6;
-  static constexpr int kStagingBytes = 13312;
-  static constexpr int kSharedBytes = 115712;
-  static constexpr int kSplitStages = 5;
-  static constexpr int kSplitStagingBytes = 19968;
-  static constexpr int kSplitSharedBytes = 105984;
-};
-extern const Variant tuned_64x64_swapped_e5m2_c1x1_r2_mxfp8 =
-    make_variant<kernel_64x64_swapped_e5m2_r2_mxfp8, tuned_64x64_swapped_e5m2_c1x1_r2_mxfp8_budget>();
-
-struct kernel_64x192_swapped_e4m3_r1_mxfp4 {
-  static constexpr int kTileM = 64;
-  static constexpr int kTileN = 192;
-  static constexpr int kWarpgroups = 3;
-  static constexpr int kChunks = 1;
-  static constexpr int kColumns = 64;
+  static constexpr int kColumns = 8;
   static constexpr bool kSwapped = true;
   static constexpr bool kScalePerColumn = true;
   static constexpr bool kE5m2 = false;
@@ -509,21 +478,45 @@ struct kernel_64x192_swapped_e4m3_r1_mxfp4 {
   static constexpr int kElementBits = 4;
   static constexpr int kScaleInterval = 32;
   static constexpr bool kOverlaps = false;
-  static constexpr int kCtasPerSm = 1;
-  static constexpr int kMathRegisters = 160;
-  static constexpr int kLoadRegisters = 32;
+  static constexpr int kCtasPerSm = 4;
+  static constexpr int kMathRegisters = 88;
+  static constexpr int kLoadRegisters = 40;
 };
 
-struct tuned_64x192_swapped_e4m3_c1x1_r1_mxfp4_budget {
-  static constexpr int kCtasPerSm = 1;
-  static constexpr int kStages = 10;
-  static constexpr int kStagingBytes = 16384;
-  static constexpr int kSharedBytes = 232448;
-  static constexpr int kSplitStages = 8;
-  static constexpr int kSplitStagingBytes = 52736;
-  static constexpr int kSplitSharedBytes = 225792;
+struct tuned_8x64_swapped_e4m3_c1x1_r2_mxfp4_budget {
+  static constexpr int kCtasPerSm = 2;
+  static constexpr int kStages = 16;
+  static constexpr int kStagingBytes = 5632;
+  static constexpr int kSharedBytes = 93696;
+  static constexpr int kSplitStages = 16;
+  static constexpr int kSplitStagingBytes = 5632;
+  static constexpr int kSplitSharedBytes = 93696;
 };
-extern const Variant tuned_64x192_swapped_e4m3_c1x1_r1_mxfp4 =
-    make_variant<kernel_64x192_swapped_e4m3_r1_mxfp4, tuned_64x192_swapped_e4m3_c1x1_r1_mxfp4_budget>();
+extern const Variant tuned_8x64_swapped_e4m3_c1x1_r2_mxfp4 =
+    make_variant<kernel_8x64_swapped_e4m3_r4_mxfp4, tuned_8x64_swapped_e4m3_c1x1_r2_mxfp4_budget>();
+
+struct tuned_8x64_swapped_e4m3_c1x1_r3_mxfp4_budget {
+  static constexpr int kCtasPerSm = 3;
+  static constexpr int kStages = 14;
+  static constexpr int kStagingBytes = 0;
+  static constexpr int kSharedBytes = 76800;
+  static constexpr int kSplitStages = 12;
+  static constexpr int kSplitStagingBytes = 5632;
+  static constexpr int kSplitSharedBytes = 72192;
+};
+extern const Variant tuned_8x64_swapped_e4m3_c1x1_r3_mxfp4 =
+    make_variant<kernel_8x64_swapped_e4m3_r4_mxfp4, tuned_8x64_swapped_e4m3_c1x1_r3_mxfp4_budget>();
+
+struct tuned_8x64_swapped_e4m3_c1x1_r4_mxfp4_budget {
+  static constexpr int kCtasPerSm = 4;
+  static constexpr int kStages = 10;
+  static constexpr int kStagingBytes = 2048;
+  static constexpr int kSharedBytes = 57344;
+  static constexpr int kSplitStages = 9;
+  static constexpr int kSplitStagingBytes = 5632;
+  static constexpr int kSplitSharedBytes = 55808;
+};
+extern const Variant tuned_8x64_swapped_e4m3_c1x1_r4_mxfp4 =
+    make_variant<kernel_8x64_swapped_e4m3_r4_mxfp4, tuned_8x64_swapped_e4m3_c1x1_r4_mxfp4_budget>();
 
 }  // namespace octile::tuned

@@ -59,7 +59,7 @@ def test_leading_dimensions_that_do_not_merge(launches, name):
         assert_same_bits(octile.gemm(a, problem.b), octile.reference.gemm(a, problem.b))
 
 
-@pytest.mark.parametrize("rows", [1, 40, 800])
+@pytest.mark.parametrize("rows", [1, 40, 1025])
 @pytest.mark.parametrize("name", ["per_row", "per_tensor", "mxfp8", "mxfp4"])
 def test_explain_gives_the_plan_of_the_call(launches, name, rows):
     a_format = name.replace("fp4", "fp8")
@@ -67,7 +67,7 @@ def test_explain_gives_the_plan_of_the_call(launches, name, rows):
     GemmTensors(Case(rows, 256, 512, formats=(a_format, name), scales=layouts), "cpu").run()
     plan = octile.explain(rows, 256, 512, a_format=a_format, b_format=name)
     assert plan == octile.dispatch.ask_plan(launches[0])
-    assert plan.kernel.endswith(name) == (name.startswith("mx") and rows < 800)
+    assert plan.kernel.endswith(name) == (name.startswith("mx") and rows <= 1024)
 
 
 def test_formats_are_named_from_a_shell():

@@ -189,14 +189,12 @@ MENU = (
             ((16, 64), (2, 3), "e4m3"),
             ((32, 64), (2, 3), "e4m3"),
             ((64, 64), (2,), "e4m3"),
-            ((128, 128), (1,), "e4m3"),
             ((64, 64), (2,), "e5m2"),
         )
     ),
+    TileSpec("swapped", (128, 128), format="mxfp8"),
     TileSpec("swapped", (8, 64), (2, 3, 4), format="mxfp4"),
-    TileSpec("swapped", (64, 128), format="mxfp4"),
-    TileSpec("swapped", (128, 64), (1, 2), format="mxfp4"),
-    TileSpec("swapped", (64, 192), format="mxfp4"),
+    TileSpec("swapped", (128, 64), (2,), format="mxfp4"),
     TileSpec("swapped", (96, 192), format="mxfp4"),
 )
 

@@ -14,7 +14,7 @@ MAX_GROUPS = 4096
 MAX_ELEMENTS = 2**34
 MAX_TOP_K = 1024
 CHUNK_TOKENS = 16384  # OCTILE_MOE_CHUNK_TOKENS: the library plans no more tokens at a time
-FOLDED_FROM_ROWS = 768  # as in dispatch/folding.cpp
+FOLDED_FROM_ROWS = 1025  # as in dispatch/folding.cpp
 LAYER_GRANULARITIES = ((1, 1), (1, 128))
 
 

@@ -9,7 +9,7 @@
 namespace octile {
 namespace {
 
-constexpr int kFoldFromRows = 768;
+constexpr int kFoldFromRows = 1025;  // up to there, unpacking in each tile is faster
 constexpr int kAlignment = 256;
 constexpr double kMostFoldedElements = 0x1p40;
 

@@ -30,8 +30,19 @@ constexpr double kIdleShareOfLastTile = 0.26;
 constexpr double kSkew = 0.3;
 constexpr double kNormalQuantiles[] = {-1.53, -0.89, -0.49, -0.16, 0.16, 0.49, 0.89, 1.53};
 
+// Instances that unpack MX weights, fitted to 560 plans of 21 MXFP4 layers.
+namespace mx {
+// What an SM's CTAs share: for each row of weights, and for each output.
+constexpr double kBlockUsPerRow = 8.06e-4, kBlockUsPerOutput = 1.59e-5;
+constexpr double kTileUsPerRow = 4.7e-3, kTileUsPerOutput = 6.6e-5;
+// What each CTA waits for, even with the SM to itself.
+constexpr double kBlockLatencyUs = 0.252, kBlockLatencyUsPerToken = 5.73e-4, kTileLatencyUs = 0.52;
+constexpr double kRereadSlowdown = 0.147, kSlowdownPerStreamedRow = 0.035 / 128;
+constexpr double kCrowdingShare = 0.0109;  // of the memory's time, for each CTA and doubling of K
+constexpr double kSplitWaveUs = 1.29, kSplitWaveUsPerPart = 0.13, kSwitchUs = 3.56;
+}  // namespace mx
+
 // Not fitted. Instances that aren't recommended serve only where none of those can.
-constexpr double kUnpackUsPerRow = 0.002;  // of a K block of MX weights
 constexpr double kColumnScaleSlowdown = 1.3, kOthersMargin = 1.2;
 
 double tile_us(const GemmInstance& instance, int rows, int k_blocks) {
@@ -41,10 +52,9 @@ double tile_us(const GemmInstance& instance, int rows, int k_blocks) {
   const double multiply = outputs * tuned::kBlockK / kProductsPerUs *
                           (variant.gathers ? kGatherSlowdown : 1) *
                           (scales_columns ? kColumnScaleSlowdown : 1);
-  const double unpack = variant.format == kFp8 ? 0 : instance.tile_n * kUnpackUsPerRow;
   const double loaded_rows = 1.0 * rows / instance.cluster_n + instance.tile_n / instance.cluster_m;
   const double load = loaded_rows * tuned::kBlockK / kLoadedBytesPerUs;
-  return k_blocks * larger(larger(multiply + unpack, load), kShortestBlockUs) +
+  return k_blocks * larger(larger(multiply, load), kShortestBlockUs) +
          outputs / (variant.gated ? kGatedOutputsPerUs : kPlainOutputsPerUs);
 }
 
@@ -74,6 +84,39 @@ double streaming_us(double bytes, const Device& device) {
   return bytes / (kStreamedShare * device.memory_bytes_per_us);
 }
 
+double input_and_output_bytes(const MoeProblem& layer, const Problem& p) {
+  return 1.0 * (p.gathers ? layer.tokens : p.m) * p.k + (p.gated ? 0.5 : 2) * p.m * p.n;
+}
+
+// Unpacking is a long chain of instructions, so it matters how many CTAs hide each other's waits.
+double unpacking_gemm_us(const MoeProblem& layer, const Problem& p, const GemmInstance& instance,
+                         const Settings& settings, const Device& device) {
+  const int ctas_per_sm = instance.tuned->ctas_per_sm, rows = instance.tile_n;
+  const int k_blocks = ceil_div(ceil_div(p.k, tuned::kBlockK), settings.splits);
+  const double column_tiles = mean_column(p, instance, k_blocks, layer.tokens).tiles;
+  const double tiles_per_sm =
+      column_tiles * p.batch * ceil_div(p.n, rows) * settings.splits / settings.sm_count;
+  const double waves = tiles_per_sm / ctas_per_sm, outputs = instance.tile_m * rows;
+
+  const double epilogue = outputs * mx::kTileUsPerOutput;
+  const double busy = std::ceil(tiles_per_sm) *
+                      (k_blocks * (rows * mx::kBlockUsPerRow + outputs * mx::kBlockUsPerOutput) +
+                       rows * mx::kTileUsPerRow + epilogue);
+  const double chain =
+      larger(waves, 1.0) *
+      (k_blocks * (mx::kBlockLatencyUs + instance.tile_m * mx::kBlockLatencyUsPerToken) +
+       mx::kTileLatencyUs + epilogue);
+  const double weights = bytes_per_weight(p.b.format) * p.batch * p.n * p.k *
+                         (1 + mx::kRereadSlowdown * (1 - 1 / column_tiles));
+  const double memory = streaming_us(weights + input_and_output_bytes(layer, p), device) *
+                        (1 + mx::kSlowdownPerStreamedRow * rows * ctas_per_sm);
+
+  const double all = std::pow(std::pow(busy, 4) + std::pow(chain, 4) + std::pow(memory, 4), 0.25);
+  const double split_wave = mx::kSplitWaveUs + settings.splits * mx::kSplitWaveUsPerPart;
+  return all + mx::kCrowdingShare * memory * ctas_per_sm * std::log2(larger(k_blocks, 1)) +
+         (settings.splits > 1) * std::ceil(waves) * split_wave;
+}
+
 }  // namespace
 
 double estimate_steps_us(const MoeProblem& p, const MoeSteps& steps, const Device& device) {
@@ -93,6 +136,8 @@ double estimate_steps_us(const MoeProblem& p, const MoeSteps& steps, const Devic
 double estimate_layer_gemm_us(const MoeProblem& layer, const Problem& p,
                               const GemmInstance& instance, const Settings& settings,
                               const Device& device) {
+  if (instance.tuned->format != kFp8)
+    return unpacking_gemm_us(layer, p, instance, settings, device);
   const int ctas_per_sm = instance.tuned->ctas_per_sm;
   const Column column = mean_column(
       p, instance, ceil_div(ceil_div(p.k, tuned::kBlockK), settings.splits), layer.tokens);
@@ -104,9 +149,7 @@ double estimate_layer_gemm_us(const MoeProblem& layer, const Problem& p,
 
   const double weights = bytes_per_weight(p.b.format) * p.batch * p.n * p.k *
                          (1 + kRereadSlowdown * (1 - 1 / column.tiles));
-  const double input = 1.0 * (p.gathers ? layer.tokens : p.m) * p.k,
-               output = (p.gated ? 0.5 : 2) * p.m * p.n;
-  const double memory = streaming_us(weights + input + output, device) *
+  const double memory = streaming_us(weights + input_and_output_bytes(layer, p), device) *
                         (1 + kSlowdownPerStreamedRow * instance.tile_n * ctas_per_sm);
 
   // Neither limit hides the other fully when they are close.
@@ -119,7 +162,8 @@ double estimate_layer_gemm_us(const MoeProblem& layer, const Problem& p,
 }
 
 double switching_us(const GemmInstance& first, const GemmInstance& second) {
-  return first.tuned->kernel == second.tuned->kernel ? 0 : kSwitchUs;
+  if (first.tuned->kernel == second.tuned->kernel) return 0;
+  return second.tuned->format == kFp8 ? kSwitchUs : mx::kSwitchUs;
 }
 
 }  // namespace octile
