@@ -4,6 +4,7 @@ import pytest
 
 import octile
 from benchmarks.suites import layers
+from octile.nn import _frozen
 
 TORCHAO = "torchao.prototype.blockwise_fp8_training.linear"
 
@@ -12,7 +13,18 @@ def rows(table):
     return [[cell.strip() for cell in line.split("|")[1:-1]] for line in table.splitlines()]
 
 
-def test_inference_times_every_layer_and_weighs_them(gpu):
+@pytest.fixture
+def layers_call_gemm(monkeypatch):
+    """The simulated clock counts only public calls, which a frozen layer goes round."""
+
+    def cast_and_multiply(x, weight, scale, bias, dtype):
+        a, options = octile.quantize(x), _frozen._OPTIONS
+        return octile.gemm(a, (weight, scale), bias=bias, out_dtype=dtype, options=options)
+
+    monkeypatch.setattr(_frozen, "_cast_and_multiply", cast_and_multiply)
+
+
+def test_inference_times_every_layer_and_weighs_them(gpu, layers_call_gemm):
     table = layers.inference([(1024, 512), (512, 1024)], [1, 16], device="cpu")
     for row, tokens in zip(rows(table)[2:4], ["1", "16"], strict=True):
         assert row[0] == tokens and float(row[2]) == pytest.approx(2 * 80, rel=0.01)

@@ -17,7 +17,7 @@ from octile_gen.shapes import Shape
 
 SHORT = timing.Method(rounds=3, graph_calls=1)
 SETTINGS = Settings(SHORT, layouts=True, device="cpu")
-TESTED_ELSEWHERE = {"casts", "alignment-survey", "moe-layer", "moe-layer-others"}
+TESTED_ELSEWHERE = {"casts", "alignment-survey", "moe-layer", "moe-layer-others", "mx"}
 
 
 def measured(table):
