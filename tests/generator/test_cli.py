@@ -60,10 +60,10 @@ def test_a_filter_narrows_the_gemms_and_keeps_the_casts(listed, flag, value, hol
     [
         # CUTLASS's kernel needs its name's alignments. Groups padded to 16 or more keep only the
         # tiles that no padded group ends inside, counting a warpgroup's 64 rows as a tile.
-        (1, {8, 16, 32, 64, 128, 192, 256}, {"o1_s1"}),
-        (4, {8, 16, 32, 64, 128, 192, 256}, {"o1_s1", "o1_s4"}),
+        (1, {8, 16, 32, 64, 96, 128, 192, 256}, {"o1_s1"}),
+        (4, {8, 16, 32, 64, 96, 128, 192, 256}, {"o1_s1", "o1_s4"}),
         (16, {8, 16}, {"o1_s1", "o1_s4", "o8_s1", "o8_s4"}),
-        (96, {8, 16, 32}, {"o1_s1", "o1_s4", "o8_s1", "o8_s4"}),
+        (96, {8, 16, 32, 96}, {"o1_s1", "o1_s4", "o8_s1", "o8_s4"}),
         (128, {8, 16, 32, 64, 128, 192, 256}, {"o1_s1", "o1_s4", "o8_s1", "o8_s4"}),
     ],
 )

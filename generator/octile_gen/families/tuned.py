@@ -93,7 +93,8 @@ class Tuned(GemmInstance):
 
     def serves_alignment(self, elements: int) -> bool:
         """All run at any alignment, but groups padded to 16 or more want tiles that fit them."""
-        return elements < 16 or elements % min(self.tile[0], 64) == 0
+        rows = self.tile[0]
+        return elements < 16 or elements % (rows if rows % 64 else 64) == 0
 
     def rejection(self) -> str | None:
         if reason := self.kernel.rejection():
