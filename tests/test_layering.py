@@ -13,7 +13,7 @@ RUNTIME = Path(octile.__file__).parent
 TEMPLATES = Path(octile_templates.__file__).parent
 RUNTIME_LAYERS = (
     "errors",
-    "_checks _native",
+    "_checks _native _packed_mxfp4",
     "activation groups options scaled",
     "dispatch",
     "_cast _gemm moe_plan",

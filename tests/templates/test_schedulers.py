@@ -18,6 +18,7 @@ def program(tmp_path_factory):
         Path(__file__).parent / "schedulers/coverage.cpp",
         SOURCE / "launch/schedule.cpp",
         SOURCE / "problem/checks.cpp",
+        SOURCE / "problem/format.cpp",
         SOURCE / "problem/gemm.cpp",
     ]
     flags = ("-std=c++17", "-O1", "-U_FORTIFY_SOURCE")  # which refuses jumps between fibers

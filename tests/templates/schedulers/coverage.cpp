@@ -267,7 +267,7 @@ void check_keeping(const Case& c) {
   ++(s.run_tiles > 0 ? kept_in_runs : kept_in_turn);
 }
 
-// In each wave of tiles, a cluster's place is one further than in the last.
+// In each wave of tiles, a cluster's place is one earlier than in the last.
 void check_rotation(int clusters) {
   constexpr int kTile = 64, kWaves = 7;
   Case c;
@@ -284,7 +284,8 @@ void check_rotation(int clusters) {
   run_ctas(c);
   for (int cluster = 0; cluster < clusters; ++cluster) {
     for (int wave = 0; wave < kWaves; ++wave) {
-      CHECK(c.work.at(cluster).at(wave).m / kTile == wave * clusters + (cluster + wave) % clusters);
+      const int place = (kWaves * clusters + cluster - wave) % clusters;
+      CHECK(c.work.at(cluster).at(wave).m / kTile == wave * clusters + place);
     }
   }
 }
