@@ -25,6 +25,11 @@ _TOKEN_CLASSES = {
     "16 and 128": range(2, 129),
     "1,024 and 4,096": range(129, 4097),
 }
+_LINEAR_TOKEN_CLASSES = {
+    "1 to 16": range(1, 17),
+    "64 and 256": range(17, 257),
+    "2,048": range(257, 2049),
+}
 
 
 def provenance(run: Run) -> str:
@@ -96,12 +101,24 @@ def _expert_layers(rows: Sequence[Row], detailed: bool) -> list[str]:
                     splits = row[f"{prefix}splits"]
                     line[column] = row[f"{prefix}kernel"] + (f" / {splits}" if splits > 1 else "")
         lines.append(line)
-    classes = []
-    for label, tokens in _TOKEN_CLASSES.items():
-        members = [row for row in rows if row["layer"]["tokens"] in tokens]
+    return [_markdown(lines), _by_tokens(rows, _TOKEN_CLASSES, lambda row: row["layer"]["tokens"])]
+
+
+def _linears(rows: Sequence[Row], detailed: bool) -> list[str]:
+    names = _contenders(rows)
+    lines = [{"Layer": row["problem"]} | _times(row, names) for row in rows]
+    return [_markdown(lines), _by_tokens(rows, _LINEAR_TOKEN_CLASSES, lambda row: row["tokens"])]
+
+
+def _by_tokens(
+    rows: Sequence[Row], classes: Mapping[str, range], tokens_of: Callable[[Row], int]
+) -> str:
+    lines = []
+    for label, tokens in classes.items():
+        members = [row for row in rows if tokens_of(row) in tokens]
         if summary := results.summarize(members):
-            classes.append({"Tokens": label} | _summary_cells(summary, len(members)))
-    return [_markdown(lines), _markdown(classes)]
+            lines.append({"Tokens": label} | _summary_cells(summary, len(members)))
+    return _markdown(lines)
 
 
 def _formats(rows: Sequence[Row], detailed: bool) -> list[str]:
@@ -248,6 +265,7 @@ _RENDERERS: dict[str, Callable[[Sequence[Row], bool], list[str]]] = {
     "host": _host,
     "held-out": _held_out,
     "casts": _casts,
+    "in-model": _linears,
     "mx": _formats,
     "moe-layer": _expert_layers,
     "moe-layer-others": _expert_layers,

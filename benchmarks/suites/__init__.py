@@ -11,6 +11,7 @@ from benchmarks.suites import (
     casts,
     held_out,
     host_cost,
+    linears,
     moe_layer,
     mx,
     schedules,
@@ -21,6 +22,8 @@ from benchmarks.suites.settings import Settings
 MEASUREMENTS: dict[str, Callable[[Settings], Iterable[Row]]] = {
     **{table: functools.partial(against_peers.run, table) for table in CASES},
     **{table: functools.partial(moe_layer.run, table) for table in moe_layer.CASES},
+    "in-model": linears.layers,
+    "in-model-decode": linears.decode_gemms,
     "mx": mx.run,
     "groupwise-schedules": schedules.run,
     "small-groups-alignment": alignments.small_groups,
@@ -34,6 +37,7 @@ MEASUREMENTS: dict[str, Callable[[Settings], Iterable[Row]]] = {
 
 # A name stands for its members; a suite's own name among them is its main table.
 _MEMBERS = {
+    "in-model": ("in-model", "in-model-decode"),
     "groupwise": ("groupwise", "groupwise-schedules"),
     "wgrad": ("wgrad", "wgrad-grouped"),
     "small-groups": ("small-groups", "small-groups-alignment"),
@@ -43,6 +47,7 @@ _MEMBERS = {
     "moe-layers": tuple(moe_layer.CASES),
     "all": (
         "agreement",
+        "in-model",
         "gemm",
         "row-major",
         "host",

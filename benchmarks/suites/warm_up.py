@@ -19,7 +19,7 @@ from benchmarks.contenders.contest import DeviceLostError, noting_failure
 from benchmarks.contenders.moe.deepgemm import IN_VLLM
 from benchmarks.contenders.moe.layer import LayerCase, weights_of
 from benchmarks.report.results import DEEPGEMM, LAYER_PEERS
-from benchmarks.suites import moe_layer, mx
+from benchmarks.suites import linears, moe_layer, mx
 from benchmarks.suites.cases import CASES, Case
 from benchmarks.suites.settings import Settings
 from benchmarks.worker import Worker, WorkerLostError
@@ -35,7 +35,7 @@ def compile_deepgemm(tables: Sequence[str]) -> bool:
     jobs = [
         (case, index)
         for table in tables
-        for case in CASES.get(table, ())
+        for case in (linears.cases() if table == "in-model" else CASES.get(table, ()))
         for index in range(len(deepgemm.entries(case.shape)))
     ]
     if not jobs:

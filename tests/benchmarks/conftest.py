@@ -9,8 +9,17 @@ from support.fake_cuda import FakeGpu
 
 import octile
 from benchmarks import worker
-from benchmarks.contenders import deepgemm
-from benchmarks.suites import agreement, alignments, cases, held_out, host_cost, in_model, warm_up
+from benchmarks.contenders import deepgemm, yardsticks
+from benchmarks.suites import (
+    agreement,
+    alignments,
+    cases,
+    held_out,
+    host_cost,
+    in_model,
+    linears,
+    warm_up,
+)
 from octile import timing
 from octile_gen.shapes import GRANULARITIES, Shape
 
@@ -127,7 +136,7 @@ def in_process(monkeypatch):
 
 
 @pytest.fixture
-def small_suites(monkeypatch):
+def small_suites(gpu, monkeypatch):
     """Shrinks every table to at most four small problems."""
     for table, full in cases.CASES.items():
         small = []
@@ -138,6 +147,9 @@ def small_suites(monkeypatch):
         monkeypatch.setitem(cases.CASES, table, small)
     for name, values in {"GROUPS": (2,), "ROWS": (16, 192), "N": (16,), "K": (128,)}.items():
         monkeypatch.setattr(alignments, name, values)
+    monkeypatch.setattr(linears, "MODELS", {"Tiny": ((136, 256), (48, 128), (16, 384))})
+    monkeypatch.setattr(linears, "TOKENS", (1, 6, 64))
+    monkeypatch.setattr(yardsticks, "_read_weights", lambda p: (p, lambda _: gpu.spend(70)))
     monkeypatch.setattr(agreement, "SHAPES", [Shape(16, 16, 128)])
     monkeypatch.setattr(held_out, "shapes", lambda: [Shape(16, 16, 128)])
     monkeypatch.setattr(host_cost, "SHAPES", [Shape(16, 16, 128)])
