@@ -10,8 +10,9 @@ from benchmarks.report import plots, results, tables
 from benchmarks.report.results import Run
 from octile_gen.files import write_atomically
 
-PAGE = Path(__file__).resolve().parents[2] / "docs/performance.md"
-PAGES = (PAGE, PAGE.with_name("moe-performance.md"), PAGE.with_name("mx-performance.md"))
+DOCS = Path(__file__).resolve().parents[2] / "docs"
+FRONT, GEMMS = DOCS / "performance.md", DOCS / "gemm-performance.md"
+PAGES = (FRONT, GEMMS, DOCS / "moe-performance.md", DOCS / "mx-performance.md")
 
 _BLOCK = re.compile(r"(<!-- begin (\S+) -->\n).*?(<!-- end \2 -->)", re.DOTALL)
 _PLOTS = {
@@ -23,15 +24,16 @@ _PLOTS = {
 def write_report(runs: Sequence[Run], page: Path) -> None:
     """Fills each marked block. Of several runs that hold a table, the last one counts."""
     text = page.read_text(encoding="utf-8")
-    names = [match[2] for match in _BLOCK.finditer(text)]
+    names = _block_names(page)
     if not names or len(names) != text.count("<!-- begin "):
         raise ValueError(f"{page} needs pairs of <!-- begin NAME --> and <!-- end NAME --> lines")
-    sources = {name: run for run in runs for name in names if run["tables"].get(name)}
-    rows = {name: sources[name]["tables"][name] for name in names if name in sources}
+    shown = _tables_on(page)
+    sources = {name: run for run in runs for name in shown if run["tables"].get(name)}
+    rows = {name: sources[name]["tables"][name] for name in shown if name in sources}
     blocks = {name: tables.render(name, rows.get(name, ())) for name in names}
     blocks |= {"overview": tables.overview(rows), "runs": _origins(runs, sources)}
     for name, (draw, caption) in _PLOTS.items():
-        if figure := draw(rows):
+        if name in names and (figure := draw(rows)):
             plots.save(figure, page.with_name(f"{name}.svg"))
             blocks[name] = f"![{caption}]({name}.svg)"
     text = _BLOCK.sub(lambda match: f"{match[1]}{blocks[match[2]]}\n{match[3]}", text)
@@ -41,11 +43,17 @@ def write_report(runs: Sequence[Run], page: Path) -> None:
 def pages_for(runs: Sequence[Run]) -> list[Path]:
     """Those that show one of the runs' tables. The others keep their figures."""
     measured = {name for run in runs for name, rows in run["tables"].items() if rows}
-    return [
-        page
-        for page in PAGES
-        if measured & {match[2] for match in _BLOCK.finditer(page.read_text(encoding="utf-8"))}
-    ]
+    return [page for page in PAGES if measured & set(_tables_on(page))]
+
+
+def _block_names(page: Path) -> list[str]:
+    return [match[2] for match in _BLOCK.finditer(page.read_text(encoding="utf-8"))]
+
+
+def _tables_on(page: Path) -> list[str]:
+    """An overview sums up the tables of the GEMMs' page."""
+    names = _block_names(page)
+    return [*names, *_block_names(GEMMS)] if "overview" in names else names
 
 
 def _origins(runs: Sequence[Run], sources: Mapping[str, Run]) -> str:

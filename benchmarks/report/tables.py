@@ -50,7 +50,8 @@ def overview(tables: Mapping[str, Sequence[Row]]) -> str:
     lines = []
     for table, rows in tables.items():
         for ours, label in ((OCTILE, f"`{table}`"), (CONSTANT_B, f"`{table}` with `constant_b`")):
-            if table not in _RENDERERS and (summary := results.summarize(rows, ours)):
+            against_peers = table not in _RENDERERS or table == "in-model"
+            if against_peers and (summary := results.summarize(rows, ours)):
                 lines.append({"Suite": label} | _summary_cells(summary, len(rows)))
     return _markdown(lines) if lines else "Not measured."
 

@@ -42,7 +42,7 @@ def layers(settings: Settings) -> Iterator[Row]:
             shapes = [Shape(tokens, n, k) for n, k in sizes]
             entries = [ours.entry(), *deepgemm.entries(shapes[0])]
             row = measure(shapes, entries, settings)
-            yield row | {"problem": f"{model}: {tokens} tokens", "tokens": tokens}
+            yield row | {"problem": f"{model}, M = {tokens}", "tokens": tokens}
 
 
 def decode_gemms(settings: Settings) -> Iterator[Row]:

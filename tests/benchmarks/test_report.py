@@ -51,7 +51,7 @@ def block(page, name):
 
 @pytest.fixture
 def page(tmp_path):
-    return shutil.copy(report.PAGE, tmp_path / "performance.md")
+    return shutil.copy(report.GEMMS, tmp_path / "performance.md")
 
 
 def test_a_speedup_is_against_the_best_peer_and_never_a_yardstick():
@@ -96,7 +96,7 @@ def test_the_plot_holds_each_speedup_in_the_order_of_m():
 
 def test_the_pages_have_a_block_for_each_table_of_a_whole_run():
     names = re.findall(r"<!-- begin (\S+) -->", "".join(page.read_text() for page in report.PAGES))
-    extras = ["overview", *["runs"] * len(report.PAGES), "speedup-over-m", "cast-bandwidth"]
+    extras = ["overview", *["runs"] * len(report.PAGES[1:]), "speedup-over-m", "cast-bandwidth"]
     assert sorted(names) == sorted(suites.tables_of(["all"]) + extras)
 
 
@@ -112,6 +112,8 @@ def test_the_last_run_of_a_table_counts_and_is_credited(page):
 
 
 def test_a_report_keeps_the_prose_and_repeats_exactly(page):
+    shutil.copy(report.FRONT, page)
+
     def prose():
         return re.sub(r"<!-- begin.*?<!-- end", "", page.read_text(), flags=re.DOTALL)
 
@@ -129,7 +131,7 @@ def test_a_bad_run_leaves_the_page_alone(page, content, capsys):
     (path := page.with_name("run.json")).write_text(content)
     assert report.main([str(path), "--page", str(page)]) == 1
     assert "run.json is not" in capsys.readouterr().err
-    assert page.read_text() == report.PAGE.read_text()
+    assert page.read_text() == report.GEMMS.read_text()
 
 
 def test_an_unclosed_block_is_refused(page):
