@@ -1,10 +1,11 @@
 """Trains a small transformer twice from the same start, in bfloat16 and in FP8.
 
-    python examples/train.py [--mxfp8] [--steps 300] [--width 256] [--batch 32] [--device cpu]
+    python examples/train.py [--mxfp8 | --moe] [--steps 300] [--width 256] [--device cpu]
 
 It learns the bytes of Python's built-in help topics, so nothing is downloaded. Both runs keep
 float32 parameters and compute under bfloat16 autocast. FP8 means Octile's own layers, with
 blocks of 128; with --mxfp8 it is the layer below, which casts both operands of every product to MX.
+With --moe each feed-forward layer is a mixture of experts, which runs `octile.trainable_moe`.
 """
 
 import argparse
@@ -23,6 +24,7 @@ CONTEXT = 128
 HEAD_SIZE = 32
 LAYERS = 4
 MX_BLOCK = 32
+EXPERTS, TOP_K = 8, 2
 HELD_OUT_BATCHES = 8
 MOST_LOSS_DIFFERENCE = 0.02
 
@@ -69,14 +71,35 @@ def with_mxfp8_layers(model: nn.Module) -> nn.Module:
     return model
 
 
-class Block(nn.Module):
+class Mixture(nn.Module):
     def __init__(self, width: int) -> None:
+        super().__init__()
+        self.router = nn.Linear(width, EXPERTS)
+        self.gate_up = nn.Parameter(torch.randn(EXPERTS, 2 * width, width) * 0.5 / width**0.5)
+        self.down = nn.Parameter(torch.randn(EXPERTS, width, width) * 0.5 / width**0.5)
+        self.in_fp8 = False
+
+    def forward(self, x: Tensor) -> Tensor:
+        weights, ids = self.router(x).softmax(-1).topk(TOP_K)
+        if self.in_fp8:
+            return octile.trainable_moe(x, self.gate_up, self.down, ids, weights)
+        # So few experts can all run on every token.
+        gate, up = torch.einsum("...h,eih->...ei", x, self.gate_up).chunk(2, -1)
+        shares = weights.new_zeros(*x.shape[:-1], EXPERTS).scatter(-1, ids, weights)
+        inner = functional.silu(gate) * up * shares[..., None]
+        return torch.einsum("...ei,ehi->...h", inner, self.down)
+
+
+class Block(nn.Module):
+    def __init__(self, width: int, moe: bool) -> None:
         super().__init__()
         self.qkv = nn.Sequential(nn.LayerNorm(width), nn.Linear(width, 3 * width))
         self.merge = nn.Linear(width, width)
-        self.mlp = nn.Sequential(
-            nn.LayerNorm(width), nn.Linear(width, 4 * width), nn.GELU(), nn.Linear(4 * width, width)
-        )
+        self.mlp = nn.Sequential(nn.LayerNorm(width))
+        if moe:
+            self.mlp.append(Mixture(width))
+        else:
+            self.mlp.extend([nn.Linear(width, 4 * width), nn.GELU(), nn.Linear(4 * width, width)])
 
     def forward(self, x: Tensor) -> Tensor:
         q, k, v = self.qkv(x).unflatten(-1, (3, -1, HEAD_SIZE)).permute(2, 0, 3, 1, 4)
@@ -86,11 +109,11 @@ class Block(nn.Module):
 
 
 class Transformer(nn.Module):
-    def __init__(self, width: int) -> None:
+    def __init__(self, width: int, moe: bool) -> None:
         super().__init__()
         self.bytes = nn.Embedding(256, width)
         self.positions = nn.Parameter(torch.randn(CONTEXT, width))
-        self.blocks = nn.Sequential(*[Block(width) for _ in range(LAYERS)])
+        self.blocks = nn.Sequential(*[Block(width, moe) for _ in range(LAYERS)])
         self.head = nn.Sequential(nn.LayerNorm(width), nn.Linear(width, 256))
 
     def forward(self, windows: Tensor) -> Tensor:
@@ -123,7 +146,9 @@ def mean_loss(model: nn.Module, batches: Tensor) -> float:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--mxfp8", action="store_true", help="cast both operands to MXFP8")
+    kinds = parser.add_mutually_exclusive_group()
+    kinds.add_argument("--mxfp8", action="store_true", help="cast both operands to MXFP8")
+    kinds.add_argument("--moe", action="store_true", help="use mixtures of experts")
     parser.add_argument("--steps", type=int, default=300)
     parser.add_argument("--width", type=int, default=256, help=f"a multiple of {HEAD_SIZE}")
     parser.add_argument("--batch", type=int, default=32, help=f"windows of {CONTEXT} bytes")
@@ -138,9 +163,15 @@ def main() -> None:
     split = len(text) * 9 // 10
     batches = draw(text[:split], args.steps, args.batch).to(args.device)
     held_out = draw(text[split:], HELD_OUT_BATCHES, args.batch).to(args.device)
-    baseline = Transformer(args.width).to(args.device)
+    baseline = Transformer(args.width, args.moe).to(args.device)
     fp8: nn.Module = copy.deepcopy(baseline)
-    fp8 = with_mxfp8_layers(fp8) if args.mxfp8 else octile.nn.convert(fp8, trainable=True)
+    if args.mxfp8:
+        fp8 = with_mxfp8_layers(fp8)
+    else:
+        fp8 = octile.nn.convert(fp8, ["router"] if args.moe else [], trainable=True)
+    for layer in fp8.modules():
+        if isinstance(layer, Mixture):
+            layer.in_fp8 = True
 
     print(f"held-out loss at the start: {mean_loss(baseline, held_out):.4f}")
     losses = []

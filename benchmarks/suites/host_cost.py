@@ -2,7 +2,8 @@
 
 import statistics
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
 
 import torch
 
@@ -29,13 +30,16 @@ def run(settings: Settings) -> Iterator[Row]:
                 _, call = entry.prepare(problem)
                 burst_us(call, problem.sets, _BURST_CALLS)
                 calls[entry.contender] = call
-        # In turns, so that a change in the host's speed meets all contenders alike.
-        turns = [
-            {name: burst_us(call, problem.sets, _BURST_CALLS) for name, call in calls.items()}
-            for _ in range(_BURSTS)
-        ]
-        row["us"] = {name: statistics.median(turn[name] for turn in turns) for name in calls}
-        yield row
+        yield row | {"us": in_turns(calls, problem.sets)}
+
+
+def in_turns(calls: Mapping[str, Callable[..., Any]], sets: int) -> dict[str, float]:
+    """Each call's median. In turns, a change in the host's speed meets all of them alike."""
+    turns = [
+        {name: burst_us(call, sets, _BURST_CALLS) for name, call in calls.items()}
+        for _ in range(_BURSTS)
+    ]
+    return {name: statistics.median(turn[name] for turn in turns) for name in calls}
 
 
 def burst_us(call: GemmCall, sets: int, calls: int) -> float:

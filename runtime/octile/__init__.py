@@ -48,11 +48,15 @@ _LAZY = {
     "deep_gemm": "deep_gemm",
     "nn": "nn",
     "linear": "nn.training",
+    "quantized_linear": "nn.inference",
+    "trainable_moe": "nn.expert_training",
+    "hf": "hf",
 }
 _ERRORS = [name for name in list(globals()) if name.endswith("Error")]
 
 if TYPE_CHECKING:
     from octile import deep_gemm as deep_gemm
+    from octile import hf as hf
     from octile import nn as nn
     from octile import reference as reference
     from octile.activation import Activation as Activation
@@ -78,6 +82,8 @@ if TYPE_CHECKING:
     from octile.moe import fused_moe as fused_moe
     from octile.moe_plan import MoePlan as MoePlan
     from octile.moe_plan import explain_moe as explain_moe
+    from octile.nn.expert_training import trainable_moe as trainable_moe
+    from octile.nn.inference import quantized_linear as quantized_linear
     from octile.nn.training import linear as linear
     from octile.options import Options as Options
     from octile.packing import pack as pack

@@ -18,7 +18,7 @@ def layers_call_gemm(monkeypatch):
     """The simulated clock counts only public calls, which a frozen layer goes round."""
 
     def cast_and_multiply(x, weight, scale, bias, dtype):
-        a, options = octile.quantize(x), _frozen._OPTIONS
+        a, options = octile.quantize(x), _frozen.OPTIONS
         return octile.gemm(a, (weight, scale), bias=bias, out_dtype=dtype, options=options)
 
     monkeypatch.setattr(_frozen, "_cast_and_multiply", cast_and_multiply)

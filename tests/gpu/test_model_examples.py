@@ -48,7 +48,7 @@ def test_embeddings(run, device):
     assert printed.startswith("37 layers in FP8")
 
 
-@pytest.mark.parametrize("flags", [[], ["--mxfp8"]], ids=["blocks", "mxfp8"])
+@pytest.mark.parametrize("flags", [[], ["--mxfp8"], ["--moe"]], ids=["blocks", "mxfp8", "moe"])
 def test_train(run, device, flags):
     sizes = [] if device == "cuda" else ["--steps", "20", "--width", "64", "--batch", "2"]
     start, bfloat16, fp8 = map(float, re.findall(r": (\d\.\d+)", run("train.py", *flags, *sizes)))

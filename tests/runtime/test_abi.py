@@ -27,6 +27,9 @@ STRUCTS = {
     "octile_layer_plan": abi.LayerPlan,
     "octile_route_args": abi.RouteArgs,
     "octile_combine_args": abi.CombineArgs,
+    "octile_both_casts": abi.BothCasts,
+    "octile_gather_args": abi.GatherArgs,
+    "octile_activation_gradient_args": abi.ActivationGradientArgs,
 }
 
 

@@ -6,6 +6,7 @@ from torch.utils._pytree import tree_leaves
 
 import octile
 from octile.nn._frozen import frozen_linear
+from octile.nn._frozen_experts import frozen_experts
 from support.emulated_library import emulate
 from support.tensors import assert_same_bits
 
@@ -67,6 +68,11 @@ def _moe(x, w):
     return octile.fused_moe(x, _blocks(w), down, _ids(x), x[:, :2])
 
 
+def _experts(x, w):
+    held = *_blocks(w), *_blocks(w[:, :128].contiguous()), None, None
+    return frozen_experts(x, _ids(x), x[:, :2], held, None)
+
+
 def _pack(x, w):
     packed = octile.pack(octile.quantize(x.repeat(16, 1), (1, 32), dtype=torch.float4_e2m1fn_x2))
     assert packed.scale.dim() == 3
@@ -100,4 +106,6 @@ CALLS = {
     **LOW_LEVEL,
     "frozen": lambda x, w: frozen_linear(x, *_blocks(w[0]), None, torch.bfloat16),
     "linear": lambda x, w: octile.linear(x, w[0], w[1, :, 0]),
+    "experts": _experts,
+    "trainable_moe": lambda x, w: octile.trainable_moe(x, w, w[:, :128], _ids(x), x[:, :2]),
 }

@@ -15,6 +15,7 @@ from octile._native import abi, cache, launch
 from octile._native.abi import Layout
 from octile._traced import packing as traced_packing
 from octile.reference import routing
+from octile.reference.activation import activation_slopes
 from octile.reference.matmul import compute
 from octile.reference.packing import fold
 from octile.scaled import E8M0, FP4, ceil_div, packed_scale_shape, scale_shape, unpack
@@ -41,6 +42,9 @@ def emulate(monkeypatch):
 
     for name, struct, run in (
         ("gemm", abi.GemmArgs, _multiply),
+        ("linear", abi.GemmArgs, _linear),
+        ("gather_quantize", abi.GatherArgs, _gather),
+        ("activation_gradient", abi.ActivationGradientArgs, _derive),
         ("cast", abi.CastArgs, _cast),
         ("rms_norm_quantize", abi.RmsNormArgs, _norm),
         ("moe", abi.MoeArgs, _layer),
@@ -108,6 +112,47 @@ def _multiply(args):
     call = Call(layout, a, b, bias, groups, args.alignment, None, out, None, args.out.accumulate)
     blocks = tuple((1, each.block_cols or 128) for each in (args.a_format, args.b_format))
     compute(call, GemmSpec(blocks, shape, out.dtype))
+
+
+def _linear(args):
+    x = _rows_at(args.a.data, args.a.dtype, args.m, args.k, args.a.row_stride)
+    data, scale = reference.quantize(x)
+    args.a = abi.Operand(data.data_ptr(), scale.data_ptr(), args.k, 0, *scale.stride(), 0)
+    args.a.dtype, args.a.block_rows = abi.dtype_code(data.dtype), 1
+    _multiply(args)
+
+
+def _write_casts(out, matrix):
+    pairs = (out.data, out.scale, matrix), (out.transposed_data, out.transposed_scale, matrix.T)
+    for data, scale, values in pairs:
+        if data:
+            lines, length = values.shape
+            data = _tensor_at(data, torch.float8_e4m3fn, values.shape, (length, 1))
+            scale = _tensor_at(scale, torch.float32, (lines, ceil_div(length, 128)), (1, lines))
+            reference.quantize(values, out=(data, scale))
+
+
+def _gather(args):
+    x = _rows_at(args.x, args.x_dtype, args.tokens, args.cols, args.x_row_stride)
+    choices = _tensor_at(args.row_choices, torch.int64, (args.rows, 1), (1, 1))
+    _write_casts(args.out, x[choices[:, 0] // args.top_k].masked_fill(choices < 0, 0))
+
+
+def _derive(args):
+    choices = _tensor_at(args.row_choices, torch.int64, (args.rows,), (1,))
+    gate_up, gradient = (
+        _rows_at(address, 0, args.rows, columns).float().masked_fill(choices[:, None] < 0, 0)
+        for address, columns in ((args.gate_up, 2 * args.inner), (args.gradient, args.inner))
+    )
+    weights = _rows_at(args.weights, args.weights_dtype, args.choices, 1).float()[choices]
+    weights = weights.masked_fill(choices[:, None] < 0, 0)
+    value, *slopes = activation_slopes(_activation(args.activation), *gate_up.chunk(2, 1))
+    derived = torch.cat([gradient * weights * slope for slope in slopes], 1)
+    _write_casts(args.gate_up_gradient, derived.bfloat16())
+    _write_casts(args.weighted, (value * weights).bfloat16())
+    parts = _rows_at(args.weight_gradients, 2, args.inner // 128, args.choices)
+    sums = (value * gradient).unflatten(1, (-1, 128)).sum(2)
+    parts[:, choices[choices >= 0]] = sums[choices >= 0].T
 
 
 def _matrices(tensor, shape):

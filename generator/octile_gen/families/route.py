@@ -1,4 +1,4 @@
-"""The kernels that sort, activate and combine. They have no axes, so every build has them."""
+"""The kernels around the experts' GEMMs. They have no axes, so every build has them."""
 
 from collections.abc import Sequence
 
@@ -7,7 +7,8 @@ from octile_gen.instance import Family, Instance, Source
 
 
 def sources(instances: Sequence[Instance]) -> list[Source]:
-    return [Source("route.cu", "route.cu.j2", context={"dtypes": list(ELEMENT_BYTES)})]
+    context = {"dtypes": list(ELEMENT_BYTES)}
+    return [Source(f"{name}.cu", f"{name}.cu.j2", context=context) for name in ("route", "train")]
 
 
 FAMILY = Family("route", lambda profile: (), sources)

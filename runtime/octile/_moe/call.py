@@ -90,8 +90,8 @@ def check_layer(layer: Layer) -> LayerSpec:
     x_dtype, x_block = _check_x(layer.x)
     blocks = _check_weight("gate_up", layer.gate_up), _check_weight("down", layer.down)
     multiple = 32 if blocks[0] in MX_BLOCKS or blocks[1] in MX_BLOCKS else 16
-    experts, hidden, inner = _check_sizes(layer.x_data, layer.gate_up[0], layer.down[0], multiple)
-    _check_routing(layer)
+    experts, hidden, inner = check_sizes(layer.x_data, layer.gate_up[0], layer.down[0], multiple)
+    check_routing(layer.x_data, layer.expert_ids, layer.weights, layer.expert_map)
     _check_bias("gate_up_bias", layer.gate_up_bias, (experts, 2 * inner))
     _check_bias("down_bias", layer.down_bias, (experts, hidden))
     activation = check_activation(layer.activation)
@@ -133,7 +133,7 @@ def _check_weight(name: str, weight: Operand) -> Block:
     return infer_block(name, scaled, WEIGHT_BLOCKS)
 
 
-def _check_sizes(x: Tensor, gate_up: Tensor, down: Tensor, multiple: int) -> tuple[int, int, int]:
+def check_sizes(x: Tensor, gate_up: Tensor, down: Tensor, multiple: int) -> tuple[int, int, int]:
     experts, hidden, inner = value_shape(down)
     if value_shape(gate_up) != (experts, 2 * inner, hidden):
         raise ArgumentError(
@@ -158,17 +158,18 @@ def _check_sizes(x: Tensor, gate_up: Tensor, down: Tensor, multiple: int) -> tup
     return experts, hidden, inner
 
 
-def _check_routing(layer: Layer) -> None:
-    ids, x = layer.expert_ids, layer.x_data
+def check_routing(
+    x: Tensor, ids: Tensor, weights: Tensor, expert_map: Tensor | None = None
+) -> None:
     check_tensor("expert_ids", ids, INDEX_DTYPES)
     if ids.dim() != x.dim() or ids.shape[:-1] != x.shape[:-1]:
         raise ArgumentError(
             f"expert_ids has shape {tuple(ids.shape)} and x {tuple(x.shape)}, but they must be "
             "[..., top_k] and [..., H] with the same tokens"
         )
-    check_tensor("weights", layer.weights, _ANY_FLOAT)
-    _check_shape("weights", layer.weights, tuple(ids.shape), "that of expert_ids")
-    if (expert_map := layer.expert_map) is not None:
+    check_tensor("weights", weights, _ANY_FLOAT)
+    _check_shape("weights", weights, tuple(ids.shape), "that of expert_ids")
+    if expert_map is not None:
         check_tensor("expert_map", expert_map, (torch.int32,))
         if expert_map.dim() != 1 or expert_map.numel() == 0:
             raise ArgumentError(

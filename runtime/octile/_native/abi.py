@@ -228,6 +228,32 @@ class CombineArgs(Structure):
     )
 
 
+class BothCasts(Structure):
+    _fields_ = (*fields(c_void_p, "data scale transposed_data transposed_scale"),)
+
+
+class GatherArgs(Structure):
+    _fields_ = (
+        *fields(c_int64, "size rows cols tokens top_k"),
+        *fields(c_void_p, "row_choices x"),
+        ("x_row_stride", c_int64),
+        *fields(c_int32, "x_dtype reserved"),
+        ("out", BothCasts),
+        ("stream", c_void_p),
+    )
+
+
+class ActivationGradientArgs(Structure):
+    _fields_ = (
+        *fields(c_int64, "size rows inner choices"),
+        *fields(c_void_p, "row_choices gate_up gradient weights"),
+        *fields(c_int32, "weights_dtype reserved"),
+        ("activation", Activation),
+        *fields(BothCasts, "gate_up_gradient weighted"),
+        *fields(c_void_p, "weight_gradients stream"),
+    )
+
+
 def encode_name(kernel: str | None) -> bytes | None:
     return kernel.encode(errors="replace") if kernel else None
 

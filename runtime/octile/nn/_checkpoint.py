@@ -48,7 +48,7 @@ def faults(state: Mapping[str, Tensor], rows: int, k: int) -> list[str]:
     if (bias := state.get("bias")) is not None and (
         bias.dtype not in FLOAT_DTYPES or bias.shape != (rows,)
     ):
-        found.append(f"bias is {_spell(bias)}, but this layer needs {rows} floats")
+        found.append(f"bias is {spell(bias)}, but this layer needs {rows} floats")
     if scales and not found:
         # Whatever scales suit FP4 suit FP8 too.
         stand_in = torch.empty(rows, k, dtype=torch.float8_e4m3fn, device="meta")
@@ -60,8 +60,8 @@ def faults(state: Mapping[str, Tensor], rows: int, k: int) -> list[str]:
 def faults_of_shards(state: Mapping[str, Tensor], held: Mapping[str, Tensor | None]) -> list[str]:
     """A sharded layer can't take on another format, and PyTorch would convert the tensors."""
     return [
-        f"{name} is {_spell(tensor)}, but the sharded layer holds "
-        f"{'no such tensor' if own is None else _spell(own)}; load the checkpoint before sharding"
+        f"{name} is {spell(tensor)}, but the sharded layer holds "
+        f"{'no such tensor' if own is None else spell(own)}; load the checkpoint before sharding"
         for name, tensor in state.items()
         if (own := held.get(name)) is None
         or tensor.shape != own.shape
@@ -80,7 +80,7 @@ def _weight_fault(name: str, weight: Tensor, rows: int, k: int) -> str | None:
     if is_fp8 or is_fp4:
         return None
     as_fp4 = f", or bytes of FP4 pairs of shape {(rows, k // 2)}" if k % 32 == 0 else ""
-    return f"{name} is {_spell(weight)}, but this layer needs e4m3 of shape {(rows, k)}{as_fp4}"
+    return f"{name} is {spell(weight)}, but this layer needs e4m3 of shape {(rows, k)}{as_fp4}"
 
 
 def _scale_fault(name: str, scale: Tensor, weight: Tensor) -> str | None:
@@ -89,13 +89,13 @@ def _scale_fault(name: str, scale: Tensor, weight: Tensor) -> str | None:
         return f"{name} is {scale.dtype}, but must hold floats or E8M0 bytes{remedy}"
     if scale.dim() > 2:
         return (
-            f"{name} is {_spell(scale)}, but a checkpoint's has two dimensions at most; "
+            f"{name} is {spell(scale)}, but a checkpoint's has two dimensions at most; "
             "if this is a packed weight, load the checkpoint that it came from"
         )
     try:
         block_of(*(torch.empty(t.shape, dtype=t.dtype, device="meta") for t in (weight, scale)))
     except OctileError as error:
-        return f"{name} is {_spell(scale)}, which fits no format: {error}"
+        return f"{name} is {spell(scale)}, which fits no format: {error}"
     return None
 
 
@@ -103,5 +103,5 @@ def _as_grid(scale: Tensor) -> Tensor:
     return scale.reshape(-1, 1) if scale.dim() < 2 else scale
 
 
-def _spell(tensor: Tensor) -> str:
+def spell(tensor: Tensor) -> str:
     return f"{tensor.dtype} of shape {tuple(tensor.shape)}"

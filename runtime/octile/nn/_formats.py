@@ -1,6 +1,6 @@
 """The formats that a layer can be made in, or quantized to."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 import torch
@@ -35,19 +35,23 @@ class Format(NamedTuple):
     def k_multiple(self) -> int:
         return _MX_BLOCK[1] if self.block == _MX_BLOCK else K_MULTIPLE
 
-    def zeros(self, rows: int, k: int, device: torch.device | str | None) -> dict[str, Tensor]:
+    def zeros(self, size: Sequence[int], device: torch.device | str | None) -> dict[str, Tensor]:
+        """Of a weight `[N, K]` or `[E, N, K]`."""
+        *leading, k = size
         columns, dtype = (k // 2, torch.uint8) if self.dtype == FP4 else (k, self.dtype)
-        shape = (1,) if self.block == PER_TENSOR else scale_shape((rows, k), self.block)
+        shape = scale_shape(size, self.block)
+        shape = (1,) if self.block == PER_TENSOR and len(size) == 2 else shape
         if self.block == _MX_BLOCK:
             scale = torch.full(shape, _E8M0_ONE, dtype=torch.uint8, device=device)
         else:
             scale = torch.ones(shape, dtype=torch.float32, device=device)
-        return self._state((torch.zeros(rows, columns, dtype=dtype, device=device), scale))
+        return self._state((torch.zeros(*leading, columns, dtype=dtype, device=device), scale))
 
     def quantize(self, weight: Tensor) -> dict[str, Tensor]:
         if self.block != PER_TENSOR:
             return self._state(octile.quantize(weight, self.block, dtype=self.dtype))
-        largest = torch.linalg.vector_norm(weight, torch.inf).float().reshape(1)
+        largest = torch.linalg.vector_norm(weight, torch.inf, (-2, -1), keepdim=True).float()
+        largest = largest.reshape(1) if weight.dim() == 2 else largest
         scale = (largest / torch.finfo(self.dtype).max).clamp_(min=torch.finfo().tiny)
         return self._state(((weight.float() / scale).to(self.dtype), scale))
 

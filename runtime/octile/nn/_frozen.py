@@ -1,14 +1,17 @@
 """A product with a frozen weight in any format, and its gradients."""
 
+import math
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
 from torch.autograd.function import once_differentiable
 
 import octile
 from octile._cast import launch as cast_launch
 from octile._gemm.launch import run
+from octile._gemm.linear import OPTIONS, launch_linear, repeat_linear
 from octile._native.abi import Layout
 from octile._traced.registry import define, define_differentiable
 from octile._traced.watching import (
@@ -19,15 +22,43 @@ from octile._traced.watching import (
     is_transformed,
 )
 from octile.nn._checkpoint import BLOCK, as_operand
-from octile.nn._operands import cast
+from octile.nn._operands import cast, check_input, result_dtype
 from octile.nn._transforms import Products, transformed_linear
 from octile.reference import casts as reference_casts
 from octile.reference.matmul import compute
 from octile.scaled import scale_shape
 
-# The cast just before the GEMM waits for all earlier work, and does not write the weight.
-_OPTIONS = octile.Options(constant_b=True)
-_DENSE, _E4M3 = Layout.DENSE, torch.float8_e4m3fn
+_E4M3 = torch.float8_e4m3fn
+_is_grad_enabled = torch.is_grad_enabled
+_is_any_autocast_enabled = torch._C._is_any_autocast_enabled
+
+
+def eager_linear(x: Tensor, weight: Tensor, scale: Tensor, bias: Tensor | None) -> Tensor | None:
+    """The layer on `x [..., K]`, or None if PyTorch has to see the call.
+
+    A decoder makes hundreds of these calls for each token, so it asks only what it must.
+    """
+    plain = PLAIN_TYPES
+    if (
+        is_tracing()
+        or forward_ad._current_level >= 0
+        or type(x) not in plain
+        or type(weight) not in plain
+        or type(scale) not in plain
+        or (bias is not None and type(bias) not in plain)
+        or (_is_grad_enabled() and (x.requires_grad or (bias is not None and bias.requires_grad)))
+    ):
+        return None
+    dtype = result_dtype(x) if _is_any_autocast_enabled() else x.dtype
+    if (y := repeat_linear(x, weight, scale, bias, dtype)) is not None:
+        return y
+    check_input(x, weight, features_of(weight))
+    return _cast_and_multiply(x, weight, scale, bias, dtype)
+
+
+def features_of(weight: Tensor) -> int:
+    """Anything but FP8 holds two FP4 values in a byte."""
+    return weight.shape[-1] * (1 if weight.dtype == torch.float8_e4m3fn else 2)
 
 
 def frozen_linear(
@@ -60,10 +91,16 @@ def _cast_and_multiply(
     x: Tensor, weight: Tensor, scale: Tensor, bias: Tensor | None, dtype: torch.dtype
 ) -> Tensor:
     """`quantize` and `gemm`, without their asking once more who is watching."""
+    if x.is_cuda and x.numel() and weight.numel():
+        if (y := repeat_linear(x, weight, scale, bias, dtype)) is not None:
+            return y
+        return launch_linear(x, (weight, scale), as_operand(weight, scale), bias, dtype)
     casts = cast_launch if x.is_cuda else reference_casts
-    a = casts.quantize(x, (1, 128), dtype=_E4M3, scaling=None, column_major=None, out=None)
+    matrix = x.reshape(math.prod(x.shape[:-1]), x.shape[-1])
+    a = casts.quantize(matrix, (1, 128), dtype=_E4M3, scaling=None, column_major=None, out=None)
     b = as_operand(weight, scale)
-    return run(compute, _DENSE, a, b, bias, None, 0, None, None, dtype, False, _OPTIONS)
+    y = run(compute, Layout.DENSE, a, b, bias, None, 0, None, None, dtype, False, OPTIONS)
+    return y if x.dim() == 2 else y.view(*x.shape[:-1], weight.shape[0])
 
 
 def _differentiable(
@@ -118,8 +155,7 @@ def _widen(weight: Tensor, scale: Tensor, dtype: torch.dtype) -> Tensor:
 
 
 def _empty_widened(weight: Tensor, scale: Tensor, dtype: torch.dtype) -> Tensor:
-    per_byte = 1 if weight.dtype == torch.float8_e4m3fn else 2
-    return weight.new_empty((weight.shape[0], per_byte * weight.shape[1]), dtype=dtype)
+    return weight.new_empty((weight.shape[0], features_of(weight)), dtype=dtype)
 
 
 _PRODUCTS = Products(_multiply, _input_gradient)

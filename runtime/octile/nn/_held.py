@@ -49,7 +49,7 @@ def hold(weight: Tensor, scale: Tensor) -> tuple[Tensor, Tensor, Residue | None]
         return weight, pair.scale.float(), None
     if not weight.is_meta and weight.numel():
         packed = Scaled(*octile.pack(pair))
-        if _is_packed(packed.scale) and (residue := _residue(pair, packed)):
+        if _is_packed(*packed) and (residue := _residue(pair, packed)):
             return _as_bytes(packed.data), _as_bytes(packed.scale), residue
     return weight, _as_bytes(pair.scale), None
 
@@ -58,11 +58,11 @@ def give_back(
     weight: Tensor, scale: Tensor, residue: Residue | None, layout: Layout
 ) -> tuple[Tensor, Tensor]:
     """The tensors that `hold` was given, bit for bit."""
-    if scale.dim() > 2 and weight.dtype == torch.uint8:
+    if scale.dim() > weight.dim() and weight.dtype == torch.uint8:
         weight, scale = (_as_bytes(each).contiguous() for each in unpack(as_operand(weight, scale)))
         if residue:
             scale.view(-1)[residue.rounded_at] = residue.rounded_bytes
-    elif residue and _is_packed(scale):
+    elif residue and _is_packed(weight, scale):
         weight = _unfolded(Scaled(weight, scale), residue.mx_scale)
         weight.view(-1)[residue.rounded_at] = residue.rounded_bytes
         scale = residue.mx_scale
@@ -87,13 +87,16 @@ def _residue(published: Scaled, packed: Scaled) -> Residue | None:
     return Residue(kept.clone(), rounded_at, wanted.view(-1)[rounded_at])
 
 
-def _is_packed(mx_scale: Tensor) -> bool:
+def _is_packed(weight: Tensor, mx_scale: Tensor) -> bool:
     """A loader may have put a checkpoint's own tensors in place of the packed ones."""
-    return mx_scale.dtype == torch.float32 or mx_scale.dim() > 2
+    return mx_scale.dtype == torch.float32 or mx_scale.dim() > weight.dim()
 
 
 def _unfolded(packed: Scaled, mx_scale: Tensor) -> Tensor:
     """The bytes of the packed values under these scales. Every device gives the same."""
+    if mx_scale.dim() > 2:  # an expert at a time, since the values pass through float32
+        experts = zip(*packed, mx_scale, strict=True)
+        return torch.stack([_unfolded(Scaled(data, scale), mx) for data, scale, mx in experts])
     rows, k = packed.data.shape
 
     def spread(exponents: Tensor, block: tuple[int, int]) -> Tensor:

@@ -16,6 +16,11 @@ K_MULTIPLE = 16
 
 def as_matrix(x: Tensor, weight: Tensor, in_features: int) -> Tensor:
     """A layer's input, with one token a row."""
+    check_input(x, weight, in_features)
+    return x.reshape(math.prod(x.shape[:-1]), in_features)
+
+
+def check_input(x: Tensor, weight: Tensor, in_features: int) -> None:
     check_tensor("x", x, FLOAT_DTYPES)
     check_local("x", x)
     if x.device != weight.device:
@@ -24,7 +29,6 @@ def as_matrix(x: Tensor, weight: Tensor, in_features: int) -> Tensor:
             + (", and load the weight first" if weight.is_meta else "")
         )
     check_features(x, in_features)
-    return x.reshape(math.prod(x.shape[:-1]), in_features)
 
 
 def check_features(x: Tensor, in_features: int) -> None:

@@ -12,24 +12,23 @@ from torch.nn import Parameter
 
 import octile
 from octile._checks import check_int
+from octile._traced.registry import as_pair
 from octile._traced.watching import is_distributed
 from octile.errors import ArgumentError, ArgumentTypeError
 from octile.nn import _checkpoint
 from octile.nn._checkpoint import BLOCK, INPUT_SCALE_NAMES, SCALE_NAMES, WEIGHT_NAMES
 from octile.nn._formats import Format, format_named
-from octile.nn._frozen import frozen_linear
-from octile.nn._fsdp import gather_exactly, is_gathered_exactly
+from octile.nn._frozen import eager_linear, features_of, frozen_linear
 from octile.nn._held import Layout, Residue, give_back, hold
+from octile.nn._module import QuantizedModule, frozen, moved
 from octile.nn._operands import as_matrix, result_dtype
 from octile.nn._tensor_parallel import local_scale, parallel_linear, replicated_scale, unpacked
-from octile.scaled import FLOAT_DTYPES, Packed, check_dtype, scale_shape
+from octile.scaled import FLOAT_DTYPES, Operand, Packed, as_scaled, check_dtype, scale_shape
 
 _NEWEST_VERSION = 2
-_QUANTIZED = (*WEIGHT_NAMES, *SCALE_NAMES, *INPUT_SCALE_NAMES, *Residue._fields)
-_BITS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
-class Linear(torch.nn.Linear):
+class Linear(QuantizedModule, torch.nn.Linear):
     """`torch.nn.Linear` with a frozen, quantized weight.
 
     A new layer's weight is zero: load a checkpoint into it, or use `from_linear`. It takes on the
@@ -48,6 +47,7 @@ class Linear(torch.nn.Linear):
 
     _version = 1  # of the state's layout; PyTorch writes it into every state_dict
     _layout = Layout()
+    _quantized_names = (*WEIGHT_NAMES, *SCALE_NAMES, *INPUT_SCALE_NAMES, *Residue._fields)
     _float_dtype = torch.bfloat16  # of a layer that was pickled without one
 
     def __init__(
@@ -74,12 +74,12 @@ class Linear(torch.nn.Linear):
         self._float_dtype = dtype or torch.get_default_dtype()
         self.in_features, self.out_features = in_features, out_features
         # Not packed, so that a loader can also fill the parameters in place.
-        state = chosen.zeros(out_features, in_features, device)
+        state = chosen.zeros((out_features, in_features), device)
         self._take_on(state, state, None)
         for name, tensor in state.items():
-            setattr(self, name, _frozen(tensor))
+            setattr(self, name, frozen(tensor))
         zeros = torch.zeros(out_features, dtype=dtype, device=device)
-        self.register_parameter("bias", _frozen(zeros) if bias else None)
+        self.register_parameter("bias", frozen(zeros) if bias else None)
 
     @classmethod
     def from_linear(cls, layer: torch.nn.Linear, *, format: str = "block") -> Linear:
@@ -96,7 +96,7 @@ class Linear(torch.nn.Linear):
         if not weight.is_meta and weight.numel():
             result.load_state_dict(format_named(format).quantize(weight), assign=True)
         if bias is not None:
-            result.bias = _frozen(bias.detach().clone(memory_format=torch.contiguous_format))
+            result.bias = frozen(bias.detach().clone(memory_format=torch.contiguous_format))
         return result.train(layer.training)
 
     def quantized_weight(self) -> Packed:
@@ -105,9 +105,11 @@ class Linear(torch.nn.Linear):
 
     def forward(self, input: Tensor) -> Tensor:
         weight, scale = self._held()
-        if is_distributed(weight) or is_distributed(input):
-            return _parallel_forward(input, weight, scale, self.bias, self.in_features)
-        return _forward(input, weight, scale, self.bias, self.in_features)
+        try:
+            bias = self._parameters["bias"]  # the attribute would cost a microsecond
+        except KeyError:
+            bias = self.bias
+        return _layer(input, weight, scale, bias)
 
     def reset_parameters(self) -> None:
         """Does nothing: a frozen weight is loaded, not drawn."""
@@ -133,15 +135,15 @@ class Linear(torch.nn.Linear):
             assert param is not None
             self._drop_residue()
             if name == scale_name:
-                param = _frozen(replicated_scale(self._held()[0], param))
+                param = frozen(replicated_scale(self._held()[0], param))
             else:
                 name, scale = weight_name, self._held()[1]
                 if scale.dim() > 2:
-                    param, scale = map(_frozen, unpacked(param, scale))
+                    param, scale = map(frozen, unpacked(param, scale))
                     self._parameters[scale_name] = scale
                 # Only the style that shards by out_features goes on to the scales.
                 if not is_distributed(scale) and _splits_in_features(param):
-                    self._parameters[scale_name] = _frozen(replicated_scale(param, scale))
+                    self._parameters[scale_name] = frozen(replicated_scale(param, scale))
         super().register_parameter(name, param)
 
     def __getattr__(self, name: str) -> Any:
@@ -149,14 +151,6 @@ class Linear(torch.nn.Linear):
         if name == "weight" and name not in self._parameters:
             name = self._layout.weight_name
         return super().__getattr__(name)
-
-    def __setattr__(self, name: str, value: Any) -> None:
-        """FSDP2 hands over its shards, and then the gathered parameters, here."""
-        if name in _QUANTIZED and name in self._parameters and is_distributed(value):
-            gather_exactly(value)
-            self._parameters[name] = value
-        else:
-            super().__setattr__(name, value)
 
     def extra_repr(self) -> str:
         sizes = f"in_features={self.in_features}, out_features={self.out_features}"
@@ -181,7 +175,7 @@ class Linear(torch.nn.Linear):
     def _widened(self) -> Iterator[None]:
         """Meanwhile `weight` is in float32. If it changes, it is quantized in the same format."""
         values, held = self.dequantize(), dict(self._parameters)
-        self._parameters["weight"] = wide = _frozen(values.clone())
+        self._parameters["weight"] = wide = frozen(values.clone())
         vars(self)["dequantize"] = wide.detach
         try:
             yield
@@ -219,7 +213,7 @@ class Linear(torch.nn.Linear):
         for name, tensor in held.items():  # a parameter that still fits keeps its address
             kept = old.get(name)
             fits = kept is not None and (kept.shape, kept.dtype) == (tensor.shape, tensor.dtype)
-            self._parameters[name] = kept if fits else _frozen(torch.empty_like(tensor))
+            self._parameters[name] = kept if fits else frozen(torch.empty_like(tensor))
         ours = (*WEIGHT_NAMES, *SCALE_NAMES, *held)
         self._parameters.update({name: old[name] for name in old if name not in ours})
         self._drop_residue()
@@ -227,25 +221,7 @@ class Linear(torch.nn.Linear):
             self.register_buffer(name, tensor, persistent=False)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
-        """Lets `to`, `half` and their like move every tensor, but convert only the bias."""
-        quantized = [getattr(self, name, None) for name in _QUANTIZED]
-        marked = [name for name, each in self._parameters.items() if is_gathered_exactly(each)]
-
-        def keep_dtype(tensor: Tensor) -> Tensor:
-            if not any(tensor is each for each in quantized):
-                return fn(tensor)
-            # Those methods leave integers as they are; only `type` converts every tensor.
-            bits = tensor.detach().view(_BITS[tensor.element_size()])
-            moved = fn(bits)
-            if moved is bits:  # a new view of an inference tensor would be unusable
-                return tensor
-            return (moved if moved.dtype == bits.dtype else bits.to(moved.device)).view(
-                tensor.dtype
-            )
-
-        super()._apply(keep_dtype, recurse)
-        for name in marked:
-            gather_exactly(self._parameters[name])
+        super()._apply(fn, recurse)
         probe = torch.empty(0, dtype=self._float_dtype, device=self._held()[0].device)
         self._float_dtype = fn(probe).dtype
         return self
@@ -287,14 +263,14 @@ class Linear(torch.nn.Linear):
                 if name in given:
                     state[prefix + name] = tensor
                 elif assign:  # from another shard, but packed together with this one's tensor
-                    setattr(self, name, _frozen(tensor))
+                    setattr(self, name, frozen(tensor))
                 else:
                     with torch.no_grad():
                         getattr(self, name).copy_(tensor)
         # Inputs are cast with scales of their own, so a static one is only kept for saving.
         for name in given.keys() & INPUT_SCALE_NAMES:
             setattr(
-                self, name, _frozen(torch.empty_like(given[name], device=self._held()[0].device))
+                self, name, frozen(torch.empty_like(given[name], device=self._held()[0].device))
             )
             self._version = _NEWEST_VERSION
         super()._load_from_state_dict(state, prefix, metadata, *rest)
@@ -311,11 +287,35 @@ class Linear(torch.nn.Linear):
         }
         if not assign:
             device = self._held()[0].device
-            published = {name: _moved(tensor, device) for name, tensor in published.items()}
+            published = {name: moved(tensor, device) for name, tensor in published.items()}
         *tensors, residue = hold(*published.values())
         held = dict(zip(published, tensors, strict=True))
         self._take_on(published, held, residue)
         return held
+
+
+def quantized_linear(x: Tensor, weight: Operand, bias: Tensor | None = None) -> Tensor:
+    """What `octile.nn.Linear` computes, for a weight that the caller holds.
+
+    Args:
+        x: `[..., K]` in bfloat16, float16 or float32. It is cast to e4m3 in 1x128 blocks.
+        weight: `(data, scale)` for `[N, K]`, in any weight format, or packed.
+    """
+    data, scale = as_pair("weight", weight)
+    if not (isinstance(data, Tensor) and isinstance(scale, Tensor) and data.element_size() == 1):
+        as_scaled("weight", weight)  # raises
+    if data.dim() != 2:
+        raise ArgumentError(f"weight has shape {tuple(data.shape)}, but must be [N, K]")
+    if data.dtype == torch.float8_e5m2:
+        raise ArgumentTypeError(f"weight's data is {data.dtype}, but must be e4m3 or FP4")
+    return _layer(x, data, scale, bias)
+
+
+def _layer(x: Tensor, weight: Tensor, scale: Tensor, bias: Tensor | None) -> Tensor:
+    if (y := eager_linear(x, weight, scale, bias)) is not None:
+        return y
+    forward = _parallel_forward if is_distributed(weight) or is_distributed(x) else _forward
+    return forward(x, weight, scale, bias, features_of(weight))
 
 
 def _forward(
@@ -336,11 +336,3 @@ def _parallel_forward(
 
 def _splits_in_features(weight: Any) -> bool:
     return any(placement.is_shard(1) for placement in weight.placements)
-
-
-def _moved(tensor: Tensor, device: torch.device) -> Tensor:
-    return tensor.view(_BITS[tensor.element_size()]).to(device).view(tensor.dtype)
-
-
-def _frozen(tensor: Tensor) -> Parameter:
-    return Parameter(tensor, requires_grad=False)

@@ -11,6 +11,7 @@ from octile._cast import spec as cast_spec
 from octile._cast.spec import CastSpec
 from octile.activation import Activation
 from octile.errors import ArgumentError
+from octile.reference.activation import activate
 from octile.scaled import E8M0, FP4, WHOLE, Block, Operand, Scaled, scale_grid, scale_shape, unpack
 
 _SMALLEST_AMAX = 1e-12
@@ -77,7 +78,7 @@ def silu_mul_quantize(
     valid = None
     if counts is not None:
         valid = torch.arange(x.shape[1], device=x.device)[:, None] < counts[:, None, None]
-    _quantize_into(result, _activate(spec.activation, gate, up), spec.block, spec.scaling, valid)
+    _quantize_into(result, activate(spec.activation, gate, up), spec.block, spec.scaling, valid)
     return result
 
 
@@ -102,23 +103,6 @@ def scale_dim0(x: Tensor, block_size: int = 32) -> tuple[Tensor, Tensor]:
 def scale_dim1(x: Tensor, block_size: int = 32) -> tuple[Tensor, Tensor]:
     """See `octile.scale_dim1`."""
     return _normalize(cast_spec.normalize(x, block_size, 1), x)
-
-
-def _activate(activation: Activation, gate: Tensor, up: Tensor) -> Tensor:
-    if activation.limit is not None:
-        limit = float(activation.limit)
-        gate, up = gate.clamp(max=limit), up.clamp(-limit, limit)
-    if activation.soft_limits is not None:
-        a, b = activation.soft_limits
-        gate = a * torch.tanh(gate / a) * torch.sigmoid(gate)
-        up = up if b is None else b * torch.tanh(up / b)
-    elif activation.kind != "silu":
-        gate = functional.gelu(gate, approximate="none" if activation.kind == "gelu" else "tanh")
-    elif activation.alpha == 1:
-        gate = functional.silu(gate)
-    else:
-        gate = gate * torch.sigmoid(activation.alpha * gate)
-    return gate * (up + activation.up_offset if activation.up_offset else up)  # 0 would lose a -0
 
 
 def _normalize(spec: CastSpec, x: Tensor) -> tuple[Tensor, Tensor]:

@@ -169,6 +169,14 @@ OCTILE_API octile_status octile_gemm_plan(const octile_gemm_args* args, octile_p
  * into the workspace, so with one it serves every m up to this one. */
 OCTILE_API octile_status octile_gemm_workspace_bound(const octile_gemm_args* args, int64_t* bytes);
 
+/* A linear layer: the 1x128 cast of `a` to e4m3 in the workspace, and then octile_gemm on it. `a`
+ * is bfloat16, float16 or float32, and needs only data, row_stride and dtype. The layout is
+ * OCTILE_DENSE, with a batch of 1. The bound serves every m up to this one. */
+OCTILE_API octile_status octile_linear(const octile_gemm_args* args);
+OCTILE_API octile_status octile_linear_plan(const octile_gemm_args* args, octile_plan* plan);
+OCTILE_API octile_status octile_linear_workspace_bound(const octile_gemm_args* args,
+                                                       int64_t* bytes);
+
 /* Reads a file of measured rules, which then come before the built-in ones. It replaces the file
  * loaded before, or the one that OCTILE_RULES named when the library was loaded; NULL drops it.
  * Plans and their workspace sizes may change. On failure the rules stay as they were. */
@@ -428,6 +436,57 @@ typedef struct octile_combine_args {
 } octile_combine_args;
 
 OCTILE_API octile_status octile_combine(const octile_combine_args* args);
+
+/* ---- Casts for training experts ----
+ *
+ * They work on rows that are sorted by expert, with groups that start on multiples of 128.
+ * `row_choices` has each row's choice, token * top_k + slot; one out of range marks padding, which
+ * is cast as zeros. Where a multiple of 128 is padding, those 128 rows are left unwritten. */
+
+/* A matrix [rows, cols] and its transpose, each in contiguous e4m3 with 1x128 blocks. Data starts
+ * on 16 bytes, and where it is NULL that cast is left out. */
+typedef struct octile_both_casts {
+  void* data;
+  float* scale; /* [blocks, rows] */
+  void* transposed_data;
+  float* transposed_scale; /* [rows / 128, cols] */
+} octile_both_casts;
+
+/* Casts x[row_choices[r] / top_k] as row r. */
+typedef struct octile_gather_args {
+  int64_t size;
+  int64_t rows, cols; /* multiples of 128 and of 16 */
+  int64_t tokens, top_k;
+  const int64_t* row_choices;
+  const void* x; /* [tokens, cols], contiguous along cols; rows start on 16 bytes */
+  int64_t x_row_stride;
+  int32_t x_dtype, reserved; /* an output type */
+  octile_both_casts out;
+  void* stream;
+} octile_gather_args;
+
+OCTILE_API octile_status octile_gather_quantize(const octile_gather_args* args);
+
+/* The backward pass of weights[choice] * activation(gate_up[r]) for each row r. */
+typedef struct octile_activation_gradient_args {
+  int64_t size;
+  int64_t rows, inner; /* multiples of 128 */
+  int64_t choices;
+  const int64_t* row_choices;
+  const void* gate_up;  /* contiguous bfloat16 [rows, 2 * inner], the gate's columns first */
+  const void* gradient; /* contiguous bfloat16 [rows, inner] */
+  const void* weights;  /* [choices] */
+  int32_t weights_dtype, reserved; /* an output type */
+  octile_activation activation;
+  octile_both_casts gate_up_gradient; /* [rows, 2 * inner] */
+  octile_both_casts weighted;         /* [rows, inner]: the weight times the activation */
+  /* NULL, or [inner / 128, choices], whose columns sum to the weights' gradients. A choice that has
+   * no row is left unwritten. */
+  float* weight_gradients;
+  void* stream;
+} octile_activation_gradient_args;
+
+OCTILE_API octile_status octile_activation_gradient(const octile_activation_gradient_args* args);
 
 #ifdef __cplusplus
 }

@@ -27,14 +27,7 @@ octile_status octile_cast(const octile_cast_args* given) {
     if (cast::is_empty(args)) return;
     const Device device = stream_device(args.stream);
     require_card(device);
-    const cast::Plan plan = cast::plan(args, device);
-    Launch launch;
-    launch.grid = dim3(plan.ctas);
-    launch.threads = plan.instance->threads;
-    launch.shared_bytes = plan.instance->shared_bytes;
-    launch.cluster = plan.cluster;
-    launch.stream = args.stream;
-    launch_kernel(plan.instance->kernel, launch, plan.params);
+    cast::run(cast::plan(args, device), args.stream);
   });
 }
 

@@ -256,4 +256,13 @@ Plan plan(const octile_cast_args& args, const Device& device) {
   return result;
 }
 
+void run(const Plan& plan, void* stream) {
+  if (plan.ctas == 0) return;
+  const Instance& instance = *plan.instance;
+  launch_kernel(
+      instance.kernel,
+      {dim3(plan.ctas), instance.threads, instance.shared_bytes, plan.cluster, true, stream},
+      plan.params);
+}
+
 }  // namespace octile::cast

@@ -20,4 +20,6 @@ struct Plan {
 // Throws if this build has no instance for these checked arguments.
 Plan plan(const octile_cast_args& args, const Device& device);
 
+void run(const Plan& plan, void* stream);
+
 }  // namespace octile::cast
