@@ -23,9 +23,9 @@ RUNTIME_LAYERS = (
     "casts matmul moe packing routing timing",
     "__init__",  # names the public modules, and loads each on first use
     "_doctor _problems nn timing_in_model",
-    "__main__ deep_gemm tune",
+    "__main__ deep_gemm hf tune vllm",
 )
-ADAPTERS = ("deep_gemm",)
+ADAPTERS = ("deep_gemm", "hf", "vllm")
 HOST_LAYERS = ("host", "problem", "launch", "dispatch", "api")
 
 

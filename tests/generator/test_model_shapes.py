@@ -121,8 +121,8 @@ def test_qwen3_experts(read):
         (LLAMA | {"intermediate_size": 1000}, 1, "the MLP down layer at --tp 1: k is 1000"),
         (LLAMA | {"hidden_size": None}, 1, "hidden_size is missing"),
         (LLAMA | {"hidden_size": 10**12}, 1, "no size may be above"),
-        (LLAMA | {"model_type": "bert"}, 1, "model_type is 'bert'; use one of deepseek_v3"),
-        ([], 1, "model_type is missing"),
+        ({"model_type": "resnet"}, 1, "hidden_size is missing"),
+        ([], 1, "it holds no model's config"),
     ],
 )
 def test_a_bad_config_is_refused(read, config, tp, message):

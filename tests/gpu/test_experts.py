@@ -163,9 +163,10 @@ def test_nothing_to_do_gives_zeros(device, tokens):
     assert not any(each.any() for each in results)
 
 
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def test_training_follows_autocast_and_runs_backward_twice(device):
     x, gate_up, down, ids, weights = layer_of(device, dtype=torch.float32)
-    with torch.autocast("cuda" if x.is_cuda else "cpu", torch.bfloat16):
+    with torch.autocast(device, torch.bfloat16):
         y = octile.trainable_moe(
             x.view(7, 10, -1),
             gate_up.requires_grad_(),

@@ -50,6 +50,6 @@ def test_embeddings(run, device):
 
 @pytest.mark.parametrize("flags", [[], ["--mxfp8"], ["--moe"]], ids=["blocks", "mxfp8", "moe"])
 def test_train(run, device, flags):
-    sizes = [] if device == "cuda" else ["--steps", "20", "--width", "64", "--batch", "2"]
+    sizes = [] if device == "cuda" else ["--steps", "25", "--width", "64", "--batch", "2"]
     start, bfloat16, fp8 = map(float, re.findall(r": (\d\.\d+)", run("train.py", *flags, *sizes)))
     assert max(bfloat16, fp8) < 0.7 * start and fp8 != bfloat16

@@ -9,6 +9,7 @@ from torch.utils._pytree import tree_leaves
 
 import octile
 from octile import deep_gemm
+from octile.nn._frozen_experts import frozen_experts
 
 K, N, GROUPS = 384, 272, 3
 E5M2 = torch.float8_e5m2
@@ -225,9 +226,21 @@ def layers(x, w):
     return torch.autograd.grad(octile.linear(x, weight), weight, frozen(x))
 
 
+def expert_layers(x, w):
+    x, (gate_up, down, *routing) = x.detach().requires_grad_(), experts_and_choices(x, w)
+    return torch.autograd.grad(
+        frozen_experts(x, *routing, (*gate_up, *down, None, None), None), x, x
+    )
+
+
 def one_call_of_each_operator(device):
     x, w = inputs(37, device)
-    functions = [*CALLS.values(), layers, lambda x, w: octile.pack(octile.quantize(w, (1, 32)))]
+    functions = [
+        *CALLS.values(),
+        layers,
+        expert_layers,
+        lambda x, w: octile.pack(octile.quantize(w, (1, 32))),
+    ]
     calls = dict(call for f in functions for call in recorded_calls(f, x, w))
     # Only export records the linears. The gradients of `combine` are checked too.
     ops, learned = torch.ops.octile, [t.detach().clone().requires_grad_() for t in (x, w[0])]
@@ -237,6 +250,18 @@ def one_call_of_each_operator(device):
     frozen = calls[ops.frozen_linear.default]
     calls[ops.differentiable_frozen_linear.default] = (learned[0], *frozen[1:])
     calls[ops.widen_weight.default] = (*frozen[1:3], x.dtype)  # backward, for other formats
+    x, ids, weights, *held = calls[ops.frozen_experts.default]
+    calls[ops.differentiable_frozen_experts.default] = (learned[0], ids, weights, *held)
+    wide = [octile.dequantize(held[i : i + 2]).requires_grad_() for i in (0, 2)]
+    calls[ops.trainable_moe.default] = (learned[0], *wide, ids, weights, None, x.dtype)
+    # Room for just the choices, since the kernels leave the tiles after them unwritten.
+    rows, *rest = torch.arange(128, device=device), True, True
+    calls[ops.gather_cast.default] = (x, rows % len(x), 1, *rest)
+    inner = [torch.randn(128, n).to(x) for n in (256, 128)]
+    calls[ops.activation_backward.default] = (*inner, rows, inner[1][0].float(), None, *rest)
+    a = octile.quantize(torch.randn(128, K).to(x))
+    ends = torch.full((len(held[0]),), 128, dtype=torch.int32, device=device)
+    calls[ops.frozen_product.default] = (*a, *held[:2], ends)
     return calls
 
 

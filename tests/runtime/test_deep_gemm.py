@@ -20,6 +20,9 @@ recommended = deep_gemm.get_recommended_mk_alignment_for_contiguous_layout
 def restore_globals(monkeypatch):
     monkeypatch.setattr(deep_gemm._settings, "options", deep_gemm._settings.options)
     monkeypatch.setattr(deep_gemm.utils.layout, "_alignment", deep_gemm.utils.layout._alignment)
+    monkeypatch.setattr(deep_gemm, "__path__", deep_gemm.__path__[:1])
+    monkeypatch.setattr(deep_gemm._original, "_settings", {})
+    monkeypatch.delenv("SGLANG_JIT_DEEPGEMM_PRECOMPILE", raising=False)
     for module in ("", ".utils", ".utils.layout", ".utils.math"):
         monkeypatch.setitem(sys.modules, f"deep_gemm{module}", None)
 
@@ -158,3 +161,71 @@ def test_errors_use_deep_gemms_names():
 def test_rounding_helpers():
     assert [deep_gemm.ceil_div(n, 128) for n in (0, 128, 129)] == [0, 1, 2]
     assert [deep_gemm.utils.align(n, 128) for n in (0, 128, 129)] == [0, 128, 256]
+
+
+@pytest.mark.parametrize("mode", ["VLLM_BATCH_INVARIANT", "SGLANG_ENABLE_DETERMINISTIC_INFERENCE"])
+def test_an_engines_invariant_mode_reaches_the_gemm(mode, monkeypatch):
+    seen = []
+    monkeypatch.setattr(octile, "gemm", lambda *_, options, **__: seen.append(options))
+    for value in ("0", "1", "False", "True"):
+        monkeypatch.setenv(mode, value)
+        deep_gemm.fp8_gemm_nt(*operands(), torch.empty(6, 130))
+    assert [options.batch_invariant for options in seen] == [False, True, False, True]
+
+
+@pytest.mark.parametrize(
+    ("in_vllm", "keywords", "end"),
+    [(False, {}, 128), (True, {}, 3), (True, {"ensure_zero_padding": True}, 128)],
+)
+def test_vllms_padding_is_not_multiplied(in_vllm, keywords, end, monkeypatch):
+    seen, ends = [], torch.tensor([3], dtype=torch.int32)
+    monkeypatch.setattr(octile, "grouped_gemm", lambda a, b, groups, **_: seen.append(groups.ends))
+    monkeypatch.setitem(sys.modules, "vllm", None)
+    if not in_vllm:
+        del sys.modules["vllm"]
+    deep_gemm.m_grouped_fp8_gemm_nt_contiguous(
+        *operands(), torch.empty(6, 130), ends, use_psum_layout=True, **keywords
+    )
+    assert seen[0].tolist() == [end] and (seen[0] is ends) == (end == 3)
+
+
+def test_install_turns_sglangs_warm_up_off():
+    deep_gemm.install()
+    assert os.environ["SGLANG_JIT_DEEPGEMM_PRECOMPILE"] == "0"
+
+
+def test_names_that_octile_lacks_go_to_the_real_package(tmp_path):
+    files = {
+        "switch/deep_gemm.py": "import octile\noctile.deep_gemm.install()",
+        "site/deep_gemm/__init__.py": "from deep_gemm.core import *\nfrom . import utils",
+        "site/deep_gemm/core.py": "fp8_gemm_nt = None\nseen = []\nset_num_sms = seen.append",
+        "site/deep_gemm/utils/__init__.py": "from . import math",
+        "site/deep_gemm/utils/math.py": "ceil_to_ue8m0 = 'theirs'",
+        "site/deep_gemm/testing.py": "from . import seen",
+    }
+    for name, text in files.items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(text)
+    script = """if True:
+        import deep_gemm
+        deep_gemm.set_num_sms(20)
+        from deep_gemm.testing import seen
+        from deep_gemm.utils.math import ceil_div, ceil_to_ue8m0
+        deep_gemm.set_num_sms(30)
+        import deep_gemm as again
+        print(seen, ceil_to_ue8m0, ceil_div.__module__, again.fp8_gemm_nt.__module__)
+        print(hasattr(deep_gemm, "nothing"))
+    """
+    folders = [str(tmp_path / "switch"), str(tmp_path / "site"), *sys.path]
+    environment = {**os.environ, "PYTHONPATH": os.pathsep.join(folders)}
+    output = subprocess.check_output([sys.executable, "-c", script], env=environment, text=True)
+    assert (
+        output.startswith("[20, 30] theirs octile.") and " octile.deep_gemm._gemms\nFalse" in output
+    )
+
+
+def test_without_the_real_package_a_missing_name_says_so():
+    if deep_gemm._original.find():
+        pytest.skip("DeepGEMM is installed")
+    with pytest.raises(AttributeError, match="no attribute 'bf16_gemm_nn', and DeepGEMM"):
+        deep_gemm.bf16_gemm_nn  # noqa: B018

@@ -1,6 +1,7 @@
 """The flags by which the generator and the tuner are told a user's shapes."""
 
 import argparse
+import sys
 from pathlib import Path
 
 from octile_gen.shapes import AnyShape, ShapeError
@@ -23,5 +24,12 @@ def read_shapes(options: argparse.Namespace) -> list[AnyShape]:
         raise ShapeError(f"--tp is {options.tp}; it must be at least 1")
     shapes = [shape for path in options.shapes or () for shape in read_shape_file(path)]
     for path in options.model or ():
-        shapes += read_model_shapes(path, options.tp or 1)
+        model = read_model_shapes(path, options.tp or 1)
+        shapes += model.shapes
+        if model.unaccounted:
+            print(
+                f"note: {path}: --model could not account for {'; '.join(model.unaccounted)}. "
+                "Add their shapes with --shapes.",
+                file=sys.stderr,
+            )
     return list(dict.fromkeys(shapes))

@@ -4,16 +4,30 @@ Layers are fused and split as vLLM and SGLang do it. Embeddings, the output head
 left out, since FP8 checkpoints keep them in high precision.
 """
 
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+import re
+from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from octile_gen.shapes import AnyShape, ExpertLayer, Shape, ShapeError, located
-from octile_gen.shapes.fields import whole_number
-from octile_gen.shapes.user_files import excerpt, parse_json, read_text
+from octile_gen.shapes import AnyShape, ExpertLayer, Shape, located
+from octile_gen.shapes.model_config import Config
 
 TOKENS = tuple(2**power for power in range(15))
+# Fields that announce layers whose shapes are not derived here.
+_UNACCOUNTED = {
+    "state-space layers": r"mamba.*|ssm_.*|state_size",
+    "convolution layers": r"conv_L_cache",
+    "recurrent layers": r"lru_width",
+    "linear attention": r"linear_attn_config|linear_(num_heads|head_dim)|kda_.*",
+    "the sparse attention's indexer": r"index(er)?_(n_|num_)?heads",
+    "low-rank attention outputs and compressors": r"o_lora_rank|compress_(ratios|rates)",
+    "projections for each layer's input": r"hidden_size_per_layer_input",
+    "projections into the experts' latent space": r"moe_latent_size|routed_expert_hidden_size",
+    "the vision encoder": r"vision_config",
+    "the audio encoder": r"audio_config",
+    "the encoder and cross-attention": r"is_encoder_decoder|cross_attention_layers",
+}
+_ACCOUNTED_TYPES = re.compile(r"((full|sliding|chunked|.*sparse.*|indexed)_)?attention|moe|mlp")
 
 
 class _Layer(NamedTuple):
@@ -22,12 +36,15 @@ class _Layer(NamedTuple):
     k: int
     experts: int = 0
     experts_per_token: int = 0
+    format: str = "fp8"
 
     def shape(self, tokens: int) -> Shape:
         if not self.experts:
             return Shape(tokens, self.n, self.k)
         rows = -(-tokens * self.experts_per_token // self.experts)
-        return Shape(rows, self.n, self.k, layout="offsets", groups=self.experts)
+        return Shape(
+            rows, self.n, self.k, layout="offsets", groups=self.experts, format=self.format
+        )
 
 
 class _FusedExperts(NamedTuple):
@@ -35,93 +52,95 @@ class _FusedExperts(NamedTuple):
     top_k: int
     hidden: int
     inner: int
+    format: str
     name: str = "fused expert"
 
     def shape(self, tokens: int) -> ExpertLayer:
-        return ExpertLayer(tokens, self.experts, self.top_k, self.hidden, self.inner)
+        return ExpertLayer(
+            tokens, self.experts, self.top_k, self.hidden, self.inner, format=self.format
+        )
 
 
 _Layers = Iterator[_Layer | _FusedExperts]
 
 
-@dataclass(frozen=True)
-class _Config:
-    values: dict[str, Any]
-    tp: int
-
-    def optional(self, key: str, default: int = 0) -> int:
-        return default if self.values.get(key) is None else whole_number(key, self.values[key])
-
-    def size(self, key: str) -> int:
-        if not (size := self.optional(key)):
-            raise ShapeError(f"{key} is missing or 0, and this kind of model needs it")
-        return size
-
-    def split(self, key: str, factor: int = 1) -> int:
-        """One GPU's part of a size."""
-        size = self.size(key) * factor
-        if size % self.tp:
-            raise ShapeError(f"--tp {self.tp} does not divide {key}, which is {self.size(key)}")
-        return size // self.tp
+class ModelShapes(NamedTuple):
+    shapes: list[AnyShape]
+    unaccounted: list[str]  # the kinds of layer that the model has besides
 
 
-def read_model_shapes(path: Path, tp: int = 1) -> list[AnyShape]:
+def read_model_shapes(path: Path, tp: int = 1) -> ModelShapes:
     """One GPU's shapes at each count of `TOKENS`. `path` is the config.json or its folder."""
     path = path / "config.json" if path.is_dir() else path
     with located(str(path)):
-        values = parse_json(read_text(path))
-        kind = values.get("model_type") if isinstance(values, dict) else None
-        if not isinstance(kind, str) or kind not in _MODELS:
-            raise ShapeError(
-                f"model_type is {excerpt(kind) if kind else 'missing'}; "
-                f"use one of {', '.join(_MODELS)}, or list the model's shapes with --shapes"
-            )
+        config = Config.read(path, tp)
         shapes: list[AnyShape] = []
-        for layer in _MODELS[kind](_Config(values, tp)):
+        for layer in (*_mixers(config), *_feed_forward(config)):
             with located(f"the {layer.name} layer at --tp {tp}"):
                 shapes += [layer.shape(tokens) for tokens in TOKENS]
-        return list(dict.fromkeys(shapes))
+        return ModelShapes(list(dict.fromkeys(shapes)), _unaccounted(config))
 
 
-def _dense_model(config: _Config) -> Iterator[_Layer]:
-    yield from _attention(config)
-    yield from _mlp(config, "MLP", config.split("intermediate_size"))
+def _unaccounted(config: Config) -> list[str]:
+    fields = [key for key, value in config.values.items() if value]
+    found = [
+        f"{what} ({key})"
+        for what, pattern in _UNACCOUNTED.items()
+        if (key := next((key for key in fields if re.fullmatch(pattern, key)), None))
+    ]
+    types = config.get("layer_types") or config.get("layers_block_type") or ()
+    for kind in dict.fromkeys(map(str, types if isinstance(types, list) else ())):
+        is_delta_net = kind == "linear_attention" and config.get("linear_num_value_heads")
+        if not is_delta_net and not _ACCOUNTED_TYPES.fullmatch(kind):
+            found.append(f"layers of type {kind}")
+    if config.optional("num_local_experts") > 1 and not _is_gated(config):
+        found.append("experts without a gate as one call, which fused_moe does not run")
+    return found
 
 
-def _qwen3_moe(config: _Config) -> _Layers:
-    yield from _attention(config)
-    if config.values.get("mlp_only_layers") or config.optional("decoder_sparse_step") > 1:
-        yield from _mlp(config, "MLP", config.split("intermediate_size"))
-    yield from _experts(config, config.optional("num_local_experts") or config.size("num_experts"))
+def _mixers(config: Config) -> _Layers:
+    config.size("hidden_size")
+    if config.optional("kv_lora_rank"):
+        yield from _latent_attention(config)
+    elif config.optional("o_lora_rank"):
+        hidden, rank, size = map(config.size, ("hidden_size", "q_lora_rank", "head_dim"))
+        yield _Layer("Q and KV compression", rank + size, hidden)
+        yield _Layer("Q", config.split("num_attention_heads") * size, rank)
+    else:
+        for heads in config.all_of("num_attention_heads") or [None]:
+            yield from _attention(config.having(num_attention_heads=heads))
+        if size := config.optional("global_head_dim"):
+            heads = config.get("num_global_key_value_heads") or config.get("num_key_value_heads")
+            yield from _attention(config.having(head_dim=size, num_key_value_heads=heads))
+    if config.optional("linear_num_value_heads"):
+        yield from _delta_net(config)
 
 
-def _deepseek_v3(config: _Config) -> _Layers:
-    yield from _latent_attention(config)
-    if config.optional("first_k_dense_replace") or config.optional("moe_layer_freq") > 1:
-        yield from _mlp(config, "MLP", config.split("intermediate_size"))
-    if shared := config.optional("n_shared_experts"):
-        yield from _mlp(config, "shared expert", config.split("moe_intermediate_size", shared))
-    yield from _experts(config, config.size("n_routed_experts"))
-
-
-def _attention(config: _Config) -> Iterator[_Layer]:
+def _attention(config: Config) -> Iterator[_Layer]:
     hidden, all_heads = config.size("hidden_size"), config.size("num_attention_heads")
     heads, head_size = config.split("num_attention_heads"), config.optional("head_dim")
     head_size = head_size or hidden // all_heads
-    if not (all_kv_heads := config.optional("num_key_value_heads")):
+    all_kv_heads = config.optional("num_key_value_heads")
+    if config.get("multi_query") and not config.get("new_decoder_architecture"):
+        all_kv_heads = 1
+    if not all_kv_heads:
         kv_heads = heads
     elif config.tp % all_kv_heads == 0:
         kv_heads = 1  # replicated
     else:
         kv_heads = config.split("num_key_value_heads")
-    yield _Layer("QKV", (heads + 2 * kv_heads) * head_size, hidden)
-    yield _Layer("attention output", hidden, heads * head_size)
+    value_size = config.optional("v_head_dim", head_size)
+    # The models with DeltaNet layers project a gate for the output beside each query.
+    has_gate = config.values.get("attn_output_gate", config.get("linear_num_value_heads"))
+    queries = heads * head_size * (2 if has_gate else 1)
+    yield _Layer("QKV", queries + kv_heads * (head_size + value_size), hidden)
+    yield _Layer("attention output", hidden, heads * value_size)
 
 
-def _latent_attention(config: _Config) -> Iterator[_Layer]:
+def _latent_attention(config: Config) -> Iterator[_Layer]:
     hidden, heads = config.size("hidden_size"), config.split("num_attention_heads")
     q_rank, kv_rank = config.optional("q_lora_rank"), config.size("kv_lora_rank")
-    rotary, plain = config.size("qk_rope_head_dim"), config.size("qk_nope_head_dim")
+    rotary, plain = config.optional("qk_rope_head_dim"), config.size("qk_nope_head_dim")
     value = config.size("v_head_dim")
     yield _Layer("Q and KV compression", q_rank + kv_rank + rotary, hidden)
     yield _Layer("Q", heads * (plain + rotary), q_rank or hidden)
@@ -129,22 +148,80 @@ def _latent_attention(config: _Config) -> Iterator[_Layer]:
     yield _Layer("attention output", hidden, heads * value)
 
 
-def _experts(config: _Config, count: int) -> _Layers:
+def _delta_net(config: Config) -> Iterator[_Layer]:
+    keys = config.split("linear_num_key_heads") * config.size("linear_key_head_dim")
+    values = config.split("linear_num_value_heads") * config.size("linear_value_head_dim")
+    yield _Layer("linear attention QKV and gate", 2 * (keys + values), config.size("hidden_size"))
+    yield _Layer("linear attention output", config.size("hidden_size"), values)
+
+
+def _feed_forward(config: Config) -> _Layers:
+    has_experts = config.optional("num_local_experts") > 1
+    if not has_experts or _has_dense_layers(config):
+        key = (
+            "dense_intermediate_size"
+            if config.get("dense_intermediate_size")
+            else "intermediate_size"
+        )
+        # Only models from before gated layers leave the width to be four times the hidden size.
+        usual = [] if _is_gated(config) else [4 * config.size("hidden_size")]
+        for width in config.all_of(key) or usual or [None]:
+            yield from _mlp(config, "MLP", config.having(**{key: width}).split(key))
+    if not has_experts:
+        return
+    inner = "moe_intermediate_size" if config.get("moe_intermediate_size") else "intermediate_size"
+    # Llama 4 has no field for its one shared expert.
+    shared = config.optional("n_shared_experts", int(bool(config.get("intermediate_size_mlp"))))
+    if config.optional("shared_intermediate_size"):
+        yield from _mlp(config, "shared expert", config.split("shared_intermediate_size"))
+    elif shared:
+        yield from _mlp(config, "shared expert", config.split(inner, shared))
+    yield from _experts(config, inner)
+
+
+def _has_dense_layers(config: Config) -> bool:
+    kinds, every = config.get("mlp_layer_types"), config.get("moe_layer_freq")
+    if isinstance(kinds, list):
+        return "dense" in kinds
+    skips = 0 in every if isinstance(every, list) else config.optional("moe_layer_freq") > 1
+    beside = ("mlp_only_layers", "enable_moe_block", "expert_ffn_hidden_size", "moe_layers_enum")
+    return skips or any(map(config.get, ("first_k_dense_replace", *beside)))
+
+
+def _experts(config: Config, inner_key: str) -> _Layers:
     """Both ways to run them: as two grouped GEMMs, and as one call."""
-    inner, top_k = config.split("moe_intermediate_size"), config.size("num_experts_per_tok")
+    count, top_k = config.size("num_local_experts"), config.size("num_experts_per_tok")
+    hidden = config.optional("moe_latent_size") or config.optional("routed_expert_hidden_size")
+    config = config.having(hidden_size=hidden or config.size("hidden_size"))
+    format, inner = "mxfp4" if _has_mxfp4_experts(config) else "fp8", config.split(inner_key)
+    inner += -inner % 32 if format == "mxfp4" else 0  # engines pad its shards
     for layer in _mlp(config, "expert", inner):
-        yield layer._replace(experts=count, experts_per_token=top_k)
-    yield _FusedExperts(count, top_k, config.size("hidden_size"), inner)
+        yield layer._replace(experts=count, experts_per_token=top_k, format=format)
+    if _is_gated(config):
+        yield _FusedExperts(count, top_k, config.size("hidden_size"), inner, format)
 
 
-def _mlp(config: _Config, name: str, width: int) -> Iterator[_Layer]:
-    yield _Layer(f"{name} gate and up", 2 * width, config.size("hidden_size"))
-    yield _Layer(f"{name} down", config.size("hidden_size"), width)
+def _has_mxfp4_experts(config: Config) -> bool:
+    stored = config.get("quantization_config")
+    if not isinstance(stored, dict):
+        return False
+    names = (stored.get(key) for key in ("quant_method", "format", "store_dtype", "expert_dtype"))
+    return any(re.match("(mx)?fp4", str(name)) for name in (*names, config.get("expert_dtype")))
 
 
-_MODELS: dict[str, Callable[[_Config], _Layers]] = {
-    "deepseek_v3": _deepseek_v3,
-    "llama": _dense_model,
-    "qwen3": _dense_model,
-    "qwen3_moe": _qwen3_moe,
-}
+def _is_gated(config: Config) -> bool:
+    """Gated layers came in with SiLU, and with RMS norms where a model kept GELU."""
+    activation = str(config.get("hidden_act") or "")
+    if activation:
+        has_rms_norm = config.get("rms_norm_eps") and activation.startswith("gelu")
+        return bool(has_rms_norm or re.search("si[lt]u|glu|swish", activation))
+    return not config.get("layer_norm_epsilon")
+
+
+def _mlp(config: Config, name: str, width: int) -> Iterator[_Layer]:
+    hidden = config.size("hidden_size")
+    if _is_gated(config):
+        yield _Layer(f"{name} gate and up", 2 * width, hidden)
+    else:
+        yield _Layer(f"{name} up", width, hidden)
+    yield _Layer(f"{name} down", hidden, width)

@@ -1,6 +1,6 @@
 """DeepGEMM's Hopper inference calls, under its names and argument order, on Octile's kernels."""
 
-from octile.deep_gemm import utils
+from octile.deep_gemm import _original, utils
 from octile.deep_gemm._gemms import (
     fp8_gemm_nt,
     m_grouped_fp8_gemm_nt_contiguous,
@@ -56,3 +56,6 @@ __all__ = [
     "transform_sf_into_required_layout",
     "utils",
 ]
+
+
+__getattr__ = _original.getter(__name__)

@@ -7,6 +7,7 @@ steers its compiler, and `disable_ue8m0_cast` concerns Blackwell's packed scales
 import functools
 import math
 import re
+import sys
 from collections.abc import Callable
 from typing import ParamSpec
 
@@ -56,14 +57,14 @@ def fp8_gemm_nt(
     """`d = a @ b.T`, plus `c` if it is given. `c` may be `d`."""
     _check_operands(a, b, d, recipe, recipe_a, recipe_b)
     if c is None or c is d:
-        octile.gemm(a, b, out=d, accumulate=c is d, options=_settings.options)
+        octile.gemm(a, b, out=d, accumulate=c is d, options=_settings.current_options())
         return
     check_tensor("c", c, (d.dtype,))
     if c.shape != d.shape:
         raise ArgumentError(f"c has shape {tuple(c.shape)}, but must match d's {tuple(d.shape)}")
     # Summing aside keeps `d` as it was if the operands are refused.
     total = c.clone(memory_format=torch.contiguous_format)
-    d.copy_(octile.gemm(a, b, out=total, accumulate=True, options=_settings.options))
+    d.copy_(octile.gemm(a, b, out=total, accumulate=True, options=_settings.current_options()))
 
 
 @_with_callers_names
@@ -78,7 +79,7 @@ def m_grouped_fp8_gemm_nt_contiguous(
     compiled_dims: str = "nk",
     disable_ue8m0_cast: bool = False,
     use_psum_layout: bool = False,
-    ensure_zero_padding: bool = True,
+    ensure_zero_padding: bool | None = None,
     expected_m_for_psum_layout: int | None = None,
     *,
     m_indices: Tensor | None = None,
@@ -87,7 +88,8 @@ def m_grouped_fp8_gemm_nt_contiguous(
 
     `grouped_layout`, once named `m_indices`, holds each row's group, or with `use_psum_layout`
     each group's end. There, `ensure_zero_padding` multiplies the padding rows too, so that zeros
-    in `a` give zeros in `d`; without it they stay untouched.
+    in `a` give zeros in `d`; without it they stay untouched. It is on by default, except in a
+    process of vLLM, which never passes it and never uses those rows.
     """
     _check_operands(a, b, d, recipe, recipe_a, recipe_b)
     layout = m_indices if grouped_layout is None else grouped_layout
@@ -98,12 +100,17 @@ def m_grouped_fp8_gemm_nt_contiguous(
     groups: octile.Indices | octile.Offsets
     if not use_psum_layout:
         groups = octile.Indices(layout, math.gcd(alignment, _LARGEST_INDICES_ALIGNMENT))
-    elif ensure_zero_padding:
+    elif ensure_zero_padding or (ensure_zero_padding is None and "vllm" not in sys.modules):
         groups = octile.Offsets(layout + -layout % alignment, alignment)
     else:
         groups = octile.Offsets(layout, alignment)
     octile.grouped_gemm(
-        a, b, groups, out=d, expected_m=expected_m_for_psum_layout, options=_settings.options
+        a,
+        b,
+        groups,
+        out=d,
+        expected_m=expected_m_for_psum_layout,
+        options=_settings.current_options(),
     )
 
 
@@ -132,7 +139,12 @@ def m_grouped_fp8_gemm_nt_masked(
         )
     _check_operands(a, b, d, recipe, recipe_a, recipe_b)
     octile.grouped_gemm(
-        a, b, octile.Masked(masked_m), out=d, expected_m=expected_m, options=_settings.options
+        a,
+        b,
+        octile.Masked(masked_m),
+        out=d,
+        expected_m=expected_m,
+        options=_settings.current_options(),
     )
 
 

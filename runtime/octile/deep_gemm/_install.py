@@ -2,11 +2,13 @@
 
 import functools
 import importlib
+import os
 import sys
 import warnings
 from types import ModuleType
-from typing import NoReturn
+from typing import Any
 
+from octile.deep_gemm import _original
 from octile.errors import UnsupportedError
 
 _PACKAGE = "octile.deep_gemm"
@@ -40,6 +42,11 @@ def install(*, transformers: bool = False) -> None:
         )
     for module in _MODULES:
         sys.modules[f"deep_gemm{module}"] = sys.modules[f"{_PACKAGE}{module}"]
+    # Its other modules, such as `deep_gemm.testing`, are then found where they lie.
+    folders = getattr(_original.find(), "submodule_search_locations", ())
+    package.__path__.extend(folder for folder in folders if folder not in package.__path__)
+    # SGLang would run each shape at 16,384 sizes to compile its kernels, and Octile compiles none.
+    os.environ.setdefault("SGLANG_JIT_DEEPGEMM_PRECOMPILE", "0")
 
 
 def _redirect_transformers(package: ModuleType) -> None:
@@ -50,15 +57,18 @@ def _redirect_transformers(package: ModuleType) -> None:
         raise UnsupportedError(
             f"transformers=True needs a transformers that loads DeepGEMM from the hub: {error}"
         ) from error
-    # A module of its own, so that engines which probe `deep_gemm` still find these names absent.
+    # A module of its own, so that engines which probe `deep_gemm` find only names that work.
     module = ModuleType(package.__name__)
     vars(module).update({name: getattr(package, name) for name in package.__all__})
     for name in _ALSO_REQUIRED_BY_TRANSFORMERS:
-        setattr(module, name, functools.partial(_refuse, name))
+        setattr(module, name, functools.partial(_call_original, name))
     kernels["deep-gemm"] = module
 
 
-def _refuse(name: str, *arguments: object, **keywords: object) -> NoReturn:
-    raise UnsupportedError(
-        f"Octile has no {name}; give these experts another `experts_implementation`"
-    )
+def _call_original(name: str, *arguments: object, **keywords: object) -> Any:
+    if not hasattr(original := _original.load(), name):
+        raise UnsupportedError(
+            f"Octile has no {name}; install DeepGEMM, or give these experts another "
+            "`experts_implementation`"
+        )
+    return getattr(original, name)(*arguments, **keywords)

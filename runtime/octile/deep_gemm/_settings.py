@@ -1,15 +1,34 @@
 """DeepGEMM's process-wide settings. They affect only the calls of `octile.deep_gemm`."""
 
 import dataclasses
+import functools
+import os
 
 import torch
 
 import octile
+from octile.deep_gemm import _original
 from octile.errors import ArgumentError
 
 _H100_SMS = 132
 
 options = octile.Options(pdl=True)
+
+# The engines' modes in which a row's bits must not depend on the batch.
+_INVARIANT_MODES = ("VLLM_BATCH_INVARIANT", "SGLANG_ENABLE_DETERMINISTIC_INFERENCE")
+
+
+def current_options() -> octile.Options:
+    """Those modes rely on DeepGEMM never splitting K. SGLang sets its own after the imports."""
+    for name in _INVARIANT_MODES:
+        if os.environ.get(name, "").lower() not in ("", "0", "false", "no", "n"):
+            return _invariant(options)
+    return options
+
+
+@functools.cache
+def _invariant(given: octile.Options) -> octile.Options:
+    return dataclasses.replace(given, batch_invariant=True)
 
 
 def get_num_sms() -> int:
@@ -28,6 +47,7 @@ def set_num_sms(num_sms: int) -> None:
     # Callers restore the limit by setting what they read, which is the card's full count.
     limit = num_sms if 0 < num_sms < available else None
     options = dataclasses.replace(options, sm_limit=limit)
+    _original.pass_on("set_num_sms", limit or available)
 
 
 def get_pdl() -> bool:
@@ -38,6 +58,7 @@ def get_pdl() -> bool:
 def set_pdl(enabled: bool) -> None:
     global options
     options = dataclasses.replace(options, pdl=bool(enabled))
+    _original.pass_on("set_pdl", bool(enabled))
 
 
 def _device_sms() -> int:

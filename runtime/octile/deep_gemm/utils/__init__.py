@@ -1,5 +1,6 @@
 """The helpers that callers import from `deep_gemm.utils` and its two modules."""
 
+from octile.deep_gemm import _original
 from octile.deep_gemm.utils import layout, math
 from octile.deep_gemm.utils.layout import (
     get_mk_alignment_for_contiguous_layout,
@@ -30,3 +31,6 @@ __all__ = [
     "per_token_cast_to_fp8",
     "set_mk_alignment_for_contiguous_layout",
 ]
+
+
+__getattr__ = _original.getter(__name__)

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from octile.deep_gemm import _original
 from octile.deep_gemm._recipes import as_block, check_scale
 from octile.errors import ArgumentError
 from octile.scaled import check_tensor, round_up
@@ -28,6 +29,7 @@ def set_mk_alignment_for_contiguous_layout(new_value: int) -> None:
             f"the alignment is {new_value!r}, but must be a positive multiple of {_ALIGNMENT_STEP}"
         )
     _alignment = new_value
+    _original.pass_on("set_mk_alignment_for_contiguous_layout", new_value)
 
 
 def get_theoretical_mk_alignment_for_contiguous_layout(
@@ -83,3 +85,6 @@ def transform_sf_into_required_layout(
     block = as_block(recipe)
     check_scale("sf", sf, (mn, k) if num_groups is None else (num_groups, mn, k), block)
     return get_mn_major_tma_aligned_tensor(sf) if block[0] == 1 else sf
+
+
+__getattr__ = _original.getter(__name__)

@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 import octile
+from octile.deep_gemm import _original
 from octile.errors import ArgumentError, UnsupportedError
 from octile.scaled import FLOAT_DTYPES, Block, Scaled, check_tensor, round_up, scale_shape
 
@@ -41,3 +42,6 @@ def _cast(x: Tensor, block: Block, use_ue8m0: bool) -> Scaled:
     data = x.new_empty(x.shape, dtype=torch.float8_e4m3fn)
     scale = x.new_empty(scale_shape(x.shape, block), dtype=torch.float32)
     return octile.quantize(x, block, scaling="pow2" if use_ue8m0 else "amax", out=(data, scale))
+
+
+__getattr__ = _original.getter(__name__)

@@ -1,0 +1,158 @@
+"""Which of a model's layers `convert` replaces, and why it leaves the others."""
+
+import re
+from collections import Counter, defaultdict
+from fnmatch import fnmatchcase
+from typing import Any
+
+import torch
+from torch.nn import Module, Parameter
+
+from octile.nn import _checkpoint, _stacked
+from octile.nn._adapters import is_adapter_part
+from octile.nn._operands import K_MULTIPLE
+from octile.nn.experts import Experts
+from octile.nn.inference import Linear
+from octile.nn.training import TrainableLinear
+from octile.scaled import FLOAT_DTYPES
+
+# Of transformers and compressed-tensors. Other subclasses may compute something else.
+_QUANTIZED_LINEARS = ("FP8Linear", "FbgemmFp8Linear", "CompressedLinear", "Linear")
+_ROUTER = re.compile(r"(^|[._])(router|gate)(\.|$)")
+_STATE = (
+    *_checkpoint.WEIGHT_NAMES,
+    *_checkpoint.SCALE_NAMES,
+    *_checkpoint.INPUT_SCALE_NAMES,
+    "bias",
+)
+
+
+def choose(
+    model: Module, patterns: list[str], k_multiple: int | None
+) -> tuple[list[list[str]], dict[str, list[str]]]:
+    """All the names of each layer to convert, and the layers to leave, by reason.
+
+    `k_multiple` is what frozen layers need of their sizes, and None for trainable ones.
+    """
+    names_of: dict[Module, list[str]] = defaultdict(list)
+    for name, module in model.named_modules(remove_duplicate=False):
+        is_linear = isinstance(module, torch.nn.Linear) and not isinstance(module, Linear)
+        if (is_linear or _holds_experts(name, module)) and not is_adapter_part(model, name):
+            names_of[module].append(name)
+    owners = Counter(id(p) for module in model.modules() for p in module.parameters(recurse=False))
+    spared = _spared(model)
+    chosen, left = [], defaultdict(list)
+    for layer, names in names_of.items():
+        if any(matches(name, pattern) for name in names for pattern in patterns):
+            reason: str | None = "matched by skip"
+        elif layer in spared:
+            reason = spared[layer]
+        elif not isinstance(layer, torch.nn.Linear):
+            reason = _experts_obstacle(layer, names[0], k_multiple)
+        elif state := quantized_state(layer):
+            faults = _checkpoint.faults(state, layer.out_features, layer.in_features)
+            faults += ["in_features is not a multiple of 16"] * (layer.in_features % K_MULTIPLE > 0)
+            reason = next(iter(faults), None) if k_multiple else "it is quantized already"
+        else:
+            reason = _obstacle(layer)
+            if k_multiple and not reason:
+                reason = _inference_obstacle(layer, k_multiple, owners)
+        if reason:
+            left[reason].append(names[0] or "the model itself")
+        else:
+            chosen.append(names)
+    return chosen, left
+
+
+def matches(name: str, pattern: str) -> bool:
+    return fnmatchcase(f".{name}.", f"*.{pattern}.*")
+
+
+def quantized_state(layer: Module) -> dict[str, torch.Tensor]:
+    """The tensors of a linear layer that another library loaded in FP8 or FP4; else none."""
+    state = {name: p.detach() for name, p in layer.named_parameters(recurse=False)}
+    weights = [state[name] for name in _checkpoint.WEIGHT_NAMES if name in state]
+    is_quantized = (
+        weights and weights[0].element_size() == 1 and state.keys() & _checkpoint.SCALE_NAMES
+    )
+    if is_quantized and type(layer).__name__ in _QUANTIZED_LINEARS and state.keys() <= {*_STATE}:
+        return state
+    return {}
+
+
+def output_heads(model: Module) -> list[Module]:
+    finders = [getattr(module, "get_output_embeddings", None) for module in model.modules()]
+    return [head for find in finders if find and isinstance(head := find(), Module)]
+
+
+def _holds_experts(name: str, module: Module) -> bool:
+    if isinstance(module, Experts):
+        return False
+    has_stacks = any(p.dim() == 3 for p in module.parameters(recurse=False))
+    return has_stacks and ("expert" in name or _stacked.is_stacked(module))
+
+
+def _spared(model: Module) -> dict[Module, str]:
+    """What stays in high precision in a model with experts, or with quantized layers."""
+    linears = {name: m for name, m in model.named_modules() if isinstance(m, torch.nn.Linear)}
+    plain = {name: layer for name, layer in linears.items() if not quantized_state(layer)}
+    experts: list[Any] = [
+        m for m in model.modules() if _stacked.is_stacked(m) or isinstance(m, Experts)
+    ]
+    if len(plain) < len(linears) or any(
+        hasattr(m, "block_size") and hasattr(m, "down_proj_scale_inv") for m in experts
+    ):
+        return dict.fromkeys(plain.values(), "its checkpoint left it unquantized")
+    if not experts:
+        return {}
+    kept = [
+        name for m in model.modules() for name in getattr(m, "_keep_in_fp32_modules", None) or ()
+    ]
+    spared: dict[Module, str] = {}
+    for name, layer in plain.items():
+        if _ROUTER.search(name):
+            spared[layer] = "a router or a gate"
+        elif any(matches(name, pattern) for pattern in kept):
+            spared[layer] = "the model keeps it in float32"
+    return spared | dict.fromkeys(output_heads(model), "an output head")
+
+
+def _has_hooks(layer: Module) -> bool:
+    hooks = [value for name, value in vars(layer).items() if name.endswith("_hooks")]
+    forward = vars(layer).get("forward")
+    is_ours = getattr(forward, "func", None) is _stacked.trainable_forward
+    return any(hooks) or (forward is not None and not is_ours)
+
+
+def _experts_obstacle(module: Any, name: str, k_multiple: int | None) -> str | None:
+    if not _stacked.is_stacked(module):
+        return "stacked experts without transformers' experts interface"
+    if name.endswith("base_layer"):
+        return "an adapter reads its weights; merge it first"
+    if _has_hooks(module):
+        return "its hooks would be lost"
+    if module.down_proj.dtype not in FLOAT_DTYPES and not hasattr(module, "down_proj_scale_inv"):
+        return "its experts are quantized in another way"
+    return _stacked.obstacle(module, k_multiple or K_MULTIPLE, trainable=k_multiple is None)
+
+
+def _obstacle(layer: torch.nn.Linear) -> str | None:
+    if type(layer) not in (torch.nn.Linear, TrainableLinear):
+        return f"a {type(layer).__name__} may compute something else, or be read by its parent"
+    if _has_hooks(layer):
+        return "its hooks would be lost"
+    if layer._buffers or layer._modules or layer._parameters.keys() - {"weight", "bias"}:
+        return "its other parameters, buffers or modules would be lost"
+    if type(layer.weight) is not Parameter or layer.weight.dtype not in FLOAT_DTYPES:
+        return "its weight is not a plain bfloat16, float16 or float32 parameter"
+    return None
+
+
+def _inference_obstacle(
+    layer: torch.nn.Linear, k_multiple: int, owners: Counter[int]
+) -> str | None:
+    if layer.weight.shape[1] % k_multiple:
+        return f"in_features is not a multiple of {k_multiple}"
+    if owners[id(layer.weight)] > 1:
+        return "its weight is tied to another module's"
+    return None

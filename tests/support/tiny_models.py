@@ -1,0 +1,137 @@
+"""Tiny language models of several families, and checkpoints of them in the published layouts.
+
+The checkpoints are written here, tensor by tensor, and not by Octile's `save_pretrained`.
+"""
+
+import json
+import re
+
+import torch
+import transformers
+from safetensors.torch import load_file, save_file
+
+import octile
+from octile.scaled import FP4
+
+_SIZES = {
+    "vocab_size": 256,
+    "hidden_size": 256,
+    "intermediate_size": 256,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "tie_word_embeddings": False,
+    "pad_token_id": 0,
+    "bos_token_id": 1,
+    "eos_token_id": 2,
+}
+# Every token takes every expert, so that no rounding changes a choice.
+_ALL = {"num_experts_per_tok": 4}
+FAMILIES = {
+    "llama": {},
+    "qwen2": {"tie_word_embeddings": True},
+    "qwen3_moe": _ALL | {"num_experts": 4, "moe_intermediate_size": 128, "head_dim": 64},
+    "qwen2_moe": _ALL
+    | {"num_experts": 4, "moe_intermediate_size": 192, "shared_expert_intermediate_size": 128},
+    "mixtral": _ALL | {"num_local_experts": 4},
+    "deepseek_v3": _ALL
+    | {"n_routed_experts": 4, "moe_intermediate_size": 128, "first_k_dense_replace": 1}
+    | {"n_group": 1, "topk_group": 1, "num_key_value_heads": 4, "q_lora_rank": 128}
+    | {"kv_lora_rank": 128, "qk_nope_head_dim": 32, "qk_rope_head_dim": 32, "v_head_dim": 64},
+    "granitemoe": _ALL | {"num_local_experts": 4, "intermediate_size": 128},
+    "gpt_oss": _ALL | {"num_local_experts": 4, "intermediate_size": 160, "head_dim": 64},
+}
+_QUANTIZED = re.compile(r"(_proj\w*|\.w[123]|_linear)\.weight$|experts\.(gate_up|down)_proj$")
+
+
+def tiny_model(family, device="cpu", **changes):
+    config = transformers.AutoConfig.for_model(family, **_SIZES | FAMILIES[family] | changes)
+    torch.manual_seed(0)
+    model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
+    for name, parameter in model.named_parameters():
+        if name.endswith("bias") or parameter.dim() > 1:
+            parameter.data.normal_(0, 1 if "embed" in name else 0.04)
+        if "_proj" in name and parameter.dim() > 1:  # so that no scale passes for its neighbour's
+            rows = torch.arange(parameter.shape[-2])[:, None]
+            parameter.data *= 0.6 + (rows // 64 % 3) * 0.4
+    return model.to(device).eval()
+
+
+def logits(model):
+    with torch.no_grad():
+        return model(torch.arange(3, 43).view(2, 20).to(model.device)).logits.float().cpu()
+
+
+def _compressed(layout, weights):
+    group = {"targets": ["Linear"], "weights": {"type": "float", "symmetric": True} | weights}
+    return {
+        "quant_method": "compressed-tensors",
+        "format": layout,
+        "quantization_status": "compressed",
+        "ignore": ["lm_head"],
+        "config_groups": {"group_0": group},
+    }
+
+
+_FP8 = {"quant_method": "fp8", "activation_scheme": "dynamic"}
+CONFIGS = {
+    "block": _FP8 | {"weight_block_size": [128, 128]},
+    "per_tensor": _FP8 | {"activation_scheme": "static"},
+    "per_row": _compressed("float-quantized", {"num_bits": 8, "strategy": "channel"}),
+    "mxfp8": _FP8 | {"quant_method": "mxfp8", "weight_block_size": [1, 32]},
+    "mxfp4": _compressed("mxfp4-pack-quantized", {"num_bits": 4, "group_size": 32}),
+    "gpt_oss": {"quant_method": "mxfp4"},
+}
+
+
+def _cast(weight, layout):
+    """The pair, and its tensors in the file by their suffixes."""
+    if layout == "per_tensor":
+        scale = weight.float().abs().max() / 448
+        pair = (weight.float() / scale).to(torch.float8_e4m3fn), scale
+        return pair, {"": pair[0], "_scale": scale}
+    if layout in ("block", "per_row"):
+        data, scale = octile.quantize(weight, (128, 128) if layout == "block" else (1, -1))
+        scale = scale if layout == "block" else scale.bfloat16()
+        return (data, scale), {"": data, "_scale_inv" if layout == "block" else "_scale": scale}
+    pair = octile.quantize(weight, (1, 32), dtype=torch.float8_e4m3fn if layout == "mxfp8" else FP4)
+    data, scale = (each.view(torch.uint8) for each in pair)
+    return pair, {
+        "mxfp8": {"": pair.data, "_scale_inv": scale},
+        "mxfp4": {"_packed": data, "_scale": scale},
+        "gpt_oss": {"_blocks": data.unflatten(-1, (-1, 16)), "_scales": scale},
+    }[layout]
+
+
+def write_checkpoints(model, layout, folder):
+    """A quantized checkpoint in two shards, and one of its values in bfloat16. Returns both."""
+    quantized, wide = folder / layout, folder / "wide"
+    model.save_pretrained(wide)
+    tensors, stored = load_file(wide / "model.safetensors"), {}
+    for key, tensor in tensors.items():
+        if not _QUANTIZED.search(key) or (layout == "gpt_oss" and tensor.dim() < 3):
+            stored[key] = tensor
+            continue
+        turn = (lambda t: t.mT.contiguous()) if layout == "gpt_oss" else (lambda t: t)
+        pair, parts = _cast(turn(tensor), layout)
+        stored |= {key + suffix: part.contiguous() for suffix, part in parts.items()}
+        if layout == "per_tensor":
+            stored[key.replace("weight", "input_scale")] = torch.tensor(0.5)
+        tensors[key] = turn(octile.dequantize(pair))
+    save_file(tensors, wide / "model.safetensors", {"format": "pt"})
+    quantized.mkdir()
+    shards = {key: f"model-{i % 2}.safetensors" for i, key in enumerate(stored)}
+    for name in set(shards.values()):
+        shard = {key: stored[key] for key in shards if shards[key] == name}
+        save_file(shard, quantized / name, {"format": "pt"})
+    index = {"metadata": {}, "weight_map": shards}
+    (quantized / "model.safetensors.index.json").write_text(json.dumps(index))
+    config = json.loads((wide / "config.json").read_text())
+    (quantized / "config.json").write_text(
+        json.dumps(config | {"quantization_config": CONFIGS[layout]})
+    )
+    return quantized, wide
+
+
+def tensors_in(folder):
+    return {key: t for path in folder.glob("*.safetensors") for key, t in load_file(path).items()}
