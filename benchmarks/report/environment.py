@@ -8,7 +8,7 @@ import torch
 
 from octile_gen import __version__
 
-_PACKAGES = ("sgl-deep-gemm", "deep_gemm", "vllm", "humming-kernels", "triton")
+_PACKAGES = ("sgl-deep-gemm", "deep_gemm", "vllm", "humming-kernels", "triton", "transformers")
 
 
 def card() -> str:

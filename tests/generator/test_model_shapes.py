@@ -138,3 +138,81 @@ def test_flags_combine(tmp_path):
     assert from_flags() == []
     with pytest.raises(ShapeError, match="needs --model"):
         from_flags("--tp", 2)
+
+
+def test_a_model_is_read_by_its_fields_whatever_its_name(read, capsys):
+    expected = read(DEEPSEEK_V3, 8)
+    assert read(DEEPSEEK_V3 | {"model_type": "kimi_k2"}, 8) == expected
+    assert not capsys.readouterr().err
+    nested = {"model_type": "new", "text_config": DEEPSEEK_V3 | {"model_type": "kimi_k2"}}
+    assert read(nested | {"vision_config": {"hidden_size": 1152}}, 8) == expected
+    assert "could not account for the vision encoder (vision_config)" in capsys.readouterr().err
+
+
+def test_mxfp4_experts_are_padded_to_whole_blocks(read):
+    stored = {"quantization_config": {"quant_method": "mxfp4"}, "moe_intermediate_size": 2880}
+    layers = [shape for shape in read(QWEN3_MOE | stored, 4) if isinstance(shape, ExpertLayer)]
+    assert {(layer.inner, layer.format) for layer in layers} == {(736, "mxfp4")}
+
+
+FUSED = [
+    ("q_proj", "k_proj", "v_proj"),
+    ("gate_proj", "up_proj"),
+    ("q_a_proj", "kv_a_proj_with_mqa"),
+    ("in_proj_qkv", "in_proj_z"),
+]
+
+
+def weights_in_transformers(config):
+    """(N, K, experts) of a model's layers, fused as engines fuse them. Narrow ones are routers."""
+    import torch
+    import transformers
+
+    with torch.device("meta"):
+        model = transformers.AutoModel.from_config(config.get_text_config())
+    found = set()
+    for module in model.layers.modules():
+        if hasattr(module, "_apply_gate"):
+            stacks = (
+                w.mT if module.is_transposed else w for w in (module.gate_up_proj, module.down_proj)
+            )
+            found |= {(*each.shape[1:], len(each)) for each in stacks}
+        sizes = {
+            n: m.weight.shape for n, m in module.named_children() if type(m) is torch.nn.Linear
+        }
+        for names in (names for names in FUSED if sizes.keys() >= set(names)):
+            parts = [sizes.pop(name) for name in names]
+            sizes[names] = sum(n for n, _ in parts), parts[0][1]
+        found |= {(n, k, 1) for n, k in sizes.values() if n > 128}
+    return found
+
+
+@pytest.mark.parametrize(
+    "model_type",
+    [
+        "qwen2",
+        "qwen2_moe",
+        "qwen3_next",
+        "qwen3_5_moe",
+        "mixtral",
+        "mistral3",
+        "gemma3",
+        "phi3",
+        "gpt_oss",
+        "glm4_moe",
+        "minimax_m2",
+        "ernie4_5_moe",
+        "starcoder2",
+    ],
+)
+def test_the_shapes_are_those_of_transformers_own_model(read, model_type):
+    config = pytest.importorskip("transformers").AutoConfig.for_model(model_type)
+    shapes = read(json.loads(config.to_json_string()))
+    ours = {(each.n, each.k, each.groups) for each in shapes if isinstance(each, Shape)}
+    assert ours == weights_in_transformers(config)
+
+
+def test_it_names_the_layers_that_it_cannot_derive(read, capsys):
+    read(LLAMA | {"mamba_d_state": 16, "layer_types": ["attention", "sliding_attention", "odd"]})
+    note = capsys.readouterr().err
+    assert "for state-space layers (mamba_d_state); layers of type odd. Add their" in note

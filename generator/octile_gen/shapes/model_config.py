@@ -10,6 +10,7 @@ from octile_gen.shapes.fields import whole_number
 from octile_gen.shapes.user_files import parse_json, read_text
 
 _NESTED = ("text_config", "llm_config", "language_config", "thinker_config")
+_OF_ATTENTION = ("num_attention_heads", "num_key_value_heads", "head_dim", "v_head_dim")
 _ALSO_NAMED = {
     "hidden_size": ("d_model", "n_embd", "n_embed", "dim"),
     "num_attention_heads": ("n_head", "n_heads", "num_heads"),
@@ -97,6 +98,18 @@ class Config:
 
     def having(self, **values: Any) -> "Config":
         return Config(self.values | values, self.tp)
+
+    def kinds_of_layer(self) -> list["Config"]:
+        """Itself, and each set of sizes that some layers have in place of its own."""
+        listed = self.get("per_layer_config")
+        changes = [*listed.values()] if isinstance(listed, dict) else []
+        for pattern in ("swa_{}", "global_{}"):
+            names = {pattern.format(key): key for key in _OF_ATTENTION}
+            names |= (
+                {"num_global_key_value_heads": "num_key_value_heads"} if "global" in pattern else {}
+            )
+            changes.append({key: self.get(name) for name, key in names.items() if self.get(name)})
+        return [self, *(self.having(**each) for each in changes if each and isinstance(each, dict))]
 
 
 def _defaults(model_type: object) -> dict[str, Any]:

@@ -17,6 +17,7 @@ TOKENS = tuple(2**power for power in range(15))
 _UNACCOUNTED = {
     "state-space layers": r"mamba.*|ssm_.*|state_size",
     "convolution layers": r"conv_L_cache",
+    "feed-forward layers of an adjusted width": r"block_auto_adjust_ff_dim",
     "recurrent layers": r"lru_width",
     "linear attention": r"linear_attn_config|linear_(num_heads|head_dim)|kda_.*",
     "the sparse attention's indexer": r"index(er)?_(n_|num_)?heads",
@@ -75,7 +76,8 @@ def read_model_shapes(path: Path, tp: int = 1) -> ModelShapes:
     with located(str(path)):
         config = Config.read(path, tp)
         shapes: list[AnyShape] = []
-        for layer in (*_mixers(config), *_feed_forward(config)):
+        kinds = config.kinds_of_layer()
+        for layer in (each for kind in kinds for each in (*_mixers(kind), *_feed_forward(kind))):
             with located(f"the {layer.name} layer at --tp {tp}"):
                 shapes += [layer.shape(tokens) for tokens in TOKENS]
         return ModelShapes(list(dict.fromkeys(shapes)), _unaccounted(config))
@@ -107,11 +109,8 @@ def _mixers(config: Config) -> _Layers:
         yield _Layer("Q and KV compression", rank + size, hidden)
         yield _Layer("Q", config.split("num_attention_heads") * size, rank)
     else:
-        for heads in config.all_of("num_attention_heads") or [None]:
+        for heads in config.all_of("num_attention_heads") or [0]:
             yield from _attention(config.having(num_attention_heads=heads))
-        if size := config.optional("global_head_dim"):
-            heads = config.get("num_global_key_value_heads") or config.get("num_key_value_heads")
-            yield from _attention(config.having(head_dim=size, num_key_value_heads=heads))
     if config.optional("linear_num_value_heads"):
         yield from _delta_net(config)
 
@@ -165,7 +164,7 @@ def _feed_forward(config: Config) -> _Layers:
         )
         # Only models from before gated layers leave the width to be four times the hidden size.
         usual = [] if _is_gated(config) else [4 * config.size("hidden_size")]
-        for width in config.all_of(key) or usual or [None]:
+        for width in config.all_of(key) or usual or [0]:
             yield from _mlp(config, "MLP", config.having(**{key: width}).split(key))
     if not has_experts:
         return

@@ -58,7 +58,7 @@ def _gather_cast(
     if x.is_cuda and row_choices.numel():
         return [*kernels.gather_quantize(x, row_choices, top_k, plain, transposed)]
     rows = x[row_choices.clamp(min=0) // max(top_k, 1)].masked_fill(row_choices[:, None] < 0, 0)
-    return _cast_into(empty_casts(x, *rows.shape, plain, transposed), rows, plain)
+    return _cast_into(empty_casts(x, len(rows), x.shape[1], plain, transposed), rows, plain)
 
 
 def _activation_backward(

@@ -34,7 +34,7 @@ from octile.scaled import E8M0
 
 _logger = logging.getLogger("octile.nn")
 _State = dict[str, Tensor]
-_Describe = Callable[[str, Tensor, _stacked.Arrangement], Stored | None]
+_Describe = Callable[[str, Tensor, _stacked.Arrangement | None], Stored | None]
 
 
 class _Weight(NamedTuple):
@@ -170,16 +170,16 @@ def _float_dtype(model: Any) -> torch.dtype:
     return next(floats, torch.bfloat16)
 
 
-def _as_stored(model: Module, weight: _Weight, describe: _Describe) -> _State:
+def _as_stored(model: Any, weight: _Weight, describe: _Describe) -> _State:
     """Its tensors in the file, or none if the checkpoint's format can't hold it."""
     from transformers.core_model_loading import revert_weight_conversion
 
     whole = as_plain(weight.data), weight.row_scales
     pieces, scales = (revert_weight_conversion(model, {weight.key: each}) for each in whole)
-    state = {}
+    state, of_experts = {}, weight.arrangement if weight.data.dim() == 3 else None
     for stem, piece in pieces.items():
         data, scale = whole if piece.dim() == 3 else (piece, scales[stem])
-        if not (stored := describe(stem, data.view(weight.data.dtype), weight.arrangement)):
+        if not (stored := describe(stem, data.view(weight.data.dtype), of_experts)):
             return {}
         turns = stored.is_turned(data.shape[-2], weight.arrangement.transposed)
         grid = as_grid(data, stored.scale.mT if turns else stored.scale)

@@ -80,7 +80,7 @@ def obstacle(module: Any, multiple: int, trainable: bool = False) -> str | None:
 
 def activation_of(module: Any) -> Activation | None:
     """Found by trial, since models name their constants as they like."""
-    magnitudes = torch.logspace(-1, 2.7, 24, device="cpu", dtype=torch.float32)
+    magnitudes = torch.logspace(-3, 2.7, 32, device="cpu", dtype=torch.float32)
     values = torch.cat([-magnitudes, magnitudes])
     gate, up = torch.cartesian_prod(values, values).T
     probe = Arrangement.of(module).own_rows("gate_up", torch.cat([gate, up])[None])
@@ -175,7 +175,7 @@ def make_trainable(module: Module) -> None:
 
 def trainable_forward(
     module: Any,
-    activation: Activation,
+    activation: Activation | None,
     hidden_states: Tensor,
     top_k_index: Tensor,
     top_k_weights: Tensor,

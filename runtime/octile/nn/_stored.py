@@ -9,7 +9,7 @@ from torch import Tensor
 from octile.nn._checkpoint import block_of
 from octile.nn._formats import format_named
 from octile.nn._frozen import features_of
-from octile.nn._stacked import Arrangement
+from octile.nn._stacked import PROJECTIONS, Arrangement
 from octile.scaled import MX_BLOCKS, PER_ROW, PER_TENSOR
 
 _WEIGHT_SUFFIXES = ("_packed", "_blocks", "")
@@ -70,10 +70,20 @@ def format_of(weight: Tensor, scale: Tensor) -> str:
     return {PER_ROW: "per_row", PER_TENSOR: "per_tensor"}.get(block, "block")
 
 
-def stored_in(format: str, stem: str, data: Tensor, arrangement: Arrangement) -> Stored | None:
-    """As `config_for` describes it. Only the FP8 of blocks has a convention for stacked experts."""
+def stored_in(
+    format: str, stem: str, data: Tensor, arrangement: Arrangement | None
+) -> Stored | None:
+    """As `config_for` describes it, or None where transformers could not read that.
+
+    Args:
+        arrangement: Of the experts that `data` holds, or is one of. None for a linear layer.
+    """
     chosen = format_named(format)
-    if data.dim() == 3 and (format != "block" or arrangement.interleaved):
+    if arrangement and format == "mxfp8":
+        return None
+    arrangement = arrangement or Arrangement()
+    has_own_name = stem.endswith(PROJECTIONS) and not arrangement.interleaved
+    if data.dim() == 3 and (format != "block" or not has_own_name):
         return None
     weight, scale = chosen.zeros((*data.shape[:-1], features_of(data)), "meta").values()
     if (weight.dtype == torch.float8_e4m3fn) != (data.dtype == torch.float8_e4m3fn):
@@ -82,7 +92,7 @@ def stored_in(format: str, stem: str, data: Tensor, arrangement: Arrangement) ->
     return Stored(weight_key, scale_key, arrangement.turned(weight), arrangement.turned(scale))
 
 
-def stored_in_blocks(stem: str, data: Tensor, arrangement: Arrangement) -> Stored | None:
+def stored_in_blocks(stem: str, data: Tensor, arrangement: Arrangement | None) -> Stored | None:
     """As gpt-oss has it, which quantizes only its experts."""
     if data.dim() != 3 or data.dtype == torch.float8_e4m3fn:
         return None

@@ -78,7 +78,7 @@ def _check(x: Tensor, gate_up: Tensor, down: Tensor, expert_ids: Tensor, weights
 def _differentiable(*arguments: Any) -> Tensor:
     x, gate_up, down, _, weights, *_ = arguments
     if not records_gradient(x, gate_up, down, weights):
-        return _forward(*arguments, needs_x=False, records=False)[0]
+        return _forward(*arguments)[0]
     y: Tensor = _TrainableMoe.apply(*arguments)
     return y
 
@@ -91,8 +91,8 @@ def _forward(
     weights: Tensor,
     activation: Activation | None,
     dtype: torch.dtype,
-    needs_x: bool,
-    records: bool,
+    needs_x: bool = False,
+    records: bool = False,
 ) -> list[Tensor]:
     """The result, and then what `backward` takes as its order and as saved."""
     order = ends, rows, row_choices = sort_choices(expert_ids, gate_up.shape[0])

@@ -79,10 +79,10 @@ class Experts(QuantizedModule):
         self.hidden_size, self.intermediate_size = hidden_size, intermediate_size
         self._layouts: dict[str, Layout] = {}
         for name in _PROJECTIONS:
-            size = self._size(name)
-            weight, scale = chosen.zeros(size, device).values()
+            shape = self._size(name)
+            weight, scale = chosen.zeros(shape, device).values()
             self._take_on(name, (weight, scale), (weight, scale, None), assign=True)
-            zeros = frozen(torch.zeros(size[:2], dtype=dtype, device=device)) if bias else None
+            zeros = frozen(torch.zeros(shape[:2], dtype=dtype, device=device)) if bias else None
             self.register_parameter(f"{name}_bias", zeros)
 
     @classmethod
@@ -100,7 +100,7 @@ class Experts(QuantizedModule):
         pairs = [_quantized(*each, format) for each in (("gate_up", gate_up), ("down", down))]
         operands = [as_operand(*pair).data for pair in pairs]
         hidden = torch.empty(operands[1].shape[1], device="meta")
-        sizes = check_sizes(hidden, *operands, multiple=16)
+        sizes = check_sizes(hidden, operands[0], operands[1], 16)
         layer = cls(*sizes, device="meta", activation=activation)
         state = dict(zip(_HELD, (*pairs[0], *pairs[1]), strict=False))
         for name, bias in zip(_HELD[4:], (gate_up_bias, down_bias), strict=True):

@@ -77,7 +77,7 @@ class QuantizedWeights:
             if key not in state and stem in state:
                 key, pattern = stem, None
             if key in state:  # else it is of a part that transformers leaves out too
-                source = self._sources.setdefault(key, _Source(by_pattern.get(pattern), []))
+                source = self._sources.setdefault(key, _Source(by_pattern.get(pattern or ""), []))
                 source.stems.append((stem, pattern))
         self._used = [each for each in converters if each.was_used()]
         for first, source in self._sources.items():
@@ -96,6 +96,8 @@ class QuantizedWeights:
             module.register_buffer(own, parameter.new_empty(count, dtype=torch.float16), False)
             module._is_hf_initialized = True
         ignored = [rf"^{re.escape(name)}\." for name in names] + [rf"\.({'|'.join(_UNUSED)})$"]
+        ends = {".".join(each.scale_key.split(".")[-2:]) for each in self._stored.values()}
+        ignored += [f"{re.escape(end)}$" for end in ends]  # which no renaming may have matched
         model._keys_to_ignore_on_load_unexpected = {
             *(model._keys_to_ignore_on_load_unexpected or ()),
             *ignored,

@@ -124,9 +124,9 @@ def test_what_convert_saves_loads_in_octile_and_transformers(family, format, tmp
     expected = logits(model)
     assert relative_error(logits(load(tmp_path)), expected) < CAST_ERROR
     quantized = [key for key, t in tensors_in(tmp_path).items() if t.element_size() == 1]
-    assert quantized and any("experts" in k or "_linear" in k for k in quantized) == (
-        family not in ("llama", "qwen2") and (family, format) != ("gpt_oss", "block")
-    )
+    wide_experts = [("gpt_oss", "block"), ("granitemoe", "block"), ("qwen3_moe", "mxfp8")]
+    has_experts = family not in ("llama", "qwen2") and (family, format) not in wide_experts
+    assert quantized and any("experts" in key for key in quantized) == has_experts
     if torch.cuda.is_available():
         return  # with a GPU, transformers fetches kernels from a hub where it would dequantize
     assert relative_error(logits(load_plain(tmp_path)), expected) < CAST_ERROR
