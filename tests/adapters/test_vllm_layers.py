@@ -68,12 +68,13 @@ def plugin(device, logged, monkeypatch):
         hopper = types.SimpleNamespace(is_cuda=lambda: True, is_device_capability=lambda c: c == 90)
         monkeypatch.setattr(_common, "current_platform", hopper)
         monkeypatch.setitem(kernels._POSSIBLE_FP8_BLOCK_KERNELS, current_platform._enum, listed)
-        for name in ("select_mxfp4_moe_backend", "select_deepseek_v4_mxfp4_moe_backend"):
-            monkeypatch.setattr(mxfp4, name, lambda moe: (mxfp4.Mxfp4MoeBackend.NONE, None))
         stock = None, fused_moe.FusedMoEExpertsModular
         monkeypatch.setattr(fp8, "select_fp8_moe_backend", lambda **_: stock)
     else:
         workspace.init_workspace_manager(torch.device("cuda", 0))
+    # These would ask for a model's config.
+    for name in ("select_mxfp4_moe_backend", "select_deepseek_v4_mxfp4_moe_backend"):
+        monkeypatch.setattr(mxfp4, name, lambda moe: (mxfp4.Mxfp4MoeBackend.NONE, None))
     _install.install.cache_clear()
     octile.vllm.register()
     with vllm_config.set_current_vllm_config(vllm_config.VllmConfig()), torch.device(device):

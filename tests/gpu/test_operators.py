@@ -236,9 +236,9 @@ def expert_layers(x, w):
 def one_call_of_each_operator(device):
     x, w = inputs(37, device)
     functions = [
+        expert_layers,
         *CALLS.values(),
         layers,
-        expert_layers,
         lambda x, w: octile.pack(octile.quantize(w, (1, 32))),
     ]
     calls = dict(call for f in functions for call in recorded_calls(f, x, w))

@@ -178,7 +178,7 @@ def _as_stored(model: Any, weight: _Weight, describe: _Describe) -> _State:
     pieces, scales = (revert_weight_conversion(model, {weight.key: each}) for each in whole)
     state, of_experts = {}, weight.arrangement if weight.data.dim() == 3 else None
     for stem, piece in pieces.items():
-        data, scale = whole if piece.dim() == 3 else (piece, scales[stem])
+        data, scale = whole if piece.dim() == 3 else (piece, scales[stem].reshape(len(piece), -1))
         if not (stored := describe(stem, data.view(weight.data.dtype), of_experts)):
             return {}
         turns = stored.is_turned(data.shape[-2], weight.arrangement.transposed)

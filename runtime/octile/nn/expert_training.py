@@ -134,6 +134,7 @@ class _TrainableMoe(torch.autograd.Function):
     @once_differentiable
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
         x, weights, ends, rows, row_choices, *saved = ctx.saved_tensors
+        saved = list(saved)  # Dynamo 2.11 makes it a tuple
         if not is_tracing():  # a compiler frees each after its last use by itself
             ctx.maybe_clear_saved_tensors()
         needs_x, needs_gate_up, needs_down, _, needs_weights = ctx.needs_input_grad[:5]
