@@ -25,6 +25,7 @@ HEAD_SIZE = 32
 LAYERS = 4
 MX_BLOCK = 32
 EXPERTS, TOP_K = 8, 2
+BALANCE_WEIGHT = 0.01
 HELD_OUT_BATCHES = 8
 MOST_LOSS_DIFFERENCE = 0.02
 
@@ -78,14 +79,20 @@ class Mixture(nn.Module):
         self.gate_up = nn.Parameter(torch.randn(EXPERTS, 2 * width, width) * 0.5 / width**0.5)
         self.down = nn.Parameter(torch.randn(EXPERTS, width, width) * 0.5 / width**0.5)
         self.in_fp8 = False
+        self.imbalance = torch.zeros(())
 
     def forward(self, x: Tensor) -> Tensor:
-        weights, ids = self.router(x).softmax(-1).topk(TOP_K)
+        scores = self.router(x).softmax(-1)
+        weights, ids = scores.topk(TOP_K)
+        weights = weights / weights.sum(-1, keepdim=True)
+        shares = torch.zeros_like(scores).scatter(-1, ids, weights)
+        # The Switch Transformer's loss. Without it, chance decides which experts fall idle.
+        loads = (shares > 0).float().mean((0, 1))
+        self.imbalance = EXPERTS * (loads * scores.mean((0, 1))).sum()
         if self.in_fp8:
             return octile.trainable_moe(x, self.gate_up, self.down, ids, weights)
         # So few experts can all run on every token.
         gate, up = torch.einsum("...h,eih->...ei", x, self.gate_up).chunk(2, -1)
-        shares = weights.new_zeros(*x.shape[:-1], EXPERTS).scatter(-1, ids, weights)
         inner = functional.silu(gate) * up * shares[..., None]
         return torch.einsum("...ei,ehi->...h", inner, self.down)
 
@@ -131,8 +138,10 @@ def draw(text: Tensor, batches: int, batch: int) -> Tensor:
 def train(model: nn.Module, batches: Tensor) -> None:
     optimizer = torch.optim.AdamW(model.parameters(), fused=True)
     schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, 2e-3, total_steps=len(batches))
+    mixtures = [layer for layer in model.modules() if isinstance(layer, Mixture)]
     for windows in batches:
-        model(windows).backward()
+        loss = model(windows)
+        (loss + BALANCE_WEIGHT * sum(layer.imbalance for layer in mixtures)).backward()
         nn.utils.clip_grad_norm_(model.parameters(), 1.0)
         optimizer.step()
         optimizer.zero_grad()
