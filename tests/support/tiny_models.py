@@ -110,7 +110,7 @@ def write_checkpoints(model, layout, folder):
     tensors, stored = load_file(wide / "model.safetensors"), {}
     for key, tensor in tensors.items():
         if not _QUANTIZED.search(key) or (layout == "gpt_oss" and tensor.dim() < 3):
-            stored[key] = tensor
+            stored[key] = tensor.float() if key.endswith("correction_bias") else tensor
             continue
         turn = (lambda t: t.mT.contiguous()) if layout == "gpt_oss" else (lambda t: t)
         pair, parts = _cast(turn(tensor), layout)
