@@ -55,7 +55,7 @@ def relative_error(result: Tensor, expected: Tensor) -> float:
 
 def microseconds(a: octile.Scaled, b: octile.Scaled) -> float:
     """The time of one product, with the weights cold as they are in a model."""
-    sets = timing.set_count(b.data.nbytes)
+    sets = timing.streamed_set_count(b.data.nbytes)
     weights = timing.copies(b.data, sets)
     return timing.measure(lambda i: octile.gemm(a, (weights[i], b.scale)), sets)
 

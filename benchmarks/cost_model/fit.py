@@ -117,14 +117,14 @@ def _solve(rows: Array, targets: Array) -> Array:
 def fit(samples: Samples) -> dict[str, Array]:
     """Each instance's weights, which minimize its relative errors.
 
-    Samples that are all MX leave the other instances the weights that they have.
+    Instances without samples keep the weights that they have.
     """
     importance = samples.importance()
     rows = samples.terms * (importance / samples.us)[:, None]
     typical = samples.are_fp8 | ~samples.are_fp8.any()
     common = _solve(rows[typical], importance[typical])
     pull = _PULL * np.diag(np.sqrt((rows**2).sum(axis=0) / np.maximum((rows > 0).sum(axis=0), 1)))
-    weights = {"unmeasured": _CAUTION * common} if samples.are_fp8.any() else read_model()[0]
+    weights = read_model()[0] | ({"unmeasured": _CAUTION * common} if samples.are_fp8.any() else {})
     for kernel in np.unique(samples.kernels):
         own = samples.kernels == kernel
         targets = np.concatenate([importance[own], pull @ common])

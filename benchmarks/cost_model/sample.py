@@ -12,6 +12,7 @@ import functools
 import multiprocessing
 import os
 import random
+import signal
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import AbstractContextManager, nullcontext
@@ -25,6 +26,7 @@ import octile
 from benchmarks.suites import held_out
 from octile import timing
 from octile._problems import Problem
+from octile.timing_in_model import Feed
 from octile.tune.search import HEAVY_FLOPS, legal_choices, options_of
 from octile_gen.instance import MX_FORMATS
 from octile_gen.rules.files import Choice, Rule, RuleFile, write_rules
@@ -83,26 +85,26 @@ def entrants(estimates: dict[Choice, float], draw: random.Random) -> list[Choice
     return chosen
 
 
-def sample(shape: Shape, in_model: bool = False) -> list[Rule]:
+def sample(shape: Shape, in_model: bool = True) -> list[Rule]:
     with _card:
-        problem = Problem(shape)
+        problem, feed = Problem(shape).fed() if in_model else (Problem(shape), None)
         torch.cuda.synchronize()
     estimates = dict(legal_choices(problem))
     choices = entrants(estimates, random.Random(str(shape)))
-    times = _times(problem, choices, min(estimates[each] for each in choices), in_model)
-    return [Rule(shape, choice, us) for choice, us in zip(choices, times, strict=True)]
+    times = _times(problem, choices, min(estimates[each] for each in choices), feed)
+    return [Rule(shape, choice, us) for choice, us in zip(choices, times, strict=True) if us > 0]
 
 
 def _times(
-    problem: Problem, choices: Sequence[Choice], rough_us: float, in_model: bool
+    problem: Problem, choices: Sequence[Choice], rough_us: float, feed: Feed | None
 ) -> list[float]:
-    """`in_model` puts a plain kernel before each call, and subtracts the time of those alone."""
+    """A `feed` runs before each call, and its time alone is subtracted."""
     calls = min(max(round(_CHOICE_US / rough_us), 2), _MOST_CALLS)
     heavy = problem.flops >= HEAVY_FLOPS
     mark = functools.partial(torch.cuda.Event, enable_timing=True, external=True)
-    runs = [problem.call(options_of(choice)) for choice in choices] + [lambda _: None] * in_model
+    gemms: list[timing.Call] = [problem.call(options_of(choice)) for choice in choices]
+    runs = [*map(feed.before, gemms), feed.write] if feed else gemms
     spans = [(mark(), mark()) for _ in runs]
-    counter = torch.zeros(1, device="cuda").add_(1)  # a capture can't load the kernel
     graph = torch.cuda.CUDAGraph()
     stream, pool_owner = timing.capture_context(torch.cuda.current_device())
     with torch.cuda.stream(stream):
@@ -112,8 +114,6 @@ def _times(
                 torch.cuda._sleep(round(_REST_CYCLES_PER_US * calls * rough_us))
             start.record()
             for turn in range(index * calls, (index + 1) * calls):
-                if in_model:
-                    counter.add_(1)
                 call(turn % problem.sets)
             end.record()
         graph.capture_end()
@@ -125,12 +125,13 @@ def _times(
             rounds.append([start.elapsed_time(end) for start, end in spans])
     # Another process's set-up can stall a choice, and a first replay can wait for its upload.
     times = [min(ms) * 1e3 / calls for ms in zip(*rounds, strict=True)]
-    return [us - times[-1] for us in times[:-1]] if in_model else times
+    return [us - times[-1] for us in times[:-1]] if feed else times
 
 
 def _share_card(lock: AbstractContextManager[object]) -> None:
     global _card
     _card = lock
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # interrupted, it could keep the lock
 
 
 def main(argv: Sequence[str] | None = None) -> None:
@@ -141,7 +142,12 @@ def main(argv: Sequence[str] | None = None) -> None:
     parser.add_argument("--count", type=int, default=3000, help="shapes; 3,500 fill a file")
     parser.add_argument("--seed", type=int, default=0, help="another gives other shapes")
     parser.add_argument("--format", choices=("fp8", *MX_FORMATS), default="fp8", help="of b")
-    parser.add_argument("--in-model", action="store_true", help="time behind a plain kernel")
+    parser.add_argument(
+        "--in-model",
+        action=argparse.BooleanOptionalAction,
+        default=True,
+        help="time behind a plain kernel (default), or back to back",
+    )
     options = parser.parse_args(argv)
     if options.out.exists():
         parser.error(f"{options.out} exists; name a new file")
@@ -149,13 +155,13 @@ def main(argv: Sequence[str] | None = None) -> None:
     context = multiprocessing.get_context("spawn")
     workers = min(len(os.sched_getaffinity(0)), _MOST_WORKERS)
     rules: list[Rule] = []
-    try:
-        with ProcessPoolExecutor(workers, context, _share_card, (context.Lock(),)) as pool:
-            chosen = in_format(options.format, shapes(options.seed))
-            results = pool.map(sample, islice(chosen, options.count), repeat(options.in_model))
+    with ProcessPoolExecutor(workers, context, _share_card, (context.Lock(),)) as pool:
+        chosen = in_format(options.format, shapes(options.seed))
+        results = pool.map(sample, islice(chosen, options.count), repeat(options.in_model))
+        try:
             for found in tqdm(results, total=options.count, unit="shape", disable=None):
                 rules += found
-    finally:  # an interrupted run keeps what it has
-        stamp = (card.name, card.multi_processor_count, octile.__version__)
-        write_rules(options.out, RuleFile(*stamp, tuple(rules)))
+        finally:  # an interrupted run keeps what it has, even if a worker then hangs
+            stamp = (card.name, card.multi_processor_count, octile.__version__)
+            write_rules(options.out, RuleFile(*stamp, tuple(rules)))
     print(f"Wrote {len(rules)} samples to {options.out}")

@@ -41,7 +41,7 @@ def inference(
     device: str = "cuda",
 ) -> str:
     """One decoder layer's linears, one after another, each with its own cast."""
-    sets = timing.set_count(sum(n * k for n, k in sizes))
+    sets = timing.streamed_set_count(sum(n * k for n, k in sizes))
     plain = [
         [nn.Linear(k, n, False, device, torch.bfloat16) for n, k in sizes] for _ in range(sets)
     ]

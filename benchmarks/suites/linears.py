@@ -1,6 +1,5 @@
 """A decoder layer's linears against DeepGEMM's, each behind a plain kernel as in a model."""
 
-import copy
 import math
 from collections.abc import Iterator, Sequence
 
@@ -11,8 +10,6 @@ from benchmarks.suites.cases import Case
 from benchmarks.suites.settings import Settings
 from octile import timing
 from octile._problems import Problem
-from octile.scaled import Scaled, round_up
-from octile.timing_in_model import Feed
 from octile_gen.shapes import Shape
 
 # (N, K) in the order of a layer's calls, with the projections that engines merge as one.
@@ -53,9 +50,9 @@ def decode_gemms(settings: Settings) -> Iterator[Row]:
 
 def measure(shapes: Sequence[Shape], entries: Sequence[Entry], settings: Settings) -> Row:
     """Each entry's time for these GEMMs in turn."""
-    fed = [_fed(Problem(shape, device=settings.device)) for shape in shapes]
+    fed = [Problem(shape, device=settings.device).fed() for shape in shapes]
     total_bytes = sum(problem.bytes for problem, _ in fed)
-    sets = min(timing.set_count(total_bytes), *(problem.sets for problem, _ in fed))
+    sets = min(timing.streamed_set_count(total_bytes), *(problem.sets for problem, _ in fed))
 
     def in_turn(calls: Sequence[timing.Call]) -> timing.Replay:
         return timing.Replay(lambda index: [call(index) for call in calls], sets, settings.method)
@@ -76,16 +73,3 @@ def measure(shapes: Sequence[Shape], entries: Sequence[Entry], settings: Setting
         "bytes": total_bytes,
         "failures": failures,
     }
-
-
-def _fed(problem: Problem) -> tuple[Problem, Feed]:
-    """The same problem, with every set's `a` in the tensors that the feed writes."""
-    data, scale = problem.a[0]
-    rows, blocks = scale.shape
-    columns = scale.new_zeros(blocks, round_up(rows, 4))  # the layout that a cast leaves
-    columns[:, :rows] = scale.T
-    feed = Feed([(data, columns)] * problem.sets)
-    data, columns = feed.tensors
-    other = copy.copy(problem)
-    other.a = [Scaled(data, columns.T[:rows])] * problem.sets
-    return other, feed

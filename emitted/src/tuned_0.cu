@@ -17,6 +17,7 @@ struct kernel_256x128_block_e4m3_r1 {
   static constexpr int kElementBits = 8;
   static constexpr int kScaleInterval = 128;
   static constexpr bool kOverlaps = false;
+  static constexpr bool kHasLean = true;
   static constexpr int kCtasPerSm = 1;
   static constexpr int kMathRegisters = 232;
   static constexpr int kLoadRegisters = 40;
@@ -60,6 +61,7 @@ struct kernel_128x192_block_e4m3_r1 {
   static constexpr int kElementBits = 8;
   static constexpr int kScaleInterval = 128;
   static constexpr bool kOverlaps = false;
+  static constexpr bool kHasLean = true;
   static constexpr int kCtasPerSm = 1;
   static constexpr int kMathRegisters = 232;
   static constexpr int kLoadRegisters = 40;
@@ -115,6 +117,7 @@ struct kernel_128x80_block_e4m3_r1 {
   static constexpr int kElementBits = 8;
   static constexpr int kScaleInterval = 128;
   static constexpr bool kOverlaps = false;
+  static constexpr bool kHasLean = true;
   static constexpr int kCtasPerSm = 1;
   static constexpr int kMathRegisters = 0;
   static constexpr int kLoadRegisters = 0;
@@ -158,6 +161,7 @@ struct kernel_64x128_block_e4m3_r2 {
   static constexpr int kElementBits = 8;
   static constexpr int kScaleInterval = 128;
   static constexpr bool kOverlaps = false;
+  static constexpr bool kHasLean = true;
   static constexpr int kCtasPerSm = 2;
   static constexpr int kMathRegisters = 216;
   static constexpr int kLoadRegisters = 40;
@@ -213,6 +217,7 @@ struct kernel_64x64_block_e4m3_r3 {
   static constexpr int kElementBits = 8;
   static constexpr int kScaleInterval = 128;
   static constexpr bool kOverlaps = false;
+  static constexpr bool kHasLean = true;
   static constexpr int kCtasPerSm = 3;
   static constexpr int kMathRegisters = 120;
   static constexpr int kLoadRegisters = 40;
@@ -256,6 +261,7 @@ struct kernel_64x16_block_e4m3_r3 {
   static constexpr int kElementBits = 8;
   static constexpr int kScaleInterval = 128;
   static constexpr bool kOverlaps = false;
+  static constexpr bool kHasLean = true;
   static constexpr int kCtasPerSm = 3;
   static constexpr int kMathRegisters = 0;
   static constexpr int kLoadRegisters = 0;
@@ -299,6 +305,7 @@ struct kernel_64x128_column_e4m3_r2 {
   static constexpr int kElementBits = 8;
   static constexpr int kScaleInterval = 128;
   static constexpr bool kOverlaps = false;
+  static constexpr bool kHasLean = false;
   static constexpr int kCtasPerSm = 2;
   static constexpr int kMathRegisters = 216;
   static constexpr int kLoadRegisters = 40;
@@ -330,6 +337,7 @@ struct kernel_32x64_swapped_e4m3_r3 {
   static constexpr int kElementBits = 8;
   static constexpr int kScaleInterval = 128;
   static constexpr bool kOverlaps = true;
+  static constexpr bool kHasLean = true;
   static constexpr int kCtasPerSm = 3;
   static constexpr int kMathRegisters = 120;
   static constexpr int kLoadRegisters = 40;
@@ -373,6 +381,7 @@ struct kernel_192x128_column_e5m2_r1 {
   static constexpr int kElementBits = 8;
   static constexpr int kScaleInterval = 128;
   static constexpr bool kOverlaps = false;
+  static constexpr bool kHasLean = false;
   static constexpr int kCtasPerSm = 1;
   static constexpr int kMathRegisters = 160;
   static constexpr int kLoadRegisters = 32;
@@ -404,6 +413,7 @@ struct kernel_128x256_block_e4m3_r1_gated_gather {
   static constexpr int kElementBits = 8;
   static constexpr int kScaleInterval = 128;
   static constexpr bool kOverlaps = false;
+  static constexpr bool kHasLean = false;
   static constexpr int kCtasPerSm = 1;
   static constexpr int kMathRegisters = 224;
   static constexpr int kLoadRegisters = 32;
@@ -447,6 +457,7 @@ struct kernel_64x64_swapped_e4m3_r2_mxfp4 {
   static constexpr int kElementBits = 4;
   static constexpr int kScaleInterval = 32;
   static constexpr bool kOverlaps = false;
+  static constexpr bool kHasLean = false;
   static constexpr int kCtasPerSm = 2;
   static constexpr int kMathRegisters = 216;
   static constexpr int kLoadRegisters = 40;
@@ -478,6 +489,7 @@ struct kernel_64x64_swapped_e4m3_r2_mxfp8 {
   static constexpr int kElementBits = 8;
   static constexpr int kScaleInterval = 32;
   static constexpr bool kOverlaps = false;
+  static constexpr bool kHasLean = false;
   static constexpr int kCtasPerSm = 2;
   static constexpr int kMathRegisters = 216;
   static constexpr int kLoadRegisters = 40;
@@ -509,6 +521,7 @@ struct kernel_128x64_swapped_e4m3_r2_mxfp4 {
   static constexpr int kElementBits = 4;
   static constexpr int kScaleInterval = 32;
   static constexpr bool kOverlaps = false;
+  static constexpr bool kHasLean = false;
   static constexpr int kCtasPerSm = 2;
   static constexpr int kMathRegisters = 216;
   static constexpr int kLoadRegisters = 40;

@@ -17,6 +17,7 @@ struct kernel_192x128_block_e4m3_r1 {
   static constexpr int kElementBits = 8;
   static constexpr int kScaleInterval = 128;
   static constexpr bool kOverlaps = false;
+  static constexpr bool kHasLean = true;
   static constexpr int kCtasPerSm = 1;
   static constexpr int kMathRegisters = 160;
   static constexpr int kLoadRegisters = 32;
@@ -72,6 +73,7 @@ struct kernel_128x160_block_e4m3_r1 {
   static constexpr int kElementBits = 8;
   static constexpr int kScaleInterval = 128;
   static constexpr bool kOverlaps = false;
+  static constexpr bool kHasLean = true;
   static constexpr int kCtasPerSm = 1;
   static constexpr int kMathRegisters = 232;
   static constexpr int kLoadRegisters = 40;
@@ -115,6 +117,7 @@ struct kernel_128x64_block_e4m3_r1 {
   static constexpr int kElementBits = 8;
   static constexpr int kScaleInterval = 128;
   static constexpr bool kOverlaps = false;
+  static constexpr bool kHasLean = true;
   static constexpr int kCtasPerSm = 1;
   static constexpr int kMathRegisters = 0;
   static constexpr int kLoadRegisters = 0;
@@ -170,6 +173,7 @@ struct kernel_64x112_block_e4m3_r2 {
   static constexpr int kElementBits = 8;
   static constexpr int kScaleInterval = 128;
   static constexpr bool kOverlaps = false;
+  static constexpr bool kHasLean = true;
   static constexpr int kCtasPerSm = 2;
   static constexpr int kMathRegisters = 216;
   static constexpr int kLoadRegisters = 40;
@@ -201,6 +205,7 @@ struct kernel_64x64_block_e4m3_r1 {
   static constexpr int kElementBits = 8;
   static constexpr int kScaleInterval = 128;
   static constexpr bool kOverlaps = true;
+  static constexpr bool kHasLean = true;
   static constexpr int kCtasPerSm = 1;
   static constexpr int kMathRegisters = 0;
   static constexpr int kLoadRegisters = 0;
@@ -244,6 +249,7 @@ struct kernel_192x128_column_e4m3_r1 {
   static constexpr int kElementBits = 8;
   static constexpr int kScaleInterval = 128;
   static constexpr bool kOverlaps = false;
+  static constexpr bool kHasLean = false;
   static constexpr int kCtasPerSm = 1;
   static constexpr int kMathRegisters = 160;
   static constexpr int kLoadRegisters = 32;
@@ -287,6 +293,7 @@ struct kernel_64x64_column_e4m3_r2 {
   static constexpr int kElementBits = 8;
   static constexpr int kScaleInterval = 128;
   static constexpr bool kOverlaps = true;
+  static constexpr bool kHasLean = false;
   static constexpr int kCtasPerSm = 2;
   static constexpr int kMathRegisters = 216;
   static constexpr int kLoadRegisters = 40;
@@ -318,6 +325,7 @@ struct kernel_192x128_block_e5m2_r1 {
   static constexpr int kElementBits = 8;
   static constexpr int kScaleInterval = 128;
   static constexpr bool kOverlaps = false;
+  static constexpr bool kHasLean = false;
   static constexpr int kCtasPerSm = 1;
   static constexpr int kMathRegisters = 160;
   static constexpr int kLoadRegisters = 32;
@@ -349,6 +357,7 @@ struct kernel_128x128_column_e5m2_r1 {
   static constexpr int kElementBits = 8;
   static constexpr int kScaleInterval = 128;
   static constexpr bool kOverlaps = true;
+  static constexpr bool kHasLean = false;
   static constexpr int kCtasPerSm = 1;
   static constexpr int kMathRegisters = 232;
   static constexpr int kLoadRegisters = 40;
@@ -380,6 +389,7 @@ struct kernel_128x128_block_e4m3_r1_gather {
   static constexpr int kElementBits = 8;
   static constexpr int kScaleInterval = 128;
   static constexpr bool kOverlaps = false;
+  static constexpr bool kHasLean = false;
   static constexpr int kCtasPerSm = 1;
   static constexpr int kMathRegisters = 224;
   static constexpr int kLoadRegisters = 32;
@@ -411,6 +421,7 @@ struct kernel_64x64_swapped_e5m2_r2_mxfp4 {
   static constexpr int kElementBits = 4;
   static constexpr int kScaleInterval = 32;
   static constexpr bool kOverlaps = false;
+  static constexpr bool kHasLean = false;
   static constexpr int kCtasPerSm = 2;
   static constexpr int kMathRegisters = 216;
   static constexpr int kLoadRegisters = 40;
@@ -442,6 +453,7 @@ struct kernel_64x64_swapped_e5m2_r2_mxfp8 {
   static constexpr int kElementBits = 8;
   static constexpr int kScaleInterval = 32;
   static constexpr bool kOverlaps = false;
+  static constexpr bool kHasLean = false;
   static constexpr int kCtasPerSm = 2;
   static constexpr int kMathRegisters = 216;
   static constexpr int kLoadRegisters = 40;
@@ -473,6 +485,7 @@ struct kernel_96x192_swapped_e4m3_r1_mxfp4 {
   static constexpr int kElementBits = 4;
   static constexpr int kScaleInterval = 32;
   static constexpr bool kOverlaps = false;
+  static constexpr bool kHasLean = false;
   static constexpr int kCtasPerSm = 1;
   static constexpr int kMathRegisters = 160;
   static constexpr int kLoadRegisters = 32;

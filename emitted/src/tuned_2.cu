@@ -17,6 +17,7 @@ struct kernel_192x96_block_e4m3_r1 {
   static constexpr int kElementBits = 8;
   static constexpr int kScaleInterval = 128;
   static constexpr bool kOverlaps = false;
+  static constexpr bool kHasLean = true;
   static constexpr int kCtasPerSm = 1;
   static constexpr int kMathRegisters = 160;
   static constexpr int kLoadRegisters = 32;
@@ -60,6 +61,7 @@ struct kernel_128x128_block_e4m3_r1 {
   static constexpr int kElementBits = 8;
   static constexpr int kScaleInterval = 128;
   static constexpr bool kOverlaps = false;
+  static constexpr bool kHasLean = true;
   static constexpr int kCtasPerSm = 1;
   static constexpr int kMathRegisters = 232;
   static constexpr int kLoadRegisters = 40;
@@ -115,6 +117,7 @@ struct kernel_128x48_block_e4m3_r2 {
   static constexpr int kElementBits = 8;
   static constexpr int kScaleInterval = 128;
   static constexpr bool kOverlaps = false;
+  static constexpr bool kHasLean = true;
   static constexpr int kCtasPerSm = 2;
   static constexpr int kMathRegisters = 96;
   static constexpr int kLoadRegisters = 40;
@@ -158,6 +161,7 @@ struct kernel_64x96_block_e4m3_r2 {
   static constexpr int kElementBits = 8;
   static constexpr int kScaleInterval = 128;
   static constexpr bool kOverlaps = true;
+  static constexpr bool kHasLean = true;
   static constexpr int kCtasPerSm = 2;
   static constexpr int kMathRegisters = 216;
   static constexpr int kLoadRegisters = 40;
@@ -213,6 +217,7 @@ struct kernel_64x48_block_e4m3_r3 {
   static constexpr int kElementBits = 8;
   static constexpr int kScaleInterval = 128;
   static constexpr bool kOverlaps = true;
+  static constexpr bool kHasLean = true;
   static constexpr int kCtasPerSm = 3;
   static constexpr int kMathRegisters = 120;
   static constexpr int kLoadRegisters = 40;
@@ -256,6 +261,7 @@ struct kernel_128x128_column_e4m3_r1 {
   static constexpr int kElementBits = 8;
   static constexpr int kScaleInterval = 128;
   static constexpr bool kOverlaps = true;
+  static constexpr bool kHasLean = false;
   static constexpr int kCtasPerSm = 1;
   static constexpr int kMathRegisters = 232;
   static constexpr int kLoadRegisters = 40;
@@ -299,6 +305,7 @@ struct kernel_8x64_swapped_e4m3_r4 {
   static constexpr int kElementBits = 8;
   static constexpr int kScaleInterval = 128;
   static constexpr bool kOverlaps = false;
+  static constexpr bool kHasLean = true;
   static constexpr int kCtasPerSm = 4;
   static constexpr int kMathRegisters = 0;
   static constexpr int kLoadRegisters = 0;
@@ -354,6 +361,7 @@ struct kernel_128x128_block_e5m2_r1 {
   static constexpr int kElementBits = 8;
   static constexpr int kScaleInterval = 128;
   static constexpr bool kOverlaps = false;
+  static constexpr bool kHasLean = false;
   static constexpr int kCtasPerSm = 1;
   static constexpr int kMathRegisters = 232;
   static constexpr int kLoadRegisters = 40;
@@ -385,6 +393,7 @@ struct kernel_16x64_swapped_e5m2_r3 {
   static constexpr int kElementBits = 8;
   static constexpr int kScaleInterval = 128;
   static constexpr bool kOverlaps = false;
+  static constexpr bool kHasLean = false;
   static constexpr int kCtasPerSm = 3;
   static constexpr int kMathRegisters = 0;
   static constexpr int kLoadRegisters = 0;
@@ -416,6 +425,7 @@ struct kernel_16x64_swapped_e4m3_r3_mxfp4 {
   static constexpr int kElementBits = 4;
   static constexpr int kScaleInterval = 32;
   static constexpr bool kOverlaps = false;
+  static constexpr bool kHasLean = false;
   static constexpr int kCtasPerSm = 3;
   static constexpr int kMathRegisters = 120;
   static constexpr int kLoadRegisters = 40;
@@ -459,6 +469,7 @@ struct kernel_16x64_swapped_e4m3_r3_mxfp8 {
   static constexpr int kElementBits = 8;
   static constexpr int kScaleInterval = 32;
   static constexpr bool kOverlaps = false;
+  static constexpr bool kHasLean = false;
   static constexpr int kCtasPerSm = 3;
   static constexpr int kMathRegisters = 120;
   static constexpr int kLoadRegisters = 40;
@@ -502,6 +513,7 @@ struct kernel_128x128_swapped_e4m3_r1_mxfp8 {
   static constexpr int kElementBits = 8;
   static constexpr int kScaleInterval = 32;
   static constexpr bool kOverlaps = false;
+  static constexpr bool kHasLean = false;
   static constexpr int kCtasPerSm = 1;
   static constexpr int kMathRegisters = 232;
   static constexpr int kLoadRegisters = 40;

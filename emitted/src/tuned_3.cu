@@ -17,6 +17,7 @@ struct kernel_192x80_block_e4m3_r1 {
   static constexpr int kElementBits = 8;
   static constexpr int kScaleInterval = 128;
   static constexpr bool kOverlaps = false;
+  static constexpr bool kHasLean = true;
   static constexpr int kCtasPerSm = 1;
   static constexpr int kMathRegisters = 0;
   static constexpr int kLoadRegisters = 0;
@@ -48,6 +49,7 @@ struct kernel_128x96_block_e4m3_r1 {
   static constexpr int kElementBits = 8;
   static constexpr int kScaleInterval = 128;
   static constexpr bool kOverlaps = false;
+  static constexpr bool kHasLean = true;
   static constexpr int kCtasPerSm = 1;
   static constexpr int kMathRegisters = 0;
   static constexpr int kLoadRegisters = 0;
@@ -91,6 +93,7 @@ struct kernel_128x32_block_e4m3_r2 {
   static constexpr int kElementBits = 8;
   static constexpr int kScaleInterval = 128;
   static constexpr bool kOverlaps = true;
+  static constexpr bool kHasLean = true;
   static constexpr int kCtasPerSm = 2;
   static constexpr int kMathRegisters = 96;
   static constexpr int kLoadRegisters = 40;
@@ -146,6 +149,7 @@ struct kernel_64x80_block_e4m3_r1 {
   static constexpr int kElementBits = 8;
   static constexpr int kScaleInterval = 128;
   static constexpr bool kOverlaps = true;
+  static constexpr bool kHasLean = true;
   static constexpr int kCtasPerSm = 1;
   static constexpr int kMathRegisters = 0;
   static constexpr int kLoadRegisters = 0;
@@ -189,6 +193,7 @@ struct kernel_64x32_block_e4m3_r3 {
   static constexpr int kElementBits = 8;
   static constexpr int kScaleInterval = 128;
   static constexpr bool kOverlaps = true;
+  static constexpr bool kHasLean = true;
   static constexpr int kCtasPerSm = 3;
   static constexpr int kMathRegisters = 120;
   static constexpr int kLoadRegisters = 40;
@@ -244,6 +249,7 @@ struct kernel_128x64_column_e4m3_r1 {
   static constexpr int kElementBits = 8;
   static constexpr int kScaleInterval = 128;
   static constexpr bool kOverlaps = true;
+  static constexpr bool kHasLean = false;
   static constexpr int kCtasPerSm = 1;
   static constexpr int kMathRegisters = 0;
   static constexpr int kLoadRegisters = 0;
@@ -275,6 +281,7 @@ struct kernel_16x64_swapped_e4m3_r4 {
   static constexpr int kElementBits = 8;
   static constexpr int kScaleInterval = 128;
   static constexpr bool kOverlaps = false;
+  static constexpr bool kHasLean = true;
   static constexpr int kCtasPerSm = 4;
   static constexpr int kMathRegisters = 0;
   static constexpr int kLoadRegisters = 0;
@@ -330,6 +337,7 @@ struct kernel_64x64_block_e5m2_r2 {
   static constexpr int kElementBits = 8;
   static constexpr int kScaleInterval = 128;
   static constexpr bool kOverlaps = true;
+  static constexpr bool kHasLean = false;
   static constexpr int kCtasPerSm = 2;
   static constexpr int kMathRegisters = 216;
   static constexpr int kLoadRegisters = 40;
@@ -361,6 +369,7 @@ struct kernel_128x256_block_e4m3_r1_gated {
   static constexpr int kElementBits = 8;
   static constexpr int kScaleInterval = 128;
   static constexpr bool kOverlaps = false;
+  static constexpr bool kHasLean = false;
   static constexpr int kCtasPerSm = 1;
   static constexpr int kMathRegisters = 232;
   static constexpr int kLoadRegisters = 40;
@@ -392,6 +401,7 @@ struct kernel_32x64_swapped_e4m3_r3_mxfp4 {
   static constexpr int kElementBits = 4;
   static constexpr int kScaleInterval = 32;
   static constexpr bool kOverlaps = false;
+  static constexpr bool kHasLean = false;
   static constexpr int kCtasPerSm = 3;
   static constexpr int kMathRegisters = 120;
   static constexpr int kLoadRegisters = 40;
@@ -435,6 +445,7 @@ struct kernel_32x64_swapped_e4m3_r3_mxfp8 {
   static constexpr int kElementBits = 8;
   static constexpr int kScaleInterval = 32;
   static constexpr bool kOverlaps = false;
+  static constexpr bool kHasLean = false;
   static constexpr int kCtasPerSm = 3;
   static constexpr int kMathRegisters = 120;
   static constexpr int kLoadRegisters = 40;
@@ -478,6 +489,7 @@ struct kernel_8x64_swapped_e4m3_r4_mxfp4 {
   static constexpr int kElementBits = 4;
   static constexpr int kScaleInterval = 32;
   static constexpr bool kOverlaps = false;
+  static constexpr bool kHasLean = false;
   static constexpr int kCtasPerSm = 4;
   static constexpr int kMathRegisters = 88;
   static constexpr int kLoadRegisters = 40;

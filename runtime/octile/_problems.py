@@ -15,6 +15,7 @@ import octile
 from octile import timing
 from octile.reference.matmul import float64_values
 from octile.scaled import E8M0, FP4, Scaled, ceil_div, round_up
+from octile.timing_in_model import Feed
 from octile_gen.shapes import ROW_GROUPED_LAYOUTS, Shape
 
 # Rounding to bfloat16 errs by 3.9e-3 at the very most, and a wrong scale or tile by about 1e-1.
@@ -23,6 +24,7 @@ BLOCK = 128
 FORMAT_NAMES = {"fp8": "block", "mxfp8": "mxfp8", "mxfp4": "mxfp4"}  # as `explain` takes them
 _SPREAD = 0.3
 _MAX_SETS = 1024
+_MOST_STREAMING_ROWS = 512  # the tallest cluster of tiles
 _CHECKED_GROUPS = 4
 _CHECKED_ROWS = 32
 _E4M3_MAX = 448.0
@@ -106,7 +108,9 @@ class Problem:
     ) -> None:
         self.shape, self.accumulate, self.device = shape, accumulate, torch.device(device)
         self.sizes = list(sizes or group_sizes(shape))
-        self.sets = min(timing.set_count(self.bytes), _MAX_SETS)
+        streams = shape.layout == "dense" and shape.m <= _MOST_STREAMING_ROWS
+        count = timing.streamed_set_count if streams else timing.set_count
+        self.sets = min(count(self.bytes), _MAX_SETS)
         b_size: tuple[int, ...] = (shape.n, shape.k)
         if shape.layout in ROW_GROUPED_LAYOUTS:
             b_size = (shape.groups, *b_size)
@@ -150,6 +154,14 @@ class Problem:
         scales = timing.copies(self.a[0].scale.new_empty(self.a[0].scale.shape), self.sets)
         other.a = [Scaled(a.data, s.copy_(a.scale)) for a, s in zip(self.a, scales, strict=True)]
         return other
+
+    def fed(self) -> tuple[Problem, Feed]:
+        """The same problem with one `a` for all sets, and the feed that rewrites it."""
+        data, scale = self.a[0]
+        feed = Feed([(data,)] * self.sets)
+        other = copy.copy(self)
+        other.a = [Scaled(feed.tensors[0], scale)] * self.sets
+        return other, feed
 
     def call(self, options: octile.Options | None = None) -> GemmCall:
         """Octile's public call on set `i`."""

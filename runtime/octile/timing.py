@@ -18,6 +18,7 @@ from typing import TypeVar
 import torch
 
 COLD_BYTES = 160_000_000
+_STREAMED_FACTOR, _ENOUGH_STREAMED_SETS = 6, 64
 _ALLOCATION_BYTES = 512
 
 Call = Callable[[int], object]
@@ -42,6 +43,16 @@ QUICK = Method(rounds=3, rest_ms=0.0, warm_ms=0.1, timed_ms=0.3, graph_calls=1)
 def set_count(bytes_per_set: int) -> int:
     """How many sets a call must rotate over to find none of its data in L2."""
     return max(2, COLD_BYTES // max(bytes_per_set, 1) + 1)
+
+
+def streamed_set_count(bytes_per_set: int) -> int:
+    """The same for a GEMM with few rows, which loads its weights with the hint to evict them first.
+
+    Those push out nothing else, so the starts of the rows, which it prefetches without a hint, must
+    outsize L2 by themselves. With too few sets such a call seems up to 1 us faster than it is.
+    """
+    count = set_count(bytes_per_set // _STREAMED_FACTOR)
+    return max(min(count, _ENOUGH_STREAMED_SETS), set_count(bytes_per_set))
 
 
 def copies(tensor: torch.Tensor, count: int) -> tuple[torch.Tensor, ...]:

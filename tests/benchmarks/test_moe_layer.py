@@ -70,8 +70,8 @@ def test_each_peer_gets_its_fastest_variant_and_the_page_its_figures(peers, gpu,
         assert row["us"] == pytest.approx({"Octile": 100, "vLLM": 150, "Humming": 200}, rel=0.01)
         assert row["variants"] == {"vLLM": "fast", "Humming": "only"}
         assert (row["launches"], row["workspace_bytes"]) == (4, 10**6) and row["host_us"] > 0
-    assert page.pages_for([run]) == [page.PAGES[1]]
-    (copy := tmp_path / "page.md").write_text(page.PAGES[1].read_text())
+    assert page.pages_for([run]) == [page.PAGES[2]]
+    (copy := tmp_path / "page.md").write_text(page.PAGES[2].read_text())
     page.write_report([run], copy)
     lines = [" ".join(line.split()) for line in copy.read_text().splitlines()]
     assert any(line.startswith("| 16 and 128 | 2 | 1.50x | 1.50x |") for line in lines)

@@ -77,7 +77,9 @@ def test_a_platform_wheel_needs_no_toolchain(sandbox):
         (site / f"{name}.py").write_text(f"raise ModuleNotFoundError(name={name!r})")
     assert sandbox.load() == site / "octile/liboctile.so"
     assert "(from the package)" in sandbox.start("-m", "octile", "doctor").communicate()[0]
-    (command,) = next(metadata.distributions(path=[str(site)])).entry_points
+    (command,) = next(metadata.distributions(path=[str(site)])).entry_points.select(
+        group="console_scripts"
+    )
     generate = f"import sys, {command.module} as m; sys.exit(m.{command.attr}())"
     refusal = sandbox.python("-c", generate, "--emit-only", status=1).stderr
     assert "octile[build]" in refusal and "Traceback" not in refusal

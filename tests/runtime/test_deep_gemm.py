@@ -173,18 +173,13 @@ def test_an_engines_invariant_mode_reaches_the_gemm(mode, monkeypatch):
     assert [options.batch_invariant for options in seen] == [False, True, False, True]
 
 
-@pytest.mark.parametrize(
-    ("in_vllm", "keywords", "end"),
-    [(False, {}, 128), (True, {}, 3), (True, {"ensure_zero_padding": True}, 128)],
-)
-def test_vllms_padding_is_not_multiplied(in_vllm, keywords, end, monkeypatch):
+@pytest.mark.parametrize(("caller", "end"), [("my_model", 128), ("vllm.utils.deep_gemm", 3)])
+def test_vllms_padding_is_not_multiplied(caller, end, monkeypatch):
     seen, ends = [], torch.tensor([3], dtype=torch.int32)
     monkeypatch.setattr(octile, "grouped_gemm", lambda a, b, groups, **_: seen.append(groups.ends))
-    monkeypatch.setitem(sys.modules, "vllm", None)
-    if not in_vllm:
-        del sys.modules["vllm"]
+    monkeypatch.setitem(globals(), "__name__", caller)
     deep_gemm.m_grouped_fp8_gemm_nt_contiguous(
-        *operands(), torch.empty(6, 130), ends, use_psum_layout=True, **keywords
+        *operands(), torch.empty(6, 130), ends, use_psum_layout=True
     )
     assert seen[0].tolist() == [end] and (seen[0] is ends) == (end == 3)
 

@@ -126,7 +126,7 @@ def test_convert_says_which_layers_it_left_and_why(caplog):
     assert isinstance(model["plain"], Linear) and model["again"] is model["plain"]
     assert [i for i, layer in enumerate(model["layers"]) if type(layer) is nn.Linear] == [1]
     for line in (
-        "converted 11 linear layers and left 7",
+        "converted 11 layers and left 7",
         "matched by skip: head, layers.1\n",
         "hooks would be lost: hooked",
         "tied to another module's: tied",
@@ -156,7 +156,7 @@ def test_convert_loses_nothing_that_a_layer_holds(caplog, trainable):
 
 def test_convert_names_stacked_experts(caplog):
     convert(nn.ModuleDict({"experts": nn.ParameterList([torch.ones(2, 16, 16)])}))
-    assert "left stacked experts: experts" in caplog.text
+    assert "stacked experts without transformers' experts interface: experts" in caplog.text
 
 
 @pytest.mark.parametrize("strict", [False, True])

@@ -83,3 +83,10 @@ def test_a_failure_ends_the_capture(gpu):
     with pytest.raises(ZeroDivisionError):
         timing.Replay(lambda index: 1 / (1 - index), 3)
     assert gpu.capturing is None
+
+
+@pytest.mark.parametrize(
+    ("set_bytes", "count"), [(10**6, 161), (10**7, 64), (10**8, 10), (10**9, 2)]
+)
+def test_streamed_weights_take_more_sets(set_bytes, count):
+    assert timing.streamed_set_count(set_bytes) == count

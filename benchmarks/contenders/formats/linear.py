@@ -30,7 +30,7 @@ class Linear:
     def __init__(self, case: LinearCase, device: str) -> None:
         self.case, self.weight = case, random_weight(case.format, case.n, case.k, device)
         self.weight_bytes = int(case.n * case.k * BYTES_PER_WEIGHT[case.format])
-        sets = timing.set_count(self.weight_bytes + 2 * case.tokens * (case.n + case.k))
+        sets = timing.streamed_set_count(self.weight_bytes + 2 * case.tokens * (case.n + case.k))
         draw = torch.Generator(device).manual_seed(case.tokens)
         inputs = torch.randn(sets, 1, case.tokens, case.k, device=device, generator=draw)
         self.feed = Feed([each.unbind() for each in inputs.bfloat16()])

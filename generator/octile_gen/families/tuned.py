@@ -112,7 +112,8 @@ class Tuned(GemmInstance):
     def manifest(self) -> dict[str, Any]:
         own = {"form": self.kernel.form, "resident": self.ctas_per_sm, "stages": self.memory.stages}
         policies = {"epilogue": self.kernel.epilogue, "loader": self.kernel.loader}
-        return super().manifest() | own | policies | {"format": self.kernel.format}
+        lean = {"lean": self.kernel.has_lean}
+        return super().manifest() | own | policies | {"format": self.kernel.format} | lean
 
 
 @dataclass(frozen=True)

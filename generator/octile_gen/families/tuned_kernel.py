@@ -120,6 +120,12 @@ class Kernel:
         return pays and single and self._overlap_registers <= self._most_registers
 
     @property
+    def has_lean(self) -> bool:
+        """Whether it is compiled once more, for a model's linear layers alone (tuned/lean/)."""
+        plain = not (self.only_for_layers or self.unpacks)
+        return plain and self.form != "column" and self.a_dtype == "e4m3"
+
+    @property
     def symbol(self) -> str:
         """The C++ struct of its constants."""
         return f"kernel_{self.label}"
@@ -141,6 +147,7 @@ class Kernel:
             "kElementBits": self.element_bits,
             "kScaleInterval": 32 if self.unpacks else 128,
             "kOverlaps": self.overlaps,
+            "kHasLean": self.has_lean,
             "kCtasPerSm": self.most_ctas_per_sm,
             "kMathRegisters": math_registers,
             "kLoadRegisters": load_registers,

@@ -79,7 +79,7 @@ def m_grouped_fp8_gemm_nt_contiguous(
     compiled_dims: str = "nk",
     disable_ue8m0_cast: bool = False,
     use_psum_layout: bool = False,
-    ensure_zero_padding: bool | None = None,
+    ensure_zero_padding: bool = True,
     expected_m_for_psum_layout: int | None = None,
     *,
     m_indices: Tensor | None = None,
@@ -88,8 +88,8 @@ def m_grouped_fp8_gemm_nt_contiguous(
 
     `grouped_layout`, once named `m_indices`, holds each row's group, or with `use_psum_layout`
     each group's end. There, `ensure_zero_padding` multiplies the padding rows too, so that zeros
-    in `a` give zeros in `d`; without it they stay untouched. It is on by default, except in a
-    process of vLLM, which never passes it and never uses those rows.
+    in `a` give zeros in `d`; without it they stay untouched. So they do in vLLM's own calls,
+    which never use those rows.
     """
     _check_operands(a, b, d, recipe, recipe_a, recipe_b)
     layout = m_indices if grouped_layout is None else grouped_layout
@@ -100,7 +100,7 @@ def m_grouped_fp8_gemm_nt_contiguous(
     groups: octile.Indices | octile.Offsets
     if not use_psum_layout:
         groups = octile.Indices(layout, math.gcd(alignment, _LARGEST_INDICES_ALIGNMENT))
-    elif ensure_zero_padding or (ensure_zero_padding is None and "vllm" not in sys.modules):
+    elif ensure_zero_padding and not _called_by_vllm():
         groups = octile.Offsets(layout + -layout % alignment, alignment)
     else:
         groups = octile.Offsets(layout, alignment)
@@ -160,3 +160,11 @@ def _check_operands(
     else:
         check_unstated("a", a)
         check_unstated("b", b)
+
+
+def _called_by_vllm() -> bool:
+    """Whether its code made the call that asks. It doesn't pass `ensure_zero_padding`."""
+    if torch.compiler.is_compiling():
+        return False
+    caller = sys._getframe(3)  # past the product and `_with_callers_names`
+    return str(caller.f_globals.get("__name__")).startswith("vllm.")

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Generic
 
 import octile
-from octile import timing
+from octile import timing, timing_in_model
 from octile._problems import TOLERANCE, Problem
 from octile.tune.heats import FINAL, HEAT, fastest, rested
 from octile.tune.heats import HEAVY_FLOPS as HEAVY_FLOPS
@@ -20,7 +20,9 @@ _RASTERS = [(raster, band) for raster in ("along_m", "along_n") for band in _BAN
 # If a tile's K fits in shared memory, these let a CTA keep one operand from tile to tile.
 _KEEPING_RASTERS = [(raster, band) for raster in ("along_m", "along_n") for band in (1, 64)]
 _LONGEST_KEPT_K = 1024
-_FINALISTS = 4
+_FINALISTS = 5
+# Of a finalist's time. Behind Octile's own cast or norm, a GEMM starts early, as it does there.
+_BACK_TO_BACK_SHARE = 0.25
 _L2_BYTES = 30_000_000  # the raster matters only to tensors that outsize the cache
 
 
@@ -46,7 +48,8 @@ def search(
 ) -> Outcome[Choice]:
     """Tries every legal choice whose estimate is at most `within` times the menu's lowest.
 
-    The instances `beyond` the menu have heats of their own, and must beat the menu's best clearly.
+    Each is timed as in a model. The instances `beyond` the menu have heats of their own, and must
+    beat the menu's best clearly.
     """
     estimates = dict(legal_choices(problem))
     plan = problem.plan()
@@ -57,12 +60,18 @@ def search(
     entrants = [choice for choice, us in estimates.items() if (us or math.inf) <= cutoff]
     samples: dict[Choice, float] = {}
     wrong = []
-    quick, final = (rested(method, problem.flops, problem.sets) for method in (HEAT, FINAL))
+    heat_sets = min(problem.sets, timing.set_count(problem.bytes))
+    quick, final = (
+        rested(HEAT, problem.flops, heat_sets),
+        rested(FINAL, problem.flops, problem.sets),
+    )
+    fed, feed = problem.fed()
+    feed_us = timing.measure(feed.write, heat_sets, HEAT)
 
     def enter(choice: Choice) -> None:
-        call = problem.call(options_of(choice))
-        if problem.error(call) <= TOLERANCE:
-            samples[choice] = timing.measure(call, problem.sets, quick)
+        call = fed.call(options_of(choice))
+        if fed.error(call) <= TOLERANCE:
+            samples[choice] = timing.measure(feed.before(call), heat_sets, quick) - feed_us
         else:
             wrong.append(choice)
 
@@ -80,11 +89,13 @@ def search(
         finalists += leaders + sorted(samples.keys() & rasters, key=samples.__getitem__)[:2]
     if dispatched in samples:
         finalists.append(dispatched)
-    replays = {
-        choice: timing.Replay(problem.call(options_of(choice)), problem.sets, final)
-        for choice in dict.fromkeys(finalists)
+    options = {choice: options_of(choice) for choice in finalists}
+    in_model = timing_in_model.compare({c: fed.call(o) for c, o in options.items()}, feed, final)
+    replays = {c: timing.Replay(problem.call(o), problem.sets, final) for c, o in options.items()}
+    times = {
+        choice: in_model[choice] + _BACK_TO_BACK_SHARE * (us - in_model[choice])
+        for choice, us in timing.compare(replays, final).items()
     }
-    times = timing.compare(replays, final)
     menu_best = fastest({c: us for c, us in times.items() if c.kernel not in beyond}, dispatched)
     best = fastest({c: times[c] for c in times if c.kernel in beyond or c == menu_best}, menu_best)
     dispatched_us = times.get(dispatched, math.inf)

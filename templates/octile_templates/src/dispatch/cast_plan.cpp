@@ -16,6 +16,8 @@ constexpr int kEarlyCtasPerSm = 4;
 constexpr int kLinesInBand = 16384;
 // Tall tiles write longer runs, but leave SMs idle at the end of a short cast.
 constexpr int kTallFromLines = 8192, kTallFromLength = 8192;
+// On an H200's faster memory they are 8% slower.
+constexpr double kTallUpToBytesPerUs = 4e6;
 
 int ceil_log2(int64_t value) {
   int shift = 0;
@@ -110,13 +112,15 @@ const char* variant_of(const octile_cast_args& a) {
   return a.scale.dtype == OCTILE_BFLOAT16 ? "by_bfloat16" : "by_float16";
 }
 
-const Instance& select(const octile_cast_args& a, bool long_rows, const Params& p) {
+const Instance& select(const octile_cast_args& a, bool long_rows, const Params& p,
+                       const Device& device) {
   const Blocks& out = p.blocks[0];
   const bool streams =
       a.op == OCTILE_DEQUANTIZE || (p.outputs == 1 && !out.transposed && out.line_shift == 0);
   const Kind kind = long_rows ? Kind::kRows : streams ? Kind::kStream : Kind::kTiled;
   const int op = a.op == OCTILE_QUANTIZE_BOTH ? OCTILE_QUANTIZE : a.op;
-  const bool wants_tall = p.lines >= kTallFromLines && p.length >= kTallFromLength;
+  const bool wants_tall = p.lines >= kTallFromLines && p.length >= kTallFromLength &&
+                          device.memory_bytes_per_us <= kTallUpToBytesPerUs;
   const char* variant = variant_of(a);
   const Instance* found = nullptr;
   for (const Instance& instance : instances()) {
@@ -240,7 +244,7 @@ Plan plan(const octile_cast_args& args, const Device& device) {
   p.counts = a.counts;
   p.plain_silu = is_plain_silu(a.activation);
   p.activation = with_defaults(a.activation);
-  result.instance = &select(a, long_rows, p);
+  result.instance = &select(a, long_rows, p, device);
   result.cluster = 1;
   if (long_rows) {
     result.cluster = shape_rows(a, *result.instance, device, p);

@@ -22,12 +22,16 @@ constexpr int kSectorElements = 16;
 // it, stream-K is still done as asked, unless a helper would have more than a few parts.
 constexpr int kHandOverBlocks = 5, kFewTurns = 2;
 
+// A lean kernel keeps no operand, and gains more than that would on this many tiles to a CTA.
+constexpr int kLeanTiles = 3;
+
 constexpr int kGroupedWaves = 4;
 
 // Whether a tile's K fits the ring of stages, and CTAs have further tiles that could reuse it.
 bool can_be_stationary(const Schedule& s, const Variant& variant) {
   return s.layout == OCTILE_DENSE && s.cluster_k == 1 && s.streamed_tiles == 0 && s.k_blocks > 0 &&
-         s.k_blocks <= variant.whole.stages && s.whole_tiles > s.clusters;
+         s.k_blocks <= variant.whole.stages &&
+         s.whole_tiles > int64_t{s.clusters} * (variant.lean_kernel ? kLeanTiles : 1);
 }
 
 void choose_raster(Schedule& s, const Problem& problem, const Settings& settings, bool stationary) {

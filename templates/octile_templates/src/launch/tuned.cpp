@@ -9,6 +9,7 @@
 #include "host/tensor_map.hpp"
 #include "launch/traffic.hpp"
 #include "octile/common/cache_hints.hpp"
+#include "octile/tuned/lean/params.hpp"
 #include "problem/checks.hpp"
 
 namespace octile::tuned {
@@ -145,8 +146,9 @@ void launch(const octile_gemm_args& args, const Problem& problem, const GemmInst
       memory.staging_bytes / (variant.math_warps * kStripRows * variant.store_row_bytes);
 
   const bool dependent = args.options.pdl != OCTILE_OFF;
+  const bool lean = variant.lean_kernel && is_lean(p, variant.swapped);
   launch_kernel(
-      variant.kernel,
+      lean ? variant.lean_kernel : variant.kernel,
       {dim3(s.clusters * cluster), variant.threads, layout.bytes, cluster, dependent, args.stream},
       p, maps, fusion);
 }

@@ -18,6 +18,8 @@ struct Config : Spec {
   using Spec::kGated, Spec::kGathers, Spec::kScalePerColumn, Spec::kSwapped;
   using Spec::kOverlaps;  // a second product runs while the first is scaled
 
+  static constexpr bool kLean = false;  // see lean/kernel.cuh
+
   // Chunks lie one below the other, or side by side in a gated tile: the gate's columns, then up's.
   static constexpr int kChunkRows = kGated ? 0 : 64 * kWarpgroups;
   static constexpr int kChunkColumns = kGated ? kColumns : 0;

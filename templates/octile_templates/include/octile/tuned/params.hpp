@@ -18,6 +18,7 @@ constexpr int kGatedGranule = 64;
 // An instance: a compiled kernel, and what a launch of it takes.
 struct Variant {
   const void* kernel;
+  const void* lean_kernel;  // if it has one; see lean/
   bool swapped;
   bool gated;    // its epilogue applies the activation and casts the result
   bool gathers;  // its loader takes a's rows from a list

@@ -40,6 +40,14 @@ OCTILE_DEVICE unsigned char* stage_tiles(const Params& p, int stage) {
   return shared_memory + p.tiles_offset + stage * C::kStageBytes;
 }
 
+// Into L1, where the epilogue finds them.
+template <class C>
+OCTILE_DEVICE void prefetch_channel_scales(const Params& p, const Scales& scales,
+                                           const Work& work) {
+  const int column = smaller(8 * lane_index(), C::kTileN - 1);
+  prefetch_near(scales.of_row(work.batch, smaller(b_row<C>(p, work.n + column), p.n - 1)));
+}
+
 // CTAs that load for each other, and so must all release a stage.
 OCTILE_DEVICE int sharing_ctas(const Params& p) {
   return p.schedule.cluster_m * p.schedule.cluster_n;

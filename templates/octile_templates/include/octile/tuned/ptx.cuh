@@ -32,6 +32,12 @@ OCTILE_DEVICE void arrive_after_copies(uint64_t* barrier) {
 // The `_if` forms are predicated in PTX, where C++ would compile to branches.
 #define OCTILE_IF "{ .reg .pred p; setp.ne.b32 p, %0, 0; @p "
 
+OCTILE_DEVICE void copy_word_if(int condition, uint32_t to, const void* from) {
+  asm volatile(OCTILE_IF "cp.async.ca.shared.global [%1], [%2], 4; }" ::"r"(condition), "r"(to),
+               "l"(from)
+               : "memory");
+}
+
 OCTILE_DEVICE void arrive_expecting_if(int condition, uint64_t* barrier, int bytes) {
   asm volatile(OCTILE_IF
                "mbarrier.arrive.expect_tx.shared::cta.b64 _, [%1], %2; }" ::"r"(condition),

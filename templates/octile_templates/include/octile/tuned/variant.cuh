@@ -2,6 +2,7 @@
 #pragma once
 
 #include "octile/tuned/kernel.cuh"
+#include "octile/tuned/lean/kernel.cuh"
 
 namespace octile::tuned {
 
@@ -34,7 +35,10 @@ Variant make_variant() {
     static_assert(kSplit.staging_bytes >= 4 * (C::kRows * C::kColumns + 128 * (kMaxSplits - 1)),
                   "staging must hold a whole tile of float32 partial sums");
   }
+  const void* lean_kernel = nullptr;
+  if constexpr (C::kHasLean) lean_kernel = reinterpret_cast<const void*>(&lean::gemm_kernel<C>);
   return {reinterpret_cast<const void*>(&gemm_kernel<C>),
+          lean_kernel,
           C::kSwapped,
           C::kGated,
           C::kGathers,

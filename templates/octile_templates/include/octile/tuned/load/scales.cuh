@@ -89,14 +89,6 @@ struct Side {
   }
 };
 
-// Into L1, where the epilogue finds them.
-template <class C>
-OCTILE_DEVICE void prefetch_channel_scales(const Params& p, const Scales& scales,
-                                           const Work& work) {
-  const int column = smaller(8 * lane_index(), C::kTileN - 1);
-  prefetch_near(scales.of_row(work.batch, smaller(b_row<C>(p, work.n + column), p.n - 1)));
-}
-
 // On a stage's barrier: each lane's after its cp.async, and one for the bulk copies.
 constexpr int kScaleArrivals = 32 + 1;
 

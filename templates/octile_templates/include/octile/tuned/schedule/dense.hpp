@@ -16,6 +16,14 @@ OCTILE_HOST_DEVICE Work dense_tile(const Schedule& s, const Place& place, unsign
   return tile_at(s, place, batch, 0, s.m, along, band * s.band.value + index - along * width.value);
 }
 
+// With the CTA's part of K under split-K.
+OCTILE_HOST_DEVICE Work whole_tile(const Schedule& s, const Place& place, unsigned index) {
+  Work work = dense_tile(s, place, index);
+  work.k_begin = first_block(s, place.rank_k);
+  work.k_end = first_block(s, place.rank_k + 1);
+  return work;
+}
+
 // Calls `take(work)` for each piece.
 template <class Take>
 OCTILE_HOST_DEVICE void walk_dense(const Schedule& s, const Place& place, Take&& take) {
@@ -25,12 +33,7 @@ OCTILE_HOST_DEVICE void walk_dense(const Schedule& s, const Place& place, Take&&
     last = tile + s.run_tiles + (place.cluster < s.longer_runs);
     step = 1;
   }
-  for (; tile < last; tile += step) {
-    Work work = dense_tile(s, place, tile);
-    work.k_begin = first_block(s, place.rank_k);
-    work.k_end = first_block(s, place.rank_k + 1);
-    take(work);
-  }
+  for (; tile < last; tile += step) take(whole_tile(s, place, tile));
   // Owners wait only for lower clusters, which never wait. So all end even if the grid isn't
   // resident at once.
   const int owned = place.cluster - s.helpers, parts = s.parts.value;

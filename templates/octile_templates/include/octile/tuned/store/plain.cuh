@@ -163,6 +163,9 @@ struct PlainEpilogue {
   OCTILE_DEVICE void begin(const Params& p, const Work& work) {
     if constexpr (C::kSwapped && !C::kUnpacks) {
       if (p.out.scales_channels) early.load(p, channel_scales, work, ring.warp);
+    } else if constexpr (C::kLean) {  // otherwise the scale loader does this
+      if (OCTILE_UNLIKELY(p.out.scales_channels))
+        prefetch_channel_scales<C>(p, channel_scales, work);
     }
   }
 
@@ -171,11 +174,12 @@ struct PlainEpilogue {
                            Accumulators<C>& sums) {
     const int warp = ring.warp;
     const bool whole = strip_row<C>(warp, C::kChunks - 1) + kStripRows <= work.rows;
-    if (!C::kSwapped && !OCTILE_UNLIKELY(!(p.out.packed & whole & (work.peers == 0)))) {
+    const bool alone = C::kLean || work.peers == 0;
+    if (!C::kSwapped && !OCTILE_UNLIKELY(!(p.out.packed & whole & alone))) {
       if (OCTILE_UNLIKELY(p.out.scales_channels)) scale_columns<C>(p, channel_scales, work, sums);
       return deferred.hold(p, work, C::kChunks);
     }
-    if (OCTILE_UNLIKELY(work.peers != 0) && !exchange_partials<C>(p, work, warp, sums)) return;
+    if (OCTILE_UNLIKELY(!alone) && !exchange_partials<C>(p, work, warp, sums)) return;
     if (p.out.bias || p.out.scales_channels) {
       Channels<C> channels = early;
       if (!C::kSwapped && p.out.scales_channels) channels.load(p, channel_scales, work, warp);

@@ -50,6 +50,42 @@ OCTILE_DEVICE bool exchange_partials(const Params& p, const Work& work, int warp
   return true;
 }
 
+// Two ways to deal a tile's blocks to the CTAs of a cluster. A block has an owner, and an index
+// among the owner's.
+struct DealtInShares {
+  int share, owned;
+
+  OCTILE_DEVICE DealtInShares(const Schedule& s, int blocks, int rank)
+      : share(ceil_div<unsigned>(blocks, s.cluster_k)),
+        owned(clamp(blocks - rank * share, 0, share)) {}
+
+  OCTILE_DEVICE void locate(unsigned block, int& owner, int& index) const {
+    owner = block / share, index = block - owner * share;
+  }
+  OCTILE_DEVICE void advance(int& owner, int& index) const {
+    if (++index == share) index = 0, ++owner;
+  }
+  OCTILE_DEVICE unsigned block(int owner, int index) const { return owner * share + index; }
+};
+
+// This needs no division, which a short kernel would feel. In the general kernels it makes ptxas
+// give up uniform registers in the K loop.
+struct DealtInTurn {
+  const Divisor& splits;
+  int owned;
+
+  OCTILE_DEVICE DealtInTurn(const Schedule& s, int blocks, int rank)
+      : splits(s.splits), owned(splits.divide(blocks - rank + splits.value - 1)) {}
+
+  OCTILE_DEVICE void locate(unsigned block, int& owner, int& index) const {
+    owner = splits.take(block), index = block;
+  }
+  OCTILE_DEVICE void advance(int& owner, int& index) const {
+    if (++owner == splits.value) owner = 0, ++index;
+  }
+  OCTILE_DEVICE unsigned block(int owner, int index) const { return index * splits.value + owner; }
+};
+
 // Split-K: the tile's 16 x 8 blocks are dealt out among the cluster's CTAs. Each CTA sends every
 // block to its owner's staging, then adds up and stores its own. `round` counts the CTA's tiles.
 template <class C>
@@ -60,8 +96,9 @@ OCTILE_DEVICE void reduce_in_cluster(const Params& p, const Work& work, int warp
   const int lane = lane_index(), splits = p.schedule.cluster_k;
   const int rank = cute::block_rank_in_cluster();
   const int strips = C::kSwapped ? C::kRows / kStripRows : ceil_div(work.rows, kStripRows);
-  const int share = ceil_div<unsigned>(strips * kQuads, splits);
-  const int owned = clamp(strips * kQuads - rank * share, 0, share);
+  const std::conditional_t<C::kLean, DealtInTurn, DealtInShares> deal(p.schedule, strips * kQuads,
+                                                                      rank);
+  const int owned = deal.owned;
   unsigned char* received = shared_memory + p.staging_offset + lane * sizeof(float4);
 
   if (round > 0) {
@@ -74,15 +111,15 @@ OCTILE_DEVICE void reduce_in_cluster(const Params& p, const Work& work, int warp
   for (int chunk = 0; chunk < C::kChunks; ++chunk) {
     const int strip = strip_row<C>(warp, chunk) / kStripRows;
     if (strip >= strips) break;
-    int owner = static_cast<unsigned>(strip * kQuads) / share;
-    int index = strip * kQuads - owner * share;
+    int owner, index;
+    deal.locate(strip * kQuads, owner, index);
 #pragma unroll
     for (int quad = 0; quad < kQuads; ++quad) {
       const uint32_t to = shared_address(received) + (index * splits + rank) * kBlockBytes;
       send_quad(cute::set_block_rank(to, owner),
                 cute::set_block_rank(shared_address(&c.sums_full), owner),
                 quad_of(sums[chunk] + 4 * quad));
-      if (++index == share) index = 0, ++owner;
+      deal.advance(owner, index);
     }
   }
 
@@ -97,7 +134,7 @@ OCTILE_DEVICE void reduce_in_cluster(const Params& p, const Work& work, int warp
         add_quad(total, *reinterpret_cast<const float4*>(received +
                                                          (index * splits + part) * kBlockBytes));
       }
-      const unsigned block = rank * share + index;
+      const unsigned block = deal.block(rank, index);
       store_quad<C, decltype(type)>(p, work, block / kQuads * kStripRows, block % kQuads * 8,
                                     total);
     }
