@@ -22,7 +22,8 @@ RUNTIME_LAYERS = (
     "_traced",
     "casts matmul moe packing routing timing",
     "__init__",  # names the public modules, and loads each on first use
-    "_doctor _problems nn timing_in_model",
+    "_doctor nn timing_in_model",
+    "_problems",
     "__main__ deep_gemm hf tune vllm",
 )
 ADAPTERS = ("deep_gemm", "hf", "vllm")
