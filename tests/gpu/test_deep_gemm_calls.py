@@ -152,6 +152,7 @@ def transformers_calls(monkeypatch):
     monkeypatch.setattr(deep_gemm._install, "_MODULES", ())  # keeps the real one importable
     kernels = pytest.importorskip("transformers.integrations.hub_kernels")._KERNEL_MODULE_MAPPING
     monkeypatch.setitem(kernels, "deep-gemm", None)
+    monkeypatch.setattr(deep_gemm._original, "load", lambda: "DeepGEMM is not installed")
     deep_gemm.install(transformers=True)
     return calls
 

@@ -37,15 +37,24 @@ def test_from_deep_gemm(run, device, monkeypatch):
     assert run("from_deep_gemm.py").startswith("deep_gemm is octile.deep_gemm")
 
 
-def test_embeddings(run, device):
+def with_a_download(run, *command):
     pytest.importorskip("transformers")
     try:
-        printed = run("embeddings.py")
+        return run(*command)
     except SystemExit as exit:
         if "cannot load" in str(exit):
             pytest.skip("the model cannot be downloaded")
         raise
-    assert printed.startswith("37 layers in FP8")
+
+
+def test_embeddings(run, device):
+    assert with_a_download(run, "embeddings.py").startswith("37 layers in FP8")
+
+
+def test_perplexity(run, device):
+    printed = with_a_download(run, "perplexity.py", "--tokens", "512")
+    before, after = map(float, re.findall(r"\d+\.\d+", printed))
+    assert before < 40 and after != before
 
 
 @pytest.mark.parametrize("flags", [[], ["--mxfp8"], ["--moe"]], ids=["blocks", "mxfp8", "moe"])
