@@ -1,5 +1,7 @@
 """The steps that frozen and trainable experts share: sorting, and the backward pass."""
 
+from collections.abc import Callable
+
 import torch
 from torch import Tensor
 
@@ -12,6 +14,9 @@ from octile.activation import Activation
 from octile.errors import UnsupportedError
 from octile.nn._expert_casts import activation_backward, gather_cast
 from octile.scaled import Scaled
+
+# How an autograd function takes one. Dynamo 2.8 would rebuild the dataclass itself from proxies.
+HeldActivation = Callable[[], Activation | None]
 
 
 def sort_choices(expert_ids: Tensor, experts: int) -> tuple[Tensor, Tensor, Tensor]:

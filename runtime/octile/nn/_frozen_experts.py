@@ -13,7 +13,13 @@ from octile._traced.watching import PLAIN_TYPES, is_exporting, is_tracing
 from octile.activation import Activation, activation_text, parse_activation
 from octile.nn._checkpoint import BLOCK, as_operand
 from octile.nn._expert_casts import gather_cast
-from octile.nn._expert_gradients import backward, multiply, records_gradient, sort_choices
+from octile.nn._expert_gradients import (
+    HeldActivation,
+    backward,
+    multiply,
+    records_gradient,
+    sort_choices,
+)
 from octile.nn._frozen import features_of
 from octile.scaled import FLOAT_DTYPES, Scaled, scale_shape
 
@@ -40,7 +46,7 @@ def _differentiable(
     is_tensors = isinstance(x, Tensor) and isinstance(weights, Tensor)  # else `fused_moe` raises
     if not (is_tensors and records_gradient(x, weights)):
         return _forward(x, expert_ids, weights, held, activation)
-    y: Tensor = _FrozenExperts.apply(x, expert_ids, weights, activation, *held)
+    y: Tensor = _FrozenExperts.apply(x, expert_ids, weights, lambda: activation, *held)
     return y
 
 
@@ -80,12 +86,12 @@ class _FrozenExperts(torch.autograd.Function):
         x: Tensor,
         expert_ids: Tensor,
         weights: Tensor,
-        activation: Activation | None,
+        activation: HeldActivation,
         *held: Any,
     ) -> Tensor:
         ctx.save_for_backward(x, expert_ids, weights, *held)
         ctx.activation = activation
-        return _forward(x, expert_ids, weights, held, activation)
+        return _forward(x, expert_ids, weights, held, activation())
 
     @staticmethod
     @once_differentiable
@@ -107,7 +113,7 @@ class _FrozenExperts(torch.autograd.Function):
         known = ids.clamp(0, experts - 1).long()
         if gate_up_bias is not None:
             saved[0] = (saved[0] + gate_up_bias[known.flatten()[row_choices]]).bfloat16()
-        dx, dweights, _, _ = backward(dy, matrix, weights, order, saved, ctx.activation, needs_x)
+        dx, dweights, _, _ = backward(dy, matrix, weights, order, saved, ctx.activation(), needs_x)
         if down_bias is not None and needs_weights:
             shares = (dy.float() @ down_bias.float().T).gather(1, known)
             dweights = dweights + shares.masked_fill(rows < 0, 0)

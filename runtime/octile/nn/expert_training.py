@@ -15,6 +15,7 @@ from octile.activation import Activation, activation_text, check_activation, par
 from octile.errors import ArgumentError
 from octile.nn._expert_casts import gather_cast
 from octile.nn._expert_gradients import (
+    HeldActivation,
     backward,
     combine,
     multiply,
@@ -76,10 +77,12 @@ def _check(x: Tensor, gate_up: Tensor, down: Tensor, expert_ids: Tensor, weights
 
 
 def _differentiable(*arguments: Any) -> Tensor:
-    x, gate_up, down, _, weights, *_ = arguments
+    x, gate_up, down, expert_ids, weights, activation, dtype = arguments
     if not records_gradient(x, gate_up, down, weights):
         return _forward(*arguments)[0]
-    y: Tensor = _TrainableMoe.apply(*arguments)
+    y: Tensor = _TrainableMoe.apply(
+        x, gate_up, down, expert_ids, weights, lambda: activation, dtype
+    )
     return y
 
 
@@ -121,10 +124,10 @@ class _TrainableMoe(torch.autograd.Function):
         down: Tensor,
         expert_ids: Tensor,
         weights: Tensor,
-        activation: Activation | None,
+        activation: HeldActivation,
         dtype: torch.dtype,
     ) -> Tensor:
-        layer = x, gate_up, down, expert_ids, weights, activation, dtype
+        layer = x, gate_up, down, expert_ids, weights, activation(), dtype
         y, *saved = _forward(*layer, ctx.needs_input_grad[0], True)
         ctx.save_for_backward(x, weights, *saved)
         ctx.activation, ctx.dtypes = activation, (gate_up.dtype, down.dtype)
@@ -140,7 +143,7 @@ class _TrainableMoe(torch.autograd.Function):
         needs_x, needs_gate_up, needs_down, _, needs_weights = ctx.needs_input_grad[:5]
         dtypes = ctx.dtypes[0] if needs_gate_up else None, ctx.dtypes[1] if needs_down else None
         dx, dweights, dgate_up, ddown = backward(
-            dy, x, weights, (ends, rows, row_choices), saved, ctx.activation, needs_x, dtypes
+            dy, x, weights, (ends, rows, row_choices), saved, ctx.activation(), needs_x, dtypes
         )
         return (
             dx,

@@ -187,6 +187,8 @@ def _split(x: Tensor, block: Block) -> Tensor:
     *leading, rows, columns = scale_shape(x.shape, block)
     height = x.shape[-2] if block[0] == WHOLE else block[0]
     width = x.shape[-1] if block[1] == WHOLE else block[1]
+    if x.numel() == 0:  # PyTorch 2.8 can't pad those
+        return x.new_zeros(*leading, rows, height, columns, width)
     padded = functional.pad(x, (0, columns * width - x.shape[-1], 0, rows * height - x.shape[-2]))
     return padded.reshape(*leading, rows, height, columns, width)
 
