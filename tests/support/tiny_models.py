@@ -41,11 +41,25 @@ FAMILIES = {
     "granitemoe": _ALL | {"num_local_experts": 4, "intermediate_size": 128},
     "gpt_oss": _ALL | {"num_local_experts": 4, "intermediate_size": 160, "head_dim": 64},
 }
-_QUANTIZED = re.compile(r"(_proj\w*|\.w[123]|_linear)\.weight$|experts\.(gate_up|down)_proj$")
+# Each of these does something that those above don't.
+_OTHERS = {
+    "falcon_mamba": {"time_step_rank": 16},
+    "jamba": _ALL
+    | {"num_experts": 4, "attn_layer_period": 2, "attn_layer_offset": 1}
+    | {"use_mamba_kernels": False},
+    "sarvam_moe": _ALL
+    | {"num_experts": 4, "moe_intermediate_size": 128, "head_dim": 64}
+    | {"n_group": 1, "topk_group": 1},
+    "llama4_text": _ALL | {"num_local_experts": 4, "intermediate_size_mlp": 256, "head_dim": 64},
+}
+_QUANTIZED = re.compile(
+    r"(_proj\w*|\.w[123]|_linear|query_key_value)\.weight$|experts\.(gate_up|down)_proj$"
+)
 
 
 def tiny_model(family, device="cpu", **changes):
-    config = transformers.AutoConfig.for_model(family, **_SIZES | FAMILIES[family] | changes)
+    sizes = _SIZES | (FAMILIES | _OTHERS)[family] | changes
+    config = transformers.AutoConfig.for_model(family, **sizes)
     torch.manual_seed(0)
     model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
     for name, parameter in model.named_parameters():

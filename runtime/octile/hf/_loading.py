@@ -5,6 +5,8 @@ import os
 from collections.abc import Iterable
 from typing import Any
 
+import torch
+
 import octile
 from octile.errors import ArgumentError, LibraryError, UnsupportedError
 
@@ -40,7 +42,7 @@ def from_pretrained(
     Args:
         model_class: Such as `AutoModelForCausalLM`. By default, the one that the config names.
         format, skip: For an unquantized checkpoint, as in `octile.nn.convert`. The output head
-            is always skipped.
+            is always skipped, and so are towers for images or sound.
         kwargs: transformers' own, such as `device_map` and `dtype`.
     """
     try:
@@ -103,10 +105,15 @@ def _take_quantization(config: Any) -> dict[str, Any] | None:
 
 
 def _unquantized(model: Any) -> list[str]:
-    """The output head, and the layers whose weights the model's own code reads."""
+    """The output head, what the model keeps in float32, and its towers for images or sound."""
     head, kept = model.get_output_embeddings(), set(model._keep_in_fp32_modules or ())
+    text = {
+        *(model.get_decoder() if "text_config" in model.config.sub_configs else model).modules()
+    }
     return [
         name
         for name, module in model.named_modules()
-        if module is head or name.rpartition(".")[2] in kept
+        if module is head
+        or name.rpartition(".")[2] in kept
+        or (module not in text and isinstance(module, torch.nn.Linear))
     ]

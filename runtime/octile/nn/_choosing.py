@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch.nn import Module, Parameter
 
-from octile.nn import _checkpoint, _stacked
+from octile.nn import _checkpoint, _read_weights, _stacked
 from octile.nn._adapters import is_adapter_part
 from octile.nn._operands import K_MULTIPLE
 from octile.nn.experts import Experts
@@ -41,6 +41,7 @@ def choose(
             names_of[module].append(name)
     owners = Counter(id(p) for module in model.modules() for p in module.parameters(recurse=False))
     spared = _spared(model)
+    read = _read_weights.read_layers(model) if k_multiple else set()
     chosen, left = [], defaultdict(list)
     for layer, names in names_of.items():
         if any(matches(name, pattern) for name in names for pattern in patterns):
@@ -49,6 +50,10 @@ def choose(
             reason = spared[layer]
         elif not isinstance(layer, torch.nn.Linear):
             reason = _experts_obstacle(layer, names[0], k_multiple)
+            if k_multiple and any(owners[id(p)] > 1 for p in layer.parameters(recurse=False)):
+                reason = reason or "its weights are tied to another module's"
+        elif layer in read:
+            reason = _read_weights.REASON
         elif state := quantized_state(layer):
             faults = _checkpoint.faults(state, layer.out_features, layer.in_features)
             faults += ["in_features is not a multiple of 16"] * (layer.in_features % K_MULTIPLE > 0)

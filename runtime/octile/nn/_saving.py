@@ -5,8 +5,7 @@ import functools
 import inspect
 import json
 import logging
-import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -18,6 +17,7 @@ from octile.nn import _stacked
 from octile.nn._checkpoint import INPUT_SCALE_NAMES, SCALE_NAMES, WEIGHT_NAMES, as_operand
 from octile.nn._choosing import output_heads
 from octile.nn._migration import adapt_state
+from octile.nn._read_weights import is_pretrained
 from octile.nn._row_scales import as_grid, as_plain, for_each_row, rows_per_scale, shared
 from octile.nn._stored import (
     Origin,
@@ -49,11 +49,13 @@ class _Weight(NamedTuple):
 
 def adopt(model: Module, origin: Origin | None = None) -> None:
     """Call it before the layers are replaced. Under a wrapper, it finds transformers' models."""
-    kind = getattr(sys.modules.get("transformers.modeling_utils"), "PreTrainedModel", ())
-    if not isinstance(model, kind):
-        for child in model.children() if kind else ():
+    if not is_pretrained(model):
+        for child in model.children():
             adopt(child)
         return
+    for part in filter(is_pretrained, model.modules()):
+        # Else FlashAttention casts a float32 input to the type of a layer's weight.
+        vars(part.config)["_is_quantized"] = True
     if origin := origin or vars(model).get("_octile_origin") or _loaded_origin(model):
         vars(model)["_octile_origin"] = origin
     if "save_pretrained" not in vars(model):  # unlike a closure, a partial is copied and pickled
@@ -68,7 +70,11 @@ def _loaded_origin(model: Any) -> Origin | None:
     config = getattr(getattr(model, "hf_quantizer", None), "quantization_config", None)
     if config is None or config.quant_method not in ("fp8", "mxfp8") or config.dequantize:
         return None
-    state = {key: torch.empty_like(t, device="meta") for key, t in model.state_dict().items()}
+    state = {
+        key: torch.empty_like(tensor, device="meta")
+        for key, tensor in model.state_dict().items()
+        if tensor.element_size() == 1 or "scale" in key.rpartition(".")[2]
+    }
     weights = find_stored(revert_weight_conversion(model, state))
     return Origin(json.loads(config.to_json_string(use_diff=False)), weights, {})
 
@@ -122,17 +128,18 @@ def _published(
     config, describe = _convention(origin, [each for some in layers.values() for each in some])
     head = output_heads(model)[:1]
     heads = {name for name, module in model.named_modules() if module in head}
-    written, widened = dict(origin.unused) if origin else {}, []
-    for name, weights in layers.items():
-        parts = [_as_stored(model, each, describe) for each in weights]
-        if all(parts) and (origin or name not in heads):  # vLLM takes no quantized head
+    written: _State = {}
+    widened = []
+    for names, is_whole in _joined_layers(model, layers, rest):
+        joined = zip(*(layers[name] for name in names), strict=True)
+        parts = [_as_stored(model, weights, describe) if is_whole else {} for weights in joined]
+        if all(parts) and (origin or heads.isdisjoint(names)):  # vLLM takes no quantized head
             written.update(item for part in parts for item in part.items())
             continue
-        widened.append(name)
-        rest = {
-            k: v for k, v in rest.items() if k not in {f"{name}.{s}" for s in INPUT_SCALE_NAMES}
-        }
-        for each in weights:
+        widened += names
+        unused = {f"{name}.{scale}" for name in names for scale in INPUT_SCALE_NAMES}
+        rest = {key: tensor for key, tensor in rest.items() if key not in unused}
+        for each in (weight for name in names for weight in layers[name]):
             values = octile.dequantize(as_operand(each.data, each.row_scales), _float_dtype(model))
             rest[each.key] = each.arrangement.turned(values).contiguous()
     if widened:
@@ -145,11 +152,33 @@ def _published(
     reverted = revert_weight_conversion(model, rest)
     keys = [*plain, *(key for key, t in reverted.items() if t.dim() > 1 and t.element_size() > 1)]
     modules = {key.rpartition(".")[0] for key in keys if "scale" not in key.rpartition(".")[2]}
-    left = (modules | heads) - (layers.keys() - {*widened}) - {""}
+    # Listing a module leaves all that is under it, so one with a quantized layer can't be listed.
+    paths = {*(layers.keys() - {*widened}), *(key.rpartition(".")[0] for key in written)}
+    above = {name.rsplit(".", up)[0] for name in paths for up in range(name.count(".") + 1)}
+    left = (modules | heads) - above - {""}
     field = "ignore" if config["quant_method"] == "compressed-tensors" else "modules_to_not_convert"
     listed: Any = config.get(field) or config.get("ignored_layers") or ()
     config = {key: value for key, value in config.items() if key != "ignored_layers"}
-    return written | reverted, config | {field: sorted({*listed, *left})}
+    kept = origin.unused if origin else {}
+    return kept | written | reverted, config | {field: sorted({*listed, *left})}
+
+
+def _joined_layers(
+    model: Any, layers: dict[str, list[_Weight]], rest: _State
+) -> list[tuple[list[str], bool]]:
+    """The layers that share a tensor in the file, as q, k and v may; and whether they fill it."""
+    from transformers.conversion_mapping import get_model_conversion_mapping
+    from transformers.core_model_loading import WeightConverter, rename_source_key
+
+    conversions = getattr(model, "_weight_conversions", None)
+    conversions = get_model_conversion_mapping(model) if conversions is None else conversions
+    converters: list[Any] = [each for each in conversions if isinstance(each, WeightConverter)]
+    back = [each.reverse_transform() for each in reversed(converters)]
+    groups = collections.defaultdict(list)
+    for name, weights in layers.items():
+        groups[rename_source_key(weights[0].key, [], back)[0]].append(name)
+    plain = {rename_source_key(key, [], back)[0] for key in rest}
+    return [(names, key not in plain) for key, names in groups.items()]
 
 
 def _convention(origin: Origin | None, weights: list[_Weight]) -> tuple[dict[str, Any], _Describe]:
@@ -170,14 +199,21 @@ def _float_dtype(model: Any) -> torch.dtype:
     return next(floats, torch.bfloat16)
 
 
-def _as_stored(model: Any, weight: _Weight, describe: _Describe) -> _State:
-    """Its tensors in the file, or none if the checkpoint's format can't hold it."""
+def _as_stored(model: Any, weights: Sequence[_Weight], describe: _Describe) -> _State:
+    """The file's tensors for weights that it joins, or none if its format can't hold them."""
     from transformers.core_model_loading import revert_weight_conversion
 
+    if len({(w.data.dtype, w.row_scales.dtype, w.row_scales.shape[-1]) for w in weights}) > 1:
+        return {}
+    pieces = revert_weight_conversion(model, {w.key: as_plain(w.data) for w in weights})
+    scales = revert_weight_conversion(model, {w.key: w.row_scales for w in weights})
+    weight = weights[0]
     whole = as_plain(weight.data), weight.row_scales
-    pieces, scales = (revert_weight_conversion(model, {weight.key: each}) for each in whole)
     state, of_experts = {}, weight.arrangement if weight.data.dim() == 3 else None
     for stem, piece in pieces.items():
+        is_moved_by_rows = piece.dim() == 2 and len(scales[stem]) == len(piece)
+        if not is_moved_by_rows and (piece.dim() != 3 or len(weights) > 1):
+            return {}
         data, scale = whole if piece.dim() == 3 else (piece, scales[stem].reshape(len(piece), -1))
         if not (stored := describe(stem, data.view(weight.data.dtype), of_experts)):
             return {}

@@ -13,10 +13,11 @@ from torch import Tensor
 from torch.nn import Module
 from transformers import core_model_loading as loading
 from transformers.conversion_mapping import get_model_conversion_mapping
+from transformers.quantizers.base import MODULES_TO_PATCH_FOR_QUANTIZATION
 
 import octile
 from octile.errors import OctileError, UnsupportedError
-from octile.nn import _stacked
+from octile.nn import _read_weights, _stacked
 from octile.nn._checkpoint import INPUT_SCALE_NAMES, as_operand, block_of
 from octile.nn._operands import K_MULTIPLE
 from octile.nn._row_scales import as_grid, as_plain, for_each_row, rows_per_scale, shared
@@ -67,36 +68,29 @@ class QuantizedWeights:
 
     def reserve(self, model: Any, key_mapping: dict[str, str] | None = None) -> None:
         """Hides each quantized parameter from transformers, behind a buffer of its real size."""
-        conversions = get_model_conversion_mapping(model, key_mapping)
-        renamings = [each for each in conversions if isinstance(each, loading.WeightRenaming)]
-        converters = [each for each in conversions if isinstance(each, loading.WeightConverter)]
-        by_pattern = {name: each for each in converters for name in each.source_patterns}
-        state, prefix = model.state_dict(), model.base_model_prefix
-        for stem in sorted(self._stored, key=loading.dot_natural_key):
-            key, pattern = loading.rename_source_key(stem, renamings, converters, prefix, state)
-            if key not in state and stem in state:
-                key, pattern = stem, None
-            if key in state:  # else it is of a part that transformers leaves out too
-                source = self._sources.setdefault(key, _Source(by_pattern.get(pattern or ""), []))
-                source.stems.append((stem, pattern))
-        self._used = [each for each in converters if each.was_used()]
+        if _unstack_experts(model, self._find_sources(model, key_mapping)):
+            self._find_sources(model, key_mapping)
+        state = model.state_dict()
         for first, source in self._sources.items():
             targets = source.converter.target_patterns if source.converter else [first]
             self._reserved |= {
                 key: state[key] for key in (first.replace(targets[0], t) for t in targets)
             }
         names = dict.fromkeys(key.rpartition(".")[0] for key in self._reserved)
-        self._left = {name: why for name in names if (why := self._obstacle(model, name))}
+        read = _read_weights.read_layers(model)
+        self._left = {name: why for name in names if (why := self._obstacle(model, name, read))}
         is_fp4 = any(each.weight.dtype != torch.float8_e4m3fn for each in self._stored.values())
         for key, parameter in self._reserved.items():
             name, _, own = key.rpartition(".")
             module = model.get_submodule(name)
             count = parameter.numel() // (1 if name in self._left else 4 if is_fp4 else 2)
             del module._parameters[own]
-            module.register_buffer(own, parameter.new_empty(count, dtype=torch.float16), False)
+            # A matrix, since a parent that initializes its children asks for their fan-in.
+            module.register_buffer(own, parameter.new_empty(1, count, dtype=torch.float16), False)
             module._is_hf_initialized = True
         ignored = [rf"^{re.escape(name)}\." for name in names] + [rf"\.({'|'.join(_UNUSED)})$"]
-        ends = {".".join(each.scale_key.split(".")[-2:]) for each in self._stored.values()}
+        keys = {key for each in self._stored.values() for key in (each.weight_key, each.scale_key)}
+        ends = {".".join(key.split(".")[-2:]) for key in keys - self._stored.keys()}
         ignored += [f"{re.escape(end)}$" for end in ends]  # which no renaming may have matched
         model._keys_to_ignore_on_load_unexpected = {
             *(model._keys_to_ignore_on_load_unexpected or ()),
@@ -105,10 +99,14 @@ class QuantizedWeights:
 
     def fill(self, model: Any) -> None:
         """Replaces the layers one by one, each on the device that transformers chose for it."""
+        devices = {key: model.get_buffer(key).device for key in self._reserved}
+        for key, like in self._reserved.items():  # conversions ask the parameters for their sizes
+            name, _, own = key.rpartition(".")
+            setattr(model.get_submodule(name), own, torch.nn.Parameter(like))
         pending: dict[str, dict[str, Operand]] = collections.defaultdict(dict)
         wanted = collections.Counter(key.rpartition(".")[0] for key in self._reserved)
         for first, source in self._sources.items():
-            for key, pair in self._assemble(model, first, source).items():
+            for key, pair in self._assemble(model, first, source, devices[first]).items():
                 name, _, own = key.rpartition(".")
                 pending[name][own] = pair
                 if len(pending[name]) == wanted[name]:
@@ -125,11 +123,31 @@ class QuantizedWeights:
                 "Octile cannot run these layers, and holds them dequantized:\n%s", lines
             )
 
+    def _find_sources(self, model: Any, key_mapping: dict[str, str] | None) -> list[str]:
+        """Returns the weights for which the model has no parameter."""
+        conversions = get_model_conversion_mapping(model, key_mapping)
+        renamings = [each for each in conversions if isinstance(each, loading.WeightRenaming)]
+        converters = [each for each in conversions if isinstance(each, loading.WeightConverter)]
+        by_pattern = {name: each for each in converters for name in each.source_patterns}
+        state, prefix = model.state_dict(), model.base_model_prefix
+        self._sources, strays = {}, []
+        for stem in sorted(self._stored, key=loading.dot_natural_key):
+            key, pattern = loading.rename_source_key(stem, renamings, converters, prefix, state)
+            if key not in state and stem in state:
+                key, pattern = stem, None
+            if key in state:
+                source = self._sources.setdefault(key, _Source(by_pattern.get(pattern or ""), []))
+                source.stems.append((stem, pattern))
+            else:  # mostly of a part that transformers leaves out too
+                strays.append(key)
+        self._used = [each for each in converters if each.was_used()]
+        return strays
+
     def _read(self, key: str) -> Tensor:
         tensor: Tensor = self._files[key].get_tensor(key)
         return tensor
 
-    def _obstacle(self, model: Module, name: str) -> str | None:
+    def _obstacle(self, model: Module, name: str, read: set[Module]) -> str | None:
         module = model.get_submodule(name)
         if _stacked.is_stacked(module):
             if not all(f"{name}.{own}" in self._reserved for own in _stacked.PROJECTIONS):
@@ -137,13 +155,16 @@ class QuantizedWeights:
             return _stacked.obstacle(module, K_MULTIPLE)
         if type(module) is not torch.nn.Linear:
             return f"Octile has no layer in place of a {type(module).__name__}"
+        if module in read:
+            return _read_weights.REASON
         return "in_features is not a multiple of 16" if module.in_features % K_MULTIPLE else None
 
-    def _assemble(self, model: Any, first: str, source: _Source) -> dict[str, Operand]:
+    def _assemble(
+        self, model: Any, first: str, source: _Source, device: torch.device
+    ) -> dict[str, Operand]:
         """Each parameter's data and scales, as `[..., N, K]`."""
-        name, _, own = first.rpartition(".")
+        name = first.rpartition(".")[0]
         module = model.get_submodule(name)
-        device = getattr(module, own).device
         if device.type == "meta":
             raise UnsupportedError(f"device_map offloads {name}, but Octile's layers stay put")
         pairs = {}
@@ -174,9 +195,6 @@ class QuantizedWeights:
     def _place(self, model: Module, name: str, pairs: dict[str, Operand]) -> None:
         module: Any = model.get_submodule(name)
         shapes = {own: self._reserved[f"{name}.{own}"] for own in pairs}
-        for own, like in shapes.items():
-            del module._buffers[own]
-            module.register_parameter(own, torch.nn.Parameter(like))
         if name in self._left:
             for own, like in shapes.items():
                 values = octile.dequantize(as_operand(*pairs[own]), like.dtype)
@@ -203,6 +221,27 @@ class QuantizedWeights:
                 f"the checkpoint's tensors for {name} don't fit its config: {error}"
             ) from error
         model.set_submodule(name, layer.eval())
+
+
+def _unstack_experts(model: Any, strays: list[str]) -> bool:
+    """Gives each expert its own layers where the file does, and no conversion stacks them."""
+    owners = {key.rsplit(".", 3)[0] for key in strays}  # of `0.up_proj.weight` and the like
+    stacked = {
+        name: type(module).__name__
+        for name, module in model.named_modules()
+        if name in owners and any(p.dim() == 3 for p in module.parameters(recurse=False))
+    }
+    for name, kind in stacked.items():
+        if kind not in MODULES_TO_PATCH_FOR_QUANTIZATION:
+            raise UnsupportedError(
+                f"the checkpoint holds the experts of {name} one by one, but transformers has no "
+                f"way to put those into its {kind}; load the unquantized checkpoint instead"
+            )
+        unstacked: Any = MODULES_TO_PATCH_FOR_QUANTIZATION[kind]["module_name"]
+        dtype = next(model.get_submodule(name).parameters()).dtype
+        with torch.device("meta"):
+            model.set_submodule(name, unstacked(model.config.get_text_config()).to(dtype))
+    return bool(stacked)
 
 
 def _as_matrices(stored: Stored, weight: Tensor, scale: Tensor) -> Operand:

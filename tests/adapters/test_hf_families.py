@@ -1,0 +1,185 @@
+"""Model families that read their layers' weights, join them in the file, or have other towers."""
+
+import json
+import logging
+
+import pytest
+import torch
+import transformers
+from safetensors.torch import save_file
+from support.tensors import assert_same_bits, relative_error
+from support.tiny_models import CONFIGS, logits, tensors_in, tiny_model, write_checkpoints
+from transformers.quantizers.quantizers_utils import should_convert_module
+
+import octile
+from octile.nn import Experts, Linear
+
+CAST_ERROR = 0.06  # of the logits, from casting the inputs of two decoder layers
+FP8_ERROR = 0.09  # and their weights too
+load = octile.hf.from_pretrained
+load_plain = transformers.AutoModelForCausalLM.from_pretrained
+needs_joined_qkv = pytest.mark.skipif(
+    "sarvam_moe" not in transformers.CONFIG_MAPPING, reason="this transformers lacks sarvam_moe"
+)
+
+
+def names_of(model, kinds):
+    return {name for name, module in model.named_modules() if type(module) in kinds}
+
+
+class Reader(transformers.PreTrainedModel):
+    """Takes the weights of all but `called` and `placed` for plain numbers."""
+
+    config_class = transformers.PreTrainedConfig
+
+    def __init__(self):
+        super().__init__(transformers.PreTrainedConfig())
+        for name in ("first", "called", "placed", "typed", "widened"):
+            setattr(self, name, torch.nn.Linear(64, 64))
+        self.blocks = torch.nn.ModuleList([torch.nn.ModuleDict({"deep": torch.nn.Linear(64, 64)})])
+        self.other = torch.nn.ModuleDict({"typed": torch.nn.Linear(64, 64)})
+
+    @torch.no_grad()
+    def forward(self, x):
+        x = self.called(self.first(x.to(self.dtype))).to(self.placed.weight.device)
+        x = self.placed(self.typed(x.to(self.typed.weight.dtype)))
+        for block in self.blocks:
+            x = x @ block.deep.weight.float().T
+        return self.widen(self.other.typed(x))
+
+    def widen(self, x):
+        return x.float() @ self.widened.weight.float().T
+
+    def reset(self):
+        self.called.weight.zero_()
+
+
+def test_a_layer_whose_weight_the_model_reads_is_left_and_named(caplog):
+    torch.manual_seed(0)
+    model, x = Reader(), torch.randn(8, 64)
+    expected = model(x)
+    with caplog.at_level(logging.WARNING, "octile.nn"):
+        octile.nn.convert(torch.nn.Sequential(model))
+    assert names_of(model, [Linear]) == {"called", "placed", "other.typed"}
+    assert "reads its weight: 0.first, 0.typed, 0.widened, 0.blocks.0.deep" in caplog.text
+    assert relative_error(model(x), expected) < FP8_ERROR
+
+
+def test_an_adapter_does_not_hide_that_a_weight_is_read():
+    peft = pytest.importorskip("peft")
+    model = Reader()
+    peft.inject_adapter_in_model(peft.LoraConfig(target_modules=["widened", "called"]), model)
+    octile.nn.convert(model)
+    assert names_of(model, [Linear]) == {"called.base_layer", "placed", "other.typed"}
+
+
+@pytest.mark.parametrize("family", ["falcon_mamba", "jamba"])
+def test_a_state_space_model_converts_and_its_saved_config_is_true(family, tmp_path):
+    original = tiny_model(family)
+    original.save_pretrained(tmp_path / "wide")
+    model = load(tmp_path / "wide")
+    assert relative_error(logits(model), logits(original)) < FP8_ERROR
+    model.save_pretrained(tmp_path / "fp8")
+    assert_same_bits(logits(load(tmp_path / "fp8")), logits(model))
+    config = json.loads((tmp_path / "fp8/config.json").read_text())["quantization_config"]
+    taken = {
+        name
+        for name in names_of(model, [Linear, Experts, torch.nn.Linear])
+        if should_convert_module(name, config["modules_to_not_convert"])
+    }
+    assert taken == names_of(model, [Linear, Experts]) and any("in_proj" in n for n in taken)
+
+
+def test_a_quantized_layer_whose_weight_is_read_is_held_dequantized(tmp_path, caplog):
+    quantized, wide = write_checkpoints(tiny_model("falcon_mamba"), "block", tmp_path)
+    with caplog.at_level(logging.WARNING, "octile.nn"):
+        model = load(quantized)
+    assert "layers.0.mixer.dt_proj: the model's own code reads its weight" in caplog.text
+    assert relative_error(logits(model), logits(load_plain(wide))) < CAST_ERROR
+
+
+def test_flash_attention_is_not_told_to_cast_to_fp8():
+    from transformers.integrations.flash_attention import get_target_dtype
+
+    attention = octile.nn.convert(tiny_model("llama")).model.layers[0].self_attn
+    assert get_target_dtype(torch.zeros(1), attention) == torch.bfloat16
+
+
+@needs_joined_qkv
+@pytest.mark.parametrize("layout", ["block", "per_row", "per_tensor", "mxfp4"])
+def test_weights_that_the_file_joins_load_and_are_saved_as_they_came(layout, tmp_path):
+    quantized, wide = write_checkpoints(tiny_model("sarvam_moe"), layout, tmp_path)
+    model, report = load(quantized, output_loading_info=True)
+    assert not any(report.values()) and type(model.model.layers[0].self_attn.k_proj) is Linear
+    assert relative_error(logits(model), logits(load_plain(wide))) < CAST_ERROR
+    model.save_pretrained(tmp_path / "again")
+    before, after = tensors_in(quantized), tensors_in(tmp_path / "again")
+    assert after.keys() == before.keys()
+    for key, tensor in before.items():
+        assert_same_bits(after[key], tensor, key)
+
+
+@needs_joined_qkv
+@pytest.mark.parametrize(
+    ("changes", "skip", "dtype"),
+    [
+        ({}, [], torch.float8_e4m3fn),
+        ({}, ["k_proj"], torch.bfloat16),
+        ({"num_key_value_heads": 1}, [], torch.bfloat16),  # k and v would share a block
+    ],
+)
+def test_weights_that_the_file_joins_are_saved_whole(changes, skip, dtype, tmp_path):
+    model = octile.nn.convert(tiny_model("sarvam_moe", **changes), skip)
+    model.save_pretrained(tmp_path)
+    joined = tensors_in(tmp_path)["model.layers.0.attention.query_key_value.weight"]
+    assert joined.dtype == dtype and len(joined) == 256 + 128 * model.config.num_key_value_heads
+    assert relative_error(logits(load(tmp_path)), logits(model)) < CAST_ERROR
+
+
+def write_experts_one_by_one(model, folder):
+    """As Llama 4's FP8 checkpoints do, for a class that holds them stacked and transposed."""
+    model.save_pretrained(folder)
+    tensors = tensors_in(folder)
+    for key in [key for key in tensors if key.endswith("experts.gate_up_proj")]:
+        stem = key.removesuffix("gate_up_proj")
+        stacks = (*tensors.pop(key).chunk(2, -1), tensors.pop(f"{stem}down_proj"))
+        for name, stack in zip(("gate", "up", "down"), stacks, strict=True):
+            for index, weight in enumerate(stack):
+                own = f"{stem}{index}.{name}_proj.weight"
+                pair = octile.quantize(weight.T.contiguous(), (1, -1))
+                tensors[own], tensors[f"{own}_scale"] = pair.data, pair.scale.contiguous()
+    save_file(tensors, folder / "model.safetensors", {"format": "pt"})
+    config = json.loads((folder / "config.json").read_text())
+    config["quantization_config"] = CONFIGS["per_row"]
+    (folder / "config.json").write_text(json.dumps(config))
+
+
+def test_llama_4s_experts_load_one_by_one(tmp_path):
+    write_experts_one_by_one(original := tiny_model("llama4_text"), tmp_path)
+    model, report = load(tmp_path, output_loading_info=True)
+    assert not any(report.values())
+    assert type(model.model.layers[0].feed_forward.experts[3].up_proj) is Linear
+    assert relative_error(logits(model), logits(original)) < FP8_ERROR
+
+
+def test_experts_that_fit_nowhere_are_refused_and_not_left_random(tmp_path):
+    write_experts_one_by_one(tiny_model("gpt_oss"), tmp_path)
+    with pytest.raises(octile.UnsupportedError, match=r"layers\.0\.mlp\.experts one by one"):
+        load(tmp_path)
+
+
+def test_tied_experts_stay_tied():
+    model = tiny_model("mixtral")
+    first, second = (layer.mlp.experts for layer in model.model.layers)
+    second.down_proj = first.down_proj
+    assert not names_of(octile.nn.convert(model), [Experts])
+
+
+def test_only_the_language_model_of_a_multimodal_checkpoint_is_quantized(tmp_path):
+    vision = transformers.CLIPVisionConfig(
+        hidden_size=64, intermediate_size=64, num_hidden_layers=2, num_attention_heads=2
+    )
+    config = transformers.LlavaConfig(vision_config=vision, text_config=tiny_model("llama").config)
+    transformers.LlavaForConditionalGeneration(config).save_pretrained(tmp_path)
+    converted = names_of(load(tmp_path), [Linear])
+    assert len(converted) == 14 and all("language_model" in name for name in converted)
