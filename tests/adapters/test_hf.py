@@ -256,3 +256,12 @@ def test_a_checkpoint_that_cannot_run_is_refused(config, change, message, tmp_pa
         save_file(kept, tmp_path / "model.safetensors", {"format": "pt"})
     with pytest.raises(octile.UnsupportedError, match=message):
         load(tmp_path)
+
+
+@pytest.mark.parametrize(
+    "keywords", [{"device": {"": "disk"}}, {"device": "auto", "max_memory": {"cpu": "400KB"}}]
+)
+def test_offloading_to_disk_is_refused(keywords, tmp_path):
+    quantized, _ = write_checkpoints(tiny_model("gpt_oss"), "gpt_oss", tmp_path)
+    with pytest.raises(octile.UnsupportedError, match="device_map offloads"):
+        load(quantized, offload_folder=tmp_path / "offloaded", **keywords)

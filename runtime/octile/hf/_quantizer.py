@@ -26,6 +26,13 @@ class OctileQuantizer(HfQuantizer):
     quantization_config: Any
     _weights: QuantizedWeights | None
 
+    def validate_environment(self, *args: Any, device_map: Any = None, **kwargs: Any) -> None:
+        if isinstance(device_map, dict) and "disk" in device_map.values():
+            raise UnsupportedError(
+                "device_map offloads a part of the model to disk, but Octile's layers stay in "
+                "memory; give it more devices, or raise max_memory"
+            )
+
     def _process_model_before_weight_loading(self, model: Any, **kwargs: Any) -> None:
         files, config = kwargs["checkpoint_files"] or (), self.quantization_config
         if not files or not all(str(path).endswith(".safetensors") for path in files):

@@ -166,7 +166,7 @@ class QuantizedWeights:
         name = first.rpartition(".")[0]
         module = model.get_submodule(name)
         if device.type == "meta":
-            raise UnsupportedError(f"device_map offloads {name}, but Octile's layers stay put")
+            raise UnsupportedError(f"device_map leaves {name} on meta; give it a real device")
         pairs = {}
         for stem, _ in source.stems:
             stored = self._stored[stem]
