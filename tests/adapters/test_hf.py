@@ -9,7 +9,17 @@ import torch
 import transformers
 from safetensors.torch import load_file, save_file
 from support.tensors import assert_same_bits, relative_error
-from support.tiny_models import FAMILIES, logits, tensors_in, tiny_model, write_checkpoints
+from support.tiny_models import (
+    CAST_ERROR,
+    FAMILIES,
+    FP8_ERROR,
+    assert_same_tensors,
+    load_plain,
+    logits,
+    tensors_in,
+    tiny_model,
+    write_checkpoints,
+)
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 from transformers.integrations import finegrained_fp8
@@ -17,8 +27,6 @@ from transformers.integrations import finegrained_fp8
 import octile
 from octile.nn import Experts, Linear
 
-CAST_ERROR = 0.06  # of the logits, from casting the inputs of two decoder layers
-FP8_ERROR = 0.09  # and their weights too
 PUBLISHED = [
     *((family, "block") for family in FAMILIES if family != "gpt_oss"),
     *(
@@ -33,14 +41,6 @@ PUBLISHED = [
 
 def load(folder, device="cpu", **keywords):
     return octile.hf.from_pretrained(folder, device_map=device, **keywords)
-
-
-def load_plain(folder, **keywords):
-    model, report = transformers.AutoModelForCausalLM.from_pretrained(
-        folder, output_loading_info=True, **keywords
-    )
-    assert not any(report.values())
-    return model
 
 
 def left_unquantized(model):
@@ -59,10 +59,7 @@ def test_a_published_checkpoint_runs_and_is_saved_as_it_came(device, family, lay
     kept = {"embed_tokens", "lm_head", "gate", "router", "shared_expert_gate", *attention}
     assert left_unquantized(model) <= kept
     model.save_pretrained(tmp_path / "again")
-    before, after = tensors_in(quantized), tensors_in(tmp_path / "again")
-    assert after.keys() == before.keys()
-    for key, tensor in before.items():
-        assert_same_bits(after[key], tensor, key)
+    assert_same_tensors(tmp_path / "again", quantized)
     assert_same_bits(logits(load(tmp_path / "again", device)), logits(model))
 
 

@@ -8,16 +8,23 @@ import torch
 import transformers
 from safetensors.torch import save_file
 from support.tensors import assert_same_bits, relative_error
-from support.tiny_models import CONFIGS, logits, tensors_in, tiny_model, write_checkpoints
+from support.tiny_models import (
+    CAST_ERROR,
+    CONFIGS,
+    FP8_ERROR,
+    assert_same_tensors,
+    load_plain,
+    logits,
+    tensors_in,
+    tiny_model,
+    write_checkpoints,
+)
 from transformers.quantizers.quantizers_utils import should_convert_module
 
 import octile
 from octile.nn import Experts, Linear
 
-CAST_ERROR = 0.06  # of the logits, from casting the inputs of two decoder layers
-FP8_ERROR = 0.09  # and their weights too
 load = octile.hf.from_pretrained
-load_plain = transformers.AutoModelForCausalLM.from_pretrained
 needs_joined_qkv = pytest.mark.skipif(
     "sarvam_moe" not in transformers.CONFIG_MAPPING, reason="this transformers lacks sarvam_moe"
 )
@@ -113,10 +120,7 @@ def test_weights_that_the_file_joins_load_and_are_saved_as_they_came(layout, tmp
     assert not any(report.values()) and type(model.model.layers[0].self_attn.k_proj) is Linear
     assert relative_error(logits(model), logits(load_plain(wide))) < CAST_ERROR
     model.save_pretrained(tmp_path / "again")
-    before, after = tensors_in(quantized), tensors_in(tmp_path / "again")
-    assert after.keys() == before.keys()
-    for key, tensor in before.items():
-        assert_same_bits(after[key], tensor, key)
+    assert_same_tensors(tmp_path / "again", quantized)
 
 
 @needs_joined_qkv

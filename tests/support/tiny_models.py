@@ -12,7 +12,10 @@ from safetensors.torch import load_file, save_file
 
 import octile
 from octile.scaled import FP4
+from support.tensors import assert_same_bits
 
+CAST_ERROR = 0.06  # of the logits, from casting the inputs of two decoder layers
+FP8_ERROR = 0.09  # and their weights too
 _SIZES = {
     "vocab_size": 256,
     "hidden_size": 256,
@@ -69,6 +72,14 @@ def tiny_model(family, device="cpu", **changes):
             rows = torch.arange(parameter.shape[-2])[:, None]
             parameter.data *= 0.6 + (rows // 64 % 3) * 0.4
     return model.to(device).eval()
+
+
+def load_plain(folder, **keywords):
+    model, report = transformers.AutoModelForCausalLM.from_pretrained(
+        folder, output_loading_info=True, **keywords
+    )
+    assert not any(report.values())
+    return model
 
 
 def logits(model):
@@ -149,3 +160,10 @@ def write_checkpoints(model, layout, folder):
 
 def tensors_in(folder):
     return {key: t for path in folder.glob("*.safetensors") for key, t in load_file(path).items()}
+
+
+def assert_same_tensors(folder, original):
+    before, after = tensors_in(original), tensors_in(folder)
+    assert after.keys() == before.keys()
+    for key, tensor in before.items():
+        assert_same_bits(after[key], tensor, key)

@@ -49,9 +49,7 @@ def choose(
         elif layer in spared:
             reason = spared[layer]
         elif not isinstance(layer, torch.nn.Linear):
-            reason = _experts_obstacle(layer, names[0], k_multiple)
-            if k_multiple and any(owners[id(p)] > 1 for p in layer.parameters(recurse=False)):
-                reason = reason or "its weights are tied to another module's"
+            reason = _experts_obstacle(layer, names[0], k_multiple, owners)
         elif layer in read:
             reason = _read_weights.REASON
         elif state := quantized_state(layer):
@@ -93,8 +91,7 @@ def output_heads(model: Module) -> list[Module]:
 def _holds_experts(name: str, module: Module) -> bool:
     if isinstance(module, Experts):
         return False
-    has_stacks = any(p.dim() == 3 for p in module.parameters(recurse=False))
-    return has_stacks and ("expert" in name or _stacked.is_stacked(module))
+    return _stacked.has_stacks(module) and ("expert" in name or _stacked.is_stacked(module))
 
 
 def _spared(model: Module) -> dict[Module, str]:
@@ -129,7 +126,9 @@ def _has_hooks(layer: Module) -> bool:
     return any(hooks) or (forward is not None and not is_ours)
 
 
-def _experts_obstacle(module: Any, name: str, k_multiple: int | None) -> str | None:
+def _experts_obstacle(
+    module: Any, name: str, k_multiple: int | None, owners: Counter[int]
+) -> str | None:
     if not _stacked.is_stacked(module):
         return "stacked experts without transformers' experts interface"
     if name.endswith("base_layer"):
@@ -138,7 +137,11 @@ def _experts_obstacle(module: Any, name: str, k_multiple: int | None) -> str | N
         return "its hooks would be lost"
     if module.down_proj.dtype not in FLOAT_DTYPES and not hasattr(module, "down_proj_scale_inv"):
         return "its experts are quantized in another way"
-    return _stacked.obstacle(module, k_multiple or K_MULTIPLE, trainable=k_multiple is None)
+    if reason := _stacked.obstacle(module, k_multiple or K_MULTIPLE, trainable=k_multiple is None):
+        return reason
+    if k_multiple and any(owners[id(p)] > 1 for p in module.parameters(recurse=False)):
+        return "its weights are tied to another module's"
+    return None
 
 
 def _obstacle(layer: torch.nn.Linear) -> str | None:

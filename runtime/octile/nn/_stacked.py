@@ -56,6 +56,11 @@ def is_stacked(module: Module) -> bool:
     return hasattr(module, "_apply_gate") and hasattr(module, "down_proj")
 
 
+def has_stacks(module: Module) -> bool:
+    """Whether it holds a matrix for each expert, with or without the experts interface."""
+    return any(p.dim() == 3 for p in module.parameters(recurse=False))
+
+
 def sizes_of(module: Any) -> tuple[int, int, int]:
     """E, H and I."""
     experts, hidden, _ = Arrangement.of(module).turned(module.down_proj).shape

@@ -229,7 +229,7 @@ def _unstack_experts(model: Any, strays: list[str]) -> bool:
     stacked = {
         name: type(module).__name__
         for name, module in model.named_modules()
-        if name in owners and any(p.dim() == 3 for p in module.parameters(recurse=False))
+        if name in owners and _stacked.has_stacks(module)
     }
     for name, kind in stacked.items():
         if kind not in MODULES_TO_PATCH_FOR_QUANTIZATION:
