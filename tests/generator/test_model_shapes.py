@@ -205,11 +205,29 @@ def weights_in_transformers(config):
         "starcoder2",
     ],
 )
-def test_the_shapes_are_those_of_transformers_own_model(read, model_type):
+def test_the_shapes_are_those_of_transformers_own_model(read, capsys, model_type):
     config = pytest.importorskip("transformers").AutoConfig.for_model(model_type)
     shapes = read(json.loads(config.to_json_string()))
     ours = {(each.n, each.k, each.groups) for each in shapes if isinstance(each, Shape)}
     assert ours == weights_in_transformers(config)
+    assert "these weights" not in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("tp", [1, 2])
+@pytest.mark.parametrize(
+    ("model_type", "missed"),
+    [("jetmoe", "self_attention.kv_proj (4096x2048)"), ("ctrl", "ffn.0 (8192x1280)")],
+)
+def test_it_names_the_weights_that_no_shape_covers(read, capsys, model_type, missed, tp):
+    config = pytest.importorskip("transformers").AutoConfig.for_model(model_type)
+    read(json.loads(config.to_json_string()), tp)
+    assert missed in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("config", [LLAMA, QWEN3_MOE, LLAMA | {"model_type": "unpublished"}])
+def test_split_weights_and_unknown_models_raise_no_note(read, capsys, config):
+    assert read(config, 4)
+    assert "could not account" not in capsys.readouterr().err
 
 
 def test_it_names_the_layers_that_it_cannot_derive(read, capsys):

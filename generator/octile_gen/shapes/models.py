@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 from octile_gen.shapes import AnyShape, ExpertLayer, Shape, located
 from octile_gen.shapes.model_config import Config
+from octile_gen.shapes.model_weights import Weight, missed_weights
 
 TOKENS = tuple(2**power for power in range(15))
 # Fields that announce layers whose shapes are not derived here.
@@ -76,11 +77,16 @@ def read_model_shapes(path: Path, tp: int = 1) -> ModelShapes:
     with located(str(path)):
         config = Config.read(path, tp)
         shapes: list[AnyShape] = []
-        kinds = config.kinds_of_layer()
-        for layer in (each for kind in kinds for each in (*_mixers(kind), *_feed_forward(kind))):
+        for layer in _layers(config):
             with located(f"the {layer.name} layer at --tp {tp}"):
                 shapes += [layer.shape(tokens) for tokens in TOKENS]
         return ModelShapes(list(dict.fromkeys(shapes)), _unaccounted(config))
+
+
+def _layers(config: Config) -> _Layers:
+    for kind in config.kinds_of_layer():
+        yield from _mixers(kind)
+        yield from _feed_forward(kind)
 
 
 def _unaccounted(config: Config) -> list[str]:
@@ -97,6 +103,9 @@ def _unaccounted(config: Config) -> list[str]:
             found.append(f"layers of type {kind}")
     if config.optional("num_local_experts") > 1 and not _is_gated(config):
         found.append("experts without a gate as one call, which fused_moe does not run")
+    whole = (each for each in _layers(Config(config.values, tp=1)) if isinstance(each, _Layer))
+    if missed := missed_weights(config, {Weight(each.n, each.k, each.experts) for each in whole}):
+        found.append(f"these weights, as NxK before any split: {', '.join(missed)}")
     return found
 
 
