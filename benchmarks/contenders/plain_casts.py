@@ -30,6 +30,10 @@ def along_rows(x: Tensor, size: int) -> Pair:
     return data.flatten(1), scale
 
 
+def rms_norm(x: Tensor, weight: Tensor) -> Pair:
+    return along_rows(functional.rms_norm(x.float(), weight.shape, weight.float(), 1e-6), 128)
+
+
 def whole_rows(x: Tensor) -> Pair:
     data, scale = _blockwise(x, (1,), mx=False)
     return data, scale[:, None]

@@ -1,6 +1,6 @@
 """Times Octile's layers, casts included, beside bfloat16 ones.
 
-python -m benchmarks.layers inference training expert-training host
+python -m benchmarks.layers inference training expert-training host norm
 """
 
 import argparse
@@ -17,7 +17,7 @@ import octile
 from benchmarks.contenders.contest import noting_failure
 from benchmarks.contenders.moe.grouped_mm import grouped_mm_layer
 from benchmarks.report import environment
-from benchmarks.suites import host_cost
+from benchmarks.suites import host_cost, norm
 from octile import timing
 
 BFLOAT16, OCTILE, TORCHAO = "bfloat16", "Octile", "torchao"
@@ -182,6 +182,7 @@ def main() -> None:
         "training": training,
         "expert-training": expert_training,
         "host": host,
+        "norm": lambda: _table(list(norm.run())),
     }
     parser = argparse.ArgumentParser(
         prog="python -m benchmarks.layers", description=__doc__.splitlines()[0]

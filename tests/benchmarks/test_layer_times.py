@@ -3,8 +3,10 @@ import sys
 import pytest
 
 import octile
-from benchmarks.suites import layers
+from benchmarks.contenders import plain_casts
+from benchmarks.suites import layers, norm
 from octile.nn import _frozen
+from octile_gen.shapes import Shape
 
 TORCHAO = "torchao.prototype.blockwise_fp8_training.linear"
 
@@ -44,3 +46,13 @@ def test_a_wrong_result_is_not_timed(gpu, monkeypatch):
     monkeypatch.setattr(octile, "linear", lambda x, weight: 1.1 * linear(x, weight))
     with pytest.raises(ArithmeticError, match="Octile has a wrong result"):
         layers.training((128, 128, 256), device="cpu")
+
+
+def test_the_norm_is_timed_with_its_gemm_once_both_contenders_agree(gpu):
+    def slow(x, weight):
+        gpu.spend(40)
+        return plain_casts.rms_norm(x, weight)
+
+    assert norm.measure(Shape(3, 128, 256), slow, "cpu")["Speedup"] == "1.50x"
+    with pytest.raises(ArithmeticError, match="disagree on 3x128x256"):
+        norm.measure(Shape(3, 128, 256), lambda x, weight: slow(x, 2 * weight), "cpu")
