@@ -12,7 +12,7 @@ int main(int, char** arguments) {
   const RuleFile file = read_rules(arguments[1]);
   const Device device = {0, file.sm_count, std::atof(arguments[2]), ""};
   for (const Rule& rule : file.rules) {
-    if (!rule.instance->tuned || rule.settings.raster != OCTILE_RASTER_HEURISTIC) continue;
+    if (rule.instance->collective || rule.settings.raster != OCTILE_RASTER_HEURISTIC) continue;
     Problem p = {rule.layout, rule.m, rule.n, rule.k, rule.groups, 1, rule.m};
     if (p.stacks_groups()) p.m *= rule.groups;
     if (p.layout == OCTILE_K_GROUPED) p.k *= rule.groups;
@@ -25,7 +25,9 @@ int main(int, char** arguments) {
                 rule.a_block_rows, rule.b.block_rows, rule.instance->name, rule.us);
     for (double term : cost_terms(p, *rule.instance, settings, device)) std::printf(" %.9g", term);
     std::printf(" |");
-    for (double each : features_of(p, *rule.instance, settings, device)) std::printf(" %.9g", each);
+    const Features features =
+        rule.instance->tuned ? features_of(p, *rule.instance, settings, device) : Features{};
+    for (double each : features) std::printf(" %.9g", each);
     std::printf("\n");
   }
 }

@@ -49,9 +49,10 @@ class Samples:
         )
 
     @property
-    def are_fp8(self) -> NDArray[np.bool_]:
-        """Only these shape the trees, and are corrected by them."""
-        return np.array([not _mx_format(kernel) for kernel in self.kernels], dtype=bool)
+    def are_corrected(self) -> NDArray[np.bool_]:
+        """Only tuned instances on FP8 weights shape the trees, and are corrected by them."""
+        others = [_mx_format(kernel) or kernel.startswith("gemv") for kernel in self.kernels]
+        return np.array([not other for other in others], dtype=bool)
 
     def best_us(self) -> Array:
         """For each sample, the shortest time of its shape."""
@@ -68,7 +69,7 @@ class Samples:
         return np.asarray((self.terms * own).sum(axis=1))
 
     def corrected(self, weights: dict[str, Array], trees: list[boosting.Tree]) -> Array:
-        corrections = boosting.predict(trees, self.features) * self.are_fp8
+        corrections = boosting.predict(trees, self.features) * self.are_corrected
         return self.estimates(weights) * np.exp(corrections)
 
 
@@ -121,10 +122,12 @@ def fit(samples: Samples) -> dict[str, Array]:
     """
     importance = samples.importance()
     rows = samples.terms * (importance / samples.us)[:, None]
-    typical = samples.are_fp8 | ~samples.are_fp8.any()
+    typical = samples.are_corrected | ~samples.are_corrected.any()
     common = _solve(rows[typical], importance[typical])
     pull = _PULL * np.diag(np.sqrt((rows**2).sum(axis=0) / np.maximum((rows > 0).sum(axis=0), 1)))
-    weights = read_model()[0] | ({"unmeasured": _CAUTION * common} if samples.are_fp8.any() else {})
+    weights = read_model()[0] | (
+        {"unmeasured": _CAUTION * common} if samples.are_corrected.any() else {}
+    )
     for kernel in np.unique(samples.kernels):
         own = samples.kernels == kernel
         targets = np.concatenate([importance[own], pull @ common])
@@ -134,9 +137,9 @@ def fit(samples: Samples) -> dict[str, Array]:
 
 def fit_trees(samples: Samples, weights: dict[str, Array]) -> list[boosting.Tree]:
     """An error that all of a shape's choices share changes no decision, so the trees ignore it."""
-    if not samples.are_fp8.any():
+    if not samples.are_corrected.any():
         return read_model()[1]
-    samples = samples.where(samples.are_fp8)
+    samples = samples.where(samples.are_corrected)
     errors = np.log(samples.us / samples.estimates(weights))
     shapes = np.unique(samples.shapes, return_inverse=True)[1]
     return boosting.fit(samples.features, errors, samples.importance(), shapes, _TREES)

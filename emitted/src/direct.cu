@@ -7,8 +7,11 @@ namespace octile::direct {
 const std::vector<Instance>& instances() {
   static const std::vector<Instance> instances = {
       {"direct_moe", 384, 2,
-       reinterpret_cast<const void*>(kernel<false, 384, 2>),
-       reinterpret_cast<const void*>(kernel<true, 384, 2>)},
+       {reinterpret_cast<const void*>(kernel<false, false, 384, 2>),
+        reinterpret_cast<const void*>(kernel<false, true, 384, 2>)},
+       {reinterpret_cast<const void*>(kernel<true, false, 384, 2>),
+        reinterpret_cast<const void*>(kernel<true, true, 384, 2>)},
+      },
   };
   return instances;
 }

@@ -28,7 +28,7 @@ _EXPOSED_LOADS = 0.25  # the share of the shorter of loading and multiplying tha
 
 
 def _menu() -> list[Instance]:
-    return [each for each in space.legal() if each.family in ("tuned", "direct")]
+    return [each for each in space.legal() if each.family in ("tuned", "gemv", "direct")]
 
 
 def _cycles(shape: Shape, instance: GemmInstance, sms: int) -> float:

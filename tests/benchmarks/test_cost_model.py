@@ -26,14 +26,14 @@ def test_the_named_shapes_are_those_of_the_rules_and_cover_the_benchmarks():
 
 
 def library_estimates(shape):
-    """Each tuned instance under each schedule, with the library's estimate as its time."""
+    """Each modelled instance under each schedule, with the library's estimate as its time."""
     sizes = {"m": shape.m, "n": shape.n, "k": shape.k}
     if shape.layout != "dense":
         sizes["k" if shape.layout == "k_grouped" else "m"] *= shape.groups
     problem = {"granularity": shape.granularity, "batch": shape.groups, "layout": shape.layout}
     schedules = [("data_parallel", 1), ("split_k", 2), ("stream_k", 3)]
-    tuned = [kernel.name for kernel in octile.kernels() if kernel.family == "tuned"]
-    for name, (schedule, splits) in itertools.product(tuned, schedules):
+    names = [kernel.name for kernel in octile.kernels() if kernel.family in ("tuned", "gemv")]
+    for name, (schedule, splits) in itertools.product(names, schedules):
         try:
             plan = octile.explain(
                 **sizes, **problem, options=octile.Options(name, schedule, splits)
@@ -50,6 +50,7 @@ def test_the_fit_predicts_what_the_library_estimates(tmp_path, monkeypatch):
     rules = [rule for shape in shapes for rule in library_estimates(shape)]
     assert {rule.shape.layout for rule in rules} == {"dense", "offsets", "k_grouped"}
     assert {rule.choice.schedule for rule in rules} == {"data_parallel", "split_k", "stream_k"}
+    assert any(rule.choice.kernel.startswith("gemv") for rule in rules)
     write_rules(path := tmp_path / "h100.samples", RuleFile(H100, 132, "0", tuple(rules)))
 
     samples = fit.read_samples([path], library.find_prebuilt().path.parent)

@@ -4,6 +4,7 @@ import pytest
 import torch
 from support.format_instances import (
     collective_cases,
+    direct_mxfp4_cases,
     mx_cases,
     mx_layer_case,
     per_row_cases,
@@ -39,6 +40,10 @@ def test_per_row_scales_in_instances_that_fuse_or_gather(kernel):
 
 def test_per_row_scales_in_the_direct_layer():
     check_all(per_row_layer_cases(), "cuda")
+
+
+def test_mxfp4_in_the_direct_layer():
+    check_all(direct_mxfp4_cases(), "cuda")
 
 
 @pytest.mark.parametrize("name", ["mxfp8", "mxfp4"])

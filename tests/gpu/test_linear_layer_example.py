@@ -37,7 +37,7 @@ def test_a_saved_layer(run, device, tmp_path):
     assert printed["Problem"] == "M = 37, N = 1536, K = 576"
     assert_accurate(printed)
     if device == "cuda":
-        assert printed["Instance"].startswith("tuned")
+        assert printed["Instance"].startswith(("tuned", "gemv"))
         assert float(printed["Time"].removesuffix(" us")) > 0
 
 

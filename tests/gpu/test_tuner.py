@@ -51,7 +51,8 @@ def test_mx_weights_are_tuned_on_their_own_instances(tmp_path):
     )
     assert main(["--shapes", str(shapes), "--out", str(rules), "--within", "1.1"]) == 0
     found = read_rules(rules).rules
-    assert len(found) == 3 and all(rule.choice.kernel.endswith(rule.shape.format) for rule in found)
+    assert len(found) == 3
+    assert all(rule.choice.kernel.endswith((rule.shape.format, "direct_moe")) for rule in found)
 
 
 def test_the_sampler_gives_each_choice_a_time():

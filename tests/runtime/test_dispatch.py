@@ -8,6 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from support.gemm_fuzz import GRANULARITIES, GROUPED_GRANULARITY
 from support.gemm_instances import A_DTYPES, gemm_instances, granularities
+from support.gemv_cases import gemv_instances
 
 import octile
 from octile import Options
@@ -47,13 +48,16 @@ def problems(draw):
 
 
 def assert_legal(plan, problem):
-    (kernel,) = [kernel for kernel in gemm_instances() if kernel.name == plan.kernel]
+    (kernel,) = [kernel for kernel in octile.kernels() if kernel.name == plan.kernel]
     one_row = 1 in (problem["m"], problem["n"])  # its scales fit either block size
     assert problem["granularity"] in granularities(kernel) or one_row
     assert problem["a_dtype"] == A_DTYPES[kernel.manifest["a_dtype"]]
     assert plan.schedule in kernel.manifest["schedules"]
     assert problem["layout"] == "dense" or plan.schedule != "stream_k"
     assert problem["layout"] != "k_grouped" or plan.schedule == "data_parallel"
+    if kernel.family == "gemv":
+        assert (problem["layout"], problem["batch"], plan.workspace_bytes) == ("dense", 1, 0)
+        assert problem["m"] <= kernel.manifest["tile"][0]
     assert 0 <= plan.workspace_bytes < WORKSPACE_LIMIT
     assert plan.rule and plan.reason and plan.splits >= 1
 
@@ -126,6 +130,41 @@ def test_recommended_alignments_can_be_used(groups, expected_m, n, k, psum):
 def test_a_refusal_names_its_real_cause(problem, options, cause):
     with pytest.raises(octile.UnsupportedError, match=cause):
         octile.explain(64, 4096, 4096, options=octile.Options(**options), **problem)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{"batch_invariant": True}, {"sm_limit": 100}, {"schedule": "data_parallel"}, {"splits": 1}],
+)
+def test_a_small_weight_gets_a_gemv_instance_unless_the_options_shape_the_work(options):
+    for b_format in ("block", "mxfp4"):
+        problem = {"m": 2, "n": 576, "k": 768, "b_format": b_format}
+        assert octile.explain(**problem).kernel.startswith("gemv")
+        assert octile.explain(**problem, options=Options(**options)).kernel.startswith("tuned")
+
+
+@pytest.mark.parametrize("b_format", ["block", "mxfp4"])
+def test_a_large_weight_gets_a_tuned_instance(b_format):
+    for m, n, k in [(1, 151936, 4096), (8, 28672, 8192), (5, 25576, 2816)]:
+        assert octile.explain(m, n, k, b_format=b_format).kernel.startswith("tuned")
+
+
+@pytest.mark.parametrize(
+    ("problem", "options", "cause"),
+    [
+        ({"m": 17}, {}, "no more rows than its tile"),
+        ({"batch": 2}, {}, "one matrix"),
+        ({"layout": "offsets"}, {}, "only dense"),
+        ({"a_dtype": "float8_e5m2"}, {}, "other FP8 type"),
+        ({}, {"batch_invariant": True}, "batch_invariant"),
+        ({}, {"sm_limit": 100}, "sm_limit"),
+        ({}, {"splits": 2}, "lacks that schedule"),
+    ],
+)
+def test_a_forced_gemv_instance_names_what_it_cannot_do(problem, options, cause):
+    options = Options(kernel=gemv_instances()[0].name, **options)
+    with pytest.raises(octile.UnsupportedError, match=cause):
+        octile.explain(**{"m": 4, "n": 256, "k": 512} | problem, options=options)
 
 
 def test_groups_that_cannot_have_rows_cost_nothing():

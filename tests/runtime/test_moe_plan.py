@@ -50,6 +50,15 @@ def test_batch_invariant_plans_never_split_k():
         assert (plan.splits, plan.down_splits) == (1, 1) and plan.kernel != DIRECT
 
 
+@pytest.mark.parametrize(
+    ("tokens", "weight_format", "is_direct"),
+    [(1, "mxfp4", True), (1, ("mxfp4", "block"), True), (10, "mxfp4", False), (1, "mxfp8", False)],
+)
+def test_a_few_tokens_on_mxfp4_skip_the_sort(tokens, weight_format, is_direct):
+    plan = octile.explain_moe(tokens, 256, 4096, 256, 6, weight_format=weight_format)
+    assert (plan.kernel == DIRECT) == is_direct
+
+
 def test_every_forced_case_runs_its_instance():
     assert layer_instances()
     for kernel in layer_instances():

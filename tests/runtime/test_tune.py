@@ -67,6 +67,7 @@ def test_the_fastest_choice_becomes_the_rule(card, tune, tmp_path):
     tried = {rule.choice.kernel for rule in read_rules(tmp_path / "samples").rules}
     assert {kernel.family for kernel in octile.kernels() if kernel.name in tried} == {
         "tuned",
+        "gemv",
         "collective",
     }
 
@@ -90,7 +91,7 @@ def test_an_mx_shape_gets_a_rule_that_the_library_follows(card, tune, tmp_path, 
 @pytest.mark.parametrize("format", ["mxfp8", "mxfp4"])
 def test_an_mx_layer_passes_its_check_and_plans_its_own_instances(format, monkeypatch):
     monkeypatch.setattr(timing, "COLD_BYTES", 0)
-    problem = layer_problem.LayerProblem(ExpertLayer(5, 4, 2, 160, 96, format=format), "cpu")
+    problem = layer_problem.LayerProblem(ExpertLayer(33, 4, 2, 160, 96, format=format), "cpu")
     assert problem.error(problem.call()) < 1e-2 and 0.05 < problem.call()(0).std() < 20
     assert problem.plan().kernel.endswith(format) and problem.plan().down_kernel.endswith(format)
 

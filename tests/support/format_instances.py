@@ -1,6 +1,7 @@
 """Cases that force one instance on formats other than float32 blocks."""
 
 from octile import Options
+from octile.scaled import round_up
 from support.formats import SCALE_DTYPES
 from support.gemm_cases import SCALE_LAYOUTS
 from support.gemm_instances import (
@@ -11,7 +12,7 @@ from support.gemm_instances import (
     grouped_cases,
     short_k_cases,
 )
-from support.moe_cases import MoeCase
+from support.moe_cases import ACTIVATIONS, MoeCase
 from support.moe_instances import direct_cases, forced_case
 
 
@@ -70,6 +71,18 @@ def collective_cases(kernel):
         names = tuple("per_row" if rows == 1 else "per_tensor" for rows in granularity)
         cases += [case.but(formats=names), case.but(scale_dtypes=SCALE_DTYPES[1::2])]
     return cases
+
+
+def direct_mxfp4_cases():
+    """Packed or as published, in either weight or in both."""
+    cases = [
+        case.but(hidden=round_up(case.hidden, 32), inner=round_up(case.inner, 32))
+        for case in direct_cases()
+    ]
+    cases = [case.but(formats=("mxfp4", "mxfp4")) for case in cases]
+    long = cases[1].but(hidden=2880, inner=1056, activation=ACTIVATIONS["gpt_oss"])
+    mixed = [long.but(formats=formats) for formats in (("mxfp4", None), ("per_row", "mxfp4"))]
+    return [case.but(packed=packed) for case in [*cases, long, *mixed] for packed in (False, True)]
 
 
 def per_row_layer_cases(kernel=None):

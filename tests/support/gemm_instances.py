@@ -16,11 +16,11 @@ LONG_K = 9 * 128 + 48  # past an unrolled loop of 8 blocks, with a tail
 
 @functools.cache
 def gemm_instances(formats=("fp8",)):
-    """Those that run `gemm` on a b of these formats: not the ones that serve only the layer."""
+    """Those that run any `gemm` on a b of these formats: not gemv's, nor the layer's own."""
     return [
         kernel
         for kernel in octile.kernels()
-        if "granularities" in kernel.manifest
+        if kernel.family in ("tuned", "collective")
         and kernel.manifest.get("epilogue", "plain") == "plain"
         and kernel.manifest.get("loader", "tma") == "tma"
         and kernel.manifest.get("format", "fp8") in formats

@@ -14,6 +14,7 @@ from octile_gen.families.tuned import FALLBACKS
 from octile_gen.shapes import Shape
 from support.cast_fuzz import check_random_cast
 from support.fenced import FENCES
+from support.format_instances import direct_mxfp4_cases
 from support.formats import A_FORMATS, FORMAT_BLOCKS, SCALE_DTYPES
 from support.gemm_cases import Case, GemmTensors
 from support.gemm_fuzz import random_case, random_format_case
@@ -25,6 +26,7 @@ from support.gemm_instances import (
     mx_instances,
     short_k_cases,
 )
+from support.gemv_cases import gemv_instances, ragged_case, random_gemv_case
 from support.gpu import capture
 from support.moe_cases import MoeCase, MoeTensors
 from support.moe_instances import (
@@ -60,6 +62,8 @@ def fuzz(tally, seeds):
         if seed % 8 == 5:
             case, kind, tensors = random_moe_case(seed, fuzzed_instances()), "layers", MoeTensors
             case = with_random_formats(case) if seed % 3 == 0 else case
+        elif seed % 16 == 6:
+            case, kind, tensors = random_gemv_case(seed, gemv_instances()), "gemv", GemmTensors
         elif seed % 3 == 0:
             case = random_format_case(seed, gemm_instances() + mx_instances())
             kind, tensors = "other formats", GemmTensors
@@ -192,12 +196,15 @@ def fences(tally):
 
 
 def routing(tally, guard=0):
-    """The layer's kernels that have no pipeline: routing, combining and the direct instance."""
+    """The kernels that have no pipeline: routing, combining, and the direct and gemv instances."""
     for seed in range(12):
         with tally.check("routings", f"routing {seed}"):
             check_random_route(seed, guard=guard)
             check_combine(seed, guard=guard)
-    _check_each(tally, "layers", MoeTensors, direct_cases()[:1], guard)
+    _check_each(tally, "layers", MoeTensors, [direct_cases()[0], *direct_mxfp4_cases()[:2]], guard)
+    cases = [ragged_case(kernel).but(bias="float16") for kernel in gemv_instances()]
+    cases += [case.but(packed=True) for case in cases if case.formats[1]]
+    _check_each(tally, "gemv", GemmTensors, cases, guard)
 
 
 def casts(tally, guard=0):
@@ -239,6 +246,7 @@ def repeats(tally):
     ]
     cases += [Case(16, 2560, 8192), Case(1100, 4096, 1024).using(schedule="stream_k")]
     cases += [Case(16, 2560, 8192, formats=(None, name)) for name in ("mxfp4", "mxfp8", "per_row")]
+    cases += [ragged_case(kernel).but(n=4096) for kernel in gemv_instances()]
     cases += [Case(2100, 8192, 512), Case(512, 2112, 7168)]
     cases += [Case(0, 1024, 512, "offsets", (300, 0, 5, 131))]
     cases += [MoeCase(tokens, 32, 1024, 256, 8, "skewed") for tokens in (1, 16, 128, 2100)]

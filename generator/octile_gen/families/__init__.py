@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from octile_gen.families import cast, collective, direct, route, tuned
+from octile_gen.families import cast, collective, direct, gemv, route, tuned
 from octile_gen.instance import Family
 
 # The slowest to compile come first, so that a parallel build starts them first.
@@ -10,6 +10,7 @@ FAMILIES: tuple[Family[Any], ...] = (
     collective.FAMILY,
     tuned.FAMILY,
     cast.FAMILY,
+    gemv.FAMILY,
     direct.FAMILY,
     route.FAMILY,
 )

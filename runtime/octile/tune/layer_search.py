@@ -43,10 +43,9 @@ def search_layer(
 
     The instances `beyond` the menu have heats of their own, and must beat the menu's best clearly.
     """
-    kernels = kernels_for(problem.layer.format)
-    tuned = [each.name for each in kernels if each.family == "tuned"]
+    tuned = [each.name for each in kernels_for(problem.layer.format) if each.family == "tuned"]
     menu = [name for name in tuned if name not in beyond]
-    direct = [each.name for each in kernels if each.family == "direct"]
+    direct = [each.name for each in octile.kernels() if each.family == "direct"]
     plan = problem.plan()
     dispatched = LayerChoice(plan.kernel, plan.splits, plan.down_kernel, plan.down_splits)
 

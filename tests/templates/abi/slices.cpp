@@ -52,7 +52,8 @@ void check_fit(const Slice& slice, void* stream, unsigned whole_cast_ctas) {
       EXPECT(!is_measured(plan));
       args.workspace_bytes = plan.workspace_bytes;
       EXPECT(octile_gemm(&args) == OCTILE_SUCCESS);
-      if (plan.schedule != OCTILE_SPLIT_K) EXPECT(pretend::last_ctas <= kMostCtasPerSm * slice.sms);
+      const bool persistent = plan.schedule != OCTILE_SPLIT_K && !std::strstr(plan.kernel, "gemv");
+      if (persistent) EXPECT(pretend::last_ctas <= kMostCtasPerSm * slice.sms);
     }
     // As if it was sized for another stream.
     args.options.schedule = OCTILE_SCHEDULE_AUTO;

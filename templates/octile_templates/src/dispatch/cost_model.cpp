@@ -4,6 +4,7 @@
 #include <numeric>
 
 #include "host/tensor_map.hpp"
+#include "launch/gemv.hpp"
 #include "launch/tuned.hpp"
 
 namespace octile {
@@ -15,6 +16,8 @@ constexpr double kBytesPerCycle = 64;       // into one SM
 constexpr double kShortestBlockCycles = 150;
 constexpr double kUnpackCyclesPerRow = 3;  // of a K block of MX weights
 constexpr double kStreamedShare = 0.9;     // of the memory's peak rate
+constexpr double kBatchUs = 0.7;           // that a gemv warp waits for memory
+constexpr double kGemvWarpsPerSm = 20;     // that its registers hold
 constexpr double kFirstBlocksUs = 2, kLongestLateUs = 8;
 
 // A cluster of over two CTAs must fit one GPC, and these are the SMs that each GPC of a 132-SM card
@@ -86,10 +89,36 @@ double soft_maximum(double a, double b) {
   return std::sqrt(std::sqrt(a * a * a * a + b * b * b * b));
 }
 
+// A gemv warp waits for each batch that it loads, and an SM has only so many warps to hide that.
+CostTerms gemv_terms(const Problem& p, const GemmInstance& instance, const Settings& settings,
+                     const Device& device) {
+  const gemv::Variant& variant = *instance.gemv;
+  const int warps = gemv::warps_for(p, variant);
+  const double sms = settings.sm_count, tiles = ceil_div(p.n, instance.tile_n);
+  const double rounds = ceil_div(p.k, gemv::kBlockK * variant.batch_blocks * warps);
+  const double waves = larger(tiles * warps / (sms * kGemvWarpsPerSm), 1.0);
+  const double row_us = p.k / kBytesPerCycle / kCyclesPerUs;
+  CostTerms t = {};
+  t[kLaunch] = 1;
+  t[kMemory] =
+      p.n * bytes_per_weight(p.b.format) * p.k / (kStreamedShare * device.memory_bytes_per_us);
+  t[kBusiestSm] = std::ceil(tiles / sms) * instance.tile_n * row_us;
+  t[kAverageSm] = tiles / sms * instance.tile_n * row_us;
+  // Taller tiles are sampled only where they are needed, so fewer rows earn them nothing.
+  t[kLoads] = std::ceil(tiles / sms) * (instance.tile_m > 8 ? instance.tile_m : p.m) * row_us;
+  t[kLongestChain] = waves * rounds * kBatchUs;
+  t[kEpilogues] = waves;
+  t[kFirstBlocks] = rounds * kBatchUs;
+  t[kCrowding] = std::ceil(tiles / sms) * warps / gemv::kMostWarps;
+  t[kBottleneck] = soft_maximum(t[kLongestChain], t[kMemory]);
+  return t;
+}
+
 }  // namespace
 
 CostTerms cost_terms(const Problem& p, const GemmInstance& instance, const Settings& settings,
                      const Device& device) {
+  if (instance.gemv) return gemv_terms(p, instance, settings, device);
   const tuned::Schedule s = tuned::make_schedule(p, instance, settings);
   const Rows rows = measure_rows(p, instance);
   const double sms = settings.sm_count;

@@ -1,4 +1,4 @@
-// Predicts a tuned instance's time as a weighted sum of terms: waves, bytes and tensor-core work.
+// Predicts a tuned or gemv instance's time as a weighted sum of terms: waves, bytes and products.
 #pragma once
 
 #include <array>

@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "dispatch/request.hpp"
+#include "dispatch/legality.hpp"
 #include "host/error.hpp"
 #include "octile/tuned/params.hpp"
 
@@ -13,16 +13,12 @@ constexpr int kFoldFromRows = 1025;  // up to there, unpacking in each tile is f
 constexpr int kAlignment = 256;
 constexpr double kMostFoldedElements = 0x1p40;
 
-bool unpacks(const GemmInstance& instance) {
-  return instance.tuned && instance.tuned->format != kFp8;
-}
-
 bool folds_b(const Problem& p, const octile_options& options) {
   if (p.layout != OCTILE_DENSE) return p.layout == OCTILE_K_GROUPED;
   if (const GemmInstance* forced = options.kernel ? find_instance(options.kernel) : nullptr)
-    return !unpacks(*forced);
+    return format_of_b(*forced) == kFp8;
   const auto fits = [&](const GemmInstance& each) {
-    return unpacks(each) && each.tuned->format == p.b.format && each.a_dtype == p.a_dtype;
+    return each.tuned && each.tuned->format == p.b.format && each.a_dtype == p.a_dtype;
   };
   const bool can_unpack = std::any_of(gemm_instances().begin(), gemm_instances().end(), fits);
   return !can_unpack || (p.m >= kFoldFromRows && !options.batch_invariant);

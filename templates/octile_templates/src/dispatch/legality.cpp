@@ -1,5 +1,6 @@
 #include "dispatch/legality.hpp"
 
+#include "octile/gemv/params.hpp"
 #include "octile/tuned/params.hpp"
 
 namespace octile {
@@ -7,6 +8,7 @@ namespace {
 
 // Grids and tile counts must fit 32 bits, with room for a cluster's CTAs.
 constexpr int64_t kMaxTiles = int64_t{1} << 27;
+constexpr int kLongestGemvK = 1 << 30;  // its warps count columns past the end
 
 // A single row has one scale under either granularity, and a channel's scale needs neither.
 unsigned matching_granularities(const Problem& p, bool has_channel_epilogue) {
@@ -27,9 +29,19 @@ const char* collective_obstacle(const Problem& p) {
   return nullptr;
 }
 
+const char* gemv_obstacle(const Request& request, const GemmInstance& instance) {
+  const Problem& p = request.problem;
+  if (p.layout != OCTILE_DENSE || p.batch > 1) return "it runs only dense problems of one matrix";
+  if (p.m > instance.tile_m) return "it takes no more rows than its tile has";
+  if (request.batch_invariant)
+    return "it adds in another order than the tuned instances, so it can't be batch_invariant";
+  if ((request.schedule || request.splits) && !request.kernel)
+    return "its warps share K, whatever the schedule and the splits";
+  if (p.limits_sms) return "it has a CTA for each tile, so it can't keep to sm_limit";
+  return p.k == 0 || p.k > kLongestGemvK ? "it needs K above 0, and at most 2^30" : nullptr;
+}
+
 const char* policy_obstacle(const Problem& p, const tuned::Variant* variant) {
-  if ((variant ? variant->format : kFp8) != p.b.format)
-    return "it was built for another format of b";
   const bool gated = variant && variant->gated, gathers = variant && variant->gathers;
   if (gated != bool(p.gated) || gathers != bool(p.gathers)) {
     return gated || gathers ? "it runs only as an expert layer's first GEMM"
@@ -42,11 +54,16 @@ const char* policy_obstacle(const Problem& p, const tuned::Variant* variant) {
 
 }  // namespace
 
+Format format_of_b(const GemmInstance& instance) {
+  return instance.tuned ? instance.tuned->format : instance.gemv ? instance.gemv->format : kFp8;
+}
+
 const char* instance_obstacle(const Request& request, const GemmInstance& instance) {
   const Problem& p = request.problem;
   if (most_tiles(p, instance.tile_m, instance.tile_n) > kMaxTiles) {
     return "the problem has too many of its tiles";
   }
+  if (format_of_b(instance) != p.b.format) return "it was built for another format of b";
   if (const char* obstacle = policy_obstacle(p, instance.tuned)) return obstacle;
   if (instance.a_dtype != p.a_dtype) return "it was built for the other FP8 type of a";
   if (!(instance.granularities & matching_granularities(p, instance.tuned))) {
@@ -58,6 +75,7 @@ const char* instance_obstacle(const Request& request, const GemmInstance& instan
   if (instance.cluster_m * instance.cluster_n > request.sm_count) {
     return "its cluster is larger than sm_limit";
   }
+  if (instance.gemv) return gemv_obstacle(request, instance);
   return instance.collective ? collective_obstacle(p) : nullptr;
 }
 

@@ -6,6 +6,9 @@
 
 namespace octile {
 
+// The only one that the instance runs.
+Format format_of_b(const GemmInstance& instance);
+
 // Why the instance can't run the problem under any schedule, or null.
 const char* instance_obstacle(const Request& request, const GemmInstance& instance);
 

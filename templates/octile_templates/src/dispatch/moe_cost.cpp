@@ -40,6 +40,8 @@ constexpr double kBlockLatencyUs = 0.252, kBlockLatencyUsPerToken = 5.73e-4, kTi
 constexpr double kRereadSlowdown = 0.147, kSlowdownPerStreamedRow = 0.035 / 128;
 constexpr double kCrowdingShare = 0.0109;  // of the memory's time, for each CTA and doubling of K
 constexpr double kSplitWaveUs = 1.29, kSplitWaveUsPerPart = 0.13, kSwitchUs = 3.56;
+// These two decide between the GEMMs and the direct instance, from 16 layers of up to 8 tokens.
+constexpr double kFixedUs = 7.5, kDirectSlowdown = 1.77;
 }  // namespace mx
 
 // Not fitted. Instances that aren't recommended serve only where none of those can.
@@ -122,7 +124,12 @@ double unpacking_gemm_us(const MoeProblem& layer, const Problem& p, const GemmIn
 double estimate_steps_us(const MoeProblem& p, const MoeSteps& steps, const Device& device) {
   const double rows = p.expected_rows(), token_elements = 1.0 * p.tokens * p.hidden;
   if (steps.direct) {
-    return kDirectUs + kDirectSlowdown * streaming_us(rows * 3 * p.inner * p.hidden, device) +
+    const auto weights_us = [&](const WeightForm& form, int matrices) {
+      const double bytes = bytes_per_weight(form.format) * rows * matrices * p.inner * p.hidden;
+      return (form.format == kFp8 ? kDirectSlowdown : mx::kDirectSlowdown) *
+             streaming_us(bytes, device);
+    };
+    return kDirectUs + weights_us(p.gate_up, 2) + weights_us(p.down, 1) +
            kDirectUsPerActivation * p.choices() * p.inner;
   }
   const double cast = steps.gathers ? token_elements : kScatterSlowdown * rows * p.hidden;
@@ -137,7 +144,7 @@ double estimate_layer_gemm_us(const MoeProblem& layer, const Problem& p,
                               const GemmInstance& instance, const Settings& settings,
                               const Device& device) {
   if (instance.tuned->format != kFp8)
-    return unpacking_gemm_us(layer, p, instance, settings, device);
+    return mx::kFixedUs + unpacking_gemm_us(layer, p, instance, settings, device);
   const int ctas_per_sm = instance.tuned->ctas_per_sm;
   const Column column = mean_column(
       p, instance, ceil_div(ceil_div(p.k, tuned::kBlockK), settings.splits), layer.tokens);

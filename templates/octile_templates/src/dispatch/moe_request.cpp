@@ -13,7 +13,8 @@ const char* direct_obstacle(const MoeRequest& r) {
   const MoeProblem& p = r.problem;
   if (r.gate_up.batch_invariant)
     return "it adds in another order than the GEMMs, so it can't be batch_invariant";
-  if (p.gate_up.format != kFp8 || p.down.format != kFp8) return "it takes no MX weights";
+  if (p.gate_up.format == kMxfp8 || p.down.format == kMxfp8)
+    return "it takes MXFP8 weights only from octile.pack";
   if (r.steers_gemms()) return "it runs both GEMMs itself, and splits neither";
   if (p.choices() > direct::kMostChoices) return "it takes at most 64 choices, tokens times top_k";
   if (direct_shared_bytes(p) > kMostDirectSharedBytes)

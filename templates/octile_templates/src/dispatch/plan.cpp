@@ -2,6 +2,7 @@
 
 #include "dispatch/plan_cache.hpp"
 #include "host/error.hpp"
+#include "launch/gemv.hpp"
 #include "launch/repack.hpp"
 #include "launch/tuned.hpp"
 
@@ -21,11 +22,11 @@ constexpr unsigned kPerRowOfA = k1x1 | k1x128, kPerRowOfB = k1x1 | k128x1;
 
 // A collective kernel goes by its own granularity, which a single row need not share.
 int block_rows_for(const GemmInstance& instance, int given, unsigned per_row) {
-  return instance.tuned ? given : instance.granularities & per_row ? 1 : 128;
+  return !instance.collective ? given : instance.granularities & per_row ? 1 : 128;
 }
 
 ScaleOrder wanted_order(const GemmInstance& instance, int block_rows) {
-  if (instance.tuned) return kAlongRows;
+  if (!instance.collective) return kAlongRows;
   return block_rows == 1 && instance.collective->scale_alignment > 1 ? kAlongRows : kAlongK;
 }
 
@@ -47,6 +48,7 @@ Plan make_plan(const octile_gemm_args& args, const Request& request, const Devic
   Plan plan{select(request, device)};
   if (p.is_empty()) return plan;
   const GemmInstance& instance = *plan.choice.instance;
+  if (instance.gemv) return plan;  // it reads any scales in place, and needs no workspace
   const Settings& settings = plan.choice.settings;
   plan.a_repack_bytes =
       repack_bytes(p, plan.choice, a_scale_shape(p),
@@ -106,6 +108,8 @@ void run_plan(octile_gemm_args args, const Problem& p, const Plan& plan) {
   repack(args.b, args.b_format, b_scale_shape(p), plan.b_repack_bytes, kPerRowOfB);
   if (instance.tuned) {
     tuned::launch(args, p, instance, plan.choice.settings);
+  } else if (instance.gemv) {
+    gemv::launch(args, p, instance);
   } else {
     instance.collective->launch(args, plan.choice.settings);
   }

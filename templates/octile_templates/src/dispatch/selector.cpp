@@ -12,6 +12,7 @@ namespace {
 
 constexpr double kUnmodelled = 1e30;
 constexpr int kShortestGroupedSplit = 2048;
+constexpr double kMostGemvBytes = 32e6;
 constexpr size_t kShortlist = 32;  // only these estimates are corrected, which takes longer
 
 // The cost model was fitted to dense splits, so groups split only where they plainly leave SMs
@@ -28,9 +29,9 @@ template <class Visit>
 void for_each_settings(const Request& r, const GemmInstance& instance, Visit&& visit) {
   const auto offer = [&](int schedule, int splits) {
     // One split is no split, so every instance takes it.
-    if (splits == 1 && instance.tuned) schedule = OCTILE_DATA_PARALLEL;
-    visit(Settings{schedule, splits, r.raster, instance.tuned ? r.swizzle : larger(r.swizzle, 1),
-                   r.sm_count});
+    if (splits == 1 && !instance.collective) schedule = OCTILE_DATA_PARALLEL;
+    visit(Settings{schedule, splits, r.raster,
+                   instance.collective ? larger(r.swizzle, 1) : r.swizzle, r.sm_count});
   };
   const auto allows = [&](int schedule) {
     return r.schedule == schedule || (r.schedule == OCTILE_SCHEDULE_AUTO && instance.tuned);
@@ -47,6 +48,13 @@ void for_each_settings(const Request& r, const GemmInstance& instance, Visit&& v
   }
 }
 
+// On large weights a gemv instance streams more slowly than its estimate says.
+bool is_modelled(const Request& r, const GemmInstance& instance) {
+  const Problem& p = r.problem;
+  if (instance.gemv) return r.kernel || bytes_per_weight(p.b.format) * p.n * p.k <= kMostGemvBytes;
+  return !instance.collective;
+}
+
 Choice shortest(std::vector<Choice>& choices, const Problem& problem, const Device& device) {
   const auto sooner = [](const Choice& a, const Choice& b) {
     return a.estimated_us < b.estimated_us;
@@ -54,7 +62,7 @@ Choice shortest(std::vector<Choice>& choices, const Problem& problem, const Devi
   std::stable_sort(choices.begin(), choices.end(), sooner);
   choices.resize(smaller(choices.size(), kShortlist));
   for (Choice& choice : choices) {
-    // The trees were fitted to FP8 weights only.
+    // The trees were fitted to tuned instances on FP8 weights only.
     if (!choice.instance->tuned || problem.is_empty() || problem.b.format != kFp8) continue;
     choice.estimated_us *=
         correction(features_of(problem, *choice.instance, choice.settings, device));
@@ -66,7 +74,7 @@ Choice follow(const RuleMatch& match, const Request& r) {
   Settings settings = match.rule->settings;
   settings.sm_count = r.sm_count;
   if (r.raster || r.swizzle) settings.raster = r.raster, settings.swizzle = r.swizzle;
-  if (!match.rule->instance->tuned) settings.swizzle = larger(settings.swizzle, 1);
+  if (match.rule->instance->collective) settings.swizzle = larger(settings.swizzle, 1);
   return {match.rule->instance, settings, match.rule->us, Basis::kRule, match};
 }
 
@@ -111,11 +119,12 @@ Choice select(const Request& r, const Device& device) {
   std::vector<Choice> choices = legal_choices(r, "options.kernel");
   for (Choice& choice : choices) {
     const GemmInstance& instance = *choice.instance;
-    choice.estimated_us =
-        instance.tuned ? estimate_us(r.problem, instance, choice.settings, device) : kUnmodelled;
+    choice.estimated_us = is_modelled(r, instance)
+                              ? estimate_us(r.problem, instance, choice.settings, device)
+                              : kUnmodelled;
   }
   Choice best = shortest(choices, r.problem, device);
-  if (!best.instance->tuned) best.estimated_us = 0, best.basis = Basis::kFallback;
+  if (!is_modelled(r, *best.instance)) best.estimated_us = 0, best.basis = Basis::kFallback;
   if (r.kernel) best.basis = Basis::kForced;
   return best;
 }

@@ -8,7 +8,7 @@ namespace octile::direct {
 struct Instance {
   const char* name;
   int threads, ctas_per_sm;
-  const void *gate_up_kernel, *down_kernel;
+  const void *gate_up_kernels[2], *down_kernels[2];  // for FP8 weights, then MXFP4
 };
 
 const std::vector<Instance>& instances();

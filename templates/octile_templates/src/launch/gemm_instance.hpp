@@ -41,6 +41,10 @@ namespace tuned {
 struct Variant;
 }
 
+namespace gemv {
+struct Variant;
+}
+
 struct GemmInstance {
   const char* name;
   int tile_m, tile_n;
@@ -48,8 +52,9 @@ struct GemmInstance {
   unsigned granularities;
   unsigned schedules;
   int a_dtype;
-  const tuned::Variant* tuned;  // one of these two is set
+  const tuned::Variant* tuned;  // one of these three is set
   const CollectiveKernel* collective;
+  const gemv::Variant* gemv;
   bool recommended_for_layers = false;
 };
 

@@ -38,10 +38,10 @@ class Chunk {
     params.down_bias = {args_.down_bias, args_.down_bias_dtype};
     params.out = args_.out;
     params.tokens = p_.tokens;
-    launch_direct(launches_.direct->gate_up_kernel, params, args_.gate_up, args_.gate_up_format,
-                  2 * p_.inner, p_.hidden, p_.tokens);
-    launch_direct(launches_.direct->down_kernel, params, args_.down, args_.down_format, p_.hidden,
-                  p_.inner, p_.choices());
+    launch_direct(launches_.direct->gate_up_kernels[p_.gate_up.format == kMxfp4], params,
+                  args_.gate_up, args_.gate_up_format, 2 * p_.inner, p_.hidden, p_.tokens);
+    launch_direct(launches_.direct->down_kernels[p_.down.format == kMxfp4], params, args_.down,
+                  args_.down_format, p_.hidden, p_.inner, p_.choices());
   }
 
   void permute() const {
@@ -183,7 +183,9 @@ class Chunk {
                        uint32_t(s.row_stride),
                        uint32_t(s.k_stride),
                        s.type,
-                       s.shift};
+                       s.shift,
+                       s.mx_stride,
+                       s.as_words};
     params.depth = depth;
     params.pairs = Divisor::of(rows / 2);
     params.blocks = Divisor::of(blocks_of(depth));

@@ -8,10 +8,11 @@ namespace octile {
 
 constexpr int kE2m1Headroom = 6;  // 6 * 2^6 is the largest such product that e4m3 holds
 
-// The magnitudes times `factor`, as e4m3.
+// The magnitudes times `factor`, as FP8.
+template <bool kE5m2 = false>
 OCTILE_DEVICE uint2 e2m1_table(float factor) {
-  return {cast::encode_quad<false>(0, 0.5f * factor, factor, 1.5f * factor),
-          cast::encode_quad<false>(2 * factor, 3 * factor, 4 * factor, 6 * factor)};
+  return {cast::encode_quad<kE5m2>(0, 0.5f * factor, factor, 1.5f * factor),
+          cast::encode_quad<kE5m2>(2 * factor, 3 * factor, 4 * factor, 6 * factor)};
 }
 
 // Unlike __byte_perm, it doesn't clear the top bits of the selector's nibbles, so they must be 0.

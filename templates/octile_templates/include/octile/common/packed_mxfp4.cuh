@@ -62,4 +62,13 @@ OCTILE_DEVICE uint32_t scale_word(const int (&bytes)[4], int largest) {
   return word;
 }
 
+// The same for a word of scales of this `type`, which holds four E8M0 bytes unless it is packed.
+OCTILE_DEVICE uint32_t as_packed(int type, uint32_t word) {
+  if (type == kPackedScales) return word;
+  int bytes[4];
+#pragma unroll
+  for (int i = 0; i < 4; ++i) bytes[i] = word >> 8 * i & 255;
+  return scale_word(bytes, max(__vimax3_s32(bytes[0], bytes[1], bytes[2]), bytes[3]));
+}
+
 }  // namespace octile::packed_mxfp4

@@ -7,56 +7,51 @@
 #pragma once
 
 #include "octile/common/dependent_launch.cuh"
+#include "octile/common/half_mma.cuh"
 #include "octile/direct/operand.cuh"
 
 namespace octile::direct {
 
 // A warp loads this many K blocks of two rows at once, and a lane loads one of their scales.
 constexpr int kBatchBlocks = 16;
-constexpr int kStepBlocks = 32 / route::kRunsPerBlock, kSteps = kBatchBlocks / kStepBlocks;
 
+// In each step a lane loads 16 bytes of both rows: one run of FP8, or two of MXFP4.
+template <bool kMxfp4>
 struct Batch {
+  static constexpr int kRuns = kMxfp4 ? 2 : 1, kLanesPerBlock = route::kRunsPerBlock / kRuns;
+  static constexpr int kStepBlocks = 32 / kLanesPerBlock, kSteps = kBatchBlocks / kStepBlocks;
+
   uint4 weights[kSteps][2];
   uint32_t scale_bits;
+
+  static OCTILE_DEVICE int own_block(int step) {
+    return kStepBlocks * step + lane_index() / kLanesPerBlock;
+  }
+  static OCTILE_DEVICE int own_run() { return lane_index() % kLanesPerBlock * kRuns; }
 };
 
-// Where a lane's 16 bytes lie in a step of a batch.
-OCTILE_DEVICE int own_block(int step) {
-  return kStepBlocks * step + lane_index() / route::kRunsPerBlock;
-}
-OCTILE_DEVICE int own_run() { return lane_index() % route::kRunsPerBlock; }
-
-// sums += a * b, for 16 x 16 and 16 x 8 halves.
-OCTILE_DEVICE void multiply_halves(float (&sums)[4], const uint32_t (&a)[4], uint32_t b0,
-                                   uint32_t b1) {
-  asm("mma.sync.aligned.m16n8k16.row.col.f32.f16.f16.f32"
-      " {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
-      : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])
-      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));
-}
-
-// Dot products of two rows with the operand, over the 64 elements that four lanes hold. Each four
-// lanes are a row of MMA's A and a column of its B, so the results lie on the diagonal.
+// Dot products of two rows with the operand from `run` on, over the elements that four lanes hold.
+// Each four lanes are a row of MMA's A and a column of its B, so the results lie on the diagonal.
 OCTILE_DEVICE bool is_on_diagonal() { return lane_index() % 4 == lane_index() / 8; }
 
-OCTILE_DEVICE float2 dot_products(const uint4 (&rows)[2], const uint4& low, const uint4& high) {
-  const uint32_t first[] = {rows[0].x, rows[0].y, rows[0].z, rows[0].w};
-  const uint32_t second[] = {rows[1].x, rows[1].y, rows[1].z, rows[1].w};
-  const uint32_t operand[] = {low.x, low.y, low.z, low.w, high.x, high.y, high.z, high.w};
+template <bool kE5m2, int kQuads>
+OCTILE_DEVICE float2 dot_products(const uint32_t (&rows)[2][kQuads], const Operand& operand,
+                                  int run) {
   float sums[4] = {};
 #pragma unroll
-  for (int i = 0; i < 4; ++i) {
-    const uint32_t a[] = {cast::decode_pair(first[i], false), cast::decode_pair(second[i], false),
-                          cast::decode_pair(first[i] >> 16, false),
-                          cast::decode_pair(second[i] >> 16, false)};
-    multiply_halves(sums, a, operand[2 * i], operand[2 * i + 1]);
+  for (int i = 0; i < kQuads; i += 2) {
+    const uint4 halves = (i % 4 ? operand.high : operand.low)[run + i / 4];
+    multiply_quads<kE5m2>(sums, rows[0][i], rows[1][i], {halves.x, halves.y});
+    multiply_quads<kE5m2>(sums, rows[0][i + 1], rows[1][i + 1], {halves.z, halves.w});
   }
   return lane_index() & 4 ? float2{sums[1], sums[3]} : float2{sums[0], sums[2]};
 }
 
 // A warp's piece of work: two neighbouring rows for one choice, or for one token if `kDown`.
-template <bool kDown>
+template <bool kDown, bool kMxfp4>
 struct RowPair {
+  using Loaded = Batch<kMxfp4>;
+
   const Params& p;
   uint32_t vector, row;
 
@@ -89,8 +84,8 @@ struct RowPair {
   // The first row's weights at `offset` in a block, or null where there are none.
   OCTILE_DEVICE const char* weights_at(const Block& block, uint32_t offset) const {
     const uint32_t k = block.index * route::kBlock + offset;
-    return block.matrix.data && k < p.depth ? block.matrix.data + (row * p.matrices.row_stride + k)
-                                            : nullptr;
+    if (!block.matrix.data || k >= p.depth) return nullptr;
+    return block.matrix.data + (row * p.matrices.row_stride + (kMxfp4 ? k / 2 : k));
   }
 
   // The two halves of a warp take the two rows.
@@ -110,37 +105,60 @@ struct RowPair {
     }
   }
 
+  OCTILE_DEVICE uint32_t load_scale_of(const Block& block) const {
+    const Matrices& m = p.matrices;
+    if constexpr (!kMxfp4) return load_scale_bits(m.scale_type, scale_of(block));
+    if (m.scales_as_words) return *reinterpret_cast<const uint32_t*>(scale_of(block));
+    const Scales bytes = {nullptr, 0, 0, 0, m.scale_mx_stride, uint8_t(m.scale_type)};
+    return load_mx_word(bytes, scale_of(block), p.depth - block.index * route::kBlock);
+  }
+
   // Starts to load the blocks from `first` on.
-  OCTILE_DEVICE Batch load(const Operand& operand, int first) const {
-    Batch batch = {};
+  OCTILE_DEVICE Loaded load(const Operand& operand, int first) const {
+    Loaded batch = {};
 #pragma unroll
-    for (int i = 0; i < kSteps; ++i) {
-      const char* from = weights_at(locate(operand, first + own_block(i)), own_run() * route::kRun);
+    for (int i = 0; i < Loaded::kSteps; ++i) {
+      const char* from = weights_at(locate(operand, first + Loaded::own_block(i)),
+                                    Loaded::own_run() * route::kRun);
       if (!from) continue;
       batch.weights[i][0] = cast::load_once(from, kEvictFirst);
       batch.weights[i][1] = cast::load_once(from + p.matrices.row_stride, kEvictFirst);
     }
     const Block scaled = locate(operand, first + lane_index() % kBatchBlocks);
-    if (scaled.matrix.data)
-      batch.scale_bits = load_scale_bits(p.matrices.scale_type, scale_of(scaled));
+    if (scaled.matrix.data) batch.scale_bits = load_scale_of(scaled);
     return batch;
   }
 
   // Only the lanes on the diagonal get true sums.
-  OCTILE_DEVICE void multiply(const Operand& operand, int first, const Batch& batch,
+  OCTILE_DEVICE void multiply(const Operand& operand, int first, const Loaded& batch,
                               float2& sums) const {
     // Blocks past the end have zero weights, and read the token's last block again.
     const auto operand_block = [&](int block) {
       return token() * blocks() + smaller(first + block, blocks() - 1);
     };
-    const float scale = decode_scale(p.matrices.scale_type, batch.scale_bits) *
-                        operand.scales[operand_block(lane_index() % kBatchBlocks)];
+    const int type = p.matrices.scale_type;
+    const uint32_t word = kMxfp4 ? packed_mxfp4::as_packed(type, batch.scale_bits) : 0;
+    const float scale =
+        (kMxfp4 ? packed_mxfp4::common_scale(word) : decode_scale(type, batch.scale_bits)) *
+        operand.scales[operand_block(lane_index() % kBatchBlocks)];
 #pragma unroll
-    for (int i = 0; i < kSteps; ++i) {
-      const int run = operand_block(own_block(i)) * route::kRunsPerBlock + own_run();
-      const float2 products = dot_products(batch.weights[i], operand.low[run], operand.high[run]);
-      sums.x = fmaf(__shfl_sync(kAllLanes, scale, own_block(i)), products.x, sums.x);
-      sums.y = fmaf(__shfl_sync(kAllLanes, scale, own_block(i) + kBatchBlocks), products.y, sums.y);
+    for (int i = 0; i < Loaded::kSteps; ++i) {
+      const int block = Loaded::own_block(i);
+      uint32_t rows[2][4 * Loaded::kRuns];
+      if constexpr (kMxfp4) {
+#pragma unroll
+        for (int half = 0; half < 2; ++half) {
+          Mxfp4Widener().widen(batch.weights[i][half], type == kPackedScales,
+                               __shfl_sync(kAllLanes, word, block + half * kBatchBlocks),
+                               lane_index() % 4, rows[half]);
+        }
+      } else {
+        memcpy(rows, batch.weights[i], sizeof rows);
+      }
+      const int run = operand_block(block) * route::kRunsPerBlock + Loaded::own_run();
+      const float2 products = dot_products<kMxfp4>(rows, operand, run);
+      sums.x = fmaf(__shfl_sync(kAllLanes, scale, block), products.x, sums.x);
+      sums.y = fmaf(__shfl_sync(kAllLanes, scale, block + kBatchBlocks), products.y, sums.y);
     }
   }
 
@@ -174,18 +192,18 @@ struct RowPair {
   }
 };
 
-template <bool kDown, int kThreads, int kCtasPerSm>
+template <bool kDown, bool kMxfp4, int kThreads, int kCtasPerSm>
 __global__ void __launch_bounds__(kThreads, kCtasPerSm) kernel(const __grid_constant__ Params p) {
-  using Pair = RowPair<kDown>;
+  using Pair = RowPair<kDown, kMxfp4>;
   const int pairs = Pair::count(p), warps = gridDim.x * (kThreads / 32);
   const int first = threadIdx.x / 32 * gridDim.x + blockIdx.x;  // so that SMs get equal shares
   const Operand operand((kDown ? p.choices.count : p.tokens) * p.blocks.value);
   const auto first_batch = [&] {
-    return first < pairs ? Pair(p, first).load(operand, 0) : Batch{};
+    return first < pairs ? Pair(p, first).load(operand, 0) : Batch<kMxfp4>{};
   };
   // The first weights are on their way while the operand is cast: into registers, or into L2 where
   // the activation needs those.
-  Batch batch;
+  Batch<kMxfp4> batch;
   if constexpr (kDown) {
     // The first launch released this one only after its own wait, so the ids are there.
     operand.read_choices(p.choices, p.matrices, p.output_weights);

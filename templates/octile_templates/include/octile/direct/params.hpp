@@ -16,7 +16,9 @@ struct Matrices {
   int64_t batch_stride, scale_batch_stride;
   uint32_t row_stride, scale_row_stride, scale_k_stride;
   int scale_type;
-  int scale_shift;  // log2 of the rows that share a scale
+  int scale_shift;          // log2 of the rows that share a scale
+  int32_t scale_mx_stride;  // these two as in Scales
+  bool scales_as_words;
 };
 
 struct Params {
