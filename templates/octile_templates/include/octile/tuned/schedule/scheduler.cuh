@@ -15,9 +15,8 @@ OCTILE_DEVICE Entry* reread_entries() {
   return reinterpret_cast<Entry*>(shared_memory + kControlBytes);
 }
 
-struct DeviceWarp {
-  const QueueCursor& queue;
-
+// What reading the routing takes of a warp.
+struct RoutingWarp {
   OCTILE_DEVICE int lane() const { return lane_index(); }
   OCTILE_DEVICE int shuffle(int value, int from) const {
     return __shfl_sync(kAllLanes, value, from);
@@ -28,6 +27,11 @@ struct DeviceWarp {
   OCTILE_DEVICE int first_lane(unsigned mask) const { return __ffs(mask) - 1; }
   // Bypass L1: the speculative read may have cached stale routing.
   OCTILE_DEVICE int load(const int32_t* address) const { return __ldcg(address); }
+};
+
+struct SchedulerWarp : RoutingWarp {
+  const QueueCursor& queue;
+
   OCTILE_DEVICE int draw(const Schedule& s) const {
     if (s.draws_late) Barrier::wait(&control().tile_loaded, (queue.count - 1) % 2);
     return uniform(lane() == 0 ? atomicAdd(s.tile_counter, 1) : 0);
@@ -59,8 +63,7 @@ OCTILE_DEVICE void reread_routing(const Params& p) {
   static_assert(32 * sizeof(Entry) <= C::kScaleBytes);
   const Schedule& s = schedule_of<C>(p);
   if (s.layout == OCTILE_DENSE || s.routing_is_ready || s.segments == 0) return;
-  const QueueCursor unused;
-  const DeviceWarp warp{unused};
+  const RoutingWarp warp;
   wait_for_previous_kernel();
   reread_entries()[warp.lane()] = read_entry(s, warp, warp.lane());
   arrive_at_routing_barrier();
@@ -71,7 +74,7 @@ template <class C>
 OCTILE_DEVICE void run_scheduler(const Params& p) {
   const Schedule& s = schedule_of<C>(p);
   QueueCursor queue;
-  DeviceWarp warp{queue};
+  SchedulerWarp warp{{}, queue};
   const auto take = [&](const Work& work) { queue.push(work, warp.lane() == 0); };
   if (s.layout == OCTILE_DENSE) {
     walk_dense(s, this_place(p), [&](const Work& work) {
