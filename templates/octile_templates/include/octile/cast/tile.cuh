@@ -9,12 +9,13 @@ namespace octile::cast {
 template <class T, int kCount, int kLines, int kLength, int kThreads>
 struct Tile {
   static constexpr int kLineBytes = kLength * sizeof(T);
-  // Each kCount lines start 16 bytes later, so the lanes of a transposed read hit different banks.
-  static constexpr int kBytes = kLines * kLineBytes + kLines / kCount * 16;
+  // Each kCount lines start a little later, so the lanes of a transposed read hit different banks.
+  static constexpr int kSkewBytes = larger(128 / (kLines / kCount), 16);
+  static constexpr int kBytes = kLines * kLineBytes + kLines / kCount * kSkewBytes;
   char* memory;
 
   OCTILE_DEVICE char* at(uint32_t line, uint32_t position) const {
-    return memory + line * kLineBytes + line / kCount * 16 + position * sizeof(T);
+    return memory + line * kLineBytes + line / kCount * kSkewBytes + position * sizeof(T);
   }
 
   // Copies the input in; what lies outside the matrix becomes zero.
