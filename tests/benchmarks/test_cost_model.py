@@ -20,8 +20,8 @@ H100 = "NVIDIA H100 80GB HBM3"
 
 def test_the_named_shapes_are_those_of_the_rules_and_cover_the_benchmarks():
     named = read_shape_file(MEASURED / "named.csv")
-    files = (default_rules()[name] for name in ("h100.rules", "h200.rules"))
-    assert sorted(named) == sorted({rule.shape for file in files for rule in file.rules})
+    for name in ("h100.rules", "h200.rules"):
+        assert sorted(named) == sorted(rule.shape for rule in default_rules()[name].rules)
     assert {case.shape for cases in CASES.values() for case in cases} <= set(named)
 
 
