@@ -105,7 +105,7 @@ def _other_formats(dtype: str, size: int) -> Iterator[CastInstance]:
     yield CastInstance("rows", "quantize", dtype, 16, 256, 4, steps=8 // size)
     mxfp4 = partial(CastInstance, dtype=dtype, threads=256, variant="mxfp4")
     yield mxfp4("stream", "quantize", run=16, ctas_per_sm=5 if size == 2 else 4, steps=4 // size)
-    # A run is a whole block, and an SM holds 1,024 threads: with more, short casts are far slower.
+    # A run is a whole block. An SM holds 128 KB of tiles: with more, short casts are far slower.
     tiled = partial(mxfp4, "tiled", "quantize", run=32, tile=(128, 64))
     yield tiled(threads=128, ctas_per_sm=8) if size == 2 else tiled(ctas_per_sm=4)
     yield mxfp4("stream", "dequantize", run=8, ctas_per_sm=6, steps=2)
