@@ -11,8 +11,9 @@
 namespace octile::tuned {
 
 // The first 32 entries of the routing, in stage 0's scales, which are unused before the first work.
+template <class C>
 OCTILE_DEVICE Entry* reread_entries() {
-  return reinterpret_cast<Entry*>(shared_memory + kControlBytes);
+  return reinterpret_cast<Entry*>(stage_scales<C>(0));
 }
 
 // What reading the routing takes of a warp.
@@ -29,6 +30,7 @@ struct RoutingWarp {
   OCTILE_DEVICE int load(const int32_t* address) const { return __ldcg(address); }
 };
 
+template <class C>
 struct SchedulerWarp : RoutingWarp {
   const QueueCursor& queue;
 
@@ -39,7 +41,7 @@ struct SchedulerWarp : RoutingWarp {
   OCTILE_DEVICE Entry wait_for_routing(const Schedule&) const {
     wait_for_previous_kernel();
     wait_at_routing_barrier();
-    return reread_entries()[lane()];
+    return reread_entries<C>()[lane()];
   }
 };
 
@@ -65,7 +67,7 @@ OCTILE_DEVICE void reread_routing(const Params& p) {
   if (s.layout == OCTILE_DENSE || s.routing_is_ready || s.segments == 0) return;
   const RoutingWarp warp;
   wait_for_previous_kernel();
-  reread_entries()[warp.lane()] = read_entry(s, warp, warp.lane());
+  reread_entries<C>()[warp.lane()] = read_entry(s, warp, warp.lane());
   arrive_at_routing_barrier();
   cute::tma_store_fence();  // bulk copies of scales will overwrite them
 }
@@ -74,7 +76,7 @@ template <class C>
 OCTILE_DEVICE void run_scheduler(const Params& p) {
   const Schedule& s = schedule_of<C>(p);
   QueueCursor queue;
-  SchedulerWarp warp{{}, queue};
+  SchedulerWarp<C> warp{{}, queue};
   const auto take = [&](const Work& work) { queue.push(work, warp.lane() == 0); };
   if (s.layout == OCTILE_DENSE) {
     walk_dense(s, this_place(p), [&](const Work& work) {
