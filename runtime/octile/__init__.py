@@ -47,9 +47,9 @@ _LAZY = {
     "route": "routing",
     "deep_gemm": "deep_gemm",
     "nn": "nn",
-    "linear": "nn.training",
-    "quantized_linear": "nn.inference",
-    "trainable_moe": "nn.expert_training",
+    "linear": "nn.linear.training",
+    "quantized_linear": "nn.linear.layer",
+    "trainable_moe": "nn.experts.training",
     "hf": "hf",
 }
 _ERRORS = [name for name in list(globals()) if name.endswith("Error")]
@@ -82,9 +82,9 @@ if TYPE_CHECKING:
     from octile.moe import fused_moe as fused_moe
     from octile.moe_plan import MoePlan as MoePlan
     from octile.moe_plan import explain_moe as explain_moe
-    from octile.nn.expert_training import trainable_moe as trainable_moe
-    from octile.nn.inference import quantized_linear as quantized_linear
-    from octile.nn.training import linear as linear
+    from octile.nn.experts.training import trainable_moe as trainable_moe
+    from octile.nn.linear.layer import quantized_linear as quantized_linear
+    from octile.nn.linear.training import linear as linear
     from octile.options import Options as Options
     from octile.packing import pack as pack
     from octile.routing import Routing as Routing

@@ -5,7 +5,7 @@ import pytest
 import octile
 from benchmarks.contenders import plain_casts
 from benchmarks.suites import layers, norm
-from octile.nn import _frozen
+from octile.nn.linear import _product
 from octile_gen.shapes import Shape
 
 TORCHAO = "torchao.prototype.blockwise_fp8_training.linear"
@@ -20,10 +20,10 @@ def layers_call_gemm(monkeypatch):
     """The simulated clock counts only public calls, which a frozen layer goes round."""
 
     def cast_and_multiply(x, weight, scale, bias, dtype):
-        a, options = octile.quantize(x), _frozen.OPTIONS
+        a, options = octile.quantize(x), _product.OPTIONS
         return octile.gemm(a, (weight, scale), bias=bias, out_dtype=dtype, options=options)
 
-    monkeypatch.setattr(_frozen, "_cast_and_multiply", cast_and_multiply)
+    monkeypatch.setattr(_product, "_cast_and_multiply", cast_and_multiply)
 
 
 def test_inference_times_every_layer_and_weighs_them(gpu, layers_call_gemm):

@@ -9,7 +9,7 @@ from torch.utils._pytree import tree_leaves
 
 import octile
 from octile import deep_gemm
-from octile.nn._frozen_experts import frozen_experts
+from octile.nn.experts._product import frozen_experts
 
 K, N, GROUPS = 384, 272, 3
 E5M2 = torch.float8_e5m2

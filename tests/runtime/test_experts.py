@@ -9,8 +9,8 @@ from support.tensors import assert_same_bits, relative_error
 
 import octile
 from octile import Activation
-from octile.nn import _expert_casts
-from octile.nn._expert_gradients import sort_choices
+from octile.nn.experts import _casts
+from octile.nn.experts._gradients import sort_choices
 from octile.reference.activation import activate, activation_slopes
 
 device = also_emulated
@@ -81,7 +81,7 @@ def test_the_gathering_cast_has_the_bits_of_the_steps(device, dtype, columns):
     ends, _, choices = sort_choices(ids, 5)
     used = -(-int(ends[-1]) // 128) * 128
     rows = x[choices // 3].masked_fill(choices[:, None] < 0, 0)[:used].cpu()
-    plain, transposed = _expert_casts.gather_cast(x, choices, 3, True, True)
+    plain, transposed = _casts.gather_cast(x, choices, 3, True, True)
     for actual, matrix in (
         ((plain.data[:used], plain.scale[:used]), rows),
         ((transposed.data[:, :used], transposed.scale[:, : used // 128]), rows.T.contiguous()),
@@ -104,7 +104,7 @@ def test_every_element_of_the_activations_backward_pass(device, activation):
         .masked_fill(padding, torch.nan)
         for n in (512, 256)
     )
-    dweights, casts = _expert_casts.activation_backward(
+    dweights, casts = _casts.activation_backward(
         gate_up, gradient, choices, weights, activation, True, True
     )
     gate_up = gate_up.double().masked_fill(padding, 0).requires_grad_()

@@ -5,8 +5,8 @@ import torch
 from torch.utils._pytree import tree_leaves
 
 import octile
-from octile.nn._frozen import frozen_linear
-from octile.nn._frozen_experts import frozen_experts
+from octile.nn.experts._product import frozen_experts
+from octile.nn.linear._product import frozen_linear
 from support.emulated_library import emulate
 from support.tensors import assert_same_bits
 

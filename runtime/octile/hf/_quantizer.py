@@ -6,7 +6,7 @@ from transformers.quantizers import HfQuantizer, register_quantization_config, r
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
 from octile.errors import UnsupportedError
-from octile.nn.pretrained import QuantizedWeights
+from octile.hf._pretrained import QuantizedWeights
 
 _METHOD = "octile"  # only in memory: no file ever names it
 

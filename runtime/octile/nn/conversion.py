@@ -8,12 +8,9 @@ from torch.nn import Module
 
 from octile._checks import check_bool
 from octile.errors import ArgumentError, ArgumentTypeError
-from octile.nn import _stacked
-from octile.nn._choosing import choose, matches, quantized_state
 from octile.nn._formats import format_named
-from octile.nn._saving import adopt
-from octile.nn.inference import Linear
-from octile.nn.training import TrainableLinear
+from octile.nn.linear.layer import Linear
+from octile.nn.linear.training import TrainableLinear
 
 _logger = logging.getLogger("octile.nn")
 
@@ -39,6 +36,9 @@ def convert(
             are quantized once, into `Linear` layers.
         format: Of those weights: "block", "per_row", "per_tensor", "mxfp8" or "mxfp4".
     """
+    from octile.hf._choosing import choose, matches  # octile.hf builds on this package
+    from octile.hf._saving import adopt
+
     skip = () if skip is None else skip
     patterns = [skip] if isinstance(skip, str) or not isinstance(skip, Iterable) else list(skip)
     if not isinstance(model, Module):
@@ -81,6 +81,9 @@ def convert(
 
 
 def _replacement(layer: Module, trainable: bool, format: str) -> Module:
+    from octile.hf import _stacked
+    from octile.hf._choosing import quantized_state
+
     if not isinstance(layer, torch.nn.Linear):
         if not trainable:
             return _stacked.frozen_copy(layer, format)

@@ -12,8 +12,8 @@ from torch import Tensor
 from torch.nn import Module
 from torch.nn.modules.module import register_module_module_registration_hook
 
+import octile
 from octile.errors import UnsupportedError
-from octile.nn.inference import Linear
 
 _SAVED = "_octile_unmerged"
 
@@ -35,7 +35,7 @@ def is_adapter_part(model: Module, name: str) -> bool:
 def _on_registration(parent: Module, name: str, child: Module | None) -> None:
     if name == "base_layer" and hasattr(parent, "adapter_layer_names"):
         base = child.get_base_layer() if hasattr(child, "get_base_layer") else child  # type: ignore
-        if isinstance(base, Linear):
+        if isinstance(base, octile.nn.Linear):
             for method, run in _METHODS.items():
                 if hasattr(parent, method):  # unlike a closure, a partial is copied and pickled
                     vars(parent)[method] = functools.partial(run, parent)
@@ -68,8 +68,8 @@ def _unmerge(adapter: Any) -> None:
         base.load_state_dict(saved, strict=False)
 
 
-def _whole_base(adapter: Any) -> Linear:
-    base: Linear = adapter.get_base_layer()
+def _whole_base(adapter: Any) -> Any:
+    base = adapter.get_base_layer()
     if base._is_sharded():
         raise UnsupportedError(
             "the base layer's quantized weight is sharded, so no adapter can be merged into it; "

@@ -11,8 +11,8 @@ from octile._traced.registry import define_differentiable
 from octile._traced.watching import check_unbatched, is_distributed, is_exporting, is_transformed
 from octile.errors import ArgumentError
 from octile.nn._operands import as_matrix, cast, result_dtype, sum_over_tokens
-from octile.nn._tensor_parallel import parallel_linear
-from octile.nn._transforms import Products, transformed_linear
+from octile.nn.linear._tensor_parallel import parallel_linear
+from octile.nn.linear._transforms import Products, transformed_linear
 from octile.scaled import FLOAT_DTYPES, Scaled, check_tensor
 
 

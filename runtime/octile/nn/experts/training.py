@@ -13,8 +13,9 @@ from octile._traced.registry import define_differentiable
 from octile._traced.watching import check_local, is_exporting, is_tracing
 from octile.activation import Activation, activation_text, check_activation, parse_activation
 from octile.errors import ArgumentError
-from octile.nn._expert_casts import gather_cast
-from octile.nn._expert_gradients import (
+from octile.nn._operands import K_MULTIPLE, result_dtype
+from octile.nn.experts._casts import gather_cast
+from octile.nn.experts._gradients import (
     HeldActivation,
     backward,
     combine,
@@ -22,7 +23,6 @@ from octile.nn._expert_gradients import (
     records_gradient,
     sort_choices,
 )
-from octile.nn._operands import K_MULTIPLE, result_dtype
 from octile.scaled import FLOAT_DTYPES, Scaled, check_devices, check_tensor
 
 _BLOCK = (128, 128)

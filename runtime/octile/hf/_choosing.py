@@ -8,12 +8,13 @@ from typing import Any
 import torch
 from torch.nn import Module, Parameter
 
-from octile.nn import _checkpoint, _read_weights, _stacked
-from octile.nn._adapters import is_adapter_part
+from octile.hf import _read_weights, _stacked
+from octile.hf._adapters import is_adapter_part
+from octile.nn import _checkpoint
 from octile.nn._operands import K_MULTIPLE
 from octile.nn.experts import Experts
-from octile.nn.inference import Linear
-from octile.nn.training import TrainableLinear
+from octile.nn.linear.layer import Linear
+from octile.nn.linear.training import TrainableLinear
 from octile.scaled import FLOAT_DTYPES
 
 # Of transformers and compressed-tensors. Other subclasses may compute something else.

@@ -10,10 +10,10 @@ from torch import Tensor
 from torch.nn import Module, Parameter
 
 from octile.activation import Activation
+from octile.hf._row_scales import as_grid, as_plain, for_each_row, rows_per_scale, shared
 from octile.nn._formats import format_named
-from octile.nn._row_scales import as_grid, as_plain, for_each_row, rows_per_scale, shared
-from octile.nn.expert_training import trainable_moe
 from octile.nn.experts import Experts
+from octile.nn.experts.training import trainable_moe
 from octile.reference.activation import activate
 from octile.scaled import FLOAT_DTYPES, Operand, ceil_div
 

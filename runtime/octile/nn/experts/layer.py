@@ -15,10 +15,10 @@ from octile.activation import Activation, check_activation
 from octile.errors import ArgumentError, OctileError
 from octile.nn._checkpoint import as_operand, block_of, faults_of_shards, spell
 from octile.nn._formats import format_named
-from octile.nn._frozen import features_of
-from octile.nn._frozen_experts import frozen_experts
 from octile.nn._held import Layout, Residue, give_back, hold
 from octile.nn._module import QuantizedModule, frozen, moved
+from octile.nn.experts._product import frozen_experts
+from octile.nn.linear._product import features_of
 from octile.scaled import FLOAT_DTYPES, FP4, Operand, Packed, check_dtype, check_tensor
 
 _PROJECTIONS = ("gate_up_proj", "down_proj")

@@ -6,10 +6,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from octile.hf._stacked import PROJECTIONS, Arrangement
 from octile.nn._checkpoint import block_of
 from octile.nn._formats import format_named
-from octile.nn._frozen import features_of
-from octile.nn._stacked import PROJECTIONS, Arrangement
+from octile.nn.linear._product import features_of
 from octile.scaled import MX_BLOCKS, PER_ROW, PER_TENSOR
 
 _WEIGHT_SUFFIXES = ("_packed", "_blocks", "")

@@ -12,15 +12,15 @@ from octile._traced.registry import define, define_differentiable
 from octile._traced.watching import PLAIN_TYPES, is_exporting, is_tracing
 from octile.activation import Activation, activation_text, parse_activation
 from octile.nn._checkpoint import BLOCK, as_operand
-from octile.nn._expert_casts import gather_cast
-from octile.nn._expert_gradients import (
+from octile.nn.experts._casts import gather_cast
+from octile.nn.experts._gradients import (
     HeldActivation,
     backward,
     multiply,
     records_gradient,
     sort_choices,
 )
-from octile.nn._frozen import features_of
+from octile.nn.linear._product import features_of
 from octile.scaled import FLOAT_DTYPES, Scaled, scale_shape
 
 _WIDENED_ELEMENTS = 2**27  # at a time, when a weight is cast again

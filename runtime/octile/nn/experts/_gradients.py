@@ -12,7 +12,7 @@ from octile._traced.routing import combine_now, route_now
 from octile._traced.watching import check_unbatched, has_derivative, is_transformed, needs_operator
 from octile.activation import Activation
 from octile.errors import UnsupportedError
-from octile.nn._expert_casts import activation_backward, gather_cast
+from octile.nn.experts._casts import activation_backward, gather_cast
 from octile.scaled import Scaled
 
 # How an autograd function takes one. Dynamo 2.8 would rebuild the dataclass itself from proxies.

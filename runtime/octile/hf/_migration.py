@@ -11,13 +11,13 @@ from torch import Tensor
 from torch.nn import Module
 
 import octile
-from octile.nn import _stacked
+from octile.hf import _stacked
+from octile.hf._choosing import output_heads
+from octile.hf._stored import format_of
 from octile.nn._checkpoint import SCALE_NAMES, WEIGHT_NAMES, as_operand
-from octile.nn._choosing import output_heads
 from octile.nn._formats import Format
-from octile.nn._stored import format_of
 from octile.nn.experts import Experts
-from octile.nn.inference import Linear
+from octile.nn.linear.layer import Linear
 from octile.scaled import FLOAT_DTYPES
 
 

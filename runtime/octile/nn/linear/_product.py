@@ -23,7 +23,7 @@ from octile._traced.watching import (
 )
 from octile.nn._checkpoint import BLOCK, as_operand
 from octile.nn._operands import cast, check_input, result_dtype
-from octile.nn._transforms import Products, transformed_linear
+from octile.nn.linear._transforms import Products, transformed_linear
 from octile.reference import casts as reference_casts
 from octile.reference.matmul import compute
 from octile.scaled import scale_shape

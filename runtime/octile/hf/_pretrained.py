@@ -17,13 +17,13 @@ from transformers.quantizers.base import MODULES_TO_PATCH_FOR_QUANTIZATION
 
 import octile
 from octile.errors import OctileError, UnsupportedError
-from octile.nn import _read_weights, _stacked
+from octile.hf import _read_weights, _stacked
+from octile.hf._row_scales import as_grid, as_plain, for_each_row, rows_per_scale, shared
+from octile.hf._saving import adopt
+from octile.hf._stored import Origin, Stored, find_stored
 from octile.nn._checkpoint import INPUT_SCALE_NAMES, as_operand, block_of
 from octile.nn._operands import K_MULTIPLE
-from octile.nn._row_scales import as_grid, as_plain, for_each_row, rows_per_scale, shared
-from octile.nn._saving import adopt
-from octile.nn._stored import Origin, Stored, find_stored
-from octile.nn.inference import Linear
+from octile.nn.linear.layer import Linear
 from octile.scaled import Operand, ceil_div
 
 _logger = logging.getLogger("octile.nn")

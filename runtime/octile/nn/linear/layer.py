@@ -18,11 +18,16 @@ from octile.errors import ArgumentError, ArgumentTypeError
 from octile.nn import _checkpoint
 from octile.nn._checkpoint import BLOCK, INPUT_SCALE_NAMES, SCALE_NAMES, WEIGHT_NAMES
 from octile.nn._formats import Format, format_named
-from octile.nn._frozen import eager_linear, features_of, frozen_linear
 from octile.nn._held import Layout, Residue, give_back, hold
 from octile.nn._module import QuantizedModule, frozen, moved
 from octile.nn._operands import as_matrix, result_dtype
-from octile.nn._tensor_parallel import local_scale, parallel_linear, replicated_scale, unpacked
+from octile.nn.linear._product import eager_linear, features_of, frozen_linear
+from octile.nn.linear._tensor_parallel import (
+    local_scale,
+    parallel_linear,
+    replicated_scale,
+    unpacked,
+)
 from octile.scaled import FLOAT_DTYPES, Operand, Packed, as_scaled, check_dtype, scale_shape
 
 _NEWEST_VERSION = 2

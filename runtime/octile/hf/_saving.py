@@ -13,13 +13,12 @@ from torch import Tensor
 from torch.nn import Module
 
 import octile
-from octile.nn import _stacked
-from octile.nn._checkpoint import INPUT_SCALE_NAMES, SCALE_NAMES, WEIGHT_NAMES, as_operand
-from octile.nn._choosing import output_heads
-from octile.nn._migration import adapt_state
-from octile.nn._read_weights import is_pretrained
-from octile.nn._row_scales import as_grid, as_plain, for_each_row, rows_per_scale, shared
-from octile.nn._stored import (
+from octile.hf import _stacked
+from octile.hf._choosing import output_heads
+from octile.hf._migration import adapt_state
+from octile.hf._read_weights import is_pretrained
+from octile.hf._row_scales import as_grid, as_plain, for_each_row, rows_per_scale, shared
+from octile.hf._stored import (
     Origin,
     Stored,
     config_for,
@@ -28,8 +27,9 @@ from octile.nn._stored import (
     stored_in,
     stored_in_blocks,
 )
+from octile.nn._checkpoint import INPUT_SCALE_NAMES, SCALE_NAMES, WEIGHT_NAMES, as_operand
 from octile.nn.experts import Experts
-from octile.nn.inference import Linear
+from octile.nn.linear.layer import Linear
 from octile.scaled import E8M0
 
 _logger = logging.getLogger("octile.nn")

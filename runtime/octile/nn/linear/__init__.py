@@ -1,0 +1,1 @@
+"""Linear layers: frozen in a quantized format, or trainable with FP8 products."""
