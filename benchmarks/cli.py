@@ -17,7 +17,7 @@ from benchmarks.contenders.contest import DeviceLostError, noting_failure
 from benchmarks.report import environment, results, tables
 from benchmarks.suites import casts, moe_layer, mx, warm_up
 from benchmarks.suites.settings import Settings
-from octile import timing
+from octile.tune import timing
 
 _SAVE_EVERY_SECONDS = 2.0
 _LAYER_PEERS = {name.lower(): name for name in results.LAYER_PEERS}

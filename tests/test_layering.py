@@ -20,11 +20,11 @@ RUNTIME_LAYERS = (
     "_moe",
     "reference",
     "_traced",
-    "casts matmul moe packing routing timing",
+    "casts matmul moe packing routing",
     "__init__",  # names the public modules, and loads each on first use
-    "_doctor nn timing_in_model",
-    "_problems",
+    "_doctor nn",
     "__main__ deep_gemm hf tune vllm",
+    "timing timing_in_model",
 )
 ADAPTERS = ("deep_gemm", "vllm")
 HOST_LAYERS = ("host", "problem", "launch", "dispatch", "api")

@@ -9,8 +9,8 @@ from typing import Generic, TypeVar
 import torch
 
 from benchmarks.report.results import PEERS, Row
-from octile import timing
-from octile._problems import TOLERANCE, GemmCall, Problem
+from octile.tune import timing
+from octile.tune.problems import TOLERANCE, GemmCall, Problem
 
 _FINALISTS = 3
 _FINALIST_MARGIN = 1.1

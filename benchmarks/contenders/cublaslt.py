@@ -6,8 +6,8 @@ from torch.nn import functional
 from benchmarks.contenders.contest import Entry, Runner
 from benchmarks.contenders.padding import with_rows_padded
 from benchmarks.report.results import CUBLASLT
-from octile._problems import Problem
 from octile.scaled import Scaled
+from octile.tune.problems import Problem
 from octile_gen.shapes import Shape
 
 

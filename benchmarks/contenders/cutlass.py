@@ -6,7 +6,7 @@ import octile
 from benchmarks.contenders.contest import Entry, Runner
 from benchmarks.contenders.padding import with_rows_padded
 from benchmarks.report.results import CUTLASS
-from octile._problems import Problem
+from octile.tune.problems import Problem
 from octile_gen.shapes import Shape
 
 

@@ -8,9 +8,9 @@ import torch
 
 from benchmarks.contenders.contest import Entry, Runner
 from benchmarks.report.results import DEEPGEMM
-from octile import timing
-from octile._problems import Problem
 from octile.scaled import Scaled
+from octile.tune import timing
+from octile.tune.problems import Problem
 from octile_gen.shapes import Shape
 
 

@@ -3,7 +3,7 @@
 import octile
 from benchmarks.contenders.contest import Entry, Runner
 from benchmarks.report.results import OCTILE
-from octile._problems import Problem
+from octile.tune.problems import Problem
 from octile_gen.shapes import ROW_GROUPED_LAYOUTS, Shape
 
 

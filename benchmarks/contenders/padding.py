@@ -3,8 +3,8 @@
 import torch
 from torch.nn.functional import pad
 
-from octile._problems import operand_copies
 from octile.scaled import Scaled
+from octile.tune.problems import operand_copies
 
 
 def with_rows_padded(operands: list[Scaled]) -> list[Scaled]:

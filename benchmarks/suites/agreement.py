@@ -6,7 +6,7 @@ from benchmarks.contenders import ours
 from benchmarks.contenders.contest import hold
 from benchmarks.report.results import Row
 from benchmarks.suites.settings import Settings
-from octile._problems import Problem
+from octile.tune.problems import Problem
 from octile_gen.shapes import Shape
 
 SHAPES = (Shape(16, 576, 7168), Shape(128, 4096, 7168), Shape(4096, 4096, 7168))

@@ -9,8 +9,8 @@ from benchmarks.contenders.contest import hold
 from benchmarks.report.results import Row, alignment_speedup
 from benchmarks.suites.cases import CASES
 from benchmarks.suites.settings import Settings
-from octile import timing
-from octile._problems import Problem, group_sizes, group_starts
+from octile.tune import timing
+from octile.tune.problems import Problem, group_sizes, group_starts
 from octile_gen.shapes import Shape
 
 BASELINE = 128

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from octile._problems import Problem
+from octile.tune.problems import Problem
 from octile_gen.shapes import GRANULARITIES, Shape
 
 # (N, K) of DeepSeek-V3's linear layers.

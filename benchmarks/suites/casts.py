@@ -18,8 +18,9 @@ import octile
 from benchmarks.contenders import plain_casts as plain
 from benchmarks.contenders.contest import noting_failure
 from benchmarks.report.results import Row
-from octile import reference, timing
+from octile import reference
 from octile.scaled import FP4, PER_ROW
+from octile.tune import timing
 
 Size = tuple[int, int]
 Function = Callable[..., Any]

@@ -11,7 +11,7 @@ from benchmarks.contenders import deepgemm, ours, yardsticks
 from benchmarks.contenders.contest import Entry, noting_failure
 from benchmarks.report.results import SCALED_MM, Row
 from benchmarks.suites.settings import Settings
-from octile._problems import GemmCall, Problem
+from octile.tune.problems import GemmCall, Problem
 from octile_gen.shapes import Shape
 
 SHAPES = (Shape(16, 576, 7168), Shape(1024, 512, 1024))

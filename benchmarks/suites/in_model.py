@@ -12,8 +12,8 @@ from benchmarks import worker
 from benchmarks.contenders.contest import FedEntry, noting_failure, race
 from benchmarks.contenders.moe.layer import LayerCall, check
 from benchmarks.report.results import Row
-from octile import timing
-from octile.timing_in_model import Feed
+from octile.tune import timing
+from octile.tune.timing_in_model import Feed
 
 _MOST_LOSSES = 2  # of the worker, after which their cause is left out: a new one is slow to start
 

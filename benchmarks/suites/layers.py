@@ -18,7 +18,7 @@ from benchmarks.contenders.contest import noting_failure
 from benchmarks.contenders.moe.grouped_mm import grouped_mm_layer
 from benchmarks.report import environment
 from benchmarks.suites import host_cost, norm
-from octile import timing
+from octile.tune import timing
 
 BFLOAT16, OCTILE, TORCHAO = "bfloat16", "Octile", "torchao"
 # (out_features, in_features) of a Qwen3-8B decoder layer: q, k, v, o, gate, up and down.

@@ -8,8 +8,8 @@ from benchmarks.contenders.contest import Entry, noting_failure, race
 from benchmarks.report.results import Row
 from benchmarks.suites.cases import Case
 from benchmarks.suites.settings import Settings
-from octile import timing
-from octile._problems import Problem
+from octile.tune import timing
+from octile.tune.problems import Problem
 from octile_gen.shapes import Shape
 
 # (N, K) in the order of a layer's calls, with the projections that engines merge as one.

@@ -9,8 +9,8 @@ from torch import Tensor
 
 import octile
 from benchmarks.contenders import plain_casts
-from octile import timing_in_model
-from octile._problems import Problem
+from octile.tune import timing_in_model
+from octile.tune.problems import Problem
 from octile_gen.shapes import Shape
 
 TOKENS = (1, 16)

@@ -8,7 +8,7 @@ from benchmarks.contenders.contest import hold, noting_failure
 from benchmarks.report.results import OCTILE, Row
 from benchmarks.suites.cases import CASES
 from benchmarks.suites.settings import Settings
-from octile._problems import Problem
+from octile.tune.problems import Problem
 
 _SPLITS = {"data_parallel": None, "split_k": 2, "stream_k": None}
 

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from benchmarks.report.results import LAYER_PEERS
-from octile import timing
+from octile.tune import timing
 
 
 @dataclass(frozen=True)

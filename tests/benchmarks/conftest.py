@@ -20,7 +20,7 @@ from benchmarks.suites import (
     linears,
     warm_up,
 )
-from octile import timing
+from octile.tune import timing
 from octile_gen.shapes import GRANULARITIES, Shape
 
 PLAN = octile.Plan("tuned_a", "model", "", "data_parallel", 1, "along_m", 8, 0, 1.0)

@@ -4,7 +4,7 @@ import pytest
 
 from benchmarks.report import results
 from benchmarks.suites import casts
-from octile import timing
+from octile.tune import timing
 
 
 @pytest.fixture

@@ -5,8 +5,8 @@ import pytest
 from benchmarks import cli
 from benchmarks.report import tables
 from benchmarks.suites.settings import Settings
-from octile import timing
-from octile.timing_in_model import Feed
+from octile.tune import timing
+from octile.tune.timing_in_model import Feed
 
 SETTINGS = Settings(timing.Method(rounds=1, warm_ms=0.1, timed_ms=0.1, graph_calls=1), device="cpu")
 

@@ -11,8 +11,8 @@ from benchmarks.report import results
 from benchmarks.suites import warm_up
 from benchmarks.suites.cases import CASES
 from benchmarks.suites.settings import Settings
-from octile import timing
-from octile._problems import Problem
+from octile.tune import timing
+from octile.tune.problems import Problem
 from octile_gen.shapes import Shape
 
 SHORT = timing.Method(rounds=3, graph_calls=1)

@@ -16,7 +16,7 @@ from benchmarks.contenders.moe.layer import Layer, LayerCase, LayerEntry, Model,
 from benchmarks.report import page, results
 from benchmarks.suites import moe_layer, warm_up
 from benchmarks.suites.settings import Settings
-from octile import timing
+from octile.tune import timing
 
 MODEL = Model(16, 256, 128, 2)
 SETTINGS = Settings(timing.Method(rounds=3, graph_calls=1), device="cpu")

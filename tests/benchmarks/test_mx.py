@@ -11,7 +11,7 @@ from benchmarks.contenders.moe.layer import LayerCase, Model
 from benchmarks.report import page, tables
 from benchmarks.suites import mx, warm_up
 from benchmarks.suites.settings import Settings
-from octile import timing
+from octile.tune import timing
 
 METHOD = timing.Method(rounds=1, warm_ms=0.1, timed_ms=0.1, graph_calls=1)
 HUMMING_US = {"bfloat16": 300, "per-128": 200, "per-token": 150}

@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from octile import timing
+from octile.tune import timing
 
 
 def test_time_follows_the_work():

@@ -5,7 +5,7 @@ from types import SimpleNamespace
 
 import torch
 
-from octile import timing
+from octile.tune import timing
 
 LAUNCH_MS = 0.002
 

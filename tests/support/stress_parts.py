@@ -9,7 +9,7 @@ from pathlib import Path
 import torch
 
 import octile
-from octile import _problems, timing
+from octile.tune import problems, timing
 from octile_gen.families.tuned import FALLBACKS
 from octile_gen.shapes import Shape
 from support.cast_fuzz import check_random_cast
@@ -350,5 +350,5 @@ def scaling(tally):
 
 
 def _time(shape):
-    problem = _problems.Problem(shape)
+    problem = problems.Problem(shape)
     return timing.measure(problem.call(), problem.sets, timing.Method(rounds=3))

@@ -7,8 +7,9 @@ from torch import Tensor
 
 from benchmarks.contenders.contest import FedEntry
 from benchmarks.contenders.formats.weights import BYTES_PER_WEIGHT, clone, random_weight
-from octile import reference, timing
-from octile.timing_in_model import Feed
+from octile import reference
+from octile.tune import timing
+from octile.tune.timing_in_model import Feed
 
 
 @dataclass(frozen=True)

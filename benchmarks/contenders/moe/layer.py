@@ -11,9 +11,10 @@ from torch import Tensor
 from benchmarks.contenders.contest import FedEntry
 from benchmarks.contenders.formats.weights import BYTES_PER_WEIGHT, random_experts
 from benchmarks.report.format_classes import MXFP4
-from octile import reference, timing
+from octile import reference
 from octile.scaled import Scaled
-from octile.timing_in_model import Feed
+from octile.tune import timing
+from octile.tune.timing_in_model import Feed
 
 BLOCK = 128
 FEW_TOKENS = 128  # up to here a layer's time is that of reading its weights

@@ -101,9 +101,9 @@ def _order(shape: AnyShape) -> tuple[object, ...]:
 
 
 def _search(shape: AnyShape, within: float, beyond: set[str]) -> "Outcome[Any]":
-    from octile._problems import Problem
     from octile.tune.layer_problem import LayerProblem
     from octile.tune.layer_search import search_layer
+    from octile.tune.problems import Problem
     from octile.tune.search import search
 
     if isinstance(shape, ExpertLayer):

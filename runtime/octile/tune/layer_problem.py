@@ -8,10 +8,11 @@ import torch
 from torch import Tensor
 
 import octile
-from octile import reference, timing
-from octile._problems import BLOCK, FORMAT_NAMES, as_mx, random_operand
+from octile import reference
 from octile.scaled import Scaled, ceil_div
-from octile.timing_in_model import Feed
+from octile.tune import timing
+from octile.tune.problems import BLOCK, FORMAT_NAMES, as_mx, random_operand
+from octile.tune.timing_in_model import Feed
 from octile_gen.shapes import ExpertLayer
 
 # Sums in another order move a few activations by an FP8 step, which errs by about 1e-2 in all.

@@ -6,10 +6,10 @@ import math
 from collections.abc import Container, Iterable, Iterator, Sequence
 
 import octile
-from octile import timing, timing_in_model
 from octile.scaled import ceil_div
-from octile.tune.heats import FINAL, HEAT, fastest, rested
+from octile.tune import timing, timing_in_model
 from octile.tune.layer_problem import TOLERANCE, LayerProblem
+from octile.tune.rounds import FINAL, HEAT, fastest, rested
 from octile.tune.search import Outcome, kernels_for
 from octile_gen.rules.files import LayerChoice
 from octile_gen.shapes import ExpertLayer, Shape

@@ -8,10 +8,10 @@ from dataclasses import dataclass
 from typing import Generic
 
 import octile
-from octile import timing, timing_in_model
-from octile._problems import TOLERANCE, Problem
-from octile.tune.heats import FINAL, HEAT, fastest, rested
-from octile.tune.heats import HEAVY_FLOPS as HEAVY_FLOPS
+from octile.tune import timing, timing_in_model
+from octile.tune.problems import TOLERANCE, Problem
+from octile.tune.rounds import FINAL, HEAT, fastest, rested
+from octile.tune.rounds import HEAVY_FLOPS as HEAVY_FLOPS
 from octile_gen.rules.files import Choice
 
 _SPLITS = {"data_parallel": (1,), "split_k": range(2, 9), "stream_k": (2, 3, 4, 6, 8, 16)}

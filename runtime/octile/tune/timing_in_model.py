@@ -3,7 +3,7 @@
 Back to back, a call can start while the one before it ends. In a model it follows a norm, an
 activation or attention, which release nothing early. So here an elementwise kernel writes the
 inputs before every call, and the time of those kernels alone is subtracted. Keeping the weights
-cold is up to the call, as in `octile.timing`.
+cold is up to the call, as in `timing`.
 """
 
 from __future__ import annotations
@@ -15,7 +15,7 @@ from collections.abc import Mapping, Sequence
 import torch
 from torch import Tensor
 
-from octile import timing
+from octile.tune import timing
 
 _ALIGNMENT_BYTES = 512  # of each input, as if it had its own allocation
 

@@ -3,8 +3,8 @@ import math
 import pytest
 import torch
 
-from octile import timing
-from octile._problems import TOLERANCE, Problem, group_sizes, group_starts
+from octile.tune import timing
+from octile.tune.problems import TOLERANCE, Problem, group_sizes, group_starts
 from octile_gen.shapes import GRANULARITIES, ROW_GROUPED_LAYOUTS, Shape
 
 SHAPES = [

@@ -13,9 +13,8 @@ from support.fake_cuda import FakeGpu
 from support.gemm_instances import gemm_instances
 
 import octile
-from octile import _problems, timing
 from octile._native.library import load
-from octile.tune import layer_problem, layer_search
+from octile.tune import layer_problem, layer_search, problems, timing
 from octile.tune.__main__ import main
 from octile.tune.layer_search import workspace_allowance
 from octile.tune.search import legal_choices
@@ -45,7 +44,7 @@ def card(monkeypatch):
 
     monkeypatch.setattr(octile, "gemm", timed)
     monkeypatch.setattr(timing, "COLD_BYTES", 0)
-    monkeypatch.setattr(_problems, "Problem", functools.partial(_problems.Problem, device="cpu"))
+    monkeypatch.setattr(problems, "Problem", functools.partial(problems.Problem, device="cpu"))
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
     monkeypatch.setattr(torch.cuda, "get_device_properties", lambda device: CARD)
     return card
@@ -193,7 +192,7 @@ def test_a_search_refuses_a_library_without_its_instances(card, tune, built, tmp
     ],
 )
 def test_a_gemm_tries_its_schedules_and_no_layers_instance(card, shape, schedules):
-    choices = dict(legal_choices(_problems.Problem(shape)))
+    choices = dict(legal_choices(problems.Problem(shape)))
     assert {choice.schedule for choice in choices} == schedules
     assert not [each for each in choices if each.kernel.endswith(("_gated", "_gather"))]
 

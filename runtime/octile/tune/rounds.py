@@ -3,7 +3,7 @@
 import dataclasses
 from collections.abc import Mapping
 
-from octile import timing
+from octile.tune import timing
 
 HEAT = timing.Method(rounds=1, rest_ms=0, warm_ms=0.1, timed_ms=0.3, graph_calls=8)
 FINAL = timing.Method(rounds=3, rest_ms=0, warm_ms=0.3, timed_ms=0.8, graph_calls=32)

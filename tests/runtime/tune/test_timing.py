@@ -4,7 +4,7 @@ import pytest
 import torch
 from support.fake_cuda import FakeGpu
 
-from octile import timing
+from octile.tune import timing
 
 
 @pytest.fixture

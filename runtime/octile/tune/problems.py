@@ -12,10 +12,10 @@ from collections.abc import Callable, Sequence
 import torch
 
 import octile
-from octile import timing
 from octile.reference.matmul import float64_values
 from octile.scaled import E8M0, FP4, Scaled, ceil_div, round_up
-from octile.timing_in_model import Feed
+from octile.tune import timing
+from octile.tune.timing_in_model import Feed
 from octile_gen.shapes import ROW_GROUPED_LAYOUTS, Shape
 
 # Rounding to bfloat16 errs by 3.9e-3 at the very most, and a wrong scale or tile by about 1e-1.

@@ -2,7 +2,7 @@ import pytest
 import torch
 from support.fake_cuda import FakeGpu
 
-from octile import timing, timing_in_model
+from octile.tune import timing, timing_in_model
 
 
 def input_sets():
