@@ -1,4 +1,4 @@
-"""Records what release 0.1.0 (commit 73bb9e2) offers and writes. The tests only read its output.
+"""Records what release 0.1.0 (commit 73bb9e2) writes. The tests only read its output.
 
 It imports that release, from a built checkout at RELEASE:
 
@@ -8,17 +8,14 @@ It imports that release, from a built checkout at RELEASE:
 
 import dataclasses
 import json
-import shutil
 import sys
-import tempfile
 from pathlib import Path
 
 import torch
 from safetensors.torch import save_file
-from support import interface
 
 import octile
-from octile_gen import cli, rule_files, shape_files
+from octile_gen import rule_files, shape_files
 
 SHAPES = {
     "format": 1,
@@ -37,18 +34,6 @@ def write_json(path, entries):
     """One entry a line, which keeps the files short and their differences readable."""
     lines = (f"{json.dumps(key)}: {json.dumps(value)}" for key, value in entries.items())
     path.write_text("{\n" + ",\n".join(lines) + "\n}\n")
-
-
-def record_instances(out):
-    with tempfile.TemporaryDirectory() as folder:
-        cli.main(["--emit-only", "--profile", "full", "--out", folder])
-        manifest = json.loads(Path(folder, "manifest.json").read_text())
-    default = {kernel.name for kernel in octile.kernels()}
-    entries = {each["name"]: each for each in manifest["instances"]}
-    write_json(out / "instances.json", {name: entries[name] for name in sorted(default)})
-    (out / "full-profile.txt").write_text(
-        "".join(f"{n}\n" for n in sorted(entries.keys() - default))
-    )
 
 
 def record_rules(release, out):
@@ -82,10 +67,6 @@ def record_layer(out):
 if __name__ == "__main__":
     release, out = map(Path, sys.argv[1:])
     assert Path(octile.__file__).is_relative_to(release.resolve()), "this imported another Octile"
-    shutil.copy(release / "templates/octile_templates/include/octile.h", out)
-    write_json(out / "names.json", interface.names())
-    write_json(out / "flags.json", interface.flags())
-    record_instances(out)
     record_rules(release, out)
     record_shapes(out)
     record_layer(out)
