@@ -3,7 +3,7 @@
 
 namespace octile {
 
-const char kVersion[] = "0.1.0";
+const char kVersion[] = "0.2.0";
 
 const std::vector<CatalogEntry>& catalog() {
   static const std::vector<CatalogEntry> entries = {

@@ -1,3 +1,3 @@
 """Octile's generator: enumerates kernel instances, renders their sources and builds the library."""
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
