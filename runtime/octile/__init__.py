@@ -15,13 +15,13 @@ from octile_gen import __version__ as __version__
 # listed twice: with its module in this table, and for type checkers below. No module may share
 # its name with a function, since importing the module would replace the function.
 _LAZY = {
-    "dequantize": "casts",
-    "quantize": "casts",
-    "quantize_both": "casts",
-    "rms_norm_quantize": "casts",
-    "scale_dim0": "casts",
-    "scale_dim1": "casts",
-    "silu_mul_quantize": "casts",
+    "dequantize": "ops.cast.api",
+    "quantize": "ops.cast.api",
+    "quantize_both": "ops.cast.api",
+    "rms_norm_quantize": "ops.cast.api",
+    "scale_dim0": "ops.cast.api",
+    "scale_dim1": "ops.cast.api",
+    "silu_mul_quantize": "ops.cast.api",
     "reference": "reference",
     "Scaled": "scaled",
     "Packed": "scaled",
@@ -34,17 +34,17 @@ _LAZY = {
     "Indices": "groups",
     "Masked": "groups",
     "Offsets": "groups",
-    "gemm": "matmul",
-    "grouped_gemm": "matmul",
-    "k_grouped_gemm": "matmul",
+    "gemm": "ops.gemm.api",
+    "grouped_gemm": "ops.gemm.api",
+    "k_grouped_gemm": "ops.gemm.api",
     "Activation": "activation",
-    "fused_moe": "moe",
+    "fused_moe": "ops.moe.api",
     "MoePlan": "moe_plan",
     "explain_moe": "moe_plan",
     "Options": "options",
-    "pack": "packing",
-    "Routing": "routing",
-    "route": "routing",
+    "pack": "ops.pack.api",
+    "Routing": "ops.route.api",
+    "route": "ops.route.api",
     "deep_gemm": "deep_gemm",
     "nn": "nn",
     "linear": "nn.linear.training",
@@ -60,13 +60,6 @@ if TYPE_CHECKING:
     from octile import nn as nn
     from octile import reference as reference
     from octile.activation import Activation as Activation
-    from octile.casts import dequantize as dequantize
-    from octile.casts import quantize as quantize
-    from octile.casts import quantize_both as quantize_both
-    from octile.casts import rms_norm_quantize as rms_norm_quantize
-    from octile.casts import scale_dim0 as scale_dim0
-    from octile.casts import scale_dim1 as scale_dim1
-    from octile.casts import silu_mul_quantize as silu_mul_quantize
     from octile.dispatch import KernelInfo as KernelInfo
     from octile.dispatch import Plan as Plan
     from octile.dispatch import explain as explain
@@ -76,19 +69,26 @@ if TYPE_CHECKING:
     from octile.groups import Indices as Indices
     from octile.groups import Masked as Masked
     from octile.groups import Offsets as Offsets
-    from octile.matmul import gemm as gemm
-    from octile.matmul import grouped_gemm as grouped_gemm
-    from octile.matmul import k_grouped_gemm as k_grouped_gemm
-    from octile.moe import fused_moe as fused_moe
     from octile.moe_plan import MoePlan as MoePlan
     from octile.moe_plan import explain_moe as explain_moe
     from octile.nn.experts.training import trainable_moe as trainable_moe
     from octile.nn.linear.layer import quantized_linear as quantized_linear
     from octile.nn.linear.training import linear as linear
+    from octile.ops.cast.api import dequantize as dequantize
+    from octile.ops.cast.api import quantize as quantize
+    from octile.ops.cast.api import quantize_both as quantize_both
+    from octile.ops.cast.api import rms_norm_quantize as rms_norm_quantize
+    from octile.ops.cast.api import scale_dim0 as scale_dim0
+    from octile.ops.cast.api import scale_dim1 as scale_dim1
+    from octile.ops.cast.api import silu_mul_quantize as silu_mul_quantize
+    from octile.ops.gemm.api import gemm as gemm
+    from octile.ops.gemm.api import grouped_gemm as grouped_gemm
+    from octile.ops.gemm.api import k_grouped_gemm as k_grouped_gemm
+    from octile.ops.moe.api import fused_moe as fused_moe
+    from octile.ops.pack.api import pack as pack
+    from octile.ops.route.api import Routing as Routing
+    from octile.ops.route.api import route as route
     from octile.options import Options as Options
-    from octile.packing import pack as pack
-    from octile.routing import Routing as Routing
-    from octile.routing import route as route
     from octile.scaled import Packed as Packed
     from octile.scaled import Scaled as Scaled
 else:

@@ -10,8 +10,8 @@ from support.gpu import capture
 from support.tensors import GUARD_BYTES, Guarded, assert_same_bits, bits
 
 import octile
-from octile._gemm.packing import check_weight, pack_args
 from octile._native import abi
+from octile.ops.pack.launch import check_weight, pack_args
 from octile.scaled import E8M0
 
 FORMATS = [*FORMAT_BLOCKS, 1, 128]  # a number is the rows of a block of 128

@@ -13,7 +13,7 @@ from torch.utils._pytree import tree_leaves
 
 import octile
 from octile._native.abi import MOST_EXPERTS
-from octile.reference import routing as reference_routing
+from octile.ops.route import reference as reference_routing
 from octile.scaled import round_up
 
 LAYOUTS = {

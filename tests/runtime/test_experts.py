@@ -11,7 +11,7 @@ import octile
 from octile import Activation
 from octile.nn.experts import _casts
 from octile.nn.experts._gradients import sort_choices
-from octile.reference.activation import activate, activation_slopes
+from octile.ops.cast.activation_reference import activate, activation_slopes
 
 device = also_emulated
 # Each operand's rounding errs by 2.7%, and a gradient passes up to seven of them.

@@ -17,7 +17,7 @@ from support.tensors import assert_same_bits
 
 import octile
 from octile import deep_gemm
-from octile._gemm import launch
+from octile.ops.gemm import launch
 
 
 @pytest.fixture

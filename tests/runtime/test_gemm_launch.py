@@ -12,8 +12,8 @@ from support.gemm_instances import dense_case, gemm_instances, granularities
 from support.tensors import assert_same_bits
 
 import octile
-from octile._gemm import launch
 from octile._native import cache
+from octile.ops.gemm import launch
 
 B = ones(8, 128, block_rows=128, device="cpu")
 

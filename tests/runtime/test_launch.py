@@ -9,8 +9,8 @@ from support.emulated_library import emulate
 from support.gemm_cases import ones
 
 import octile
-from octile._cast import spec as cast_spec
 from octile._native import abi, launch
+from octile.ops.cast import spec as cast_spec
 
 
 @pytest.fixture
@@ -70,7 +70,7 @@ def test_structs_describe_random_casts_when_new_and_when_repeated(monkeypatch):
 def test_a_repeated_cast_skips_its_checks(monkeypatch):
     launches = emulate(monkeypatch)
     octile.quantize(torch.ones(4, 128))
-    monkeypatch.delattr("octile._cast.launch.cast_spec")
+    monkeypatch.delattr("octile.ops.cast.launch.cast_spec")
     assert octile.quantize(torch.full((4, 128), 448.0)).scale.eq(1).all() and len(launches) == 2
 
 

@@ -9,8 +9,8 @@ from support.routing import check_combine, check_random_route
 from support.tensors import assert_same_bits
 
 import octile
-from octile._moe import launch
 from octile._native import abi
+from octile.ops.moe import launch
 
 CASE = MoeCase(tokens=12, experts=3, hidden=48, inner=32, top_k=2)
 

@@ -9,7 +9,7 @@ import torch
 from support.tensors import assert_same_bits
 
 import octile
-from octile._traced import gemms
+from octile.ops.gemm import operators as gemms
 
 
 def compiled(function):

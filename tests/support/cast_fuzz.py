@@ -7,8 +7,8 @@ import torch
 
 import octile
 from octile import reference
-from octile._cast import spec as cast_spec
-from octile._cast.launch import launch
+from octile.ops.cast import spec as cast_spec
+from octile.ops.cast.launch import launch
 from octile.scaled import scale_shape
 from support.casts import (
     BLOCKS,

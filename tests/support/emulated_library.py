@@ -7,17 +7,18 @@ import ctypes
 
 import torch
 
-from octile import Activation, dispatch, packing, reference
-from octile._cast.spec import Op, maxima_by_block
-from octile._gemm.call import Call, GemmSpec
-from octile._moe.routing import RouteSpec
+from octile import Activation, dispatch, reference
 from octile._native import abi, cache, launch
 from octile._native.abi import Layout
-from octile._traced import packing as traced_packing
-from octile.reference import routing
-from octile.reference.activation import activation_slopes
-from octile.reference.matmul import compute
-from octile.reference.packing import fold
+from octile.ops.cast.activation_reference import activation_slopes
+from octile.ops.cast.spec import Op, maxima_by_block
+from octile.ops.gemm.call import Call, GemmSpec
+from octile.ops.gemm.reference import compute
+from octile.ops.pack import api as packing
+from octile.ops.pack import operators as traced_packing
+from octile.ops.pack.reference import fold
+from octile.ops.route import reference as routing
+from octile.ops.route.launch import RouteSpec
 from octile.scaled import E8M0, FP4, ceil_div, packed_scale_shape, scale_shape, unpack
 from support.tensors import bits
 

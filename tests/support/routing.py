@@ -6,9 +6,9 @@ from unittest import mock
 import torch
 
 import octile
-from octile._moe.routing import RouteSpec
-from octile._moe.routing import check_route as route_spec
-from octile.reference import routing as reference
+from octile.ops.route import reference
+from octile.ops.route.launch import RouteSpec
+from octile.ops.route.launch import check_route as route_spec
 from support.casts import DTYPES
 from support.tensors import GUARD_BYTES, Guarded, assert_same_bits, describe_errors
 

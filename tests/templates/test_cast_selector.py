@@ -10,10 +10,10 @@ from support.casts import BLOCKS, DTYPES, E4M3, FP4, MX_BLOCKS, PER_ROW
 from support.installed import need
 
 import octile
-from octile._cast import spec as cast_spec
-from octile._cast.args import cast_args, leading_dimensions
-from octile._cast.norm import norm_args
 from octile._native import abi
+from octile.ops.cast import spec as cast_spec
+from octile.ops.cast.args import cast_args, leading_dimensions
+from octile.ops.cast.norm import norm_args
 from octile_gen import space
 from octile_gen.cli import main
 

@@ -14,7 +14,7 @@ from octile.hf._row_scales import as_grid, as_plain, for_each_row, rows_per_scal
 from octile.nn._formats import format_named
 from octile.nn.experts import Experts
 from octile.nn.experts.training import trainable_moe
-from octile.reference.activation import activate
+from octile.ops.cast.activation_reference import activate
 from octile.scaled import FLOAT_DTYPES, Operand, ceil_div
 
 PROJECTIONS = ("gate_up_proj", "down_proj")

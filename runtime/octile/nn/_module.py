@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 from torch.nn import Parameter
 
-from octile._traced.watching import is_distributed
 from octile.nn._fsdp import gather_exactly, is_gathered_exactly
+from octile.ops.tracing import is_distributed
 
 _BITS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 

@@ -6,9 +6,9 @@ import torch
 from torch import Tensor
 
 import octile
-from octile._traced.registry import define
-from octile._traced.watching import PLAIN_TYPES, check_local, is_tracing
 from octile.errors import ArgumentError
+from octile.ops.registry import define
+from octile.ops.tracing import PLAIN_TYPES, check_local, is_tracing
 from octile.scaled import FLOAT_DTYPES, Scaled, ceil_div, check_tensor, round_up
 
 K_MULTIPLE = 16

@@ -12,7 +12,7 @@ from collections.abc import Callable, Sequence
 import torch
 
 import octile
-from octile.reference.matmul import float64_values
+from octile.ops.gemm.reference import float64_values
 from octile.scaled import E8M0, FP4, Scaled, ceil_div, round_up
 from octile.tune import timing
 from octile.tune.timing_in_model import Feed

@@ -8,12 +8,12 @@ import torch
 from torch import Tensor
 
 import octile
-from octile._moe import training as kernels
-from octile._moe.training import TILE, empty_casts, empty_gradients
-from octile._traced.registry import define
-from octile._traced.watching import needs_operator
 from octile.activation import Activation, activation_text, check_activation, parse_activation
-from octile.reference.activation import activation_slopes
+from octile.ops.cast.activation_reference import activation_slopes
+from octile.ops.moe import training as kernels
+from octile.ops.moe.training import TILE, empty_casts, empty_gradients
+from octile.ops.registry import define
+from octile.ops.tracing import needs_operator
 from octile.scaled import Scaled
 
 

@@ -6,13 +6,13 @@ import torch
 from torch import Tensor
 
 import octile
-from octile._moe.routing import RouteSpec
-from octile._moe.training import TILE
-from octile._traced.routing import combine_now, route_now
-from octile._traced.watching import check_unbatched, has_derivative, is_transformed, needs_operator
 from octile.activation import Activation
 from octile.errors import UnsupportedError
 from octile.nn.experts._casts import activation_backward, gather_cast
+from octile.ops.moe.training import TILE
+from octile.ops.route.launch import RouteSpec
+from octile.ops.route.operators import combine_now, route_now
+from octile.ops.tracing import check_unbatched, has_derivative, is_transformed, needs_operator
 from octile.scaled import Scaled
 
 # How an autograd function takes one. Dynamo 2.8 would rebuild the dataclass itself from proxies.

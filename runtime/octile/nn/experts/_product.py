@@ -8,8 +8,6 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 import octile
-from octile._traced.registry import define, define_differentiable
-from octile._traced.watching import PLAIN_TYPES, is_exporting, is_tracing
 from octile.activation import Activation, activation_text, parse_activation
 from octile.nn._checkpoint import BLOCK, as_operand
 from octile.nn.experts._casts import gather_cast
@@ -21,6 +19,8 @@ from octile.nn.experts._gradients import (
     sort_choices,
 )
 from octile.nn.linear._product import features_of
+from octile.ops.registry import define, define_differentiable
+from octile.ops.tracing import PLAIN_TYPES, is_exporting, is_tracing
 from octile.scaled import FLOAT_DTYPES, Scaled, scale_shape
 
 _WIDENED_ELEMENTS = 2**27  # at a time, when a weight is cast again

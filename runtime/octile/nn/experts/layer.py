@@ -9,8 +9,6 @@ import torch
 from torch import Tensor
 
 from octile._checks import check_bool, check_int
-from octile._moe.call import check_sizes
-from octile._traced.watching import check_local, is_distributed
 from octile.activation import Activation, check_activation
 from octile.errors import ArgumentError, OctileError
 from octile.nn._checkpoint import as_operand, block_of, faults_of_shards, spell
@@ -19,6 +17,8 @@ from octile.nn._held import Layout, Residue, give_back, hold
 from octile.nn._module import QuantizedModule, frozen, moved
 from octile.nn.experts._product import frozen_experts
 from octile.nn.linear._product import features_of
+from octile.ops.moe.call import check_sizes
+from octile.ops.tracing import check_local, is_distributed
 from octile.scaled import FLOAT_DTYPES, FP4, Operand, Packed, check_dtype, check_tensor
 
 _PROJECTIONS = ("gate_up_proj", "down_proj")

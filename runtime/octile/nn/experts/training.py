@@ -8,9 +8,6 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 import octile
-from octile._moe.call import check_routing, check_sizes
-from octile._traced.registry import define_differentiable
-from octile._traced.watching import check_local, is_exporting, is_tracing
 from octile.activation import Activation, activation_text, check_activation, parse_activation
 from octile.errors import ArgumentError
 from octile.nn._operands import K_MULTIPLE, result_dtype
@@ -23,6 +20,9 @@ from octile.nn.experts._gradients import (
     records_gradient,
     sort_choices,
 )
+from octile.ops.moe.call import check_routing, check_sizes
+from octile.ops.registry import define_differentiable
+from octile.ops.tracing import check_local, is_exporting, is_tracing
 from octile.scaled import FLOAT_DTYPES, Scaled, check_devices, check_tensor
 
 _BLOCK = (128, 128)

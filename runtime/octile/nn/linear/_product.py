@@ -9,23 +9,23 @@ from torch.autograd import forward_ad
 from torch.autograd.function import once_differentiable
 
 import octile
-from octile._cast import launch as cast_launch
-from octile._gemm.launch import run
-from octile._gemm.linear import OPTIONS, launch_linear, repeat_linear
 from octile._native.abi import Layout
-from octile._traced.registry import define, define_differentiable
-from octile._traced.watching import (
+from octile.nn._checkpoint import BLOCK, as_operand
+from octile.nn._operands import cast, check_input, result_dtype
+from octile.nn.linear._transforms import Products, transformed_linear
+from octile.ops.cast import launch as cast_launch
+from octile.ops.cast import reference as reference_casts
+from octile.ops.gemm.launch import run
+from octile.ops.gemm.linear import OPTIONS, launch_linear, repeat_linear
+from octile.ops.gemm.reference import compute
+from octile.ops.registry import define, define_differentiable
+from octile.ops.tracing import (
     PLAIN_TYPES,
     check_unbatched,
     is_exporting,
     is_tracing,
     is_transformed,
 )
-from octile.nn._checkpoint import BLOCK, as_operand
-from octile.nn._operands import cast, check_input, result_dtype
-from octile.nn.linear._transforms import Products, transformed_linear
-from octile.reference import casts as reference_casts
-from octile.reference.matmul import compute
 from octile.scaled import scale_shape
 
 _E4M3 = torch.float8_e4m3fn

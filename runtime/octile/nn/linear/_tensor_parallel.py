@@ -11,10 +11,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from octile._traced.watching import is_distributed
 from octile.errors import ArgumentError, ArgumentTypeError
 from octile.nn._checkpoint import BLOCKS, as_operand
 from octile.nn._operands import check_features
+from octile.ops.tracing import is_distributed
 from octile.scaled import WHOLE, Scaled, ceil_div, infer_block, unpack
 
 # Of this rank's x, weight and bias.

@@ -12,8 +12,8 @@ import torch
 from torch import Tensor
 from torch._C import _functorch
 
-from octile._traced.watching import has_derivative
 from octile.errors import UnsupportedError
+from octile.ops.tracing import has_derivative
 
 
 @dataclass(frozen=True)

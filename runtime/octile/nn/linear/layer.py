@@ -12,8 +12,6 @@ from torch.nn import Parameter
 
 import octile
 from octile._checks import check_int
-from octile._traced.registry import as_pair
-from octile._traced.watching import is_distributed
 from octile.errors import ArgumentError, ArgumentTypeError
 from octile.nn import _checkpoint
 from octile.nn._checkpoint import BLOCK, INPUT_SCALE_NAMES, SCALE_NAMES, WEIGHT_NAMES
@@ -28,6 +26,8 @@ from octile.nn.linear._tensor_parallel import (
     replicated_scale,
     unpacked,
 )
+from octile.ops.registry import as_pair
+from octile.ops.tracing import is_distributed
 from octile.scaled import FLOAT_DTYPES, Operand, Packed, as_scaled, check_dtype, scale_shape
 
 _NEWEST_VERSION = 2

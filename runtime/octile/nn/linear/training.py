@@ -7,12 +7,12 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 import octile
-from octile._traced.registry import define_differentiable
-from octile._traced.watching import check_unbatched, is_distributed, is_exporting, is_transformed
 from octile.errors import ArgumentError
 from octile.nn._operands import as_matrix, cast, result_dtype, sum_over_tokens
 from octile.nn.linear._tensor_parallel import parallel_linear
 from octile.nn.linear._transforms import Products, transformed_linear
+from octile.ops.registry import define_differentiable
+from octile.ops.tracing import check_unbatched, is_distributed, is_exporting, is_transformed
 from octile.scaled import FLOAT_DTYPES, Scaled, check_tensor
 
 

@@ -1,1 +1,0 @@
-"""From a cast's arguments to its launch: spec, args, launch, in that order."""

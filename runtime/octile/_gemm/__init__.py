@@ -1,1 +1,0 @@
-"""From a GEMM's arguments to its launch: operands, call, memory, args, launch, in that order."""

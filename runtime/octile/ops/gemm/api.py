@@ -1,0 +1,97 @@
+"""Dense and grouped GEMM. No call here records a gradient: `octile.linear` does."""
+
+import torch
+from torch import Tensor
+
+from octile._native.abi import Layout
+from octile.groups import Groups, unpack_groups
+from octile.ops.gemm import operators as traced
+from octile.ops.gemm.launch import run
+from octile.ops.gemm.reference import compute
+from octile.ops.tracing import needs_operator
+from octile.options import Options
+from octile.scaled import Operand
+
+_DENSE = Layout.DENSE  # reading an enum's member is slow
+
+
+def gemm(
+    a: Operand,
+    b: Operand,
+    *,
+    bias: Tensor | None = None,
+    out: Tensor | None = None,
+    out_dtype: torch.dtype | None = None,
+    accumulate: bool = False,
+    options: Options | None = None,
+) -> Tensor:
+    """`a @ b.T + bias`, for `a [..., M, K]` and `b [N, K]`, or `a [L, M, K]` and `b [L, N, K]`.
+
+    Args:
+        a: `(data, scale)`: e4m3 or e5m2, with scales for 1x128 or 128x128 blocks, for each row,
+            for the tensor, or as MXFP8. The data is contiguous along K, a multiple of 16, with a
+            16-byte aligned address and strides. Scale strides are free.
+        b: The same in e4m3, or MXFP4 with K a multiple of 32, or what `octile.pack` gives.
+        bias: `[N]`, in any of the output types.
+        out: Where to write, contiguous along N.
+        out_dtype: bfloat16 (the default), float16 or float32.
+        accumulate: Add into `out`.
+        options: Overrides of the dispatcher's choices.
+    """
+    if needs_operator("a b bias out", a, b, bias, out):
+        return traced.gemm(a, b, bias, out, out_dtype, accumulate, options)
+    return run(compute, _DENSE, a, b, bias, None, 0, None, out, out_dtype, accumulate, options)
+
+
+def grouped_gemm(
+    a: Operand,
+    b: Operand,
+    groups: Groups,
+    *,
+    out: Tensor | None = None,
+    out_dtype: torch.dtype | None = None,
+    expected_m: int | None = None,
+    options: Options | None = None,
+) -> Tensor:
+    """Multiplies each group's rows of `a` by that group's `b[g].T`.
+
+    Rows outside every group never affect the others. `Offsets` and `Masked` leave them untouched
+    in `out`, so uninitialized in a new result; under `Indices` they hold anything.
+
+    Args:
+        a: `[M, K]`, or `[G, M, K]` for `Masked`, in any format whose blocks are one row high, or
+            with one scale.
+        b: `[G, N, K]`, in any format of `gemm`'s `b`.
+        groups: `Offsets`, `Indices` or `Masked`. Values out of range are clamped or skipped.
+        expected_m: The usual rows per group. It only steers dispatch.
+    """
+    layout, routing, alignment = unpack_groups(groups)
+    if needs_operator("a b groups out", a, b, routing, out):
+        return traced.grouped_gemm(a, b, groups, out, out_dtype, expected_m, options)
+    return run(
+        compute, layout, a, b, None, routing, alignment, expected_m, out, out_dtype, False, options
+    )
+
+
+def k_grouped_gemm(
+    a: Operand,
+    b: Operand,
+    ends: Tensor,
+    *,
+    out: Tensor | None = None,
+    out_dtype: torch.dtype | None = None,
+    accumulate: bool = False,
+    options: Options | None = None,
+) -> Tensor:
+    """The weight gradient of a grouped GEMM: `[G, M, N]`, with zeros for an empty group.
+
+    Args:
+        a: `[M, K]`, in any format whose blocks are one row high, or with one scale.
+        b: `[N, K]`, likewise.
+        ends: G multiples of 128. Group g sums over columns `ends[g-1]:ends[g]`.
+    """
+    if needs_operator("a b ends out", a, b, ends, out):
+        return traced.k_grouped_gemm(a, b, ends, out, out_dtype, accumulate, options)
+    return run(
+        compute, Layout.K_GROUPED, a, b, None, ends, 0, None, out, out_dtype, accumulate, options
+    )

@@ -1,0 +1,83 @@
+"""The GEMM of every layout as two operators: `gemm` returns its result and `gemm_out` writes it."""
+
+import functools
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from octile._native.abi import Layout
+from octile.groups import Groups, unpack_groups
+from octile.ops.gemm.launch import run
+from octile.ops.gemm.reference import compute
+from octile.ops.options import OPTIONS, flat_options, options_from
+from octile.ops.registry import as_pair, define, define_out
+from octile.options import Options
+from octile.scaled import Operand
+
+_ARGUMENTS = (
+    "str layout, Tensor a, Tensor a_scale, Tensor b, Tensor b_scale, Tensor? bias, Tensor? groups, "
+    "int alignment, SymInt? expected_m, ScalarType? out_dtype, bool accumulate, "
+    f"{OPTIONS}"
+)
+
+
+def gemm(a: Operand, b: Operand, bias: Tensor | None, *rest: Any) -> Tensor:
+    return _record(Layout.DENSE, a, b, bias, None, 0, None, *rest)
+
+
+def grouped_gemm(a: Operand, b: Operand, groups: Groups, *rest: Any) -> Tensor:
+    out, out_dtype, expected_m, options = rest
+    layout, routing, align = unpack_groups(groups)
+    return _record(layout, a, b, None, routing, align, expected_m, out, out_dtype, False, options)
+
+
+def k_grouped_gemm(a: Operand, b: Operand, ends: Tensor, *rest: Any) -> Tensor:
+    return _record(Layout.K_GROUPED, a, b, None, ends, 0, None, *rest)
+
+
+def _record(
+    layout: Layout,
+    a: Operand,
+    b: Operand,
+    bias: Tensor | None,
+    groups: Tensor | None,
+    alignment: int,
+    expected_m: int | None,
+    out: Tensor | None,
+    out_dtype: torch.dtype | None,
+    accumulate: bool,
+    options: Options | None,
+) -> Tensor:
+    """Records `run` in the graph."""
+    arguments = (
+        layout.name,
+        *as_pair("a", a),
+        *as_pair("b", b),
+        *(bias, groups, alignment, expected_m, out_dtype, accumulate),
+        *flat_options(options),
+    )
+    if out is None:
+        result: Tensor = torch.ops.octile.gemm(*arguments)
+        return result
+    torch.ops.octile.gemm_out(out, *arguments)
+    return out
+
+
+def _kernel(out: Tensor | None, layout: str, *arguments: Any) -> Tensor:
+    a, a_scale, b, b_scale, bias, groups, alignment, expected_m, *rest = arguments
+    out_dtype, accumulate, *options = rest
+    settings = (alignment, expected_m, out, out_dtype, accumulate, options_from(*options))
+    return run(compute, Layout[layout], (a, a_scale), (b, b_scale), bias, groups, *settings)
+
+
+def _fake(layout: str, a: Tensor, *arguments: Any) -> Tensor:
+    _, b, _, _, groups, _, _, out_dtype, *_ = arguments
+    shape = (*a.shape[:-1], b.shape[-2])
+    if Layout[layout] == Layout.K_GROUPED:
+        shape = (groups.numel(), *shape)
+    return a.new_empty(shape, dtype=out_dtype or torch.bfloat16)
+
+
+define(f"gemm({_ARGUMENTS}) -> Tensor", functools.partial(_kernel, None), _fake)
+define_out(f"gemm_out(Tensor(a!) out, {_ARGUMENTS}) -> ()", _kernel)

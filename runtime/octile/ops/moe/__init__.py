@@ -1,0 +1,1 @@
+"""The expert layer, and the casts that train it."""

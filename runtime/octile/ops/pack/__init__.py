@@ -1,0 +1,1 @@
+"""`pack`, which lays a weight out for the kernels."""

@@ -1,0 +1,1 @@
+"""`route` and `combine`: from chosen experts to a grouped layout, and back."""
