@@ -17,7 +17,7 @@ from numpy.typing import NDArray
 
 from benchmarks.cost_model import boosting
 from benchmarks.cost_model.boosting import Array
-from octile_gen.instance import MX_FORMATS
+from octile_gen.catalog.families.base import MX_FORMATS
 from octile_gen.rules.built_in import COST_TREES, COST_WEIGHTS
 from octile_gen.rules.files import read_rules
 

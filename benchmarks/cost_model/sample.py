@@ -28,7 +28,7 @@ from octile.tune import timing
 from octile.tune.problems import Problem
 from octile.tune.search import HEAVY_FLOPS, legal_choices, options_of
 from octile.tune.timing_in_model import Feed
-from octile_gen.instance import MX_FORMATS
+from octile_gen.catalog.families.base import MX_FORMATS
 from octile_gen.rules.files import Choice, Rule, RuleFile, write_rules
 from octile_gen.shapes import Shape
 

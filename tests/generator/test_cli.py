@@ -8,8 +8,8 @@ import pytest
 
 from octile_gen import locations, space
 from octile_gen.build.render import c_string
+from octile_gen.catalog.families.base import GemmInstance
 from octile_gen.cli import main
-from octile_gen.instance import GemmInstance
 
 
 @pytest.fixture

@@ -4,7 +4,7 @@ from support.fake_toolchain import write
 
 from octile_gen.build.diagnostics import slow_kernels
 from octile_gen.build.render import Project
-from octile_gen.instance import Instance, Source
+from octile_gen.catalog.families.base import Instance, Source
 
 LOG = """\
 ptxas info    : (C7510) Potential Performance Loss: wgmma.mma_async instructions are serialized \

@@ -10,8 +10,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from octile_gen import space
+from octile_gen.catalog.families.tuned import FALLBACKS
 from octile_gen.cli import main
-from octile_gen.families.tuned import FALLBACKS
 from octile_gen.rules import built_in
 from octile_gen.rules.built_in import COST_WEIGHTS, default_rules, instances_for, rules_source
 from octile_gen.rules.files import (

@@ -10,7 +10,7 @@ import torch
 
 import octile
 from octile.tune import problems, timing
-from octile_gen.families.tuned import FALLBACKS
+from octile_gen.catalog.families.tuned import FALLBACKS
 from octile_gen.shapes import Shape
 from support.cast_fuzz import check_random_cast
 from support.fenced import FENCES

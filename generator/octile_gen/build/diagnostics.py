@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from octile_gen.build.render import Project, source_path
-from octile_gen.families import FAMILIES
+from octile_gen.catalog.families import FAMILIES
 
 _SPILL = re.compile(r"Function properties for (\S+)\s+.* ([1-9]\d*) bytes spill stores")
 _SERIALIZED = re.compile(r"instructions are serialized (.*?) (?:in|for) (?:the )?function '(\S+)'")

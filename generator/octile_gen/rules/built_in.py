@@ -6,8 +6,8 @@ import sys
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from octile_gen.families.tuned import FALLBACKS, Tuned, from_name
-from octile_gen.instance import GemmInstance, Instance, Source
+from octile_gen.catalog.families.base import GemmInstance, Instance, Source
+from octile_gen.catalog.families.tuned import FALLBACKS, Tuned, from_name
 from octile_gen.rules.files import Rule, RuleFile, read_rules
 from octile_gen.shapes import ROW_GROUPED_LAYOUTS, AnyShape, ExpertLayer, Shape, spell_granularity
 

@@ -5,9 +5,9 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import astuple, dataclass, field
 from pathlib import Path
 
+from octile_gen.catalog.families.base import GRANULARITIES, MX_FORMATS, SCHEDULES, Pair, spell
 from octile_gen.errors import GeneratorError
 from octile_gen.files import write_atomically
-from octile_gen.instance import GRANULARITIES, MX_FORMATS, SCHEDULES, Pair, spell
 from octile_gen.shapes import (
     LAYER_GRANULARITIES,
     AnyShape,

@@ -4,8 +4,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 
+from octile_gen.catalog.families.base import GRANULARITIES, MX_FORMATS, Pair, spell
 from octile_gen.errors import GeneratorError
-from octile_gen.instance import GRANULARITIES, MX_FORMATS, Pair, spell
 
 ROW_GROUPED_LAYOUTS = ("offsets", "indices", "masked")
 LAYOUTS = ("dense", *ROW_GROUPED_LAYOUTS, "k_grouped")

@@ -5,7 +5,7 @@ import functools
 import re
 from collections.abc import Mapping, Sequence
 
-from octile_gen.instance import MX_FORMATS, Pair
+from octile_gen.catalog.families.base import MX_FORMATS, Pair
 from octile_gen.shapes import CHUNK_TOKENS, MAX_SIZE, AnyShape, ExpertLayer, Shape, ShapeError
 from octile_gen.shapes.user_files import excerpt
 

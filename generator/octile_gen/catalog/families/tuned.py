@@ -7,8 +7,7 @@ from dataclasses import dataclass
 from functools import cache, cached_property
 from typing import Any
 
-from octile_gen.families.tuned_kernel import Kernel, Memory
-from octile_gen.instance import (
+from octile_gen.catalog.families.base import (
     GRANULARITIES,
     Axis,
     Family,
@@ -18,6 +17,7 @@ from octile_gen.instance import (
     Source,
     spell,
 )
+from octile_gen.catalog.families.tuned_kernel import Kernel, Memory
 
 FORMS = ("block", "column", "swapped")
 A_DTYPES = ("e4m3", "e5m2")

@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from octile_gen.families import cast, collective, direct, gemv, route, tuned
-from octile_gen.instance import Family
+from octile_gen.catalog.families import cast, collective, direct, gemv, route, tuned
+from octile_gen.catalog.families.base import Family
 
 # The slowest to compile come first, so that a parallel build starts them first.
 FAMILIES: tuple[Family[Any], ...] = (

@@ -4,7 +4,14 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from octile_gen.instance import GRANULARITIES, Family, GemmInstance, Pair, Source, spell
+from octile_gen.catalog.families.base import (
+    GRANULARITIES,
+    Family,
+    GemmInstance,
+    Pair,
+    Source,
+    spell,
+)
 
 
 @dataclass(frozen=True)

@@ -2,8 +2,8 @@
 
 from collections.abc import Sequence
 
-from octile_gen.families.cast import ELEMENT_BYTES
-from octile_gen.instance import Family, Instance, Source
+from octile_gen.catalog.families.base import Family, Instance, Source
+from octile_gen.catalog.families.cast import ELEMENT_BYTES
 
 
 def sources(instances: Sequence[Instance]) -> list[Source]:

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
-from octile_gen.instance import Family, Instance, Source
+from octile_gen.catalog.families.base import Family, Instance, Source
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any, ClassVar
 
-from octile_gen.instance import Family, Instance, Source
+from octile_gen.catalog.families.base import Family, Instance, Source
 
 ELEMENT_BYTES = {"bfloat16": 2, "float16": 2, "float32": 4}
 VECTOR_BYTES = 16

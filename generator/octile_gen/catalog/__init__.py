@@ -1,0 +1,1 @@
+"""The records from which every list of formats, epilogues and families is made."""
