@@ -17,7 +17,7 @@ from numpy.typing import NDArray
 
 from benchmarks.cost_model import boosting
 from benchmarks.cost_model.boosting import Array
-from octile_gen.catalog.families.base import MX_FORMATS
+from octile_gen.catalog.formats import DECODED_FORMATS
 from octile_gen.rules.built_in import COST_TREES, COST_WEIGHTS
 from octile_gen.rules.files import read_rules
 
@@ -74,7 +74,7 @@ class Samples:
 
 
 def _mx_format(kernel: str) -> str:
-    return next((name for name in MX_FORMATS if kernel.endswith(name)), "")
+    return next((name for name in DECODED_FORMATS if kernel.endswith(name)), "")
 
 
 def _lines(paths: Sequence[Path], build: Path) -> Iterator[list[str]]:

@@ -28,7 +28,7 @@ from octile.tune import timing
 from octile.tune.problems import Problem
 from octile.tune.search import HEAVY_FLOPS, legal_choices, options_of
 from octile.tune.timing_in_model import Feed
-from octile_gen.catalog.families.base import MX_FORMATS
+from octile_gen.catalog.formats import DECODED_FORMATS
 from octile_gen.rules.files import Choice, Rule, RuleFile, write_rules
 from octile_gen.shapes import Shape
 
@@ -141,7 +141,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     parser.add_argument("out", type=Path, help="a new file, in the format of rules")
     parser.add_argument("--count", type=int, default=3000, help="shapes; 3,500 fill a file")
     parser.add_argument("--seed", type=int, default=0, help="another gives other shapes")
-    parser.add_argument("--format", choices=("fp8", *MX_FORMATS), default="fp8", help="of b")
+    parser.add_argument("--format", choices=("fp8", *DECODED_FORMATS), default="fp8", help="of b")
     parser.add_argument(
         "--in-model",
         action=argparse.BooleanOptionalAction,

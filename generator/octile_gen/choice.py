@@ -6,7 +6,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from octile_gen import space
-from octile_gen.catalog.families.base import GemmInstance, Instance, spell
+from octile_gen.catalog.codes import spell
+from octile_gen.catalog.families.base import GemmInstance, Instance
 from octile_gen.errors import GeneratorError
 from octile_gen.rules.built_in import instances_for
 from octile_gen.rules.files import read_rules

@@ -17,7 +17,8 @@ from octile_gen.build.install import install
 from octile_gen.build.ninja import build
 from octile_gen.build.render import Project, render_project
 from octile_gen.build.toolchain import find_toolchain
-from octile_gen.catalog.families.base import GRANULARITIES, PROFILES, SCHEDULES, Pair
+from octile_gen.catalog.codes import GRANULARITIES, SCHEDULES, Pair
+from octile_gen.catalog.families.base import PROFILES
 from octile_gen.choice import Request, choose, refused
 from octile_gen.errors import GeneratorError
 from octile_gen.shapes import flags as shape_flags

@@ -13,7 +13,8 @@ from octile_gen.build.diagnostics import slow_kernels
 from octile_gen.build.ninja import build
 from octile_gen.build.render import render_project
 from octile_gen.build.toolchain import find_toolchain
-from octile_gen.catalog.families.base import GemmInstance, Instance, Pair
+from octile_gen.catalog.codes import Pair
+from octile_gen.catalog.families.base import GemmInstance, Instance
 from octile_gen.shapes import AnyShape, ExpertLayer, Shape
 
 MOST_TILES = 48  # over all shapes; each takes some seconds to compile

@@ -7,8 +7,9 @@ from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 from typing import Any
 
+from octile_gen.catalog.codes import Pair
 from octile_gen.catalog.families import FAMILIES
-from octile_gen.catalog.families.base import GemmInstance, Instance, Pair, Point
+from octile_gen.catalog.families.base import GemmInstance, Instance, Point
 
 AXES = tuple(axis for family in FAMILIES for axis in family.axes)
 _USUAL_GRANULARITY = (1, 128)

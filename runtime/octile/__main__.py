@@ -10,7 +10,7 @@ from octile.dispatch import FORMATS, explain
 from octile.errors import OctileError
 from octile.moe_plan import explain_moe
 from octile.options import Options
-from octile_gen.catalog.families.base import GRANULARITIES, SCHEDULES, spell
+from octile_gen.catalog.codes import GRANULARITIES, SCHEDULES, spell
 
 _GRANULARITIES = {spell(granularity): granularity for granularity in GRANULARITIES}
 _GROUPING = ("layout", "batch", "alignment", "expected_m", "a_format")

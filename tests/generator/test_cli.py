@@ -135,7 +135,7 @@ def test_the_generator_never_imports_the_runtime_or_torch(sandbox):
 
 
 def test_the_generators_folders_depend_one_way():
-    order = ["errors", "files", "locations", "instance", "families", "space", "shapes", "rules"]
+    order = ["errors", "files", "locations", "catalog", "space", "shapes", "rules"]
     order += ["build", "choice", "search", "cli", "command"]
     sources = locations.read_tree(locations.checkout() / "generator/octile_gen", (".py",))
     del sources["__init__.py"]

@@ -11,8 +11,9 @@ import jinja2
 
 import octile_templates
 from octile_gen import __version__, locations
+from octile_gen.catalog.codes import spell
 from octile_gen.catalog.families import FAMILIES
-from octile_gen.catalog.families.base import GemmInstance, Instance, Source, spell
+from octile_gen.catalog.families.base import GemmInstance, Instance, Source
 from octile_gen.rules.built_in import rules_source
 
 MANIFEST_FORMAT = 1

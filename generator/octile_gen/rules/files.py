@@ -5,7 +5,8 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import astuple, dataclass, field
 from pathlib import Path
 
-from octile_gen.catalog.families.base import GRANULARITIES, MX_FORMATS, SCHEDULES, Pair, spell
+from octile_gen.catalog.codes import GRANULARITIES, SCHEDULES, Pair, spell
+from octile_gen.catalog.formats import DECODED_FORMATS
 from octile_gen.errors import GeneratorError
 from octile_gen.files import write_atomically
 from octile_gen.shapes import (
@@ -146,7 +147,7 @@ def _one_of(text: str, name: str, choices: Sequence[str]) -> str:
 def _granularity(text: str, choices: Sequence[Pair]) -> tuple[Pair, str]:
     """And the format of b."""
     spelt = {spell(each): (each, "fp8") for each in choices}
-    spelt |= {name: ((1, 128), name) for name in MX_FORMATS}
+    spelt |= {name: ((1, 128), name) for name in DECODED_FORMATS}
     return spelt[_one_of(text, "granularity", list(spelt))]
 
 

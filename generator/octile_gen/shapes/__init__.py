@@ -4,7 +4,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 
-from octile_gen.catalog.families.base import GRANULARITIES, MX_FORMATS, Pair, spell
+from octile_gen.catalog.codes import GRANULARITIES, Pair, spell
+from octile_gen.catalog.formats import DECODED_FORMATS
 from octile_gen.errors import GeneratorError
 
 ROW_GROUPED_LAYOUTS = ("offsets", "indices", "masked")
@@ -37,8 +38,8 @@ def _check_range(name: str, size: int, limit: int) -> None:
 
 
 def _check_format(format: str, granularity: Pair) -> None:
-    if format not in ("fp8", *MX_FORMATS):
-        raise ShapeError(f"format is {format!r}; use one of fp8, {', '.join(MX_FORMATS)}")
+    if format not in ("fp8", *DECODED_FORMATS):
+        raise ShapeError(f"format is {format!r}; use one of fp8, {', '.join(DECODED_FORMATS)}")
     if format != "fp8" and granularity != (1, 128):
         raise ShapeError(f"{format} has its own scales, so it takes no other granularity")
 
@@ -126,7 +127,7 @@ class ExpertLayer:
         if self.granularity not in LAYER_GRANULARITIES:
             raise ShapeError(
                 f"granularity is {spell(self.granularity)}; an expert layer takes 1x128 or 1x1, "
-                f"or {' or '.join(MX_FORMATS)}"
+                f"or {' or '.join(DECODED_FORMATS)}"
             )
         if (elements := self.experts * 2 * self.inner * self.hidden) > MAX_ELEMENTS:
             raise ShapeError(f"gate_up would have {elements} elements; the limit is 2^34")

@@ -5,7 +5,8 @@ import functools
 import re
 from collections.abc import Mapping, Sequence
 
-from octile_gen.catalog.families.base import MX_FORMATS, Pair
+from octile_gen.catalog.codes import Pair
+from octile_gen.catalog.formats import DECODED_FORMATS
 from octile_gen.shapes import CHUNK_TOKENS, MAX_SIZE, AnyShape, ExpertLayer, Shape, ShapeError
 from octile_gen.shapes.user_files import excerpt
 
@@ -143,13 +144,13 @@ def _field_of(heading: str, has_gemms: bool, has_layers: bool) -> str | None:
 
 def _granularity(value: object) -> tuple[Pair, str]:
     """And the format of b."""
-    if (name := re.sub("[_ -]", "", _plain(str(value)).lower())) in MX_FORMATS:
+    if (name := re.sub("[_ -]", "", _plain(str(value)).lower())) in DECODED_FORMATS:
         return (1, 128), name
     parts = value if isinstance(value, list) else TIMES.split(str(value))
     if len(parts) != 2 or name.startswith("mx"):
         raise ShapeError(
             f"granularity is {excerpt(value)}; write it as MxN, such as 1x128, "
-            f"or as {' or '.join(MX_FORMATS)}"
+            f"or as {' or '.join(DECODED_FORMATS)}"
         )
     return (whole_number("granularity", parts[0]), whole_number("granularity", parts[1])), "fp8"
 

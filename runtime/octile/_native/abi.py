@@ -22,26 +22,19 @@ from enum import IntEnum
 from typing import Any, TypeVar
 
 from octile.errors import ArgumentError, CudaError, LibraryError, UnsupportedError
+from octile_gen.catalog import codes as catalog
+from octile_gen.catalog.activations import ACTIVATIONS
+from octile_gen.catalog.codes import codes
 
-DTYPE_CODES = {
-    "bfloat16": 0,
-    "float16": 1,
-    "float32": 2,
-    "float8_e4m3fn": 3,
-    "float8_e5m2": 4,
-    "float8_e8m0fnu": 5,
-    "int32": 6,
-    "int64": 7,
-    "float4_e2m1fn_x2": 8,
-}
-SCALE_TYPE_CODES = {"float32": 0, "bfloat16": 1, "float16": 2, "float8_e8m0fnu": 3}
-SCHEDULE_CODES = {None: 0, "data_parallel": 1, "split_k": 2, "stream_k": 3}
-RASTER_CODES = {None: 0, "heuristic": 0, "along_m": 1, "along_n": 2}
-SWITCH_CODES = {None: 0, True: 1, False: 2}
-ACTIVATION_CODES = {"silu": 0, "gelu": 1, "gelu_tanh": 2, "situ": 3}
-MOST_EXPERTS = 16384
-MOE_CHUNK_TOKENS = 16384
-SCALING_CODES = {None: 0, "amax": 1, "pow2": 2, "rceil": 3, "floor": 4, "ceil": 5, "even": 6}
+DTYPE_CODES = codes(catalog.DTYPES)
+SCALE_TYPE_CODES = codes(catalog.SCALE_TYPES)
+SCHEDULE_CODES = codes([None, *catalog.SCHEDULES])
+RASTER_CODES: dict[str | None, int] = {None: 0} | codes(catalog.RASTERS)
+SCALING_CODES = codes([None, *catalog.SCALINGS])
+SWITCH_CODES = codes([None, True, False])
+ACTIVATION_CODES = codes(ACTIVATIONS)
+MOST_EXPERTS = catalog.MOST_EXPERTS
+MOE_CHUNK_TOKENS = catalog.MOE_CHUNK_TOKENS
 _Args = TypeVar("_Args", bound=Structure)
 INVALID = 1
 _ERRORS = {INVALID: ArgumentError, 2: UnsupportedError, 3: CudaError}
@@ -278,8 +271,7 @@ def library() -> CDLL:
     loaded.octile_kernel_count.restype = c_int64
     loaded.octile_kernel_manifest.restype = c_char_p
     loaded.octile_rules_warnings.restype = c_char_p
-    # OCTILE_LIBRARY may name an earlier release.
-    if hasattr(loaded, "octile_assume_card") and card.cuda_awaits_start():
+    if card.cuda_awaits_start():
         described = card.describe_elsewhere(loaded._name, sizeof(Card))
         check(loaded.octile_assume_card(described), loaded)
     if path := os.environ.get("OCTILE_RULES"):  # the library read it too, but could not raise

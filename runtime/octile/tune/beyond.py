@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 import octile
-from octile_gen.catalog.families.base import spell
+from octile_gen.catalog.codes import spell
 from octile_gen.shapes import AnyShape
 
 

@@ -5,17 +5,9 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, Generic, TypeVar
 
-Pair = tuple[int, int]
+from octile_gen.catalog.codes import Pair
 
 PROFILES = ("default", "full")
-GRANULARITIES: tuple[Pair, ...] = ((1, 1), (1, 128), (128, 1), (128, 128))
-MX_FORMATS = ("mxfp8", "mxfp4")  # of b; any other b is "fp8"
-SCHEDULES = ("data_parallel", "split_k", "stream_k")
-
-
-def spell(pair: Pair) -> str:
-    """A tile, cluster or granularity as names and flags write it: 128x64."""
-    return f"{pair[0]}x{pair[1]}"
 
 
 @dataclass(frozen=True)

@@ -4,15 +4,8 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from octile_gen.catalog.families.base import (
-    GRANULARITIES,
-    SCHEDULES,
-    Family,
-    GemmInstance,
-    Pair,
-    Source,
-    spell,
-)
+from octile_gen.catalog.codes import GRANULARITIES, SCHEDULES, Pair, spell
+from octile_gen.catalog.families.base import Family, GemmInstance, Source
 
 TILE_K = 128
 TMA_OUT_ALIGNMENT = 8

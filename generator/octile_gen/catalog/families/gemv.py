@@ -4,14 +4,8 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from octile_gen.catalog.families.base import (
-    GRANULARITIES,
-    Family,
-    GemmInstance,
-    Pair,
-    Source,
-    spell,
-)
+from octile_gen.catalog.codes import GRANULARITIES, Pair, spell
+from octile_gen.catalog.families.base import Family, GemmInstance, Source
 
 
 @dataclass(frozen=True)

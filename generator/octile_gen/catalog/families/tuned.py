@@ -7,16 +7,8 @@ from dataclasses import dataclass
 from functools import cache, cached_property
 from typing import Any
 
-from octile_gen.catalog.families.base import (
-    GRANULARITIES,
-    Axis,
-    Family,
-    GemmInstance,
-    Pair,
-    Point,
-    Source,
-    spell,
-)
+from octile_gen.catalog.codes import GRANULARITIES, Pair, spell
+from octile_gen.catalog.families.base import Axis, Family, GemmInstance, Point, Source
 from octile_gen.catalog.families.tuned_kernel import Kernel, Memory
 
 FORMS = ("block", "column", "swapped")

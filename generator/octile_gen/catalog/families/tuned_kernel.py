@@ -7,7 +7,7 @@ import math
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from octile_gen.catalog.families.base import Pair, spell
+from octile_gen.catalog.codes import Pair, spell
 
 MOST_STAGES = 16
 _SM_SHARED_BYTES = 228 * 1024
