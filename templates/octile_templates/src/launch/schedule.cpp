@@ -129,7 +129,7 @@ Schedule make_schedule(const Problem& problem, const GemmInstance& instance,
 
 int64_t partials_bytes(const Schedule& s, const Variant& variant) {
   const int64_t ctas = partial_tiles(s) * s.cluster_m * s.cluster_n;
-  return ctas * (s.tile_m * s.tile_n * sizeof(float) + variant.math_warps * sizeof(uint64_t));
+  return ctas * (s.tile_m * s.tile_n * sizeof(float) + variant.math_warps * sizeof(uint32_t));
 }
 
 }  // namespace octile::tuned

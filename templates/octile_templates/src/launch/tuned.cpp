@@ -1,11 +1,10 @@
 #include "launch/tuned.hpp"
 
-#include <atomic>
-#include <chrono>
 #include <numeric>
 
 #include "host/device.hpp"
 #include "host/tensor_map.hpp"
+#include "launch/clear.hpp"
 #include "launch/traffic.hpp"
 #include "octile/common/cache_hints.hpp"
 #include "octile/tuned/lean/params.hpp"
@@ -13,13 +12,6 @@
 
 namespace octile::tuned {
 namespace {
-
-// A different, well-mixed number for each launch, which no workspace holds by chance.
-uint64_t next_ticket() {
-  static std::atomic<uint64_t> state = std::chrono::steady_clock::now().time_since_epoch().count();
-  const uint64_t ticket = (state++ + 0x9e3779b97f4a7c15) * 0xd1342543de82ef95;
-  return (ticket ^ ticket >> 32) | 1;
-}
 
 // `tile_rows` is where the tiles end, or 0 if they may end anywhere.
 Operand describe(OperandMaps& maps, const octile_operand& given, int rows, int k, int matrices,
@@ -124,11 +116,12 @@ void launch(const octile_gemm_args& args, const Problem& problem, const GemmInst
   p.n = problem.n;
 
   const int cluster = s.cluster_m * s.cluster_n * s.cluster_k;
+  const bool dependent = args.options.pdl != OCTILE_OFF;
   if (s.streamed_tiles > 0) {
+    const int64_t slots = int64_t{partial_tiles(s)} * cluster;
     p.partials.sums = static_cast<float*>(args.workspace);
-    p.partials.flags = reinterpret_cast<uint64_t*>(
-        p.partials.sums + int64_t{partial_tiles(s)} * cluster * s.tile_m * s.tile_n);
-    p.partials.ticket = next_ticket();
+    p.partials.flags = reinterpret_cast<uint32_t*>(p.partials.sums + slots * s.tile_m * s.tile_n);
+    launch_clear(p.partials.flags, slots * variant.math_warps, dependent, args.stream);
   }
 
   Memory memory = s.cluster_k > 1 ? variant.split : variant.whole;
@@ -140,7 +133,6 @@ void launch(const octile_gemm_args& args, const Problem& problem, const GemmInst
   p.staging_slots =
       memory.staging_bytes / (variant.math_warps * kStripRows * variant.store_row_bytes);
 
-  const bool dependent = args.options.pdl != OCTILE_OFF;
   const bool lean = variant.lean_kernel && is_lean(p, variant.swapped);
   launch_kernel(
       lean ? variant.lean_kernel : variant.kernel,

@@ -64,12 +64,11 @@ struct Output {
   bool clipped;  // the tensor's end is the only limit on rows, so TMA may store partial strips
 };
 
-// Stream-K's workspace. A flag is raised by storing `ticket`, a random number, and lowered by its
-// reader: so the workspace needs no clearing, and a captured launch can be replayed.
+// Stream-K's workspace. A helper's warp sets its flag once its sums are written. A launch just
+// before the GEMM clears the flags: a CTA could not tell a flag of this launch from an old one.
 struct Partials {
-  uint64_t* flags;
+  uint32_t* flags;
   float* sums;
-  uint64_t ticket;
 };
 
 // TMA fills rows past a tensor's end several times more slowly than it loads real ones. So a short

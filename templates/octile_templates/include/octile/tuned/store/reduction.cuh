@@ -28,16 +28,14 @@ OCTILE_DEVICE bool exchange_partials(const Params& p, const Work& work, int warp
       }
     }
     __syncwarp();
-    store_release(p.partials.flags + first, p.partials.ticket);
+    store_release(p.partials.flags + first, 1);
     return false;
   }
 #pragma unroll 1
   for (int peer = 0; peer < work.peers; ++peer) {
     const int theirs = first + peer * slot_warps;
     // All lanes spin: a divergent loop would cost the K loop its uniform registers.
-    uint64_t* flag = p.partials.flags + theirs;
-    while (__any_sync(kAllLanes, load_acquire(flag) != p.partials.ticket)) continue;
-    *flag = 0;
+    while (__any_sync(kAllLanes, load_acquire(p.partials.flags + theirs) == 0)) continue;
 #pragma unroll
     for (int chunk = 0; chunk < C::kChunks; ++chunk) {
       if (!C::kSwapped && strip_row<C>(warp, chunk) >= work.rows) break;
