@@ -1,4 +1,4 @@
-"""MXFP4's bytes in the packed layout and back. `octile/common/packed_mxfp4.cuh` describes it."""
+"""MXFP4's bytes in the packed layout and back. `octile/formats/mxfp4.cuh` describes it."""
 
 import torch
 from torch import Tensor

@@ -69,7 +69,7 @@ def test_a_damaged_library_is_linked_again(sandbox):
 
 def test_a_failed_build_keeps_the_library_and_compiles_its_torn_object_again(sandbox):
     sandbox.generate(*ONLY)
-    edit_in_the_past(sandbox.include / "octile/collective/gemm.cuh")
+    edit_in_the_past(sandbox.include / "octile/gemm/collective/gemm.cuh")
     sandbox.before_compiling(': > "$out"; echo No space left on device; exit 1')
     assert "No space left on device" in sandbox.generate(*ONLY, status=1).stderr
     assert (sandbox.emitted / "build/liboctile.so").stat().st_size > 0

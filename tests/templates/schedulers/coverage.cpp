@@ -10,8 +10,8 @@
 
 #include "fiber_warp.hpp"
 #include "launch/tuned.hpp"
-#include "octile/tuned/schedule/dense.hpp"
-#include "octile/tuned/schedule/grouped.hpp"
+#include "octile/gemm/tuned/schedule/dense.hpp"
+#include "octile/gemm/tuned/schedule/grouped.hpp"
 
 using namespace octile;
 using namespace octile::tuned;

@@ -1,6 +1,6 @@
 """One compiled kernel of the tuned family, and the registers and shared memory that it needs.
 
-octile/tuned/config.cuh and variant.cuh check these figures against the kernel's own.
+octile/gemm/tuned/config.cuh and variant.cuh check these figures against the kernel's own.
 """
 
 import math

@@ -4,7 +4,7 @@
 #include "host/device.hpp"
 #include "host/error.hpp"
 #include "host/tensor_map.hpp"
-#include "octile/train/params.hpp"
+#include "octile/moe/train/params.hpp"
 #include "problem/checks.hpp"
 
 namespace octile::train {

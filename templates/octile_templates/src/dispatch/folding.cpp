@@ -4,7 +4,7 @@
 
 #include "dispatch/legality.hpp"
 #include "host/error.hpp"
-#include "octile/tuned/params.hpp"
+#include "octile/gemm/tuned/params.hpp"
 
 namespace octile {
 namespace {

@@ -1,7 +1,7 @@
 #include "dispatch/legality.hpp"
 
-#include "octile/gemv/params.hpp"
-#include "octile/tuned/params.hpp"
+#include "octile/gemm/gemv/params.hpp"
+#include "octile/gemm/tuned/params.hpp"
 
 namespace octile {
 namespace {

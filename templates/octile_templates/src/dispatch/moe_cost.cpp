@@ -5,7 +5,7 @@
 #include <iterator>
 
 #include "host/tensor_map.hpp"
-#include "octile/tuned/params.hpp"
+#include "octile/gemm/tuned/params.hpp"
 
 namespace octile {
 namespace {

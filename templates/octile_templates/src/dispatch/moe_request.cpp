@@ -2,7 +2,7 @@
 
 #include "host/error.hpp"
 #include "launch/moe.hpp"
-#include "octile/direct/params.hpp"
+#include "octile/moe/direct/params.hpp"
 
 namespace octile {
 namespace {

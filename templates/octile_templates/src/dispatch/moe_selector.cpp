@@ -6,7 +6,7 @@
 
 #include "dispatch/moe_cost.hpp"
 #include "host/error.hpp"
-#include "octile/tuned/params.hpp"
+#include "octile/gemm/tuned/params.hpp"
 
 namespace octile {
 namespace {

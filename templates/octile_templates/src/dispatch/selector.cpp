@@ -5,7 +5,7 @@
 #include "dispatch/correction.hpp"
 #include "dispatch/legality.hpp"
 #include "host/error.hpp"
-#include "octile/tuned/params.hpp"
+#include "octile/gemm/tuned/params.hpp"
 
 namespace octile {
 namespace {

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "launch/gemm_instance.hpp"
-#include "octile/collective/problem.hpp"
+#include "octile/gemm/collective/problem.hpp"
 
 namespace octile::collective {
 

@@ -2,8 +2,8 @@
 #include "launch/fold.hpp"
 #include "octile/cast/numerics.cuh"
 #include "octile/common/dependent_launch.cuh"
-#include "octile/common/packed_mxfp4.cuh"
 #include "octile/common/warp.cuh"
+#include "octile/formats/mxfp4.cuh"
 
 namespace octile {
 namespace {

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "launch/gemm_instance.hpp"
-#include "octile/gemv/params.hpp"
+#include "octile/gemm/gemv/params.hpp"
 #include "problem/gemm.hpp"
 
 namespace octile::gemv {

@@ -1,6 +1,6 @@
 #include "host/device.hpp"
 #include "launch/interleave.hpp"
-#include "octile/common/packed_mxfp4.cuh"
+#include "octile/formats/mxfp4.cuh"
 
 namespace octile {
 namespace {

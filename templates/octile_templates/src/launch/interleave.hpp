@@ -1,4 +1,4 @@
-// Brings MXFP4 into the layout of octile/common/packed_mxfp4.cuh.
+// Brings MXFP4 into the layout of octile/formats/mxfp4.cuh.
 #pragma once
 
 #include "problem/format.hpp"

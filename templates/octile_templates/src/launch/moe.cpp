@@ -5,7 +5,7 @@
 #include "launch/route.hpp"
 #include "launch/tuned.hpp"
 #include "octile/common/cache_hints.hpp"
-#include "octile/direct/params.hpp"
+#include "octile/moe/direct/params.hpp"
 #include "problem/checks.hpp"
 
 namespace octile {

@@ -1,7 +1,7 @@
 // The host side of the kernels that sort and combine.
 #pragma once
 
-#include "octile/route/params.hpp"
+#include "octile/moe/route/params.hpp"
 #include "problem/route.hpp"
 
 namespace octile::route {

@@ -2,7 +2,7 @@
 // result.
 #pragma once
 
-#include "octile/tuned/params.hpp"
+#include "octile/gemm/tuned/params.hpp"
 #include "problem/gemm.hpp"
 
 namespace octile::tuned {

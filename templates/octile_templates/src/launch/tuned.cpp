@@ -7,7 +7,7 @@
 #include "launch/clear.hpp"
 #include "launch/traffic.hpp"
 #include "octile/common/cache_hints.hpp"
-#include "octile/tuned/lean/params.hpp"
+#include "octile/gemm/tuned/lean/params.hpp"
 #include "problem/checks.hpp"
 
 namespace octile::tuned {

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "launch/gemm_instance.hpp"
-#include "octile/tuned/params.hpp"
+#include "octile/gemm/tuned/params.hpp"
 #include "problem/gemm.hpp"
 
 namespace octile::tuned {

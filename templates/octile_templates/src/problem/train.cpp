@@ -3,7 +3,7 @@
 #include <vector>
 
 #include "host/tensor_map.hpp"
-#include "octile/train/params.hpp"
+#include "octile/moe/train/params.hpp"
 #include "problem/checks.hpp"
 #include "problem/footprint.hpp"
 

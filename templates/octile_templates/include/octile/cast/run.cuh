@@ -7,7 +7,7 @@
 #include <type_traits>
 
 #include "octile/cast/params.hpp"
-#include "octile/cast/ptx.cuh"
+#include "octile/common/ptx.cuh"
 
 namespace octile::cast {
 

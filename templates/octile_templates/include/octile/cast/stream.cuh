@@ -2,9 +2,9 @@
 // Runs go from global memory to registers and back.
 #pragma once
 
-#include "octile/cast/activation.cuh"
 #include "octile/cast/writer.cuh"
 #include "octile/common/dependent_launch.cuh"
+#include "octile/epilogues/activations.cuh"
 
 namespace octile::cast::stream {
 

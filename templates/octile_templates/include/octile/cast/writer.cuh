@@ -1,7 +1,7 @@
 // Turns runs of float32 values into one output's data and scales.
 #pragma once
 
-#include "octile/cast/e2m1.cuh"
+#include "octile/cast/mxfp4.cuh"
 #include "octile/cast/numerics.cuh"
 
 namespace octile::cast {

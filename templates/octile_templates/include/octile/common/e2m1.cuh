@@ -2,7 +2,7 @@
 // 15 exponents, so a table for each exponent also applies an MX scale.
 #pragma once
 
-#include "octile/cast/ptx.cuh"
+#include "octile/common/ptx.cuh"
 
 namespace octile {
 

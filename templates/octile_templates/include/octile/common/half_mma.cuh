@@ -2,8 +2,8 @@
 // Hopper has no such instruction for FP8, but every FP8 value is exact in float16.
 #pragma once
 
-#include "octile/common/packed_mxfp4.cuh"
 #include "octile/common/warp.cuh"
+#include "octile/formats/mxfp4.cuh"
 
 namespace octile {
 

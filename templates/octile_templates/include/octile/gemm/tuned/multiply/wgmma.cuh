@@ -1,0 +1,94 @@
+// One K block of a 64 x N product, on CuTe's WGMMA atoms.
+#pragma once
+
+#define CUTE_SM90_EXTENDED_MMA_SHAPES_ENABLED
+#include <cute/arch/mma_sm90.hpp>
+#include <cute/container/tuple.hpp>
+#include <cute/int_tuple.hpp>
+#include <utility>
+
+#include "octile/gemm/tuned/config.cuh"
+
+namespace octile::tuned {
+
+namespace gmma = cute::SM90::GMMA;
+
+constexpr int kStepK = 32;
+constexpr int kSteps = kBlockK / kStepK;
+
+using Fragments = uint32_t[kSteps][4];  // a thread's part of 64 rows, in registers
+
+// Describes K-major rows of 128 bytes under the 128-byte swizzle. `position` counts 16 bytes.
+OCTILE_DEVICE uint64_t descriptor(uint32_t position) {
+  constexpr uint64_t kSwizzle128 = 1ull << 62, kEightRowsApart = (8ull * kBlockK / 16) << 32;
+  return kSwizzle128 | kEightRowsApart | position;
+}
+
+// Stops the compiler from moving the values' computation or their uses across this point.
+template <class T, int kCount>
+OCTILE_DEVICE void pin(T (&values)[kCount]) {
+#pragma unroll
+  for (T& value : values) cute::warpgroup_fence_operand(value);
+}
+
+template <class C>
+struct Wgmma {
+  static constexpr int kValues = C::kColumns / 2;
+  using A = std::conditional_t<C::kE5m2, cute::float_e5m2_t, cute::float_e4m3_t>;
+  using Rows = std::conditional_t<C::kSwapped, cute::float_e4m3_t, A>;
+  using Columns = std::conditional_t<C::kSwapped, A, cute::float_e4m3_t>;
+  using Shape = cute::tuple<cute::Int<64>, cute::Int<C::kColumns>, cute::Int<kStepK>>;
+  using Atom = decltype(gmma::ss_op_selector<Rows, Columns, float, Shape>());
+
+  // Starts product = rows * columns.
+  static OCTILE_DEVICE void start(float (&product)[kValues], uint32_t rows, uint32_t columns) {
+    pin(product);
+    cute::warpgroup_arrive();
+#pragma unroll
+    for (int step = 0; step < kSteps; ++step) {
+      const uint32_t along = step * kStepK / 16;
+      multiply(product, descriptor(rows + along), descriptor(columns + along),
+               step == 0 ? gmma::ScaleOut::Zero : gmma::ScaleOut::One,
+               std::make_index_sequence<kValues>());
+    }
+    cute::warpgroup_commit_batch();
+  }
+
+  // The same with the rows in registers.
+  static OCTILE_DEVICE void start(float (&product)[kValues], Fragments& rows, uint32_t columns) {
+    pin(product);
+#pragma unroll
+    for (auto& step : rows) pin(step);
+    cute::warpgroup_arrive();
+#pragma unroll
+    for (int step = 0; step < kSteps; ++step) {
+      multiply(product, rows[step], descriptor(columns + step * kStepK / 16),
+               step == 0 ? gmma::ScaleOut::Zero : gmma::ScaleOut::One,
+               std::make_index_sequence<kValues>());
+    }
+    cute::warpgroup_commit_batch();
+  }
+
+  template <int kStillRunning>
+  static OCTILE_DEVICE void finish(float (&product)[kValues]) {
+    cute::warpgroup_wait<kStillRunning>();
+    pin(product);
+  }
+
+ private:
+  template <size_t... I>
+  static OCTILE_DEVICE void multiply(float (&product)[kValues], uint64_t rows, uint64_t columns,
+                                     gmma::ScaleOut keep, std::index_sequence<I...>) {
+    Atom::fma(rows, columns, product[I]..., keep);
+  }
+
+  template <size_t... I>
+  static OCTILE_DEVICE void multiply(float (&product)[kValues], const uint32_t (&rows)[4],
+                                     uint64_t columns, gmma::ScaleOut keep,
+                                     std::index_sequence<I...>) {
+    using FromRegisters = decltype(gmma::rs_op_selector<Rows, Columns, float, Shape>());
+    FromRegisters::fma(rows[0], rows[1], rows[2], rows[3], columns, product[I]..., keep);
+  }
+};
+
+}  // namespace octile::tuned

@@ -1,0 +1,114 @@
+// A warp's share of the shared memory that output passes through, and its two ways to use it.
+#pragma once
+
+#include <cute/arch/copy_sm90_tma.hpp>
+
+#include "octile/gemm/tuned/pipeline.cuh"
+#include "octile/gemm/tuned/store/output.cuh"
+
+namespace octile::tuned {
+
+// Slots of 16 rows, each one TMA store.
+template <class C>
+struct Slots {
+  static OCTILE_DEVICE unsigned char* at(const Params& p, int warp, int index) {
+    return shared_memory + p.staging_offset + (warp * p.staging_slots + index) * C::kSlotBytes;
+  }
+
+  static OCTILE_DEVICE int swizzled(int row, int byte) {
+    const int offset = row * C::kStoreRowBytes + byte;
+    return offset ^ (offset / 128 % (C::kStoreRowBytes / 16) * 16);
+  }
+};
+
+// A finished tile of 16-bit output. It stays in the sums until the next tile's first products run,
+// and is staged under them. Its stores then leave one for each K block, since a burst of them would
+// hold up the loads.
+template <class C>
+struct DeferredTile {
+  static constexpr int kSpan = C::kStoreRowBytes / 2, kSpans = C::kColumns / kSpan;
+  static constexpr int kSlots = C::kChunks * kSpans;
+
+  const CUtensorMap& map;
+  int warp;
+  int unsent = 0;  // slots; none after a tile's last K block
+  int m, n, batch;
+
+  // Takes over the warp's first `strips` strips.
+  OCTILE_DEVICE void hold(const Params& p, const Work& work, int strips) {
+    unsent = strips * kSpans;
+    m = work.m + strip_row<C>(warp, 0);
+    n = work.n;
+    batch = p.out.batched ? work.batch : 0;
+  }
+
+  OCTILE_DEVICE void stage(const Params& p, const Accumulators<C>& sums, int chunk) const {
+    if (unsent == 0) return;
+    if (chunk == 0) {
+      cute::tma_store_wait<0>();
+      __syncwarp();
+    }
+    if (OCTILE_UNLIKELY(p.out.dtype == OCTILE_FLOAT16)) {
+      pack_strip<__half>(p, sums[chunk], chunk);
+    } else {
+      pack_strip<__nv_bfloat16>(p, sums[chunk], chunk);
+    }
+    if (chunk + 1 == C::kChunks) {
+      cute::tma_store_fence();
+      __syncwarp();
+    }
+  }
+
+  // Sends a slot, and more while over `keep` are left.
+  OCTILE_DEVICE void send(const Params& p, int keep) {
+    if (unsent == 0) return;
+#pragma unroll 1
+    do {
+      const unsigned index = --unsent;
+      if (cute::elect_one_sync()) {
+        store_box(&map, Slots<C>::at(p, warp, index), n + index % kSpans * kSpan,
+                  m + strip_row<C>(0, index / kSpans), batch, p.out.cache_hint);
+      }
+    } while (unsent > larger(keep, 0));
+    cute::tma_store_arrive();
+  }
+
+  OCTILE_DEVICE void flush(const Params& p, const Accumulators<C>& sums) {
+#pragma unroll
+    for (int chunk = 0; chunk < C::kChunks; ++chunk) stage(p, sums, chunk);
+    send(p, 0);
+  }
+
+ private:
+  template <class T>
+  OCTILE_DEVICE void pack_strip(const Params& p, const float* sums, int chunk) const {
+    const int lane = lane_index();
+    const uint32_t first = shared_address(Slots<C>::at(p, warp, chunk * kSpans)) +
+                           Slots<C>::swizzled(lane % 16, lane / 16 * 16);
+#pragma unroll
+    for (int column = 0; column < C::kColumns; column += 16) {
+      const float* from = sums + column / 2;
+      store_matrices((first ^ 2 * (column % kSpan)) + column / kSpan * C::kSlotBytes, pack<T>(from),
+                     pack<T>(from + 2), pack<T>(from + 4), pack<T>(from + 6));
+    }
+  }
+};
+
+// The slots as a ring, for float32.
+template <class C>
+struct SlotRing {
+  int warp;
+  int next = 0;
+
+  // The ring is reused only after TMA has read all of it.
+  OCTILE_DEVICE unsigned char* acquire(const Params& p) {
+    if (next == p.staging_slots) {
+      cute::tma_store_wait<0>();
+      __syncwarp();
+      next = 0;
+    }
+    return Slots<C>::at(p, warp, next++);
+  }
+};
+
+}  // namespace octile::tuned

@@ -1,0 +1,37 @@
+// What the host tells the direct kernels, which run an expert layer for a few tokens.
+#pragma once
+
+#include "octile/common/scales.hpp"
+#include "octile/moe/route/params.hpp"
+
+namespace octile::direct {
+
+constexpr int kMostChoices = 64;
+constexpr int kBlockBytes = 2 * route::kBlock + sizeof(float);  // of a vector, in shared memory
+
+// Strides count bytes, and offsets within one expert's matrix fit 32 bits.
+struct Matrices {
+  const char* data;
+  const char* scale;
+  int64_t batch_stride, scale_batch_stride;
+  uint32_t row_stride, scale_row_stride, scale_k_stride;
+  int scale_type;
+  int scale_shift;          // log2 of the rows that share a scale
+  int32_t scale_mx_stride;  // these two as in Scales
+  bool scales_as_words;
+};
+
+struct Params {
+  route::Choices choices;
+  route::Input x;
+  route::GateUp gate_up;                 // one row for each choice, unsorted
+  Matrices matrices;                     // this launch's weights
+  Floats input_weights, output_weights;  // one of the two is set
+  Floats down_bias;
+  octile_output out;
+  int tokens, depth;      // `depth` is the matrix's K
+  Divisor pairs, blocks;  // the matrix's pairs of rows, and its K blocks
+  int prefetch_blocks;    // that each warp of the second launch fetches into L2 before its wait
+};
+
+}  // namespace octile::direct

@@ -1,0 +1,113 @@
+// Sums each token's rows, weighted, in the order of its slots.
+#pragma once
+
+#include "octile/cast/run.cuh"
+#include "octile/common/dependent_launch.cuh"
+#include "octile/common/warp.cuh"
+#include "octile/moe/route/params.hpp"
+
+namespace octile::route {
+
+constexpr int kDropped = 1 << 30;  // a row that no matrix has
+
+// Its content becomes undefined, and is not written back to memory.
+OCTILE_DEVICE void discard_line(const char* line) {
+  asm volatile("discard.global.L2 [%0], 128;" ::"l"(line) : "memory");
+}
+
+struct Slot {
+  int row = kDropped;
+  float weight = 0;
+};
+
+// It may run before the wait, so rows bypass L1, which could hold an earlier call's.
+OCTILE_DEVICE Slot read_slot(const CombineParams& p, uint32_t token, int slot) {
+  if (slot >= p.top_k) return {};
+  const int64_t choice = int64_t{token} * p.top_k + slot;
+  const int64_t row = p.wide_rows ? __ldcg(static_cast<const int64_t*>(p.rows) + choice)
+                                  : __ldcg(static_cast<const int32_t*>(p.rows) + choice);
+  const float weight = p.weights.data ? value_at(p.weights, choice) : 1;
+  return static_cast<uint64_t>(row) < p.y_rows ? Slot{int(row), weight} : Slot{};
+}
+
+template <class T, bool kWhole>
+OCTILE_DEVICE void add_rows(const CombineParams& p, uint32_t token, const cast::Place& place,
+                            float (&sums)[kCombineRun]) {
+  constexpr int kInFlight = kWhole ? 16 / sizeof(T) : 1;
+  const cast::Cursor y({const_cast<char*>(p.y), p.y_row_stride, sizeof(T)}, place);
+  const cast::Inside<kCombineRun> inside(place, p.y_rows, p.cols);
+#pragma unroll 1
+  for (int first = 0; first < p.top_k; first += kInFlight) {
+    const Slot own = read_slot(p, token, first + lane_index() % kInFlight);
+    wait_for_previous_kernel();
+    cast::Run<T, kCombineRun> runs[kInFlight];
+#pragma unroll
+    for (int i = 0; i < kInFlight; ++i) {
+      const int row = __shfl_sync(kAllLanes, own.row, i);
+      if constexpr (kWhole && sizeof(T) == 2) {
+        const uint4 words = inside.has(row) ? cast::load_once(y.at(row), kEvictFirst) : uint4{};
+        runs[i] = {words.x, words.y, words.z, words.w};
+      } else {
+        runs[i] = cast::load_run<T, kWhole>(y, inside, row);
+      }
+    }
+#pragma unroll
+    for (int i = 0; i < kInFlight; ++i) {
+      const float weight = __shfl_sync(kAllLanes, own.weight, i);
+      float values[kCombineRun];
+      cast::unpack(runs[i], values);
+#pragma unroll
+      for (int j = 0; j < kCombineRun; ++j)
+        sums[j] = __fadd_rn(sums[j], __fmul_rn(values[j], weight));
+    }
+    if (kWhole && kInFlight == 8 && p.discards) {
+      // Eight lanes read a line of each of eight rows, so each lane drops one line.
+      __syncwarp();
+      if (inside.has(own.row)) discard_line(y.at(own.row) - lane_index() % 8 * 16);
+    }
+  }
+}
+
+// Only the layer has biases, and its columns come in whole runs.
+OCTILE_DEVICE void add_biases(const CombineParams& p, uint32_t token, int64_t column,
+                              float (&sums)[kCombineRun]) {
+#pragma unroll 1
+  for (int index = 0; index < p.top_k; ++index) {
+    const Slot slot = read_slot(p, token, index);
+    if (slot.row == kDropped) continue;
+    const int64_t first = int64_t{p.row_experts[slot.row]} * p.cols + column;
+    with_type(p.bias.dtype, [&](auto type) {
+      const auto* bias = static_cast<const decltype(type)*>(p.bias.data) + first;
+#pragma unroll
+      for (int j = 0; j < kCombineRun; ++j)
+        sums[j] = __fmaf_rn(static_cast<float>(bias[j]), slot.weight, sums[j]);
+    });
+  }
+}
+
+template <class T>
+__global__ void __launch_bounds__(kCombineThreads, 4)
+    combine_kernel(const __grid_constant__ CombineParams p) {
+  if (!p.routing_is_ready || p.top_k == 0) wait_for_previous_kernel();
+  uint32_t token = blockIdx.x * (kCombineThreads / 32) + threadIdx.x / 32;
+  if (token >= p.warps) return;
+  const uint64_t column = (uint64_t{p.slabs.take(token)} * 32 + lane_index()) * kCombineRun;
+  float sums[kCombineRun] = {};
+  if (p.whole_runs) {
+    add_rows<T, true>(p, token, {0, 0, 0, column}, sums);
+  } else {
+    add_rows<T, false>(p, token, {0, 0, 0, column}, sums);
+  }
+  release_next_kernel();
+  if (p.bias.data && column < p.cols) add_biases(p, token, column, sums);
+  with_type(p.out.dtype, [&](auto type) {
+    constexpr int64_t kBytes = sizeof(type);
+    const cast::Place place = {0, 0, token, column};
+    const cast::Cursor out({static_cast<char*>(p.out.data), p.out.row_stride * kBytes, kBytes},
+                           place);
+    cast::store_run<false>(out, cast::Inside<kCombineRun>(place, token + 1, p.cols), 0,
+                           cast::pack<decltype(type)>(sums));
+  });
+}
+
+}  // namespace octile::route

@@ -1,0 +1,144 @@
+// The backward pass between an expert's two products: the activation's derivative, the routing
+// weight and its gradient, and the casts of all that the other GEMMs read.
+#pragma once
+
+#include "octile/epilogues/activations.cuh"
+#include "octile/moe/train/tile.cuh"
+
+namespace octile::train {
+
+struct Derived {
+  float value, slope;
+};
+
+OCTILE_DEVICE float sigmoid(float x) { return cast::times_sigmoid(1.0f, x * -cast::kLog2E); }
+
+template <int kKind>
+OCTILE_DEVICE Derived derive_gate(const octile_activation& a, float g) {
+  if constexpr (kKind == OCTILE_SILU) {
+    const float s = sigmoid(a.alpha * g);
+    return {g * s, s + a.alpha * (g * s) * (1 - s)};
+  } else if constexpr (kKind == OCTILE_GELU_TANH) {
+    constexpr float kLinear = 2 * 0.797884561f, kCubic = kLinear * 0.044715f;
+    const float s = sigmoid(g * (kLinear + kCubic * g * g));
+    return {g * s, s + g * s * (1 - s) * (kLinear + 3 * kCubic * g * g)};
+  } else if constexpr (kKind == OCTILE_GELU) {
+    const float below = 0.5f * (1 + erff(g * 0.707106781f));
+    return {g * below, below + g * 0.398942280f * __expf(-0.5f * g * g)};
+  } else {
+    const float t = tanhf(__fdividef(g, a.gate_soft_limit)), s = sigmoid(g);
+    const float value = a.gate_soft_limit * t * s;
+    return {value, (1 - t * t) * s + value * (1 - s)};
+  }
+}
+
+template <int kKind>
+OCTILE_DEVICE Derived derive_up(const octile_activation& a, float up) {
+  if (kKind != OCTILE_SITU || a.up_soft_limit == 0) return {up + a.up_offset, 1};
+  const float t = tanhf(__fdividef(up, a.up_soft_limit));
+  return {a.up_soft_limit * t + a.up_offset, 1 - t * t};
+}
+
+constexpr int kChunk = 8;
+using Chunk = cast::Run<cast::bfloat16, kChunk>;
+
+// Turns the gate, up and the gradient into the gate's gradient, up's, and the weighted activation.
+// Returns the dot product of the activation and the gradient.
+template <int kKind>
+OCTILE_DEVICE float derive(const octile_activation& a, float weight,
+                           Chunk (&chunks)[kGradientTiles]) {
+  float gates[kChunk], ups[kChunk], others[kChunk], dot = 0;
+  cast::unpack(chunks[0], gates);
+  cast::unpack(chunks[1], ups);
+  cast::unpack(chunks[2], others);
+  const float limit = a.limit > 0 ? a.limit : INFINITY;
+#pragma unroll
+  for (int i = 0; i < kChunk; ++i) {
+    const Derived gate = derive_gate<kKind>(a, cast::min_or_nan(gates[i], limit));
+    const Derived up =
+        derive_up<kKind>(a, cast::max_or_nan(cast::min_or_nan(ups[i], limit), -limit));
+    const float activated = gate.value * up.value, weighted = others[i] * weight;
+    dot += activated * others[i];
+    gates[i] = gates[i] > limit ? 0 : weighted * up.value * gate.slope;
+    ups[i] = fabsf(ups[i]) > limit ? 0 : weighted * gate.value * up.slope;
+    others[i] = activated * weight;
+  }
+  chunks[0] = cast::pack<cast::bfloat16>(gates);
+  chunks[1] = cast::pack<cast::bfloat16>(ups);
+  chunks[2] = cast::pack<cast::bfloat16>(others);
+  return dot;
+}
+
+__global__ void __launch_bounds__(kGradientThreads, 2)
+    gradient_kernel(const __grid_constant__ GradientParams p) {
+  using ResultTile = Tile<cast::bfloat16, kGradientThreads>;
+  constexpr int kLanes = kTile / kChunk, kStride = kGradientThreads / kLanes;
+  extern __shared__ __align__(16) char memory[];
+  const auto tile = [](int index) { return ResultTile{memory + index * ResultTile::kBytes}; };
+  const Corner corner(p.sorted);
+  const int first = threadIdx.x / kLanes, position = threadIdx.x % kLanes * kChunk;
+  wait_for_previous_kernel();
+  release_next_kernel();
+  if (choice_of(p.sorted, corner.row) < 0) return;
+
+  // The inputs pass through the results' places, so that all of a thread's loads fly at once.
+#pragma unroll
+  for (int line = first, i = 0; i < kTile / kStride; ++i, line += kStride) {
+    const int64_t row = corner.row + line, column = corner.column + position;
+    const auto* gate = static_cast<const cast::bfloat16*>(p.gate_up) + row * 2 * p.inner + column;
+    const cast::bfloat16* sources[] = {
+        gate, gate + p.inner,
+        static_cast<const cast::bfloat16*>(p.gradient) + row * p.inner + column};
+#pragma unroll
+    for (int each = 0; each < kGradientTiles; ++each) {
+      const uint32_t to = __cvta_generic_to_shared(tile(each).at(line, position));
+      asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(to), "l"(sources[each])
+                   : "memory");
+    }
+  }
+  asm volatile("cp.async.wait_all;" ::: "memory");
+
+#pragma unroll 1
+  for (int line = first; line < kTile; line += kStride) {
+    const int choice = choice_of(p.sorted, corner.row + line);
+    const auto place = [&](int each) -> uint4& {
+      return *reinterpret_cast<uint4*>(tile(each).at(line, position));
+    };
+    Chunk chunks[kGradientTiles] = {};
+    float dot = 0;
+    if (choice >= 0) {
+      const float weight = value_at(p.weights, choice);
+#pragma unroll
+      for (int each = 0; each < kGradientTiles; ++each) {
+        const uint4 words = place(each);
+        chunks[each] = {{words.x, words.y, words.z, words.w}};
+      }
+      const octile_activation& a = p.activation;
+      dot = a.kind == OCTILE_SILU        ? derive<OCTILE_SILU>(a, weight, chunks)
+            : a.kind == OCTILE_GELU      ? derive<OCTILE_GELU>(a, weight, chunks)
+            : a.kind == OCTILE_GELU_TANH ? derive<OCTILE_GELU_TANH>(a, weight, chunks)
+                                         : derive<OCTILE_SITU>(a, weight, chunks);
+    }
+#pragma unroll
+    for (int each = 0; each < kGradientTiles; ++each) {
+      const uint32_t* words = chunks[each].words;
+      place(each) = {words[0], words[1], words[2], words[3]};
+    }
+#pragma unroll
+    for (int distance = 1; distance < kLanes; distance *= 2) {
+      dot += __shfl_xor_sync(0xffffffff, dot, distance);
+    }
+    if (position == 0 && choice >= 0 && p.weight_gradients) {
+      p.weight_gradients[int64_t{corner.column / kTile} * p.sorted.choices + choice] = dot;
+    }
+  }
+  __syncthreads();
+#pragma unroll 1
+  for (int half = 0; half < 2; ++half) {
+    write_casts(tile(half), p.gate_up_gradient, corner.row, half * p.inner + corner.column,
+                p.sorted.rows, 2 * p.inner);
+  }
+  write_casts(tile(2), p.weighted, corner.row, corner.column, p.sorted.rows, p.inner);
+}
+
+}  // namespace octile::train
