@@ -13,10 +13,10 @@ from tqdm import tqdm
 
 import octile
 from benchmarks import suites
-from benchmarks.contenders.contest import DeviceLostError, noting_failure
+from benchmarks.contest import DeviceLostError, noting_failure
 from benchmarks.report import environment, results, tables
+from benchmarks.settings import Settings
 from benchmarks.suites import casts, moe_layer, mx, warm_up
-from benchmarks.suites.settings import Settings
 from octile.tune import timing
 
 _SAVE_EVERY_SECONDS = 2.0

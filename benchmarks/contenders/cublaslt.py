@@ -3,8 +3,8 @@
 import torch
 from torch.nn import functional
 
-from benchmarks.contenders.contest import Entry, Runner
 from benchmarks.contenders.padding import with_rows_padded
+from benchmarks.contest import Entry, Runner
 from benchmarks.report.results import CUBLASLT
 from octile.scaled import Scaled
 from octile.tune.problems import Problem

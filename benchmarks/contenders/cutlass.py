@@ -3,8 +3,8 @@
 import functools
 
 import octile
-from benchmarks.contenders.contest import Entry, Runner
 from benchmarks.contenders.padding import with_rows_padded
+from benchmarks.contest import Entry, Runner
 from benchmarks.report.results import CUTLASS
 from octile.tune.problems import Problem
 from octile_gen.shapes import Shape

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from benchmarks.contenders.contest import Entry, Runner
+from benchmarks.contest import Entry, Runner
 from benchmarks.report.results import DEEPGEMM
 from octile.scaled import Scaled
 from octile.tune import timing

@@ -1,7 +1,7 @@
 """Octile's public calls, with their own dispatch."""
 
 import octile
-from benchmarks.contenders.contest import Entry, Runner
+from benchmarks.contest import Entry, Runner
 from benchmarks.report.results import OCTILE
 from octile.tune.problems import Problem
 from octile_gen.shapes import ROW_GROUPED_LAYOUTS, Shape

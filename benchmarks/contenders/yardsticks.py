@@ -2,7 +2,7 @@
 
 import torch
 
-from benchmarks.contenders.contest import Entry, Runner
+from benchmarks.contest import Entry, Runner
 from benchmarks.report.results import YARDSTICK
 from octile.tune.problems import Problem
 from octile_gen.shapes import ROW_GROUPED_LAYOUTS, Shape

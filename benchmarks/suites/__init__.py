@@ -4,6 +4,7 @@ import functools
 from collections.abc import Callable, Iterable, Sequence
 
 from benchmarks.report.results import Row
+from benchmarks.settings import Settings
 from benchmarks.suites import (
     against_peers,
     agreement,
@@ -17,7 +18,6 @@ from benchmarks.suites import (
     schedules,
 )
 from benchmarks.suites.cases import CASES
-from benchmarks.suites.settings import Settings
 
 MEASUREMENTS: dict[str, Callable[[Settings], Iterable[Row]]] = {
     **{table: functools.partial(against_peers.run, table) for table in CASES},

@@ -4,10 +4,10 @@ from collections.abc import Iterator
 
 import octile
 from benchmarks.contenders import cublaslt, cutlass, deepgemm, ours, yardsticks
-from benchmarks.contenders.contest import Entry, hold, noting_failure
+from benchmarks.contest import Entry, hold, noting_failure
 from benchmarks.report.results import CONSTANT_B, OCTILE, Row
+from benchmarks.settings import Settings
 from benchmarks.suites.cases import CASES, Case
-from benchmarks.suites.settings import Settings
 
 
 def run(table: str, settings: Settings) -> Iterator[Row]:

@@ -3,9 +3,9 @@
 from collections.abc import Iterator
 
 from benchmarks.contenders import ours
-from benchmarks.contenders.contest import hold
+from benchmarks.contest import hold
 from benchmarks.report.results import Row
-from benchmarks.suites.settings import Settings
+from benchmarks.settings import Settings
 from octile.tune.problems import Problem
 from octile_gen.shapes import Shape
 

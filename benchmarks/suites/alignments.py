@@ -5,10 +5,10 @@ from collections.abc import Iterator, Sequence
 
 import octile
 from benchmarks.contenders import ours
-from benchmarks.contenders.contest import hold
+from benchmarks.contest import hold
 from benchmarks.report.results import Row, alignment_speedup
+from benchmarks.settings import Settings
 from benchmarks.suites.cases import CASES
-from benchmarks.suites.settings import Settings
 from octile.tune import timing
 from octile.tune.problems import Problem, group_sizes, group_starts
 from octile_gen.shapes import Shape

@@ -16,7 +16,7 @@ from torch import Tensor
 
 import octile
 from benchmarks.contenders import plain_casts as plain
-from benchmarks.contenders.contest import noting_failure
+from benchmarks.contest import noting_failure
 from benchmarks.report.results import Row
 from octile import reference
 from octile.scaled import FP4, PER_ROW

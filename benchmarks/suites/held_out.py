@@ -6,7 +6,7 @@ import random
 from collections.abc import Iterator
 
 from benchmarks.report.results import Row
-from benchmarks.suites.settings import Settings
+from benchmarks.settings import Settings
 from octile.tune.problems import Problem
 from octile.tune.search import search
 from octile_gen.shapes import Shape

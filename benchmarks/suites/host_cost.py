@@ -8,9 +8,9 @@ from typing import Any
 import torch
 
 from benchmarks.contenders import deepgemm, ours, yardsticks
-from benchmarks.contenders.contest import Entry, noting_failure
+from benchmarks.contest import Entry, noting_failure
 from benchmarks.report.results import SCALED_MM, Row
-from benchmarks.suites.settings import Settings
+from benchmarks.settings import Settings
 from octile.tune.problems import GemmCall, Problem
 from octile_gen.shapes import Shape
 

@@ -9,9 +9,9 @@ from typing import Any, Protocol, TypeVar
 import torch
 
 from benchmarks import worker
-from benchmarks.contenders.contest import FedEntry, noting_failure, race
-from benchmarks.contenders.moe.layer import LayerCall, check
+from benchmarks.contest import FedEntry, noting_failure, race
 from benchmarks.report.results import Row
+from benchmarks.workloads.experts import LayerCall, check
 from octile.tune import timing
 from octile.tune.timing_in_model import Feed
 

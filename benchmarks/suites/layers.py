@@ -14,8 +14,8 @@ from tabulate import tabulate
 from torch import Tensor, nn
 
 import octile
-from benchmarks.contenders.contest import noting_failure
-from benchmarks.contenders.moe.grouped_mm import grouped_mm_layer
+from benchmarks.contenders.grouped_mm import grouped_mm_layer
+from benchmarks.contest import noting_failure
 from benchmarks.report import environment
 from benchmarks.suites import host_cost, norm
 from octile.tune import timing

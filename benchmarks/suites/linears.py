@@ -4,10 +4,10 @@ import math
 from collections.abc import Iterator, Sequence
 
 from benchmarks.contenders import deepgemm, ours, yardsticks
-from benchmarks.contenders.contest import Entry, noting_failure, race
+from benchmarks.contest import Entry, noting_failure, race
 from benchmarks.report.results import Row
+from benchmarks.settings import Settings
 from benchmarks.suites.cases import Case
-from benchmarks.suites.settings import Settings
 from octile.tune import timing
 from octile.tune.problems import Problem
 from octile_gen.shapes import Shape

@@ -6,10 +6,10 @@ from collections.abc import Collection, Iterator
 
 from benchmarks import worker
 from benchmarks.contenders.moe import deepgemm, humming, ours, vllm_triton
-from benchmarks.contenders.moe.layer import Layer, LayerCall, LayerCase, LayerEntry, Model
 from benchmarks.report.results import DEEPGEMM, HUMMING, OCTILE, VLLM, Row
+from benchmarks.settings import Settings
 from benchmarks.suites import host_cost, in_model
-from benchmarks.suites.settings import Settings
+from benchmarks.workloads.experts import Layer, LayerCall, LayerCase, LayerEntry, Model
 
 _QWEN3_30B = Model(128, 2048, 768, 8)
 _DEEPSEEK_V3_SLICED = Model(256, 7168, 256, 8)  # an eighth of each expert

@@ -4,15 +4,15 @@ import functools
 from collections.abc import Collection, Iterator
 from typing import Any
 
-from benchmarks.contenders.contest import FedEntry
 from benchmarks.contenders.formats import humming, ours, pytorch
-from benchmarks.contenders.formats.linear import Linear, LinearCase
 from benchmarks.contenders.moe.humming import layer_call
-from benchmarks.contenders.moe.layer import FEW_TOKENS, Layer, LayerCase, LayerEntry, Model
+from benchmarks.contest import FedEntry
 from benchmarks.report.format_classes import MXFP4, MXFP8, PER_CHANNEL
 from benchmarks.report.results import HUMMING, HUMMING_MODES, OCTILE, Row
+from benchmarks.settings import Settings
 from benchmarks.suites import in_model
-from benchmarks.suites.settings import Settings
+from benchmarks.workloads.experts import FEW_TOKENS, Layer, LayerCase, LayerEntry, Model
+from benchmarks.workloads.linear import Linear, LinearCase
 
 Case = LinearCase | LayerCase
 

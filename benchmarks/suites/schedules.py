@@ -4,10 +4,10 @@ from collections.abc import Iterator
 
 import octile
 from benchmarks.contenders import cutlass, ours
-from benchmarks.contenders.contest import hold, noting_failure
+from benchmarks.contest import hold, noting_failure
 from benchmarks.report.results import OCTILE, Row
+from benchmarks.settings import Settings
 from benchmarks.suites.cases import CASES
-from benchmarks.suites.settings import Settings
 from octile.tune.problems import Problem
 
 _SPLITS = {"data_parallel": None, "split_k": 2, "stream_k": None}

@@ -15,14 +15,14 @@ import torch
 from tqdm import tqdm
 
 from benchmarks.contenders import deepgemm
-from benchmarks.contenders.contest import DeviceLostError, noting_failure
 from benchmarks.contenders.moe.deepgemm import IN_VLLM
-from benchmarks.contenders.moe.layer import LayerCase, weights_of
+from benchmarks.contest import DeviceLostError, noting_failure
 from benchmarks.report.results import DEEPGEMM, LAYER_PEERS
+from benchmarks.settings import Settings
 from benchmarks.suites import linears, moe_layer, mx
 from benchmarks.suites.cases import CASES, Case
-from benchmarks.suites.settings import Settings
 from benchmarks.worker import Worker, WorkerLostError
+from benchmarks.workloads.experts import LayerCase, weights_of
 
 _SPARE_CORES = 2
 _MOST_WORKERS = 14  # each holds a problem of up to 4 GB on the GPU

@@ -4,7 +4,7 @@ import pytest
 
 from benchmarks import cli
 from benchmarks.report import tables
-from benchmarks.suites.settings import Settings
+from benchmarks.settings import Settings
 from octile.tune import timing
 from octile.tune.timing_in_model import Feed
 

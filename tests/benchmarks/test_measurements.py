@@ -6,11 +6,11 @@ import torch
 import octile
 from benchmarks import cli, suites
 from benchmarks.contenders import ours
-from benchmarks.contenders.contest import DeviceLostError, Entry, hold, shortlist
+from benchmarks.contest import DeviceLostError, Entry, hold, shortlist
 from benchmarks.report import results
+from benchmarks.settings import Settings
 from benchmarks.suites import warm_up
 from benchmarks.suites.cases import CASES
-from benchmarks.suites.settings import Settings
 from octile.tune import timing
 from octile.tune.problems import Problem
 from octile_gen.shapes import Shape

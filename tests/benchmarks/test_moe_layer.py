@@ -12,10 +12,10 @@ import torch
 import octile
 from benchmarks import cli
 from benchmarks.contenders.moe import deepgemm
-from benchmarks.contenders.moe.layer import Layer, LayerCase, LayerEntry, Model, check
 from benchmarks.report import page, results
+from benchmarks.settings import Settings
 from benchmarks.suites import moe_layer, warm_up
-from benchmarks.suites.settings import Settings
+from benchmarks.workloads.experts import Layer, LayerCase, LayerEntry, Model, check
 from octile.tune import timing
 
 MODEL = Model(16, 256, 128, 2)

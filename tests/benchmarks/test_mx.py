@@ -5,12 +5,13 @@ import torch
 
 import octile
 from benchmarks import cli
-from benchmarks.contenders.formats import humming, pytorch, weights
-from benchmarks.contenders.formats.linear import LinearCase
-from benchmarks.contenders.moe.layer import LayerCase, Model
+from benchmarks.contenders.formats import humming, pytorch
 from benchmarks.report import page, tables
+from benchmarks.settings import Settings
 from benchmarks.suites import mx, warm_up
-from benchmarks.suites.settings import Settings
+from benchmarks.workloads import weights
+from benchmarks.workloads.experts import LayerCase, Model
+from benchmarks.workloads.linear import LinearCase
 from octile.tune import timing
 
 METHOD = timing.Method(rounds=1, warm_ms=0.1, timed_ms=0.1, graph_calls=1)

@@ -7,10 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from benchmarks.contenders.formats.linear import Linear, LinearCase, LinearEntry
-from benchmarks.contenders.moe.layer import BLOCK, FEW_TOKENS, LayerCall
 from benchmarks.report.format_classes import MXFP4, MXFP8, PER_CHANNEL
 from benchmarks.report.results import BFLOAT16, HUMMING_MODES, PER_128, PER_TOKEN
+from benchmarks.workloads.experts import BLOCK, FEW_TOKENS, LayerCall
+from benchmarks.workloads.linear import Linear, LinearCase, LinearEntry
 
 # Humming has no kernel for MXFP8 weights with per-128 input.
 _MODES = {MXFP4: tuple(HUMMING_MODES), MXFP8: (BFLOAT16, PER_TOKEN), PER_CHANNEL: (PER_TOKEN,)}

@@ -5,10 +5,10 @@ import functools
 import torch
 
 import octile
-from benchmarks.contenders.formats.linear import Linear, LinearCase, LinearEntry
-from benchmarks.contenders.moe.layer import BLOCK, Layer, LayerCall, LayerCase, LayerEntry
 from benchmarks.report.format_classes import MXFP4, PER_CHANNEL
 from benchmarks.report.results import OCTILE, OCTILE_BLOCKS
+from benchmarks.workloads.experts import BLOCK, Layer, LayerCall, LayerCase, LayerEntry
+from benchmarks.workloads.linear import Linear, LinearCase, LinearEntry
 from octile.scaled import Scaled
 
 _OPTIONS = octile.Options(constant_b=True)  # as in octile.nn.Linear

@@ -4,10 +4,10 @@ import torch
 from torch import Tensor
 
 import octile
-from benchmarks.contenders.formats.linear import Linear, LinearCase, LinearEntry
-from benchmarks.contenders.moe.layer import LayerCall
 from benchmarks.report.format_classes import PER_CHANNEL
 from benchmarks.report.results import CUBLAS, SCALED_MM
+from benchmarks.workloads.experts import LayerCall
+from benchmarks.workloads.linear import Linear, LinearCase, LinearEntry
 
 
 def entries(case: LinearCase) -> list[LinearEntry]:

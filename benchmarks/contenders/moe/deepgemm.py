@@ -7,7 +7,8 @@ import torch
 import octile
 from benchmarks.contenders import deepgemm
 from benchmarks.contenders.moe import in_vllm
-from benchmarks.contenders.moe.layer import (
+from benchmarks.report.results import DEEPGEMM
+from benchmarks.workloads.experts import (
     BLOCK,
     FEW_TOKENS,
     Layer,
@@ -15,7 +16,6 @@ from benchmarks.contenders.moe.layer import (
     LayerCase,
     LayerEntry,
 )
-from benchmarks.report.results import DEEPGEMM
 from octile.scaled import Scaled
 
 IN_VLLM = "in vLLM"
@@ -34,7 +34,7 @@ def entries(case: LayerCase) -> list[LayerEntry]:
 
 def _call(alignment: int | None, layer: Layer) -> LayerCall:
     """In the psum layout at this alignment, or without one in the masked layout."""
-    from benchmarks.contenders.moe.cast_kernel import cast_choices  # needs Triton
+    from benchmarks.contenders.cast_kernel import cast_choices  # needs Triton
 
     library, model, expected_m = deepgemm.library(), layer.case.model, layer.case.rows_per_expert
     route = functools.partial(octile.route, layer.expert_ids, model.experts)

@@ -8,7 +8,9 @@ import torch
 
 from benchmarks.contenders.formats.humming import input_schema, weight_schema
 from benchmarks.contenders.moe import in_vllm
-from benchmarks.contenders.moe.layer import (
+from benchmarks.report.format_classes import MXFP4
+from benchmarks.report.results import BFLOAT16, HUMMING, PER_128
+from benchmarks.workloads.experts import (
     BLOCK,
     FEW_TOKENS,
     Layer,
@@ -16,8 +18,6 @@ from benchmarks.contenders.moe.layer import (
     LayerCase,
     LayerEntry,
 )
-from benchmarks.report.format_classes import MXFP4
-from benchmarks.report.results import BFLOAT16, HUMMING, PER_128
 
 
 def entries(case: LayerCase) -> list[LayerEntry]:

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from benchmarks.contenders.moe.layer import BLOCK, Layer, LayerCall
+from benchmarks.workloads.experts import BLOCK, Layer, LayerCall
 
 
 @functools.cache

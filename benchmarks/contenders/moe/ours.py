@@ -1,8 +1,8 @@
 """Octile's one call, with its own dispatch."""
 
 import octile
-from benchmarks.contenders.moe.layer import Layer, LayerCall, LayerCase, LayerEntry
 from benchmarks.report.results import OCTILE, Row
+from benchmarks.workloads.experts import Layer, LayerCall, LayerCase, LayerEntry
 
 
 def entries(case: LayerCase) -> list[LayerEntry]:

@@ -6,8 +6,8 @@ from pathlib import Path
 import torch
 
 from benchmarks.contenders.moe import in_vllm
-from benchmarks.contenders.moe.layer import Layer, LayerCall, LayerCase, LayerEntry
 from benchmarks.report.results import VLLM
+from benchmarks.workloads.experts import Layer, LayerCall, LayerCase, LayerEntry
 
 _H200_TILES = (
     "configs/E={experts},N={inner},device_name=NVIDIA_H200,dtype=fp8_w8a8,"

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from benchmarks.contenders.contest import FedEntry
-from benchmarks.contenders.formats.weights import BYTES_PER_WEIGHT, clone, random_weight
+from benchmarks.contest import FedEntry
+from benchmarks.workloads.weights import BYTES_PER_WEIGHT, clone, random_weight
 from octile import reference
 from octile.tune import timing
 from octile.tune.timing_in_model import Feed

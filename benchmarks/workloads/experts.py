@@ -8,9 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from benchmarks.contenders.contest import FedEntry
-from benchmarks.contenders.formats.weights import BYTES_PER_WEIGHT, random_experts
+from benchmarks.contest import FedEntry
 from benchmarks.report.format_classes import MXFP4
+from benchmarks.workloads.weights import BYTES_PER_WEIGHT, random_experts
 from octile import reference
 from octile.scaled import Scaled
 from octile.tune import timing

@@ -4,7 +4,7 @@ import torch
 import triton
 import triton.language as tl
 
-from benchmarks.contenders.moe.layer import BLOCK
+from benchmarks.workloads.experts import BLOCK
 from octile.scaled import Scaled
 
 _BLOCKS_PER_PROGRAM = 16
