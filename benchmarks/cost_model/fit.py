@@ -18,9 +18,10 @@ from numpy.typing import NDArray
 from benchmarks.cost_model import boosting
 from benchmarks.cost_model.boosting import Array
 from octile_gen.catalog.formats import DECODED_FORMATS
-from octile_gen.rules.built_in import COST_TREES, COST_WEIGHTS
+from octile_gen.rules import MEASURED
 from octile_gen.rules.files import read_rules
 
+COST_WEIGHTS, COST_TREES = MEASURED / "cost_weights.json", MEASURED / "cost_trees.json"
 BUILD = Path(__file__).resolve().parents[2] / "emitted/build"
 PEAK_BYTES_PER_US = {"NVIDIA H100 80GB HBM3": 3.352e6, "NVIDIA H200": 4.814e6}
 _PULL = 0.1  # of an instance's weights towards those of all instances

@@ -2,6 +2,7 @@
 #include "dispatch/rules.hpp"
 
 #include "dispatch/correction.hpp"
+#include "host/layer_costs.hpp"
 
 namespace octile {
 
@@ -569,6 +570,80 @@ const std::vector<Tree>& correction_trees() {
       {{42,20,0,19,31,0,0,22,35,22,1,0,0,0,0,41,27,24,7,19,24,8,8,0,0,0,0,0,0,0,0,22,14,31,40,4,19,28,12,0,21,8,8,14,33,28,22,0,0,0,0,0,0,0,0,0,0,0,0,0,0,0,0}, {1968.333,0.0402474,0.0,0.1416725,120.0,0.0,0.0,0.03461557,320.0,0.09339355,0.8572639,0.0,0.0,0.0,0.0,0.4734848,832.0,0.0008263261,0.4873664,0.01381188,0.2274713,0.1607319,0.005594787,0.0,0.0,0.0,0.0,0.0,0.0,0.0,0.0,0.009909569,0.06207742,120.0,171.5,0.1969182,0.1753836,1344.0,0.3808297,0.0,0.001453532,0.0505852,0.007879028,0.2725373,1.5,640.0,0.1006721,0.0,0.0,0.0,0.0,0.0,0.0,0.0,0.0,0.0,0.0,0.0,0.0,0.0,0.0,0.0,0.0}, {0.0002,-0.0013,-0.0001,0.0,0.0068,0.002,0.0006,-0.0014,-0.007,0.0005,-0.0006,0.0016,-0.0004,-0.0064,-0.0012,0.0032,-0.0071,-0.0071,-0.0042,0.0,0.0005,0.0029,0.0078,0.0032,-0.0004,-0.0017,0.0008,-0.0022,-0.0047,-0.0006,0.0002,0.004,0.0119,0.0119,0.0119,0.0119,0.0119,0.0119,0.0119,0.0119,0.0119,0.0119,0.0119,0.0119,0.0119,0.0119,0.0119,0.0119,0.0119,0.0119,0.0119,0.0119,0.0119,0.0119,0.0119,0.0119,0.0119,0.0119,0.0119,0.0119,0.0119,0.0119,0.0119,0.0119}, },
   };
   return trees;
+}
+
+LayerCosts& layer_costs(int format) {
+  static LayerCosts costs[] = {
+      {  // fp8
+          .router_skew = 0.3,
+          .others_margin = 1.2,
+          .streamed_share = 0.948,
+          .scatter_slowdown = 1.36,
+          .direct_us = 6,
+          .direct_slowdown = 1.07,
+          .direct_us_per_activation = 0.0002,
+          .gemm_us = 5.5,
+          .switch_us = 2.1,
+          .split_wave_us = 0.9,
+          .reread_penalty = 0.27,
+          .penalty_per_streamed_row = 0.0001953125,
+          .products_per_us = 7800000.0,
+          .loaded_bytes_per_us = 91000.0,
+          .shortest_block_us = 0.094,
+          .plain_outputs_per_us = 16500.0,
+          .gated_outputs_per_us = 6800.0,
+          .gather_slowdown = 1.04,
+          .column_scale_slowdown = 1.3,
+          .multicast_slowdown = 1.015,
+          .idle_share_of_last_tile = 0.26,
+          .late_start_us = 1,
+      },
+      {  // mxfp8
+          .router_skew = 0.3,
+          .streamed_share = 0.948,
+          .scatter_slowdown = 1.36,
+          .direct_us = 6,
+          .direct_slowdown = 1.77,
+          .direct_us_per_activation = 0.0002,
+          .gemm_us = 7.5,
+          .switch_us = 3.56,
+          .split_wave_us = 1.29,
+          .reread_penalty = 0.147,
+          .penalty_per_streamed_row = 0.0002734375,
+          .block_us_per_row = 0.000806,
+          .block_us_per_output = 1.59e-05,
+          .tile_us_per_row = 0.0047,
+          .tile_us_per_output = 6.6e-05,
+          .block_latency_us = 0.252,
+          .block_latency_us_per_token = 0.000573,
+          .tile_latency_us = 0.52,
+          .crowding_share = 0.0109,
+          .split_wave_us_per_part = 0.13,
+      },
+      {  // mxfp4
+          .router_skew = 0.3,
+          .streamed_share = 0.948,
+          .scatter_slowdown = 1.36,
+          .direct_us = 6,
+          .direct_slowdown = 1.77,
+          .direct_us_per_activation = 0.0002,
+          .gemm_us = 7.5,
+          .switch_us = 3.56,
+          .split_wave_us = 1.29,
+          .reread_penalty = 0.147,
+          .penalty_per_streamed_row = 0.0002734375,
+          .block_us_per_row = 0.000806,
+          .block_us_per_output = 1.59e-05,
+          .tile_us_per_row = 0.0047,
+          .tile_us_per_output = 6.6e-05,
+          .block_latency_us = 0.252,
+          .block_latency_us_per_token = 0.000573,
+          .tile_latency_us = 0.52,
+          .crowding_share = 0.0109,
+          .split_wave_us_per_part = 0.13,
+      },
+  };
+  return costs[format];
 }
 
 }  // namespace octile

@@ -1,13 +1,13 @@
 """Instances beyond the menu: from flags, from names and from rules."""
 
-import json
 import re
 
 import pytest
 
 from octile_gen import locations, space
 from octile_gen.cli import main
-from octile_gen.rules.built_in import COST_WEIGHTS, rules_source
+from octile_gen.rules.built_in import rules_source
+from octile_gen.rules.costs import Costs
 
 
 @pytest.fixture
@@ -133,6 +133,6 @@ def test_shapes_keep_a_constructed_tile(gemms, tmp_path):
     ],
 )
 def test_an_unmeasured_instance_borrows_the_weights_of_its_kin(name, kin):
-    ((_, weights),) = rules_source([space.from_name(f"tuned_{name}")], None).context["costs"]
-    measured = json.loads(COST_WEIGHTS.read_text())[f"tuned_{kin}"]
+    (weights,) = rules_source([space.from_name(f"tuned_{name}")], None).context["weights"].values()
+    measured = Costs.read().weights[f"tuned_{kin}"]
     assert weights == pytest.approx([1.02 * weight for weight in measured], abs=1e-4)

@@ -6,6 +6,7 @@ import pytest
 
 from octile_gen import search, space
 from octile_gen.rules import built_in
+from octile_gen.rules.costs import Costs
 from octile_gen.rules.files import Choice, LayerChoice, Rule, RuleFile, RulesError, parse_rules
 from octile_gen.shapes import FOLDED_FROM_ROWS, ExpertLayer, Shape, ShapeError
 from octile_gen.shapes.files import read_shape_file
@@ -82,14 +83,12 @@ def test_an_mx_instance_on_the_menu_does_not_stand_for_a_plain_one():
     assert made.b_format == "fp8"
 
 
-def test_weights_are_borrowed_from_the_same_format_or_a_plain_swapped_tile(tmp_path, monkeypatch):
+def test_weights_are_borrowed_from_the_same_format_or_a_plain_swapped_tile():
     measured = {
         "tuned_128x128_block_e4m3_c1x1_r1": [1],
         "tuned_64x64_swapped_e4m3_c1x1_r2": [2],
         MXFP4: [3],
     }
-    monkeypatch.setattr(built_in, "COST_WEIGHTS", tmp_path / "weights.json")
-    built_in.COST_WEIGHTS.write_text(json.dumps(measured))
     names = [f"tuned_128x128_swapped_e4m3_c1x1_r1_{format}" for format in ("mxfp4", "mxfp8")]
     instances = [space.from_name(name) for name in (*names, MXFP4.removesuffix("_mxfp4"))]
-    assert [round(each[0]) for _, each in built_in._cost_weights(instances)] == [3, 2, 2]
+    assert [round(Costs(measured, [], {}).weights_of(each)[0]) for each in instances] == [3, 2, 2]

@@ -1,7 +1,6 @@
 """The generator's reader and writer of rules files, and the rules that Octile ships."""
 
 import dataclasses
-import json
 import os
 from pathlib import Path
 
@@ -12,8 +11,8 @@ from hypothesis import strategies as st
 from octile_gen import space
 from octile_gen.catalog.families.tuned import FALLBACKS
 from octile_gen.cli import main
-from octile_gen.rules import built_in
-from octile_gen.rules.built_in import COST_WEIGHTS, default_rules, instances_for, rules_source
+from octile_gen.rules.built_in import default_rules, instances_for, rules_source
+from octile_gen.rules.costs import Costs
 from octile_gen.rules.files import (
     Choice,
     LayerChoice,
@@ -138,7 +137,7 @@ def test_built_in_rules_stay_on_their_lines(tmp_path):
 
 def test_the_shipped_measurements_are_of_the_default_profile():
     ruled = {name for file in default_rules().values() for name in file.kernels}
-    weighted = set(json.loads(COST_WEIGHTS.read_text())) - {"unmeasured"}
+    weighted = set(Costs.read().weights) - {"unmeasured"}
     assert ruled and weighted and ruled | weighted | set(FALLBACKS) <= NAMES
 
 
@@ -178,11 +177,9 @@ def test_a_layer_keeps_what_can_run_it(tmp_path):
     assert {first, second} <= kept_gemms(dataclasses.replace(LAYER, tokens=17), path)
 
 
-def test_only_a_layers_instance_borrows_weights_from_one(tmp_path, monkeypatch):
+def test_only_a_layers_instance_borrows_weights_from_one():
     stem = "tuned_128x128_block_e4m3_c1x1_r1"
     weights = {"tuned_64x16_block_e4m3_c1x1_r2": [100], f"{stem}_gather": [200]}
-    monkeypatch.setattr(built_in, "COST_WEIGHTS", tmp_path / "weights.json")
-    built_in.COST_WEIGHTS.write_text(json.dumps(weights))
     names = [stem, "tuned_128x96_block_e4m3_c1x1_r1_gather"]
-    costs = rules_source([space.from_name(name) for name in names], None).context["costs"]
-    assert [own for _, own in costs] == [[102], [204]]
+    costs = Costs(weights, [], {})
+    assert [costs.weights_of(space.from_name(name)) for name in names] == [[102], [204]]

@@ -1,21 +1,19 @@
 """Builds measured rules into the library, and finds the instances that a list of shapes needs."""
 
-import json
 import math
 import sys
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from octile_gen.catalog.families.base import GemmInstance, Instance, Source
-from octile_gen.catalog.families.tuned import FALLBACKS, Tuned, from_name
+from octile_gen.catalog.families.tuned import FALLBACKS
+from octile_gen.catalog.formats import FORMATS
+from octile_gen.rules import MEASURED
+from octile_gen.rules.costs import Costs
 from octile_gen.rules.files import Rule, RuleFile, read_rules
 from octile_gen.shapes import ROW_GROUPED_LAYOUTS, AnyShape, ExpertLayer, Shape, spell_granularity
 
-MEASURED = Path(__file__).with_name("measured")
-COST_WEIGHTS = MEASURED / "cost_weights.json"
-COST_TREES = MEASURED / "cost_trees.json"
 _NEIGHBOURS = 3
-_BORROWED_MARGIN = 1.02  # a tie goes to the instance that was measured
 
 
 def default_rules() -> dict[str, RuleFile]:
@@ -33,8 +31,14 @@ def rules_source(instances: Sequence[Instance], path: Path | None) -> Source:
             print(f"warning: {message}", file=sys.stderr)
         files.insert(0, (path.name, given, False))
     rendered = [(origin, _built_in(file, names), is_default) for origin, file, is_default in files]
-    trees = json.loads(COST_TREES.read_text())
-    context = {"files": rendered, "costs": _cost_weights(instances), "trees": trees}
+    costs = Costs.read()
+    gemms = [each for each in instances if isinstance(each, GemmInstance)]
+    context = {
+        "files": rendered,
+        "weights": {each.name: costs.weights_of(each) for each in gemms},
+        "trees": costs.trees,
+        "layer_costs": {format: costs.layer_costs_of(format) for format in FORMATS},
+    }
     return Source("rules.cpp", "rules.cpp.j2", context=context)
 
 
@@ -45,49 +49,6 @@ def _built_in(file: RuleFile, names: set[str]) -> list[str]:
     ]
     lines = [f"octile-rules {file.format}", *rules, f"card {file.card}", f"sms {file.sms}"]
     return [f"{line}\n" for line in lines]
-
-
-def _cost_weights(instances: Sequence[Instance]) -> list[tuple[str, list[float]]]:
-    """For each GEMM instance in order. One that was never measured borrows its nearest kin's.
-
-    The tuner measures e4m3, and e5m2 runs no differently.
-    """
-    weights = json.loads(COST_WEIGHTS.read_text())
-    measured = list(filter(None, map(from_name, weights)))
-
-    def weights_of(instance: GemmInstance) -> list[float]:
-        if own := weights.get(instance.name.replace("e5m2", "e4m3")):
-            return own
-        if not isinstance(instance, Tuned):
-            return weights["unmeasured"]
-        kin = (each for each in measured if instance.only_in_layers or not each.only_in_layers)
-        kin = (each for each in kin if each.b_format in ("fp8", instance.b_format))
-        nearest = min(kin, key=lambda other: _unlikeness(instance, other))
-        return [round(_BORROWED_MARGIN * weight, 4) for weight in weights[nearest.name]]
-
-    return [(each.name, weights_of(each)) for each in instances if isinstance(each, GemmInstance)]
-
-
-def _unlikeness(one: Tuned, other: Tuned) -> tuple[bool, bool, bool, float]:
-    """The cost terms already grow with the tile, so the weights depend most on the form.
-
-    One that can split K needs weights that were fitted to splits, too.
-    """
-    ratios = (
-        one.kernel.rows / other.kernel.rows,
-        one.kernel.columns / other.kernel.columns,
-        one.ctas_per_sm / other.ctas_per_sm,
-    )
-    distance = sum(abs(math.log(ratio)) for ratio in ratios)
-    distance += 0.25 * (one.cluster != other.cluster)
-    distance += 0.25 * (not set(one.schedules) <= set(other.schedules))
-    other_epilogue = one.kernel.epilogue != other.kernel.epilogue
-    return (
-        one.kernel.form != other.kernel.form,
-        one.b_format != other.b_format,
-        other_epilogue,
-        distance,
-    )
 
 
 def instances_for(

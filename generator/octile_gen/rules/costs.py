@@ -1,0 +1,80 @@
+"""The cost models' fitted constants, which `python -m benchmarks fit-costs` writes."""
+
+import json
+import math
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+
+from octile_gen.catalog.families.base import GemmInstance
+from octile_gen.catalog.families.tuned import Tuned, from_name
+from octile_gen.files import write_atomically
+from octile_gen.rules import MEASURED
+
+_FILES = ("cost_weights.json", "cost_trees.json", "layer_costs.json")
+_BORROWED_MARGIN = 1.02  # so that a tie goes to the instance that was measured
+
+
+@dataclass(frozen=True)
+class Costs:
+    weights: dict[str, list[float]]  # of the terms in dispatch/cost_model.hpp, by instance
+    trees: list[list[list[float]]]  # as in dispatch/correction.hpp
+    layers: dict[str, dict[str, float]]  # as in host/layer_costs.hpp, by format
+
+    @classmethod
+    def read(cls, folder: Path = MEASURED) -> "Costs":
+        return cls(*(json.loads((folder / name).read_text()) for name in _FILES))
+
+    def write(self, folder: Path = MEASURED) -> None:
+        """Each instance, tree and constant gets a line, so that a diff shows what changed."""
+        weights = (f"  {json.dumps(name)}: {json.dumps(w)}" for name, w in self.weights.items())
+        trees = (json.dumps(tree, separators=(",", ":")) for tree in self.trees)
+        texts = (
+            "{\n" + ",\n".join(weights) + "\n}",
+            "[\n" + ",\n".join(trees) + "\n]",
+            json.dumps(self.layers, indent=2),
+        )
+        for name, text in zip(_FILES, texts, strict=True):
+            write_atomically(folder / name, f"{text}\n".encode())
+
+    def layer_costs_of(self, format: str) -> dict[str, float]:
+        """A format that was never measured is unpacked in registers too, so it borrows MXFP4's."""
+        return self.layers.get(format, self.layers["mxfp4"])
+
+    def weights_of(self, instance: GemmInstance) -> list[float]:
+        """An instance that was never measured borrows from the most similar one that was."""
+        # Only e4m3 is measured, since e5m2 runs no differently.
+        if own := self.weights.get(instance.name.replace("e5m2", "e4m3")):
+            return own
+        if not isinstance(instance, Tuned):
+            return self.weights["unmeasured"]
+        kin = (each for each in self._tuned if instance.only_in_layers or not each.only_in_layers)
+        kin = (each for each in kin if each.b_format in ("fp8", instance.b_format))
+        nearest = min(kin, key=lambda other: _unlikeness(instance, other))
+        return [round(_BORROWED_MARGIN * weight, 4) for weight in self.weights[nearest.name]]
+
+    @cached_property
+    def _tuned(self) -> list[Tuned]:
+        return list(filter(None, map(from_name, self.weights)))
+
+
+def _unlikeness(one: Tuned, other: Tuned) -> tuple[bool, bool, bool, float]:
+    """The cost terms already grow with the tile, so the weights depend most on the form.
+
+    One that can split K needs weights that were fitted to splits, too.
+    """
+    ratios = (
+        one.kernel.rows / other.kernel.rows,
+        one.kernel.columns / other.kernel.columns,
+        one.ctas_per_sm / other.ctas_per_sm,
+    )
+    distance = sum(abs(math.log(ratio)) for ratio in ratios)
+    distance += 0.25 * (one.cluster != other.cluster)
+    distance += 0.25 * (not set(one.schedules) <= set(other.schedules))
+    other_epilogue = one.kernel.epilogue != other.kernel.epilogue
+    return (
+        one.kernel.form != other.kernel.form,
+        one.b_format != other.b_format,
+        other_epilogue,
+        distance,
+    )

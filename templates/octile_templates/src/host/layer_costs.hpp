@@ -1,0 +1,42 @@
+// The constants of the expert layer's cost model. Their values are in the generator's
+// rules/measured/layer_costs.json, in this order, and `python -m benchmarks fit-costs` fits them.
+#pragma once
+
+namespace octile {
+
+// Those of one format of the weights. A slowdown is a factor, and a penalty is added to 1.
+struct LayerCosts {
+  // The fit leaves these two as they are.
+  double router_skew = 0;    // the deviation of the logarithm of an expert's share of the rows
+  double others_margin = 0;  // a factor on instances that aren't recommended for layers
+
+  double streamed_share = 0;    // of the memory's peak rate
+  double scatter_slowdown = 0;  // of writing tokens into sorted rows
+  double direct_us = 0, direct_slowdown = 0, direct_us_per_activation = 0;
+  double gemm_us = 0;    // of each launch
+  double switch_us = 0;  // if the second GEMM runs other code than the first
+  double split_wave_us = 0;
+  double reread_penalty = 0;            // if several tiles read the same weights
+  double penalty_per_streamed_row = 0;  // for each row of weights that an SM loads at once
+
+  // For weights that WGMMA reads as they are. The rates are those of one SM.
+  double products_per_us = 0, loaded_bytes_per_us = 0, shortest_block_us = 0;
+  double plain_outputs_per_us = 0, gated_outputs_per_us = 0;
+  double gather_slowdown = 0, column_scale_slowdown = 0;
+  double multicast_slowdown = 0;  // since clusters take their tiles in a fixed order
+  double idle_share_of_last_tile = 0;
+  double late_start_us = 0;  // of a CTA that needs a whole SM, behind the kernel before it
+
+  // For weights that are unpacked in registers. An SM's CTAs share the first four times, which are
+  // for each row of weights and for each output. Each CTA waits out the latencies by itself.
+  double block_us_per_row = 0, block_us_per_output = 0;
+  double tile_us_per_row = 0, tile_us_per_output = 0;
+  double block_latency_us = 0, block_latency_us_per_token = 0, tile_latency_us = 0;
+  double crowding_share = 0;  // of the memory's time, for each CTA on an SM and doubling of K
+  double split_wave_us_per_part = 0;
+};
+
+// The generator renders it. Only the fit changes the record, in its own copy of the library.
+LayerCosts& layer_costs(int format);
+
+}  // namespace octile
