@@ -8,20 +8,8 @@ namespace octile {
 
 const std::vector<BuiltInRules>& built_in_rules() {
   static const std::vector<BuiltInRules> files = {
-      {"h100-moe.rules",
-       "octile-rules 2\012"
-       "\012"
-       "\012"
-       "\012"
-       "\012"
-       "moe 32 8 1024 7168 2048 1x128 tuned_128x256_block_e4m3_c1x1_r1_gated_gather 1 tuned_128x192_block_e4m3_c1x1_r1 1 798.94\012"
-       "moe 256 8 1024 7168 256 1x128 tuned_128x256_block_e4m3_c1x1_r1_gated_gather 1 tuned_64x96_block_e4m3_c1x1_r2 1 556.59\012"
-       "moe 256 8 4096 7168 256 1x128 tuned_128x256_block_e4m3_c2x1_r1_gated_gather 1 tuned_192x128_block_e4m3_c1x1_r1 1 922.81\012"
-       "card NVIDIA H100 80GB HBM3\012"
-       "sms 132\012"
-       , true},
       {"h100.rules",
-       "octile-rules 1\012"
+       "octile-rules 2\012"
        "\012"
        "\012"
        "\012"
@@ -183,11 +171,15 @@ const std::vector<BuiltInRules>& built_in_rules() {
        "gemm dense 1 2048 4096 4096 1x128 tuned_256x128_block_e4m3_c1x1_r1 data_parallel 1 heuristic 0 51.88\012"
        "gemm dense 1 2048 24576 4096 1x128 tuned_256x128_block_e4m3_c1x2_r1 stream_k 2 along_n 16 292.48\012"
        "gemm dense 1 2048 4096 12288 1x128 tuned_256x128_block_e4m3_c1x2_r1 data_parallel 1 heuristic 0 142.80\012"
+       "\012"
+       "moe 32 8 1024 7168 2048 1x128 tuned_128x256_block_e4m3_c1x1_r1_gated_gather 1 tuned_128x192_block_e4m3_c1x1_r1 1 798.94\012"
+       "moe 256 8 1024 7168 256 1x128 tuned_128x256_block_e4m3_c1x1_r1_gated_gather 1 tuned_64x96_block_e4m3_c1x1_r2 1 556.59\012"
+       "moe 256 8 4096 7168 256 1x128 tuned_128x256_block_e4m3_c2x1_r1_gated_gather 1 tuned_192x128_block_e4m3_c1x1_r1 1 922.81\012"
        "card NVIDIA H100 80GB HBM3\012"
        "sms 132\012"
        , true},
       {"h200.rules",
-       "octile-rules 1\012"
+       "octile-rules 2\012"
        "\012"
        "\012"
        "\012"

@@ -51,9 +51,9 @@ def test_rules_for_a_format_need_the_second_version():
     for rule in (Rule(GEMM, Choice(MXFP4), 5), Rule(LAYER, LayerChoice(kernel, 1, kernel, 2), 5)):
         text = str(RuleFile("H100", 132, "0.1.0", (rule,)))
         assert text.startswith("octile-rules 2") and f" {rule.shape.format} " in text
-        assert parse_rules(text, "my.rules").rules == (rule,)
+        assert parse_rules(text.encode(), "my.rules").rules == (rule,)
         with pytest.raises(RulesError, match="starts with 'octile-rules 2'"):
-            parse_rules(text.replace("rules 2", "rules 1"), "my.rules")
+            parse_rules(text.replace("rules 2", "rules 1").encode(), "my.rules")
 
 
 @pytest.mark.parametrize("shape", [GEMM, LAYER, Shape(8, 4096, 7168)], ids=str)

@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 from octile_gen import space
 from octile_gen.catalog.families.tuned import FALLBACKS
 from octile_gen.cli import main
+from octile_gen.rules import files
 from octile_gen.rules.built_in import default_rules, instances_for, rules_source
 from octile_gen.rules.costs import Costs
 from octile_gen.rules.files import (
@@ -19,10 +20,9 @@ from octile_gen.rules.files import (
     Rule,
     RuleFile,
     RulesError,
-    parse_rules,
     read_rules,
-    write_rules,
 )
+from octile_gen.rules.writing import add_rules, append_samples, earlier_rules
 from octile_gen.shapes import ExpertLayer, Shape
 
 # As the first release wrote it. Every later one must read it the same.
@@ -59,32 +59,63 @@ LAYER_RULES = (
 )
 
 
+def parse_rules(text, origin):
+    return files.parse_rules(text.encode(errors="surrogatepass"), origin)
+
+
 def kept_gemms(shape, rules=None):
     kept = instances_for([shape], space.legal(), rules)
     return {each.name for each in kept if each.family in ("tuned", "collective")}
 
 
-def test_format_1_reads_and_writes_back():
-    assert parse_rules(FORMAT_1, "x") == FILE and str(FILE) == FORMAT_1
-
-
-def test_format_2_reads_and_writes_back():
+def test_both_formats_read_and_the_second_is_written():
     file = dataclasses.replace(FILE, rules=RULES + LAYER_RULES)
-    assert parse_rules(FORMAT_2, "x") == file
-    assert str(file) == str(parse_rules(FORMAT_2, "x")) == FORMAT_2
+    assert parse_rules(FORMAT_1, "x") == FILE and parse_rules(FORMAT_2, "x") == file
+    assert parse_rules(str(file), "x") == file and str(FILE).startswith("octile-rules 2\n")
 
 
-def test_a_file_has_format_2_only_while_it_has_layers():
-    text = "# mine, of 2026\n" + FORMAT_1.replace("rules 1", "rules 1  # 1 card")
-    added = str(dataclasses.replace(parse_rules(text, "x"), rules=RULES + LAYER_RULES))
-    assert added == text.replace("rules 1", "rules 2") + LAYER_LINES
-    assert str(dataclasses.replace(parse_rules(added, "x"), rules=RULES)).startswith(text)
+def test_adding_rules_changes_only_the_version_and_the_library(tmp_path):
+    text = "\ufeff# mine, of 2026\n" + FORMAT_1.replace("rules 1", "rules 1  # 1 card")
+    (path := tmp_path / "my.rules").write_text(text.replace("89ab", "89ab # old"))
+    add_rules(path, RuleFile(FILE.card, 132, "new", LAYER_RULES))
+    kept = text.replace("rules 1", "rules 2").replace(FILE.library, "new # old")
+    assert path.read_text() == kept + LAYER_LINES.partition("\n")[2]
+
+
+def test_an_edit_just_before_the_file_is_replaced_is_kept(tmp_path, monkeypatch):
+    (path := tmp_path / "my.rules").write_text(FORMAT_2)
+    monkeypatch.setattr(os, "fsync", lambda descriptor: path.write_text(f"{FORMAT_2}# late\n"))
+    add_rules(path, FILE)
+    assert "# late\ngemm" in path.read_text()
+
+
+def test_samples_are_appended_up_to_the_limit(tmp_path):
+    (path := tmp_path / "samples").write_text(FORMAT_2 + "# no line end")
+    append_samples(path, FILE)
+    assert read_rules(path).rules == RULES + LAYER_RULES + RULES
+    os.truncate(path, files.MOST_BYTES - 1)
+    with pytest.raises(RulesError, match="over 16 MB, the limit"):
+        append_samples(path, FILE)
+
+
+@pytest.mark.parametrize("card", ["H100 #2", "H100\nsms 1", " H100"])
+def test_a_card_whose_name_a_file_cannot_hold_is_refused(tmp_path, card):
+    with pytest.raises(RulesError, match="can't hold the card's name"):
+        earlier_rules(tmp_path / "my.rules", RuleFile(card, 132, ""))
+
+
+def test_a_cards_name_reads_as_the_library_reads_it():
+    assert parse_rules(FORMAT_1.replace("A H200", "A  H200 "), "x").card == "NVIDIA  H200"
 
 
 @pytest.mark.parametrize(
     ("old", "new", "message"),
     [
-        ("rules 2", "rules 1", "x:9: 'moe' needs a file that starts with 'octile-rules 2'"),
+        (
+            "rules 2",
+            "rules 1",
+            "x:9: an expert layer needs a file that starts with 'octile-rules 2'",
+        ),
         ("rules 2", "rules 3", "update Octile"),
         (" tuned_b 3", "", "x:9: a layer's rule has the columns"),
         ("768 1x128", "768 128x128", "x:9: granularity is '128x128'"),
@@ -119,10 +150,10 @@ def test_a_failed_write_leaves_the_old_file(tmp_path, monkeypatch):
     def full(descriptor):
         raise OSError(28, "No space left on device")
 
-    write_rules(tmp_path / "my.rules", FILE)
+    add_rules(tmp_path / "my.rules", FILE)
     monkeypatch.setattr(os, "fsync", full)
     with pytest.raises(RulesError, match="No space left"):
-        write_rules(tmp_path / "my.rules", RuleFile("Other", 1, ""))
+        add_rules(tmp_path / "my.rules", FILE)
     assert read_rules(tmp_path / "my.rules") == FILE
     assert [path.name for path in Path(tmp_path).iterdir()] == ["my.rules"]
 
@@ -170,9 +201,7 @@ def test_a_layer_keeps_what_can_run_it(tmp_path):
     assert all(kept_gemms(gemm) <= kept for gemm in LAYER.gemms())
     first, second, *_ = sorted(name for name in NAMES - kept if "_block_e4m3" in name)
     path = tmp_path / "my.rules"
-    write_rules(
-        path, RuleFile("Mine", 132, "", (Rule(LAYER, LayerChoice(first, 1, second, 1), 9),))
-    )
+    add_rules(path, RuleFile("Mine", 132, "", (Rule(LAYER, LayerChoice(first, 1, second, 1), 9),)))
     assert {first, second} <= kept_gemms(LAYER, path)
     assert {first, second} <= kept_gemms(dataclasses.replace(LAYER, tokens=17), path)
 

@@ -15,7 +15,7 @@ from support.gemm_instances import gemm_instances, granularities
 from support.gpu import why_no_gpu
 
 import octile
-from octile_gen.rules.files import LayerChoice, Rule, read_rules, write_rules
+from octile_gen.rules.files import LayerChoice, Rule, read_rules
 from octile_gen.shapes import ExpertLayer
 
 SHAPE = (24, 400, 4112)  # one that no built-in rule covers
@@ -67,7 +67,7 @@ def test_a_layers_rule_as_the_tuner_writes_it_steers_the_plan(rules, kernel, blo
         Rule(ExpertLayer(40, 12, 3, 1024, 512, (1, block_rows)), choice, 9),
         read_rules(rules),
     )
-    write_rules(rules, dataclasses.replace(file, rules=(*file.rules, rule)))
+    rules.write_text(str(dataclasses.replace(file, rules=(*file.rules, rule))))
     octile.load_rules(rules)
     found = plan(40)
     assert LayerChoice(found.kernel, found.splits, found.down_kernel, found.down_splits) == choice

@@ -10,7 +10,7 @@ from octile_gen.catalog.families.tuned import FALLBACKS
 from octile_gen.catalog.formats import FORMATS
 from octile_gen.rules import MEASURED
 from octile_gen.rules.costs import Costs
-from octile_gen.rules.files import Rule, RuleFile, read_rules
+from octile_gen.rules.files import FORMAT, Rule, RuleFile, read_rules
 from octile_gen.shapes import ROW_GROUPED_LAYOUTS, AnyShape, ExpertLayer, Shape, spell_granularity
 
 _NEIGHBOURS = 3
@@ -44,10 +44,9 @@ def rules_source(instances: Sequence[Instance], path: Path | None) -> Source:
 
 def _built_in(file: RuleFile, names: set[str]) -> list[str]:
     """The rules for these instances, each on the line that it came from, which plans cite."""
-    rules = [
-        rule if rule and names.issuperset(rule.choice.kernels) else "" for _, rule in file.lines[1:]
-    ]
-    lines = [f"octile-rules {file.format}", *rules, f"card {file.card}", f"sms {file.sms}"]
+    kept = {rule.line: rule for rule in file.rules if names.issuperset(rule.choice.kernels)}
+    rules = [kept.get(number, "") for number in range(2, max(kept, default=0) + 1)]
+    lines = [f"octile-rules {FORMAT}", *rules, f"card {file.card}", f"sms {file.sms}"]
     return [f"{line}\n" for line in lines]
 
 

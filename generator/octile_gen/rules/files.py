@@ -1,14 +1,13 @@
-"""The text format of measured rules. The library reads the same one, in dispatch/rule_file.cpp."""
+"""Reads files of measured rules. The library reads the same format, in dispatch/rule_file.cpp."""
 
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import astuple, dataclass, field
 from pathlib import Path
 
-from octile_gen.catalog.codes import GRANULARITIES, SCHEDULES, Pair, spell
+from octile_gen.catalog.codes import GRANULARITIES, RASTERS, SCHEDULES, Pair, spell
 from octile_gen.catalog.formats import DECODED_FORMATS
 from octile_gen.errors import GeneratorError
-from octile_gen.files import write_atomically
 from octile_gen.shapes import (
     LAYER_GRANULARITIES,
     AnyShape,
@@ -19,13 +18,20 @@ from octile_gen.shapes import (
 )
 
 FORMAT = 2  # the first has no rules for expert layers or MX weights
-RASTERS = ("heuristic", "along_m", "along_n")
 COLUMNS = "layout groups m n k granularity kernel schedule splits raster swizzle us"
 LAYER_COLUMNS = (
     "experts top_k tokens hidden inner granularity kernel splits down_kernel down_splits us"
 )
 _KEYWORDS = ("card", "sms", "library", "gemm", "moe")
-_LARGEST_FILE = 16 << 20
+MOST_BYTES = 16 << 20
+MOST_LINES = 400_000
+MOST_INSTANCES = 2_000
+LONGEST_LINE = 1_000  # without its comment
+_LONG_LINE = re.compile(rf"^[^#\n]{{{LONGEST_LINE + 1}}}", re.MULTILINE)
+# Captures the kernel of a GEMM's rule, or both kernels of a layer's.
+_INSTANCE_NAMES = re.compile(
+    r"^[ \t]*(?:gemm|moe)(?:[ \t]+\S+){6}[ \t]+(\S+)[ \t]+(?:[0-9]+[ \t]+(\S+))?", re.MULTILINE
+)
 _LARGEST_SETTING = 1 << 20
 _LARGEST_NUMBER = 1 << 30
 
@@ -70,6 +76,7 @@ class Rule:
     shape: AnyShape
     choice: Choice | LayerChoice
     us: float
+    line: int = field(default=0, compare=False)  # in the file that it was read from
 
     def __str__(self) -> str:
         shape = self.shape
@@ -81,55 +88,22 @@ class Rule:
         return f"{sizes} {spell_granularity(shape)} {choice} {self.us:.2f}"
 
 
-def _has_layers(rules: Iterable[Rule | None]) -> bool:
-    return any(rule and isinstance(rule.shape, ExpertLayer) for rule in rules)
-
-
 @dataclass(frozen=True)
 class RuleFile:
     card: str
     sms: int
     library: str
     rules: tuple[Rule, ...] = ()
-    # The lines as they were read, each with its rule if it holds one.
-    lines: tuple[tuple[str, Rule | None], ...] = field(default=(), compare=False, repr=False)
 
     @property
     def kernels(self) -> list[str]:
         """The instances that its rules name, each once."""
         return list(dict.fromkeys(name for rule in self.rules for name in rule.choice.kernels))
 
-    @property
-    def format(self) -> int:
-        """The earliest that holds its rules, so that earlier releases read all that they can."""
-        return FORMAT if any(added_in_format_2(rule.shape) for rule in self.rules) else 1
-
     def __str__(self) -> str:
-        """What was read keeps its place and its comments. New rules follow it."""
-        head = [f"octile-rules {self.format}", f"card {self.card}", f"sms {self.sms}"]
-        lines = list(self._kept_lines()) or [*head, f"library {self.library}", f"#    {COLUMNS}"]
-        read = {rule for _, rule in self.lines}
-        needs_heading = not _has_layers(read)
-        for rule in self.rules:
-            if needs_heading and isinstance(rule.shape, ExpertLayer):
-                lines.append(f"#   {LAYER_COLUMNS}")
-                needs_heading = False
-            if rule not in read:
-                lines.append(str(rule))
-        return "".join(f"{line}\n" for line in lines)
-
-    def _kept_lines(self) -> Iterator[str]:
-        rules = set(self.rules)
-        for text, rule in self.lines:
-            content, mark, comment = text.partition("#")
-            if content.split()[:1] == ["library"]:
-                yield f"library {self.library} {mark}{comment}".rstrip()
-            elif content.split()[:1] == ["octile-rules"]:
-                yield re.sub("[0-9]+", str(self.format), text, count=1)
-            elif rule is None or rule in rules:
-                yield text
-            elif mark:
-                yield mark + comment
+        head = [f"octile-rules {FORMAT}", f"card {self.card}", f"sms {self.sms}"]
+        head += [f"library {self.library}", f"# gemm {COLUMNS}", f"# moe {LAYER_COLUMNS}"]
+        return "".join(f"{line}\n" for line in (*head, *self.rules))
 
 
 def _integer(text: str, name: str, least: int, most: int = _LARGEST_NUMBER) -> int:
@@ -145,7 +119,7 @@ def _one_of(text: str, name: str, choices: Sequence[str]) -> str:
 
 
 def _granularity(text: str, choices: Sequence[Pair]) -> tuple[Pair, str]:
-    """And the format of b."""
+    """Returns the rows per scale, and the format of b."""
     spelt = {spell(each): (each, "fp8") for each in choices}
     spelt |= {name: ((1, 128), name) for name in DECODED_FORMATS}
     return spelt[_one_of(text, "granularity", list(spelt))]
@@ -157,7 +131,7 @@ def _microseconds(text: str) -> float:
     return float(text)
 
 
-def _parse_rule(words: Sequence[str]) -> Rule:
+def _parse_gemm_rule(words: Sequence[str], line: int) -> Rule:
     if len(words) != len(COLUMNS.split()):
         raise ValueError(f"a rule has the columns: {COLUMNS}")
     layout, groups, m, n, k, granularity, kernel, schedule, splits, raster, swizzle, us = words
@@ -178,10 +152,10 @@ def _parse_rule(words: Sequence[str]) -> Rule:
         _one_of(raster, "raster", RASTERS),
         _integer(swizzle, "swizzle", 0, _LARGEST_SETTING),
     )
-    return Rule(shape, choice, _microseconds(us))
+    return Rule(shape, choice, _microseconds(us), line)
 
 
-def _parse_layer_rule(words: Sequence[str]) -> Rule:
+def _parse_layer_rule(words: Sequence[str], line: int) -> Rule:
     if len(words) != len(LAYER_COLUMNS.split()):
         raise ValueError(f"a layer's rule has the columns: {LAYER_COLUMNS}")
     experts, top_k, tokens, hidden, inner, granularity, kernel, splits, down, down_splits, us = (
@@ -203,71 +177,90 @@ def _parse_layer_rule(words: Sequence[str]) -> Rule:
         down,
         _integer(down_splits, "down_splits", 1, _LARGEST_SETTING),
     )
-    return Rule(layer, choice, _microseconds(us))
+    return Rule(layer, choice, _microseconds(us), line)
 
 
-def parse_rules(text: str, origin: str) -> RuleFile:
+def split_line(line: str) -> tuple[str, str]:
+    """The line's keyword and the rest, without its comment."""
+    content = line.partition("#")[0].removeprefix("\ufeff").strip(" \t\r\n")
+    keyword, *rest = re.split(r"[ \t]+", content, maxsplit=1)
+    return keyword, "".join(rest)
+
+
+def parse_rule(keyword: str, rest: str, line: int = 0) -> Rule:
+    """Raises ValueError, with the cause."""
+    parse = {"gemm": _parse_gemm_rule, "moe": _parse_layer_rule}
+    return parse[_one_of(keyword, "the keyword", _KEYWORDS)](re.split(r"[ \t]+", rest), line)
+
+
+def checked_lines(data: bytes, origin: str) -> list[str]:
+    """Refuses a file that is past a limit, before the time goes into parsing it."""
+    if len(data) > MOST_BYTES:
+        raise RulesError(f"{origin} is over 16 MB, the limit for rules; name a smaller file")
+    if b"\0" in data:
+        raise RulesError(f"{origin} is binary or UTF-16; save it as text in UTF-8")
+    data = data.replace(b"\r\n", b"\n").replace(b"\r", b"\n").removesuffix(b"\n")
+    if data.count(b"\n") >= MOST_LINES:
+        raise RulesError(
+            f"{origin} has over {MOST_LINES} lines, the limit for rules; name a smaller file"
+        )
+    text = data.decode(errors="surrogateescape")
+    if long := _LONG_LINE.search(text):
+        number = text.count("\n", 0, long.start()) + 1
+        raise RulesError(
+            f"{origin}:{number}: the line has over {LONGEST_LINE} characters before any comment, "
+            "the limit for rules; shorten it"
+        )
+    if len(set().union(*set(_INSTANCE_NAMES.findall(text))) - {""}) > MOST_INSTANCES:
+        raise RulesError(
+            f"{origin} names over {MOST_INSTANCES} instances, the limit for rules; remove some"
+        )
+    return text.split("\n")
+
+
+def parse_rules(data: bytes, origin: str) -> RuleFile:
     stamps: dict[str, str] = {}
-    rules: dict[int, Rule] = {}
-    lines = re.sub(r"\r\n?", "\n", text).removeprefix("\ufeff").removesuffix("\n").split("\n")
-    for number, line in enumerate(lines, start=1):
-        keyword, *words = re.split(r"[ \t]+", line.partition("#")[0].strip(" \t"))
-        if not keyword:
-            continue
+    rules: list[Rule] = []
+    version = 0
+    for number, line in enumerate(checked_lines(data, origin), start=1):
+        keyword, rest = split_line(line)
         try:
-            if not stamps:
+            if not keyword:
+                continue
+            if not version:
                 if keyword != "octile-rules":
-                    raise RulesError(
-                        f"{origin}:{number}: a rules file starts with 'octile-rules'; "
-                        "name another file"
-                    )
-                version = _integer(" ".join(words), "the format", 1)
-                if version > FORMAT:
-                    raise RulesError(
-                        f"{origin} has format {version}, newer than {FORMAT}; update Octile"
-                    )
-            elif _one_of(keyword, "the keyword", _KEYWORDS) == "gemm":
-                rules[number] = _parse_rule(words)
-                if version == 1 and (news := added_in_format_2(rules[number].shape)):
-                    raise ValueError(f"{news} needs a file that starts with 'octile-rules 2'")
-            elif keyword == "moe":
-                if version == 1:
-                    raise ValueError("'moe' needs a file that starts with 'octile-rules 2'")
-                rules[number] = _parse_layer_rule(words)
-            elif keyword == "sms":
-                _integer(" ".join(words), "sms", 1)
-        except RulesError:
-            raise
+                    raise ValueError("a rules file starts with 'octile-rules'")
+                if (version := _integer(rest, "the format", 1)) > FORMAT:
+                    break
+            elif keyword in ("card", "sms", "library"):
+                stamps[keyword] = str(_integer(rest, "sms", 1)) if keyword == "sms" else rest
+            else:
+                rules.append(parse_rule(keyword, rest, number))
+                if version == 1 and (feature := added_in_format_2(rules[-1].shape)):
+                    raise ValueError(f"{feature} needs a file that starts with 'octile-rules 2'")
         except ValueError as error:
             raise RulesError(
-                f"{origin}:{number}: {error}; mend the line or run the tuner again"
+                f"{origin}:{number}: {error}; mend the line or name another file"
             ) from None
-        stamps[keyword] = " ".join(words)
+    if version > FORMAT:
+        raise RulesError(f"{origin} has format {version}, newer than {FORMAT}; update Octile")
     if not stamps.get("card") or "sms" not in stamps:
         raise RulesError(
             f"{origin} lacks its 'card' or its 'sms' line; pass a file that the tuner wrote"
         )
-    stamp = (stamps["card"], int(stamps["sms"]), stamps.get("library", ""))
-    read = tuple((line, rules.get(number)) for number, line in enumerate(lines, start=1))
-    return RuleFile(*stamp, tuple(rules.values()), read)
+    return RuleFile(stamps["card"], int(stamps["sms"]), stamps.get("library", ""), tuple(rules))
 
 
-def read_rules(path: Path) -> RuleFile:
+def read_bytes(path: Path) -> bytes:
+    """The file's content, or of a file past the limit enough to tell so."""
     try:
         with path.open("rb") as stream:
-            data = stream.read(_LARGEST_FILE + 1)
+            return stream.read(MOST_BYTES + 1)
     except OSError as error:
         raise RulesError(
             f"can't read the rules in {path}: {error.strerror}; check the path"
         ) from None
-    if len(data) > _LARGEST_FILE:
-        raise RulesError(f"{path} is over 16 MB; pass a file that the tuner wrote")
-    return parse_rules(data.decode(errors="surrogateescape"), str(path))
 
 
-def write_rules(path: Path, file: RuleFile) -> None:
-    """Replaces the file in one step, so that an interruption leaves the old one whole."""
-    try:
-        write_atomically(path.resolve(), str(file).encode(errors="surrogateescape"))
-    except OSError as error:
-        raise RulesError(f"can't write {path}: {error.strerror}; choose another place") from None
+def read_rules(path: Path) -> RuleFile:
+    return parse_rules(read_bytes(path), str(path))

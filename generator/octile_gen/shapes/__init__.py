@@ -2,19 +2,23 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
-from octile_gen.catalog.codes import GRANULARITIES, Pair, spell
-from octile_gen.catalog.formats import DECODED_FORMATS
+from octile_gen.catalog.codes import (
+    GRANULARITIES,
+    LAYOUTS,
+    MOE_CHUNK_TOKENS,
+    MOST_TOP_K,
+    Pair,
+    spell,
+)
+from octile_gen.catalog.formats import DECODED_FORMATS, FORMATS
 from octile_gen.errors import GeneratorError
 
 ROW_GROUPED_LAYOUTS = ("offsets", "indices", "masked")
-LAYOUTS = ("dense", *ROW_GROUPED_LAYOUTS, "k_grouped")
 MAX_SIZE = 2**24
 MAX_GROUPS = 4096
 MAX_ELEMENTS = 2**34
-MAX_TOP_K = 1024
-CHUNK_TOKENS = 16384  # OCTILE_MOE_CHUNK_TOKENS: the library plans no more tokens at a time
 FOLDED_FROM_ROWS = 1025  # as in dispatch/folding.cpp
 LAYER_GRANULARITIES = ((1, 1), (1, 128))
 
@@ -38,8 +42,8 @@ def _check_range(name: str, size: int, limit: int) -> None:
 
 
 def _check_format(format: str, granularity: Pair) -> None:
-    if format not in ("fp8", *DECODED_FORMATS):
-        raise ShapeError(f"format is {format!r}; use one of fp8, {', '.join(DECODED_FORMATS)}")
+    if format not in FORMATS:
+        raise ShapeError(f"format is {format!r}; use one of {', '.join(FORMATS)}")
     if format != "fp8" and granularity != (1, 128):
         raise ShapeError(f"{format} has its own scales, so it takes no other granularity")
 
@@ -60,10 +64,16 @@ class Shape:
     layout: str = "dense"
     groups: int = 1
     format: str = "fp8"  # of b
+    # These two tell the tuner how to time it, and are no part of its rule.
+    group_sizes: tuple[int, ...] = field(default=(), compare=False)  # or random ones around m
+    back_to_back: bool = field(default=False, compare=False)  # or as in a model
 
     def __post_init__(self) -> None:
+        _check_format(self.format, self.granularity)
         self._check_sizes()
         self._check_layout()
+        if self.group_sizes:
+            self._check_group_sizes()
 
     def __str__(self) -> str:
         text = f"{self.m}x{self.n}x{self.k}"
@@ -82,7 +92,7 @@ class Shape:
     def _check_sizes(self) -> None:
         for name in ("m", "n", "k", "groups"):
             _check_range(name, getattr(self, name), MAX_GROUPS if name == "groups" else MAX_SIZE)
-        if self.k % (multiple := 32 if self.format == "mxfp4" else 16):
+        if self.k % (multiple := FORMATS[self.format].k_multiple):
             raise ShapeError(f"k is {self.k}; it must be a multiple of {multiple}")
         elements = self.groups * max(self.m * self.k, self.n * self.k, self.m * self.n)
         if elements > MAX_ELEMENTS:
@@ -94,7 +104,6 @@ class Shape:
         if self.granularity not in GRANULARITIES:
             choices = ", ".join(map(spell, GRANULARITIES))
             raise ShapeError(f"granularity is {spell(self.granularity)}; use one of {choices}")
-        _check_format(self.format, self.granularity)
         if self.layout == "dense" and self.groups != 1:
             raise ShapeError(f"a dense shape has 1 group, not {self.groups}; name a grouped layout")
         if self.layout in ROW_GROUPED_LAYOUTS and self.granularity != (1, 128):
@@ -102,10 +111,16 @@ class Shape:
         if self.layout == "k_grouped" and (self.granularity != (1, 1) or self.k % 128):
             raise ShapeError("the k_grouped layout needs granularity 1x1 and k a multiple of 128")
 
+    def _check_group_sizes(self) -> None:
+        if self.layout not in ROW_GROUPED_LAYOUTS or len(self.group_sizes) != self.groups:
+            raise ShapeError("tune_group_sizes needs groups of rows, and one size for each group")
+        for size in self.group_sizes:
+            _check_range("a size in tune_group_sizes", size, self.m * self.groups)
+
 
 @dataclass(frozen=True, order=True)
 class ExpertLayer:
-    """A call of `octile.fused_moe`. Granularity (1, 1) stands for per-row weight scales."""
+    """A call of `octile.fused_moe`. Granularity (1, 1) stands for weights in 1x128 blocks."""
 
     tokens: int
     experts: int
@@ -119,10 +134,10 @@ class ExpertLayer:
         _check_format(self.format, self.granularity)
         _check_range("tokens", self.tokens, MAX_SIZE)
         _check_range("experts", self.experts, MAX_GROUPS)
-        _check_range("top_k", self.top_k, MAX_TOP_K)
+        _check_range("top_k", self.top_k, MOST_TOP_K)
         for name, size in (("hidden", self.hidden), ("inner", self.inner)):
             _check_range(name, size, MAX_SIZE // 2)
-            if size % (multiple := 16 if self.format == "fp8" else 32):
+            if size % (multiple := 16 if self.format == "fp8" else FORMATS[self.format].block_cols):
                 raise ShapeError(f"{name} is {size}; it must be a multiple of {multiple}")
         if self.granularity not in LAYER_GRANULARITIES:
             raise ShapeError(
@@ -144,30 +159,19 @@ class ExpertLayer:
 
     def gemms(self) -> tuple[Shape, Shape]:
         """The sizes of its two GEMMs in one chunk, over the experts that even routing reaches."""
-        tokens = min(self.tokens, CHUNK_TOKENS)
+        tokens = min(self.tokens, MOE_CHUNK_TOKENS)
         passed_over = max(1 - self.top_k / self.experts, 0) ** tokens
         groups = max(round(self.experts * (1 - passed_over)), 1)
         rows = max(round(tokens * self.top_k / groups), 1)
-        return (
-            Shape(
-                rows,
-                2 * self.inner,
-                self.hidden,
-                layout="offsets",
-                groups=groups,
-                format=self.format,
-            ),
-            Shape(
-                rows, self.hidden, self.inner, layout="offsets", groups=groups, format=self.format
-            ),
-        )
+        gate_up = Shape(rows, 2 * self.inner, self.hidden, (1, 128), "offsets", groups, self.format)
+        return gate_up, replace(gate_up, n=self.hidden, k=self.inner)
 
 
 AnyShape = Shape | ExpertLayer
 
 
 def added_in_format_2(shape: AnyShape) -> str | None:
-    """What the first formats of shapes files and of rules lack for it, if anything."""
+    """The feature of this shape that format 1 of shapes files and of rules lacks, if any."""
     if isinstance(shape, ExpertLayer):
         return "an expert layer"
     return None if shape.format == "fp8" else shape.format

@@ -5,13 +5,14 @@ import functools
 import re
 from collections.abc import Mapping, Sequence
 
-from octile_gen.catalog.codes import Pair
+from octile_gen.catalog.codes import MOE_CHUNK_TOKENS, Pair
 from octile_gen.catalog.formats import DECODED_FORMATS
-from octile_gen.shapes import CHUNK_TOKENS, MAX_SIZE, AnyShape, ExpertLayer, Shape, ShapeError
+from octile_gen.shapes import MAX_SIZE, AnyShape, ExpertLayer, Shape, ShapeError
 from octile_gen.shapes.user_files import excerpt
 
 SIZES = ("m", "n", "k")
 LAYER_SIZES = ("tokens", "experts", "top_k", "hidden", "inner")
+_TUNING = ("tune_group_sizes", "tune_timing")
 TIMES = re.compile(r"[xX\u00d7*]")
 
 _OPTIONAL = {
@@ -70,7 +71,7 @@ def _layer(given: Mapping[str, object]) -> ExpertLayer:
         )
     tokens, experts, top_k, hidden, inner = _sizes(given, LAYER_SIZES, "expert layer")
     scales = _granularity(given.get("granularity", "1x128"))
-    return ExpertLayer(min(tokens, CHUNK_TOKENS), experts, top_k, hidden, inner, *scales)
+    return ExpertLayer(min(tokens, MOE_CHUNK_TOKENS), experts, top_k, hidden, inner, *scales)
 
 
 def _gemm(given: Mapping[str, object]) -> Shape:
@@ -80,7 +81,13 @@ def _gemm(given: Mapping[str, object]) -> Shape:
     granularity, format = _granularity(
         given.get("granularity", "1x1" if layout == "k_grouped" else "1x128")
     )
-    return Shape(m, n, k, granularity, layout, groups, format)
+    sizes = given.get("tune_group_sizes", "")
+    sizes = sizes if isinstance(sizes, list) else _plain(str(sizes)).split()
+    group_sizes = tuple(whole_number("tune_group_sizes", size) for size in sizes[: groups + 1])
+    timing = field_name(str(given.get("tune_timing", "in_model")))
+    if timing not in ("in_model", "back_to_back"):
+        raise ShapeError(f"tune_timing is {excerpt(timing)}; use in_model or back_to_back")
+    return Shape(m, n, k, granularity, layout, groups, format, group_sizes, timing != "in_model")
 
 
 def names_gemm(headings: Sequence[str]) -> bool:
@@ -131,7 +138,7 @@ def _field_of(heading: str, has_gemms: bool, has_layers: bool) -> str | None:
     name = field_name(heading)
     if has_layers and name in _LAYER_FIELDS:
         return _LAYER_FIELDS[name]
-    field = name if name in SIZES else _OPTIONAL.get(name)
+    field = name if name in (*SIZES, *_TUNING) else _OPTIONAL.get(name)
     if not field and (close := difflib.get_close_matches(name, _OPTIONAL, 1, 0.8)):
         raise ShapeError(f"{excerpt(heading)} looks like {close[0]!r}; correct or rename it")
     if has_gemms and _MAYBE_GROUPS.fullmatch(name):
@@ -143,7 +150,7 @@ def _field_of(heading: str, has_gemms: bool, has_layers: bool) -> str | None:
 
 
 def _granularity(value: object) -> tuple[Pair, str]:
-    """And the format of b."""
+    """Returns the rows per scale, and the format of b."""
     if (name := re.sub("[_ -]", "", _plain(str(value)).lower())) in DECODED_FORMATS:
         return (1, 128), name
     parts = value if isinstance(value, list) else TIMES.split(str(value))

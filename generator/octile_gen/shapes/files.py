@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sized
 from pathlib import Path
 from typing import NamedTuple
 
-from octile_gen.shapes import AnyShape, ShapeError, added_in_format_2, located
+from octile_gen.shapes import AnyShape, Shape, ShapeError, added_in_format_2, located
 from octile_gen.shapes.fields import (
     SIZES,
     TIMES,
@@ -18,7 +18,7 @@ from octile_gen.shapes.fields import (
 )
 from octile_gen.shapes.user_files import excerpt, parse_json, read_text
 
-FORMAT = 2  # of JSON; the first has no expert layers
+FORMAT = 3  # of JSON. 2 added expert layers and MX weights, and 3 the fields for the tuner.
 MAX_ENTRIES = 10_000
 
 # In order of precedence: where semicolons separate the cells, commas may be in the numbers.
@@ -66,6 +66,16 @@ def _json_format(stated: object) -> int:
     raise ShapeError(f"format is {excerpt(stated)}; this version reads 1 to {FORMAT}")
 
 
+def _check_version(shape: AnyShape, version: int) -> None:
+    feature, needed = added_in_format_2(shape), 2
+    if isinstance(shape, Shape) and (shape.group_sizes or shape.back_to_back):
+        feature, needed = "tune_group_sizes or tune_timing", 3
+    if feature and version < needed:
+        raise ShapeError(
+            f'{feature} needs format {needed}; write {{"format": {needed}, "shapes": [...]}}'
+        )
+
+
 def _from_json(text: str) -> Iterator[AnyShape]:
     entries, version = parse_json(text), 1
     if isinstance(entries, dict):
@@ -82,10 +92,7 @@ def _from_json(text: str) -> Iterator[AnyShape]:
             sizes = TIMES.split(entry) if isinstance(entry, str) else entry
             if isinstance(entry, dict):
                 shape = make_shape(list(entry), list(entry.values()))
-                if version == 1 and (news := added_in_format_2(shape)):
-                    raise ShapeError(
-                        f'{news} needs format 2; write {{"format": 2, "shapes": [...]}}'
-                    )
+                _check_version(shape, version)
                 yield shape
             elif isinstance(sizes, list) and len(sizes) == len(SIZES):
                 yield make_shape(SIZES, sizes)

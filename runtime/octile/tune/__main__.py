@@ -1,12 +1,14 @@
 """The tuner's command line."""
 
 import argparse
+import contextlib
 import dataclasses
 import hashlib
 import math
 import statistics
 import sys
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -17,20 +19,13 @@ import octile
 from octile.tune.beyond import load_candidates
 from octile_gen import __version__
 from octile_gen.errors import GeneratorError
-from octile_gen.rules.files import (
-    Choice,
-    LayerChoice,
-    Rule,
-    RuleFile,
-    RulesError,
-    read_rules,
-    write_rules,
-)
+from octile_gen.rules.files import Choice, LayerChoice, Rule, RuleFile
+from octile_gen.rules.writing import add_rules, append_samples, earlier_rules
 from octile_gen.shapes import AnyShape, ExpertLayer
 from octile_gen.shapes import flags as shape_flags
 
 if TYPE_CHECKING:
-    from octile.tune.search import Outcome
+    from octile.tune.rounds import Outcome
 
 _TILES = 4
 
@@ -47,6 +42,11 @@ def _parser() -> argparse.ArgumentParser:
         help="the rules file; one that exists is continued (default: %(default)s)")  # fmt: skip
     add("--within", type=float, default=math.inf, metavar="FACTOR",
         help="try only what the cost model puts within this factor of its best")  # fmt: skip
+    add(
+        "--retune",
+        action="store_true",
+        help="also time the shapes that have rules, and replace those",
+    )
     add("--samples", type=Path, metavar="FILE", help="also collect every timing, as a rules file")
     add = parser.add_argument_group("beyond the menu", "These need nvcc and g++.").add_argument
     add("--search", action="store_true", help="also build and time tiles that suit the shapes")
@@ -73,19 +73,10 @@ def _library() -> str:
     return f"{__version__} {instances.hexdigest()[:12]}"
 
 
-def _continued(path: Path, earlier: RuleFile | None, stamp: RuleFile) -> RuleFile:
-    if earlier is None:
-        return stamp
-    if (earlier.card, earlier.sms) != (stamp.card, stamp.sms):
-        raise RulesError(
-            f"{path} was measured on {earlier.card}, not {stamp.card}; name another file"
-        )
-    return earlier
-
-
-def _extended(file: RuleFile, shape: AnyShape, rules: Sequence[Rule]) -> RuleFile:
-    others = [rule for rule in file.rules if rule.shape != shape]
-    return dataclasses.replace(file, rules=(*others, *rules))
+def _stamped(stamp: RuleFile, shape: AnyShape, times: Mapping[Any, float]) -> RuleFile:
+    # The feed's time is subtracted, so noise can make a very short one negative.
+    rules = tuple(Rule(shape, choice, max(us, 0)) for choice, us in times.items())
+    return dataclasses.replace(stamp, rules=rules)
 
 
 def _as_dispatched(shapes: Sequence[AnyShape]) -> list[AnyShape]:
@@ -94,7 +85,7 @@ def _as_dispatched(shapes: Sequence[AnyShape]) -> list[AnyShape]:
 
 
 def _order(shape: AnyShape) -> tuple[object, ...]:
-    """GEMMs as they were given, and then layers, side by side where they can share weights."""
+    """Puts GEMMs first, as they were given, and layers that share weights side by side."""
     if isinstance(shape, ExpertLayer):
         return shape.experts, shape.hidden, shape.inner, shape.granularity, shape.format
     return ()
@@ -119,21 +110,26 @@ def _show(choice: Choice | LayerChoice) -> str:
 
 def _tune(options: argparse.Namespace, shapes: Sequence[AnyShape]) -> int:
     """Returns how many results were wrong or could not be measured."""
-    paths = [options.out, *([options.samples] if options.samples else [])]
-    earlier = [read_rules(path) if path.exists() else None for path in paths]
     stamp = _card()
-    files = [_continued(path, file, stamp) for path, file in zip(paths, earlier, strict=True)]
+    earlier = earlier_rules(options.out, stamp)
+    if options.samples:
+        earlier_rules(options.samples, stamp)
     beyond: set[str] = set()
     if options.search:
         beyond = load_candidates(shapes, stamp.sms, options.tiles or _TILES, options.build_dir)
-    files = [dataclasses.replace(file, library=_library()) for file in files]
+    stamp = dataclasses.replace(stamp, library=_library())
 
     import torch
 
+    # A rule that this library can't run may serve another, so it stays in front of the new one.
     names = {kernel.name for kernel in octile.kernels()}
-    usable = [rule for rule in files[0].rules if names.issuperset(rule.choice.kernels)]
+    usable: dict[AnyShape, list[Rule]] = defaultdict(list)
+    for rule in earlier:
+        if names.issuperset(rule.choice.kernels):
+            usable[rule.shape].append(rule)
     # A rule for the menu may come from a run that did not search.
-    done = {r.shape for r in usable if not options.search or beyond.intersection(r.choice.kernels)}
+    new_winners = {s for s in usable if any(beyond & set(r.choice.kernels) for r in usable[s])}
+    done = () if options.retune else new_winners if options.search else set(usable)
     todo = sorted((shape for shape in shapes if shape not in done), key=_order)
     print(f"Tuning {len(todo)} shapes on {stamp.card}; {len(shapes) - len(todo)} are done already")
     gains, faults = [], 0
@@ -147,16 +143,15 @@ def _tune(options: argparse.Namespace, shapes: Sequence[AnyShape]) -> int:
         for choice in outcome.wrong:
             tqdm.write(f"{shape}: {choice} gave a wrong result; please report it", file=sys.stderr)
         faults += len(outcome.wrong)
-        best, menu_best = outcome.best, outcome.menu_best or outcome.best
+        best, menu_best = outcome.best, outcome.menu_best
         # The menu's best follows a new winner, and serves the libraries that lack it.
         winners = {best: outcome.best_us, menu_best: outcome.menu_us}
-        found = [
-            [Rule(shape, choice, us) for choice, us in winners.items()],
-            [Rule(shape, choice, us) for choice, us in outcome.samples.items()],
-        ]
-        for index, path in enumerate(paths):
-            files[index] = _extended(files[index], shape, found[index])
-            write_rules(path, files[index])
+        if options.retune or [*winners] != [rule.choice for rule in usable[shape][: len(winners)]]:
+            add_rules(options.out, _stamped(stamp, shape, winners), usable[shape], options.retune)
+        if options.samples:
+            append_samples(options.samples, _stamped(stamp, shape, outcome.samples))
+        if best != menu_best:
+            new_winners.add(shape)
         rival, rival_us = "dispatcher's choice", outcome.dispatched_us
         if options.search:
             rival, rival_us = f"menu's best ({', '.join(menu_best.kernels)})", outcome.menu_us
@@ -167,7 +162,7 @@ def _tune(options: argparse.Namespace, shapes: Sequence[AnyShape]) -> int:
     if gains:
         mean, most = statistics.fmean(gains), max(gains)
         print(f"Wrote {options.out}: {mean:.3f}x in the mean and {most:.3f}x at most")
-    if beyond.intersection(files[0].kernels):
+    if new_winners:
         print(f"To build the new instances, pass --rules {options.out} to the generator")
     return faults
 
@@ -187,16 +182,21 @@ def main(argv: Sequence[str] | None = None) -> int:
         parser.error("--samples and --out name the same file; choose two")
     try:
         shapes = _as_dispatched(shape_flags.read_shapes(options))
-        if not options.out.resolve().parent.is_dir():
-            raise RulesError(f"--out is in {options.out.parent}, which is no folder; create it")
-        with FileLock(f"{options.out}.lock", timeout=0):
+        with contextlib.ExitStack() as locks:
+            for path in filter(None, (options.out, options.samples)):
+                if not path.resolve().parent.is_dir():
+                    raise GeneratorError(
+                        f"{path} is in {path.parent}, which is no folder; create it"
+                    )
+                locks.enter_context(FileLock(f"{path.resolve()}.lock", timeout=0))
             return 1 if _tune(options, shapes) else 0
-    except Timeout:
-        print(f"error: another tuner is writing {options.out}; name another file", file=sys.stderr)
+    except Timeout as error:
+        taken = error.lock_file.removesuffix(".lock")
+        print(f"error: another tuner is writing {taken}; name another file", file=sys.stderr)
     except (GeneratorError, octile.OctileError, OSError) as error:
         print(f"error: {error}", file=sys.stderr)
     except KeyboardInterrupt:
-        print("Interrupted; the same command continues from here", file=sys.stderr)
+        print("Interrupted; the rules so far are saved", file=sys.stderr)
     return 1
 
 

@@ -1,5 +1,6 @@
 """Random weights and routings for one expert layer, as the tuner times and checks it."""
 
+import dataclasses
 import functools
 import math
 from collections.abc import Callable
@@ -11,8 +12,9 @@ import octile
 from octile import reference
 from octile.scaled import Scaled, ceil_div
 from octile.tune import timing
-from octile.tune.problems import BLOCK, FORMAT_NAMES, as_mx, random_operand
+from octile.tune.problems import BLOCK, as_mx, format_name, random_operand
 from octile.tune.timing_in_model import Feed
+from octile_gen.catalog.formats import FORMATS
 from octile_gen.shapes import ExpertLayer
 
 # Sums in another order move a few activations by an FP8 step, which errs by about 1e-2 in all.
@@ -27,22 +29,22 @@ LayerCall = Callable[[int], Tensor]
 
 
 @functools.lru_cache(maxsize=1)
-def weight_copies(
-    experts: int, hidden: int, inner: int, block_rows: int, device: str, format: str = "fp8"
-) -> list[tuple[Scaled, Scaled]]:
-    """Pairs of `gate_up` and `down`. A model's token counts share them."""
+def weight_copies(layer: ExpertLayer, device: str, per_row: bool) -> list[tuple[Scaled, Scaled]]:
+    """Pairs of `gate_up` and `down`. They are cached, so that a model's token counts share them."""
+    experts, hidden, inner, format = layer.experts, layer.hidden, layer.inner, layer.format
     pattern = random_operand(_PATTERN, BLOCK, torch.device(device)).data
     deviation = float(pattern[0].float().std())
     generator = torch.Generator(device).manual_seed(experts)
 
     def weight(rows: int, k: int) -> Scaled:
         # Repeating a pattern is many times faster than drawing gigabytes.
-        size = experts * rows * (k // 2 if format == "mxfp4" else k)
+        size = experts * rows * FORMATS[format].data_bytes(k)
         flat = pattern.view(torch.uint8).flatten()
         data = flat.repeat(size // len(flat) + 1) if size > len(flat) else flat.clone()
         if format != "fp8":
             return as_mx(format, data[:size].view(experts, rows, -1), math.sqrt(1 / k), generator)
-        scale = torch.empty(experts, ceil_div(rows, block_rows), ceil_div(k, BLOCK), device=device)
+        blocks = ceil_div(rows, layer.granularity[1]), ceil_div(k, BLOCK)
+        scale = torch.empty(experts, *((rows, 1) if per_row else blocks), device=device)
         scale.uniform_(0.5, 1.5, generator=generator).div_(deviation * math.sqrt(k))
         return Scaled(data[:size].view(pattern.dtype).view(experts, rows, k), scale)
 
@@ -53,25 +55,27 @@ def weight_copies(
 
 
 class LayerProblem:
-    """Sets of evenly routed tokens in `feed`, enough to find the experts' weights cold."""
+    """Sets of routed tokens in `feed`, enough to find the experts' weights cold.
 
-    def __init__(self, layer: ExpertLayer, device: str = "cuda") -> None:
+    With `per_row` FP8 weights have one scale for each row. `skew` is the deviation of the experts'
+    popularity, which is added to scores of deviation 1; at 0 the routing is even.
+    """
+
+    def __init__(
+        self, layer: ExpertLayer, device: str = "cuda", per_row: bool = False, skew: float = 0
+    ) -> None:
         self.layer = layer
+        self._format = "per_row" if per_row else format_name(layer.format)
         expert_elements = 3 * layer.hidden * layer.inner
         self.flops = 2 * layer.tokens * layer.top_k * expert_elements
         self.sets = min(timing.set_count(layer.gemms()[0].groups * expert_elements), _MOST_SETS)
-        self._block_rows = layer.granularity[1]
-        self._weights = weight_copies(
-            layer.experts, layer.hidden, layer.inner, self._block_rows, device, layer.format
-        )
+        self._weights = weight_copies(dataclasses.replace(layer, tokens=1), device, per_row)
         generator = torch.Generator(device).manual_seed(layer.tokens)
-        self.feed = Feed([self._inputs(generator) for _ in range(self.sets)])
-        x, ids, weights = self.feed.tensors
-        self._out = torch.empty_like(x)
-        checked = torch.linspace(0, layer.tokens - 1, min(layer.tokens, _CHECKED_TOKENS))
-        self._checked = rows = checked.round().long().to(device)
-        gate_up, down = self._weights[0]
-        self._expected = reference.fused_moe(x[rows], gate_up, down, ids[rows], weights[rows])
+        # One rank's experts may be fewer than top_k.
+        columns = max(layer.experts, layer.top_k)
+        popularity = skew * torch.randn(columns, generator=generator, device=device)
+        self.feed = Feed([self._inputs(generator, popularity) for _ in range(self.sets)])
+        self._out = torch.empty_like(self.feed.tensors[0])
 
     def call(self, options: octile.Options | None = None) -> LayerCall:
         """Octile's public call on what `feed` holds, with set `i`'s copy of the weights."""
@@ -81,10 +85,10 @@ class LayerProblem:
         )
 
     def plan(self, options: octile.Options | None = None) -> octile.MoePlan:
-        layer, block_rows = self.layer, (self._block_rows, self._block_rows)
+        layer, block_rows = self.layer, (self.layer.granularity[1], self.layer.granularity[1])
         sizes = layer.tokens, layer.experts, layer.hidden, layer.inner, layer.top_k
         return octile.explain_moe(
-            *sizes, options=options, block_rows=block_rows, weight_format=FORMAT_NAMES[layer.format]
+            *sizes, options=options, block_rows=block_rows, weight_format=self._format
         )
 
     def error(self, call: LayerCall) -> float:
@@ -93,17 +97,25 @@ class LayerProblem:
         fed(1)  # or the workspace could still hold another plan's right results for set 0
         self._out.fill_(math.nan)
         fed(0)
-        expected = self._expected.float()
-        error = (self._out[self._checked].float() - expected).norm() / expected.norm()
+        rows, expected = self._expected
+        error = (self._out[rows].float() - expected).norm() / expected.norm()
         value = float(error + 0 * self._out.sum(dtype=torch.float32))
         return value if math.isfinite(value) else math.inf
 
-    def _inputs(self, generator: torch.Generator) -> list[Tensor]:
+    @functools.cached_property
+    def _expected(self) -> tuple[Tensor, Tensor]:
+        """Some tokens of set 0, which `feed` must hold, and their right results."""
+        (x, ids, weights), tokens = self.feed.tensors, self.layer.tokens
+        rows = torch.linspace(0, tokens - 1, min(tokens, _CHECKED_TOKENS)).round().long()
+        rows = rows.to(x.device)
+        result = reference.fused_moe(x[rows], *self._weights[0], ids[rows], weights[rows])
+        return rows, result.float()
+
+    def _inputs(self, generator: torch.Generator, popularity: Tensor) -> list[Tensor]:
         layer = self.layer
 
         def normal(columns: int) -> Tensor:
             return torch.randn(layer.tokens, columns, generator=generator, device=generator.device)
 
-        # One rank's experts may be fewer than top_k.
-        scores, ids = normal(max(layer.experts, layer.top_k)).topk(layer.top_k)
+        scores, ids = (normal(len(popularity)) + popularity).topk(layer.top_k)
         return [normal(layer.hidden).bfloat16(), (ids % layer.experts).int(), scores.softmax(-1)]

@@ -16,12 +16,12 @@ from octile.ops.gemm.reference import float64_values
 from octile.scaled import E8M0, FP4, Scaled, ceil_div, round_up
 from octile.tune import timing
 from octile.tune.timing_in_model import Feed
+from octile_gen.catalog.formats import FORMATS
 from octile_gen.shapes import ROW_GROUPED_LAYOUTS, Shape
 
 # Rounding to bfloat16 errs by 3.9e-3 at the very most, and a wrong scale or tile by about 1e-1.
 TOLERANCE = 5e-3
 BLOCK = 128
-FORMAT_NAMES = {"fp8": "block", "mxfp8": "mxfp8", "mxfp4": "mxfp4"}  # as `explain` takes them
 _SPREAD = 0.3
 _MAX_SETS = 1024
 _MOST_STREAMING_ROWS = 512  # the tallest cluster of tiles
@@ -33,10 +33,15 @@ _MASKED_CAPACITY_STEP = 256
 GemmCall = Callable[[int], torch.Tensor]
 
 
+def format_name(format: str) -> str:
+    """A shape's format as `octile.explain` takes it."""
+    return "block" if format == "fp8" else format
+
+
 def group_sizes(shape: Shape) -> list[int]:
-    """Seeded rows per group (columns under `k_grouped`), within 30% of the shape's figure."""
-    if shape.layout == "dense":
-        return [shape.m]
+    """Rows per group (columns under `k_grouped`): the shape's own, or within 30% of its figure."""
+    if shape.layout == "dense" or shape.group_sizes:
+        return list(shape.group_sizes or [shape.m])
     draw = random.Random(shape.groups)
     factors = [draw.uniform(1 - _SPREAD, 1 + _SPREAD) for _ in range(shape.groups)]
     if shape.layout == "k_grouped":
@@ -131,7 +136,7 @@ class Problem:
         out_bytes = 4 if self.accumulate else 2
         if shape.layout == "k_grouped":
             return (shape.m + shape.n) * total + shape.groups * shape.m * shape.n * out_bytes
-        weight_bytes = shape.groups * shape.n * shape.k // (2 if shape.format == "mxfp4" else 1)
+        weight_bytes = shape.groups * shape.n * FORMATS[shape.format].data_bytes(shape.k)
         return total * (shape.k + shape.n * out_bytes) + weight_bytes
 
     def in_layout(self, layout: str, alignment: int | None = None) -> Problem:
@@ -191,7 +196,7 @@ class Problem:
             layout=shape.layout,
             alignment=self.alignment if shape.layout in ("offsets", "indices") else None,
             expected_m=shape.m if shape.layout in ROW_GROUPED_LAYOUTS else None,
-            b_format=FORMAT_NAMES[shape.format],
+            b_format=format_name(shape.format),
         )
 
     def error(self, call: GemmCall) -> float:
@@ -215,7 +220,7 @@ class Problem:
         shape = self.shape
         if shape.format == "fp8":
             return self._operands(size, shape.granularity[1])
-        byte_size = (*size[:-1], shape.k // 2 if shape.format == "mxfp4" else shape.k)
+        byte_size = (*size[:-1], FORMATS[shape.format].data_bytes(shape.k))
         data = random_operand(byte_size, BLOCK, self.device).data.view(torch.uint8)
         draw = torch.Generator(self.device).manual_seed(shape.k)
         return operand_copies(as_mx(shape.format, data, 1.0, draw), self.sets)
@@ -253,7 +258,7 @@ class Problem:
         return layout(self.routing, self.alignment)
 
     def _prepare_check(self) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
-        """Of the output as one matrix: the valid rows, the sampled rows and what those hold."""
+        """With the output as one matrix: its valid rows, some sampled rows, and their values."""
         shape = self.shape
         spans = list(zip(self.starts, self.sizes, strict=True))
         if shape.layout == "k_grouped":

@@ -3,15 +3,12 @@
 import dataclasses
 import itertools
 import math
-from collections.abc import Container, Iterator
-from dataclasses import dataclass
-from typing import Generic
+from collections.abc import Container, Iterator, Mapping
 
 import octile
 from octile.tune import timing, timing_in_model
 from octile.tune.problems import TOLERANCE, Problem
-from octile.tune.rounds import FINAL, HEAT, fastest, rested
-from octile.tune.rounds import HEAVY_FLOPS as HEAVY_FLOPS
+from octile.tune.rounds import FINAL, SCREENING, Outcome, fastest, rested
 from octile_gen.rules.files import Choice
 
 _SPLITS = {"data_parallel": (1,), "split_k": range(2, 9), "stream_k": (2, 3, 4, 6, 8, 16)}
@@ -21,20 +18,12 @@ _RASTERS = [(raster, band) for raster in ("along_m", "along_n") for band in _BAN
 _KEEPING_RASTERS = [(raster, band) for raster in ("along_m", "along_n") for band in (1, 64)]
 _LONGEST_KEPT_K = 1024
 _FINALISTS = 5
-# Of a finalist's time. Behind Octile's own cast or norm, a GEMM starts early, as it does there.
+# The weight of the time back to back in a finalist's score. It counts because a GEMM starts early
+# behind Octile's own cast or norm, as it does behind another GEMM.
 _BACK_TO_BACK_SHARE = 0.25
+# A rival that gains less than the first of these may not lose more than the second back to back.
+_SMALL_GAIN, _MOST_LOSS = 1.015, 1.05
 _L2_BYTES = 30_000_000  # the raster matters only to tensors that outsize the cache
-
-
-@dataclass(frozen=True)
-class Outcome(Generic[timing.Key]):
-    best: timing.Key
-    best_us: float
-    dispatched_us: float  # of the library's own choice
-    samples: dict[timing.Key, float]  # a quick time of everything tried
-    wrong: list[timing.Key]
-    menu_best: timing.Key | None = None  # leaving out the instances beyond the menu
-    menu_us: float = math.inf
 
 
 def options_of(choice: Choice) -> octile.Options:
@@ -48,8 +37,8 @@ def search(
 ) -> Outcome[Choice]:
     """Tries every legal choice whose estimate is at most `within` times the menu's lowest.
 
-    Each is timed as in a model. The instances `beyond` the menu have heats of their own, and must
-    beat the menu's best clearly.
+    Each is timed as in a model, unless the shape asks for calls back to back. The instances
+    `beyond` the menu are screened apart, and must beat the menu's best clearly.
     """
     estimates = dict(legal_choices(problem))
     plan = problem.plan()
@@ -57,49 +46,62 @@ def search(
     # Instances that the cost model doesn't cover run only in a search without a bound.
     known = (us for choice, us in estimates.items() if us and choice.kernel not in beyond)
     cutoff = within * min(known, default=math.inf)
-    entrants = [choice for choice, us in estimates.items() if (us or math.inf) <= cutoff]
+    candidates = [choice for choice, us in estimates.items() if (us or math.inf) <= cutoff]
     samples: dict[Choice, float] = {}
     wrong = []
-    heat_sets = min(problem.sets, timing.set_count(problem.bytes))
-    quick, final = (
-        rested(HEAT, problem.flops, heat_sets),
-        rested(FINAL, problem.flops, problem.sets),
-    )
-    fed, feed = problem.fed()
-    feed_us = timing.measure(feed.write, heat_sets, HEAT)
+    sets = min(problem.sets, timing.set_count(problem.bytes))
+    method = rested(SCREENING, problem.flops, sets)
+    timed, feed = (problem, None) if problem.shape.back_to_back else problem.fed()
+    feed_us = timing.measure(feed.write, sets, SCREENING) if feed else 0
 
-    def enter(choice: Choice) -> None:
-        call = fed.call(options_of(choice))
-        if fed.error(call) <= TOLERANCE:
-            samples[choice] = timing.measure(feed.before(call), heat_sets, quick) - feed_us
+    def screen(choice: Choice) -> None:
+        call = timed.call(options_of(choice))
+        if timed.error(call) <= TOLERANCE:
+            us = timing.measure(feed.before(call) if feed else call, sets, method)
+            samples[choice] = us - feed_us
         else:
             wrong.append(choice)
 
-    for choice in dict.fromkeys([dispatched, *entrants]):
-        enter(choice)
+    for choice in dict.fromkeys([dispatched, *candidates]):
+        screen(choice)
     on_menu = [choice for choice in samples if choice.kernel not in beyond]
     if not on_menu:
         raise octile.OctileError(f"every instance gave a wrong result for {problem.shape}")
     finalists = []
-    for heat in filter(None, (on_menu, [choice for choice in samples if choice.kernel in beyond])):
-        leaders = sorted(heat, key=samples.__getitem__)[:_FINALISTS]
+    for group in filter(None, (on_menu, [choice for choice in samples if choice.kernel in beyond])):
+        leaders = sorted(group, key=samples.__getitem__)[:_FINALISTS]
         rasters = list(_rasters(problem, leaders))
         for choice in rasters:
-            enter(choice)
+            screen(choice)
         finalists += leaders + sorted(samples.keys() & rasters, key=samples.__getitem__)[:2]
     if dispatched in samples:
         finalists.append(dispatched)
+
+    final = rested(FINAL, problem.flops, problem.sets)
     options = {choice: options_of(choice) for choice in finalists}
-    in_model = timing_in_model.compare({c: fed.call(o) for c, o in options.items()}, feed, final)
     replays = {c: timing.Replay(problem.call(o), problem.sets, final) for c, o in options.items()}
-    times = {
-        choice: in_model[choice] + _BACK_TO_BACK_SHARE * (us - in_model[choice])
-        for choice, us in timing.compare(replays, final).items()
-    }
+    times = back_to_back = timing.compare(replays, final)
+    if feed:
+        calls = {choice: timed.call(each) for choice, each in options.items()}
+        times = scores(timing_in_model.compare(calls, feed, final), back_to_back, dispatched)
     menu_best = fastest({c: us for c, us in times.items() if c.kernel not in beyond}, dispatched)
     best = fastest({c: times[c] for c in times if c.kernel in beyond or c == menu_best}, menu_best)
     dispatched_us = times.get(dispatched, math.inf)
     return Outcome(best, times[best], dispatched_us, samples, wrong, menu_best, times[menu_best])
+
+
+def scores(
+    in_model: Mapping[Choice, float], back_to_back: Mapping[Choice, float], incumbent: Choice
+) -> dict[Choice, float]:
+    """Blends the two times, and drops the rivals that gain little and lose much back to back."""
+    blend = {c: us + _BACK_TO_BACK_SHARE * (back_to_back[c] - us) for c, us in in_model.items()}
+    return {
+        choice: us
+        for choice, us in blend.items()
+        if incumbent not in blend
+        or _SMALL_GAIN * us <= blend[incumbent]
+        or back_to_back[choice] <= _MOST_LOSS * back_to_back[incumbent]
+    }
 
 
 def _rasters(problem: Problem, finalists: list[Choice]) -> Iterator[Choice]:
@@ -114,7 +116,7 @@ def _rasters(problem: Problem, finalists: list[Choice]) -> Iterator[Choice]:
 
 
 def kernels_for(format: str) -> list[octile.KernelInfo]:
-    """Forced, a plain instance runs an MX `b` too, by folding it. No rule can ask for that."""
+    """Those built for this format. Others can be forced to fold the weight, but not by a rule."""
     return [each for each in octile.kernels() if each.manifest.get("format", "fp8") == format]
 
 

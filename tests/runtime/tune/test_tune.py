@@ -14,10 +14,11 @@ from support.gemm_instances import gemm_instances
 
 import octile
 from octile._native.library import load
-from octile.tune import layer_problem, layer_search, problems, timing
+from octile.tune import layer_problem, layer_search, problems, timing, timing_in_model
 from octile.tune.__main__ import main
 from octile.tune.layer_search import workspace_allowance
-from octile.tune.search import legal_choices
+from octile.tune.rounds import fastest
+from octile.tune.search import legal_choices, scores
 from octile_gen import search
 from octile_gen.rules.files import LayerChoice, read_rules
 from octile_gen.shapes import FOLDED_FROM_ROWS, ExpertLayer, Shape
@@ -118,8 +119,75 @@ def test_a_continued_file_keeps_its_comments_and_its_mode(card, tune, tmp_path):
     path.write_text(text, "cp1252")
     path.chmod(0o600)
     assert tune() == 0
-    assert path.read_text("cp1252").startswith(text) and path.stat().st_mode & 0o777 == 0o600
+    assert path.read_text("cp1252").startswith(text.replace("rules 1", "rules 2"))
+    assert path.stat().st_mode & 0o777 == 0o600
     assert [rule.shape.m for rule in read_rules(path).rules] == [5, 70]
+
+
+def rule_line(m, kernel, comment=""):
+    return f"gemm dense 1 {m} 136 256 1x128 {kernel} data_parallel 1 heuristic 0 3.125{comment}"
+
+
+HEAD = ["octile-rules 2", f"card {CARD.name}", "sms 132"]
+OTHER = "tuned_64x64_block_e4m3_c1x1_r2"
+
+
+@pytest.mark.parametrize("flags", [(), ("--retune",)])
+def test_a_rule_for_an_instance_that_the_library_lacks_stays_first(card, tune, tmp_path, flags):
+    path, mine = tmp_path / "my.rules", rule_line(5, "tuned_128x176_block_e4m3_c1x1_r1", " # x")
+    path.write_bytes("\r\n".join([*HEAD, mine]).encode())
+    assert tune("--within", "1.01", *flags) == 0
+    lines = path.read_bytes().decode().split("\r\n")
+    assert lines[:4] == [*HEAD, mine] and [line.split()[3] for line in lines[4:-1]] == ["5", "70"]
+
+
+def test_edits_during_a_run_are_kept(card, tune, tmp_path, monkeypatch):
+    path, gemm = tmp_path / "my.rules", octile.gemm
+    edits = ["# a note", rule_line(9, OTHER), "gemm dense 1 half writt"]
+
+    def editing(a, b, **others):
+        if len(others["out"]) == 70 and edits[0] not in (text := path.read_text()):
+            path.write_text(text + "\n".join(edits))
+        return gemm(a, b, **others)
+
+    monkeypatch.setattr(octile, "gemm", editing)
+    assert tune("--within", "1.01") == 0
+    *_, first, a, b, c, second = path.read_text().splitlines()
+    assert [a, b, c] == edits and (first.split()[3], second.split()[3]) == ("5", "70")
+
+
+def test_retuning_replaces_rules_in_place_and_keeps_their_comments(card, tune, tmp_path):
+    path = tmp_path / "my.rules"
+    path.write_text("\n".join([*HEAD, rule_line(5, OTHER, " # why"), rule_line(9, OTHER), ""]))
+    assert tune("--retune") == 0
+    assert path.read_text().splitlines()[4:6] == ["# why", rule_line(9, OTHER)]
+    found = [(rule.shape.m, rule.choice.kernel) for rule in read_rules(path).rules]
+    assert found == [(5, card.winner), (9, OTHER), (70, card.winner)]
+
+
+def test_a_shapes_file_may_ask_for_its_own_groups_back_to_back(card, tune, tmp_path, monkeypatch):
+    ends, grouped_gemm = set(), octile.grouped_gemm
+
+    def timed(a, b, groups, *, out, expected_m, options):
+        ends.add(tuple(groups.ends.tolist()))
+        card.gpu.spend(500)
+        return grouped_gemm(a, b, groups, out=out)
+
+    monkeypatch.setattr(octile, "grouped_gemm", timed)
+    monkeypatch.delattr(timing_in_model.Feed, "write")
+    header = "m,n,k,groups,tune_group_sizes,tune_timing"
+    (tmp_path / "shapes.csv").write_text(f"{header}\n8,64,128,3,9 2 13,Back to back\n")
+    assert tune("--within", "1.01") == 0 and ends == {(9, 11, 24)}
+
+
+@pytest.mark.parametrize(
+    ("in_model", "back_to_back", "wins"), [(96.0, 106, False), (96.5, 104, True), (94, 106, True)]
+)
+def test_a_small_gain_does_not_pay_for_a_loss_back_to_back(in_model, back_to_back, wins):
+    times = scores(
+        {"own": 100, "rival": in_model + 0.2}, {"own": 100, "rival": back_to_back}, "own"
+    )
+    assert (fastest(times, "own") == "rival") == wins
 
 
 @pytest.mark.parametrize(
@@ -169,6 +237,15 @@ def test_a_search_keeps_the_menus_best_behind_a_new_winner(card, tune, built, tm
     assert [rule.choice.kernel == card.winner for rule in rules] == [True, False] * 2
     card.shapes = set()
     assert tune(*flags) == 0 and not card.shapes
+
+
+def test_a_search_keeps_the_rules_that_it_outranks(card, tune, built, tmp_path):
+    built.add(card.winner)
+    path = tmp_path / "my.rules"
+    path.write_text("\n".join([*HEAD, rule_line(5, OTHER), ""]))
+    assert tune("--search", "--build-dir", str(tmp_path / "build")) == 0
+    lines = path.read_text().splitlines()
+    assert card.winner in lines[3] and lines[5] == rule_line(5, OTHER)
 
 
 def test_a_search_that_gains_nothing_keeps_to_the_menu(card, tune, built, tmp_path, capsys):
@@ -226,7 +303,7 @@ def layers(card, monkeypatch, tmp_path):
         (tmp_path / "shapes.csv").write_text("\n".join([header, *rows]))
 
     monkeypatch.setattr(octile, "fused_moe", timed)
-    monkeypatch.setattr(layer_search, "_HEAT_MS", 5000)
+    monkeypatch.setattr(layer_search, "_ROUND_MS", 5000)
     on_cpu = functools.partial(layer_problem.LayerProblem, device="cpu")
     monkeypatch.setattr(layer_problem, "LayerProblem", on_cpu)
     return name
@@ -238,7 +315,7 @@ def test_a_layer_gets_the_best_of_each_gemm_without_trying_every_pair(card, tune
     before = path.read_text()
     layers(LAYER)
     assert tune() == 0
-    assert path.read_text().startswith(before.replace("octile-rules 1", "octile-rules 2"))
+    assert path.read_text().startswith(before)
     rule = read_rules(path).rules[-1]
     assert (rule.shape, rule.choice) == (LAYER, card.plan)
     assert rule.us == pytest.approx(500, rel=0.01) and len(card.tried) < 4 * len(gemm_instances())
