@@ -5,13 +5,13 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from benchmarks.cost_model.samples import Array
+
 DEPTH = 6
 _NODES = 2**DEPTH - 1
 _RATE = 0.2
 _TREES_PER_ROUND = 10
 _SMALLEST_LEAF = 10  # samples
-
-Array = NDArray[np.float64]
 
 
 class Tree(NamedTuple):

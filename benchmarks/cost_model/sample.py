@@ -1,167 +1,206 @@
-"""Times many choices on many random shapes, as samples for the cost model.
-
-python -m benchmarks.sample_costs h100.samples
+"""Times many choices on random GEMMs and expert layers, as samples for `fit-costs`.
 
 The tuner would take many times as long. This checks no result, and times all of a shape's choices
-in one graph, which processes build side by side while one of them has the card.
+in one graph. Several processes build their graphs side by side, and take turns on the card.
 """
 
 import argparse
 import dataclasses
 import functools
+import itertools
+import math
 import multiprocessing
 import os
 import random
 import signal
-from collections.abc import Iterator, Sequence
+import sys
+import time
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import AbstractContextManager, nullcontext
-from itertools import islice, repeat
 from pathlib import Path
 
 import torch
 from tqdm import tqdm
 
 import octile
-from benchmarks.suites import held_out
-from octile.tune import timing
+from benchmarks.cost_model.shapes import KINDS, random_shapes
+from octile.tune import layer_search, search, timing
+from octile.tune.layer_problem import LayerProblem, weight_copies
 from octile.tune.problems import Problem
-from octile.tune.search import HEAVY_FLOPS, legal_choices, options_of
+from octile.tune.rounds import HEAVY_FLOPS
 from octile.tune.timing_in_model import Feed
-from octile_gen.catalog.formats import DECODED_FORMATS
-from octile_gen.rules.files import Choice, Rule, RuleFile, write_rules
-from octile_gen.shapes import Shape
+from octile_gen.catalog.formats import FORMATS
+from octile_gen.rules.files import LayerChoice, Rule, RuleFile
+from octile_gen.rules.writing import append_samples
+from octile_gen.shapes import AnyShape, ExpertLayer, Shape
 
-_MOST_WEIGHTS = 6e8
-_MOST_WORKERS = 12
-_WITHIN = 1.7
-_LIKELY, _FURTHER = 30, 16  # choices: those with the best estimates, and a draw from the others
+_MOST_WORKERS, _BYTES_PER_WORKER = 12, 9e9
+_WITHIN = 1.7  # of the shortest estimate
+_GEMM_CHOICES, _LAYER_CHOICES = (30, 16), (7, 5)  # the best estimates, and a draw from the others
 _CHOICE_US, _MOST_CALLS = 200, 20
 _REST_CYCLES_PER_US = 3000
+_SKEWS = (0, 0.2)  # with the second, the rows of the experts deviate by about a third
 
 _card: AbstractContextManager[object] = nullcontext()
 
 
-def shapes(seed: int) -> Iterator[Shape]:
-    """Dense and grouped shapes without end, none of them held out."""
-    draw = random.Random(seed)
-    seen = set(held_out.shapes())
-    size = functools.partial(held_out.draw_size, draw)
-    while True:
-        m = size(1, 16384, 1) if draw.random() < 0.7 else size(32, 8192, 32)
-        n, k = size(256, 32768, draw.choice([8, 64, 64, 128, 512])), size(128, 20000, 128)
-        kind = draw.random()
-        if kind < 0.84:
-            shape = Shape(m, n, k, (1, 128) if kind < 0.75 else (1, 1))
-        elif kind < 0.98:
-            sizes = size(2, 4096, 1), size(512, 8192, 128), size(128, 8192, 128)
-            shape = Shape(*sizes, layout="offsets", groups=size(2, 128, 1))
-        else:
-            sizes = size(512, 8192, 128), size(512, 8192, 128), size(256, 4096, 128)
-            shape = Shape(*sizes, (1, 1), "k_grouped", size(2, 16, 1))
-        weights = shape.groups * shape.n * shape.k
-        fits = weights <= _MOST_WEIGHTS and 2 * shape.m * weights <= held_out.MOST_FLOPS
-        if fits and shape not in seen:
-            seen.add(shape)
-            yield shape
-
-
-def in_format(format: str, plain: Iterator[Shape]) -> Iterator[Shape]:
-    """Those that can reach an instance of this format."""
-    if format == "fp8":
-        return plain
-    usual = (each for each in plain if each.granularity == (1, 128))
-    found = (dataclasses.replace(each, format=format) for each in usual)
-    return (each for each in found if each.as_dispatched() == each)
-
-
-def entrants(estimates: dict[Choice, float], draw: random.Random) -> list[Choice]:
-    """Those worth timing, in an order that favours none."""
+def promising(
+    estimates: Mapping[timing.Key, float], counts: tuple[int, int], draw: random.Random
+) -> list[timing.Key]:
+    """The choices worth timing. An estimate of 0 marks one that the cost model doesn't cover."""
     ranked = sorted((each for each, us in estimates.items() if us), key=estimates.__getitem__)
     near = [each for each in ranked if estimates[each] <= _WITHIN * estimates[ranked[0]]]
-    others = near[_LIKELY:]
-    chosen = near[:_LIKELY] + draw.sample(others, min(len(others), _FURTHER))
-    draw.shuffle(chosen)
-    return chosen
+    best, others = near[: counts[0]], near[counts[0] :]
+    return best + draw.sample(others, min(len(others), counts[1]))
 
 
-def sample(shape: Shape, in_model: bool = True) -> list[Rule]:
+def layer_choices(problem: LayerProblem, draw: random.Random) -> list[LayerChoice]:
+    """The dispatcher's plan, the direct ones, and plans that differ in one GEMM or in both."""
+    layer, own = problem.layer, problem.plan()
+    names = [each.name for each in search.kernels_for(layer.format) if each.family == "tuned"]
+    start = dispatched = layer_search.choice_of(own)
+    chosen = [dispatched, *layer_search.legal_plans(problem, layer_search.direct_choices())]
+    allowance = max(layer_search.workspace_allowance(layer), own.workspace_bytes)
+    if dispatched.kernel not in names:
+        unsplit = layer_search.legal_plans(problem, layer_search.twice(names))
+        start = min(unsplit, key=lambda each: unsplit[each].estimated_us)
+    for choices in (
+        layer_search.first_gemms(layer, start, names),
+        layer_search.second_gemms(layer, start, names),
+        layer_search.twice(names),
+    ):
+        plans = layer_search.legal_plans(problem, choices).items()
+        estimates = {c: plan.estimated_us for c, plan in plans if plan.workspace_bytes <= allowance}
+        chosen += promising(estimates, _LAYER_CHOICES, draw)
+    return list(dict.fromkeys(chosen))
+
+
+def _sample_gemm(shape: Shape, draw: random.Random, device: str) -> list[Rule]:
     with _card:
-        problem, feed = Problem(shape).fed() if in_model else (Problem(shape), None)
+        problem, feed = Problem(shape, device=device).fed()
         torch.cuda.synchronize()
-    estimates = dict(legal_choices(problem))
-    choices = entrants(estimates, random.Random(str(shape)))
-    times = _times(problem, choices, min(estimates[each] for each in choices), feed)
-    return [Rule(shape, choice, us) for choice, us in zip(choices, times, strict=True) if us > 0]
+    estimates = dict(search.legal_choices(problem))
+    choices = promising(estimates, _GEMM_CHOICES, draw)
+    draw.shuffle(choices)
+    calls = [problem.call(search.options_of(each)) for each in choices]
+    times = time_calls(calls, feed, problem.flops, min(map(estimates.__getitem__, choices)))
+    return [Rule(shape, *each) for each in zip(choices, times, strict=True)]
 
 
-def _times(
-    problem: Problem, choices: Sequence[Choice], rough_us: float, feed: Feed | None
+def _sample_layer(layer: ExpertLayer, draw: random.Random, device: str) -> list[Rule]:
+    # The dispatcher plans weights with a scale for each row like 128x128 blocks, and so do rules.
+    per_row = layer.format == "fp8" and layer.granularity == (1, 128) and draw.random() < 0.4
+    with _card:
+        problem = LayerProblem(layer, device, per_row, draw.choice(_SKEWS))
+        torch.cuda.synchronize()
+    choices = layer_choices(problem, draw)
+    draw.shuffle(choices)
+    calls = [problem.call(layer_search.options_of(each)) for each in choices]
+    us = problem.plan().estimated_us
+    times = time_calls(calls, problem.feed, problem.flops, us, whole_passes=True)
+    return [Rule(layer, *each) for each in zip(choices, times, strict=True)]
+
+
+def sample(shape: AnyShape, deadline: float = math.inf, device: str = "cuda") -> list[Rule]:
+    if time.monotonic() > deadline:
+        return []
+    draw = random.Random(str(shape))
+    try:
+        if isinstance(shape, ExpertLayer):
+            rules = _sample_layer(shape, draw, device)
+        else:
+            rules = _sample_gemm(shape, draw, device)
+    except (torch.OutOfMemoryError, octile.UnsupportedError) as error:
+        print(f"{shape}: skipped: {str(error).splitlines()[0]}", file=sys.stderr)
+        rules = []
+    weight_copies.cache_clear()
+    if torch.cuda.memory_reserved() > _BYTES_PER_WORKER / 2:
+        with _card:
+            torch.cuda.empty_cache()
+    return [rule for rule in rules if rule.us > 0]
+
+
+def time_calls(
+    calls: Sequence[timing.Call],
+    feed: Feed,
+    flops: int,
+    rough_us: float,
+    whole_passes: bool = False,
 ) -> list[float]:
-    """A `feed` runs before each call, and its time alone is subtracted."""
-    calls = min(max(round(_CHOICE_US / rough_us), 2), _MOST_CALLS)
-    heavy = problem.flops >= HEAVY_FLOPS
+    """Each call's microseconds behind the feed, which alone takes a time that is subtracted.
+
+    With `whole_passes` every call sees the same inputs, as it must where they hold a routing.
+    """
+    repeats = min(max(round(_CHOICE_US / rough_us), 2), _MOST_CALLS)
+    repeats += -repeats % feed.sets if whole_passes else 0
     mark = functools.partial(torch.cuda.Event, enable_timing=True, external=True)
-    gemms: list[timing.Call] = [problem.call(options_of(choice)) for choice in choices]
-    runs = [*map(feed.before, gemms), feed.write] if feed else gemms
+    runs: list[Callable[[int], object]] = [*map(feed.before, calls), feed.write]
     spans = [(mark(), mark()) for _ in runs]
     graph = torch.cuda.CUDAGraph()
     stream, pool_owner = timing.capture_context(torch.cuda.current_device())
     with torch.cuda.stream(stream):
         graph.capture_begin(pool_owner.pool(), capture_error_mode="relaxed")
-        for index, (call, (start, end)) in enumerate(zip(runs, spans, strict=True)):
-            if heavy:
-                torch.cuda._sleep(round(_REST_CYCLES_PER_US * calls * rough_us))
-            start.record()
-            for turn in range(index * calls, (index + 1) * calls):
-                call(turn % problem.sets)
-            end.record()
-        graph.capture_end()
+        try:
+            for index, (call, (start, end)) in enumerate(zip(runs, spans, strict=True)):
+                if flops >= HEAVY_FLOPS:
+                    torch.cuda._sleep(round(_REST_CYCLES_PER_US * repeats * rough_us))
+                start.record()
+                for turn in range(index * repeats, (index + 1) * repeats):
+                    call(turn % feed.sets)
+                end.record()
+        finally:
+            graph.capture_end()
     rounds = []
     with _card:
         for _ in range(2):
             graph.replay()
             torch.cuda.synchronize()
             rounds.append([start.elapsed_time(end) for start, end in spans])
-    # Another process's set-up can stall a choice, and a first replay can wait for its upload.
-    times = [min(ms) * 1e3 / calls for ms in zip(*rounds, strict=True)]
-    return [us - times[-1] for us in times[:-1]] if feed else times
+    # Another process's set-up can stall a call, and a first replay can wait for its upload.
+    *times, feed_us = (min(ms) * 1e3 / repeats for ms in zip(*rounds, strict=True))
+    return [us - feed_us for us in times]
 
 
 def _share_card(lock: AbstractContextManager[object]) -> None:
     global _card
     _card = lock
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # interrupted, it could keep the lock
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # an interrupted worker could keep the lock
 
 
-def main(argv: Sequence[str] | None = None) -> None:
-    parser = argparse.ArgumentParser(
-        prog="python -m benchmarks.sample_costs", description=__doc__.splitlines()[0]
-    )
-    parser.add_argument("out", type=Path, help="a new file, in the format of rules")
-    parser.add_argument("--count", type=int, default=3000, help="shapes; 3,500 fill a file")
-    parser.add_argument("--seed", type=int, default=0, help="another gives other shapes")
-    parser.add_argument("--format", choices=("fp8", *DECODED_FORMATS), default="fp8", help="of b")
-    parser.add_argument(
-        "--in-model",
-        action=argparse.BooleanOptionalAction,
-        default=True,
-        help="time behind a plain kernel (default), or back to back",
-    )
-    options = parser.parse_args(argv)
-    if options.out.exists():
-        parser.error(f"{options.out} exists; name a new file")
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("out", type=Path, help="a new file, in the format of rules")
+    add("--kinds", nargs="+", choices=KINDS, default=[*KINDS], help="default: both")
+    add("--formats", nargs="+", choices=FORMATS, default=[*FORMATS], help="default: all")
+    add("--count", type=int, default=500, help="shapes of each kind and format (default: 500)")
+    add("--seconds", type=float, default=math.inf, help="start no shape after this time")
+    add("--seed", type=int, default=0, help="another gives other shapes")
+
+
+def run(options: argparse.Namespace) -> int:
+    deadline = time.monotonic() + options.seconds
+    if os.path.lexists(options.out):
+        raise ValueError(f"{options.out} exists; name a new file")
+    if not torch.cuda.is_available():
+        raise ValueError("the sampler needs a Hopper GPU, but PyTorch sees no CUDA device")
     card = torch.cuda.get_device_properties(torch.cuda.current_device())
+    stamp = RuleFile(card.name, card.multi_processor_count, octile.__version__)
+    append_samples(options.out, stamp)
+    # The kinds and formats take turns, so that a run that is cut short has some of each.
+    kinds = itertools.product(dict.fromkeys(options.kinds), dict.fromkeys(options.formats))
+    turns = zip(*(random_shapes(*each, options.seed) for each in kinds), strict=False)
+    shapes = [shape for turn in itertools.islice(turns, options.count) for shape in turn]
+    room = max(int(card.total_memory // _BYTES_PER_WORKER), 1)
     context = multiprocessing.get_context("spawn")
-    workers = min(len(os.sched_getaffinity(0)), _MOST_WORKERS)
-    rules: list[Rule] = []
+    workers, count = min(len(os.sched_getaffinity(0)), _MOST_WORKERS, room), 0
     with ProcessPoolExecutor(workers, context, _share_card, (context.Lock(),)) as pool:
-        chosen = in_format(options.format, shapes(options.seed))
-        results = pool.map(sample, islice(chosen, options.count), repeat(options.in_model))
+        results = pool.map(sample, shapes, itertools.repeat(deadline))
         try:
-            for found in tqdm(results, total=options.count, unit="shape", disable=None):
-                rules += found
-        finally:  # an interrupted run keeps what it has, even if a worker then hangs
-            stamp = (card.name, card.multi_processor_count, octile.__version__)
-            write_rules(options.out, RuleFile(*stamp, tuple(rules)))
-    print(f"Wrote {len(rules)} samples to {options.out}")
+            for rules in tqdm(results, total=len(shapes), unit="shape", disable=None):
+                append_samples(options.out, dataclasses.replace(stamp, rules=tuple(rules)))
+                count += bool(rules)
+        finally:
+            pool.shutdown(cancel_futures=True)
+    print(f"Wrote the samples of {count} shapes to {options.out}")
+    return 0

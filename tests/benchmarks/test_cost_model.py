@@ -1,99 +1,171 @@
 """The tools that refit the cost model, against the library and the data that it ships with."""
 
-import dataclasses
+import argparse
 import itertools
+import lzma
+import random
+import time
 
 import numpy as np
 import pytest
 import torch
 
 import octile
-from benchmarks.cost_model import boosting, fit, sample
+from benchmarks.cost_model import boosting, fit, gemm_model, probe, sample, samples
+from benchmarks.cost_model.gemm_model import GemmModel
+from benchmarks.cost_model.layer_model import LayerModel
+from benchmarks.cost_model.shapes import random_shapes
 from benchmarks.suites.cases import CASES
 from octile._native import library
-from octile_gen.rules.built_in import MEASURED, default_rules
-from octile_gen.rules.files import Choice, Rule, RuleFile, write_rules
+from octile.tune import layer_search
+from octile.tune.problems import format_name, group_sizes
+from octile_gen.catalog.formats import FORMATS
+from octile_gen.rules import MEASURED
+from octile_gen.rules.built_in import default_rules
+from octile_gen.rules.costs import Costs
+from octile_gen.rules.files import Choice, Rule, RuleFile
+from octile_gen.shapes import Shape
 from octile_gen.shapes.files import read_shape_file
 
 H100 = "NVIDIA H100 80GB HBM3"
+without_a_gpu = pytest.mark.skipif(torch.cuda.is_available(), reason="plans are for this card")
 
 
 def test_the_named_shapes_are_those_of_the_rules_and_cover_the_benchmarks():
-    named = read_shape_file(MEASURED / "named.csv")
-    for name in ("h100.rules", "h200.rules"):
-        assert sorted(named) == sorted(rule.shape for rule in default_rules()[name].rules)
-    assert {case.shape for cases in CASES.values() for case in cases} <= set(named)
+    named = {shape: shape for shape in read_shape_file(MEASURED / "named.csv")}
+    ruled = {name: {rule.shape for rule in file.rules} for name, file in default_rules().items()}
+    assert ruled["h100.rules"] == set(named)
+    assert {shape for shape in named if isinstance(shape, Shape)} <= ruled["h200.rules"]
+    for case in itertools.chain(*CASES.values()):
+        assert group_sizes(named[case.shape]) == list(case.sizes or group_sizes(case.shape))
 
 
-def library_estimates(shape):
+@pytest.fixture(scope="module")
+def compiled():
+    return probe.compile_probe(library.find_prebuilt().path.parent)
+
+
+@pytest.fixture(autouse=True)
+def memory_rate_without_a_gpu(monkeypatch):
+    monkeypatch.setitem(samples.PEAK_BYTES_PER_US, H100, 3.35e6)
+
+
+def gemm_estimates(shape):
     """Each modelled instance under each schedule, with the library's estimate as its time."""
-    sizes = {"m": shape.m, "n": shape.n, "k": shape.k}
+    sizes = {"m": shape.m, "n": shape.n, "k": shape.k, "b_format": format_name(shape.format)}
     if shape.layout != "dense":
         sizes["k" if shape.layout == "k_grouped" else "m"] *= shape.groups
     problem = {"granularity": shape.granularity, "batch": shape.groups, "layout": shape.layout}
     schedules = [("data_parallel", 1), ("split_k", 2), ("stream_k", 3)]
-    names = [kernel.name for kernel in octile.kernels() if kernel.family in ("tuned", "gemv")]
+    names = [each.name for each in layer_search.kernels_for(shape.format)]
     for name, (schedule, splits) in itertools.product(names, schedules):
         try:
-            plan = octile.explain(
-                **sizes, **problem, options=octile.Options(name, schedule, splits)
-            )
+            options = octile.Options(name, schedule, splits)
+            plan = octile.explain(**sizes, **problem, options=options)
         except octile.OctileError:
             continue
-        yield Rule(shape, Choice(name, schedule, splits), plan.estimated_us)
+        if plan.estimated_us:
+            yield Rule(shape, Choice(name, schedule, splits), plan.estimated_us)
 
 
-@pytest.mark.skipif(torch.cuda.is_available(), reason="plans would be for this card, not an H100")
-def test_the_fit_predicts_what_the_library_estimates(tmp_path, monkeypatch):
-    monkeypatch.setitem(fit.PEAK_BYTES_PER_US, H100, 3.35e6)  # as the library plans without a GPU
-    shapes = list(itertools.islice(sample.shapes(seed=1), 80))
-    rules = [rule for shape in shapes for rule in library_estimates(shape)]
-    assert {rule.shape.layout for rule in rules} == {"dense", "offsets", "k_grouped"}
-    assert {rule.choice.schedule for rule in rules} == {"data_parallel", "split_k", "stream_k"}
-    assert any(rule.choice.kernel.startswith("gemv") for rule in rules)
-    write_rules(path := tmp_path / "h100.samples", RuleFile(H100, 132, "0", tuple(rules)))
+def layer_estimates(layer):
+    class Planned:
+        def plan(self, options=None):
+            sizes = layer.tokens, layer.experts, layer.hidden, layer.inner, layer.top_k
+            rows, format = (layer.granularity[1],) * 2, format_name(layer.format)
+            return octile.explain_moe(
+                *sizes, options=options, block_rows=rows, weight_format=format
+            )
 
-    samples = fit.read_samples([path], library.find_prebuilt().path.parent)
-    weights, trees = fit.read_model()
-    estimates = [rule.us for rule in rules]
-    np.testing.assert_allclose(samples.corrected(weights, trees), estimates, rtol=1e-5)
-    assert not np.allclose(samples.estimates(weights), estimates, rtol=0.05)
+    (problem := Planned()).layer = layer
+    for choice in sample.layer_choices(problem, random.Random(0)):
+        yield Rule(layer, choice, problem.plan(layer_search.options_of(choice)).estimated_us)
 
 
-def made_up_samples(factor):
-    """Eight choices for each of 100 shapes, which take `factor(features)` times their terms."""
+def estimated(kind, format, count):
+    estimates = gemm_estimates if kind == "gemm" else layer_estimates
+    shapes = itertools.islice(random_shapes(kind, format, 1), count)
+    return RuleFile(H100, 132, "0", tuple(rule for shape in shapes for rule in estimates(shape)))
+
+
+@without_a_gpu
+@pytest.mark.parametrize("format", FORMATS)
+@pytest.mark.parametrize(("kind", "model"), [("gemm", GemmModel.of), ("layer", LayerModel)])
+def test_the_fit_predicts_what_the_library_estimates(compiled, kind, model, format):
+    file = estimated(kind, format, 30 if kind == "gemm" else 8)
+    estimates = model(compiled, [file], format).estimates(Costs.read())
+    np.testing.assert_allclose(estimates, [rule.us for rule in file.rules], rtol=1e-5)
+
+
+@without_a_gpu
+def test_the_command_mends_a_wrong_constant_and_leaves_the_other_parts(
+    compiled, tmp_path, monkeypatch
+):
+    monkeypatch.setattr(fit, "compile_probe", lambda build: compiled)
+    text = str(estimated("layer", "mxfp4", 40))
+    (path := tmp_path / "h100.samples.xz").write_bytes(lzma.compress(text.encode()))
+    right, wrong = Costs.read(), Costs.read()
+    wrong.layers["mxfp4"]["block_latency_us"] *= 4
+    wrong.write(tmp_path)
+    fit.add_arguments(parser := argparse.ArgumentParser())
+    assert fit.run(parser.parse_args([str(path), f"--prior={tmp_path}", f"--out={tmp_path}"])) == 0
+    found = Costs.read(tmp_path)
+    latency = found.layers["mxfp4"]["block_latency_us"]
+    assert latency == pytest.approx(right.layers["mxfp4"]["block_latency_us"], rel=0.3)
+    found.layers["mxfp4"] = right.layers["mxfp4"]
+    assert found == right
+
+
+def test_only_a_clear_gain_replaces_the_prior():
+    old = np.tile([1.0, 1.1], 50)
+    assert fit.is_clearly_better(np.ones(100), old)
+    assert not fit.is_clearly_better(old[::-1] - 0.001, old)
+    assert not fit.is_clearly_better(np.append(np.ones(99), 1.3), old)
+
+
+def test_the_shipped_constants_are_written_as_the_fit_writes_them(tmp_path):
+    Costs.read().write(tmp_path)
+    assert all(
+        path.read_text() == (MEASURED / path.name).read_text() for path in tmp_path.iterdir()
+    )
+
+
+def test_samples_that_unpack_to_too_much_are_refused_quickly(tmp_path):
+    (path := tmp_path / "big.xz").write_bytes(lzma.compress(b"\n" * 2**20, preset=0) * 4000)
+    start = time.process_time()
+    with pytest.raises(ValueError, match="over 16 MB, the limit"):
+        samples.read_samples(path)
+    assert time.process_time() - start < 1
+
+
+A, B = "tuned_64x64_block_e4m3_c1x1_r1", "tuned_64x64_block_e4m3_c1x1_r2"
+PRIOR = Costs({A: [1, 1, 1], B: [1, 1, 1], "unmeasured": [1, 1, 1]}, [], {})
+
+
+def made_up(factor):
+    """Eight choices for each of 200 shapes, which take `factor(features)` times their terms."""
     draw = np.random.default_rng(0)
-    terms, features = draw.uniform(1, 1.3, (800, 3)), draw.uniform(0, 1, (800, 4))
-    kernels = np.tile(["a", "b"], 400)
-    us = np.where(kernels == "a", terms @ [2, 0, 1], terms @ [1, 0, 2]) * factor(features)
-    return fit.Samples(np.arange(800) // 8, kernels, us, terms, features)
+    terms, features = draw.uniform(1, 1.3, (1600, 3)), draw.uniform(0, 1, (1600, 4))
+    kernels = np.tile([A, B], 800)
+    us = np.where(kernels == A, terms @ [2, 0, 1], terms @ [1, 0, 2]) * factor(features)
+    return GemmModel(samples.Times(np.arange(1600) // 8, us), kernels, terms, features)
 
 
-def test_each_instance_gets_its_own_weights_and_none_is_negative():
-    weights = fit.fit(made_up_samples(lambda features: 1))
-    np.testing.assert_allclose([weights["a"], weights["b"]], [[2, 0, 1], [1, 0, 2]], atol=0.02)
-    assert min(each.min() for each in weights.values()) >= 0
+def test_each_instance_gets_its_own_weights_and_none_is_negative(monkeypatch):
+    monkeypatch.setattr(gemm_model, "_PULLS", (0.1, 0.1))
+    weights = made_up(lambda features: 1).fit(PRIOR, np.ones(1600, bool)).weights
+    np.testing.assert_allclose([weights[A], weights[B]], [[2, 0, 1], [1, 0, 2]], atol=0.02)
+    assert min(map(min, weights.values())) >= 0
 
 
-def test_mx_samples_alone_change_only_their_own_instances():
-    samples, (weights, trees) = made_up_samples(lambda features: 1), fit.read_model()
-    samples = dataclasses.replace(samples, kernels=np.char.add(samples.kernels, "_mxfp4"))
-    fitted = fit.fit(samples)
-    np.testing.assert_allclose(fitted["a_mxfp4"], [2, 0, 1], atol=0.02)
-    assert all((fitted[name] == weights[name]).all() for name in weights)
-    assert fit.fit_trees(samples, fitted) == trees
-
-
-def test_the_trees_learn_what_the_terms_miss_and_survive_their_file(tmp_path):
-    samples = made_up_samples(lambda features: np.where(features[:, 2] > 0.5, 1.5, 1))
-    weights = fit.fit(samples)
-    trees = fit.fit_trees(samples, weights)
-    assert {tuple(map(len, tree)) for tree in trees} == {(63, 63, 64)}
-    assert max(fit.losses(samples, weights, [])) > 1.3
-    assert max(fit.losses(samples, weights, trees)) < 1.05
-    fit.write_model(weights, trees, tmp_path / "weights.json")
-    read = fit.read_model(tmp_path / "weights.json")
-    assert (samples.corrected(*read) == samples.corrected(weights, trees)).all()
+def test_with_enough_shapes_the_trees_learn_what_the_terms_miss(monkeypatch):
+    model = made_up(lambda features: np.where(features[:, 2] > 0.5, 1.5, 1))
+    few = model.fit(PRIOR, np.ones(1600, bool))
+    assert few.trees == [] and model.times.regrets(model.estimates(few)).max() > 1.3
+    monkeypatch.setattr(gemm_model, "_FEWEST_SHAPES_FOR_TREES", 200)
+    many = model.fit(PRIOR, np.ones(1600, bool))
+    assert {tuple(map(len, tree)) for tree in many.trees} == {(63, 63, 64)}
+    assert model.times.regrets(model.estimates(many)).max() < 1.1
 
 
 def test_the_trees_ignore_an_error_that_a_whole_shape_shares():

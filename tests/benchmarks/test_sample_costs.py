@@ -1,31 +1,64 @@
+"""The sampler, on a simulated clock."""
+
+import argparse
 import random
 from itertools import islice
 
 import pytest
+from support.fake_cuda import FakeGpu
 
-from benchmarks.cost_model import sample as sample_costs
+import octile
+from benchmarks.cost_model import sample
+from benchmarks.cost_model.shapes import random_shapes
 from benchmarks.suites import held_out
-from octile_gen.rules.files import Choice
+from octile.tune import timing
+from octile_gen.catalog.formats import FORMATS
+from octile_gen.shapes import ExpertLayer, Shape
 
 
-def test_shapes_cover_each_kind_and_leave_the_held_out_ones(monkeypatch):
-    drawn = list(islice(sample_costs.shapes(seed=0), 500))
+def test_shapes_cover_each_layout_and_leave_the_held_out_ones(monkeypatch):
+    drawn = list(islice(random_shapes("gemm", "fp8", 0), 500))
     assert len(set(drawn)) == 500
     assert {shape.layout for shape in drawn} == {"dense", "offsets", "k_grouped"}
     monkeypatch.setattr(held_out, "shapes", lambda: drawn[:10])
-    assert list(islice(sample_costs.shapes(seed=0), 490)) == drawn[10:]
+    assert list(islice(random_shapes("gemm", "fp8", 0), 490)) == drawn[10:]
+
+
+@pytest.mark.parametrize("format", FORMATS)
+def test_every_format_has_layers_of_few_and_of_many_tokens(format):
+    layers = list(islice(random_shapes("layer", format, 0), 100))
+    tokens = sorted(layer.tokens for layer in layers)
+    assert {layer.format for layer in layers} == {format} and tokens[0] == 1 and tokens[-1] > 4096
 
 
 def test_the_likeliest_choices_always_enter_and_hopeless_ones_never():
-    estimates = {Choice(f"kernel_{i}"): 100.0 + i for i in range(200)} | {Choice("unmodelled"): 0}
-    times = sorted(estimates[each] for each in sample_costs.entrants(estimates, random.Random(0)))
+    estimates = {100 + i: 100.0 + i for i in range(200)} | {"unmodelled": 0}
+    times = sorted(sample.promising(estimates, (30, 16), random.Random(0)))
     assert times[:30] == list(range(100, 130))
     assert len(times) == 46 and times[-1] <= 170
 
 
-def test_earlier_samples_are_not_overwritten(tmp_path, capsys):
-    path = tmp_path / "h100.samples"
-    path.write_text("earlier")
-    with pytest.raises(SystemExit):
-        sample_costs.main([str(path)])
-    assert "name a new file" in capsys.readouterr().err and path.read_text() == "earlier"
+@pytest.mark.parametrize("format", FORMATS)
+@pytest.mark.parametrize("kind", ["gemm", "layer"])
+def test_each_choice_gets_its_own_time(kind, format, monkeypatch):
+    gpu = FakeGpu(monkeypatch)
+    monkeypatch.setattr(timing, "COLD_BYTES", 0)
+
+    def timed(*operands, options, **others):
+        gpu.spend(len(options.kernel))
+
+    monkeypatch.setattr(octile, "gemm" if kind == "gemm" else "fused_moe", timed)
+    layer = ExpertLayer(2, 8, 2, 256, 128, format=format)
+    rules = sample.sample(
+        Shape(8, 256, 512, format=format) if kind == "gemm" else layer, device="cpu"
+    )
+    assert len({rule.choice for rule in rules}) == len(rules) > 5
+    assert [round(rule.us) for rule in rules] == [len(rule.choice.kernel) for rule in rules]
+
+
+def test_earlier_samples_are_not_overwritten(tmp_path):
+    (path := tmp_path / "h100.samples").write_text("earlier")
+    sample.add_arguments(parser := argparse.ArgumentParser())
+    with pytest.raises(ValueError, match="name a new file"):
+        sample.run(parser.parse_args([str(path)]))
+    assert path.read_text() == "earlier"

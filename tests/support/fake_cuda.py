@@ -18,10 +18,11 @@ class FakeGpu:
         stream = SimpleNamespace(wait_stream=lambda other: None)
         fakes = {
             "CUDAGraph": lambda: _Graph(self),
-            "Event": lambda enable_timing: _Event(self),
+            "Event": lambda enable_timing, external=False: _Event(self),
             "current_device": lambda: 0,
             "current_stream": lambda: stream,
             "stream": lambda stream: contextlib.nullcontext(),
+            "_sleep": lambda cycles: None,
             "synchronize": lambda: None,
         }
         for name, fake in fakes.items():
@@ -64,7 +65,7 @@ class _Event:
         self.gpu = gpu
 
     def record(self):
-        self.ms = self.gpu.now_ms
+        self.ms = self.gpu.capturing.ms if self.gpu.capturing else self.gpu.now_ms
 
     def synchronize(self):
         pass

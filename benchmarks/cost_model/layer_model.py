@@ -1,0 +1,63 @@
+"""Fits the constants of the expert layer's cost model, for one format of the weights."""
+
+import ctypes
+import dataclasses
+from collections.abc import Sequence
+
+import numpy as np
+
+from benchmarks.cost_model.probe import Probe
+from benchmarks.cost_model.samples import Array, Mask, Times
+from octile_gen.rules.costs import Costs
+from octile_gen.rules.files import RuleFile
+
+# One describes users' routers and the other is a policy, so no timing here can tell them.
+_KEPT = ("router_skew", "others_margin")
+# An error that all of a layer's plans share changes no choice, so most of it is forgiven.
+_FORGIVEN_SHARE = 0.75
+_PULL = 0.3  # of each constant's logarithm towards the prior's
+_OUTLIER = 0.05  # larger relative errors count less than by their squares
+_MOST_STEPS = 10
+
+
+class LayerModel:
+    def __init__(self, library: ctypes.CDLL, files: Sequence[RuleFile], format: str) -> None:
+        self._format = format
+        self._probes = [Probe(library, file) for file in files]
+        self._legal = np.isfinite(self._estimates(Costs.read().layer_costs_of(format)))
+        self.times = Times.of(files).where(self._legal)
+
+    def estimates(self, costs: Costs) -> Array:
+        return self._estimates(costs.layer_costs_of(self._format))[self._legal]
+
+    def fit(self, prior: Costs, keep: Mask) -> Costs:
+        """Least squares in the logarithms of the times and of the constants."""
+        from scipy.optimize import least_squares
+
+        start, times = prior.layer_costs_of(self._format), self.times.where(keep)
+        names, weights = [name for name in start if name not in _KEPT], times.importance()
+
+        def constants(logarithms: Array) -> dict[str, float]:
+            factors = zip(names, np.exp(logarithms), strict=True)
+            return start | {name: start[name] * factor for name, factor in factors}
+
+        def residuals(logarithms: Array) -> Array:
+            tried = constants(logarithms) | (
+                {"others_margin": 1} if "others_margin" in start else {}
+            )
+            errors = np.log(self._estimates(tried)[self._legal][keep] / times.us)
+            shared = np.bincount(times.shapes, weights * errors) / np.bincount(
+                times.shapes, weights
+            )
+            errors -= _FORGIVEN_SHARE * shared[times.shapes]
+            return np.concatenate([weights * errors, _PULL * logarithms])
+
+        found = least_squares(
+            residuals, np.zeros(len(names)), loss="soft_l1", f_scale=_OUTLIER, max_nfev=_MOST_STEPS
+        )
+        rounded = {name: float(f"{value:.3g}") for name, value in constants(found.x).items()}
+        return dataclasses.replace(prior, layers=prior.layers | {self._format: rounded})
+
+    def _estimates(self, constants: dict[str, float]) -> Array:
+        parts = [probe.layer_estimates(self._format, constants) for probe in self._probes]
+        return np.concatenate(parts)

@@ -1,0 +1,84 @@
+// Lets the fit run the library's own cost code on samples. probe.py compiles it against
+// liboctile.a, and defines LAYER_CONSTANTS as a CONSTANT(name) for each member of LayerCosts.
+#include <algorithm>
+#include <string_view>
+
+#include "dispatch/correction.hpp"
+#include "dispatch/moe_selector.hpp"
+#include "dispatch/rule_file.hpp"
+#include "host/error.hpp"
+#include "host/layer_costs.hpp"
+
+using namespace octile;
+
+namespace {
+
+struct Samples {
+  RuleFile file;
+  Device device;
+};
+
+Request forcing(const GemmInstance* instance, int splits, const Device& device) {
+  octile_options options = {};
+  if (instance) options.kernel = instance->name, options.splits = splits;
+  return check_options(options, device);
+}
+
+}  // namespace
+
+// The results of a sample go to the row with its line's number. The rows of samples that this
+// library can't run are left as they are.
+extern "C" {
+
+extern const int term_count = kCostTerms, feature_count = std::tuple_size_v<Features>;
+
+Samples* open_samples(const char* text, double memory_bytes_per_us) {
+  const RuleFile file = parse_rules(text, "samples");
+  return new Samples{file, {0, file.sm_count, memory_bytes_per_us, ""}};
+}
+
+void close_samples(Samples* samples) { delete samples; }
+
+// Features stay unwritten for an instance that the trees don't correct.
+void gemm_terms(const Samples* samples, CostTerms* terms, Features* features) {
+  for (const Rule& rule : samples->file.rules) {
+    if (rule.instance->collective) continue;
+    Problem p = {rule.layout, rule.m, rule.n, rule.k, rule.groups, 1, rule.m};
+    if (p.stacks_groups()) p.m *= rule.groups;
+    if (p.layout == OCTILE_K_GROUPED) p.k *= rule.groups;
+    p.a_block_rows = rule.a_block_rows;
+    p.b = rule.b;
+    p.out_dtype = OCTILE_BFLOAT16;
+    Settings settings = rule.settings;
+    settings.sm_count = samples->device.sm_count;
+    terms[rule.line] = cost_terms(p, *rule.instance, settings, samples->device);
+    if (rule.instance->tuned && p.b.format == kFp8)
+      features[rule.line] = features_of(p, *rule.instance, settings, samples->device);
+  }
+}
+
+void layer_estimates(const Samples* samples, double* us) {
+  for (const LayerRule& rule : samples->file.layer_rules) {
+    MoeRequest r = {};
+    MoeProblem& p = r.problem;
+    p.tokens = smaller(rule.tokens, OCTILE_MOE_CHUNK_TOKENS);
+    p.top_k = rule.top_k, p.experts = p.all_experts = rule.experts;
+    p.hidden = rule.hidden, p.inner = rule.inner;
+    p.x_dtype = OCTILE_BFLOAT16;
+    p.gate_up = p.down = rule.weights;
+    p.narrow_x = p.narrow_weights = true;
+    guarded([&] {
+      r.gate_up = forcing(rule.gate_up, rule.gate_up_splits, samples->device);
+      r.down = forcing(rule.down, rule.down_splits, samples->device);
+      r.direct = rule.direct ? rule.direct - direct::instances().data() + 1 : 0;
+      us[rule.line] = select_moe(r, samples->device).estimated_us;
+    });
+  }
+}
+
+void set_layer_constant(int format, const char* name, double value) {
+#define CONSTANT(member) \
+  if (std::string_view(#member) == name) layer_costs(format).member = value;
+  LAYER_CONSTANTS
+}
+}
