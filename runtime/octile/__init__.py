@@ -24,7 +24,7 @@ _LAZY = {
     "silu_mul_quantize": "ops.cast.api",
     "reference": "reference",
     "Scaled": "scaled",
-    "Packed": "scaled",
+    "Packed": "formats",
     "KernelInfo": "dispatch",
     "Plan": "dispatch",
     "explain": "dispatch",
@@ -42,7 +42,7 @@ _LAZY = {
     "MoePlan": "moe_plan",
     "explain_moe": "moe_plan",
     "Options": "options",
-    "pack": "ops.pack.api",
+    "pack": "ops.pack",
     "Routing": "ops.route.api",
     "route": "ops.route.api",
     "deep_gemm": "deep_gemm",
@@ -66,6 +66,7 @@ if TYPE_CHECKING:
     from octile.dispatch import kernels as kernels
     from octile.dispatch import load_rules as load_rules
     from octile.dispatch import recommended_alignment as recommended_alignment
+    from octile.formats import Packed as Packed
     from octile.groups import Indices as Indices
     from octile.groups import Masked as Masked
     from octile.groups import Offsets as Offsets
@@ -85,11 +86,10 @@ if TYPE_CHECKING:
     from octile.ops.gemm.api import grouped_gemm as grouped_gemm
     from octile.ops.gemm.api import k_grouped_gemm as k_grouped_gemm
     from octile.ops.moe.api import fused_moe as fused_moe
-    from octile.ops.pack.api import pack as pack
+    from octile.ops.pack import pack as pack
     from octile.ops.route.api import Routing as Routing
     from octile.ops.route.api import route as route
     from octile.options import Options as Options
-    from octile.scaled import Packed as Packed
     from octile.scaled import Scaled as Scaled
 else:
     __all__ = [*_ERRORS, *_LAZY]

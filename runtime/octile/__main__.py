@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from octile import __version__
 from octile._doctor import FIX, diagnose
-from octile.dispatch import FORMATS, explain
+from octile.dispatch import FORMATS, INPUT_FORMATS, explain
 from octile.errors import OctileError
 from octile.moe_plan import explain_moe
 from octile.options import Options
@@ -29,7 +29,7 @@ def _parser() -> argparse.ArgumentParser:
     for size in "mnk":
         add(size, type=int, metavar=size.upper())
     add("--granularity", choices=_GRANULARITIES, default="1x128")
-    add("--a-format", choices=FORMATS[:-1], default="block", help="block is --granularity's")
+    add("--a-format", choices=INPUT_FORMATS, default="block", help="block is --granularity's")
     add("--b-format", choices=FORMATS, default="block", help="of b, or of a layer's weights")
     add("--layout", default="dense", help="dense, offsets, indices, masked or k_grouped")
     add("--batch", type=int, default=1, help="the number of matrices or groups")

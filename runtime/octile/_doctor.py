@@ -101,7 +101,7 @@ def _check_tools(needed: bool) -> Iterator[Finding]:
 
 
 def _check_library() -> tuple[list[Finding], int | None]:
-    """The findings, and the major version of the CUDA that built the library, if it tells."""
+    """The findings, and the major version of the CUDA that built the library, if it loads."""
     with warnings.catch_warnings(record=True) as stale:
         warnings.simplefilter("always")
         found = _library.find_prebuilt()
@@ -117,8 +117,7 @@ def _check_library() -> tuple[list[Finding], int | None]:
         return [*findings, Finding(FIX, "library", str(error))], None
     contents = f"{library.octile_version().decode()}, {library.octile_kernel_count()} instances"
     findings.append(Finding(OK, "library", f"{contents}, at {found.path} (from {found.origin})"))
-    tells = hasattr(library, "octile_cuda_version")  # OCTILE_LIBRARY may name an earlier release
-    return findings, library.octile_cuda_version() // 1000 if tells else None
+    return findings, library.octile_cuda_version() // 1000
 
 
 def _check_rules() -> Iterator[Finding]:

@@ -7,6 +7,7 @@ from typing import Any
 from octile._checks import check_choice, check_float
 from octile._native import abi
 from octile.errors import ArgumentError, ArgumentTypeError
+from octile_gen.catalog.activations import ACTIVATIONS
 
 _TINY, _HUGE = 1e-30, 1e30  # well inside float32, and so are their reciprocals
 
@@ -31,14 +32,14 @@ class Activation:
     soft_limits: tuple[float, float | None] | None = None
 
     def __post_init__(self) -> None:
-        check_choice("kind", self.kind, abi.ACTIVATION_CODES)
+        check_choice("kind", self.kind, ACTIVATIONS)
         check_float("alpha", self.alpha, _TINY, _HUGE)
-        if self.alpha != 1 and self.kind != "silu":
+        if self.alpha != 1 and not ACTIVATIONS[self.kind].has_alpha:
             raise ArgumentError(f"the {self.kind} activation has no alpha; leave it out")
         if self.limit is not None:
             check_float("limit", self.limit, _TINY, float("inf"), "; for no limit, pass None")
         check_float("up_offset", self.up_offset, -_HUGE, _HUGE)
-        if self.kind == "situ":
+        if ACTIVATIONS[self.kind].has_soft_limits:
             object.__setattr__(self, "soft_limits", _check_soft_limits(self.soft_limits))
         elif self.soft_limits is not None:
             raise ArgumentError(f"the {self.kind} activation has no soft_limits; leave them out")

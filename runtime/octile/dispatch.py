@@ -12,9 +12,14 @@ from octile._native import abi
 from octile._native.cache import planned_calls
 from octile.errors import ArgumentTypeError
 from octile.options import Options, check_options, pack_options
+from octile_gen.catalog import formats
+from octile_gen.catalog.codes import FLOAT_DTYPES, GRANULARITIES
 
-GRANULARITIES = ((1, 1), (1, 128), (128, 1), (128, 128))
-FORMATS = ("block", "per_row", "per_tensor", "mxfp8", "mxfp4")
+# "block" stands for FP8 in blocks of 128. The other two FP8 formats differ only in their strides.
+FORMATS = ("block", "per_row", "per_tensor", *formats.DECODED_FORMATS)
+INPUT_FORMATS = tuple(
+    name for name in FORMATS if formats.FORMATS.get(name, formats.FP8).dtype == formats.FP8.dtype
+)
 _LAYOUTS = {layout.name.lower(): layout for layout in abi.Layout}
 _SCHEDULES = {code: name for name, code in abi.SCHEDULE_CODES.items() if name}
 _RASTERS = {code: name for name, code in abi.RASTER_CODES.items() if name}
@@ -89,7 +94,7 @@ def explain(
         layout: "dense", "offsets", "indices", "masked" or "k_grouped".
         alignment: As in `Offsets` and `Indices`, with the same defaults.
         a_format, b_format: "block" for the blocks of `granularity`, "per_row", "per_tensor",
-            "mxfp8", or for `b` "mxfp4".
+            "mxfp8", or for `b` any weight format.
     """
     for name, size in (("m", m), ("n", n), ("k", k), ("batch", batch)):
         check_int(name, size, 0)
@@ -98,15 +103,15 @@ def explain(
     granularity = (1, 1) if layout == "k_grouped" else (int(granularity[0]), int(granularity[1]))
     check_choice("layout", layout, _LAYOUTS)
     check_choice("a_dtype", abi.dtype_name(a_dtype), ("float8_e4m3fn", "float8_e5m2"))
-    check_choice("out_dtype", abi.dtype_name(out_dtype), ("bfloat16", "float16", "float32"))
-    check_choice("a_format", a_format, FORMATS[:-1])
+    check_choice("out_dtype", abi.dtype_name(out_dtype), FLOAT_DTYPES)
+    check_choice("a_format", a_format, INPUT_FORMATS)
     check_choice("b_format", b_format, FORMATS)
     check_options(options)
     if alignment is None:
         alignment = {"offsets": 1, "indices": 128}.get(layout, 0)
     check_int("alignment", alignment, 0)
     check_int("expected_m", 0 if expected_m is None else expected_m, 0)
-    args = packed_args(int(m), int(n), int(k), int(batch), granularity)
+    args = contiguous_args(int(m), int(n), int(k), int(batch), granularity)
     args.a_format = set_format(args.a, a_format, args.m, args.k, by_row=layout != "dense")
     args.b_format = set_format(args.b, b_format, args.n, args.k, by_row=layout == "k_grouped")
     args.a.dtype = abi.dtype_code(a_dtype)
@@ -155,7 +160,9 @@ def load_rules(path: str | os.PathLike[str] | None) -> None:
     abi.warn_of_ignored_rules(library)
 
 
-def packed_args(m: int, n: int, k: int, batch: int, granularity: tuple[int, int]) -> abi.GemmArgs:
+def contiguous_args(
+    m: int, n: int, k: int, batch: int, granularity: tuple[int, int]
+) -> abi.GemmArgs:
     """A dense e4m3 problem in the fastest layout, with null pointers."""
     return abi.GemmArgs(
         size=sizeof(abi.GemmArgs),
@@ -163,13 +170,13 @@ def packed_args(m: int, n: int, k: int, batch: int, granularity: tuple[int, int]
         n=n,
         k=k,
         batch=batch,
-        a=packed_operand(m, k, granularity[0]),
-        b=packed_operand(n, k, granularity[1]),
+        a=contiguous_operand(m, k, granularity[0]),
+        b=contiguous_operand(n, k, granularity[1]),
         out=abi.Output(row_stride=n, batch_stride=m * n),
     )
 
 
-def packed_operand(rows: int, k: int, block_rows: int) -> abi.Operand:
+def contiguous_operand(rows: int, k: int, block_rows: int) -> abi.Operand:
     k_blocks = -(-k // 128)
     scale_rows = -(-rows // 4) * 4 if block_rows == 1 else -(-rows // 128)
     return abi.Operand(
@@ -186,19 +193,17 @@ def packed_operand(rows: int, k: int, block_rows: int) -> abi.Operand:
 def set_format(
     operand: abi.Operand, name: str, rows: int, k: int, by_row: bool = False
 ) -> abi.Format:
-    """Makes a `packed_operand` a contiguous one in another of `FORMATS`."""
+    """Changes a `contiguous_operand` to one of `FORMATS`."""
     if name == "block":
         return abi.Format()
-    per_row = {"per_row": 1, "per_tensor": 0}.get(name, -(-k // 32))  # scales
+    record = formats.FORMATS.get(name, formats.FP8)
+    row_scales = {"per_row": 1, "per_tensor": 0}.get(name, -(-k // record.block_cols))
     operand.block_rows = 128 if name == "per_tensor" and not by_row else 1
-    operand.scale_row_stride, operand.scale_batch_stride = per_row, max(rows * per_row, 1)
-    operand.scale_k_stride = int(name.startswith("mx"))
-    if name == "mxfp4":
-        operand.dtype = abi.DTYPE_CODES["float4_e2m1fn_x2"]
-        operand.row_stride, operand.batch_stride = k // 2, rows * k // 2
-    if name.startswith("mx"):
-        return abi.Format(abi.SCALE_TYPE_CODES["float8_e8m0fnu"], block_cols=32)
-    return abi.Format()
+    operand.scale_row_stride, operand.scale_batch_stride = row_scales, max(rows * row_scales, 1)
+    operand.scale_k_stride = int(record.decodes)
+    operand.dtype = abi.DTYPE_CODES[record.dtype]
+    operand.row_stride, operand.batch_stride = record.data_bytes(k), record.data_bytes(rows * k)
+    return abi.Format(abi.SCALE_TYPE_CODES[record.scale_types[0]], record.block_cols)
 
 
 def ask_plan(args: abi.GemmArgs) -> Plan:

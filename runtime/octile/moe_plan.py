@@ -8,15 +8,14 @@ from octile._native import abi
 from octile.activation import Activation, check_activation, pack_activation
 from octile.dispatch import (
     FORMATS,
-    GRANULARITIES,
-    packed_operand,
+    contiguous_operand,
     set_format,
     show_plan,
     stream_in_use,
 )
 from octile.options import Options, check_options, pack_options
+from octile_gen.catalog.codes import FLOAT_DTYPES, GRANULARITIES
 
-_FLOATS = ("bfloat16", "float16", "float32")
 _SOME_ADDRESS = 16  # a plan reads only whether a pointer is null, and its alignment
 
 
@@ -78,17 +77,17 @@ def explain_moe(
         block_rows: Rows per scale of `gate_up` and of `down`: 128 or 1.
         gate_up_bias, down_bias: Whether the layer has them.
         all_experts: The length of `expert_map`, if there is one.
-        weight_format: "block" for the blocks of `block_rows`, "per_row", "per_tensor", "mxfp8" or
-            "mxfp4"; or a pair of those, for `gate_up` and `down`.
+        weight_format: "block" for the blocks of `block_rows`, or any other weight format;
+            or a pair of those, for `gate_up` and `down`.
     """
     sizes = {"tokens": tokens, "experts": experts, "hidden": hidden, "inner": inner, "top_k": top_k}
     for name, size in sizes.items():
         check_int(name, size, 0)
     x_name = abi.dtype_name(x_dtype)
-    check_choice("x_dtype", x_name, (*_FLOATS, "float8_e4m3fn", "float8_e5m2"))
+    check_choice("x_dtype", x_name, (*FLOAT_DTYPES, "float8_e4m3fn", "float8_e5m2"))
     if out_dtype is None:
-        out_dtype = x_name if x_name in _FLOATS else "bfloat16"
-    check_choice("out_dtype", abi.dtype_name(out_dtype), _FLOATS)
+        out_dtype = x_name if x_name in FLOAT_DTYPES else "bfloat16"
+    check_choice("out_dtype", abi.dtype_name(out_dtype), FLOAT_DTYPES)
     block_rows = tuple(block_rows) if isinstance(block_rows, list) else block_rows
     check_choice("block_rows", block_rows, GRANULARITIES)
     is_pair = isinstance(weight_format, (tuple, list)) and len(weight_format) == 2
@@ -99,7 +98,7 @@ def explain_moe(
     check_bool("down_bias", down_bias)
     check_bool("weights_on_input", weights_on_input)
     check_options(options, of_layer=True)
-    args = packed_moe_args(
+    args = contiguous_moe_args(
         int(tokens), int(experts), int(hidden), int(inner), int(top_k), block_rows
     )
     args.gate_up_format = set_format(args.gate_up, str(formats[0]), 2 * args.inner, args.hidden)
@@ -115,7 +114,7 @@ def explain_moe(
     return ask_moe_plan(args)
 
 
-def packed_moe_args(
+def contiguous_moe_args(
     tokens: int, experts: int, hidden: int, inner: int, top_k: int, block_rows: tuple[int, int]
 ) -> abi.MoeArgs:
     """A layer on contiguous tensors, with a pre-cast input and null pointers."""
@@ -126,9 +125,9 @@ def packed_moe_args(
         experts=experts,
         hidden=hidden,
         inner=inner,
-        x=packed_operand(tokens, hidden, 1),
-        gate_up=packed_operand(2 * inner, hidden, int(block_rows[0])),
-        down=packed_operand(hidden, inner, int(block_rows[1])),
+        x=contiguous_operand(tokens, hidden, 1),
+        gate_up=contiguous_operand(2 * inner, hidden, int(block_rows[0])),
+        down=contiguous_operand(hidden, inner, int(block_rows[1])),
         ids_dtype=abi.DTYPE_CODES["int64"],
         weights_dtype=abi.DTYPE_CODES["float32"],
         out=abi.Output(row_stride=hidden),

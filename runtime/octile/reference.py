@@ -11,4 +11,6 @@ from octile.ops.gemm.reference import gemm as gemm
 from octile.ops.gemm.reference import grouped_gemm as grouped_gemm
 from octile.ops.gemm.reference import k_grouped_gemm as k_grouped_gemm
 from octile.ops.moe.reference import fused_moe as fused_moe
-from octile.ops.pack.reference import pack as pack
+from octile.ops.pack import reference_pack
+
+pack = reference_pack

@@ -52,20 +52,6 @@ class Scaled(NamedTuple):
 torch.serialization.add_safe_globals([Scaled])  # or torch.load refuses a saved one
 
 
-class Packed(NamedTuple):
-    """A weight from `octile.pack`. Its layout may change between releases, so never store it.
-
-    Both tensors start with the weight's experts, if it has any, and may be moved or sliced there.
-    """
-
-    data: Tensor
-    scale: Tensor
-
-    def unpack(self) -> Scaled:
-        """The same values as a pair in one of the published formats."""
-        return unpack(self)
-
-
 def ceil_div(a: int, b: int) -> int:
     return (a + b - 1) // b
 

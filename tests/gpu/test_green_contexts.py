@@ -13,7 +13,7 @@ from support.tensors import assert_same_bits
 
 import octile
 from octile import Options
-from octile.dispatch import ask_plan, packed_args
+from octile.dispatch import ask_plan, contiguous_args
 
 SM_RESOURCE = DEFAULT_STREAM = NON_BLOCKING = IGNORE_COSCHEDULING = 1  # from cuda.h
 LEGACY_STREAM, PER_THREAD_STREAM = 1, 2
@@ -71,7 +71,7 @@ def green(request):
 
 
 def plan_on(stream, *shape):
-    args = packed_args(*shape, 1, (1, 128))
+    args = contiguous_args(*shape, 1, (1, 128))
     args.stream = stream
     return ask_plan(args)
 

@@ -11,7 +11,7 @@ from support.tensors import GUARD_BYTES, Guarded, assert_same_bits, bits
 
 import octile
 from octile._native import abi
-from octile.ops.pack.launch import check_weight, pack_args
+from octile.ops.pack import check_weight, pack_args
 from octile.scaled import E8M0
 
 FORMATS = [*FORMAT_BLOCKS, 1, 128]  # a number is the rows of a block of 128
@@ -137,7 +137,7 @@ def test_faults_are_named(device):
 @pytest.mark.parametrize("name", ["mxfp4", "mxfp8", "per_row", 1, 128])
 def test_c_packs_into_the_same_layout(name):
     original = weight(name, (3, 130, 416), "cuda", "strided", "bfloat16")
-    expected, args = octile.pack(original), pack_args(*check_weight(original))
+    expected, args = octile.pack(original), pack_args(check_weight(original))
     sizes = c_int64(), c_int64()
     abi.check(abi.library().octile_pack_bytes(byref(args), *map(byref, sizes)))
     data, scale = (Guarded((size.value,), torch.uint8, "cuda") for size in sizes)

@@ -13,7 +13,7 @@ from support.gemv_cases import gemv_instances
 import octile
 from octile import Options
 from octile._native import abi
-from octile.dispatch import packed_args
+from octile.dispatch import contiguous_args
 from octile.options import pack_options
 
 WORKSPACE_LIMIT = 32_000_000
@@ -93,7 +93,7 @@ def test_options_are_honoured_or_refused_with_a_reason(problem, schedule, splits
     sizes(15), depths, st.sampled_from(GRANULARITIES), schedules, st.lists(sizes(17), max_size=9)
 )
 def test_the_workspace_bound_holds_for_every_m(n, k, granularity, schedule, rows):
-    options, args = Options(schedule=schedule), packed_args(1, n, k, 1, granularity)
+    options, args = Options(schedule=schedule), contiguous_args(1, n, k, 1, granularity)
     args.options, bound = pack_options(options), ctypes.c_int64(-1)
     abi.check(abi.library().octile_gemm_workspace_bound(ctypes.byref(args), ctypes.byref(bound)))
     assert 0 <= bound.value < WORKSPACE_LIMIT

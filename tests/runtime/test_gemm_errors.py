@@ -125,7 +125,7 @@ def test_grouped(api, error, message, changes):
 
 K_GROUPED_FAULTS = [
     (ValueError, "b's scale .* 1x128", {"b": B}),
-    (ValueError, r"\[M, K\] and \[N, K\]", {"b": EXPERTS}),
+    (ValueError, r"\[M, K\] and \[N, K\]", {"b": ones(2, 16, 256, device="cpu")}),
     (TypeError, "ends must be a torch.Tensor", {"ends": Offsets(ENDS)}),
     (ValueError, r"ends has shape \(1, 2\)", {"ends": ENDS[None]}),
     (ValueError, r"the result has \(2, 8, 8\)", {"out": bf16(8, 8)}),

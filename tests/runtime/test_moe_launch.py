@@ -35,7 +35,7 @@ def test_structs_describe_random_layers_when_new_and_when_repeated(launches):
 def test_a_repeated_layer_skips_its_checks(launches, monkeypatch, out):
     case = CASE.but(out=out, biases=("float32", "float16"), all_experts=5)
     case.check("cpu")
-    monkeypatch.delattr(launch, "check_layer")
+    monkeypatch.delattr(launch, "check_call")
     case.but(seed=1).check("cpu")
     assert len(launches) == 2
 

@@ -10,16 +10,16 @@ import torch
 from octile import Activation, dispatch, reference
 from octile._native import abi, cache, launch
 from octile._native.abi import Layout
+from octile.formats import read
+from octile.formats.mxfp4 import PackedMxfp4
+from octile.ops import pack
 from octile.ops.cast.activation_reference import activation_slopes
 from octile.ops.cast.spec import Op, maxima_by_block
 from octile.ops.gemm.call import Call, GemmSpec
 from octile.ops.gemm.reference import compute
-from octile.ops.pack import api as packing
-from octile.ops.pack import operators as traced_packing
-from octile.ops.pack.reference import fold
 from octile.ops.route import reference as routing
 from octile.ops.route.launch import RouteSpec
-from octile.scaled import E8M0, FP4, ceil_div, packed_scale_shape, scale_shape, unpack
+from octile.scaled import E8M0, FP4, ceil_div, round_up, scale_shape
 from support.tensors import bits
 
 DTYPES = {code: getattr(torch, name) for name, code in abi.DTYPE_CODES.items()}
@@ -53,8 +53,7 @@ def emulate(monkeypatch):
         ("combine", abi.CombineArgs, _combine),
     ):
         monkeypatch.setattr(abi.library(), f"octile_{name}", stand_in(struct, run))
-    for module in (packing, traced_packing):
-        monkeypatch.setattr(module, "fold_on_gpu", fold)
+    monkeypatch.setattr(pack, "convert_on_gpu", lambda weight, out: weight.convert_into(out))
     for module in (cache, dispatch, launch):
         monkeypatch.setattr(module, "planned_calls", planned)
     monkeypatch.setattr(torch.Tensor, "is_cuda", True, raising=False)
@@ -86,7 +85,8 @@ def _operand(operand, batch, rows, k, described=None):
     if described.scale_block_stride:
         strides = operand.scale_batch_stride, described.scale_block_stride, operand.scale_row_stride
         strides = (*strides, operand.scale_k_stride)[first:]
-        return unpack((data, _tensor_at(operand.scale, E8M0, packed_scale_shape(data), strides)))
+        shape = (*batch, ceil_div(k, 128), round_up(rows, 4), 4)
+        return tuple(PackedMxfp4(data, _tensor_at(operand.scale, E8M0, shape, strides)).unpack())
     at = at + torch.arange(rows)[:, None] // operand.block_rows * operand.scale_row_stride
     if batch:
         at = at + torch.arange(batch[0])[:, None, None] * operand.scale_batch_stride
@@ -111,8 +111,7 @@ def _multiply(args):
         None if layout == Layout.DENSE else _tensor_at(args.groups, torch.int32, (count,), (1,))
     )
     call = Call(layout, a, b, bias, groups, args.alignment, None, out, None, args.out.accumulate)
-    blocks = tuple((1, each.block_cols or 128) for each in (args.a_format, args.b_format))
-    compute(call, GemmSpec(blocks, shape, out.dtype))
+    compute(call, GemmSpec(read("a", a), read("b", b), shape, out.dtype))
 
 
 def _linear(args):

@@ -2,18 +2,8 @@
 
 import torch
 
-from octile.scaled import (
-    E8M0,
-    FP4,
-    MX_BLOCKS,
-    PER_ROW,
-    PER_TENSOR,
-    WHOLE,
-    Scaled,
-    infer_block,
-    unpack,
-    value_shape,
-)
+from octile.formats import read
+from octile.scaled import E8M0, FP4, PER_ROW, PER_TENSOR, WHOLE, Scaled
 from support.tensors import bits
 
 # The formats that are not blocks of 128.
@@ -50,8 +40,8 @@ def scale_values(scale):
 
 def exact_values(operand):
     """In float64."""
-    operand = unpack(operand)
-    block, values = infer_block("operand", operand), elements(operand.data)
+    operand = read("operand", operand).unpack()
+    block, values = operand.block, elements(operand.data)
     scale = scale_values(operand.scale)
     if block == PER_TENSOR:
         return values * scale.reshape(-1, *[1] * (values.dim() - 1))
@@ -64,8 +54,8 @@ def exact_values(operand):
 def folding_bound(operand):
     """The most that folding changes each element: 2^-10 of its 128 columns' largest MXFP8 scale."""
     data, scale = operand
-    if data.dtype == FP4 or infer_block("operand", operand) not in MX_BLOCKS:
-        return torch.zeros((), device=data.device).expand(value_shape(data))
+    if (known := read("operand", operand)).name != "mxfp8":
+        return torch.zeros((), device=data.device).expand(known.shape)
     byte = torch.nn.functional.pad(bits(scale), (0, -scale.shape[-1] % 4))
     largest = byte.unflatten(-1, (-1, 4)).amax(-1).repeat_interleave(4, -1)[..., : scale.shape[-1]]
     ones = torch.ones(data.shape, device=data.device).to(data.dtype)

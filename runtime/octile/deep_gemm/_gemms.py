@@ -19,7 +19,8 @@ from octile.deep_gemm import _settings
 from octile.deep_gemm._recipes import Recipe, check_scale, check_unstated, stated_blocks
 from octile.deep_gemm.utils.layout import get_mk_alignment_for_contiguous_layout
 from octile.errors import ArgumentError, ArgumentTypeError, UnsupportedError
-from octile.scaled import FLOAT_DTYPES, Operand, as_scaled, check_tensor
+from octile.formats import candidates
+from octile.scaled import FLOAT_DTYPES, Operand, check_tensor
 
 _LARGEST_INDICES_ALIGNMENT = 128
 _CALLERS_NAMES = {"out": "d", "counts": "masked_m", "ends": "grouped_layout"}
@@ -155,7 +156,7 @@ def _check_operands(
     blocks = stated_blocks(recipe, recipe_a, recipe_b)
     if blocks is not None:
         for name, operand, block in (("a", a, blocks[0]), ("b", b, blocks[1])):
-            data, scale = as_scaled(name, operand)
+            data, scale = candidates(name, operand)[0]
             check_scale(f"{name}'s scale", scale, data.shape, block)
     else:
         check_unstated("a", a)

@@ -6,7 +6,8 @@ import torch
 from torch import Tensor
 
 from octile.errors import ArgumentError, ArgumentTypeError, UnsupportedError
-from octile.scaled import Block, Operand, as_scaled, check_tensor, infer_block, scale_shape
+from octile.formats import candidates, read
+from octile.scaled import Block, Operand, check_tensor, scale_shape
 
 Recipe = Sequence[int] | None
 
@@ -57,7 +58,6 @@ def check_unstated(name: str, operand: Operand) -> None:
         if scale.dtype == torch.float32 and scale.dim() == data.dim() and scale.size(-1) > 1:
             return
     except (AttributeError, IndexError, TypeError, ValueError):
-        pass  # as_scaled names the fault
-    scaled = as_scaled(name, operand)
-    check_tensor(f"{name}'s scale", scaled.scale, (torch.float32,))
-    infer_block(name, scaled, _BLOCKS)
+        pass  # the checks below name the fault
+    check_tensor(f"{name}'s scale", candidates(name, operand)[0].scale, (torch.float32,))
+    read(name, operand, lambda block: block in _BLOCKS)

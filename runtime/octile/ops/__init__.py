@@ -1,4 +1,4 @@
-"""The operations, a folder each.
+"""The operations, each in a folder or a file of its own.
 
 In a folder, `api` is the public call, `launch` runs the kernel, `reference` is plain PyTorch for
 the CPU, and `operators` serves `torch.compile` and `torch.export`. A traced call becomes one
@@ -10,5 +10,5 @@ happens at run time, and no graph depends on a size.
 import octile.ops.cast.operators
 import octile.ops.gemm.operators
 import octile.ops.moe.operators
-import octile.ops.pack.operators
+import octile.ops.pack
 import octile.ops.route.operators  # noqa: F401

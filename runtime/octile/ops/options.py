@@ -10,6 +10,7 @@ OPTIONS = (
     "bool? pdl, bool constant_b, bool batch_invariant"
 )
 LAYER_OPTIONS = f"{OPTIONS}, str? down_kernel, int? down_splits"
+OPTION_COUNT, LAYER_OPTION_COUNT = (len(each.split(",")) for each in (OPTIONS, LAYER_OPTIONS))
 _DEFAULT_OPTIONS = Options()
 
 options_from = functools.lru_cache(maxsize=256)(Options)

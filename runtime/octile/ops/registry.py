@@ -1,23 +1,53 @@
 """Defines the `torch.ops.octile` operators."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
+from torch import Tensor
 
+from octile.errors import ArgumentTypeError
+from octile.formats import CLASSES, PAIR_FORMATS, Quantized, Weight, read
 from octile.ops.batching import call_for_each
-from octile.scaled import Operand, Scaled, as_scaled
+from octile.scaled import Scaled
 
 _LIBRARY = torch.library.Library("octile", "DEF")
 _TAGS = (torch.Tag.pt2_compliant_tag, torch.Tag.needs_exact_strides)
 
 
-def as_pair(name: str, operand: Operand) -> Scaled:
-    """Leaves the tensors' checks to the kernel: Dynamo bans some of them in a backward pass."""
-    if isinstance(operand, (tuple, list)) and len(operand) == 2:
-        return Scaled(operand[0], operand[1])
-    return as_scaled(name, operand)  # raises
+# An operator takes a weight's data and scale, and at the end these two. A plain pair omits them.
+WEIGHT_REST = "str? {0}_format=None, Tensor[]? {0}_rest=None"
+
+
+def flatten(name: str, operand: Weight) -> tuple[Tensor, Tensor, str | None, list[Tensor] | None]:
+    """An operand as an operator's arguments: data, scale, its class's name and further tensors.
+
+    The kernel checks the tensors, since Dynamo bans some of those checks in a backward pass.
+    """
+    if isinstance(operand, Quantized):
+        data, scale, *rest = operand.tensors().values()
+        return data, scale, type(operand).__name__, rest or None
+    if not (isinstance(operand, (tuple, list)) and len(operand) == 2):
+        read(name, operand)  # raises
+    return operand[0], operand[1], None, None
+
+
+def unflatten(
+    data: Tensor, scale: Tensor, kind: str | None = None, rest: Sequence[Tensor] | None = None
+) -> Weight:
+    return (data, scale) if kind is None else CLASSES[kind](data, scale, *(rest or ()))
+
+
+def as_pair(name: str, operand: Weight) -> Scaled:
+    """For an argument that an operator takes only as its data and scale."""
+    data, scale, kind, _ = flatten(name, operand)
+    if kind is not None and type(operand) not in PAIR_FORMATS:
+        raise ArgumentTypeError(
+            f"{name} is {kind}, but a traced call takes only a pair (data, scale) there; "
+            "make this call outside the traced code"
+        )
+    return Scaled(data, scale)
 
 
 def define(
@@ -26,7 +56,7 @@ def define(
     fake: Callable[..., Any],
     backward: tuple[Callable[..., None], Callable[..., Any]] | None = None,
 ) -> None:
-    """Defines an operator. It records no gradient without `backward`: what saves, and what runs."""
+    """Defines an operator. `backward` is its `setup_context` and its gradient, if it has one."""
     name = _LIBRARY.define(schema, tags=_TAGS)
     _LIBRARY.impl(name, kernel, "CompositeExplicitAutograd")
     if backward is None:
@@ -52,7 +82,7 @@ def define_in_place(schema: str, kernel: Callable[..., Any], fake: Callable[...,
     name = schema.partition("(")[0]
 
     def record_write(keys: Any, out: Any, *arguments: Any) -> Any:
-        """Below a mode or a subclass, autograd would not hear of the kernel's own record."""
+        """Under a mode or a subclass, autograd would miss the kernel's own version bump."""
         torch.autograd.graph.increment_version(out)
         below = keys & torch._C._after_ADInplaceOrView_keyset
         return _operator(name).redispatch(below, out, *arguments)

@@ -17,7 +17,8 @@ from torch.autograd import forward_ad
 from torch.utils._device import DeviceContext
 
 from octile.errors import ArgumentTypeError, UnsupportedError
-from octile.scaled import Packed, Scaled
+from octile.formats import Packed, Quantized
+from octile.scaled import Scaled
 
 PLAIN_TYPES = (Tensor, torch.nn.Parameter)  # not a set, which Dynamo 2.8 cannot search
 _PAIR_TYPES = frozenset((tuple, list, Scaled, Packed))
@@ -40,7 +41,7 @@ def is_tracing() -> bool:
         or _dispatch_modes() > 0
         or _has_transforms()
         or _is_jit_tracing()
-        or (_has_function_modes() and _function_mode_watches())
+        or (_has_function_modes() and _has_tracing_function_mode())
     )
 
 
@@ -67,16 +68,18 @@ def needs_operator(names: str, *arguments: Any) -> bool:
 
     Args:
         names: A word for each argument. Those that start with "out" are written.
-        arguments: Tensors, pairs of them, and None. All else is left to the call's checks.
+        arguments: Tensors, operands and None. All else is left to the call's checks.
     """
     if is_tracing() or forward_ad._current_level >= 0:
-        return _look_closer(names, arguments) or is_tracing()
+        return _check_and_find_subclass(names, arguments) or is_tracing()
     records, plain = _is_grad_enabled(), PLAIN_TYPES
     for argument in arguments:
         if argument is None:
             continue
         if (kind := type(argument)) not in plain:
             if kind not in _PAIR_TYPES:
+                if isinstance(argument, Quantized) and _are_plain(argument, records):
+                    continue
                 break
             try:
                 data, argument = argument  # of a pair, only the scale can have a gradient
@@ -88,7 +91,14 @@ def needs_operator(names: str, *arguments: Any) -> bool:
             break
     else:
         return False
-    return _look_closer(names, arguments)
+    return _check_and_find_subclass(names, arguments)
+
+
+def _are_plain(weight: Quantized, records: bool) -> bool:
+    for tensor in weight.tensors().values():
+        if type(tensor) not in PLAIN_TYPES or (records and tensor.requires_grad):
+            return False
+    return True
 
 
 def is_distributed(tensor: object) -> bool:
@@ -135,14 +145,14 @@ def has_derivative(tensor: Tensor) -> bool:
         tensor = _functorch.get_unwrapped(tensor)
 
 
-def _function_mode_watches() -> bool:
+def _has_tracing_function_mode() -> bool:
     """`torch.set_default_device` is a mode too, but it only fills in an argument of factories."""
     modes = torch.overrides._get_current_function_mode_stack()
     return any(type(mode) is not DeviceContext for mode in modes)
 
 
-def _look_closer(names: str, arguments: Sequence[Any]) -> bool:
-    """Whether any tensor is of a subclass."""
+def _check_and_find_subclass(names: str, arguments: Sequence[Any]) -> bool:
+    """Gives the refusals and the warning. Returns whether any tensor is of a subclass."""
     has_subclass, cut = False, ""
     for name, argument in zip(names.split(), arguments, strict=True):
         for tensor in _tensors(argument):
@@ -159,6 +169,8 @@ def _look_closer(names: str, arguments: Sequence[Any]) -> bool:
 def _tensors(argument: Any) -> Iterator[Tensor]:
     if isinstance(argument, Tensor):
         yield argument
+    elif isinstance(argument, Quantized):
+        yield from _tensors([*argument.tensors().values()])
     elif isinstance(argument, (tuple, list)):
         for each in argument:
             yield from _tensors(each)

@@ -12,7 +12,7 @@ from collections.abc import Callable, Sequence
 import torch
 
 import octile
-from octile.ops.gemm.reference import float64_values
+from octile.formats import read_weight
 from octile.scaled import E8M0, FP4, Scaled, ceil_div, round_up
 from octile.tune import timing
 from octile.tune.timing_in_model import Feed
@@ -286,7 +286,7 @@ class Problem:
             b = Scaled(b.data[group], b.scale[group])
         left = _values(a, rows, columns, shape.granularity[0])
         if shape.format != "fp8":
-            return left @ float64_values(b).T
+            return left @ read_weight("b", b).values(torch.float64).T
         right = _values(b, torch.arange(shape.n, device=self.device), columns, shape.granularity[1])
         return left @ right.T
 

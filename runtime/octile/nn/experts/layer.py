@@ -11,6 +11,7 @@ from torch import Tensor
 from octile._checks import check_bool, check_int
 from octile.activation import Activation, check_activation
 from octile.errors import ArgumentError, OctileError
+from octile.formats import Packed
 from octile.nn._checkpoint import as_operand, block_of, faults_of_shards, spell
 from octile.nn._formats import format_named
 from octile.nn._held import Layout, Residue, give_back, hold
@@ -19,7 +20,7 @@ from octile.nn.experts._product import frozen_experts
 from octile.nn.linear._product import features_of
 from octile.ops.moe.call import check_sizes
 from octile.ops.tracing import check_local, is_distributed
-from octile.scaled import FLOAT_DTYPES, FP4, Operand, Packed, check_dtype, check_tensor
+from octile.scaled import FLOAT_DTYPES, FP4, Operand, check_dtype, check_tensor, value_shape
 
 _PROJECTIONS = ("gate_up_proj", "down_proj")
 _HELD = (
@@ -100,7 +101,7 @@ class Experts(QuantizedModule):
         pairs = [_quantized(*each, format) for each in (("gate_up", gate_up), ("down", down))]
         operands = [as_operand(*pair).data for pair in pairs]
         hidden = torch.empty(operands[1].shape[1], device="meta")
-        sizes = check_sizes(hidden, operands[0], operands[1], 16)
+        sizes = check_sizes(hidden, *map(value_shape, operands), 16)
         layer = cls(*sizes, device="meta", activation=activation)
         state = dict(zip(_HELD, (*pairs[0], *pairs[1]), strict=False))
         for name, bias in zip(_HELD[4:], (gate_up_bias, down_bias), strict=True):

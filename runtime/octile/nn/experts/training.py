@@ -71,7 +71,7 @@ def _check(x: Tensor, gate_up: Tensor, down: Tensor, expert_ids: Tensor, weights
                 f"{name} has shape {tuple(tensor.shape)}, but needs three dimensions: "
                 "a matrix for each of one or more experts"
             )
-    check_sizes(x, gate_up, down, K_MULTIPLE)
+    check_sizes(x, gate_up.shape, down.shape, K_MULTIPLE)
     check_routing(x, expert_ids, weights)
     check_devices("x", {**named, "expert_ids": expert_ids, "weights": weights})
 

@@ -17,7 +17,6 @@ from octile.ops.cast import launch as cast_launch
 from octile.ops.cast import reference as reference_casts
 from octile.ops.gemm.launch import run
 from octile.ops.gemm.linear import OPTIONS, launch_linear, repeat_linear
-from octile.ops.gemm.reference import compute
 from octile.ops.registry import define, define_differentiable
 from octile.ops.tracing import (
     PLAIN_TYPES,
@@ -50,7 +49,7 @@ def eager_linear(x: Tensor, weight: Tensor, scale: Tensor, bias: Tensor | None) 
     ):
         return None
     dtype = result_dtype(x) if _is_any_autocast_enabled() else x.dtype
-    if (y := repeat_linear(x, weight, scale, bias, dtype)) is not None:
+    if (y := repeat_linear(x, (weight, scale), bias, dtype)) is not None:
         return y
     check_input(x, weight, features_of(weight))
     return _cast_and_multiply(x, weight, scale, bias, dtype)
@@ -92,14 +91,14 @@ def _cast_and_multiply(
 ) -> Tensor:
     """`quantize` and `gemm`, without their asking once more who is watching."""
     if x.is_cuda and x.numel() and weight.numel():
-        if (y := repeat_linear(x, weight, scale, bias, dtype)) is not None:
+        if (y := repeat_linear(x, (weight, scale), bias, dtype)) is not None:
             return y
         return launch_linear(x, (weight, scale), as_operand(weight, scale), bias, dtype)
     casts = cast_launch if x.is_cuda else reference_casts
     matrix = x.reshape(math.prod(x.shape[:-1]), x.shape[-1])
     a = casts.quantize(matrix, (1, 128), dtype=_E4M3, scaling=None, column_major=None, out=None)
     b = as_operand(weight, scale)
-    y = run(compute, Layout.DENSE, a, b, bias, None, 0, None, None, dtype, False, OPTIONS)
+    y = run(Layout.DENSE, a, b, bias, None, 0, None, None, dtype, False, OPTIONS)
     return y if x.dim() == 2 else y.view(*x.shape[:-1], weight.shape[0])
 
 

@@ -13,6 +13,7 @@ from torch.nn import Parameter
 import octile
 from octile._checks import check_int
 from octile.errors import ArgumentError, ArgumentTypeError
+from octile.formats import Packed
 from octile.nn import _checkpoint
 from octile.nn._checkpoint import BLOCK, INPUT_SCALE_NAMES, SCALE_NAMES, WEIGHT_NAMES
 from octile.nn._formats import Format, format_named
@@ -28,7 +29,7 @@ from octile.nn.linear._tensor_parallel import (
 )
 from octile.ops.registry import as_pair
 from octile.ops.tracing import is_distributed
-from octile.scaled import FLOAT_DTYPES, Operand, Packed, as_scaled, check_dtype, scale_shape
+from octile.scaled import FLOAT_DTYPES, Operand, as_scaled, check_dtype, scale_shape
 
 _NEWEST_VERSION = 2
 

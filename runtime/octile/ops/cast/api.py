@@ -8,6 +8,7 @@ from torch import Tensor
 from octile._native.launch import on_gpu
 from octile.activation import Activation
 from octile.errors import ArgumentError
+from octile.formats import Quantized, Weight
 from octile.ops.cast import launch, norm, reference
 from octile.ops.cast import norm_reference as reference_norm
 from octile.ops.cast import operators as traced
@@ -37,6 +38,14 @@ def quantize(
     return _backend(x, out).quantize(
         x, block, dtype=dtype, scaling=scaling, column_major=column_major, out=out
     )
+
+
+def quantize_weight(values: Tensor, kind: type[Quantized]) -> Quantized:
+    """A weight in any format: by the cast's kernel where there is one, else by the reference."""
+    block = kind.blocks[0]
+    if block not in kind.cast_blocks:
+        return kind.quantize(values)
+    return kind(*quantize(values, block, dtype=kind.dtypes["data"][0])).with_block(block)
 
 
 def quantize_both(
@@ -96,14 +105,14 @@ def rms_norm_quantize(
     return result
 
 
-def dequantize(q: Operand, dtype: torch.dtype = torch.bfloat16) -> Tensor:
+def dequantize(q: Weight, dtype: torch.dtype = torch.bfloat16) -> Tensor:
     """`data * scale` in float32, rounded to `dtype`, for any format and for a packed weight.
 
     The result is column-major if the data is.
     """
     if needs_operator("q", q):
         return traced.dequantize(q, dtype)
-    data = q[0] if isinstance(q, (tuple, list)) and q else None
+    data = next(iter(q), None) if isinstance(q, (tuple, list, Quantized)) else None
     return launch.dequantize(q, dtype) if on_gpu(data) else reference.dequantize(q, dtype)
 
 

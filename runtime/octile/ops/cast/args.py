@@ -9,7 +9,7 @@ from torch import Tensor
 from octile._native import abi
 from octile.activation import pack_activation
 from octile.ops.cast.spec import CastSpec, Op, maxima_by_block
-from octile.scaled import WHOLE, Block, Scaled, scale_grid, scale_shape, value_shape
+from octile.scaled import WHOLE, scale_shape
 
 TENSOR_FIELDS = ("x", "data", "scale", "second_data", "second_scale")
 
@@ -42,21 +42,16 @@ def shifts(loops: Sequence[Dimension], fields: Sequence[tuple[int, Tensor]]) -> 
         ]
 
 
-def _as_blocks(q: Scaled, block: Block) -> tuple[Block, Tensor]:
-    """The library reads the scale of a column or a matrix as blocks' scales, with strides of 0."""
-    repeated = (128, 128 if block[1] == WHOLE else 1)
-    return repeated, scale_grid(q, block).expand(scale_shape(q.data.shape, repeated))
-
-
 def cast_args(spec: CastSpec, tensors: Sequence[Tensor]) -> tuple[abi.CastArgs, list[Dimension]]:
     """The struct without its pointers, and the leading dimensions that it has no room for."""
-    block = spec.block
-    shape = value_shape(tensors[1], block)
+    block, shape = spec.block, tensors[1 if spec.op == Op.SILU_MUL_QUANTIZE else 0].shape
     if spec.op == Op.NORMALIZE:
         tensors = [*tensors[:2], maxima_by_block(tensors[2], shape, block)]
     elif block[0] == WHOLE:
-        block, scale = _as_blocks(Scaled(*tensors[1:]), block)
-        tensors = [*tensors[:2], scale]
+        # The library reads the scale of a column or a matrix as blocks' scales, with strides of 0.
+        grid = spec.format(*tensors[1:]).with_block(block).with_scale_grid().scale
+        block = (128, 128 if block[1] == WHOLE else 1)
+        tensors = [*tensors[:2], grid.expand(scale_shape(shape, block))]
     *others, outer, batch = leading_dimensions(tensors)
     args = abi.CastArgs(ctypes.sizeof(abi.CastArgs), shape[-2], shape[-1], batch[0], outer[0])
     args.op, args.scaling = spec.op, abi.SCALING_CODES[spec.scaling]

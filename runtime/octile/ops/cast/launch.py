@@ -9,11 +9,13 @@ from torch import Tensor
 from octile._native import abi
 from octile._native.launch import Launch, repeat
 from octile.activation import Activation
+from octile.formats import PAIR_FORMATS, Weight, read
 from octile.groups import as_int32
+from octile.ops.cast import reference
 from octile.ops.cast import spec as cast_spec
 from octile.ops.cast.args import TENSOR_FIELDS, cast_args, shifts
 from octile.ops.cast.spec import CastSpec, Op
-from octile.scaled import Block, Operand, Scaled, has_packed_scales, unpack
+from octile.scaled import Block, Operand, Scaled
 
 
 def quantize(
@@ -65,12 +67,17 @@ def silu_mul_quantize(
     return Scaled(*results)
 
 
-def dequantize(q: Operand, dtype: torch.dtype) -> Tensor:
-    key = ("dequantize", q[0].numel(), dtype)
-    if results := repeat(key, pair_of(q)):
+def dequantize(q: Weight, dtype: torch.dtype) -> Tensor:
+    tensors = (*q,)
+    key = ("dequantize", tensors[0].numel(), type(q), dtype)
+    if results := repeat(key, tensors):
         return results[0]
     spec = cast_spec.dequantize(q, dtype)
-    return dequantize(unpack(q), dtype) if has_packed_scales(q) else launch(spec, q, None, key)[0]
+    if spec.format not in PAIR_FORMATS:  # the kernel reads only these
+        return reference.dequantize(q, dtype)
+    if spec.format.is_packed:
+        return dequantize(read("q", q).unpack(), dtype)
+    return launch(spec, tensors, None, key)[0]
 
 
 def scale_dim0(x: Tensor, block_size: int) -> tuple[Tensor, Tensor]:

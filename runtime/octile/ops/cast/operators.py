@@ -9,10 +9,19 @@ from torch import Tensor
 
 from octile._native.launch import on_gpu
 from octile.activation import Activation, activation_text, parse_activation
+from octile.formats import Weight
 from octile.ops.cast import launch, norm, reference
 from octile.ops.cast import norm_reference as reference_norm
 from octile.ops.cast import spec as cast_spec
-from octile.ops.registry import as_pair, define, define_in_place, define_out
+from octile.ops.registry import (
+    WEIGHT_REST,
+    as_pair,
+    define,
+    define_in_place,
+    define_out,
+    flatten,
+    unflatten,
+)
 from octile.scaled import Block, Operand, Scaled
 
 
@@ -84,8 +93,11 @@ def rms_norm_quantize(
     return Scaled(*torch.ops.octile.add_rms_norm_quantize(residual, *arguments))
 
 
-def dequantize(q: Operand, dtype: torch.dtype) -> Tensor:
-    result: Tensor = torch.ops.octile.dequantize(*as_pair("q", q), dtype)
+def dequantize(q: Weight, dtype: torch.dtype) -> Tensor:
+    data, scale, kind, rest = flatten("q", q)
+    result: Tensor = torch.ops.octile.dequantize(
+        data, scale, dtype, *((kind, rest) if kind else ())
+    )
     return result
 
 
@@ -161,7 +173,7 @@ _define_both_forms(
 _define_both_forms("quantize_both", _SETTINGS, _quantize_both_kernel, cast_spec.quantize_both)
 _define_both_forms(
     "silu_mul_quantize",
-    "Tensor? counts, str? scaling, str? activation=None",  # older graphs have no activation
+    "Tensor? counts, str? scaling, str? activation=None",  # graphs that 0.1.0 saved have none
     _silu_mul_quantize_kernel,
     lambda x, out, counts, scaling, *_: cast_spec.silu_mul_quantize(x, out, counts, scaling),
 )
@@ -181,9 +193,11 @@ define_out(  # a third tensor in `out` is the residual
     lambda out, *arguments: _norm_kernel(out[:2], out[2] if out[2:] else None, *arguments),
 )
 define(
-    "dequantize(Tensor data, Tensor scale, ScalarType dtype) -> Tensor",
-    lambda data, scale, dtype: _eager(data).dequantize((data, scale), dtype),
-    lambda data, scale, dtype: cast_spec.dequantize((data, scale), dtype).allocate()[0],
+    f"dequantize(Tensor data, Tensor scale, ScalarType dtype, {WEIGHT_REST.format('q')}) -> Tensor",
+    lambda data, scale, dtype, *rest: _eager(data).dequantize(unflatten(data, scale, *rest), dtype),
+    lambda data, scale, dtype, *rest: cast_spec.dequantize(
+        unflatten(data, scale, *rest), dtype
+    ).allocate()[0],
 )
 define(
     "scale_dim(Tensor x, int block_size, int dim) -> Tensor[]",

@@ -14,33 +14,33 @@ from torch import Tensor
 from octile._checks import check_float
 from octile.activation import SILU, Activation, check_activation
 from octile.errors import ArgumentError, ArgumentTypeError
+from octile.formats import FORMATS, Quantized, candidates, read
+from octile.formats.fp8 import BlockFp8
 from octile.scaled import (
-    BLOCKS,
     FLOAT_DTYPES,
-    FP4,
     FP8_DTYPES,
     INDEX_DTYPES,
-    MX_BLOCKS,
     PER_ROW,
     Block,
-    as_scaled,
     ceil_div,
     check_devices,
     check_dtype,
     check_tensor,
-    infer_block,
     round_up,
     scale_shape,
-    value_shape,
 )
+from octile_gen.catalog.codes import CAST_OPS
 
-# The scalings of each scale dtype, the default first.
-SCALINGS = {
-    torch.float32: ("amax", "pow2"),
-    torch.float8_e8m0fnu: ("rceil", "floor", "ceil", "even"),
+# The format of each cast, by its block and the type of its data.
+_CASTS = {
+    (block, dtype): kind
+    for kind in FORMATS.values()
+    for block in kind.cast_blocks
+    for dtype in kind.dtypes["data"]
 }
-_FIXED_BLOCKS = {block: dtype for dtype, blocks in BLOCKS.items() for block in blocks}
-SCALE_DTYPES = _FIXED_BLOCKS | {PER_ROW: torch.float32}
+SCALE_DTYPES = {block: kind.dtypes["scale"][0] for (block, _), kind in _CASTS.items()}
+_DATA_DTYPES = tuple(dict.fromkeys(dtype for _, dtype in _CASTS))
+_FIXED_BLOCKS = tuple(block for block in SCALE_DTYPES if block != PER_ROW)
 NORMALIZE_SIZES = (16, 32, 64, 128)
 # The GEMM fetches a K block's scales in one copy if they start on a multiple of 16 bytes.
 _SCALE_PITCH = 4
@@ -49,11 +49,11 @@ _SCALE_PITCH = 4
 class Op(IntEnum):
     """octile_cast_op."""
 
-    QUANTIZE = 0
-    QUANTIZE_BOTH = 1
-    SILU_MUL_QUANTIZE = 2
-    DEQUANTIZE = 3
-    NORMALIZE = 4
+    QUANTIZE = CAST_OPS.index("quantize")
+    QUANTIZE_BOTH = CAST_OPS.index("quantize_both")
+    SILU_MUL_QUANTIZE = CAST_OPS.index("silu_mul_quantize")
+    DEQUANTIZE = CAST_OPS.index("dequantize")
+    NORMALIZE = CAST_OPS.index("normalize")
 
 
 class Result(NamedTuple):
@@ -70,6 +70,7 @@ class CastSpec(NamedTuple):
     scaling: str | None
     results: tuple[Result, ...]
     device: torch.device
+    format: type[Quantized] = BlockFp8
     activation: Activation = SILU
 
     def allocate(self) -> list[Tensor]:
@@ -84,10 +85,9 @@ def quantize(
     x: Tensor, out: object, block: Block, dtype: torch.dtype, scaling: object, column_major: object
 ) -> CastSpec:
     _check_input(x)
-    block = _check_block(block, tuple(SCALE_DTYPES))
-    check_dtype("dtype", dtype, (*FP8_DTYPES, FP4))
-    if dtype == FP4:
-        _check_pairs(x, block)
+    block = _check_block(block, (*_FIXED_BLOCKS, PER_ROW))
+    check_dtype("dtype", dtype, _DATA_DTYPES)
+    kind = _format_of_cast(x, block, dtype)
     if block == PER_ROW and x.shape[-1] == 0:
         raise ArgumentError(f"x has shape {tuple(x.shape)}, but a row needs a value to get a scale")
     if column_major is not None and not isinstance(column_major, bool):
@@ -102,14 +102,15 @@ def quantize(
                 f"column_major is {column_major}, but out's data has strides {data.stride()}; "
                 "leave column_major out, since out decides the layout"
             )
-    return CastSpec(Op.QUANTIZE, block, _check_scaling(scaling, block), results, x.device)
+    scaling = _check_scaling(scaling, block, kind)
+    return CastSpec(Op.QUANTIZE, block, scaling, results, x.device, kind)
 
 
 def quantize_both(
     x: Tensor, out: object, block: Block, dtype: torch.dtype, scaling: object
 ) -> CastSpec:
     _check_input(x)
-    block = _check_block(block, tuple(_FIXED_BLOCKS))
+    block = _check_block(block, _FIXED_BLOCKS)
     check_dtype("dtype", dtype, FP8_DTYPES)
     first = _scaled(x.shape, block, dtype, column_major=False, paired=True)
     second = _scaled(x.shape, (block[1], block[0]), dtype, column_major=True, paired=True)
@@ -118,8 +119,9 @@ def quantize_both(
             raise ArgumentTypeError("out must be two pairs (data, scale), one for each cast")
         _check_out("out[0]", out[0], first, x.device)
         _check_out("out[1]", out[1], second, x.device)
-    scaling = _check_scaling(scaling, block)
-    return CastSpec(Op.QUANTIZE_BOTH, block, scaling, first + second, x.device)
+    kind = _CASTS[block, dtype]
+    scaling = _check_scaling(scaling, block, kind)
+    return CastSpec(Op.QUANTIZE_BOTH, block, scaling, first + second, x.device, kind)
 
 
 def silu_mul_quantize(
@@ -137,8 +139,8 @@ def silu_mul_quantize(
     results = _scaled(shape, block, torch.float8_e4m3fn, column_major=False)
     if out is not None:
         _check_out("out", out, results, x.device)
-    scaling, activation = _check_scaling(scaling, block), check_activation(activation)
-    return CastSpec(Op.SILU_MUL_QUANTIZE, block, scaling, results, x.device, activation)
+    scaling, activation = _check_scaling(scaling, block, BlockFp8), check_activation(activation)
+    return CastSpec(Op.SILU_MUL_QUANTIZE, block, scaling, results, x.device, activation=activation)
 
 
 def rms_norm_quantize(
@@ -167,14 +169,13 @@ def rms_norm_quantize(
     return spec
 
 
-def dequantize(q: object, dtype: torch.dtype) -> CastSpec:
-    q = as_scaled("q", q)
+def dequantize(operand: object, dtype: torch.dtype) -> CastSpec:
+    q = read("q", operand)
     _check_device("q", q.data)
     check_dtype("dtype", dtype, FLOAT_DTYPES)
     by_columns = q.data.stride(-1) != 1 and q.data.stride(-2) == 1
-    block = infer_block("q", q)
-    result = _matrices(value_shape(q.data, block), dtype, by_columns)
-    return CastSpec(Op.DEQUANTIZE, block, None, (result,), q.data.device)
+    result = _matrices(q.shape, dtype, by_columns)
+    return CastSpec(Op.DEQUANTIZE, q.block, None, (result,), q.data.device, type(q))
 
 
 def normalize(x: Tensor, block_size: int, dim: int) -> CastSpec:
@@ -224,12 +225,9 @@ def _scaled(
         pitch = round_up(columns, _SCALE_PITCH)
         scale = _stacked(scales, scale_dtype, (pitch, 1), rows * pitch)
     else:
-        # No walk over the tiles writes a pair's MX scales in whole sectors, unless both are turned.
+        # quantize_both writes whole memory sectors only if both casts' MX scales are transposed.
         scale = _matrices(scales, scale_dtype, block == ((1, 32) if paired else (32, 1)))
-    if dtype == FP4:
-        *leading, height, width = shape
-        shape = (*leading, height // 2, width) if block[1] == 1 else (*leading, height, width // 2)
-    return _matrices(shape, dtype, column_major), scale
+    return _matrices(_CASTS[block, dtype].data_shape(shape, block), dtype, column_major), scale
 
 
 def _either(choices: Sequence[object]) -> str:
@@ -251,15 +249,18 @@ def _check_input(x: Tensor) -> None:
         )
 
 
-def _check_pairs(x: Tensor, block: Block) -> None:
-    if block not in MX_BLOCKS:
-        raise ArgumentError(f"block is {block}, but {FP4} takes (1, 32) or (32, 1)")
+def _format_of_cast(x: Tensor, block: Block, dtype: torch.dtype) -> type[Quantized]:
+    if (block, dtype) not in _CASTS:
+        blocks = [each for each, its_dtype in _CASTS if its_dtype == dtype]
+        raise ArgumentError(f"block is {block}, but {dtype} takes {_either(blocks)}")
+    kind = _CASTS[block, dtype]
     name, size = ("rows", x.shape[-2]) if block[1] == 1 else ("columns", x.shape[-1])
-    if size % 2:
+    if (together := kind.values_per_item()) > 1 and size % together:
         raise ArgumentError(
-            f"x has {size} {name}, but {FP4} holds two of them in each byte; "
-            "pad x to an even number"
+            f"x has {size} {name}, but {dtype} holds {together} of them in each item; "
+            f"pad x to a multiple of {together}"
         )
+    return kind
 
 
 def _check_block(block: object, blocks: Sequence[Block]) -> Block:
@@ -268,8 +269,8 @@ def _check_block(block: object, blocks: Sequence[Block]) -> Block:
     return int(block[0]), int(block[1])
 
 
-def _check_scaling(scaling: object, block: Block) -> str:
-    scalings = SCALINGS[SCALE_DTYPES[block]]
+def _check_scaling(scaling: object, block: Block, kind: type[Quantized]) -> str:
+    scalings = kind.scalings
     if scaling is not None and scaling not in scalings:
         raise ArgumentError(f"scaling is {scaling!r}, but block {block} takes {_either(scalings)}")
     return str(scaling or scalings[0])
@@ -290,10 +291,10 @@ def _check_counts(counts: Tensor, x: Tensor) -> None:
 
 def _check_out(name: str, out: object, results: Sequence[Result], device: torch.device) -> Tensor:
     """Returns out's data."""
-    out = as_scaled(name, out)
-    if out.data.device != device:
-        raise ArgumentError(f"{name} is on {out.data.device}; allocate it on x's device, {device}")
-    for part, tensor, result in zip(out._fields, out, results, strict=True):
+    given = candidates(name, out)[0]
+    if (its := given.data.device) != device:
+        raise ArgumentError(f"{name} is on {its}; allocate it on x's device, {device}")
+    for (part, tensor), result in zip(given.tensors().items(), results, strict=True):
         check_dtype(f"{name}'s {part}", tensor.dtype, (result.dtype,))
         if tuple(tensor.shape) != result.shape:
             raise ArgumentError(
@@ -304,7 +305,7 @@ def _check_out(name: str, out: object, results: Sequence[Result], device: torch.
                 f"{name}'s {part} has strides {tensor.stride()}, under which its elements share "
                 "memory; pass a tensor that is not expanded"
             )
-    return out.data
+    return given.data
 
 
 def _overlaps_itself(tensor: Tensor) -> bool:

@@ -4,10 +4,10 @@ import torch
 from torch import Tensor
 
 from octile._native.abi import Layout
+from octile.formats import Weight
 from octile.groups import Groups, unpack_groups
 from octile.ops.gemm import operators as traced
 from octile.ops.gemm.launch import run
-from octile.ops.gemm.reference import compute
 from octile.ops.tracing import needs_operator
 from octile.options import Options
 from octile.scaled import Operand
@@ -17,7 +17,7 @@ _DENSE = Layout.DENSE  # reading an enum's member is slow
 
 def gemm(
     a: Operand,
-    b: Operand,
+    b: Weight,
     *,
     bias: Tensor | None = None,
     out: Tensor | None = None,
@@ -31,7 +31,7 @@ def gemm(
         a: `(data, scale)`: e4m3 or e5m2, with scales for 1x128 or 128x128 blocks, for each row,
             for the tensor, or as MXFP8. The data is contiguous along K, a multiple of 16, with a
             16-byte aligned address and strides. Scale strides are free.
-        b: The same in e4m3, or MXFP4 with K a multiple of 32, or what `octile.pack` gives.
+        b: The same in e4m3, or in any other weight format, or what `octile.pack` gives.
         bias: `[N]`, in any of the output types.
         out: Where to write, contiguous along N.
         out_dtype: bfloat16 (the default), float16 or float32.
@@ -40,12 +40,12 @@ def gemm(
     """
     if needs_operator("a b bias out", a, b, bias, out):
         return traced.gemm(a, b, bias, out, out_dtype, accumulate, options)
-    return run(compute, _DENSE, a, b, bias, None, 0, None, out, out_dtype, accumulate, options)
+    return run(_DENSE, a, b, bias, None, 0, None, out, out_dtype, accumulate, options)
 
 
 def grouped_gemm(
     a: Operand,
-    b: Operand,
+    b: Weight,
     groups: Groups,
     *,
     out: Tensor | None = None,
@@ -68,14 +68,12 @@ def grouped_gemm(
     layout, routing, alignment = unpack_groups(groups)
     if needs_operator("a b groups out", a, b, routing, out):
         return traced.grouped_gemm(a, b, groups, out, out_dtype, expected_m, options)
-    return run(
-        compute, layout, a, b, None, routing, alignment, expected_m, out, out_dtype, False, options
-    )
+    return run(layout, a, b, None, routing, alignment, expected_m, out, out_dtype, False, options)
 
 
 def k_grouped_gemm(
     a: Operand,
-    b: Operand,
+    b: Weight,
     ends: Tensor,
     *,
     out: Tensor | None = None,
@@ -92,6 +90,4 @@ def k_grouped_gemm(
     """
     if needs_operator("a b ends out", a, b, ends, out):
         return traced.k_grouped_gemm(a, b, ends, out, out_dtype, accumulate, options)
-    return run(
-        compute, Layout.K_GROUPED, a, b, None, ends, 0, None, out, out_dtype, accumulate, options
-    )
+    return run(Layout.K_GROUPED, a, b, None, ends, 0, None, out, out_dtype, accumulate, options)

@@ -6,7 +6,7 @@ from torch import Tensor
 
 from octile._native import abi
 from octile._native.abi import Layout
-from octile.dispatch import packed_args
+from octile.dispatch import contiguous_args
 from octile.ops.gemm.call import Call, GemmSpec
 from octile.ops.gemm.operands import (
     LEADING,
@@ -16,16 +16,15 @@ from octile.ops.gemm.operands import (
     describe_operand,
     merges,
     set_strides,
-    with_row_scales,
 )
 from octile.options import pack_options
 
 
 def gemm_args(call: Call, spec: GemmSpec, out: Tensor) -> abi.GemmArgs | None:
     """The struct of one launch, or None if strides cannot describe a's leading dimensions."""
-    a, b = call.a[0], call.b[0]
-    a_block, b_block = spec.blocks
-    row_wise = (*with_row_scales(call.a, a_block), out)
+    a, b = spec.a.data, spec.b.data
+    a_block, b_block = spec.a.block, spec.b.block
+    row_wise = (a, spec.a.kernel_scale()[0], out)
     # Against one b, leading dimensions are best run as more rows; failing that, as a batch.
     whole_blocks = a.shape[-2] % max(a_block[0], 1) == 0
     shares_b = call.layout == Layout.DENSE and b.dim() == 2
@@ -37,15 +36,13 @@ def gemm_args(call: Call, spec: GemmSpec, out: Tensor) -> abi.GemmArgs | None:
         return None
     batch = b.shape[0] if b.dim() == 3 else math.prod(out.shape[batches])
     m = math.prod(a.shape[rows])
-    args = packed_args(m, b.shape[-2], a.shape[-1], batch, (a_block[0], b_block[0]))
+    args = contiguous_args(m, b.shape[-2], a.shape[-1], batch, (a_block[0], b_block[0]))
     args.a.batch_stride = args.a.scale_batch_stride = args.out.batch_stride = 0
     args.b.batch_stride = args.b.scale_batch_stride = 0
     args.a_format = describe_operand(
-        args.a, call.a, a_block, rows, batches, by_row=call.layout != Layout.DENSE
+        args.a, spec.a, rows, batches, by_row=call.layout != Layout.DENSE
     )
-    args.b_format = describe_operand(
-        args.b, call.b, b_block, by_row=call.layout == Layout.K_GROUPED
-    )
+    args.b_format = describe_operand(args.b, spec.b, by_row=call.layout == Layout.K_GROUPED)
     set_strides(args.out, out, row_stride=rows, batch_stride=batches)
     args.out.data = out.data_ptr()
     args.out.dtype = abi.dtype_code(out.dtype)

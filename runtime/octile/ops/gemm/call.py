@@ -11,36 +11,19 @@ from torch import Tensor
 from octile._checks import check_bool, check_choice, check_int
 from octile._native.abi import Layout
 from octile.errors import ArgumentError, ArgumentTypeError
+from octile.formats import Quantized, Weight, along_k, by_rows, read_input, read_weight
 from octile.groups import INDICES_ALIGNMENTS
-from octile.ops.gemm.operands import (
-    INPUT_BLOCKS,
-    ROW_BLOCKS,
-    WEIGHT_BLOCKS,
-    as_input,
-    as_weight,
-    check_k,
-)
+from octile.ops.gemm.operands import by_field, check_k, for_messages
 from octile.options import Options, check_options
-from octile.scaled import (
-    FLOAT_DTYPES,
-    FP4,
-    INDEX_DTYPES,
-    Block,
-    Operand,
-    check_devices,
-    check_dtype,
-    check_tensor,
-    infer_block,
-    value_shape,
-)
+from octile.scaled import FLOAT_DTYPES, INDEX_DTYPES, check_devices, check_dtype, check_tensor
 
 
 class Call(NamedTuple):
     """The arguments of a GEMM of any layout, as given."""
 
     layout: Layout
-    a: Operand
-    b: Operand
+    a: Weight
+    b: Weight
     bias: Tensor | None = None
     groups: Tensor | None = None
     alignment: int = 0
@@ -50,23 +33,12 @@ class Call(NamedTuple):
     accumulate: bool = False
     options: Options | None = None
 
-    def inputs(self) -> dict[str, Tensor]:
-        """The tensors that are read, by the names that messages give them."""
-        named = {
-            "a's data": self.a[0],
-            "a's scale": self.a[1],
-            "b's data": self.b[0],
-            "b's scale": self.b[1],
-            "bias": self.bias,
-            _RULES[self.layout].groups: self.groups,
-        }
-        return {name: tensor for name, tensor in named.items() if tensor is not None}
-
 
 class GemmSpec(NamedTuple):
-    """What a checked call computes."""
+    """A checked call's operands, in their formats, and its result."""
 
-    blocks: tuple[Block, Block]
+    a: Quantized
+    b: Quantized
     out_shape: tuple[int, ...]
     out_dtype: torch.dtype
 
@@ -74,59 +46,66 @@ class GemmSpec(NamedTuple):
 class _Rule(NamedTuple):
     a_dims: str
     b_dims: str
-    a_blocks: tuple[Block, ...]
-    b_blocks: tuple[Block, ...]
     groups: str
 
 
 _RULES = {
-    Layout.DENSE: _Rule("", "", INPUT_BLOCKS, WEIGHT_BLOCKS, ""),
-    Layout.OFFSETS: _Rule("MK", "GNK", ROW_BLOCKS, WEIGHT_BLOCKS, "ends"),
-    Layout.INDICES: _Rule("MK", "GNK", ROW_BLOCKS, WEIGHT_BLOCKS, "m_indices"),
-    Layout.MASKED: _Rule("GMK", "GNK", ROW_BLOCKS, WEIGHT_BLOCKS, "counts"),
-    Layout.K_GROUPED: _Rule("MK", "NK", ROW_BLOCKS, ROW_BLOCKS, "ends"),
+    Layout.DENSE: _Rule("", "", ""),
+    Layout.OFFSETS: _Rule("MK", "GNK", "ends"),
+    Layout.INDICES: _Rule("MK", "GNK", "m_indices"),
+    Layout.MASKED: _Rule("GMK", "GNK", "counts"),
+    Layout.K_GROUPED: _Rule("MK", "NK", "ends"),
 }
 
 
 def check_call(call: Call) -> GemmSpec:
     """Raises unless the call's types, shapes and devices fit together."""
-    rule = _RULES[call.layout]
-    a, b = as_input("a", call.a), as_weight("b", call.b)
-    _check_shapes(call.layout, a.data, b.data)
-    blocks = infer_block("a", a, rule.a_blocks), infer_block("b", b, rule.b_blocks)
-    out_shape = (*a.data.shape[:-1], b.data.shape[-2])
+    layout = call.layout
+    a = read_input("a", call.a, along_k if layout == Layout.DENSE else by_rows)
+    b = read_weight("b", call.b, by_rows if layout == Layout.K_GROUPED else along_k)
+    _check_shapes(layout, a, b)
+    out_shape = (*a.shape[:-1], b.shape[-2])
     if call.bias is not None:
         _check_vector("bias", call.bias, FLOAT_DTYPES, out_shape[-1], "row of b")
-    if call.layout != Layout.DENSE:
-        _check_groups(call)
-    if call.layout == Layout.K_GROUPED and call.groups is not None:
+    if layout != Layout.DENSE:
+        _check_groups(call, a.shape[0], b.shape[0])
+    if layout == Layout.K_GROUPED and call.groups is not None:
         out_shape = (call.groups.shape[0], *out_shape)
-    out_dtype = _check_out(call, out_shape)
+    spec = GemmSpec(a, b, out_shape, _check_out(call, out_shape))
     check_options(call.options)
-    check_devices("a", {**call.inputs(), "out": call.out})
-    return GemmSpec(blocks, out_shape, out_dtype)
+    check_devices("a", {**named_inputs(call, spec), "out": call.out})
+    return spec
 
 
-def _check_shapes(layout: Layout, a: Tensor, b: Tensor) -> None:
-    rule = _RULES[layout]
+def inputs(call: Call, spec: GemmSpec, groups: str = "groups") -> dict[str, Tensor]:
+    """The tensors that are read, by their fields in the library's struct."""
+    vectors = {"bias": call.bias, groups: call.groups}
+    given = {name: tensor for name, tensor in vectors.items() if tensor is not None}
+    return by_field("a", spec.a) | by_field("b", spec.b) | given
+
+
+def named_inputs(call: Call, spec: GemmSpec) -> dict[str, Tensor]:
+    """The same by the names that messages give them."""
+    return for_messages(inputs(call, spec, _RULES[call.layout].groups))
+
+
+def _check_shapes(layout: Layout, a: Quantized, b: Quantized) -> None:
+    rule, dims = _RULES[layout], (a.data.dim(), b.data.dim())
     if layout == Layout.DENSE:
-        fits = b.dim() == 2 or a.dim() == b.dim() == 3
+        fits = dims[1] == 2 or dims == (3, 3)
+        wanted = "must be [..., M, K] and [N, K], or [L, M, K] and [L, N, K]"
     else:
-        fits = (a.dim(), b.dim()) == (len(rule.a_dims), len(rule.b_dims))
-    if not fits or (a.dim() == b.dim() == 3 and a.shape[0] != b.shape[0]):
-        wanted = f"[{', '.join(rule.a_dims)}] and [{', '.join(rule.b_dims)}] with {rule.groups}"
-        if layout == Layout.DENSE:
-            wanted = "[..., M, K] and [N, K], or [L, M, K] and [L, N, K]"
-        raise ArgumentError(
-            f"a has shape {tuple(a.shape)} and b {tuple(b.shape)}, but they must be {wanted}"
-        )
-    if a.shape[-1] != value_shape(b)[-1]:
-        halved = ", of which MXFP4 holds K / 2 bytes" if b.dtype == FP4 else ""
-        raise ArgumentError(
-            f"a has shape {tuple(a.shape)} and b {tuple(b.shape)}, but both must end in the same "
-            f"K{halved}: the product is a @ b.T"
-        )
-    check_k("a and b have", a.shape[-1], b)
+        fits = dims == (len(rule.a_dims), len(rule.b_dims))
+        a_dims, b_dims = ", ".join(rule.a_dims), ", ".join(rule.b_dims)
+        wanted = f"must be [{a_dims}] and [{b_dims}] with {rule.groups}"
+    if fits and (dims != (3, 3) or a.shape[0] == b.shape[0]):
+        if a.shape[-1] == b.shape[-1]:
+            return check_k("a and b have", b)
+        held = f", of which {b.name.upper()} holds K / {8 // b.bits} bytes" if b.bits < 8 else ""
+        wanted = f"must end in the same K{held}: the product is a @ b.T"
+    raise ArgumentError(
+        f"a has shape {tuple(a.data.shape)} and b {tuple(b.data.shape)}, but they {wanted}"
+    )
 
 
 def _check_vector(
@@ -140,16 +119,16 @@ def _check_vector(
         )
 
 
-def _check_groups(call: Call) -> None:
+def _check_groups(call: Call, rows: int, matrices: int) -> None:
     name, groups = _RULES[call.layout].groups, call.groups
     check_tensor(name, groups, INDEX_DTYPES)
     assert groups is not None
     if call.layout == Layout.INDICES:
-        _check_vector(name, groups, INDEX_DTYPES, call.a[0].shape[0], "row of a")
+        _check_vector(name, groups, INDEX_DTYPES, rows, "row of a")
         check_int("alignment", call.alignment, 1)
         check_choice("alignment", call.alignment, INDICES_ALIGNMENTS)
     else:
-        count = groups.numel() if call.layout == Layout.K_GROUPED else call.b[0].shape[0]
+        count = groups.numel() if call.layout == Layout.K_GROUPED else matrices
         _check_vector(name, groups, INDEX_DTYPES, count, "group")
     if call.layout == Layout.OFFSETS:
         check_int("alignment", call.alignment, 1, 2**20)

@@ -1,7 +1,7 @@
 """Runs a GEMM of any layout."""
 
 import functools
-from collections.abc import Callable, Hashable
+from collections.abc import Hashable
 
 import torch
 from torch import Tensor
@@ -10,21 +10,19 @@ from octile._native import abi
 from octile._native.abi import Layout
 from octile._native.launch import Launch, repeat
 from octile.dispatch import ask_plan
+from octile.formats import Weight
 from octile.groups import as_int32
 from octile.ops.gemm.args import gemm_args
-from octile.ops.gemm.call import Call, GemmSpec, check_call
+from octile.ops.gemm.call import Call, GemmSpec, check_call, inputs
 from octile.ops.gemm.memory import check_memory
+from octile.ops.gemm.reference import compute
 from octile.options import Options
-from octile.scaled import Operand, Scaled, scale_grid
-
-Reference = Callable[[Call, GemmSpec], Tensor]
 
 
 def run(
-    reference: Reference,
     layout: Layout,
-    a: Operand,
-    b: Operand,
+    a: Weight,
+    b: Weight,
     bias: Tensor | None,
     groups: Tensor | None,
     alignment: int,
@@ -34,25 +32,22 @@ def run(
     accumulate: bool,
     options: Options | None,
 ) -> Tensor:
-    """Takes the fields of `Call`, and builds one only if the call is new or needs a closer look.
-
-    `reference` computes the result for CPU tensors.
-    """
+    """Takes the fields of `Call`, and builds one only if `repeat` declines the call."""
     vector = bias  # no layout has both it and groups
     if groups is not None:
         vector = groups = as_int32(groups)
     try:
-        (a_data, a_scale), (b_data, b_scale) = a, b
+        a_data, a_scale = a
+        tensors = (a_data, a_scale, *b)
         # fmt: off
         key = (
             layout, alignment, expected_m, out_dtype, accumulate, options,
-            a_data.numel(), b_data.numel(), vector is None, out is None,
+            a_data.numel(), tensors[2].numel(), type(b), vector is None, out is None,
         )
         # fmt: on
-    except (AttributeError, TypeError, ValueError):
+    except (AttributeError, IndexError, TypeError, ValueError):
         key = None  # the checks name the fault
     else:
-        tensors: tuple[Tensor, ...] = (a_data, a_scale, b_data, b_scale)
         if vector is not None:
             tensors += (vector,)
         if out is not None:
@@ -60,34 +55,32 @@ def run(
         if results := repeat(key, tensors):
             return results[0]
     rest = (alignment, expected_m, out, out_dtype, accumulate, options)
-    return _run_checked(reference, Call(layout, a, b, bias, groups, *rest), key)
+    return _run_checked(Call(layout, a, b, bias, groups, *rest), key)
 
 
-def _run_checked(reference: Reference, call: Call, key: Hashable) -> Tensor:
+def _run_checked(call: Call, key: Hashable) -> Tensor:
     spec = check_call(call)
-    check_memory(call)
-    on_gpu, options = call.a[0].is_cuda, call.options
+    check_memory(call, spec)
+    on_gpu, options = spec.a.data.is_cuda, call.options
     if not on_gpu and not (options and options.forces_a_plan()):
-        return reference(call, spec)
+        return compute(call, spec)
     out = call.out
     if out is None:
-        out = call.a[0].new_empty(spec.out_shape, dtype=spec.out_dtype)
+        out = spec.a.data.new_empty(spec.out_shape, dtype=spec.out_dtype)
     parts = _split(call, spec, out)
     if not on_gpu:  # only the library knows which choices can be forced
         _workspace_bytes(parts, stream=0)
-        return reference(call, spec)
-    fields = ("a.data", "a.scale", "b.data", "b.scale", "bias", "groups")
-    given = zip(fields, (*call.a, *call.b, call.bias, call.groups), strict=True)
-    inputs = {field: tensor for field, tensor in given if tensor is not None}
+        return compute(call, spec)
+    read = inputs(call, spec)
     Launch(
         abi.library().octile_gemm,
         parts[0],
-        inputs,
+        read,
         {"out.data": out},
         allocates=call.out is None,
         workspace_bytes=functools.partial(_workspace_bytes, parts),
-        shifts=[_shift(parts[0], args, len(inputs)) for args in parts] if len(parts) > 1 else (),
-    ).first(key, [*inputs.values(), out])
+        shifts=[_shift(parts[0], args, len(read)) for args in parts] if len(parts) > 1 else (),
+    ).first(key, [*read.values(), out])
     return out
 
 
@@ -95,21 +88,20 @@ def _split(call: Call, spec: GemmSpec, out: Tensor) -> list[abi.GemmArgs]:
     """The call as one launch, or as one per index of leading dimensions that don't merge."""
     if args := gemm_args(call, spec, out):
         return [args]
-    data, scale = call.a
-    parts = zip(data, scale_grid(Scaled(data, scale), spec.blocks[0]), out, strict=True)
+    parts = zip(*spec.a.with_scale_grid(), out, strict=True)
     return [
         args
         for data, scale, part in parts
-        for args in _split(call._replace(a=(data, scale)), spec, part)
+        for args in _split(call, spec._replace(a=spec.a.replace(data=data, scale=scale)), part)
     ]
 
 
 def _workspace_bytes(parts: list[abi.GemmArgs], stream: int) -> int:
-    """All are planned before any starts, so a refusal leaves `out` as it was."""
+    """All parts are planned before any starts, so a refusal leaves `out` as it was."""
     return max(ask_plan(abi.on_stream(args, stream)).workspace_bytes for args in parts)
 
 
-def _shift(first: abi.GemmArgs, part: abi.GemmArgs, inputs: int) -> list[int]:
+def _shift(first: abi.GemmArgs, part: abi.GemmArgs, input_count: int) -> list[int]:
     """The parts of a split call differ only in the addresses of `a`, its scale and the output."""
     a = [part.a.data - first.a.data, part.a.scale - first.a.scale]
-    return [*a, *[0] * (inputs - 2), part.out.data - first.out.data]
+    return [*a, *[0] * (input_count - 2), part.out.data - first.out.data]

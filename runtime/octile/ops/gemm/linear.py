@@ -1,7 +1,7 @@
 """The cast of an input and its product with a frozen weight, as one call of the library."""
 
 import functools
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 from ctypes import byref, sizeof
 
 import torch
@@ -10,33 +10,38 @@ from torch import Tensor
 from octile._native import abi
 from octile._native.launch import Launch, repeat
 from octile._native.memory import is_unit_stride
+from octile.formats import Weight
 from octile.ops.gemm.args import gemm_args
 from octile.ops.gemm.call import Call, check_call
 from octile.ops.gemm.memory import check_memory
-from octile.ops.gemm.operands import LEADING_AND_ROWS, merges, set_strides
+from octile.ops.gemm.operands import LEADING_AND_ROWS, by_field, merges, set_strides
 from octile.options import Options
-from octile.scaled import Operand, scale_shape
+from octile.scaled import scale_shape
 
 # The cast just before the GEMM waits for all earlier work, and does not write the weight.
 OPTIONS = Options(constant_b=True)
 
 
 def repeat_linear(
-    x: Tensor, weight: Tensor, scale: Tensor, bias: Tensor | None, dtype: torch.dtype
+    x: Tensor, held: Sequence[Tensor], bias: Tensor | None, dtype: torch.dtype
 ) -> Tensor | None:
-    """The result, if a call on tensors laid out like these has been launched before."""
-    tensors = (x, weight, scale) if bias is None else (x, weight, scale, bias)
-    results = repeat(_key(x, weight, bias, dtype), tensors)
+    """The result, if a call on tensors laid out like these has been launched before.
+
+    `held` is the weight's tensors as the caller holds them, in their own types or as bytes.
+    """
+    results = repeat(
+        _key(x, held[0], bias, dtype), (x, *held) if bias is None else (x, *held, bias)
+    )
     return results[0] if results else None
 
 
 def launch_linear(
-    x: Tensor, held: Operand, b: Operand, bias: Tensor | None, dtype: torch.dtype
+    x: Tensor, held: Sequence[Tensor], b: Weight, bias: Tensor | None, dtype: torch.dtype
 ) -> Tensor:
     """For a checked `x [..., K]` with elements. `b` is a view of `held` in its real types."""
     if not (is_unit_stride(x) and merges(x, LEADING_AND_ROWS)):
         x = x.contiguous()
-    if (y := repeat_linear(x, *held, bias, dtype)) is not None:
+    if (y := repeat_linear(x, held, bias, dtype)) is not None:
         return y
     # The GEMM is described on a stand-in for the cast, which will lie in the workspace.
     shape = (x.numel() // x.shape[-1], x.shape[-1])
@@ -44,13 +49,13 @@ def launch_linear(
     a = data, x.new_empty(scale_shape(shape, (1, 128)), dtype=torch.float32)
     call = Call(abi.Layout.DENSE, a, b, bias, None, 0, None, None, dtype, False, OPTIONS)
     spec = check_call(call)
-    check_memory(call)
+    check_memory(call, spec)
     out = x.new_empty((*x.shape[:-1], spec.out_shape[-1]), dtype=dtype)
     args = gemm_args(call, spec, out.view(spec.out_shape))
     assert args is not None
     args.a = abi.Operand(x.data_ptr(), row_stride=shape[1], dtype=abi.dtype_code(x.dtype))
     set_strides(args.a, x, row_stride=LEADING_AND_ROWS)
-    inputs = {"a.data": x, "b.data": held[0], "b.scale": held[1]}
+    inputs = {"a.data": x} | dict(zip(by_field("b", spec.b), held, strict=True))
     inputs |= {} if bias is None else {"bias": bias}
     Launch(
         abi.library().octile_linear,

@@ -4,17 +4,17 @@ from torch import Tensor
 
 from octile._native.memory import check_output, is_unit_stride, steps
 from octile.errors import ArgumentError
-from octile.ops.gemm.call import Call
+from octile.ops.gemm.call import Call, GemmSpec, named_inputs
 
 
-def check_memory(call: Call) -> None:
+def check_memory(call: Call, spec: GemmSpec) -> None:
     """Raises unless the kernels can address a checked call's tensors, and write `out` safely."""
-    device = call.a[0].device
+    device = spec.a.data.device
     if device.type not in ("cuda", "cpu"):
         raise ArgumentError(f"a is on {device}; move the tensors to a CUDA device or the CPU")
-    check_data("a", call.a[0])
-    check_data("b", call.b[0])
-    inputs = call.inputs()
+    check_data("a", spec.a.data)
+    check_data("b", spec.b.data)
+    inputs = named_inputs(call, spec)
     for name, tensor in inputs.items():
         if (tensor is call.bias or tensor is call.groups) and not is_unit_stride(tensor):
             raise ArgumentError(f"{name} has stride {tensor.stride(0)}; pass {name}.contiguous()")
@@ -30,7 +30,7 @@ def check_data(name: str, data: Tensor) -> None:
             f"{name}'s data has strides {data.stride()}, but must be contiguous along K, its last "
             "dimension; cast it in that layout or call .contiguous()"
         )
-    if any(stride % 16 for stride, _ in steps(data[..., 0])):
+    if any(stride * data.element_size() % 16 for stride, _ in steps(data[..., 0])):
         raise ArgumentError(
             f"{name}'s data has strides {data.stride()}, but all except the last must be "
             "multiples of 16 bytes; call .contiguous()"

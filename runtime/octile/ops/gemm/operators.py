@@ -7,39 +7,39 @@ import torch
 from torch import Tensor
 
 from octile._native.abi import Layout
+from octile.formats import Weight
 from octile.groups import Groups, unpack_groups
 from octile.ops.gemm.launch import run
-from octile.ops.gemm.reference import compute
-from octile.ops.options import OPTIONS, flat_options, options_from
-from octile.ops.registry import as_pair, define, define_out
+from octile.ops.options import OPTION_COUNT, OPTIONS, flat_options, options_from
+from octile.ops.registry import WEIGHT_REST, as_pair, define, define_out, flatten, unflatten
 from octile.options import Options
 from octile.scaled import Operand
 
 _ARGUMENTS = (
     "str layout, Tensor a, Tensor a_scale, Tensor b, Tensor b_scale, Tensor? bias, Tensor? groups, "
     "int alignment, SymInt? expected_m, ScalarType? out_dtype, bool accumulate, "
-    f"{OPTIONS}"
+    f"{OPTIONS}, {WEIGHT_REST.format('b')}"
 )
 
 
-def gemm(a: Operand, b: Operand, bias: Tensor | None, *rest: Any) -> Tensor:
+def gemm(a: Operand, b: Weight, bias: Tensor | None, *rest: Any) -> Tensor:
     return _record(Layout.DENSE, a, b, bias, None, 0, None, *rest)
 
 
-def grouped_gemm(a: Operand, b: Operand, groups: Groups, *rest: Any) -> Tensor:
+def grouped_gemm(a: Operand, b: Weight, groups: Groups, *rest: Any) -> Tensor:
     out, out_dtype, expected_m, options = rest
     layout, routing, align = unpack_groups(groups)
     return _record(layout, a, b, None, routing, align, expected_m, out, out_dtype, False, options)
 
 
-def k_grouped_gemm(a: Operand, b: Operand, ends: Tensor, *rest: Any) -> Tensor:
+def k_grouped_gemm(a: Operand, b: Weight, ends: Tensor, *rest: Any) -> Tensor:
     return _record(Layout.K_GROUPED, a, b, None, ends, 0, None, *rest)
 
 
 def _record(
     layout: Layout,
     a: Operand,
-    b: Operand,
+    b: Weight,
     bias: Tensor | None,
     groups: Tensor | None,
     alignment: int,
@@ -50,12 +50,13 @@ def _record(
     options: Options | None,
 ) -> Tensor:
     """Records `run` in the graph."""
+    b_data, b_scale, b_format, b_rest = flatten("b", b)
     arguments = (
         layout.name,
         *as_pair("a", a),
-        *as_pair("b", b),
-        *(bias, groups, alignment, expected_m, out_dtype, accumulate),
+        *(b_data, b_scale, bias, groups, alignment, expected_m, out_dtype, accumulate),
         *flat_options(options),
+        *((b_format, b_rest) if b_format else ()),
     )
     if out is None:
         result: Tensor = torch.ops.octile.gemm(*arguments)
@@ -66,9 +67,13 @@ def _record(
 
 def _kernel(out: Tensor | None, layout: str, *arguments: Any) -> Tensor:
     a, a_scale, b, b_scale, bias, groups, alignment, expected_m, *rest = arguments
-    out_dtype, accumulate, *options = rest
-    settings = (alignment, expected_m, out, out_dtype, accumulate, options_from(*options))
-    return run(compute, Layout[layout], (a, a_scale), (b, b_scale), bias, groups, *settings)
+    out_dtype, accumulate, *rest = rest
+    options, weight = (
+        options_from(*rest[:OPTION_COUNT]),
+        unflatten(b, b_scale, *rest[OPTION_COUNT:]),
+    )
+    settings = (alignment, expected_m, out, out_dtype, accumulate, options)
+    return run(Layout[layout], (a, a_scale), weight, bias, groups, *settings)
 
 
 def _fake(layout: str, a: Tensor, *arguments: Any) -> Tensor:

@@ -3,10 +3,10 @@
 from torch import Tensor
 
 from octile.activation import Activation
+from octile.formats import Weight
 from octile.ops.moe import operators as traced
-from octile.ops.moe.call import Layer
+from octile.ops.moe.call import MoeCall
 from octile.ops.moe.launch import run
-from octile.ops.moe.reference import compute
 from octile.ops.tracing import needs_operator
 from octile.options import Options
 from octile.scaled import Operand
@@ -16,8 +16,8 @@ _TENSORS = "x gate_up down expert_ids weights gate_up_bias down_bias expert_map 
 
 def fused_moe(
     x: Tensor | Operand,
-    gate_up: Operand,
-    down: Operand,
+    gate_up: Weight,
+    down: Weight,
     expert_ids: Tensor,
     weights: Tensor,
     *,
@@ -52,9 +52,9 @@ def fused_moe(
         options: Overrides of the dispatcher's choices.
     """
     settings = activation, gate_up_bias, down_bias, expert_map, weights_on_input, out, options
-    layer = Layer(x, gate_up, down, expert_ids, weights, *settings)
+    call = MoeCall(x, gate_up, down, expert_ids, weights, *settings)
     if needs_operator(
         _TENSORS, x, gate_up, down, expert_ids, weights, gate_up_bias, down_bias, expert_map, out
     ):
-        return traced.fused_moe(layer)
-    return run(compute, layer)
+        return traced.fused_moe(call)
+    return run(call)

@@ -1,6 +1,7 @@
 """The types, shapes, devices and memory that an expert layer needs."""
 
 import math
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
@@ -11,34 +12,31 @@ from octile._native import abi
 from octile._native.memory import check_output
 from octile.activation import Activation, check_activation
 from octile.errors import ArgumentError, ArgumentTypeError, UnsupportedError
+from octile.formats import Quantized, Weight, read_input, read_weight
 from octile.ops.gemm.memory import check_data
-from octile.ops.gemm.operands import WEIGHT_BLOCKS, as_input, as_weight
+from octile.ops.gemm.operands import by_field, for_messages
 from octile.options import Options, check_options
 from octile.scaled import (
     FLOAT_DTYPES,
     FP8_DTYPES,
     INDEX_DTYPES,
-    MX_BLOCKS,
     PER_ROW,
     PER_TENSOR,
-    Block,
     Operand,
     check_devices,
     check_tensor,
-    infer_block,
-    value_shape,
 )
 
-X_BLOCKS = ((1, 128), PER_ROW, PER_TENSOR)
+_X_BLOCKS = ((1, 128), PER_ROW, PER_TENSOR)
 _ANY_FLOAT = (*FLOAT_DTYPES, torch.float64, *FP8_DTYPES)
 
 
-class Layer(NamedTuple):
+class MoeCall(NamedTuple):
     """The arguments of `fused_moe`, as given."""
 
     x: Tensor | Operand
-    gate_up: Operand
-    down: Operand
+    gate_up: Weight
+    down: Weight
     expert_ids: Tensor
     weights: Tensor
     activation: Activation | None = None
@@ -51,27 +49,10 @@ class Layer(NamedTuple):
 
     @property
     def x_data(self) -> Tensor:
-        return self.x if isinstance(self.x, Tensor) else self.x[0]
-
-    def inputs(self) -> dict[str, Tensor]:
-        """The tensors that are read, by the names that messages give them."""
-        named = {
-            "x": self.x_data,
-            "gate_up's data": self.gate_up[0],
-            "gate_up's scale": self.gate_up[1],
-            "down's data": self.down[0],
-            "down's scale": self.down[1],
-            "expert_ids": self.expert_ids,
-            "weights": self.weights,
-            "x's scale": None if isinstance(self.x, Tensor) else self.x[1],
-            "gate_up_bias": self.gate_up_bias,
-            "down_bias": self.down_bias,
-            "expert_map": self.expert_map,
-        }
-        return {name: tensor for name, tensor in named.items() if tensor is not None}
+        return self.x if isinstance(self.x, Tensor) else next(iter(self.x))
 
 
-class LayerSpec(NamedTuple):
+class MoeSpec(NamedTuple):
     """What a checked layer computes."""
 
     tokens: int
@@ -79,32 +60,55 @@ class LayerSpec(NamedTuple):
     hidden: int
     inner: int
     top_k: int
-    x_block: Block  # of its cast, which the layer makes unless it is given
-    blocks: tuple[Block, Block]  # of gate_up and of down
+    gate_up: Quantized
+    down: Quantized
     activation: Activation
     out_dtype: torch.dtype
 
 
-def check_layer(layer: Layer) -> LayerSpec:
+def check_call(call: MoeCall) -> MoeSpec:
     """Raises unless the arguments fit together, and `out` can be written safely."""
-    x_dtype, x_block = _check_x(layer.x)
-    blocks = _check_weight("gate_up", layer.gate_up), _check_weight("down", layer.down)
-    multiple = 32 if blocks[0] in MX_BLOCKS or blocks[1] in MX_BLOCKS else 16
-    experts, hidden, inner = check_sizes(layer.x_data, layer.gate_up[0], layer.down[0], multiple)
-    check_routing(layer.x_data, layer.expert_ids, layer.weights, layer.expert_map)
-    _check_bias("gate_up_bias", layer.gate_up_bias, (experts, 2 * inner))
-    _check_bias("down_bias", layer.down_bias, (experts, hidden))
-    activation = check_activation(layer.activation)
-    check_bool("weights_on_input", layer.weights_on_input)
-    check_options(layer.options, of_layer=True)
-    if layer.out is not None:
-        check_tensor("out", layer.out, FLOAT_DTYPES)
-        _check_shape("out", layer.out, tuple(layer.x_data.shape), "that of x")
-    _check_memory(layer)
-    *leading, top_k = layer.expert_ids.shape
-    out_dtype = x_dtype if layer.out is None else layer.out.dtype
+    x_dtype = _check_x(call.x)
+    gate_up, down = _read_experts("gate_up", call.gate_up), _read_experts("down", call.down)
+    multiple = max(gate_up.layer_k_multiple, down.layer_k_multiple)
+    experts, hidden, inner = check_sizes(call.x_data, gate_up.shape, down.shape, multiple)
+    check_routing(call.x_data, call.expert_ids, call.weights, call.expert_map)
+    _check_bias("gate_up_bias", call.gate_up_bias, (experts, 2 * inner))
+    _check_bias("down_bias", call.down_bias, (experts, hidden))
+    activation = check_activation(call.activation)
+    check_bool("weights_on_input", call.weights_on_input)
+    check_options(call.options, of_layer=True)
+    if call.out is not None:
+        check_tensor("out", call.out, FLOAT_DTYPES)
+        _check_shape("out", call.out, tuple(call.x_data.shape), "that of x")
+    *leading, top_k = call.expert_ids.shape
+    out_dtype = x_dtype if call.out is None else call.out.dtype
     sizes = math.prod(leading), experts, hidden, inner, top_k
-    return LayerSpec(*sizes, x_block, blocks, activation, out_dtype)
+    spec = MoeSpec(*sizes, gate_up, down, activation, out_dtype)
+    _check_memory(call, spec)
+    return spec
+
+
+def inputs(call: MoeCall, spec: MoeSpec) -> dict[str, Tensor]:
+    """The tensors that are read, by their fields in the library's struct."""
+    x_data, x_scale = (call.x, None) if isinstance(call.x, Tensor) else call.x
+    fields = {
+        "x.data": x_data,
+        **by_field("gate_up", spec.gate_up),
+        **by_field("down", spec.down),
+        "expert_ids": call.expert_ids,
+        "weights": call.weights,
+        "x.scale": x_scale,
+        "gate_up_bias": call.gate_up_bias,
+        "down_bias": call.down_bias,
+        "expert_map": call.expert_map,
+    }
+    return {field: tensor for field, tensor in fields.items() if tensor is not None}
+
+
+def read_x(x: Weight) -> Quantized:
+    """An input that is cast already."""
+    return read_input("x", x, lambda block: block in _X_BLOCKS)
 
 
 def same_layout(x: Tensor, y: Tensor) -> bool:
@@ -113,31 +117,35 @@ def same_layout(x: Tensor, y: Tensor) -> bool:
     return x.dtype == y.dtype and all(size == 1 or one == other for size, one, other in strides)
 
 
-def _check_x(x: Tensor | Operand) -> tuple[torch.dtype, Block]:
-    """Returns the type of the result, and the block of the input's cast."""
-    if isinstance(x, (tuple, list)):
-        return torch.bfloat16, infer_block("x", as_input("x", x), X_BLOCKS)
+def _check_x(x: Tensor | Operand) -> torch.dtype:
+    """Returns the type of the result."""
+    if isinstance(x, (tuple, list, Quantized)):
+        read_x(x)
+        return torch.bfloat16
     if isinstance(x, Tensor) and x.dtype in FP8_DTYPES:
         raise ArgumentTypeError(f"x is {x.dtype}, so pass it with its scales, as (data, scale)")
     check_tensor("x", x, FLOAT_DTYPES)
-    return x.dtype, (1, 128)
+    return x.dtype
 
 
-def _check_weight(name: str, weight: Operand) -> Block:
-    scaled = as_weight(name, weight)
-    if scaled.data.dim() != 3:
+def _read_experts(name: str, weight: Weight) -> Quantized:
+    experts = read_weight(name, weight)
+    if experts.data.dim() != 3:
         raise ArgumentError(
-            f"{name} has shape {tuple(scaled.data.shape)}, but needs three dimensions: "
+            f"{name} has shape {tuple(experts.data.shape)}, but needs three dimensions: "
             "a matrix for each expert"
         )
-    return infer_block(name, scaled, WEIGHT_BLOCKS)
+    return experts
 
 
-def check_sizes(x: Tensor, gate_up: Tensor, down: Tensor, multiple: int) -> tuple[int, int, int]:
-    experts, hidden, inner = value_shape(down)
-    if value_shape(gate_up) != (experts, 2 * inner, hidden):
+def check_sizes(
+    x: Tensor, gate_up: Sequence[int], down: Sequence[int], multiple: int
+) -> tuple[int, int, int]:
+    """E, H and I, from the shapes of the two weights' values."""
+    experts, hidden, inner = down
+    if tuple(gate_up) != (experts, 2 * inner, hidden):
         raise ArgumentError(
-            f"gate_up has shape {value_shape(gate_up)} and down {value_shape(down)}, "
+            f"gate_up has shape {tuple(gate_up)} and down {tuple(down)}, "
             "but they must be [E, 2 * I, H] and [E, H, I]"
         )
     if x.shape[-1:] != (hidden,):
@@ -191,14 +199,16 @@ def _check_shape(name: str, tensor: Tensor, shape: tuple[int, ...], meaning: str
         )
 
 
-def _check_memory(layer: Layer) -> None:
-    x, out, inputs = layer.x_data, layer.out, layer.inputs()
-    check_devices("x", {**inputs, "out": out})
+def _check_memory(call: MoeCall, spec: MoeSpec) -> None:
+    read = inputs(call, spec)
+    x, out = read.pop("x.data"), call.out
+    named = {"x": x} | for_messages(read)
+    check_devices("x", {**named, "out": out})
     if x.device.type not in ("cuda", "cpu"):
         raise ArgumentError(f"x is on {x.device}; move the tensors to a CUDA device or the CPU")
-    check_data("gate_up", layer.gate_up[0])
-    check_data("down", layer.down[0])
+    check_data("gate_up", spec.gate_up.data)
+    check_data("down", spec.down.data)
     if out is not None:
         if out.data_ptr() == x.data_ptr() and same_layout(out, x):
-            del inputs["x"]
-        check_output(out, inputs)
+            del named["x"]
+        check_output(out, named)

@@ -1,1 +1,0 @@
-"""`pack`, which lays a weight out for the kernels."""
