@@ -1,12 +1,14 @@
 """Real vLLM engines on the GPU, each in its own process, on checkpoints that Octile saved."""
 
 import importlib.util
+import json
 import multiprocessing
 from concurrent.futures import ProcessPoolExecutor
 
 import pytest
 import torch
-from support.engine_process import log_probabilities
+from support import engine_process
+from support.tensors import assert_same_bits
 from support.tiny_models import tiny_model, write_checkpoints
 
 import octile
@@ -27,6 +29,24 @@ ENGINES = {
     "per_row": ("per_row", "eager", ON),
     "gpt_oss": ("gpt_oss", "graphs", ON),
 }
+DEEPSEEK_V4 = {
+    "architectures": ["DeepseekV4ForCausalLM"],
+    "model_type": "deepseek_v4",
+    "dtype": "bfloat16",
+    "vocab_size": 1024,
+    "max_position_embeddings": 4096,
+    "moe_intermediate_size": 256,
+    "num_hidden_layers": 3,
+    "compress_ratios": [0, 4, 128],
+    "num_hash_layers": 1,
+    "expert_dtype": "fp4",
+    "quantization_config": {
+        "quant_method": "fp8",
+        "activation_scheme": "dynamic",
+        "scale_fmt": "ue8m0",
+        "weight_block_size": [128, 128],
+    },
+}
 
 
 def dequantized(model, like):
@@ -42,8 +62,8 @@ def dequantized(model, like):
 
 
 @pytest.fixture(scope="module")
-def results(tmp_path_factory):
-    """For each engine, a future of its results, and the float32 model of its checkpoint."""
+def engines(tmp_path_factory):
+    """A function that waits for an engine's results, and each checkpoint's model in float32."""
     import transformers
 
     folders, references = {}, {}
@@ -54,37 +74,72 @@ def results(tmp_path_factory):
     gpt_oss = tiny_model("gpt_oss", num_local_experts=8, hidden_size=512, intermediate_size=256)
     folders["gpt_oss"], wide = write_checkpoints(gpt_oss, "gpt_oss", tmp_path_factory.mktemp("mx"))
     references["gpt_oss"] = transformers.AutoModelForCausalLM.from_pretrained(wide).float()
+    deepseek = tmp_path_factory.mktemp("deepseek")
+    (deepseek / "config.json").write_text(json.dumps(DEEPSEEK_V4))
+    jobs = {
+        "deepseek_stock": (engine_process.deepseek_v4, str(deepseek), {}),
+        "deepseek": (engine_process.deepseek_v4, str(deepseek), ON),
+    }
+    for kind in ("block", "gpt_oss"):
+        jobs[f"{kind}_changes"] = (engine_process.after_changes, str(folders[kind]), ON)
+    for name, (kind, *rest) in ENGINES.items():
+        jobs[name] = (engine_process.log_probabilities, str(folders[kind]), *rest)
     spawn = multiprocessing.get_context("spawn")
-    with ProcessPoolExecutor(len(ENGINES), spawn) as pool:  # starting one takes most of a minute
-        yield {
-            name: (pool.submit(log_probabilities, str(folders[kind]), *rest), references[kind])
-            for name, (kind, *rest) in ENGINES.items()
-        }
+    with ProcessPoolExecutor(len(jobs), spawn) as pool:  # starting one takes most of a minute
+        futures = {name: pool.submit(*job) for name, job in jobs.items()}
+        yield lambda name: futures[name].result(), references
 
 
 @torch.no_grad()
-def errors(results, name):
+def errors(engines, name):
     """The mean distance from transformers' log-probabilities, in prefill and in decode."""
-    future, reference = results[name]
-    _, tokens, actual, _ = future.result()
-    logits = reference(tokens).logits[:, :-1]
-    distances = (logits.log_softmax(-1).gather(2, tokens[:, 1:, None])[..., 0] - actual).abs()
+    results, references = engines
+    result = results(name)
+    logits = references[ENGINES[name][0]](result.tokens).logits[:, :-1]
+    expected = logits.log_softmax(-1).gather(2, result.tokens[:, 1:, None])[..., 0]
+    distances = (expected - result.values).abs()
     found = float(distances[:, :63].mean()), float(distances[:, 63:].mean())
-    print(
-        f"{name}: {found[0]:.4f} in prefill and {found[1]:.4f} in decode, on {future.result()[0]}"
-    )
+    print(f"{name}: {found[0]:.4f} in prefill and {found[1]:.4f} in decode, on {result.kernels}")
     return found
 
 
-def test_octile_is_as_close_to_transformers_as_vllms_own_kernels(results):
-    stock = errors(results, "stock")
-    assert not any("Octile" in name for name in results["stock"][0].result()[0])
+def test_octile_is_as_close_to_transformers_as_vllms_own_kernels(engines):
+    results, stock = engines[0], errors(engines, "stock")
+    assert not any("Octile" in name for name in results("stock").kernels)
     for name in ("eager", "graphs", "compiled", "invariant"):
-        assert results[name][0].result()[0] == BOTH
+        assert results(name).kernels == BOTH
         # The means of 2,000 and of 1,000 random errors themselves vary by a few percent.
-        assert all(a < 1.1 * b for a, b in zip(errors(results, name), stock, strict=True))
-    assert results["invariant"][0].result()[3], "a request's results depend on its batch"
-    assert results["gpt_oss"][0].result()[0] == ["OctileExperts"]
-    assert not any("Octile" in name for name in results["per_row"][0].result()[0])
+        assert all(a < 1.1 * b for a, b in zip(errors(engines, name), stock, strict=True))
+    assert results("invariant").is_batch_invariant
+    assert results("gpt_oss").kernels == ["OctileExperts"]
+    assert not any("Octile" in name for name in results("per_row").kernels)
     for name in ("gpt_oss", "per_row"):  # other checkpoints, but with casts of the same precision
-        assert all(a < 2 * b for a, b in zip(errors(results, name), stock, strict=True))
+        assert all(a < 2 * b for a, b in zip(errors(engines, name), stock, strict=True))
+
+
+def test_an_engine_logs_one_line(engines):
+    results, _ = engines
+    (taken,), (left,) = results("eager").log, results("per_row").log
+    assert taken.startswith("Octile runs 9") and taken.endswith("% is not quantized")
+    assert left.startswith("Octile runs 0.0%") and "a scale for each channel" in left
+    assert results("stock").log == []
+
+
+@pytest.mark.parametrize("kind", ["block", "gpt_oss"])
+def test_results_follow_the_weights_through_sleep_and_reloads(engines, kind):
+    after = engines[0](f"{kind}_changes")
+    assert (after["other"] - after["start"]).abs().mean() > 0.05
+    assert_same_bits(after["sleep"], after["start"])
+    assert_same_bits(after["back"], after["start"])
+    if kind == "block":
+        assert_same_bits(after["loaded"], after["other"])
+
+
+def test_deepseek_v4_gives_the_results_of_stock_vllm(engines):
+    ours, stock = engines[0]("deepseek"), engines[0]("deepseek_stock")
+    assert ours.kernels == BOTH and "the model multiplies their weights itself" in ours.log[0]
+    assert ours.values.isfinite().all()
+    actual, expected = ours.values[:, :63], stock.values[:, :63]  # of the prompts, which are equal
+    distance, spread = float((actual - expected).abs().mean()), float(expected.std())
+    print(f"DeepSeek-V4: {distance:.4f} from stock vLLM, whose values spread by {spread:.4f}")
+    assert distance < 0.2 * spread  # unrelated results are 1.1 times the spread apart

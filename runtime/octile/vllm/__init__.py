@@ -6,7 +6,7 @@ SWITCH = "OCTILE_VLLM"
 
 
 def register() -> None:
-    """Without the switch it imports nothing, and changes nothing."""
+    """Installs the plugin if the switch is on. Otherwise it imports and changes nothing."""
     value = os.environ.get(SWITCH, "")
     if value.strip().lower() in ("", "0", "false", "no", "off"):
         return

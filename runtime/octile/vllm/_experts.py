@@ -1,4 +1,4 @@
-"""`octile.fused_moe` as the experts of vLLM's modular layer, which sends the tokens to them."""
+"""Runs `octile.fused_moe` inside vLLM's modular MoE kernel, which dispatches the tokens."""
 
 from typing import Any
 
@@ -8,19 +8,16 @@ from vllm.model_executor.layers.fused_moe import modular_kernel
 from vllm.model_executor.layers.fused_moe.topk_weight_and_reduce import TopKWeightAndReduceNoOP
 
 import octile
-from octile.vllm._common import device_obstacle, options
+from octile.vllm._common import options, unsupported_device_reason
 
-INTERLEAVED = "swigluoai"  # gpt-oss's activation, whose gate and up take turns
+INTERLEAVED = "swigluoai"  # gpt-oss's activation, whose gate and up rows alternate
 ACTIVATIONS = ("silu", "gelu", "gelu_tanh", "situ", "swigluoai_uninterleave", INTERLEAVED)
-
-
-def as_mxfp4(data: Tensor, scale: Tensor) -> octile.Scaled:
-    """vLLM holds both as bytes."""
-    return octile.Scaled(data.view(torch.float4_e2m1fn_x2), scale.view(torch.float8_e8m0fnu))
+# The all-to-all backends that deliver unquantized tokens as the rows of one matrix.
+ALL2ALL_BACKENDS = ("allgather_reducescatter", "deepep_high_throughput", "deepep_v2")
 
 
 def _activation(name: str, config: Any) -> octile.Activation:
-    """With the settings that vLLM's `apply_moe_activation` gives each."""
+    """Translates an activation, with the constants that vLLM's `apply_moe_activation` uses."""
     if name == "silu":
         return octile.Activation(limit=config.clamp_limit or None)
     if name == INTERLEAVED:
@@ -35,6 +32,8 @@ def _activation(name: str, config: Any) -> octile.Activation:
 
 
 class OctileExperts(modular_kernel.FusedMoEExpertsModular):
+    """Its `quant_config` comes from an `OctileMoEMethod`, which adds `read_weights` to it."""
+
     def __init__(self, moe_config: Any, quant_config: Any) -> None:
         super().__init__(moe_config, quant_config)
         self._activation = _activation(moe_config.activation.value, self.activation_config)
@@ -50,7 +49,7 @@ class OctileExperts(modular_kernel.FusedMoEExpertsModular):
 
     @staticmethod
     def _supports_current_device() -> bool:
-        return device_obstacle() is None
+        return unsupported_device_reason() is None
 
     @staticmethod
     def _supports_no_act_and_mul() -> bool:
@@ -58,7 +57,7 @@ class OctileExperts(modular_kernel.FusedMoEExpertsModular):
 
     @staticmethod
     def _supports_quant_scheme(weight_key: Any, activation_key: Any) -> bool:
-        return True  # the methods that Octile takes over have settled that
+        return True  # `take_over` has checked the format
 
     @staticmethod
     def _supports_activation(activation: Any) -> bool:
@@ -66,9 +65,9 @@ class OctileExperts(modular_kernel.FusedMoEExpertsModular):
 
     @staticmethod
     def _supports_parallel_config(moe_parallel_config: Any) -> bool:
-        """FlashInfer's exchanges between ranks lay the tokens out for its own experts."""
         parallel = moe_parallel_config
-        return not (parallel.use_fi_nvl_two_sided_kernels or parallel.use_fi_nvl_one_sided_kernels)
+        is_used = parallel.use_all2all_kernels or parallel.use_passthrough_all2all
+        return not is_used or parallel.all2all_backend in ALL2ALL_BACKENDS
 
     @staticmethod
     def _supports_batch_invariance() -> bool:
@@ -99,17 +98,17 @@ class OctileExperts(modular_kernel.FusedMoEExpertsModular):
         expert_tokens_meta: Any,
         apply_router_weight_on_input: bool,
     ) -> None:
-        pair = as_mxfp4 if w1.dtype == torch.uint8 else octile.Scaled
+        gate_up, down, gate_up_bias, down_bias = self.quant_config.read_weights()
         octile.fused_moe(
             hidden_states,
-            pair(w1, self.w1_scale),
-            pair(w2, self.w2_scale),
+            gate_up,
+            down,
             topk_ids.view(torch.int32) if topk_ids.dtype == torch.uint32 else topk_ids,
-            # vLLM has then weighted the input already.
+            # With this flag, vLLM has multiplied the input by the weights already.
             torch.ones_like(topk_weights) if apply_router_weight_on_input else topk_weights,
             activation=self._activation,
-            gate_up_bias=self.w1_bias,
-            down_bias=self.w2_bias,
+            gate_up_bias=gate_up_bias,
+            down_bias=down_bias,
             expert_map=expert_map,
             out=output,
             options=self._options,

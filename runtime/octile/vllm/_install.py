@@ -1,19 +1,18 @@
-"""Puts Octile first among vLLM's kernels. vLLM has no public way to do that for either kind."""
+"""Hooks Octile into vLLM, which has no public way to put a kernel first."""
 
+import dataclasses
 import functools
 import inspect
 from collections.abc import Callable
 from typing import Any
 
 import vllm
-from vllm.logger import init_logger
 
 import octile
-from octile.errors import UnsupportedError
 from octile.vllm import SWITCH
+from octile.vllm._common import logger
 
 TESTED_VERSIONS = ("0.33",)
-logger = init_logger("vllm.octile")  # vLLM shows only the loggers under its own name
 
 
 @functools.cache
@@ -21,7 +20,7 @@ def install() -> None:
     try:
         _hook()
     except (ImportError, AttributeError, KeyError, TypeError) as error:
-        raise UnsupportedError(
+        raise octile.UnsupportedError(
             f"vLLM {vllm.__version__} has changed an interface that Octile's plugin needs: "
             f"{error!r}; install vLLM {TESTED_VERSIONS[-1]}, upgrade Octile, or unset {SWITCH}"
         ) from error
@@ -33,30 +32,46 @@ def install() -> None:
 
 
 def _hook() -> None:
-    """Changes nothing until it has found all that it needs."""
+    """Looks up every name that it needs first, so that a failure leaves vLLM unchanged."""
     from vllm import envs
     from vllm.model_executor.kernels.linear import _POSSIBLE_FP8_BLOCK_KERNELS
     from vllm.model_executor.layers.fused_moe import RoutedExperts
+    from vllm.model_executor.model_loader import base_loader, utils
+    from vllm.model_executor.model_loader.weight_cache import ipc_loader
     from vllm.platforms import PlatformEnum
 
     from octile.vllm._experts import OctileExperts
     from octile.vllm._linear import OctileLinearKernel
-    from octile.vllm._methods import on_octile
+    from octile.vllm._methods import take_over
+    from octile.vllm._report import log_share
 
-    choose, kernels = (
-        RoutedExperts._get_quant_method,
-        _POSSIBLE_FP8_BLOCK_KERNELS[PlatformEnum.CUDA],
-    )
-    for kind, name in ((OctileExperts, "apply"), (OctileLinearKernel, "apply_weights")):
-        _check_override(kind, name)
+    _check_override(OctileExperts, "apply")
+    _check_override(OctileLinearKernel, "apply_weights")
+    kernels = _POSSIBLE_FP8_BLOCK_KERNELS[PlatformEnum.CUDA]
+    choose_method = RoutedExperts._get_quant_method
+    process_weights = utils.process_weights_after_loading
+    make_cache_key = ipc_loader.WeightCacheKey.from_model_config
     variables: dict[str, Callable[[], Any]] = envs.environment_variables
+
+    def log_and_process(model: Any, *args: Any, **kwargs: Any) -> None:
+        log_share(model)  # before processing, every weight is still a parameter
+        process_weights(model, *args, **kwargs)
+
+    def cache_key(*args: Any, **kwargs: Any) -> Any:
+        key = make_cache_key(*args, **kwargs)
+        return dataclasses.replace(key, moe_backend=f"{key.moe_backend} with Octile")
+
     kernels.insert(0, OctileLinearKernel)
-    RoutedExperts._get_quant_method = lambda *given, **named: on_octile(choose(*given, **named))
-    # vLLM's compile cache is keyed by these, and must not hand out a graph of other kernels.
+    RoutedExperts._get_quant_method = lambda *args, **kw: take_over(choose_method(*args, **kw))
+    for module in (utils, base_loader, ipc_loader):
+        module.process_weights_after_loading = log_and_process
+    # vLLM's caches must not hand out weights or compiled graphs that were made for other kernels.
+    ipc_loader.WeightCacheKey.from_model_config = staticmethod(cache_key)
     variables[SWITCH] = lambda: octile.__version__
 
 
 def _check_override(kind: type, name: str) -> None:
+    """Raises if the base class has gained an abstract method, or `name` other arguments."""
     if missing := sorted(getattr(kind, "__abstractmethods__", ())):
         raise TypeError(f"{kind.__base__} also asks for {', '.join(missing)}")
     ours, theirs = (inspect.signature(getattr(each, name)) for each in (kind, kind.__base__))
