@@ -10,6 +10,7 @@ from support.fake_toolchain import ROOT
 from support.installed import build_examples, need, run
 
 from octile_gen.build.install import install
+from octile_gen.locations import SONAME
 from octile_templates import INCLUDE
 
 HEADER = INCLUDE / "octile.h"
@@ -45,7 +46,7 @@ def test_the_library_is_small_and_needs_only_the_c_and_cxx_runtimes(build):
 
 def test_the_examples_link_shared_and_static(programs):
     for program in programs:
-        assert ("liboctile.so" in needed_libraries(program)) == ("static" not in program.name)
+        assert (SONAME in needed_libraries(program)) == ("static" not in program.name)
         hidden = {"CUDA_VISIBLE_DEVICES": ""}
         result = subprocess.run([program], env=hidden, capture_output=True, text=True, check=False)
         assert re.match(r"Octile \S+ with [1-9]\d* instances", result.stdout), result.stderr

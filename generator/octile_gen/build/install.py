@@ -11,13 +11,16 @@ def install(build_folder: Path, prefix: Path) -> None:
     """The installed files name no absolute path, so the prefix can be moved."""
     copies = {
         "include/octile.h": "include/octile.h",
-        f"lib/{locations.SHARED_LIBRARY}": locations.SHARED_LIBRARY,
+        f"lib/{locations.SONAME}": locations.SHARED_LIBRARY,
         f"lib/{locations.STATIC_LIBRARY}": locations.STATIC_LIBRARY,
         # The static library must be linked with the runtime that it was compiled against.
         "lib/octile/libcudart_static.a": "toolchain/libcudart_static.a",
     }
     for target, source in copies.items():
         write_if_changed(prefix / target, (build_folder / source).read_bytes())
+    link = prefix / "lib" / locations.SHARED_LIBRARY
+    link.unlink(missing_ok=True)
+    link.symlink_to(locations.SONAME)
     for target in (
         "lib/cmake/octile/octile-config.cmake",
         "lib/cmake/octile/octile-config-version.cmake",

@@ -45,7 +45,7 @@ def _environment() -> jinja2.Environment:
         keep_trailing_newline=True,
     )
     environment.filters.update(c_string=c_string, json=json.dumps, spell=spell)
-    environment.globals.update(version=__version__)
+    environment.globals.update(version=__version__, abi_version=locations.ABI_VERSION)
     return environment
 
 

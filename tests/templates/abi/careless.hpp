@@ -78,23 +78,20 @@ inline octile_activation random_activation() {
 
 // Gives `call` a heap block of exactly the size that the struct claims.
 template <class Struct, class Call>
-void check_sizes(const char* type, const Struct& valid, Call call, bool is_read = true,
-                 int64_t first_size = sizeof(Struct)) {
-  const auto with_size = [&](int64_t size, char tail = 0) {
+void check_sizes(const char* type, const Struct& valid, Call call) {
+  const auto with_size = [&](int64_t size) {
     context = std::string(" ") + type + ".size=" + std::to_string(size);
-    std::vector<char> bytes(size >= 8 && size <= 4096 ? size : 8, tail);
+    std::vector<char> bytes(size >= 8 && size <= 4096 ? size : 8);
     std::memcpy(bytes.data(), &valid, std::min(bytes.size(), sizeof valid));
     std::memcpy(bytes.data(), &size, sizeof size);
     return call(reinterpret_cast<Struct*>(bytes.data()));
   };
   constexpr int64_t kSize = sizeof valid;
-  for (int64_t size : {INT64_MIN, int64_t{-1}, int64_t{0}, int64_t{8}, first_size - 8, INT64_MAX}) {
+  for (int64_t size :
+       {INT64_MIN, int64_t{-1}, int64_t{0}, int64_t{8}, kSize - 8, kSize + 8, INT64_MAX}) {
     EXPECT(with_size(size) == OCTILE_INVALID);
   }
-  EXPECT(with_size(first_size) == OCTILE_SUCCESS);
   EXPECT(with_size(kSize) == OCTILE_SUCCESS);
-  EXPECT(with_size(kSize + 64) == OCTILE_SUCCESS);
-  if (is_read) EXPECT(with_size(kSize + 64, 1) == OCTILE_UNSUPPORTED);
   EXPECT(call(nullptr) == OCTILE_INVALID);
   pretend::launches = 0;
 }

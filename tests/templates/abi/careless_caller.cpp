@@ -2,7 +2,6 @@
 // Each call must succeed, or be refused with a message before the card sees it.
 #include <octile.h>
 
-#include <cstddef>
 #include <cstdlib>
 #include <fstream>
 #include <string>
@@ -106,18 +105,14 @@ void check_structs_and_pointers() {
   plan.size = sizeof plan;
   int64_t number;
   const char* name;
-  const auto check_gemm = [&](auto call) {
-    check_sizes("gemm", gemm, call, true, offsetof(octile_gemm_args, a_format));
-  };
+  const auto check_gemm = [&](auto call) { check_sizes("gemm", gemm, call); };
   check_gemm(octile_gemm);
   check_gemm([&](octile_gemm_args* args) { return octile_gemm_plan(args, &plan); });
   check_gemm([&](octile_gemm_args* args) { return octile_gemm_workspace_bound(args, &number); });
-  check_sizes("plan", plan, [&](octile_plan* out) { return octile_gemm_plan(&gemm, out); }, false);
-  constexpr int64_t kFirstCastSize = offsetof(octile_cast_args, activation);
-  check_sizes("cast", cast, octile_cast, true, kFirstCastSize);
-  check_sizes(
-      "cast", cast, [&](octile_cast_args* args) { return octile_cast_kernel(args, &name); }, true,
-      kFirstCastSize);
+  check_sizes("plan", plan, [&](octile_plan* out) { return octile_gemm_plan(&gemm, out); });
+  check_sizes("cast", cast, octile_cast);
+  check_sizes("cast", cast,
+              [&](octile_cast_args* args) { return octile_cast_kernel(args, &name); });
   check_sizes("norm", valid_norm(300, 512), octile_rms_norm_quantize);
   context.clear();
   EXPECT(octile_gemm_workspace_bound(&gemm, nullptr) == OCTILE_INVALID);

@@ -166,8 +166,7 @@ void check_structs_and_pointers() {
   check_sizes("moe", layer, [&](octile_moe_args* args) { return octile_moe_plan(args, &plan); });
   check_sizes("moe", layer,
               [&](octile_moe_args* args) { return octile_moe_workspace_bound(args, &number); });
-  check_sizes(
-      "plan", plan, [&](octile_layer_plan* out) { return octile_moe_plan(&layer, out); }, false);
+  check_sizes("plan", plan, [&](octile_layer_plan* out) { return octile_moe_plan(&layer, out); });
   check_sizes("route", route, octile_route);
   check_sizes("route", route,
               [&](octile_route_args* args) { return octile_route_rows(args, &number); });

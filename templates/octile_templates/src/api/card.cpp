@@ -5,21 +5,11 @@
 #include "host/device.hpp"
 #include "host/error.hpp"
 
-namespace octile {
-namespace {
-
-constexpr int64_t kFirstCardSize = 280;  // the struct's size when it was first released
-constexpr int kMostSms = 1024;
-static_assert(sizeof(octile_card) >= kFirstCardSize);
-
-}  // namespace
-}  // namespace octile
-
 using namespace octile;
 
 octile_status octile_describe_card(octile_card* card) {
   return guarded([&] {
-    struct_size(card, kFirstCardSize, "octile_card");
+    check_struct(card, "octile_card");
     const Device& device = planning_device();
     card->sm_count = device.sm_count;
     card->max_cluster = device.max_cluster;
@@ -31,8 +21,8 @@ octile_status octile_describe_card(octile_card* card) {
 octile_status octile_assume_card(const octile_card* given) {
   return guarded([&] {
     if (!given) return assume_card(nullptr);
-    octile_card card;
-    read_struct(given, &card, sizeof card, kFirstCardSize, "octile_card");
+    const auto card = read_struct(given, "octile_card");
+    constexpr int kMostSms = 1024;
     const char* remedy = "; fill the card with octile_describe_card";
     require(card.sm_count >= 1 && card.sm_count <= kMostSms, "sm_count is ", card.sm_count,
             ", but must be 1 to ", kMostSms, remedy);

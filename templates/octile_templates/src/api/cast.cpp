@@ -6,12 +6,8 @@
 namespace octile::cast {
 namespace {
 
-constexpr int64_t kFirstArgsSize = 312;
-static_assert(sizeof(octile_cast_args) >= kFirstArgsSize);
-
 octile_cast_args read_args(const octile_cast_args* given, bool launching) {
-  octile_cast_args args;
-  read_struct(given, &args, sizeof args, kFirstArgsSize, "octile_cast_args");
+  const auto args = read_struct(given, "octile_cast_args");
   check(args, launching);
   return args;
 }

@@ -10,16 +10,6 @@
 namespace octile {
 namespace {
 
-// The structs' sizes when they were first released.
-constexpr int64_t kFirstArgsSize = 304, kFirstPlanSize = 368;
-static_assert(sizeof(octile_gemm_args) >= kFirstArgsSize && sizeof(octile_plan) >= kFirstPlanSize);
-
-octile_gemm_args read_args(const octile_gemm_args* given) {
-  octile_gemm_args args;
-  read_struct(given, &args, sizeof args, kFirstArgsSize, "octile_gemm_args");
-  return args;
-}
-
 // With `casts`, a is in high precision. Nothing is launched until everything has been checked.
 void multiply(octile_gemm_args args, bool casts) {
   const Device device = stream_device(args.stream);
@@ -53,7 +43,7 @@ void multiply(octile_gemm_args args, bool casts) {
 }
 
 void describe_plan(octile_gemm_args args, bool casts, octile_plan* result) {
-  struct_size(result, kFirstPlanSize, "octile_plan");
+  check_struct(result, "octile_plan");
   args.workspace = nullptr;
   const int64_t cast_bytes = casts ? split_off_cast(args, true).workspace_bytes : 0;
   const Folding folding = plan_folding(args, true);
@@ -85,25 +75,25 @@ void bound_workspace(octile_gemm_args args, bool casts, int64_t* bytes) {
 using namespace octile;
 
 octile_status octile_gemm(const octile_gemm_args* given) {
-  return guarded([&] { multiply(read_args(given), false); });
+  return guarded([&] { multiply(read_struct(given, "octile_gemm_args"), false); });
 }
 
 octile_status octile_gemm_plan(const octile_gemm_args* given, octile_plan* result) {
-  return guarded([&] { describe_plan(read_args(given), false, result); });
+  return guarded([&] { describe_plan(read_struct(given, "octile_gemm_args"), false, result); });
 }
 
 octile_status octile_gemm_workspace_bound(const octile_gemm_args* given, int64_t* bytes) {
-  return guarded([&] { bound_workspace(read_args(given), false, bytes); });
+  return guarded([&] { bound_workspace(read_struct(given, "octile_gemm_args"), false, bytes); });
 }
 
 octile_status octile_linear(const octile_gemm_args* given) {
-  return guarded([&] { multiply(read_args(given), true); });
+  return guarded([&] { multiply(read_struct(given, "octile_gemm_args"), true); });
 }
 
 octile_status octile_linear_plan(const octile_gemm_args* given, octile_plan* result) {
-  return guarded([&] { describe_plan(read_args(given), true, result); });
+  return guarded([&] { describe_plan(read_struct(given, "octile_gemm_args"), true, result); });
 }
 
 octile_status octile_linear_workspace_bound(const octile_gemm_args* given, int64_t* bytes) {
-  return guarded([&] { bound_workspace(read_args(given), true, bytes); });
+  return guarded([&] { bound_workspace(read_struct(given, "octile_gemm_args"), true, bytes); });
 }

@@ -6,17 +6,6 @@
 namespace octile {
 namespace {
 
-// The structs' sizes when they were first released.
-constexpr int64_t kFirstArgsSize = 480, kFirstPlanSize = 392;
-static_assert(sizeof(octile_moe_args) == kFirstArgsSize &&
-              sizeof(octile_layer_plan) == kFirstPlanSize);
-
-octile_moe_args read_args(const octile_moe_args* given) {
-  octile_moe_args args;
-  read_struct(given, &args, sizeof args, kFirstArgsSize, "octile_moe_args");
-  return args;
-}
-
 const char* name_of(const MoeLaunches& launches, const MoeGemm& gemm) {
   return launches.direct ? launches.direct->name : gemm.instance ? gemm.instance->name : "";
 }
@@ -28,7 +17,7 @@ using namespace octile;
 
 octile_status octile_moe(const octile_moe_args* given) {
   return guarded([&] {
-    const octile_moe_args args = read_args(given);
+    const auto args = read_struct(given, "octile_moe_args");
     const Device device = stream_device(args.stream);
     const MoeRequest request = check_moe_request(args, device, false);
     if (request.problem.is_empty()) return;
@@ -41,8 +30,8 @@ octile_status octile_moe(const octile_moe_args* given) {
 
 octile_status octile_moe_plan(const octile_moe_args* given, octile_layer_plan* result) {
   return guarded([&] {
-    const octile_moe_args args = read_args(given);
-    struct_size(result, kFirstPlanSize, "octile_layer_plan");
+    const auto args = read_struct(given, "octile_moe_args");
+    check_struct(result, "octile_layer_plan");
     const Device device = stream_device(args.stream);
     const MoeRequest request = check_moe_request(args, device, true);
     const MoePlan plan = find_moe_plan(request, device);
@@ -68,7 +57,7 @@ octile_status octile_moe_plan(const octile_moe_args* given, octile_layer_plan* r
 
 octile_status octile_moe_workspace_bound(const octile_moe_args* given, int64_t* bytes) {
   return guarded([&] {
-    const octile_moe_args args = read_args(given);
+    const auto args = read_struct(given, "octile_moe_args");
     require(bytes, "bytes is NULL; pass the address of an int64_t");
     const Device& device = planning_device();
     *bytes = moe_workspace_bound(check_moe_request(args, device, true), device);

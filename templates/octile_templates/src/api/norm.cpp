@@ -4,27 +4,12 @@
 #include "host/error.hpp"
 #include "problem/norm.hpp"
 
-namespace octile::cast::norm {
-namespace {
-
-constexpr int64_t kFirstArgsSize = 296;
-static_assert(sizeof(octile_rms_norm_args) == kFirstArgsSize);
-
-octile_rms_norm_args read_args(const octile_rms_norm_args* given) {
-  octile_rms_norm_args args;
-  read_struct(given, &args, sizeof args, kFirstArgsSize, "octile_rms_norm_args");
-  return args;
-}
-
-}  // namespace
-}  // namespace octile::cast::norm
-
 using namespace octile;
 using namespace octile::cast;
 
 octile_status octile_rms_norm_quantize(const octile_rms_norm_args* given) {
   return guarded([&] {
-    const octile_rms_norm_args args = norm::read_args(given);
+    const auto args = read_struct(given, "octile_rms_norm_args");
     const int32_t rows = norm::check(args, true);
     if (rows == 0) return;
     const Device device = stream_device(args.stream);
@@ -36,7 +21,7 @@ octile_status octile_rms_norm_quantize(const octile_rms_norm_args* given) {
 
 octile_status octile_rms_norm_kernel(const octile_rms_norm_args* given, const char** name) {
   return guarded([&] {
-    const octile_rms_norm_args args = norm::read_args(given);
+    const auto args = read_struct(given, "octile_rms_norm_args");
     const int32_t rows = norm::check(args, false);
     require(name, "name is NULL; pass the address of a string pointer");
     *name = rows ? norm::plan(args, rows, planning_device()).instance->name : "";

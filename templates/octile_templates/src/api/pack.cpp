@@ -10,15 +10,6 @@
 namespace octile {
 namespace {
 
-constexpr int64_t kFirstArgsSize = 152;  // when it was first released
-static_assert(sizeof(octile_pack_args) == kFirstArgsSize);
-
-octile_pack_args read_args(const octile_pack_args* given) {
-  octile_pack_args args;
-  read_struct(given, &args, sizeof args, kFirstArgsSize, "octile_pack_args");
-  return args;
-}
-
 void pack_scales(const octile_pack_args& args, const octile_operand& to) {
   Scales from = describe_scales(args.weight, args.format, args.rows, args.k, args.batch);
   const int64_t k_blocks = ceil_div(args.k, 128);
@@ -37,7 +28,7 @@ using namespace octile;
 octile_status octile_pack_bytes(const octile_pack_args* given, int64_t* data_bytes,
                                 int64_t* scale_bytes) {
   return guarded([&] {
-    const octile_pack_args args = read_args(given);
+    const auto args = read_struct(given, "octile_pack_args");
     require(data_bytes && scale_bytes,
             "data_bytes or scale_bytes is NULL; pass the addresses of two int64_t");
     const PackedLayout layout = check_pack(args, true);
@@ -49,7 +40,7 @@ octile_status octile_pack_bytes(const octile_pack_args* given, int64_t* data_byt
 octile_status octile_pack(const octile_pack_args* given, octile_operand* packed,
                           octile_format* format) {
   return guarded([&] {
-    const octile_pack_args args = read_args(given);
+    const auto args = read_struct(given, "octile_pack_args");
     require(packed && format, "packed or format is NULL; pass the addresses of both structs");
     PackedLayout layout = check_pack(args, false);
     octile_operand& to = layout.operand;

@@ -8,17 +8,6 @@
 namespace octile {
 namespace {
 
-// The structs' sizes when they were first released.
-constexpr int64_t kFirstRouteSize = 96, kFirstCombineSize = 120;
-static_assert(sizeof(octile_route_args) == kFirstRouteSize &&
-              sizeof(octile_combine_args) == kFirstCombineSize);
-
-octile_route_args read_args(const octile_route_args* given) {
-  octile_route_args args;
-  read_struct(given, &args, sizeof args, kFirstRouteSize, "octile_route_args");
-  return args;
-}
-
 route::Queue queue_of(void* stream) {
   const Device device = stream_device(stream);
   require_card(device);
@@ -32,7 +21,7 @@ using namespace octile;
 
 octile_status octile_route(const octile_route_args* given) {
   return guarded([&] {
-    const octile_route_args args = read_args(given);
+    const auto args = read_struct(given, "octile_route_args");
     const RouteProblem problem = check_route(args, false);
     route::launch_route(args, problem, queue_of(args.stream));
   });
@@ -40,7 +29,7 @@ octile_status octile_route(const octile_route_args* given) {
 
 octile_status octile_route_rows(const octile_route_args* given, int64_t* rows) {
   return guarded([&] {
-    const octile_route_args args = read_args(given);
+    const auto args = read_struct(given, "octile_route_args");
     require(rows, "rows is NULL; pass the address of an int64_t");
     *rows = check_route(args, true).padded_rows;
   });
@@ -48,8 +37,7 @@ octile_status octile_route_rows(const octile_route_args* given, int64_t* rows) {
 
 octile_status octile_combine(const octile_combine_args* given) {
   return guarded([&] {
-    octile_combine_args args;
-    read_struct(given, &args, sizeof args, kFirstCombineSize, "octile_combine_args");
+    const auto args = read_struct(given, "octile_combine_args");
     check_combine(args);
     if (args.tokens == 0 || args.cols == 0) return;
     route::CombineParams p = {};

@@ -10,11 +10,6 @@
 namespace octile::train {
 namespace {
 
-// The structs' sizes when they were first released.
-constexpr int64_t kFirstGatherSize = 112, kFirstGradientSize = 184;
-static_assert(sizeof(octile_gather_args) == kFirstGatherSize &&
-              sizeof(octile_activation_gradient_args) == kFirstGradientSize);
-
 SortedChoices sorted_choices(const int64_t* row_choices, int rows, int choices, int cols) {
   return {row_choices, rows, choices, Divisor::of(ceil_div(cols, kTile))};
 }
@@ -34,8 +29,7 @@ using namespace octile::train;
 
 octile_status octile_gather_quantize(const octile_gather_args* given) {
   return guarded([&] {
-    octile_gather_args args;
-    read_struct(given, &args, sizeof args, kFirstGatherSize, "octile_gather_args");
+    const auto args = read_struct(given, "octile_gather_args");
     if (!check(args)) return;
     const int bytes = element_bytes(args.x_dtype);
     GatherParams p = {};
@@ -51,8 +45,7 @@ octile_status octile_gather_quantize(const octile_gather_args* given) {
 
 octile_status octile_activation_gradient(const octile_activation_gradient_args* given) {
   return guarded([&] {
-    octile_activation_gradient_args args;
-    read_struct(given, &args, sizeof args, kFirstGradientSize, "octile_activation_gradient_args");
+    const auto args = read_struct(given, "octile_activation_gradient_args");
     if (!check(args)) return;
     GradientParams p = {};
     p.sorted = sorted_choices(args.row_choices, args.rows, args.choices, args.inner);

@@ -53,12 +53,19 @@ octile_status guarded(Body&& body) noexcept {
   }
 }
 
-// The checked size of a caller's struct. `first_size` is its size when released.
-int64_t struct_size(const void* given, int64_t first_size, const char* type);
+// Throws unless a caller's struct has the size that this library's octile.h gives it.
+template <class Struct>
+void check_struct(const Struct* given, const char* type) {
+  require(given, "the ", type, " pointer is NULL; pass the address of a struct");
+  require(given->size == sizeof(Struct), type, ".size is ", given->size, ", not ", sizeof(Struct),
+          "; set it to sizeof(", type, "), and compile with this library's octile.h");
+}
 
-// Copies a caller's struct, which an older or a newer header may have laid out. Fields that it
-// lacks are zero; fields that this library lacks must be.
-void read_struct(const void* given, void* ours, int64_t our_size, int64_t first_size,
-                 const char* type);
+// A checked copy of a caller's struct.
+template <class Struct>
+Struct read_struct(const Struct* given, const char* type) {
+  check_struct(given, type);
+  return *given;
+}
 
 }  // namespace octile
