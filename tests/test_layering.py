@@ -6,7 +6,7 @@ from pathlib import Path
 import octile_templates
 
 TEMPLATES = Path(octile_templates.__file__).parent
-HOST_LAYERS = ("host", "problem", "launch", "dispatch", "api")
+HOST_LAYERS = ("host", "problem", "launch", "families", "dispatch", "api")
 
 
 def included_folders(folder):

@@ -16,7 +16,7 @@ def program(tmp_path_factory):
     binary = tmp_path_factory.mktemp("schedulers") / "coverage"
     sources = [
         Path(__file__).parent / "schedulers/coverage.cpp",
-        SOURCE / "launch/schedule.cpp",
+        SOURCE / "families/tuned/schedule.cpp",
         SOURCE / "problem/checks.cpp",
         SOURCE / "problem/format.cpp",
         SOURCE / "problem/gemm.cpp",

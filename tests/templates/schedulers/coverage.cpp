@@ -8,8 +8,8 @@
 #include <tuple>
 #include <utility>
 
+#include "families/tuned/tuned.hpp"
 #include "fiber_warp.hpp"
-#include "launch/tuned.hpp"
 #include "octile/gemm/tuned/schedule/dense.hpp"
 #include "octile/gemm/tuned/schedule/grouped.hpp"
 

@@ -1,5 +1,6 @@
 // The casts of octile.h.
-#include "dispatch/cast_plan.hpp"
+#include "families/cast.hpp"
+
 #include "host/device.hpp"
 #include "host/error.hpp"
 

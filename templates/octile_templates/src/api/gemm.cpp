@@ -1,9 +1,9 @@
 // The GEMM calls of octile.h.
 #include "api/explain.hpp"
-#include "dispatch/cast_plan.hpp"
 #include "dispatch/folding.hpp"
 #include "dispatch/input_cast.hpp"
 #include "dispatch/plan.hpp"
+#include "families/cast.hpp"
 #include "host/error.hpp"
 #include "problem/checks.hpp"
 

@@ -1,5 +1,5 @@
 // The RMS norm of octile.h.
-#include "launch/norm.hpp"
+#include "families/norm.hpp"
 
 #include "host/error.hpp"
 #include "problem/norm.hpp"

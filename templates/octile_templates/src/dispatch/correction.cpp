@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <cmath>
 
-#include "launch/tuned.hpp"
+#include "families/tuned/tuned.hpp"
 
 namespace octile {
 namespace {

@@ -3,9 +3,9 @@
 #include <cmath>
 #include <numeric>
 
+#include "families/gemv.hpp"
+#include "families/tuned/tuned.hpp"
 #include "host/tensor_map.hpp"
-#include "launch/gemv.hpp"
-#include "launch/tuned.hpp"
 
 namespace octile {
 namespace {

@@ -3,8 +3,8 @@
 
 #include <array>
 
+#include "families/gemm.hpp"
 #include "host/device.hpp"
-#include "launch/gemm_instance.hpp"
 #include "problem/gemm.hpp"
 
 namespace octile {

@@ -4,9 +4,9 @@
 // from a counter, start behind the sort, and meet the uneven groups of a real router.
 #pragma once
 
+#include "dispatch/moe_workspace.hpp"
+#include "families/gemm.hpp"
 #include "host/device.hpp"
-#include "launch/gemm_instance.hpp"
-#include "launch/moe_workspace.hpp"
 
 namespace octile {
 

@@ -1,7 +1,7 @@
 #include "dispatch/moe_request.hpp"
 
+#include "dispatch/moe_launch.hpp"
 #include "host/error.hpp"
-#include "launch/moe.hpp"
 #include "octile/moe/direct/params.hpp"
 
 namespace octile {

@@ -1,8 +1,8 @@
 // What a caller asks of the dispatcher for an expert layer, and what rules out a plan.
 #pragma once
 
+#include "dispatch/moe_workspace.hpp"
 #include "dispatch/request.hpp"
-#include "launch/moe_workspace.hpp"
 
 namespace octile {
 

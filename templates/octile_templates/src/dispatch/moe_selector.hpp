@@ -2,9 +2,9 @@
 // shortest estimate over all ways to feed, activate and multiply.
 #pragma once
 
+#include "dispatch/moe_launch.hpp"
 #include "dispatch/moe_request.hpp"
 #include "dispatch/selector.hpp"
-#include "launch/moe.hpp"
 
 namespace octile {
 

@@ -1,10 +1,10 @@
 #include "dispatch/plan.hpp"
 
 #include "dispatch/plan_cache.hpp"
+#include "families/gemv.hpp"
+#include "families/tuned/tuned.hpp"
 #include "host/error.hpp"
-#include "launch/gemv.hpp"
 #include "launch/repack.hpp"
-#include "launch/tuned.hpp"
 
 namespace octile {
 namespace {

@@ -1,9 +1,9 @@
 // What a caller asks of the dispatcher: a problem, and checked options.
 #pragma once
 
+#include "families/direct.hpp"
+#include "families/gemm.hpp"
 #include "host/device.hpp"
-#include "launch/direct_instance.hpp"
-#include "launch/gemm_instance.hpp"
 #include "problem/gemm.hpp"
 
 namespace octile {

@@ -5,8 +5,8 @@
 #include <string_view>
 #include <vector>
 
-#include "launch/direct_instance.hpp"
-#include "launch/gemm_instance.hpp"
+#include "families/direct.hpp"
+#include "families/gemm.hpp"
 #include "problem/format.hpp"
 
 namespace octile {

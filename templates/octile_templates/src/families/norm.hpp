@@ -1,8 +1,8 @@
 // The host side of the RMS norm and its cast.
 #pragma once
 
+#include "families/norm_instance.hpp"
 #include "host/device.hpp"
-#include "launch/norm_instance.hpp"
 #include "octile/cast/norm_params.hpp"
 
 namespace octile::cast::norm {

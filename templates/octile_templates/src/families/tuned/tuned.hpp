@@ -1,7 +1,7 @@
 // The host side of the tuned kernels.
 #pragma once
 
-#include "launch/gemm_instance.hpp"
+#include "families/gemm.hpp"
 #include "octile/gemm/tuned/params.hpp"
 #include "problem/gemm.hpp"
 

@@ -1,9 +1,9 @@
-#include "launch/moe.hpp"
+#include "dispatch/moe_launch.hpp"
 
+#include "families/tuned/tuned.hpp"
 #include "host/device.hpp"
 #include "host/tensor_map.hpp"
 #include "launch/route.hpp"
-#include "launch/tuned.hpp"
 #include "octile/common/cache_hints.hpp"
 #include "octile/moe/direct/params.hpp"
 #include "problem/checks.hpp"

@@ -1,11 +1,10 @@
-#include "launch/tuned.hpp"
-
 #include <numeric>
 
+#include "families/tuned/traffic.hpp"
+#include "families/tuned/tuned.hpp"
 #include "host/device.hpp"
 #include "host/tensor_map.hpp"
 #include "launch/clear.hpp"
-#include "launch/traffic.hpp"
 #include "octile/common/cache_hints.hpp"
 #include "octile/gemm/tuned/lean/params.hpp"
 #include "problem/checks.hpp"

@@ -1,4 +1,4 @@
-#include "launch/norm.hpp"
+#include "families/norm.hpp"
 
 #include "host/error.hpp"
 #include "host/tensor_map.hpp"

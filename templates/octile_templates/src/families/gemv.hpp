@@ -1,7 +1,7 @@
 // Launches a gemv instance.
 #pragma once
 
-#include "launch/gemm_instance.hpp"
+#include "families/gemm.hpp"
 #include "octile/gemm/gemv/params.hpp"
 #include "problem/gemm.hpp"
 

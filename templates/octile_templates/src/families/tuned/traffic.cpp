@@ -1,5 +1,5 @@
 // The thresholds were measured on an H100 SXM.
-#include "launch/traffic.hpp"
+#include "families/tuned/traffic.hpp"
 
 #include <cmath>
 

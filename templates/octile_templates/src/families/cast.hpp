@@ -3,8 +3,8 @@
 
 #include <octile.h>
 
+#include "families/cast_instance.hpp"
 #include "host/device.hpp"
-#include "launch/cast_instance.hpp"
 #include "octile/cast/params.hpp"
 #include "problem/cast.hpp"
 

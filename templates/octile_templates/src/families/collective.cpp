@@ -1,4 +1,4 @@
-#include "launch/collective.hpp"
+#include "families/collective.hpp"
 
 #include <algorithm>
 

@@ -1,4 +1,4 @@
-#include "launch/moe_workspace.hpp"
+#include "dispatch/moe_workspace.hpp"
 
 #include <utility>
 

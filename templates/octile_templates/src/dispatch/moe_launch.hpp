@@ -1,9 +1,9 @@
 // The launches of one chunk of an expert layer.
 #pragma once
 
-#include "launch/direct_instance.hpp"
-#include "launch/gemm_instance.hpp"
-#include "launch/moe_workspace.hpp"
+#include "dispatch/moe_workspace.hpp"
+#include "families/direct.hpp"
+#include "families/gemm.hpp"
 
 namespace octile {
 

@@ -1,7 +1,7 @@
 // Presents a collective kernel to the dispatcher.
 #pragma once
 
-#include "launch/gemm_instance.hpp"
+#include "families/gemm.hpp"
 #include "octile/gemm/collective/problem.hpp"
 
 namespace octile::collective {

@@ -1,5 +1,5 @@
 // The selector: orients a cast along its contiguous dimension, picks the kernel and sizes its grid.
-#include "dispatch/cast_plan.hpp"
+#include "families/cast.hpp"
 
 #include <climits>
 #include <utility>

@@ -1,4 +1,4 @@
-#include "launch/gemv.hpp"
+#include "families/gemv.hpp"
 
 #include "host/device.hpp"
 

@@ -1,6 +1,6 @@
 #include <cstdint>
 
-#include "launch/tuned.hpp"
+#include "families/tuned/tuned.hpp"
 
 namespace octile::tuned {
 namespace {
