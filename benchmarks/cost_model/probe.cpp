@@ -42,7 +42,6 @@ void close_samples(Samples* samples) { delete samples; }
 // Features stay unwritten for an instance that the trees don't correct.
 void gemm_terms(const Samples* samples, CostTerms* terms, Features* features) {
   for (const Rule& rule : samples->file.rules) {
-    if (rule.instance->collective) continue;
     Problem p = {rule.layout, rule.m, rule.n, rule.k, rule.groups, 1, rule.m};
     if (p.stacks_groups()) p.m *= rule.groups;
     if (p.layout == OCTILE_K_GROUPED) p.k *= rule.groups;
@@ -51,9 +50,11 @@ void gemm_terms(const Samples* samples, CostTerms* terms, Features* features) {
     p.out_dtype = OCTILE_BFLOAT16;
     Settings settings = rule.settings;
     settings.sm_count = samples->device.sm_count;
-    terms[rule.line] = cost_terms(p, *rule.instance, settings, samples->device);
-    if (rule.instance->tuned && p.b.format == kFp8)
-      features[rule.line] = features_of(p, *rule.instance, settings, samples->device);
+    const GemmFamily& family = *rule.instance->family;
+    if (!family.is_modelled(with_problem(forcing(rule.instance, 0, samples->device), p))) continue;
+    terms[rule.line] = family.cost_terms(p, *rule.instance, settings, samples->device);
+    if (const auto facts = family.facts(p, *rule.instance, settings))
+      features[rule.line] = features_of(terms[rule.line], *facts);
   }
 }
 
@@ -70,7 +71,7 @@ void layer_estimates(const Samples* samples, double* us) {
     guarded([&] {
       r.gate_up = forcing(rule.gate_up, rule.gate_up_splits, samples->device);
       r.down = forcing(rule.down, rule.down_splits, samples->device);
-      r.direct = rule.direct ? rule.direct - direct::instances().data() + 1 : 0;
+      r.layer_kernel = rule.whole ? rule.whole - layer_instances().data() + 1 : 0;
       us[rule.line] = select_moe(r, samples->device).estimated_us;
     });
   }

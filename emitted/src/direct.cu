@@ -4,16 +4,12 @@
 
 namespace octile::direct {
 
-const std::vector<Instance>& instances() {
-  static const std::vector<Instance> instances = {
-      {"direct_moe", 384, 2,
-       {reinterpret_cast<const void*>(kernel<false, false, 384, 2>),
-        reinterpret_cast<const void*>(kernel<false, true, 384, 2>)},
-       {reinterpret_cast<const void*>(kernel<true, false, 384, 2>),
-        reinterpret_cast<const void*>(kernel<true, true, 384, 2>)},
-      },
-  };
-  return instances;
-}
+extern const Variant direct_moe = {384, 2, {
+    {reinterpret_cast<const void*>(kernel<false, false, 384, 2>),
+     reinterpret_cast<const void*>(kernel<true, false, 384, 2>)},
+    {},
+    {reinterpret_cast<const void*>(kernel<false, true, 384, 2>),
+     reinterpret_cast<const void*>(kernel<true, true, 384, 2>)},
+}};
 
 }  // namespace octile::direct

@@ -78,7 +78,7 @@ def _parser() -> argparse.ArgumentParser:
     add = tiles.add_mutually_exclusive_group().add_argument
     add("--tile", action="append", type=_pair, metavar="MxN", help="only GEMMs with this tile")
     add("--add-tile", action="append", type=_pair, metavar="MxN", help="the profile and this tile")
-    for axis in space.AXES:
+    for axis in space.AXES.values():
         tiles.add_argument(
             axis.flag, action="append", dest=axis.key, choices=axis.values, help=axis.help
         )
@@ -89,7 +89,7 @@ def _parser() -> argparse.ArgumentParser:
 def _request(options: argparse.Namespace) -> Request:
     region: space.Region = {
         axis.key: [axis.values[word] for word in words]
-        for axis in space.AXES
+        for axis in space.AXES.values()
         if (words := getattr(options, axis.key))
     }
     if tiles := options.tile or options.add_tile:

@@ -20,7 +20,7 @@ from octile_gen.shapes import AnyShape, ExpertLayer, Shape
 MOST_TILES = 48  # over all shapes; each takes some seconds to compile
 _WIDEST_TILE = 192  # wider ones are legal, but leave so few registers that they spill
 _MOST_SWAPPED_TOKENS = 64
-# An SM's rates, as in dispatch/cost_model.cpp, and rough fixed costs.
+# An SM's rates, as in families/cost_terms.hpp, and rough fixed costs.
 _PRODUCTS_PER_CYCLE = 4096
 _BYTES_PER_CYCLE = 64
 _SHORTEST_BLOCK_CYCLES = 150
@@ -29,7 +29,7 @@ _EXPOSED_LOADS = 0.25  # the share of the shorter of loading and multiplying tha
 
 
 def _menu() -> list[Instance]:
-    return [each for each in space.legal() if each.family in ("tuned", "gemv", "direct")]
+    return [each for each in space.legal() if each.family not in ("cast", "collective")]
 
 
 def _cycles(shape: Shape, instance: GemmInstance, sms: int) -> float:
@@ -66,7 +66,11 @@ def _ranked(
     taken = {each.tile for each in plain if filters.keeps(each) and each.b_format == shape.format}
     tiles = []
     for tile, ctas_per_sm in _tiles(shape):
-        region: space.Region = {"tile": [tile], "resident": ctas_per_sm, "format": [shape.format]}
+        region: space.Region = {
+            "tile": [tile],
+            "ctas_per_sm": ctas_per_sm,
+            "format": [shape.format],
+        }
         made = space.construct(region, filters, ())
         legal = [each for each in made if isinstance(each, GemmInstance) and not each.rejection()]
         if legal and tile not in taken:

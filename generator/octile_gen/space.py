@@ -10,8 +10,9 @@ from typing import Any
 from octile_gen.catalog.codes import Pair
 from octile_gen.catalog.families import FAMILIES
 from octile_gen.catalog.families.base import GemmInstance, Instance, Point
+from octile_gen.catalog.formats import FP8
 
-AXES = tuple(axis for family in FAMILIES for axis in family.axes)
+AXES = {axis.key: axis for family in FAMILIES for axis in family.axes}
 _USUAL_GRANULARITY = (1, 128)
 
 # Alternative values for some keys of the manifest: "tile", and those of AXES.
@@ -72,16 +73,27 @@ def legal(profile: str = "default", filters: Filters | None = None) -> list[Inst
 
 
 def rejected(filters: Filters) -> list[Instance]:
-    """What the whole search space loses to legality; profiles choose among the rest."""
+    """The illegal candidates of the full profile."""
     return [each for each in candidates("full") if each.rejection() and filters.keeps(each)]
 
 
 def from_name(name: str) -> Instance | None:
     """The instance with this name, legal or not, on a menu or not."""
-    constructed = (family.from_name(name) for family in FAMILIES)
-    return next(filter(None, constructed), None) or next(
-        (each for each in candidates("full") if each.name == name), None
-    )
+    constructed = filter(None, (family.from_name(name) for family in FAMILIES))
+    known = itertools.chain(constructed, *(family.candidates("full") for family in FAMILIES))
+    return next((each for each in known if each.name == name), None)
+
+
+def _construct_at(point: Point, granularity: Pair) -> list[Instance]:
+    """The legal instances of the first family that has any, or else one illegal instance."""
+    illegal: list[Instance] = []
+    for family in FAMILIES:
+        if point.keys() <= {"tile", *(axis.key for axis in family.axes)}:
+            made = list(family.construct(point, granularity))
+            if usable := [each for each in made if each.rejection() is None]:
+                return usable
+            illegal += made
+    return illegal[:1]
 
 
 def construct(region: Region, filters: Filters, present: Sequence[Instance]) -> list[Instance]:
@@ -92,11 +104,10 @@ def construct(region: Region, filters: Filters, present: Sequence[Instance]) -> 
     found: list[Instance] = []
     for point in _points(region) if "tile" in region else ():
         for_layers = "epilogue" in point or "loader" in point
-        rivals = (each for each in present if each.b_format == point.get("format", "fp8"))
+        rivals = (each for each in present if each.b_format == point.get("format", FP8.name))
         if any(_lies_at(each, point) for each in rivals if for_layers or not each.only_in_layers):
             continue
         for granularity in filters.granularities or (_USUAL_GRANULARITY,):
-            made = [each for family in FAMILIES for each in family.construct(point, granularity)]
-            usable = [each for each in made if each.rejection() is None]
-            found += filter(filters.keeps, usable) if usable else made[:1]
+            made = _construct_at(point, granularity)
+            found += (each for each in made if each.rejection() or filters.keeps(each))
     return list(dict.fromkeys(found))

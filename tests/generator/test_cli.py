@@ -115,7 +115,7 @@ def test_the_manifest_lists_what_was_chosen(tmp_path, listed):
     names = listed("--tile", "128x128")
     assert main(["--emit-only", "--tile", "128x128", "--out", str(tmp_path)]) == 0
     manifest = json.loads((tmp_path / "manifest.json").read_text())
-    assert manifest["format"] == 1
+    assert manifest["format"] == 2
     assert [entry["name"] for entry in manifest["instances"]] == names
 
 

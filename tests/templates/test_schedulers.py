@@ -6,6 +6,7 @@ import pytest
 from support.installed import run
 
 from octile_gen.build.toolchain import find_toolchain
+from octile_gen.locations import checkout
 from octile_templates import INCLUDE, SOURCE
 
 LAYOUTS = {"dense": 600, "offsets": 900, "indices": 400, "masked": 200, "k_grouped": 200}
@@ -23,7 +24,8 @@ def program(tmp_path_factory):
     ]
     flags = ("-std=c++17", "-O1", "-U_FORTIFY_SOURCE")  # which refuses jumps between fibers
     flags += ("-fsanitize=undefined", "-fno-sanitize-recover=all")
-    includes = ("-I", INCLUDE, "-I", SOURCE, "-isystem", find_toolchain(None).cuda.include)
+    includes = ("-I", INCLUDE, "-I", SOURCE, "-I", checkout() / "emitted/src")
+    includes += ("-isystem", find_toolchain(None).cuda.include)
     run("g++", *flags, *includes, *sources, "-o", binary)
     return binary
 

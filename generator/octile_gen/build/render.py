@@ -13,10 +13,11 @@ import octile_templates
 from octile_gen import __version__, locations
 from octile_gen.catalog.codes import spell
 from octile_gen.catalog.families import FAMILIES
-from octile_gen.catalog.families.base import GemmInstance, Instance, Source
+from octile_gen.catalog.families.base import Instance, Source
+from octile_gen.catalog.tables import tables
 from octile_gen.rules.built_in import rules_source
 
-MANIFEST_FORMAT = 1
+MANIFEST_FORMAT = 2
 
 
 @dataclass(frozen=True)
@@ -66,21 +67,16 @@ def _manifest(instances: Sequence[Instance]) -> bytes:
 
 def compiled_units(sources: Sequence[Source]) -> list[tuple[str, tuple[str, ...]]]:
     """Every file to compile, rendered or fixed, with its own flags for nvcc."""
-    fixed = sorted(path for path in locations.cpp_files() if path.endswith((".cu", ".cpp")))
-    rendered = [(source_path(source), source.nvcc_flags) for source in sources]
-    return rendered + [(path, ()) for path in fixed]
+    files = [(source_path(source), source.nvcc_flags) for source in sources]
+    files += [(path, ()) for path in sorted(locations.cpp_files())]
+    return [(path, flags) for path, flags in files if path.endswith((".cu", ".cpp"))]
 
 
 def render_project(instances: Sequence[Instance], rules: Path | None = None) -> Project:
     sources: list[Source] = []
     for family in FAMILIES:
         sources += family.sources([each for each in instances if each.family == family.name])
-    gemms = [instance for instance in instances if isinstance(instance, GemmInstance)]
-    sources += [
-        Source("catalog.cpp", "catalog.cpp.j2", instances),
-        Source("gemm_instances.cpp", "gemm_instances.cpp.j2", gemms),
-        rules_source(instances, rules),
-    ]
+    sources += [*tables(instances), rules_source(instances, rules)]
     files = {
         source_path(source): render(source.template, instances=source.instances, **source.context)
         for source in sources

@@ -10,6 +10,9 @@ _Name = TypeVar("_Name")
 class DType(NamedTuple):
     constant: str  # in octile.h
     bits: int
+    # Only for the types that casts round to.
+    largest: float = 0
+    mantissa_bits: int = 0
 
 
 # By PyTorch's names.
@@ -17,12 +20,12 @@ DTYPES = {
     "bfloat16": DType("OCTILE_BFLOAT16", 16),
     "float16": DType("OCTILE_FLOAT16", 16),
     "float32": DType("OCTILE_FLOAT32", 32),
-    "float8_e4m3fn": DType("OCTILE_E4M3", 8),
-    "float8_e5m2": DType("OCTILE_E5M2", 8),
+    "float8_e4m3fn": DType("OCTILE_E4M3", 8, 448, 3),
+    "float8_e5m2": DType("OCTILE_E5M2", 8, 57344, 2),
     "float8_e8m0fnu": DType("OCTILE_E8M0", 8),
     "int32": DType("OCTILE_INT32", 32),
     "int64": DType("OCTILE_INT64", 64),
-    "float4_e2m1fn_x2": DType("OCTILE_E2M1", 4),
+    "float4_e2m1fn_x2": DType("OCTILE_E2M1", 4, 6, 1),
 }
 FLOAT_DTYPES = ("bfloat16", "float16", "float32")  # of uncast inputs and of outputs
 SCALE_TYPES = ("float32", "bfloat16", "float16", "float8_e8m0fnu")

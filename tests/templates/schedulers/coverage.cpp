@@ -139,14 +139,12 @@ Case draw_case(int layout) {
   settings.sm_count = larger(settings.sm_count, settings.splits);
   const int widest = settings.schedule == OCTILE_SPLIT_K || (c.listed && draw(0, 1)) ? 1 : 2;
   const GemmInstance instance = {"",
+                                 nullptr,
+                                 &variant,
                                  pick({32, 64, 192, 256}),
                                  pick({64, 112, 128}),
                                  draw(1, widest),
-                                 draw(1, widest),
-                                 0,
-                                 0,
-                                 0,
-                                 &variant};
+                                 draw(1, widest)};
   Schedule& s = c.schedule = make_schedule(p, instance, settings);
   s.groups = c.routing.data();
   const int size = s.cluster_m * s.cluster_n * s.cluster_k;
@@ -278,7 +276,7 @@ void check_rotation(int clusters) {
   Variant variant = {};
   variant.ctas_per_sm = 1;
   c.routing = {p.m};
-  c.schedule = make_schedule(p, {"", kTile, kTile, 1, 1, 0, 0, 0, &variant},
+  c.schedule = make_schedule(p, {"", nullptr, &variant, kTile, kTile, 1, 1},
                              {OCTILE_DATA_PARALLEL, 1, OCTILE_ALONG_M, 0, clusters});
   c.schedule.groups = c.routing.data();
   run_ctas(c);

@@ -6,8 +6,11 @@ from dataclasses import dataclass, field
 from typing import Any, ClassVar, Generic, TypeVar
 
 from octile_gen.catalog.codes import Pair
+from octile_gen.catalog.epilogues import PLAIN, Epilogue
+from octile_gen.catalog.formats import FORMATS, FP8, Format
 
 PROFILES = ("default", "full")
+NUMBER = "([1-9][0-9]{0,3})"  # matches one in a name
 
 
 @dataclass(frozen=True)
@@ -28,13 +31,13 @@ class Instance(ABC):
 
     @property
     def only_in_layers(self) -> bool:
-        """Whether it gates or gathers, which only an expert layer's first GEMM does."""
-        return self.name.endswith(("_gated", "_gather"))
+        """Whether only an expert layer's first GEMM asks for its epilogue or its loader."""
+        return False
 
     @property
     def b_format(self) -> str:
-        """The only one that it runs."""
-        return str(self.manifest().get("format", "fp8"))
+        """The name of the weight format that it was built for."""
+        return FP8.name
 
     def rejection(self) -> str | None:
         """Why it is not legal, or None."""
@@ -49,9 +52,22 @@ class Instance(ABC):
 class GemmInstance(Instance):
     """A row of the dispatcher's table, `gemm_instances()`."""
 
+    variant_type: ClassVar[str] = "Variant"  # the C++ type of `symbol`
+
     tile: Pair
     cluster: Pair
     a_dtype: str  # "e4m3" or "e5m2"
+    format: Format = field(default=FP8, kw_only=True)  # of b
+    epilogue: Epilogue = field(default=PLAIN, kw_only=True)
+    gathers: bool = field(default=False, kw_only=True)  # it loads the rows of a through a list
+
+    @property
+    def only_in_layers(self) -> bool:
+        return self.epilogue.activates or self.gathers
+
+    @property
+    def b_format(self) -> str:
+        return self.format.name
 
     @property
     @abstractmethod
@@ -63,7 +79,7 @@ class GemmInstance(Instance):
 
     @property
     def symbol(self) -> str:
-        """Its descriptor's C++ name, in the namespace `octile::<family>`."""
+        """The C++ name of its kernel's description, in the namespace `octile::<family>`."""
         return self.name
 
     @property
@@ -86,8 +102,13 @@ class GemmInstance(Instance):
 
 
 @dataclass(frozen=True)
+class LayerInstance(Instance):
+    """A row of `layer_instances()`: kernels that run a whole expert layer, with no GEMM."""
+
+
+@dataclass(frozen=True)
 class Source:
-    """A file to render and compile: a .cu file with nvcc, a .cpp file with the host compiler."""
+    """A file to render. nvcc compiles a .cu file, and the host compiler a .cpp file."""
 
     filename: str
     template: str  # sees `instances` and the keys of `context`
@@ -105,6 +126,14 @@ class Axis:
     values: Mapping[str, Any]  # by their spelling on the command line
     help: str
 
+    @staticmethod
+    def of(key: str, values: Iterable[object], help: str) -> "Axis":
+        """An axis whose flag is named after its key, and whose values are spelled as they print."""
+        return Axis(key, "--" + key.replace("_", "-"), {str(each): each for each in values}, help)
+
+
+FORMAT_AXIS = Axis.of("format", FORMATS, "b's elements and scales")
+
 
 # Values for some keys of the manifest, "tile" among them.
 Point = Mapping[str, Any]
@@ -114,12 +143,20 @@ Record = TypeVar("Record", bound=Instance)
 
 @dataclass(frozen=True)
 class Family(Generic[Record]):
+    """A kernel, and the instances of it that the generator knows. Any of them may be illegal.
+
+    Attributes:
+        candidates: The instances of a profile.
+        sources: The files that hold some instances, or none.
+        axes: What flags may choose beside the tile.
+        construct: The instances at a point, which has a tile and values for some of `axes`.
+        from_name: The instance with a name, on a menu or not.
+    """
+
     name: str
-    candidates: Callable[[str], Iterable[Record]]  # of a profile, legal or not
-    sources: Callable[[Sequence[Record]], Iterable[Source]]  # for any subset, even an empty one
+    candidates: Callable[[str], Iterable[Record]]
+    sources: Callable[[Sequence[Record]], Iterable[Source]]
     must_not_spill: bool = True
-    # A family that can construct instances beyond its candidates gives these three. What they
-    # return may be illegal.
     axes: Sequence[Axis] = ()
     construct: Callable[[Point, Pair], Iterable[Record]] = lambda point, granularity: ()
     from_name: Callable[[str], Record | None] = lambda name: None

@@ -8,9 +8,9 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any, ClassVar
 
+from octile_gen.catalog.codes import DTYPES, FLOAT_DTYPES
 from octile_gen.catalog.families.base import Family, Instance, Source
 
-ELEMENT_BYTES = {"bfloat16": 2, "float16": 2, "float32": 4}
 VECTOR_BYTES = 16
 
 
@@ -26,7 +26,7 @@ class CastInstance(Instance):
     ctas_per_sm: int  # CTAs that must fit an SM, which caps the registers
     steps: int = 0  # streaming and rows: runs that a thread has in flight
     tile: tuple[int, int] = (0, 0)  # tiled: lines and positions
-    variant: str = ""  # "mxfp4"; or for 16-bit scales, "by_bfloat16" or "by_float16"
+    variant: str = ""  # a 4-bit format's name; or for 16-bit scales, "by_bfloat16" or "by_float16"
 
     @property
     def name(self) -> str:
@@ -76,11 +76,12 @@ class NormInstance(CastInstance):
 
 
 def candidates(profile: str) -> Iterator[CastInstance]:
-    for dtype, size in ELEMENT_BYTES.items():
+    for dtype in FLOAT_DTYPES:
+        size = DTYPES[dtype].bits // 8
         vector = VECTOR_BYTES // size
         ctas_per_sm = 6 if size == 2 else 4
         yield CastInstance("stream", "quantize", dtype, 16, 256, ctas_per_sm, steps=1)
-        # On an H200 its instructions set its pace, so two runs share a thread's set-up.
+        # On an H200 this cast is bound by instructions, so two runs share a thread's set-up.
         silu = partial(CastInstance, "stream", "silu_mul_quantize", dtype, 16, 256)
         yield silu(3, steps=2) if size == 2 else silu(4, steps=1)
         yield CastInstance("stream", "dequantize", dtype, vector, 256, 6, steps=2)

@@ -1,5 +1,6 @@
 """The collective family: CUTLASS's stock blockwise GEMM, the baseline and the cross-check."""
 
+import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -28,6 +29,7 @@ VARIATIONS: tuple[dict[str, Any], ...] = (
 @dataclass(frozen=True)
 class Collective(GemmInstance):
     family = "collective"
+    variant_type = "Kernel"
 
     granularity: Pair
     out_alignment: int  # 8 stores by TMA, 1 straight from registers
@@ -41,6 +43,10 @@ class Collective(GemmInstance):
             f"_g{spell(self.granularity)}_o{self.out_alignment}_s{self.scale_alignment}"
             + ("_pingpong" if self.pingpong else "")
         )
+
+    @property
+    def symbol(self) -> str:
+        return f"{self.name}_kernel"
 
     @property
     def granularities(self) -> tuple[Pair, ...]:
@@ -83,11 +89,23 @@ def candidates(profile: str) -> Iterator[Collective]:
         yield from (instance for instance in varied if instance not in defaults)
 
 
+def from_name(name: str) -> Collective | None:
+    """Any combination of the values that the full profile varies."""
+    pattern = (
+        f"collective_(64|128|256)x(64|128)x{TILE_K}_c([12])x([12])_g(1|128)x(1|128)"
+        "_o([18])_s([14])(_pingpong)?"
+    )
+    if not (match := re.fullmatch(pattern, name)):
+        return None
+    m, n, cluster_m, cluster_n, a_rows, b_rows, out, scale = map(int, match.groups()[:-1])
+    cluster, granularity = (cluster_m, cluster_n), (a_rows, b_rows)
+    return Collective((m, n), cluster, "e4m3", granularity, out, scale, bool(match[9]))
+
+
 def sources(instances: Sequence[Collective]) -> Iterator[Source]:
     for first in range(0, len(instances), INSTANCES_PER_FILE):
         group = instances[first : first + INSTANCES_PER_FILE]
         yield Source(f"collective_{first // INSTANCES_PER_FILE}.cu", "collective.cu.j2", group)
-    yield Source("collective_instances.cpp", "collective_instances.cpp.j2", instances)
 
 
-FAMILY = Family("collective", candidates, sources, must_not_spill=False)
+FAMILY = Family("collective", candidates, sources, must_not_spill=False, from_name=from_name)

@@ -1,33 +1,58 @@
 """The direct family: an expert layer for a few tokens, as two matrix-vector kernels."""
 
-from collections.abc import Iterator, Sequence
+import re
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import Any
 
-from octile_gen.catalog.families.base import Family, Instance, Source
+from octile_gen.catalog.families.base import NUMBER, Family, LayerInstance, Source
+from octile_gen.catalog.formats import FORMATS
+
+DECODED = ("fp8", "mxfp4")  # each instance has a pair of kernels for each of these formats
+_FEWEST_THREADS = 64  # one for each choice
+_FEWEST_REGISTERS = 80
+_SM_REGISTERS = 65536
 
 
 @dataclass(frozen=True)
-class Direct(Instance):
-    family: ClassVar[str] = "direct"
+class Direct(LayerInstance):
+    family = "direct"
 
     threads: int
-    ctas_per_sm: int  # which caps the registers
+    ctas_per_sm: int
 
     @property
     def name(self) -> str:
-        return "direct_moe"
+        return "direct_moe" + f"_t{self.threads}_r{self.ctas_per_sm}" * (self != DEFAULT)
+
+    @property
+    def kernel_signature(self) -> str:
+        return f", {self.threads}, {self.ctas_per_sm}>"
+
+    def rejection(self) -> str | None:
+        if self.threads % 32 or self.threads < _FEWEST_THREADS:
+            return f"a CTA has whole warps, and at least {_FEWEST_THREADS} threads"
+        registers = _SM_REGISTERS // (self.threads * self.ctas_per_sm)
+        if registers < _FEWEST_REGISTERS:
+            return f"a thread has {registers} registers, and needs {_FEWEST_REGISTERS}"
+        return None
 
     def manifest(self) -> dict[str, Any]:
-        return super().manifest() | {"threads": self.threads, "resident": self.ctas_per_sm}
+        own = {"threads": self.threads, "ctas_per_sm": self.ctas_per_sm, "formats": DECODED}
+        return super().manifest() | own
 
 
-def candidates(profile: str) -> Iterator[Direct]:
-    yield Direct(threads=384, ctas_per_sm=2)
+DEFAULT = Direct(threads=384, ctas_per_sm=2)
+
+
+def from_name(name: str) -> Direct | None:
+    match = re.fullmatch(f"direct_moe_t{NUMBER}_r{NUMBER}", name)
+    return Direct(int(match[1]), int(match[2])) if match else None
 
 
 def sources(instances: Sequence[Direct]) -> list[Source]:
-    return [Source("direct.cu", "direct.cu.j2", instances)]
+    formats = [each if each.name in DECODED else None for each in FORMATS.values()]
+    return [Source("direct.cu", "direct.cu.j2", instances, {"formats": formats})]
 
 
-FAMILY = Family("direct", candidates, sources)
+FAMILY = Family("direct", lambda profile: [DEFAULT], sources, from_name=from_name)

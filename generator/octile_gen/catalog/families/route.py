@@ -2,12 +2,12 @@
 
 from collections.abc import Sequence
 
+from octile_gen.catalog.codes import FLOAT_DTYPES
 from octile_gen.catalog.families.base import Family, Instance, Source
-from octile_gen.catalog.families.cast import ELEMENT_BYTES
 
 
 def sources(instances: Sequence[Instance]) -> list[Source]:
-    context = {"dtypes": list(ELEMENT_BYTES)}
+    context = {"dtypes": FLOAT_DTYPES}
     return [Source(f"{name}.cu", f"{name}.cu.j2", context=context) for name in ("route", "train")]
 
 

@@ -8,14 +8,22 @@ from functools import cache, cached_property
 from typing import Any
 
 from octile_gen.catalog.codes import GRANULARITIES, Pair, spell
-from octile_gen.catalog.families.base import Axis, Family, GemmInstance, Point, Source
+from octile_gen.catalog.epilogues import EPILOGUES, PLAIN
+from octile_gen.catalog.families.base import (
+    FORMAT_AXIS,
+    NUMBER,
+    Axis,
+    Family,
+    GemmInstance,
+    Point,
+    Source,
+)
 from octile_gen.catalog.families.tuned_kernel import Kernel, Memory
+from octile_gen.catalog.formats import FORMATS, FP8
 
 FORMS = ("block", "column", "swapped")
 A_DTYPES = ("e4m3", "e5m2")
-EPILOGUES = ("plain", "gated")
 LOADERS = ("tma", "gather")
-FORMATS = ("fp8", "mxfp8", "mxfp4")
 CLUSTERS: tuple[Pair, ...] = ((1, 1), (1, 2), (2, 1), (2, 2))  # only pairs of CTAs share a load
 
 _FILES = 4  # compiled side by side
@@ -28,6 +36,15 @@ class Tuned(GemmInstance):
 
     kernel: Kernel
     ctas_per_sm: int  # CTAs that share an SM's memory
+
+    @staticmethod
+    def of(kernel: Kernel, cluster: Pair, ctas_per_sm: int) -> "Tuned":
+        policies: dict[str, Any] = {
+            "format": kernel.format,
+            "epilogue": kernel.epilogue,
+            "gathers": kernel.gathers,
+        }
+        return Tuned(kernel.tile, cluster, kernel.a_dtype, kernel, ctas_per_sm, **policies)
 
     @property
     def name(self) -> str:
@@ -65,13 +82,13 @@ class Tuned(GemmInstance):
     @property
     def granularities(self) -> tuple[Pair, ...]:
         b_rows = {"block": (128,), "column": (1,), "swapped": (1, 128)}[self.kernel.form]
-        if self.kernel.only_for_layers:
+        if self.only_in_layers:
             return ((1, 128),)
         return tuple(each for each in GRANULARITIES if each[1] in b_rows)
 
     @property
     def schedules(self) -> tuple[str, ...]:
-        if self.kernel.only_for_layers:
+        if self.only_in_layers:
             return ("data_parallel",)
         # Split-K takes the cluster for itself.
         splits = self.cluster == (1, 1) and self.kernel.can_split
@@ -89,23 +106,30 @@ class Tuned(GemmInstance):
         return elements < 16 or elements % (rows if rows % 64 else 64) == 0
 
     def rejection(self) -> str | None:
+        if all(spec.format != self.format.name for spec in MENU):
+            return f"the tuned kernel does not decode {self.format.name}"
         if reason := self.kernel.rejection():
             return reason
         if self.memory.stages < _FEWEST_STAGES:
             return f"fewer than {_FEWEST_STAGES} stages fit in a CTA's shared memory"
         if self.cluster not in CLUSTERS:
             return "a cluster has 1 or 2 CTAs along M, and 1 or 2 along N"
-        if self.kernel.gathers and self.cluster[1] > 1:
+        if self.gathers and self.cluster[1] > 1:
             return "gathered rows can't be multicast, so the cluster must have 1 CTA along N"
         if self.tile[0] % (8 * self.cluster[1]) or self.tile[1] % (8 * self.cluster[0]):
             return "a CTA's share of a multicast tile must be a multiple of 8 rows"
         return None
 
     def manifest(self) -> dict[str, Any]:
-        own = {"form": self.kernel.form, "resident": self.ctas_per_sm, "stages": self.memory.stages}
-        policies = {"epilogue": self.kernel.epilogue, "loader": self.kernel.loader}
-        lean = {"lean": self.kernel.has_lean}
-        return super().manifest() | own | policies | {"format": self.kernel.format} | lean
+        return super().manifest() | {
+            "form": self.kernel.form,
+            "ctas_per_sm": self.ctas_per_sm,
+            "stages": self.memory.stages,
+            "epilogue": self.epilogue.name,
+            "loader": LOADERS[self.gathers],
+            "format": self.format.name,
+            "lean": self.kernel.has_lean,
+        }
 
 
 @dataclass(frozen=True)
@@ -118,19 +142,18 @@ class TileSpec:
     ctas_per_sm: tuple[int, ...] = (1,)
     clusters: tuple[Pair, ...] = ()
     a_dtype: str = "e4m3"
-    epilogue: str = "plain"
+    epilogue: str = PLAIN.name
     loader: str = "tma"
-    format: str = "fp8"
+    format: str = FP8.name
 
     def instances(self) -> Iterator[Tuned]:
         most_ctas = max(self.ctas_per_sm, default=1)
-        kernel = Kernel(
-            self.tile, self.form, self.a_dtype, most_ctas, self.epilogue, self.loader, self.format
-        )
+        policies = EPILOGUES[self.epilogue], self.loader == "gather", FORMATS[self.format]
+        kernel = Kernel(self.tile, self.form, self.a_dtype, most_ctas, *policies)
         launches = [((1, 1), ctas) for ctas in self.ctas_per_sm]
         launches += [(cluster, 1) for cluster in self.clusters]
         for cluster, ctas in launches:
-            yield Tuned(self.tile, cluster, self.a_dtype, kernel, ctas)
+            yield Tuned.of(kernel, cluster, ctas)
 
 
 _SHARE_A, _SHARE_B, _SHARE_EITHER = ((1, 2),), ((2, 1),), ((1, 2), (2, 1))
@@ -206,7 +229,7 @@ FOR_LAYERS = (
     "tuned_128x256_block_e4m3_c2x1_r1_gated_gather",
 )
 
-# Between them they run every problem, so a build for some shapes keeps them for all others.
+# Together these run every FP8 problem, so a build for some shapes keeps them for all others.
 FALLBACKS = tuple(
     f"tuned_128x128_{form}_{dtype}_c1x1_r1" for form in ("block", "column") for dtype in A_DTYPES
 )
@@ -215,7 +238,7 @@ FALLBACKS = tuple(
 def _full_menu() -> Iterator[TileSpec]:
     """The default menu, and a grid of further tiles in every cluster."""
     yield from MENU
-    taken = {(spec.form, spec.tile) for spec in MENU if spec.epilogue == "plain"}
+    taken = {(spec.form, spec.tile) for spec in MENU if spec.epilogue == PLAIN.name}
     tiles = itertools.product((64, 128, 192, 256), range(32, 257, 32))
     for tile, form in itertools.product(tiles, ("block", "column")):
         if (form, tile) not in taken:
@@ -232,72 +255,56 @@ def _on_menu() -> dict[str, Tuned]:
     return {each.name: each for each in candidates("default")}
 
 
-def instance_at(
-    tile: Pair,
-    form: str,
-    a_dtype: str,
-    cluster: Pair,
-    ctas_per_sm: int,
-    epilogue: str = "plain",
-    loader: str = "tma",
-    format: str = "fp8",
-) -> Tuned:
+def _instance_at(kernel: Kernel, cluster: Pair) -> Tuned:
     """The one instance with this name. On the menu, it may share a kernel built for more CTAs."""
-    kernel = Kernel(tile, form, a_dtype, ctas_per_sm, epilogue, loader, format)
-    own = Tuned(tile, cluster, a_dtype, kernel, ctas_per_sm)
+    own = Tuned.of(kernel, cluster, kernel.most_ctas_per_sm)
     return _on_menu().get(own.name, own)
 
 
-_PAIR = "([1-9][0-9]{0,3})x([1-9][0-9]{0,3})"
 _NAME = re.compile(
-    f"tuned_{_PAIR}_({'|'.join(FORMS)})_({'|'.join(A_DTYPES)})_c{_PAIR}_r([1-9][0-9]?)"
-    "(_gated)?(_gather)?(?:_(mxfp8|mxfp4))?"
+    f"tuned_{NUMBER}x{NUMBER}_({'|'.join(FORMS)})_({'|'.join(A_DTYPES)})_c{NUMBER}x{NUMBER}"
+    f"_r{NUMBER}(?:_({'|'.join(EPILOGUES)}))?(_gather)?(?:_({'|'.join(FORMATS)}))?"
 )
 
 
 def from_name(name: str) -> Tuned | None:
     if not (match := _NAME.fullmatch(name)):
         return None
-    m, n, form, a_dtype, cluster_m, cluster_n, ctas, gated, gathers, mx = match.groups()
-    policies = EPILOGUES[bool(gated)], LOADERS[bool(gathers)], mx or "fp8"
-    return instance_at(
-        (int(m), int(n)), form, a_dtype, (int(cluster_m), int(cluster_n)), int(ctas), *policies
-    )
+    m, n, form, a_dtype, cluster_m, cluster_n, ctas, epilogue, gathers, format = match.groups()
+    policies = EPILOGUES.get(epilogue, PLAIN), bool(gathers), FORMATS.get(format, FP8)
+    kernel = Kernel((int(m), int(n)), form, a_dtype, int(ctas), *policies)
+    return _instance_at(kernel, (int(cluster_m), int(cluster_n)))
 
 
 AXES = (
     Axis("cluster", "--cluster", {spell(each): each for each in CLUSTERS}, "CTAs along M and N"),
-    Axis("form", "--form", {each: each for each in FORMS}, "b's scales, or swapped operands"),
-    Axis("a_dtype", "--a-dtype", {each: each for each in A_DTYPES}, "the FP8 type of a"),
-    Axis("resident", "--ctas-per-sm", {str(n): n for n in range(1, 9)}, "CTAs that share an SM"),
-    Axis(
-        "epilogue",
-        "--epilogue",
-        {each: each for each in EPILOGUES},
-        "gated: an expert's activation",
-    ),
-    Axis("loader", "--loader", {each: each for each in LOADERS}, "how a's rows are loaded"),
-    Axis("format", "--format", {each: each for each in FORMATS}, "b's elements and scales"),
+    Axis.of("form", FORMS, "b's scales, or swapped operands"),
+    Axis.of("a_dtype", A_DTYPES, "the FP8 type of a"),
+    Axis.of("ctas_per_sm", range(1, 9), "CTAs that share an SM"),
+    Axis.of("epilogue", EPILOGUES, "what becomes of a finished tile"),
+    Axis.of("loader", LOADERS, "how a's rows are loaded"),
+    FORMAT_AXIS,
 )
 
 
 def construct(point: Point, granularity: Pair) -> Iterator[Tuned]:
     """The instances at `point`. Axes that it leaves open suit the tile and the granularity."""
-    tile = point["tile"]
-    only_swapped = (tile[0] % 64 != 0 and tile[1] % 64 == 0) or point.get("format", "fp8") != "fp8"
+    tile, format = point["tile"], FORMATS[point.get("format", FP8.name)]
+    only_swapped = (tile[0] % 64 != 0 and tile[1] % 64 == 0) or format.decodes
     form = "swapped" if only_swapped else "column" if granularity[1] == 1 else "block"
-    form = point.get("form", form)
-    policies = (
-        point.get("epilogue", "plain"),
-        point.get("loader", "tma"),
-        point.get("format", "fp8"),
+    kernel = Kernel(
+        tile,
+        point.get("form", form),
+        point.get("a_dtype", "e4m3"),
+        point.get("ctas_per_sm", 1),
+        EPILOGUES[point.get("epilogue", PLAIN.name)],
+        point.get("loader") == "gather",
+        format,
     )
     # A cluster is a run-time value, so more of them take no longer to compile.
-    clusters = ((1, 1),) if form == "swapped" else ((1, 1), *_SHARE_EITHER)
+    clusters = ((1, 1),) if kernel.form == "swapped" else ((1, 1), *_SHARE_EITHER)
     for cluster in (point["cluster"],) if "cluster" in point else clusters:
-        yield instance_at(
-            tile, form, point.get("a_dtype", "e4m3"), cluster, point.get("resident", 1), *policies
-        )
+        yield _instance_at(kernel, cluster)
 
 
 def sources(chosen: Sequence[Tuned]) -> Iterator[Source]:

@@ -8,6 +8,8 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from octile_gen.catalog.codes import Pair, spell
+from octile_gen.catalog.epilogues import Epilogue
+from octile_gen.catalog.formats import Format
 
 MOST_STAGES = 16
 _SM_SHARED_BYTES = 228 * 1024
@@ -15,13 +17,12 @@ _RESERVED_BYTES = 1024  # of each CTA's shared memory, by the system
 _CONTROL_BYTES = 512
 _SM_REGISTERS = 65536
 _SM_THREADS = 2048
-_OTHER_REGISTERS = 24  # the fewest that a math thread needs beside its sums and a product
+_OTHER_REGISTERS = 24  # the fewest that a math thread needs beside its accumulators and one product
 _MOST_REGISTERS = 232  # of a math thread
 _LARGEST_SPLIT_TILE = 128 * 128
 _MOST_SPLITS = 8
-_UNPACKED_REGISTERS = 32  # for the running product, and for the next
-_GATED_TILES = ((64, 256), (128, 256))
-_GATED_GRANULE = 64
+_DECODED_REGISTERS = 32  # hold the decoded b of the running product and of the next
+_CAST_BLOCK = 128  # an epilogue that casts its result needs a whole block in each warpgroup
 
 
 class Memory(NamedTuple):
@@ -41,44 +42,25 @@ class Kernel:
     """`form` is "block" or "column" for B's scales per 128 rows or per row, or "swapped".
 
     A swapped kernel takes either, and gives M the narrow side of WGMMA. "Rows" and "columns" are
-    WGMMA's. A "gated" epilogue applies an expert's activation and casts it; the tile's N then
-    counts the gate's columns and up's. A "gather" loader takes A's rows from a list.
-    An "mxfp8" or "mxfp4" format of B is unpacked into registers.
+    WGMMA's.
     """
 
     tile: Pair
     form: str
     a_dtype: str
     most_ctas_per_sm: int  # CTAs on an SM, which caps the registers
-    epilogue: str = "plain"
-    loader: str = "tma"
-    format: str = "fp8"
+    epilogue: Epilogue
+    gathers: bool
+    format: Format
 
     @property
-    def gated(self) -> bool:
-        return self.epilogue == "gated"
-
-    @property
-    def gathers(self) -> bool:
-        return self.loader == "gather"
-
-    @property
-    def only_for_layers(self) -> bool:
-        return self.gated or self.gathers
-
-    @property
-    def unpacks(self) -> bool:
-        return self.format != "fp8"
-
-    @property
-    def element_bits(self) -> int:
-        """Of B."""
-        return 4 if self.format == "mxfp4" else 8
+    def only_in_layers(self) -> bool:
+        return self.epilogue.activates or self.gathers
 
     @property
     def policy_suffix(self) -> str:
-        """Ends the names of instances with other than the first policies."""
-        return "_gated" * self.gated + "_gather" * self.gathers + f"_{self.format}" * self.unpacks
+        """Ends the names of instances whose policies are not the defaults."""
+        return self.epilogue.suffix + "_gather" * self.gathers + self.format.suffix
 
     @property
     def label(self) -> str:
@@ -92,21 +74,21 @@ class Kernel:
 
     @property
     def columns(self) -> int:
-        """Of one product."""
-        return self.tile[self.form != "swapped"] // (2 if self.gated else 1)
+        """The columns of one product."""
+        return self.tile[self.form != "swapped"] // self.epilogue.parts
 
     @property
     def chunks(self) -> int:
         """Products of 64 rows for each math warpgroup."""
-        return 2 if self.rows == 256 or self.gated else 1
+        return self._row_chunks * self.epilogue.parts
 
     @property
     def warpgroups(self) -> int:
-        return self.rows // 64 // (1 if self.gated else self.chunks)
+        return self.rows // 64 // self._row_chunks
 
     @property
     def can_split(self) -> bool:
-        return not self.gated and self.rows * self.columns <= _LARGEST_SPLIT_TILE
+        return not self.epilogue.activates and self.rows * self.columns <= _LARGEST_SPLIT_TILE
 
     @property
     def overlaps(self) -> bool:
@@ -116,16 +98,17 @@ class Kernel:
         """
         alone_or_narrow = self.warpgroups == 1 or self.columns < 64
         pays = self.form == "column" or (16 < self.columns <= 96 and alone_or_narrow)
-        single = self.chunks == 1 and not self.unpacks
+        single = self.chunks == 1 and not self.format.decodes
         return pays and single and self._overlap_registers <= self._most_registers
 
     @property
     def has_lean(self) -> bool:
         """Whether it is compiled once more, for a model's linear layers alone (tuned/lean/).
 
-        Taller tiles of the column form serve long weight gradients, whose start doesn't show.
+        Taller tiles of the column form serve long weight gradients, where start-up time is lost
+        in the whole.
         """
-        plain = not (self.only_for_layers or self.unpacks) and self.a_dtype == "e4m3"
+        plain = not (self.only_in_layers or self.format.decodes) and self.a_dtype == "e4m3"
         return plain and (self.form != "column" or (self.rows == 64 and self.columns % 32 == 0))
 
     @property
@@ -145,10 +128,10 @@ class Kernel:
             "kSwapped": self.form == "swapped",
             "kScalePerColumn": self.form != "block",
             "kE5m2": self.a_dtype == "e5m2",
-            "kGated": self.gated,
+            "kGated": self.epilogue.activates,
             "kGathers": self.gathers,
-            "kElementBits": self.element_bits,
-            "kScaleInterval": 32 if self.unpacks else 128,
+            "kElementBits": self.format.element_bits,
+            "kScaleInterval": self.format.block_cols,
             "kOverlaps": self.overlaps,
             "kHasLean": self.has_lean,
             "kCtasPerSm": self.most_ctas_per_sm,
@@ -159,26 +142,28 @@ class Kernel:
     def memory(self, ctas_per_sm: int, split: bool) -> Memory:
         """As many stages as leave room to stage the whole tile: in float32 under split-K."""
         elements = self.rows * self.columns
-        # Shares of 16 x 8 blocks are rounded up, by less than one block for each CTA.
+        # Each CTA of a split sums whole 16 x 8 blocks, so each but one may get a block too many.
         floats = 4 * (elements + 128 * (_MOST_SPLITS - 1))
-        from_registers = self.form == "swapped" or self.gated
+        from_registers = self.form == "swapped" or self.epilogue.activates
         least = floats if split else 0 if from_registers else 2 * elements
         fitting = [n for n in range(MOST_STAGES + 1) if self._spare_bytes(ctas_per_sm, n) >= least]
         stages = max(fitting, default=0)
-        staging = 0 if self.gated else min(self._spare_bytes(ctas_per_sm, stages), floats)
+        staging = (
+            0 if self.epilogue.activates else min(self._spare_bytes(ctas_per_sm, stages), floats)
+        )
         return Memory(stages, staging, self._pipeline_bytes(stages) + staging)
 
     def rejection(self) -> str | None:
-        if self.unpacks and self.form != "swapped":
-            return "MX weights are unpacked into WGMMA's rows, so they need the swapped form"
-        if self.unpacks and self.chunks > 1:
-            return "a warpgroup unpacks 64 rows of MX weights, so the tile's N is at most 192"
-        if self.only_for_layers and self.form != "block":
-            return "the gated epilogue and the gathering loader need the block form"
-        if self.gated and self.tile not in _GATED_TILES:
-            return (
-                "the gated epilogue needs a 64x256 or 128x256 tile: a block of the gate and of up"
-            )
+        weights, epilogue = f"{self.format.name} weights", f"the {self.epilogue.name} epilogue"
+        if self.format.decodes and self.form != "swapped":
+            return f"{weights} are decoded into WGMMA's rows, so they need the swapped form"
+        if self.format.decodes and self.chunks > 1:
+            return f"a warpgroup decodes 64 rows of {weights}, so the tile's N is at most 192"
+        if self.only_in_layers and self.form != "block":
+            return f"{'the gathering loader' if self.gathers else epilogue} needs the block form"
+        width = _CAST_BLOCK * self.epilogue.parts
+        if self.epilogue.activates and self.tile not in ((64, width), (128, width)):
+            return f"{epilogue} needs a 64x{width} or 128x{width} tile, to cast whole blocks"
         if self.gathers and self.rows > 128:
             return "the gathering loader takes tiles of up to 128 rows"
         step = 8 if self.form == "swapped" else 16
@@ -203,13 +188,17 @@ class Kernel:
         return None
 
     @property
+    def _row_chunks(self) -> int:
+        return 2 if self.rows == 256 else 1
+
+    @property
     def _all_warpgroups(self) -> int:
         """The scheduler and the loaders take one, and a gathering loader another."""
         return self.warpgroups + 1 + self.gathers
 
     @property
     def _tile_registers(self) -> int:
-        return (self.chunks + 1) * self.columns // 2 + _UNPACKED_REGISTERS * self.unpacks
+        return (self.chunks + 1) * self.columns // 2 + _DECODED_REGISTERS * self.format.decodes
 
     @property
     def _even_registers(self) -> int:
@@ -225,24 +214,26 @@ class Kernel:
 
     @property
     def _most_registers(self) -> int:
-        """Of a math thread, once the loaders have given up theirs."""
+        """The registers that a math thread can have, once the loaders have given up theirs."""
         loaders = (1 + self.gathers) * self._load_registers
         spare = self._even_registers * self._all_warpgroups - loaders
         return min(spare // self.warpgroups // 8 * 8, _MOST_REGISTERS)
 
     @property
     def _registers(self) -> Pair:
-        """Of a math thread and of a loader, or zeros if an even split is enough."""
+        """The registers of a math thread and of a loader, or zeros if an even split is enough."""
         if self._tile_registers + self.overlaps * self.columns // 2 + 48 <= self._even_registers:
             return 0, 0
         return self._most_registers, self._load_registers
 
     def _pipeline_bytes(self, stages: int) -> int:
         granule = math.gcd(self.columns, 128) if self.form == "block" else 1
-        column_scales = self.tile[1] // _GATED_GRANULE if self.gated else self.columns // granule
+        if self.epilogue.parts > 1:
+            granule = self.epilogue.part_multiple
+        column_scales = self.columns * self.epilogue.parts // granule
         scale_bytes = 4 * (self.rows + 4 + _round_up(column_scales, 4))
         head = _round_up(_CONTROL_BYTES + stages * scale_bytes, 1024)
-        return head + stages * (128 * self.tile[0] + 16 * self.element_bits * self.tile[1])
+        return head + stages * (128 * self.tile[0] + self.format.data_bytes(128 * self.tile[1]))
 
     def _spare_bytes(self, ctas_per_sm: int, stages: int) -> int:
         budget = (_SM_SHARED_BYTES // ctas_per_sm - _RESERVED_BYTES) // 1024 * 1024

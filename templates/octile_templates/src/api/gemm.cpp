@@ -34,7 +34,7 @@ void multiply(octile_gemm_args args, bool casts) {
   require_card(device);
   const Plan plan = plan_to_run(args, request, device);
   check_workspace(workspace, workspace_bytes,
-                  input.workspace_bytes + folding.workspace_bytes + plan.workspace_bytes(),
+                  input.workspace_bytes + folding.workspace_bytes + plan.workspace.bytes(),
                   plan.choice.instance->name, casts ? "octile_linear" : "octile_gemm");
   if (casts) cast::run(cast::plan(input.args, device), args.stream);
   for (const Fold& fold : folding.folds)
@@ -55,7 +55,7 @@ void describe_plan(octile_gemm_args args, bool casts, octile_plan* result) {
   result->splits = choice.settings.splits;
   result->raster = choice.settings.raster;
   result->swizzle = choice.settings.swizzle;
-  result->workspace_bytes = cast_bytes + folding.workspace_bytes + plan.workspace_bytes();
+  result->workspace_bytes = cast_bytes + folding.workspace_bytes + plan.workspace.bytes();
   result->estimated_us = choice.estimated_us;
   explain(*result, choice.basis, choice.match,
           [](const Rule& rule) { return join(rule.m, "x", rule.n, "x", rule.k); });

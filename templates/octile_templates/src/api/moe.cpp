@@ -7,7 +7,7 @@ namespace octile {
 namespace {
 
 const char* name_of(const MoeLaunches& launches, const MoeGemm& gemm) {
-  return launches.direct ? launches.direct->name : gemm.instance ? gemm.instance->name : "";
+  return launches.whole ? launches.whole->name : gemm.instance ? gemm.instance->name : "";
 }
 
 }  // namespace
@@ -41,8 +41,8 @@ octile_status octile_moe_plan(const octile_moe_args* given, octile_layer_plan* r
     result->down_kernel = name_of(launches, launches.down);
     result->splits = launches.gate_up.settings.splits;
     result->down_splits = launches.down.settings.splits;
-    result->fuses_activation = launches.steps().gated || launches.direct;
-    result->gathers = launches.steps().gathers || launches.direct;
+    result->fuses_activation = launches.steps().fuses_activation() || launches.whole;
+    result->gathers = launches.steps().gathers || launches.whole;
     result->chunk_tokens = smaller(request.problem.tokens, OCTILE_MOE_CHUNK_TOKENS);
     result->launches =
         request.problem.is_empty()

@@ -48,9 +48,10 @@ octile_status octile_pack(const octile_pack_args* given, octile_operand* packed,
     if (args.rows > 0 && args.k > 0 && args.batch > 0) {
       current_device();  // throws unless it is a Hopper card
       if (layout.data_bytes > 0) to.data = args.data;
-      if (to.dtype == OCTILE_E2M1) {
+      const Packing packing = kFormats[format_of(args.weight, args.format)].packing;
+      if (packing == Packing::kInterleave) {
         launch_interleave(args, to);
-      } else if (is_mx(args.format)) {
+      } else if (packing == Packing::kFold) {
         launch_fold({args.weight, args.format, int(args.rows), int(args.k), int(args.batch), to,
                      args.worst_error},
                     true, args.stream);

@@ -6,12 +6,10 @@
 
 namespace octile {
 
-// Each term against the bottleneck, then facts about the problem and the launch.
-constexpr int kFacts = 20;
+// Each term divided by the bottleneck, and then the facts.
 using Features = std::array<float, kCostTerms + kFacts>;
 
-Features features_of(const Problem& problem, const GemmInstance& instance, const Settings& settings,
-                     const Device& device);
+Features features_of(const CostTerms& terms, const Facts& facts);
 
 // A full binary tree. Node i leads to 2i + 1, or to 2i + 2 if its feature is above its threshold.
 struct Tree {

@@ -2,26 +2,26 @@
 
 #include <algorithm>
 
-#include "dispatch/legality.hpp"
+#include "dispatch/request.hpp"
 #include "host/error.hpp"
-#include "octile/gemm/tuned/params.hpp"
 
 namespace octile {
 namespace {
 
-constexpr int kFoldFromRows = 1025;  // up to there, unpacking in each tile is faster
+constexpr int kFoldFromRows = 1025;  // up to there, decoding in each tile is faster
 constexpr int kAlignment = 256;
 constexpr double kMostFoldedElements = 0x1p40;
 
 bool folds_b(const Problem& p, const octile_options& options) {
   if (p.layout != OCTILE_DENSE) return p.layout == OCTILE_K_GROUPED;
   if (const GemmInstance* forced = options.kernel ? find_instance(options.kernel) : nullptr)
-    return format_of_b(*forced) == kFp8;
+    return !kFormats[forced->format].decodes;
   const auto fits = [&](const GemmInstance& each) {
-    return each.tuned && each.tuned->format == p.b.format && each.a_dtype == p.a_dtype;
+    return each.family->traits().runs_every_size && each.format == p.b.format &&
+           each.a_dtype == p.a_dtype;
   };
-  const bool can_unpack = std::any_of(gemm_instances().begin(), gemm_instances().end(), fits);
-  return !can_unpack || (p.m >= kFoldFromRows && !options.batch_invariant);
+  const bool can_decode = std::any_of(gemm_instances().begin(), gemm_instances().end(), fits);
+  return !can_decode || (p.m >= kFoldFromRows && !options.batch_invariant);
 }
 
 // Adds the fold of one operand, and makes the operand its result.
@@ -30,7 +30,7 @@ void add_fold(Folding& folding, octile_operand& operand, octile_format& format, 
   if (operand.batch_stride == 0 && operand.scale_batch_stride == 0) matrices = smaller(matrices, 1);
   if (1.0 * matrices * rows * round_up(k, 2048) > kMostFoldedElements) {
     fail(OCTILE_UNSUPPORTED,
-         "an MX operand has over 2^40 elements, with its padding; split the call");
+         "an operand to fold has over 2^40 elements, with its padding; split the call");
   }
   const auto take = [&](int64_t bytes) {
     const uintptr_t address = reinterpret_cast<uintptr_t>(workspace) + folding.workspace_bytes;
@@ -46,7 +46,7 @@ void add_fold(Folding& folding, octile_operand& operand, octile_format& format, 
   to.scale_row_stride = 1;
   to.scale_k_stride = pitch;
   if (matrices > 1) to.batch_stride = elements, to.scale_batch_stride = scales;
-  to.dtype = operand.dtype == OCTILE_E2M1 ? OCTILE_E4M3 : operand.dtype;
+  to.dtype = operand.dtype == OCTILE_E5M2 ? OCTILE_E5M2 : OCTILE_E4M3;
   to.block_rows = 1;
   if (matrices * elements > 0)
     folding.folds.push_back({operand, format, rows, k, matrices, to, nullptr});
@@ -57,9 +57,9 @@ void add_fold(Folding& folding, octile_operand& operand, octile_format& format, 
 Folding fold(octile_gemm_args& args, const Problem& p, bool with_b) {
   Folding folding;
   const int k = p.is_empty() ? 0 : p.k;
-  if (is_mx(args.a_format))
+  if (is_decoded(args.a, args.a_format))
     add_fold(folding, args.a, args.a_format, p.m, k, p.a_matrices(), args.workspace);
-  if (is_mx(args.b_format) && with_b) {
+  if (is_decoded(args.b, args.b_format) && with_b) {
     add_fold(folding, args.b, args.b_format, p.n, k, p.b_matrices(), args.workspace);
     args.options.constant_b = false;
   }
@@ -69,7 +69,7 @@ Folding fold(octile_gemm_args& args, const Problem& p, bool with_b) {
 }  // namespace
 
 Folding plan_folding(octile_gemm_args& args, bool planning) {
-  if (!is_mx(args.a_format) && !is_mx(args.b_format)) return {};
+  if (!is_decoded(args.a, args.a_format) && !is_decoded(args.b, args.b_format)) return {};
   const Problem p = check_problem(args, planning);
   const Folding folding = fold(args, p, folds_b(p, args.options));
   args.workspace_bytes =

@@ -6,14 +6,11 @@
 
 namespace octile {
 
-// The only one that the instance runs.
-Format format_of_b(const GemmInstance& instance);
-
 // Why the instance can't run the problem under any schedule, or null.
-const char* instance_obstacle(const Request& request, const GemmInstance& instance);
+const char* unsupported_reason(const Request& request, const GemmInstance& instance);
 
 // Why it can't run it with these settings, or null.
-const char* settings_obstacle(const Request& request, const GemmInstance& instance,
-                              const Settings& settings);
+const char* unsupported_reason(const Request& request, const GemmInstance& instance,
+                               const Settings& settings);
 
 }  // namespace octile

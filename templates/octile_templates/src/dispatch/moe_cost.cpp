@@ -1,149 +1,17 @@
 #include "dispatch/moe_cost.hpp"
 
-#include <cmath>
-#include <iterator>
-
-#include "host/layer_costs.hpp"
-#include "host/tensor_map.hpp"
-#include "octile/gemm/tuned/params.hpp"
+#include "families/cost_terms.hpp"
 
 namespace octile {
-namespace {
-
-// Rows per expert are taken as log-normal, and stand for equal parts of that distribution here.
-constexpr double kNormalQuantiles[] = {-1.53, -0.89, -0.49, -0.16, 0.16, 0.49, 0.89, 1.53};
-
-// The time of one tile that has `rows` valid rows.
-double tile_us(const LayerCosts& c, const GemmInstance& instance, int rows, int k_blocks) {
-  const tuned::Variant& variant = *instance.tuned;
-  const double outputs = (variant.swapped ? instance.tile_m : round_up(rows, 64)) * instance.tile_n;
-  const bool scales_columns = !variant.swapped && instance.granularities & k1x1;
-  const double multiply = outputs * tuned::kBlockK / c.products_per_us *
-                          (variant.gathers ? c.gather_slowdown : 1) *
-                          (scales_columns ? c.column_scale_slowdown : 1);
-  const double loaded_rows = 1.0 * rows / instance.cluster_n + instance.tile_n / instance.cluster_m;
-  const double load = loaded_rows * tuned::kBlockK / c.loaded_bytes_per_us;
-  return k_blocks * larger(larger(multiply, load), c.shortest_block_us) +
-         outputs / (variant.gated ? c.gated_outputs_per_us : c.plain_outputs_per_us);
-}
-
-// The mean tile count and time of one column of an expert's tiles.
-struct Column {
-  double tiles = 0, us = 0;
-};
-
-Column mean_column(const Problem& p, const GemmInstance& instance, int k_blocks, int most_rows) {
-  const LayerCosts& c = layer_costs(p.b.format);
-  const double mean = 1.0 * p.m / p.batch;
-  // Chance adds to the router's skew.
-  const double spread = std::sqrt(c.router_skew * c.router_skew + 0.5 * (1 - 1 / mean) / mean);
-  const int height = instance.tile_m * instance.cluster_m;
-  Column column;
-  for (const double quantile : kNormalQuantiles) {
-    const int rows =
-        clamp<double>(std::round(mean * std::exp(spread * (quantile - spread / 2))), 1, most_rows);
-    const int whole = (rows - 1) / height, last = smaller(rows - whole * height, instance.tile_m);
-    column.tiles += (whole + 1.0) / std::size(kNormalQuantiles);
-    column.us += (whole * tile_us(c, instance, instance.tile_m, k_blocks) +
-                  tile_us(c, instance, last, k_blocks)) /
-                 std::size(kNormalQuantiles);
-  }
-  return column;
-}
-
-double streaming_us(const LayerCosts& c, double bytes, const Device& device) {
-  return bytes / (c.streamed_share * device.memory_bytes_per_us);
-}
-
-double input_and_output_bytes(const MoeProblem& layer, const Problem& p) {
-  return 1.0 * (p.gathers ? layer.tokens : p.m) * p.k + (p.gated ? 0.5 : 2) * p.m * p.n;
-}
-
-// Unpacking is a long chain of instructions, so it matters how many CTAs hide each other's waits.
-double unpacking_gemm_us(const MoeProblem& layer, const Problem& p, const GemmInstance& instance,
-                         const Settings& settings, const Device& device) {
-  const LayerCosts& c = layer_costs(p.b.format);
-  const int ctas_per_sm = instance.tuned->ctas_per_sm, rows = instance.tile_n;
-  const int k_blocks = ceil_div(ceil_div(p.k, tuned::kBlockK), settings.splits);
-  const double column_tiles = mean_column(p, instance, k_blocks, layer.tokens).tiles;
-  const double tiles_per_sm =
-      column_tiles * p.batch * ceil_div(p.n, rows) * settings.splits / settings.sm_count;
-  const double waves = tiles_per_sm / ctas_per_sm, outputs = instance.tile_m * rows;
-
-  const double epilogue = outputs * c.tile_us_per_output;
-  const double busy = std::ceil(tiles_per_sm) *
-                      (k_blocks * (rows * c.block_us_per_row + outputs * c.block_us_per_output) +
-                       rows * c.tile_us_per_row + epilogue);
-  const double chain =
-      larger(waves, 1.0) *
-      (k_blocks * (c.block_latency_us + instance.tile_m * c.block_latency_us_per_token) +
-       c.tile_latency_us + epilogue);
-  const double weights = bytes_per_weight(p.b.format) * p.batch * p.n * p.k *
-                         (1 + c.reread_penalty * (1 - 1 / column_tiles));
-  const double memory = streaming_us(c, weights + input_and_output_bytes(layer, p), device) *
-                        (1 + c.penalty_per_streamed_row * rows * ctas_per_sm);
-
-  const double all = std::pow(std::pow(busy, 4) + std::pow(chain, 4) + std::pow(memory, 4), 0.25);
-  const double split_wave = c.split_wave_us + settings.splits * c.split_wave_us_per_part;
-  return all + c.crowding_share * memory * ctas_per_sm * std::log2(larger(k_blocks, 1)) +
-         (settings.splits > 1) * std::ceil(waves) * split_wave;
-}
-
-}  // namespace
-
 double estimate_steps_us(const MoeProblem& p, const MoeSteps& steps, const Device& device) {
   const LayerCosts& c = layer_costs(p.gate_up.format);
   const double rows = p.expected_rows(), token_elements = 1.0 * p.tokens * p.hidden;
-  if (steps.direct) {
-    const auto weights_us = [&](const WeightForm& form, int matrices) {
-      const double bytes = bytes_per_weight(form.format) * rows * matrices * p.inner * p.hidden;
-      const LayerCosts& own = layer_costs(form.format);
-      return own.direct_slowdown * streaming_us(own, bytes, device);
-    };
-    return c.direct_us + weights_us(p.gate_up, 2) + weights_us(p.down, 1) +
-           c.direct_us_per_activation * p.choices() * p.inner;
-  }
   const double cast = steps.gathers ? token_elements : c.scatter_slowdown * rows * p.hidden;
   const double permute =
       steps.gathers && p.is_cast() ? 0 : token_elements * element_bytes(p.x_dtype) + cast;
-  const double activate = steps.gated ? 0 : 5 * rows * p.inner;
+  const double activate = steps.fuses_activation() ? 0 : 5 * rows * p.inner;
   const double combine = 2 * (rows * p.hidden + token_elements);
   return streaming_us(c, permute + activate + combine, device);
-}
-
-double estimate_layer_gemm_us(const MoeProblem& layer, const Problem& p,
-                              const GemmInstance& instance, const Settings& settings,
-                              const Device& device) {
-  const LayerCosts& c = layer_costs(p.b.format);
-  if (instance.tuned->format != kFp8)
-    return c.gemm_us + unpacking_gemm_us(layer, p, instance, settings, device);
-  const int ctas_per_sm = instance.tuned->ctas_per_sm;
-  const Column column = mean_column(
-      p, instance, ceil_div(ceil_div(p.k, tuned::kBlockK), settings.splits), layer.tokens);
-  const int cluster = instance.cluster_m * instance.cluster_n * settings.splits;
-  const double columns =
-      1.0 * p.batch * ceil_div(p.n, instance.tile_n * instance.cluster_n) * cluster;
-  const double one_tile = column.us / column.tiles;
-  const double busy = larger(columns * column.us / settings.sm_count, one_tile);
-
-  const double weights = bytes_per_weight(p.b.format) * p.batch * p.n * p.k *
-                         (1 + c.reread_penalty * (1 - 1 / column.tiles));
-  const double memory = streaming_us(c, weights + input_and_output_bytes(layer, p), device) *
-                        (1 + c.penalty_per_streamed_row * instance.tile_n * ctas_per_sm);
-
-  // Neither limit hides the other fully when they are close.
-  const double both = std::cbrt(busy * busy * busy + memory * memory * memory);
-  const double waves = std::ceil(columns * column.tiles / (settings.sm_count * ctas_per_sm));
-  const double us =
-      both * (instance.cluster_m * instance.cluster_n > 1 ? c.multicast_slowdown : 1) +
-      c.idle_share_of_last_tile * one_tile + c.gemm_us + (ctas_per_sm == 1) * c.late_start_us +
-      (settings.splits > 1) * waves * c.split_wave_us;
-  return instance.recommended_for_layers ? us : c.others_margin * us;
-}
-
-double switching_us(const GemmInstance& first, const GemmInstance& second) {
-  if (first.tuned->kernel == second.tuned->kernel) return 0;
-  return layer_costs(second.tuned->format).switch_us;
 }
 
 }  // namespace octile

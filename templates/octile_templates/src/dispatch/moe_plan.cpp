@@ -1,5 +1,6 @@
 #include "dispatch/moe_plan.hpp"
 
+#include "dispatch/moe_workspace.hpp"
 #include "dispatch/plan_cache.hpp"
 #include "host/tensor_map.hpp"
 #include "problem/checks.hpp"
@@ -24,7 +25,7 @@ void advance(T*& address, int64_t bytes) {
 void skip_chunk(octile_moe_args& args, const MoeProblem& p) {
   advance(args.x.data, kChunk * args.x.row_stride * element_bytes(args.x.dtype));
   if (p.is_cast()) advance(args.x.scale, kChunk * args.x.scale_row_stride * sizeof(float));
-  advance(args.expert_ids, kChunk * p.top_k * (args.ids_dtype == OCTILE_INT64 ? 8 : 4));
+  advance(args.expert_ids, kChunk * p.top_k * id_bytes(args.ids_dtype));
   advance(args.weights, kChunk * p.top_k * element_bytes(args.weights_dtype));
   advance(args.out.data, kChunk * args.out.row_stride * element_bytes(args.out.dtype));
 }
@@ -45,10 +46,15 @@ int64_t moe_workspace_bound(const MoeRequest& request, const Device& device) {
   if (p.is_empty() || p.gives_zeros()) return 0;
   p.tokens = smaller<int64_t>(p.tokens, kChunk);
   find_choice(request, p.tokens, device);  // throws if nothing can run it
-  // Scattered rows take more than gathered ones, and the plain epilogue more than the direct
-  // kernels.
-  return larger(lay_out_workspace(p, {false, true, false}).bytes,
-                lay_out_workspace(p, {false, false, false}).bytes);
+  int64_t bytes = 0;
+  for (int epilogue = 0; epilogue < kEpilogueCount; ++epilogue) {
+    // Scattered rows take more than gathered ones.
+    bytes = larger(bytes, lay_out_workspace(p, {epilogue, false}).bytes);
+  }
+  for (const LayerInstance& each : layer_instances()) {
+    bytes = larger(bytes, each.family->workspace_bytes(p));
+  }
+  return bytes;
 }
 
 void run_moe_plan(octile_moe_args args, MoeProblem p, const MoePlan& plan) {

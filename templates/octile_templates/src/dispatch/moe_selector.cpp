@@ -5,17 +5,29 @@
 #include <optional>
 
 #include "dispatch/moe_cost.hpp"
+#include "dispatch/moe_workspace.hpp"
 #include "host/error.hpp"
-#include "octile/gemm/tuned/params.hpp"
 
 namespace octile {
 namespace {
 
-// The plain steps come last: they run the most problems, so their refusal is the one to report.
-constexpr MoeSteps kGemmSteps[] = {
-    {false, true, true}, {false, true, false}, {false, false, true}, {false, false, false}};
+// Why the layer can't take these steps, whatever the instances, or null.
+const char* unsupported_reason(const MoeProblem& p, const MoeSteps& steps) {
+  const bool takes_gate_and_up = steps.fuses_activation() && kEpilogues[steps.epilogue].parts == 2;
+  if (steps.epilogue != kPlainEpilogue && !takes_gate_and_up)
+    return "its epilogue is not an expert layer's";
+  if (steps.gathers && p.weights_on_input)
+    return "a gathered token has one scale for all its rows, so it can't take weights_on_input";
+  return steps.gathers && !p.narrow_x ? "x's row strides are too large to gather" : nullptr;
+}
 
-// The choices are those for the experts and rows that even routing gives.
+void check_forced(const char* name, const char* reason) {
+  if (!reason) return;
+  fail(OCTILE_UNSUPPORTED, "options.kernel ", name, " can't run this: ", reason,
+       "; change the options or leave the choice to the dispatcher");
+}
+
+// A GEMM's legal choices, estimated for the experts and rows that even routing gives.
 std::vector<Choice> estimated_choices(const Request& options, Problem problem,
                                       const MoeProblem& layer, const char* option,
                                       const Device& device) {
@@ -23,24 +35,23 @@ std::vector<Choice> estimated_choices(const Request& options, Problem problem,
   problem.m = larger<int>(std::round(layer.expected_rows()), problem.batch);
   std::vector<Choice> choices = legal_choices(with_problem(options, problem), option);
   for (Choice& choice : choices) {
-    choice.estimated_us =
-        estimate_layer_gemm_us(layer, problem, *choice.instance, choice.settings, device);
+    choice.estimated_us = choice.instance->family->layer_us(layer, problem, *choice.instance,
+                                                            choice.settings, device);
   }
   return choices;
 }
 
-// The two are chosen together, since sharing a kernel saves time. Returns their estimate.
+// The two GEMMs are chosen together, since sharing a kernel saves time. Returns their estimate.
 double choose_gemms(const MoeRequest& r, const MoeSteps& steps, const Device& device,
                     MoeLaunches& launches) {
-  const Problem gate_up = gate_up_problem(r.problem, steps.gated, steps.gathers),
-                down = down_problem(r.problem);
+  const Problem gate_up = gate_up_problem(r.problem, steps), down = down_problem(r.problem);
   const auto firsts = estimated_choices(r.gate_up, gate_up, r.problem, "options.kernel", device);
   const auto seconds = estimated_choices(r.down, down, r.problem, "down_kernel", device);
   double shortest = INFINITY;
   for (const Choice& first : firsts) {
     for (const Choice& second : seconds) {
       const double us = first.estimated_us + second.estimated_us +
-                        switching_us(*first.instance, *second.instance);
+                        second.instance->family->switching_us(*first.instance, *second.instance);
       if (us >= shortest) continue;
       shortest = us;
       launches.gate_up = {with_problem(r.gate_up, gate_up).problem, first.instance, first.settings};
@@ -50,31 +61,41 @@ double choose_gemms(const MoeRequest& r, const MoeSteps& steps, const Device& de
   return shortest;
 }
 
-MoeChoice plan_steps(const MoeRequest& r, const MoeSteps& steps, const Device& device) {
-  const MoeProblem& p = r.problem;
-  const direct::Instance* direct =
-      steps.direct ? &direct::instances()[larger(r.direct - 1, 0)] : nullptr;
-  if (const char* obstacle = steps_obstacle(r, steps)) {
-    const char* name = direct             ? direct->name
-                       : r.gate_up.kernel ? gemm_instances()[r.gate_up.kernel - 1].name
-                                          : "";
-    fail(OCTILE_UNSUPPORTED, "options.kernel ", name, " can't run this: ", obstacle,
-         "; change the options or leave the choice to the dispatcher");
-  }
+MoeChoice empty_choice(const MoeRequest& r) {
   MoeChoice choice;
-  choice.launches.direct = direct;
   choice.launches.sm_count = r.gate_up.sm_count;
   choice.launches.limits_sms = r.gate_up.problem.limits_sms;
-  choice.workspace_bytes = lay_out_workspace(p, steps).bytes;
-  choice.estimated_us = estimate_steps_us(p, steps, device);
-  if (!direct) choice.estimated_us += choose_gemms(r, steps, device, choice.launches);
+  return choice;
+}
+
+MoeChoice plan_whole(const MoeRequest& r, const LayerInstance& instance, const Device& device) {
+  MoeChoice choice = empty_choice(r);
+  choice.launches.whole = &instance;
+  choice.workspace_bytes = instance.family->workspace_bytes(r.problem);
+  choice.estimated_us = instance.family->estimate_us(r.problem, instance, device);
+  return choice;
+}
+
+MoeChoice plan_steps(const MoeRequest& r, const MoeSteps& steps, const Device& device) {
+  MoeChoice choice = empty_choice(r);
+  choice.workspace_bytes = lay_out_workspace(r.problem, steps).bytes;
+  choice.estimated_us = estimate_steps_us(r.problem, steps, device);
+  choice.estimated_us += choose_gemms(r, steps, device, choice.launches);
   return choice;
 }
 
 MoeChoice plan_forced(const MoeRequest& r, const Device& device) {
-  const tuned::Variant* variant = r.direct ? nullptr : gemm_instances()[r.gate_up.kernel - 1].tuned;
-  MoeChoice choice =
-      plan_steps(r, {r.direct > 0, variant && variant->gated, variant && variant->gathers}, device);
+  MoeChoice choice;
+  if (r.layer_kernel) {
+    const LayerInstance& instance = layer_instances()[r.layer_kernel - 1];
+    check_forced(instance.name, instance.family->unsupported_reason(r, instance));
+    choice = plan_whole(r, instance, device);
+  } else {
+    const GemmInstance& instance = gemm_instances()[r.gate_up.kernel - 1];
+    const MoeSteps steps = {instance.epilogue, instance.gathers};
+    check_forced(instance.name, unsupported_reason(r.problem, steps));
+    choice = plan_steps(r, steps, device);
+  }
   choice.basis = Basis::kForced;
   return choice;
 }
@@ -87,8 +108,8 @@ std::optional<MoeChoice> follow(const Match<LayerRule>& match, MoeRequest r, con
     gemm.splits = gemm.schedule == OCTILE_DATA_PARALLEL ? 1 : splits;
     gemm.schedule = gemm.splits > 1 ? OCTILE_SPLIT_K : OCTILE_DATA_PARALLEL;
   };
-  if (rule.direct) {
-    r.direct = rule.direct - direct::instances().data() + 1;
+  if (rule.whole) {
+    r.layer_kernel = rule.whole - layer_instances().data() + 1;
   } else {
     force(r.gate_up, rule.gate_up, rule.gate_up_splits);
     force(r.down, rule.down, rule.down_splits);
@@ -109,23 +130,27 @@ std::optional<MoeChoice> follow(const Match<LayerRule>& match, MoeRequest r, con
 MoeChoice select_moe(const MoeRequest& r, const Device& device) {
   const MoeProblem& p = r.problem;
   if (p.is_empty() || p.gives_zeros()) return {};
-  if (r.direct || r.gate_up.kernel) return plan_forced(r, device);
+  if (r.layer_kernel || r.gate_up.kernel) return plan_forced(r, device);
   if (!r.steers_gemms() && !r.gate_up.problem.limits_sms) {
     const Match<LayerRule> match = find_layer_rule(p, device);
     if (const auto choice = match.rule ? follow(match, r, device) : std::nullopt) return *choice;
   }
   std::vector<MoeChoice> choices;
   std::optional<Error> refusal;
-  const auto consider = [&](const MoeSteps& steps) {
-    if (steps_obstacle(r, steps)) return;
-    try {
-      choices.push_back(plan_steps(r, steps, device));
-    } catch (const Error& error) {
-      refusal = error;
+  for (const LayerInstance& each : layer_instances()) {
+    if (!each.family->unsupported_reason(r, each)) choices.push_back(plan_whole(r, each, device));
+  }
+  // The plain steps come last: they run the most problems, so their refusal is the one to report.
+  for (int epilogue = kEpilogueCount - 1; epilogue >= 0; --epilogue) {
+    for (const bool gathers : {true, false}) {
+      if (unsupported_reason(p, {epilogue, gathers})) continue;
+      try {
+        choices.push_back(plan_steps(r, {epilogue, gathers}, device));
+      } catch (const Error& error) {
+        refusal = error;
+      }
     }
-  };
-  if (!direct::instances().empty()) consider({true, false, false});
-  for (const MoeSteps& steps : kGemmSteps) consider(steps);
+  }
   if (choices.empty()) throw *refusal;
   const auto rank = [allowance = workspace_allowance(p)](const MoeChoice& choice) {
     return std::pair(choice.workspace_bytes > allowance, choice.estimated_us);

@@ -22,10 +22,6 @@ MoeWorkspace lay_out_workspace(const MoeProblem& p, const MoeSteps& steps) {
     return std::exchange(next, round_up(next + bytes, kAlignment));
   };
   const int64_t choices = p.choices(), gate_up_bytes = choices * 2 * p.inner * sizeof(uint16_t);
-  if (steps.direct) {
-    w.gate_up = take(gate_up_bytes);
-    return w;
-  }
   for (int64_t* table : {&w.rows, &w.row_tokens, &w.row_experts})
     *table = take(choices * sizeof(int32_t));
   for (int64_t* list : {&w.ends, &w.group_experts})
@@ -36,13 +32,13 @@ MoeWorkspace lay_out_workspace(const MoeProblem& p, const MoeSteps& steps) {
   w.h_scales = take(block_scale_bytes(choices, p.inner));
   w.y = take(choices * p.hidden * sizeof(uint16_t));
 
-  // x is dead before y is written. Without the gated epilogue, it is dead before h is written, too.
-  next = steps.gated ? w.y : w.h;
+  // x is dead before y is written. If the activation has its own launch, x is dead before h, too.
+  next = steps.fuses_activation() ? w.y : w.h;
   const int64_t x_rows = !steps.gathers ? choices : p.is_cast() ? 0 : p.tokens;
   w.x = take(x_rows * p.hidden);
   w.x_scales = take(block_scale_bytes(x_rows, p.hidden));
   next = larger(next, w.y);
-  if (!steps.gated) w.gate_up = take(gate_up_bytes);
+  if (!steps.fuses_activation()) w.gate_up = take(gate_up_bytes);
   return w;
 }
 

@@ -5,17 +5,11 @@
 
 namespace octile {
 
-// How the first GEMM is fed, and what it writes.
-struct MoeSteps {
-  bool direct, gated, gathers;
-};
-
 // Offsets in bytes. Buffers that are never live at once share their memory.
 struct MoeWorkspace {
   int64_t rows, row_tokens, row_experts, ends, group_experts, tile_counters;
-  int64_t x,
-      x_scales;     // the cast input: a row for each choice, or for each token if it is gathered
-  int64_t gate_up;  // the first GEMM's bfloat16 result, unless it is gated
+  int64_t x, x_scales;  // the cast input: a row for each choice, or each token if it is gathered
+  int64_t gate_up;      // the first GEMM's bfloat16 result, unless its epilogue activates it
   int64_t h, h_scales;  // the cast activation
   int64_t y;            // the second GEMM's result
   int64_t bytes;

@@ -5,19 +5,16 @@
 
 namespace octile {
 
-// The workspace holds a's repacked scales, then b's, then the kernel's own part.
 struct Plan {
   Choice choice;
-  int64_t a_repack_bytes = 0, b_repack_bytes = 0, kernel_bytes = 0;
-
-  int64_t workspace_bytes() const { return a_repack_bytes + b_repack_bytes + kernel_bytes; }
+  GemmWorkspace workspace = {};
 };
 
 // Remembers recent plans, in a table of fixed size.
 Plan find_plan(const octile_gemm_args& args, const Request& request, const Device& device);
 
-// find_plan's, but on a slice of the card one without a workspace if the caller's is too small:
-// it may have been sized for another stream.
+// As find_plan. On a slice of the card, though, the caller may have sized the workspace for another
+// stream. If it is too small, this returns a plan that needs none.
 Plan plan_to_run(const octile_gemm_args& args, Request request, const Device& device);
 
 // Covers the plans of this request at every m.

@@ -17,11 +17,6 @@ int32_t checked_option(int32_t value, int32_t most, const char* name) {
 
 }  // namespace
 
-const char* schedule_name(int schedule) {
-  constexpr const char* kNames[] = {"auto", "data_parallel", "split_k", "stream_k"};
-  return kNames[schedule];
-}
-
 const GemmInstance* find_instance(const char* name) {
   static const auto by_name = [] {
     std::unordered_map<std::string_view, const GemmInstance*> map;
@@ -32,8 +27,8 @@ const GemmInstance* find_instance(const char* name) {
   return found == by_name.end() ? nullptr : found->second;
 }
 
-const direct::Instance* find_direct_instance(const char* name) {
-  for (const direct::Instance& instance : direct::instances()) {
+const LayerInstance* find_layer_instance(const char* name) {
+  for (const LayerInstance& instance : layer_instances()) {
     if (std::string_view(instance.name) == name) return &instance;
   }
   return nullptr;

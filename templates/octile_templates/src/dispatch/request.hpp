@@ -1,26 +1,12 @@
-// What a caller asks of the dispatcher: a problem, and checked options.
+// Checks a GEMM's options, and finds the instances that they name.
 #pragma once
 
-#include "families/direct.hpp"
 #include "families/gemm.hpp"
-#include "host/device.hpp"
-#include "problem/gemm.hpp"
+#include "families/layer.hpp"
 
 namespace octile {
 
-constexpr int kMaxSetting = 1 << 20;  // of splits and swizzle
-
-// Holds no padding, so equal requests have equal bytes. Zero leaves a choice to the dispatcher.
-struct Request {
-  Problem problem;
-  int32_t device, sm_count, max_cluster;
-  int32_t kernel;  // an index into gemm_instances(), plus one
-  int32_t schedule, splits, raster, swizzle;
-  int32_t batch_invariant;
-  int32_t avoids_workspace;  // where the options leave a choice
-};
-
-// All of a request but its problem, of which it sets only `limits_sms`.
+// Fills in a request's options. Of its problem, only `limits_sms` is set.
 Request check_options(const octile_options& options, const Device& device);
 
 // The checked options, for this problem.
@@ -30,8 +16,6 @@ Request check_request(const octile_gemm_args& args, const Device& device, bool p
 
 // The instance with this name, or null.
 const GemmInstance* find_instance(const char* name);
-const direct::Instance* find_direct_instance(const char* name);
-
-const char* schedule_name(int schedule);
+const LayerInstance* find_layer_instance(const char* name);
 
 }  // namespace octile

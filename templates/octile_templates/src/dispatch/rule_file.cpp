@@ -60,34 +60,31 @@ struct Line {
     expect(false, name, " '", text.substr(0, 40), "' is unknown");
     return first;
   }
+
+  template <int kCount>
+  int choice(const char* name, const char* const (&names)[kCount], int first = 0) {
+    return choice(name, first, kCount - 1, [&](int index) { return names[index]; });
+  }
 };
 
-const char* granularity_name(int index) {
-  constexpr const char* kNames[] = {"1x1", "1x128", "128x1", "128x128", "mxfp8", "mxfp4"};
-  return kNames[index];
-}
-
-// Returns the rows per scale of a.
+// Returns the rows per scale of a. Every format but the default has its name in this place.
 int parse_granularity(Line& line, WeightForm& b) {
-  constexpr int kFirstMx = 4;
-  const int index = line.choice("granularity", 0, kFirstMx + 1, granularity_name);
-  if (index < kFirstMx) {
-    b = {kFp8, index % 2 ? 128 : 1, false};
-    return index / 2 ? 128 : 1;
+  constexpr int kLast = std::size(kGranularities) - 1;
+  const int index = line.choice("granularity", 0, kLast + kFormatCount - 1, [](int i) {
+    return i <= kLast ? kGranularities[i].name : kFormats[i - kLast].name;
+  });
+  if (index > kLast) {
+    b = {index - kLast, 1, false};
+    return 1;
   }
-  b = {index == kFirstMx ? kMxfp8 : kMxfp4, 1, false};
-  return 1;
-}
-
-const char* raster_name(int raster) {
-  constexpr const char* kNames[] = {"heuristic", "along_m", "along_n"};
-  return kNames[raster];
+  b = {kDefaultFormat, kGranularities[index].b_rows, false};
+  return kGranularities[index].a_rows;
 }
 
 // `lacking` gets the name of an instance that the rule needs and this library lacks.
 Rule parse_rule(Line& line, std::string& lacking) {
   Rule rule = {};
-  rule.layout = line.choice("layout", OCTILE_DENSE, OCTILE_K_GROUPED, layout_name);
+  rule.layout = line.choice("layout", kLayoutNames);
   rule.groups = line.number("groups", 1);
   rule.m = line.number("m", 1);
   rule.n = line.number("n", 1);
@@ -97,9 +94,9 @@ Rule parse_rule(Line& line, std::string& lacking) {
   rule.instance = find_instance(kernel.c_str());
   if (!rule.instance) lacking = kernel;
   Settings& settings = rule.settings;
-  settings.schedule = line.choice("schedule", OCTILE_DATA_PARALLEL, OCTILE_STREAM_K, schedule_name);
+  settings.schedule = line.choice("schedule", kScheduleNames, OCTILE_DATA_PARALLEL);
   settings.splits = line.number("splits", 1, kMaxSetting);
-  settings.raster = line.choice("raster", OCTILE_RASTER_HEURISTIC, OCTILE_ALONG_N, raster_name);
+  settings.raster = line.choice("raster", kRasterNames);
   settings.swizzle = line.number("swizzle", 0, kMaxSetting);
   rule.us = line.number("us", 0.0);
   line.expect(line.rest.empty(), "there is more after the time");
@@ -116,17 +113,17 @@ LayerRule parse_layer_rule(Line& line, std::string& lacking) {
   rule.hidden = line.number("hidden", 1);
   rule.inner = line.number("inner", 1);
   line.expect(parse_granularity(line, rule.weights) == 1,
-              "a layer's granularity is 1x1, 1x128, mxfp8 or mxfp4");
+              "a layer's granularity is 1x1, 1x128 or the name of a format");
   const std::string gate_up(line.word("kernel"));
   rule.gate_up_splits = line.number("splits", 1, kMaxSetting);
   const std::string down(line.word("down_kernel"));
   rule.down_splits = line.number("down_splits", 1, kMaxSetting);
   rule.us = line.number("us", 0.0);
   line.expect(line.rest.empty(), "there is more after the time");
-  rule.direct = find_direct_instance(gate_up.c_str());
-  line.expect(rule.direct == find_direct_instance(down.c_str()),
-              "a direct instance must be both kernel and down_kernel");
-  if (rule.direct) return rule;
+  rule.whole = find_layer_instance(gate_up.c_str());
+  line.expect(rule.whole == find_layer_instance(down.c_str()),
+              "an instance for the whole layer must be both kernel and down_kernel");
+  if (rule.whole) return rule;
   rule.gate_up = find_instance(gate_up.c_str());
   rule.down = find_instance(down.c_str());
   if (!rule.gate_up || !rule.down) lacking = rule.gate_up ? down : gate_up;
@@ -153,7 +150,7 @@ RuleFile parse_rules(std::string_view text, const std::string& origin) {
       auto rule = parse(line, lacking);
       rule.line = number;
       if constexpr (std::is_same_v<decltype(rule), Rule>) {
-        line.expect(rule.b.format == kFp8 || format > 1,
+        line.expect(rule.b.format == kDefaultFormat || format > 1,
                     "an MX granularity needs a file that starts with 'octile-rules 2'");
       }
       if (lacking.empty()) {

@@ -5,9 +5,8 @@
 #include <string_view>
 #include <vector>
 
-#include "families/direct.hpp"
 #include "families/gemm.hpp"
-#include "problem/format.hpp"
+#include "families/layer.hpp"
 
 namespace octile {
 
@@ -22,11 +21,11 @@ struct Rule {
   int line;
 };
 
-// The fastest plan measured for an expert layer. A direct instance runs both GEMMs.
+// The fastest plan measured for an expert layer. It has `whole`, or the two GEMMs.
 struct LayerRule {
   int experts, top_k, tokens, hidden, inner;
   WeightForm weights;
-  const direct::Instance* direct;
+  const LayerInstance* whole;
   const GemmInstance *gate_up, *down;
   int gate_up_splits, down_splits;
   double us;

@@ -54,7 +54,7 @@ bool is_for(const RuleFile& file, const Device& device) {
 }
 
 bool serves(const WeightForm& measured, const WeightForm& given) {
-  return measured.format == given.format && measured.block_rows == given.tuned_block_rows();
+  return measured.format == given.format && measured.block_rows == given.rule_block_rows();
 }
 
 bool fits(const Rule& rule, const Request& request) {
@@ -73,10 +73,9 @@ bool fits(const Rule& rule, const Request& request) {
   }
   return (!request.schedule || request.schedule == rule.settings.schedule) &&
          (!request.splits || request.splits == rule.settings.splits) &&
-         // Only the tuned instances agree with each other bit for bit.
-         (!request.batch_invariant || rule.instance->tuned) &&
-         !instance_obstacle(request, *rule.instance) &&
-         !settings_obstacle(request, *rule.instance, rule.settings);
+         (!request.batch_invariant || rule.instance->family->traits().is_batch_invariant) &&
+         !unsupported_reason(request, *rule.instance) &&
+         !unsupported_reason(request, *rule.instance, rule.settings);
 }
 
 bool fits(const LayerRule& rule, const MoeProblem& p) {

@@ -5,14 +5,12 @@
 #include "dispatch/correction.hpp"
 #include "dispatch/legality.hpp"
 #include "host/error.hpp"
-#include "octile/gemm/tuned/params.hpp"
 
 namespace octile {
 namespace {
 
 constexpr double kUnmodelled = 1e30;
 constexpr int kShortestGroupedSplit = 2048;
-constexpr double kMostGemvBytes = 32e6;
 constexpr size_t kShortlist = 32;  // only these estimates are corrected, which takes longer
 
 // The cost model was fitted to dense splits, so groups split only where they plainly leave SMs
@@ -28,31 +26,22 @@ bool may_gain_by_splitting(const Request& r) {
 template <class Visit>
 void for_each_settings(const Request& r, const GemmInstance& instance, Visit&& visit) {
   const auto offer = [&](int schedule, int splits) {
-    // One split is no split, so every instance takes it.
-    if (splits == 1 && !instance.collective) schedule = OCTILE_DATA_PARALLEL;
-    visit(Settings{schedule, splits, r.raster,
-                   instance.collective ? larger(r.swizzle, 1) : r.swizzle, r.sm_count});
+    visit(instance.family->normalized({schedule, splits, r.raster, r.swizzle, r.sm_count}));
   };
   const auto allows = [&](int schedule) {
-    return r.schedule == schedule || (r.schedule == OCTILE_SCHEDULE_AUTO && instance.tuned);
+    return r.schedule == schedule ||
+           (r.schedule == OCTILE_SCHEDULE_AUTO && instance.family->traits().searches_schedules);
   };
   if (r.splits > 0) return offer(r.schedule, r.splits);
   if (r.schedule <= OCTILE_DATA_PARALLEL) offer(OCTILE_DATA_PARALLEL, 1);
   if (allows(OCTILE_SPLIT_K) && (r.schedule == OCTILE_SPLIT_K || may_gain_by_splitting(r))) {
-    const int most = smaller(ceil_div(r.problem.k, tuned::kBlockK), tuned::kMaxSplits);
+    const int most = smaller(ceil_div(r.problem.k, 128), kPortableCluster);
     if (most < 2 || r.sm_count < 2 || r.max_cluster < 2) offer(OCTILE_SPLIT_K, 1);
     for (int splits = 2; splits <= most; ++splits) offer(OCTILE_SPLIT_K, splits);
   }
   if (allows(OCTILE_STREAM_K)) {
     for (int splits : {2, 3, 4, 6, 8, 16}) offer(OCTILE_STREAM_K, splits);
   }
-}
-
-// On large weights a gemv instance streams more slowly than its estimate says.
-bool is_modelled(const Request& r, const GemmInstance& instance) {
-  const Problem& p = r.problem;
-  if (instance.gemv) return r.kernel || bytes_per_weight(p.b.format) * p.n * p.k <= kMostGemvBytes;
-  return !instance.collective;
 }
 
 Choice shortest(std::vector<Choice>& choices, const Problem& problem, const Device& device) {
@@ -62,10 +51,13 @@ Choice shortest(std::vector<Choice>& choices, const Problem& problem, const Devi
   std::stable_sort(choices.begin(), choices.end(), sooner);
   choices.resize(smaller(choices.size(), kShortlist));
   for (Choice& choice : choices) {
-    // The trees were fitted to tuned instances on FP8 weights only.
-    if (!choice.instance->tuned || problem.is_empty() || problem.b.format != kFp8) continue;
-    choice.estimated_us *=
-        correction(features_of(problem, *choice.instance, choice.settings, device));
+    const GemmInstance& instance = *choice.instance;
+    const GemmFamily& family = *instance.family;
+    if (problem.is_empty()) continue;
+    if (const auto facts = family.facts(problem, instance, choice.settings)) {
+      const CostTerms terms = family.cost_terms(problem, instance, choice.settings, device);
+      choice.estimated_us *= correction(features_of(terms, *facts));
+    }
   }
   return *std::min_element(choices.begin(), choices.end(), sooner);
 }
@@ -74,30 +66,30 @@ Choice follow(const RuleMatch& match, const Request& r) {
   Settings settings = match.rule->settings;
   settings.sm_count = r.sm_count;
   if (r.raster || r.swizzle) settings.raster = r.raster, settings.swizzle = r.swizzle;
-  if (match.rule->instance->collective) settings.swizzle = larger(settings.swizzle, 1);
-  return {match.rule->instance, settings, match.rule->us, Basis::kRule, match};
+  const GemmInstance* instance = match.rule->instance;
+  return {instance, instance->family->normalized(settings), match.rule->us, Basis::kRule, match};
 }
 
 }  // namespace
 
 std::vector<Choice> legal_choices(const Request& r, const char* option) {
   std::vector<Choice> choices;
-  const GemmInstance* nearest = nullptr;  // whose refusal says the most
+  const GemmInstance* nearest = nullptr;  // the closest rejected instance, for the error message
   const char* refusal = nullptr;
   bool nearest_fits = false;
-  const auto refuse = [&](const GemmInstance& instance, const char* obstacle, bool fits) {
+  const auto refuse = [&](const GemmInstance& instance, const char* reason, bool fits) {
     if (nearest && (nearest_fits || !fits)) return;
-    nearest = &instance, refusal = obstacle, nearest_fits = fits;
+    nearest = &instance, refusal = reason, nearest_fits = fits;
   };
   for (const GemmInstance& instance : gemm_instances()) {
     if (r.kernel && &instance != &gemm_instances()[r.kernel - 1]) continue;
-    if (const char* obstacle = instance_obstacle(r, instance)) {
-      refuse(instance, obstacle, false);
+    if (const char* reason = unsupported_reason(r, instance)) {
+      refuse(instance, reason, false);
       continue;
     }
     for_each_settings(r, instance, [&](const Settings& settings) {
-      if (const char* obstacle = settings_obstacle(r, instance, settings)) {
-        return refuse(instance, obstacle, true);
+      if (const char* reason = unsupported_reason(r, instance, settings)) {
+        return refuse(instance, reason, true);
       }
       choices.push_back({&instance, settings});
     });
@@ -119,12 +111,12 @@ Choice select(const Request& r, const Device& device) {
   std::vector<Choice> choices = legal_choices(r, "options.kernel");
   for (Choice& choice : choices) {
     const GemmInstance& instance = *choice.instance;
-    choice.estimated_us = is_modelled(r, instance)
+    choice.estimated_us = instance.family->is_modelled(r)
                               ? estimate_us(r.problem, instance, choice.settings, device)
                               : kUnmodelled;
   }
   Choice best = shortest(choices, r.problem, device);
-  if (!is_modelled(r, *best.instance)) best.estimated_us = 0, best.basis = Basis::kFallback;
+  if (!best.instance->family->is_modelled(r)) best.estimated_us = 0, best.basis = Basis::kFallback;
   if (r.kernel) best.basis = Basis::kForced;
   return best;
 }

@@ -1,12 +1,15 @@
-// The selector: orients a cast along its contiguous dimension, picks the kernel and sizes its grid.
+// The cast family: orients a cast along its contiguous dimension, picks the kernel and sizes its
+// grid.
 #include "families/cast.hpp"
 
 #include <climits>
+#include <cmath>
 #include <utility>
 
 #include "host/error.hpp"
 #include "host/tensor_map.hpp"
 #include "problem/checks.hpp"
+#include "problem/format.hpp"
 
 namespace octile::cast {
 namespace {
@@ -39,7 +42,8 @@ octile_cast_args stack_matrices(octile_cast_args a) {
   return a;
 }
 
-// A row's scale is a block's, repeated. A cast needs the kernel for rows only past one block.
+// Treats a scale for a whole row as a repeated block scale. Only quantizing rows that are longer
+// than a block needs the kernel for rows.
 octile_cast_args rows_as_blocks(octile_cast_args a) {
   if (a.block_cols != kWholeRow) return a;
   a.scale.col_stride = 0;
@@ -78,7 +82,8 @@ Blocks blocks_of(const octile_cast_args& a, bool second, bool columns, bool inpu
 // Only plain FP8 casts take blocks across the output's lines. The others ignore its strides.
 void orient(const octile_cast_args& a, bool long_rows, Params& p) {
   const bool silu = a.op == OCTILE_SILU_MUL_QUANTIZE;
-  const bool along = silu || long_rows || a.op == OCTILE_NORMALIZE || a.data.dtype == OCTILE_E2M1;
+  const bool along =
+      silu || long_rows || a.op == OCTILE_NORMALIZE || elements_per_byte(a.data.dtype) > 1;
   const bool columns = along ? a.block_rows > 1 : by_columns(a.data, a);
   const bool input_columns =
       silu || long_rows || a.op == OCTILE_DEQUANTIZE ? columns : by_columns(a.x, a);
@@ -95,19 +100,21 @@ Scaling scaling_of(const octile_cast_args& a) {
   Scaling s = {};
   s.e5m2 = a.data.dtype == OCTILE_E5M2;
   s.mx = a.scale.dtype == OCTILE_E8M0;
-  const bool e2m1 = a.data.dtype == OCTILE_E2M1;
-  s.largest = e2m1 ? 6.0f : s.e5m2 ? 57344.0f : 448.0f;
+  const DTypeRecord& type = kDTypes[a.op == OCTILE_NORMALIZE ? OCTILE_E4M3 : a.data.dtype];
+  s.largest = type.largest;
   s.ratio_mask = a.scaling == OCTILE_POW2 ? ~kMantissa : ~0u;
   const bool rceil = a.scaling == OCTILE_RCEIL || a.scaling == OCTILE_SCALING_DEFAULT;
-  const uint32_t half_step = e2m1 ? 1 << 21 : s.e5m2 ? 1 << 20 : 1 << 19;
+  const uint32_t half_step = 1 << (22 - type.mantissa_bits);
   s.factor = rceil ? 1 / s.largest : 1;
   s.carry = a.scaling == OCTILE_FLOOR ? 0 : a.scaling == OCTILE_EVEN ? half_step : kMantissa;
-  s.largest_exponent = rceil ? 0 : e2m1 ? 2 : s.e5m2 ? 15 : 8;
+  s.largest_exponent = rceil ? 0 : std::ilogb(type.largest);
   return s;
 }
 
 const char* variant_of(const octile_cast_args& a) {
-  if (a.data.dtype == OCTILE_E2M1) return "mxfp4";
+  if (elements_per_byte(a.data.dtype) > 1) {
+    return kFormats[format_of(a.data.dtype, a.block_rows * a.block_cols)].name;
+  }
   if (a.op != OCTILE_DEQUANTIZE || element_bytes(a.scale.dtype) != 2) return "";
   return a.scale.dtype == OCTILE_BFLOAT16 ? "by_bfloat16" : "by_float16";
 }
@@ -129,13 +136,11 @@ const Instance& select(const octile_cast_args& a, bool long_rows, const Params& 
     if (!found || (instance.tile_lines > found->tile_lines) == wants_tall) found = &instance;
   }
   if (found) return *found;
-  constexpr const char* kOps[] = {"quantize", "", "silu_mul_quantize", "dequantize", "normalize"};
-  constexpr const char* kDtypes[] = {"bfloat16", "float16", "float32"};
   fail(OCTILE_UNSUPPORTED, "this build of the library lacks the instance cast_",
        long_rows ? "rows_"
        : streams ? "stream_"
                  : "tiled_",
-       kOps[op], "_", variant, *variant ? "_" : "", kDtypes[a.x.dtype],
+       kCastOpNames[op], "_", variant, *variant ? "_" : "", kDTypes[a.x.dtype].name,
        "; generate it again with the cast family, as --only 'cast*' does");
 }
 
@@ -155,7 +160,7 @@ int64_t matrices(const octile_cast_args& a) {
 bool has_whole_runs(const octile_cast_args& a, int run, const Params& p) {
   const Blocks& out = p.blocks[0];
   return p.length % run == 0 && out.position_shift > 0 && is_aligned(p.x, a.x.dtype, run) &&
-         is_aligned(out.data, a.data.dtype, a.data.dtype == OCTILE_E2M1 ? run / 2 : run);
+         is_aligned(out.data, a.data.dtype, run / elements_per_byte(a.data.dtype));
 }
 
 // Returns the CTAs that share a row.
@@ -207,8 +212,8 @@ void shape_tiled(const octile_cast_args& a, const Instance& instance, Params& p)
   p.whole_runs = is_aligned(p.x, a.x.dtype, 16);
   p.raster.line_shift = ceil_log2(instance.tile_lines);
   p.raster.position_shift = ceil_log2(instance.tile_length);
-  // Memory minds scattered writes more than scattered reads, so CTAs follow a lone transposed
-  // output.
+  // Scattered writes cost more than scattered reads, so if the only output is transposed, the CTAs
+  // go in its order.
   const bool follows_output = p.outputs == 1 && p.blocks[0].transposed;
   const int64_t bands = ceil_div(p.lines, kLinesInBand);
   p.raster.band =

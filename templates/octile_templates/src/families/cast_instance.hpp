@@ -14,7 +14,7 @@ struct Instance {
   const char* name;
   Kind kind;
   int op;  // an octile_cast_op; the tiled OCTILE_QUANTIZE also serves OCTILE_QUANTIZE_BOTH
-  std::string_view variant;  // "", "mxfp4", or for 16-bit scales "by_bfloat16" or "by_float16"
+  std::string_view variant;  // "", a 4-bit format's name, "by_bfloat16" or "by_float16"
   int dtype;                 // of the high-precision tensor
   int run;                   // elements
   int threads;

@@ -1,16 +1,32 @@
-#include "families/collective.hpp"
-
+// The collective family: CUTLASS's stock kernel. Settings and sizes that CUTLASS would alter
+// silently or get wrong are refused here.
 #include <algorithm>
 
+#include "families/gemm.hpp"
 #include "host/error.hpp"
-#include "octile/common/math.hpp"
+#include "launch/repack.hpp"
+#include "octile/gemm/collective/problem.hpp"
 
 namespace octile::collective {
 namespace {
 
 constexpr int64_t kIndexLimit = int64_t{1} << 30;   // CUTLASS indexes and rounds up in int
 constexpr int64_t kStrideLimit = int64_t{1} << 39;  // TMA takes 40 bits of bytes
-constexpr int64_t kWorkspaceLimit = 31'000'000;
+constexpr unsigned kPerRowOfA = k1x1 | k1x128, kPerRowOfB = k1x1 | k128x1;
+
+const Kernel& kernel_of(const GemmInstance& instance) {
+  return *static_cast<const Kernel*>(instance.variant);
+}
+
+// The instance's own granularity counts, since an operand of one row may have either.
+int block_rows_of(const GemmInstance& instance, unsigned per_row) {
+  return instance.granularities & per_row ? 1 : 128;
+}
+
+// The only order in which the kernel reads an operand's scales.
+ScaleOrder scale_order_of(const Kernel& kernel, int block_rows) {
+  return block_rows == 1 && kernel.scale_alignment > 1 ? kAlongRows : kAlongK;
+}
 
 template <class... Parts>
 void supported(bool holds, const Parts&... parts) {
@@ -31,10 +47,10 @@ int64_t stride_or(int64_t packed, int64_t stride, int64_t extent) {
   return stride;
 }
 
-Operand to_operand(const Kernel& kernel, const octile_operand& given, int64_t rows,
+Operand to_operand(const Kernel& kernel, const octile_operand& given, int block_rows, int64_t rows,
                    const octile_gemm_args& args) {
-  const int64_t row_blocks = ceil_div(rows, given.block_rows), k_blocks = ceil_div(args.k, 128);
-  const bool along_rows = given.block_rows == 1 && kernel.scale_alignment > 1;
+  const int64_t row_blocks = ceil_div(rows, block_rows), k_blocks = ceil_div(args.k, 128);
+  const bool along_rows = scale_order_of(kernel, block_rows) == kAlongRows;
   const int64_t inner = along_rows ? row_blocks : k_blocks;
   const int64_t outer = along_rows ? k_blocks : row_blocks;
   const int64_t pitch = stride_or(
@@ -76,7 +92,7 @@ void set_schedule(Problem& problem, const Kernel& kernel, const octile_options& 
   problem.swizzle = settings.swizzle;
 }
 
-// All but the operands, which the dispatcher may yet repack.
+// Leaves out the operands, whose scales the dispatcher may yet repack.
 Problem to_schedule(const Kernel& kernel, const octile_gemm_args& args, const Settings& settings) {
   Problem problem = {};
   problem.m = narrow(args.m, "m");
@@ -91,8 +107,6 @@ Problem to_schedule(const Kernel& kernel, const octile_gemm_args& args, const Se
   return problem;
 }
 
-}  // namespace
-
 int64_t checked_workspace_bytes(const Kernel& kernel, const octile_gemm_args& args,
                                 const Settings& settings) {
   const int64_t bytes = kernel.workspace_bytes(to_schedule(kernel, args, settings));
@@ -101,20 +115,59 @@ int64_t checked_workspace_bytes(const Kernel& kernel, const octile_gemm_args& ar
   return bytes;
 }
 
-void checked_launch(const Kernel& kernel, const octile_gemm_args& args, const Settings& settings) {
-  const int64_t needed = checked_workspace_bytes(kernel, args, settings);
-  require(needed == 0 || (args.workspace && args.workspace_bytes >= needed),
-          "the workspace is too small; ask octile_gemm_plan for its size");
-  Problem problem = to_schedule(kernel, args, settings);
-  problem.a = to_operand(kernel, args.a, args.m, args);
-  problem.b = to_operand(kernel, args.b, args.n, args);
-  problem.out = args.out.data;
-  problem.out_row_stride = stride_or(args.n, args.out.row_stride, args.m);
-  problem.out_batch_stride = stride_or(0, args.out.batch_stride, args.batch);
-  problem.accumulate = args.out.accumulate != 0;
-  problem.workspace = args.workspace;
-  problem.stream = static_cast<cudaStream_t>(args.stream);
-  check_cuda(kernel.launch(problem), "launch a collective kernel");
+class Family final : public GemmFamily {
+  const char* unsupported_reason(const Request& r, const GemmInstance&) const override {
+    const auto& p = r.problem;
+    if (p.layout != OCTILE_DENSE) return "it runs only dense problems";
+    if (p.has_bias) return "it adds no bias";
+    if (p.out_dtype != OCTILE_BFLOAT16) return "it writes only bfloat16";
+    if (!p.out_aligned) return "it needs rows of the output that start and end on 16 bytes";
+    return p.k == 0 ? "it needs K above 0" : nullptr;
+  }
+
+  // It keeps stream_k with one split, since CUTLASS then chooses the splits itself.
+  Settings normalized(Settings settings) const override {
+    settings.swizzle = larger(settings.swizzle, 1);
+    return settings;
+  }
+
+  GemmWorkspace workspace(const octile_gemm_args& args, const Request& r,
+                          const GemmInstance& instance, const Settings& settings,
+                          double) const override {
+    const auto copy = [&](const ScaleShape& shape, int given_order, unsigned per_row) {
+      const ScaleOrder order =
+          scale_order_of(kernel_of(instance), block_rows_of(instance, per_row));
+      return GemmWorkspace::ScaleCopy{given_order & order ? 0 : shape.packed_bytes(), order};
+    };
+    return {copy(a_scale_shape(r.problem), r.problem.a_scale_order, kPerRowOfA),
+            copy(b_scale_shape(r.problem), r.problem.b_scale_order, kPerRowOfB),
+            checked_workspace_bytes(kernel_of(instance), args, settings)};
+  }
+
+  void launch(const GemmLaunch& call) const override {
+    const octile_gemm_args& args = call.args;
+    const Kernel& kernel = kernel_of(call.instance);
+    const int64_t needed = checked_workspace_bytes(kernel, args, call.settings);
+    require(needed == 0 || (args.workspace && args.workspace_bytes >= needed),
+            "the workspace is too small; ask octile_gemm_plan for its size");
+    Problem problem = to_schedule(kernel, args, call.settings);
+    problem.a = to_operand(kernel, args.a, block_rows_of(call.instance, kPerRowOfA), args.m, args);
+    problem.b = to_operand(kernel, args.b, block_rows_of(call.instance, kPerRowOfB), args.n, args);
+    problem.out = args.out.data;
+    problem.out_row_stride = stride_or(args.n, args.out.row_stride, args.m);
+    problem.out_batch_stride = stride_or(0, args.out.batch_stride, args.batch);
+    problem.accumulate = args.out.accumulate != 0;
+    problem.workspace = args.workspace;
+    problem.stream = static_cast<cudaStream_t>(args.stream);
+    check_cuda(kernel.launch(problem), "launch a collective kernel");
+  }
+};
+
+}  // namespace
+
+const GemmFamily& family() {
+  static constexpr Family kFamily;
+  return kFamily;
 }
 
 }  // namespace octile::collective

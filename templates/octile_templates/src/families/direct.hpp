@@ -1,16 +1,15 @@
-// The direct instances of this build, as the generator describes them to the dispatcher.
+// A direct instance's kernels, as the generator describes them to the family.
 #pragma once
 
-#include <vector>
+#include "catalog/tables.hpp"
 
 namespace octile::direct {
 
-struct Instance {
-  const char* name;
+struct Variant {
   int threads, ctas_per_sm;
-  const void *gate_up_kernels[2], *down_kernels[2];  // for FP8 weights, then MXFP4
+  struct {
+    const void *gate_up, *down;
+  } kernels[kFormatCount];  // null for the formats that it doesn't run
 };
-
-const std::vector<Instance>& instances();
 
 }  // namespace octile::direct

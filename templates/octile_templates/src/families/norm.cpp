@@ -1,5 +1,6 @@
 #include "families/norm.hpp"
 
+#include "catalog/tables.hpp"
 #include "host/error.hpp"
 #include "host/tensor_map.hpp"
 
@@ -37,7 +38,7 @@ int threads_of_row(int length, int steps) {
   return 32 * ceil_div(smaller(length, kChunk), steps * kSegment);
 }
 
-// A run for each thread ends soonest. Past one wave, more bytes in flight count for more.
+// Within one wave, one run for each thread is fastest. Past it, more bytes in flight are faster.
 Variant variant_for(const Params& p, int dtype, const Device& device) {
   if (!fits_registers(p, dtype)) return Variant::kAny;
   const int64_t threads = int64_t{p.all_rows} * threads_of_row(p.length, 1);
@@ -51,9 +52,8 @@ const Instance& instance_of(Variant variant, int dtype) {
     if (instance.variant == variant && instance.dtype == dtype) return instance;
   }
   constexpr const char* kVariants[] = {"few", "many", "any"};
-  constexpr const char* kDtypes[] = {"bfloat16", "float16", "float32"};
   fail(OCTILE_UNSUPPORTED, "this build of the library lacks the instance cast_rows_rms_norm_",
-       kVariants[static_cast<int>(variant)], "_", kDtypes[dtype],
+       kVariants[static_cast<int>(variant)], "_", kDTypes[dtype].name,
        "; generate it again with the cast family, as --only 'cast*' does");
 }
 

@@ -7,6 +7,7 @@
 #include "host/tensor_map.hpp"
 #include "octile/common/math.hpp"
 #include "problem/checks.hpp"
+#include "problem/format.hpp"
 
 namespace octile::cast {
 namespace {
@@ -46,8 +47,8 @@ void check_block(const octile_cast_args& a) {
            "1 and one of 16, 32, 64 or 128, in either order");
   } else if (a.op == OCTILE_SILU_MUL_QUANTIZE) {
     expect(rows == 1 && cols == 128, "1x128");
-  } else if (a.data.dtype == OCTILE_E2M1) {
-    expect(either_way(32), "1x32 or 32x1, as OCTILE_E2M1 needs");
+  } else if (elements_per_byte(a.data.dtype) > 1) {
+    expect(either_way(32), "1x32 or 32x1, as 4-bit data needs");
   } else {
     const bool one_way = a.op != OCTILE_QUANTIZE_BOTH, reads = a.op == OCTILE_DEQUANTIZE;
     expect(either_way(128) || either_way(32) || (rows == 128 && cols == 128) ||
@@ -79,15 +80,17 @@ void check_dtypes(const octile_cast_args& a) {
             "data.dtype or scale.dtype differs from x.dtype; OCTILE_NORMALIZE keeps the type");
     return;
   }
-  if (a.data.dtype == OCTILE_E2M1) {
-    require(a.op == OCTILE_QUANTIZE || a.op == OCTILE_DEQUANTIZE,
-            "data.dtype is OCTILE_E2M1, which only OCTILE_QUANTIZE and OCTILE_DEQUANTIZE take");
+  if (elements_per_byte(a.data.dtype) > 1 && kDTypes[a.data.dtype].largest > 0) {
+    const char* type = kDTypes[a.data.dtype].constant;
+    require(a.op == OCTILE_QUANTIZE || a.op == OCTILE_DEQUANTIZE, "data.dtype is ", type,
+            ", which only OCTILE_QUANTIZE and OCTILE_DEQUANTIZE take");
     const int64_t paired = a.block_rows > 1 ? a.rows : a.cols;
-    require(paired % 2 == 0, a.block_rows > 1 ? "rows" : "cols", " is ", paired,
-            ", but OCTILE_E2M1 holds a block's elements two to a byte; pad it to an even number");
+    require(paired % 2 == 0, a.block_rows > 1 ? "rows" : "cols", " is ", paired, ", but ", type,
+            " holds a block's elements two to a byte; pad it to an even number");
   } else {
     require(a.data.dtype == OCTILE_E4M3 || a.data.dtype == OCTILE_E5M2, "data.dtype is ",
-            a.data.dtype, "; use OCTILE_E4M3 or OCTILE_E5M2, or OCTILE_E2M1 in blocks of 32");
+            a.data.dtype,
+            "; use OCTILE_E4M3 or OCTILE_E5M2, or a 4-bit float type in blocks of 32");
   }
   if (a.op == OCTILE_DEQUANTIZE && !is_mx(a)) {
     require(a.scale.dtype == OCTILE_E8M0 ||
@@ -144,7 +147,7 @@ void check_tensors(const octile_cast_args& a, bool launching) {
   const bool writes_x = a.op == OCTILE_DEQUANTIZE;
   const int64_t x_cols = a.op == OCTILE_SILU_MUL_QUANTIZE ? 2 * a.cols : a.cols;
   const Span x = check_tensor(a, {"x", a.x, a.rows, x_cols}, writes_x, launching);
-  const int per_byte = a.data.dtype == OCTILE_E2M1 ? 2 : 1;
+  const int per_byte = elements_per_byte(a.data.dtype);
   const bool down = a.block_rows > 1;
   const Argument others[] = {
       {"data", a.data, down ? a.rows / per_byte : a.rows, down ? a.cols : a.cols / per_byte},

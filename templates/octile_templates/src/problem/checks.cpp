@@ -11,21 +11,37 @@ namespace {
 
 constexpr int64_t kMaxAlignment = int64_t{1} << 20;
 constexpr int64_t kMaxStride = int64_t{1} << 37;  // what TMA takes
-constexpr int64_t kMaxMxStride = int64_t{1} << 29;
+constexpr int64_t kMaxDecodedScaleStride = int64_t{1} << 29;
 
-void check_format(const octile_format& format, const char* name) {
-  require(format.scale_type >= OCTILE_SCALES_FLOAT32 && format.scale_type <= OCTILE_SCALES_E8M0,
+[[noreturn]] void refuse_format(const octile_operand& operand, const octile_format& format,
+                                const char* name) {
+  std::string choices;
+  for (const FormatRecord& each : kFormats) {
+    choices += join(choices.empty() ? "" : ", or ", kDTypes[each.dtype].constant, " and ",
+                    each.block_cols, " for ", each.name);
+  }
+  fail(OCTILE_INVALID, name, ".dtype is ", operand.dtype, ", and the block_cols of its format is ",
+       format.block_cols, "; use ", choices);
+}
+
+const FormatRecord& check_format(const octile_operand& operand, const octile_format& format,
+                                 const char* name) {
+  const int index = format_of(operand, format);
+  if (index < 0) refuse_format(operand, format, name);
+  const FormatRecord& record = kFormats[index];
+  require(format.scale_type >= 0 && format.scale_type < kScaleTypeCount &&
+              record.scale_types >> format.scale_type & 1,
           "the scale_type of ", name, "'s format is ", format.scale_type,
-          "; use an octile_scale_type");
-  require(format.block_cols == 0 || format.block_cols == 128 || is_mx(format), "the block_cols of ",
-          name, "'s format is ", format.block_cols, "; use 128, or 32 for MX");
-  require(!is_mx(format) || format.scale_type == OCTILE_SCALES_E8M0, name,
-          " has blocks of 32 and a scale_type of ", format.scale_type,
-          "; MX scales are OCTILE_SCALES_E8M0");
-  require(format.scale_block_stride >= 0 &&
-              format.scale_block_stride <= (is_mx(format) ? kMaxStride : 0),
+          "; use an octile_scale_type that ", record.name, " takes");
+  require(format.scale_block_stride >= 0 && format.scale_block_stride <= kMaxStride &&
+              (!is_packed(format) ||
+               (record.packing == Packing::kInterleave && operand.block_rows == 1)),
           "the scale_block_stride of ", name, "'s format is ", format.scale_block_stride,
-          "; leave it 0, or for MX scales set it to at most ", kMaxStride);
+          "; leave it 0, unless octile_pack has set it");
+  require(operand.block_rows == 1 || operand.block_rows == record.most_block_rows, name,
+          ".block_rows is ", operand.block_rows, "; scales must cover 1 or ",
+          record.most_block_rows, " rows");
+  return record;
 }
 
 }  // namespace
@@ -58,12 +74,9 @@ void check_address(const void* address, int bytes, bool required, const char* ow
 
 void check_operand(const octile_operand& operand, const octile_format& format, const char* name,
                    int64_t rows, int64_t k, int64_t matrices, bool planning) {
-  check_format(format, name);
-  require(!is_packed(format) || (operand.dtype == OCTILE_E2M1 && operand.block_rows == 1), name,
-          "'s format has a scale_block_stride, which only MXFP4 from octile_pack has; leave it 0");
-  const int block_cols = is_mx(format) ? kMxBlock : 128;
-  require(operand.block_rows == 1 || operand.block_rows == block_cols, name, ".block_rows is ",
-          operand.block_rows, "; scales must cover 1 or ", block_cols, " rows");
+  const FormatRecord& record = check_format(operand, format, name);
+  require(k % record.k_multiple == 0, name, " is ", record.name, " with a k of ", k,
+          "; that must be a multiple of ", record.k_multiple, ", so pad both operands");
   if (rows == 0 || k == 0 || matrices == 0) return;
   check_address(operand.data, 16, !planning, name, ".data");
   check_address(operand.scale, scale_bytes(format.scale_type), !planning, name, ".scale");
@@ -71,21 +84,17 @@ void check_operand(const octile_operand& operand, const octile_format& format, c
   check_stride(matrices, operand.batch_stride, 16, name, "batch_stride");
   check_stride(ceil_div(rows, operand.block_rows), operand.scale_row_stride, 1, name,
                "scale_row_stride");
-  const int64_t scale_columns = is_packed(format) ? 4 : ceil_div(k, block_cols);
+  const int64_t scale_columns = is_packed(format) ? 4 : ceil_div(k, record.block_cols);
   check_stride(scale_columns, operand.scale_k_stride, 1, name, "scale_k_stride");
   check_stride(matrices, operand.scale_batch_stride, 1, name, "scale_batch_stride");
-  require(!is_mx(format) || scale_columns == 1 || operand.scale_k_stride <= kMaxMxStride, name,
-          ".scale_k_stride is ", operand.scale_k_stride,
-          "; for MX scales it must be at most 2^29, so copy them");
+  require(!record.decodes || scale_columns == 1 || operand.scale_k_stride <= kMaxDecodedScaleStride,
+          name, ".scale_k_stride is ", operand.scale_k_stride, "; for ", record.name,
+          " it must be at most 2^29, so copy the scales");
 }
 
 void check_weights(const octile_operand& operand, const octile_format& format, const char* name,
                    int64_t rows, int64_t k, int64_t matrices, bool planning) {
-  require(operand.dtype == OCTILE_E4M3 || (operand.dtype == OCTILE_E2M1 && is_mx(format)), name,
-          ".dtype is ", operand.dtype,
-          "; use OCTILE_E4M3, or OCTILE_E2M1 with a format whose block_cols is 32");
-  require(operand.dtype != OCTILE_E2M1 || k % kMxBlock == 0, name, " is MXFP4 with a k of ", k,
-          "; that must be a multiple of 32, so pad both operands");
+  if (operand.dtype == OCTILE_E5M2) refuse_format(operand, format, name);
   check_operand(operand, format, name, rows, k, matrices, planning);
 }
 
@@ -137,17 +146,18 @@ void check_workspace(const void* address, int64_t bytes, int64_t needed, const c
 }
 
 void check_activation(const octile_activation& a) {
-  require(a.kind >= OCTILE_SILU && a.kind <= OCTILE_SITU, "activation.kind is ", a.kind,
+  require(unsigned(a.kind) < std::size(kActivationKinds), "activation.kind is ", a.kind,
           "; use an octile_activation_kind");
+  const ActivationRecord& kind = kActivationKinds[a.kind];
   require(!a.reserved[0] && !a.reserved[1], "activation.reserved is set; leave it 0");
   require(std::isfinite(a.alpha) && std::isfinite(a.up_offset), "activation.alpha is ", a.alpha,
           " and activation.up_offset is ", a.up_offset, "; both must be finite");
-  require(a.kind == OCTILE_SILU || a.alpha == 0 || a.alpha == 1, "activation.alpha is ", a.alpha,
-          ", but only OCTILE_SILU has one; leave it 0");
+  require(kind.has_alpha || a.alpha == 0 || a.alpha == 1, "activation.alpha is ", a.alpha, ", but ",
+          kind.constant, " has none; leave it 0");
   require(a.limit >= 0, "activation.limit is ", a.limit, "; it must be positive, or 0 for none");
-  if (a.kind != OCTILE_SITU) {
+  if (!kind.has_soft_limits) {
     return require(a.gate_soft_limit == 0 && a.up_soft_limit == 0,
-                   "activation has soft limits, but only OCTILE_SITU takes them; leave them 0");
+                   "activation has soft limits, but ", kind.constant, " takes none; leave them 0");
   }
   // Their reciprocals must be normal numbers.
   const auto is_usable = [](float limit) { return limit >= 1e-30f && limit <= 1e30f; };

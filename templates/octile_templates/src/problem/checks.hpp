@@ -11,7 +11,7 @@ bool is_aligned(const void* address, int bytes);
 
 int32_t checked_size(int64_t size, const char* name);
 
-// A dimension of one has no use for its stride.
+// The stride of a dimension of size 1 may be anything.
 void check_stride(int64_t size, int64_t stride, int multiple, const char* operand,
                   const char* name);
 
@@ -22,7 +22,7 @@ void check_address(const void* address, int bytes, bool required, const char* ow
 void check_operand(const octile_operand& operand, const octile_format& format, const char* name,
                    int64_t rows, int64_t k, int64_t matrices, bool planning);
 
-// The same for b, or a layer's weights, with their types.
+// The same for b or a layer's weights, which can't be e5m2.
 void check_weights(const octile_operand& operand, const octile_format& format, const char* name,
                    int64_t rows, int64_t k, int64_t matrices, bool planning);
 
@@ -38,10 +38,10 @@ void check_ids(const void* address, int dtype, bool required);
 // A result with a row for each token.
 void check_token_output(const octile_output& out, int64_t tokens, int64_t cols, bool planning);
 
-// Of each group's first row, with the layout's default for 0.
+// Returns the alignment of each group's first row. 0 stands for the layout's default.
 int32_t checked_alignment(int layout, int64_t alignment);
 
-// `call` is the C function that `user` runs in.
+// `user` names what needs the workspace, and `call` the C function that was called.
 void check_workspace(const void* address, int64_t bytes, int64_t needed, const char* user,
                      const char* call);
 

@@ -5,6 +5,10 @@
 namespace octile {
 namespace {
 
+bool has_mx_scales(const octile_format& format) {
+  return format.block_cols == kMxBlock && format.scale_type == OCTILE_SCALES_E8M0;
+}
+
 bool lie_along_rows(const Scales& s, int64_t scale_rows) {
   return s.as_words && (scale_rows <= 1 || s.row_stride == 4) &&
          (s.k_stride | s.batch_stride) % 16 == 0 && is_aligned(s.data, 16);
@@ -14,8 +18,9 @@ bool lie_along_rows(const Scales& s, int64_t scale_rows) {
 
 WeightForm weight_form(const octile_operand& operand, const octile_format& format, int64_t rows,
                        int64_t k) {
-  if (is_mx(format)) return {operand.dtype == OCTILE_E2M1 ? kMxfp4 : kMxfp8, 1, false};
-  return {kFp8, operand.block_rows,
+  const int index = format_of(operand, format);
+  if (kFormats[index].decodes) return {index, 1, false};
+  return {index, operand.block_rows,
           operand.block_rows == 1 && rows > 1 && k > 128 && operand.scale_k_stride == 0};
 }
 
@@ -30,7 +35,7 @@ Scales describe_scales(const octile_operand& operand, const octile_format& forma
   if (k == 0 || rows == 0 || matrices == 0) return s;
   if (rows > operand.block_rows) s.row_stride = operand.scale_row_stride * bytes;
   if (matrices > 1) s.batch_stride = operand.scale_batch_stride * bytes;
-  if (is_mx(format)) {
+  if (has_mx_scales(format)) {
     s.mx_stride = k > kMxBlock || is_packed(format) ? operand.scale_k_stride : 1;
     if (k > 128)
       s.k_stride = format.scale_block_stride ? format.scale_block_stride : int64_t{4} * s.mx_stride;

@@ -1,32 +1,61 @@
-// What an operand and its octile_format come to.
+// An operand's format, and the layout of its scales.
 #pragma once
 
+#include <iterator>
+
+#include "catalog/tables.hpp"
 #include "octile/common/scales.hpp"
 
 namespace octile {
 
-inline bool is_mx(const octile_format& format) { return format.block_cols == kMxBlock; }
+inline int block_cols_of(const octile_format& format) {
+  return format.block_cols ? format.block_cols : kFormats[kDefaultFormat].block_cols;
+}
 
-// MXFP4 from octile_pack.
+// The index in kFormats, or -1 if there is none. An e5m2 operand counts as an e4m3 one.
+inline int format_of(int dtype, int block_cols) {
+  if (dtype == OCTILE_E5M2) dtype = OCTILE_E4M3;
+  for (int index = 0; index < kFormatCount; ++index) {
+    if (kFormats[index].dtype == dtype && kFormats[index].block_cols == block_cols) return index;
+  }
+  return -1;
+}
+
+inline int format_of(const octile_operand& operand, const octile_format& format) {
+  return format_of(operand.dtype, block_cols_of(format));
+}
+
+// Whether the operand has a format that kernels must decode. It need not have been checked.
+inline bool is_decoded(const octile_operand& operand, const octile_format& format) {
+  const int index = format_of(operand, format);
+  return index >= 0 && kFormats[index].decodes;
+}
+
+// Whether octile_pack has interleaved the operand.
 inline bool is_packed(const octile_format& format) { return format.scale_block_stride != 0; }
 
 constexpr int scale_bytes(int type) {
   return type == OCTILE_SCALES_FLOAT32 ? 4 : type == OCTILE_SCALES_E8M0 ? 1 : 2;
 }
 
-// Of `k` elements.
-constexpr int64_t data_bytes(int dtype, int64_t k) { return dtype == OCTILE_E2M1 ? k / 2 : k; }
+// It is 1 for types of a byte or more, and for values that are no octile_dtype.
+constexpr int elements_per_byte(int dtype) {
+  return unsigned(dtype) < std::size(kDTypes) ? larger(8 / kDTypes[dtype].bits, 1) : 1;
+}
 
-constexpr double bytes_per_weight(int format) { return format == kMxfp4 ? 0.5 : 1; }
+// The bytes that `k` quantized elements take.
+constexpr int64_t data_bytes(int dtype, int64_t k) { return k * kDTypes[dtype].bits / 8; }
 
 // What dispatch needs to know of b, or of a layer's weights. It holds no padding.
 struct WeightForm {
-  int32_t format;
-  int32_t block_rows;   // 1 in MX
-  int32_t per_channel;  // one scale for a whole row, which tuned instances apply in their epilogue
+  int32_t format;       // an index into kFormats
+  int32_t block_rows;   // 1 if the format is decoded
+  int32_t per_channel;  // each row has one scale, which an epilogue can apply
 
-  // Whose rules and instances serve it.
-  int tuned_block_rows() const { return per_channel ? 128 : block_rows; }
+  const FormatRecord& record() const { return kFormats[format]; }
+  double bytes_per_element() const { return record().element_bits / 8.0; }
+  // The scale block height used to look up rules.
+  int rule_block_rows() const { return per_channel ? 128 : block_rows; }
 };
 
 WeightForm weight_form(const octile_operand& operand, const octile_format& format, int64_t rows,
@@ -34,8 +63,8 @@ WeightForm weight_form(const octile_operand& operand, const octile_format& forma
 
 // How an operand's scales lie in memory.
 enum ScaleOrder : int32_t {
-  kScattered = 0,  // or not as words
-  kAlongRows = 1,  // and each K block's start on 16 bytes
+  kScattered = 0,  // in neither order, or not as whole 32-bit words
+  kAlongRows = 1,  // each K block's scales are contiguous, and start on 16 bytes
   kAlongK = 2,
   kBothOrders = kAlongRows | kAlongK,
 };

@@ -26,12 +26,12 @@ bool check_output(const octile_output& out, const Problem& p, bool planning) {
 }
 
 void check_groups(const octile_gemm_args& args, Problem& p, bool planning) {
-  const char* layout = layout_name(p.layout);
+  const char* layout = kLayoutNames[p.layout];
   require(!args.bias, "bias is set, but the ", layout, " layout has none; pass NULL");
-  require(args.a.block_rows == 1 || is_mx(args.a_format), "the ", layout,
+  require(args.a.block_rows == 1 || is_decoded(args.a, args.a_format), "the ", layout,
           " layout needs a.block_rows = 1, not ", args.a.block_rows);
-  require(p.groups_rows() || args.b.block_rows == 1 || is_mx(args.b_format), "the ", layout,
-          " layout needs b.block_rows = 1, not ", args.b.block_rows);
+  require(p.groups_rows() || args.b.block_rows == 1 || is_decoded(args.b, args.b_format), "the ",
+          layout, " layout needs b.block_rows = 1, not ", args.b.block_rows);
   check_address(args.groups, sizeof(int32_t), !planning && !p.is_empty(), "", "groups");
   p.alignment = checked_alignment(p.layout, args.alignment);
   if (!p.groups_rows()) return;
@@ -41,11 +41,6 @@ void check_groups(const octile_gemm_args& args, Problem& p, bool planning) {
 }
 
 }  // namespace
-
-const char* layout_name(int layout) {
-  constexpr const char* kNames[] = {"dense", "offsets", "indices", "masked", "k_grouped"};
-  return kNames[layout];
-}
 
 int64_t most_tiles(const Problem& p, int tile_m, int tile_n) {
   int64_t row_tiles = int64_t{ceil_div(p.m, tile_m)} * p.batch;

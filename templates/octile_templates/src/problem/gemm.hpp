@@ -3,6 +3,7 @@
 
 #include <octile.h>
 
+#include "host/tensor_map.hpp"
 #include "problem/format.hpp"
 
 namespace octile {
@@ -18,7 +19,8 @@ struct Problem {
   int32_t a_dtype, out_dtype;
   int32_t out_aligned, accumulate, has_bias;
   int32_t limits_sms;
-  int32_t gated, gathers;  // what an expert layer asks of its first GEMM's epilogue and loader
+  int32_t epilogue;  // an index into kEpilogues
+  int32_t gathers;   // the rows of a are loaded through a list
 
   bool is_empty() const { return m == 0 || n == 0 || batch == 0; }
   bool stacks_groups() const { return layout == OCTILE_OFFSETS || layout == OCTILE_INDICES; }
@@ -27,9 +29,14 @@ struct Problem {
   int b_matrices() const { return layout == OCTILE_K_GROUPED ? 1 : batch; }
   int out_matrices() const { return stacks_groups() ? 1 : batch; }
   int matrices_with_rows() const { return stacks_groups() ? smaller(batch, m) : batch; }
-  // Of one product, or as expected of one group.
+  // The rows of one matrix, or those that one group is expected to have.
   int rows_per_matrix() const { return groups_rows() ? expected_m : m; }
   int depth_per_matrix() const { return layout == OCTILE_K_GROUPED ? k / larger(batch, 1) : k; }
+  // What the epilogue writes for each of the m x n products.
+  double output_bytes_per_element() const {
+    const EpilogueRecord& record = kEpilogues[epilogue];
+    return (record.activates ? 1.0 : element_bytes(out_dtype)) / record.parts;
+  }
 };
 
 // Throws on arguments that break the interface's rules. Only planning accepts NULL pointers.
@@ -37,7 +44,5 @@ Problem check_problem(const octile_gemm_args& args, bool planning);
 
 // A bound on the tiles of this size, whatever the routing.
 int64_t most_tiles(const Problem& problem, int tile_m, int tile_n);
-
-const char* layout_name(int layout);
 
 }  // namespace octile

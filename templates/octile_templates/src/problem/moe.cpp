@@ -10,7 +10,6 @@
 namespace octile {
 namespace {
 
-constexpr int kMostTopK = 1024;
 constexpr double kMostChunkElements = 0x1p34;  // kernels count runs of 16 in 32 bits
 
 void check_limit(int64_t value, int64_t most, const char* name) {
@@ -152,11 +151,11 @@ void check_overlaps(const octile_moe_args& a, const MoeProblem& p, int64_t works
   }
 }
 
-Problem gate_up_problem(const MoeProblem& layer, bool gated, bool gathers) {
+Problem gate_up_problem(const MoeProblem& layer, const MoeSteps& steps) {
   Problem p = grouped_problem(layer, 2 * layer.inner, layer.hidden, layer.gate_up);
   if (layer.is_cast()) p.a_dtype = layer.x_dtype;
-  p.gated = gated;
-  p.gathers = gathers;
+  p.epilogue = steps.epilogue;
+  p.gathers = steps.gathers;
   return p;
 }
 

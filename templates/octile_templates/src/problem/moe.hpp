@@ -31,8 +31,16 @@ MoeProblem check_moe(const octile_moe_args& args, bool planning);
 // Throws if out, or the part of the workspace that the plan uses, would overwrite an argument.
 void check_overlaps(const octile_moe_args& args, const MoeProblem& layer, int64_t workspace_bytes);
 
+// How a layer's first GEMM loads its tokens, and what it writes.
+struct MoeSteps {
+  int epilogue;
+  bool gathers;
+
+  bool fuses_activation() const { return kEpilogues[epilogue].activates; }
+};
+
 // The two grouped GEMMs of one chunk.
-Problem gate_up_problem(const MoeProblem& layer, bool gated, bool gathers);
+Problem gate_up_problem(const MoeProblem& layer, const MoeSteps& steps);
 Problem down_problem(const MoeProblem& layer);
 
 }  // namespace octile

@@ -14,13 +14,13 @@ inline Footprint data_of(const char* name, const octile_operand& operand, int ma
           element_bytes(operand.dtype),
           {{matrices, operand.batch_stride},
            {rows, operand.row_stride},
-           {data_bytes(operand.dtype, k)}}};
+           {k / elements_per_byte(operand.dtype)}}};
 }
 
 inline Footprint scales_of(const char* name, const octile_operand& operand,
                            const octile_format& format, int matrices, int rows, int k) {
   const bool tiled = is_packed(format);
-  const int64_t scales = ceil_div(k, is_mx(format) && !tiled ? kMxBlock : 128);
+  const int64_t scales = ceil_div(k, tiled ? 128 : block_cols_of(format));
   return {name,
           operand.scale,
           scale_bytes(format.scale_type),

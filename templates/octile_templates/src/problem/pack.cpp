@@ -11,6 +11,7 @@ constexpr double kMostElements = 0x1p40;
 
 PackedLayout lay_out(const octile_pack_args& args) {
   const WeightForm form = weight_form(args.weight, args.format, args.rows, args.k);
+  const Packing packing = form.record().packing;
   const int64_t k_blocks = ceil_div(args.k, 128), pitch = round_up(args.rows, 4);
   PackedLayout layout = {args.weight, {}, 0, 0};
   octile_operand& to = layout.operand;
@@ -18,10 +19,10 @@ PackedLayout lay_out(const octile_pack_args& args) {
     to.scale_row_stride = row, to.scale_k_stride = k, to.scale_batch_stride = batch;
   };
   to.block_rows = form.block_rows;
-  if (form.format == kMxfp4) {
-    layout.format = {OCTILE_SCALES_E8M0, kMxBlock, 4 * pitch};
+  if (packing == Packing::kInterleave) {
+    layout.format = {args.format.scale_type, args.format.block_cols, 4 * pitch};
     set_scale_strides(4, 1, 4 * pitch * k_blocks);
-  } else if (form.per_channel || (form.format == kMxfp8 && !args.keep_blocks)) {
+  } else if (form.per_channel || (packing == Packing::kFold && !args.keep_blocks)) {
     set_scale_strides(1, 0, args.rows);
   } else if (form.block_rows == 1) {
     set_scale_strides(1, pitch, pitch * k_blocks);
@@ -29,7 +30,7 @@ PackedLayout lay_out(const octile_pack_args& args) {
     set_scale_strides(k_blocks, 1, ceil_div(args.rows, 128) * k_blocks);
   }
   layout.scale_bytes = args.batch * to.scale_batch_stride * scale_bytes(layout.format.scale_type);
-  if (form.format != kFp8) {
+  if (packing != Packing::kScales) {
     to.row_stride = data_bytes(to.dtype, args.k);
     to.batch_stride = args.rows * to.row_stride;
     layout.data_bytes = args.batch * to.batch_stride;

@@ -58,16 +58,17 @@ Output describe(CUtensorMap& map, const octile_gemm_args& args, const Problem& p
   return out;
 }
 
-// Groups end anywhere in a tile, so theirs come in several boxes, of which the empty ones are left.
+// A group may end anywhere in a tile, so the tile is loaded in several boxes, skipping empty ones.
 int a_box_rows(const Problem& problem, const Schedule& s) {
   const int share = s.tile_m / s.cluster_n;
   if (!problem.groups_rows() || share <= 48) return share;
   return std::gcd(share, problem.rows_per_matrix() < 128 ? 32 : 64);
 }
 
-// A gated tile's boxes each lie within the gate or within up.
+// Where the rows of b form several parts, each box lies within one of them.
 int b_box_rows(const Problem& problem, const Schedule& s) {
-  return problem.gated ? std::gcd(problem.n / 2, s.tile_n / 2) : s.tile_n / s.cluster_m;
+  const int parts = kEpilogues[problem.epilogue].parts;
+  return parts > 1 ? std::gcd(problem.n / parts, s.tile_n / parts) : s.tile_n / s.cluster_m;
 }
 
 bool lie_in_pairs(const Scales& scales) {
@@ -77,28 +78,29 @@ bool lie_in_pairs(const Scales& scales) {
 
 }  // namespace
 
-void launch(const octile_gemm_args& args, const Problem& problem, const GemmInstance& instance,
-            const Settings& settings, const LayerPart* layer) {
-  const Variant& variant = *instance.tuned;
+void launch(const GemmLaunch& call) {
+  const auto& [args, problem, instance, settings, fusion, routing] = call;
+  const Variant& variant = variant_of(instance);
+  const EpilogueRecord& epilogue = kEpilogues[instance.epilogue];
   Params p = {};
   Maps maps = {};
   Schedule& s = p.schedule = make_schedule(problem, instance, settings);
   s.groups = args.groups;
-  if (layer) {
-    s.group_ids = layer->group_experts;
-    s.segments = layer->groups;
-    s.routing_is_ready = layer->routing_is_ready;
+  if (routing) {
+    s.group_ids = routing->group_experts;
+    s.segments = routing->groups;
+    s.routing_is_ready = routing->is_ready;
     if (s.cluster_m * s.cluster_n * s.cluster_k == 1) {
-      s.tile_counter = layer->tile_counter;
+      s.tile_counter = routing->tile_counter;
       s.draws_late = has_long_tiles(problem, s);
     }
   }
   const bool ahead = reads_ahead(problem, s);
   // With a depth of 0 it makes no tensor map.
-  p.a = describe(maps.a, args.a, problem.m, variant.gathers ? 0 : problem.k, problem.a_matrices(),
+  p.a = describe(maps.a, args.a, problem.m, instance.gathers ? 0 : problem.k, problem.a_matrices(),
                  problem.groups_rows() ? 0 : s.tile_m, a_box_rows(problem, s), ahead);
   p.b = describe(maps.b, args.b, problem.n, problem.k, problem.b_matrices(),
-                 variant.gated ? 0 : s.tile_n, b_box_rows(problem, s), ahead);
+                 epilogue.parts > 1 ? 0 : s.tile_n, b_box_rows(problem, s), ahead);
   p.a.scales = describe_scales(args.a, args.a_format, problem.m, problem.k, problem.a_matrices());
   p.b.scales = describe_scales(args.b, args.b_format, problem.n, problem.k, problem.b_matrices());
   p.b.constant = args.options.constant_b;
@@ -106,7 +108,7 @@ void launch(const octile_gemm_args& args, const Problem& problem, const GemmInst
   p.a.prefetch = prefetch_of_a(args.a, problem, s);
   p.b.prefetch = prefetch_of_b(args.b, problem, s);
   p.releases_late = releases_late(s, variant, settings.sm_count);
-  if (!variant.gated) p.out = describe(maps.out, args, problem, variant);
+  if (!epilogue.activates) p.out = describe(maps.out, args, problem, variant);
   p.out.scales_channels = problem.b.per_channel;
   p.out.cache_hint = output_hint(s);
   p.out.packed = p.out.aligned && p.out.dtype != OCTILE_FLOAT32 && !p.out.accumulate &&
@@ -136,7 +138,7 @@ void launch(const octile_gemm_args& args, const Problem& problem, const GemmInst
   launch_kernel(
       lean ? variant.lean_kernel : variant.kernel,
       {dim3(s.clusters * cluster), variant.threads, layout.bytes, cluster, dependent, args.stream},
-      p, maps, layer ? layer->fusion : Fusion{});
+      p, maps, fusion);
 }
 
 }  // namespace octile::tuned

@@ -13,7 +13,7 @@ constexpr int kBandElements = 2048;
 // So in a single wave without multicast, 16 tiles in a row should be about square.
 constexpr int kOneWaveBand = 5;
 
-// A run is consecutive tiles that one cluster takes, keeping one operand in shared memory. It
+// A run is a sequence of tiles in which a cluster keeps one operand stationary in shared memory. It
 // starts with a burst of loads that no two clusters share, which only a long run makes up for.
 constexpr int kShortestRun = 9;
 constexpr int kSectorElements = 16;
@@ -22,7 +22,7 @@ constexpr int kSectorElements = 16;
 // it, stream-K is still done as asked, unless a helper would have more than a few parts.
 constexpr int kHandOverBlocks = 5, kFewTurns = 2;
 
-// A lean kernel keeps no operand, and gains more than that would on this many tiles to a CTA.
+// A lean kernel has no stationary operand. With up to this many tiles a CTA, it is still faster.
 constexpr int kLeanTiles = 3;
 
 constexpr int kGroupedWaves = 4;
@@ -112,7 +112,7 @@ Schedule make_schedule(const Problem& problem, const GemmInstance& instance,
 
   const int tiles = most_tiles(problem, s.tile_m * s.cluster_m, s.tile_n * s.cluster_n);
   // Under a limit every CTA counts as an SM, because the card spreads them before it stacks them.
-  const int ctas = settings.sm_count * (problem.limits_sms ? 1 : instance.tuned->ctas_per_sm);
+  const int ctas = settings.sm_count * (problem.limits_sms ? 1 : variant_of(instance).ctas_per_sm);
   const int capacity = ctas / (s.cluster_m * s.cluster_n * s.cluster_k);
   // Large clusters fit the card unevenly, so the hardware deals them out better than a fixed grid.
   // A grouped problem's `tiles` is only a bound, and each cluster reads the routing, so it gets
@@ -121,9 +121,9 @@ Schedule make_schedule(const Problem& problem, const GemmInstance& instance,
   s.clusters = s.cluster_k > 1 && !problem.limits_sms ? dealt : smaller(tiles, capacity);
   s.whole_tiles = tiles;
   if (settings.schedule == OCTILE_STREAM_K) stream_last_wave(s, capacity, settings.splits);
-  const bool stationary = can_be_stationary(s, *instance.tuned);
+  const bool stationary = can_be_stationary(s, variant_of(instance));
   choose_raster(s, problem, settings, stationary);
-  if (stationary) make_stationary(s, *instance.tuned);
+  if (stationary) make_stationary(s, variant_of(instance));
   return s;
 }
 

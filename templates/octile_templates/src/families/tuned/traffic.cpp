@@ -3,13 +3,12 @@
 
 #include <cmath>
 
-#include "host/tensor_map.hpp"
 #include "octile/common/cache_hints.hpp"
 
 namespace octile::tuned {
 namespace {
 
-// Beside more output than this, weights that are evicted first stream 1 to 3% slower.
+// With more output than this, an evict-first hint makes the weights stream 1 to 3% slower.
 constexpr double kMostBytesBesideStream = 8e6;
 
 // Lengths of a CTA's K loop, in blocks.
@@ -17,7 +16,7 @@ constexpr int kShortLoop = 12, kLoopForReadAhead = 32, kLongLoop = 48;
 
 constexpr int kLongTile = 16, kLongSparseTile = 4;
 
-// Of each row. Too long a prefetch takes bandwidth from the kernel that is still running.
+// The prefetch of each row. A longer one takes bandwidth from the kernel that is still running.
 constexpr int kPrefetchBytes = 512;
 constexpr int kMostPrefetchRows = 1 << 16;
 
@@ -45,12 +44,12 @@ L2Prefetch prefetch_of(const octile_operand& given, int rows, int tile_rows, boo
 // Streamed weights would just push everything else out of L2.
 uint64_t weights_hint(const Problem& problem, const Schedule& s) {
   const double output = 1.0 * problem.matrices_with_rows() * problem.rows_per_matrix() * problem.n *
-                        (problem.gated ? 0.5 : element_bytes(problem.out_dtype));
+                        problem.output_bytes_per_element();
   return streams_weights(problem, s) && output <= kMostBytesBesideStream ? kEvictFirst
                                                                          : kEvictNormal;
 }
 
-// Runs read one operand again and again, so the output makes way for it.
+// Evict the output first, to keep the operand that all runs read in L2.
 uint64_t output_hint(const Schedule& s) { return s.run_tiles > 0 ? kEvictFirst : kEvictNormal; }
 
 // Reading ahead delays the first stages, which a short kernel doesn't make up for.
@@ -77,8 +76,8 @@ bool has_long_tiles(const Problem& problem, const Schedule& s) {
 }
 
 // CTAs that start one by one, as SMs come free, land on the card in no order, and those that load
-// the same tiles no longer share a GPC. In one long, full wave without multicast, that costs a like
-// kernel behind this one more than its early start gains.
+// the same tiles no longer share a GPC. In one long, full wave without multicast, that costs an
+// equal launch behind this one more than its early start gains.
 bool releases_late(const Schedule& s, const Variant& variant, int sm_count) {
   const bool alone = variant.ctas_per_sm == 1 && s.cluster_m * s.cluster_n * s.cluster_k == 1;
   const bool one_full_wave =
