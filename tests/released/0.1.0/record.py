@@ -1,9 +1,6 @@
-"""Records what release 0.1.0 (commit 73bb9e2) writes. The tests only read its output.
+"""Wrote this folder with release 0.1.0 at commit 73bb9e2, which is checked out at RELEASE:
 
-It imports that release, from a built checkout at RELEASE:
-
-    PYTHONPATH=$RELEASE/generator:$RELEASE/templates:$RELEASE/runtime:tests \\
-        python tests/released/record.py $RELEASE tests/released/0.1.0
+PYTHONPATH=$RELEASE/generator:$RELEASE/templates:$RELEASE/runtime python record.py $RELEASE .
 """
 
 import dataclasses
@@ -12,6 +9,7 @@ import sys
 from pathlib import Path
 
 import torch
+import transformers
 from safetensors.torch import save_file
 
 import octile
@@ -28,6 +26,9 @@ SHAPES = {
         "1x576x7168",
     ],
 }
+MODEL = {"vocab_size": 32, "hidden_size": 64, "num_hidden_layers": 1, "head_dim": 32}
+MODEL |= {"num_attention_heads": 2, "num_key_value_heads": 1, "initializer_range": 0.1}
+MODEL |= {"num_experts": 2, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
 
 
 def write_json(path, entries):
@@ -64,9 +65,22 @@ def record_layer(out):
     save_file({"x": x, "y": model(x)}, out / "layer-results.safetensors")
 
 
+def record_model(out):
+    """This release quantized a model's routers and head, and left its experts."""
+    config = transformers.AutoConfig.for_model("qwen3_moe", **MODEL)
+    torch.manual_seed(0)
+    model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
+    octile.nn.convert(model).eval()
+    write_json(out / "model-config.json", MODEL)
+    save_file(model.state_dict(), out / "model.safetensors")
+    logits = model(torch.arange(3, 15).view(2, 6)).logits
+    save_file({"logits": logits}, out / "model-results.safetensors")
+
+
 if __name__ == "__main__":
     release, out = map(Path, sys.argv[1:])
     assert Path(octile.__file__).is_relative_to(release.resolve()), "this imported another Octile"
     record_rules(release, out)
     record_shapes(out)
     record_layer(out)
+    record_model(out)
