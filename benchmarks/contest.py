@@ -1,73 +1,89 @@
 """Checks and times several contenders on one problem."""
 
+import abc
 import dataclasses
-from collections.abc import Callable, Iterator, Sequence
+import functools
+import statistics
+import time
+import traceback
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Generic, TypeVar
+from typing import Any
 
 import torch
+from torch import Tensor
 
+from benchmarks import worker
 from benchmarks.report.results import PEERS, Row
 from octile.tune import timing
-from octile.tune.problems import TOLERANCE, GemmCall, Problem
 
 _FINALISTS = 3
 _FINALIST_MARGIN = 1.1
 
-Runner = tuple[Problem, GemmCall]
-AnyLayer = TypeVar("AnyLayer")
+Call = Callable[[int], Tensor]  # takes the index of a set of operands
+_printed_failures: set[tuple[str, str]] = set()
 
 
 class DeviceLostError(RuntimeError):
     """A fault on the GPU, after which this process can run nothing more there."""
 
 
-class Entrant:
+@dataclass(frozen=True)
+class Entry:
     """One way in which a contender runs a problem. A contender is credited with its fastest."""
 
     contender: str
-    variant: str
+    prepare: Callable[..., Any]  # each workload says what this takes and returns
+    variant: str = ""
 
     def __str__(self) -> str:
         return f"{self.contender} ({self.variant})" if self.variant else self.contender
 
 
-AnyEntrant = TypeVar("AnyEntrant", bound=Entrant)
+class Workload(abc.ABC):
+    """The operands of one problem, in enough sets that a call finds none of them in L2."""
+
+    sets: int
+    facts: Row  # the problem's name and sizes, as they are saved
+
+    @abc.abstractmethod
+    def checked_call(self, entry: Entry) -> timing.Call | None:
+        """The call to time, once its result has proved right. None if the entry doesn't apply."""
+
+    def feed_us(self, method: timing.Method) -> float:
+        """The time of the kernels that write a call's inputs, which is subtracted."""
+        return 0.0
+
+    def plan(self) -> Row:
+        """How Octile runs the problem."""
+        return {}
 
 
-@dataclass(frozen=True)
-class Entry(Entrant):
-    """For one GEMM."""
-
-    contender: str
-    prepare: Callable[[Problem], Runner]  # gives the problem as laid out for the call, and the call
-    variant: str = ""
-    checked: bool = True  # yardsticks do less work, so their results differ
-
-    def checked_runner(self, problem: Problem) -> Runner:
-        problem, call = self.prepare(problem)
-        if self.checked and (error := problem.error(call)) > TOLERANCE:
-            raise ArithmeticError(f"wrong result: relative error {error:.2g}")
-        return problem, call
+def relative_error(result: Tensor, expected: Tensor, dim: int | None = None) -> float:
+    """In the L2 norm. With `dim`, it is the largest error of a slice along that dimension."""
+    result, expected = result.float(), expected.float()
+    return float(((result - expected).norm(dim=dim) / expected.norm(dim=dim)).max())
 
 
-@dataclass(frozen=True)
-class FedEntry(Entrant, Generic[AnyLayer]):
-    """For a layer whose inputs a `timing_in_model.Feed` writes."""
-
-    contender: str
-    prepare: Callable[[AnyLayer], GemmCall | None]  # None if this variant does not apply
-    variant: str = ""
+def check_error(error: float, tolerance: float) -> None:
+    if not error <= tolerance:
+        raise ArithmeticError(f"wrong result: relative error {error:.2g}")
 
 
 @contextmanager
-def noting_failure(name: str, failures: dict[str, str]) -> Iterator[None]:
-    """Turns an exception into an entry of `failures`, unless it has cost us the device."""
+def attempt(
+    name: str, failures: dict[str, str], seconds: float = worker.HOST_SECONDS
+) -> Iterator[None]:
+    """Turns an exception into an item of `failures`, unless it has left the GPU unusable."""
+    worker.announce(name, seconds)
     try:
         yield
     except Exception as error:
-        failures[name] = str(error).strip().partition("\n")[0] or type(error).__name__
+        failures[name] = worker.first_line(error)
+        if (name, failures[name]) not in _printed_failures:
+            _printed_failures.add((name, failures[name]))
+            traceback.print_exc()
         try:
             if torch.cuda.is_initialized():
                 torch.cuda.synchronize()
@@ -75,41 +91,32 @@ def noting_failure(name: str, failures: dict[str, str]) -> Iterator[None]:
             raise DeviceLostError(f"{name} left the GPU unusable: {failures[name]}") from error
 
 
-def hold(problem: Problem, entries: Sequence[Entry], method: timing.Method) -> Row:
+def hold(workload: Workload, entries: Sequence[Entry], method: timing.Method) -> Row:
     """Each contender's microseconds and fastest variant, and why any entry has no time."""
     failures: dict[str, str] = {}
-    replays: dict[Entry, timing.Replay] = {}
+    calls: dict[Entry, timing.Call] = {}
     for entry in entries:
-        with noting_failure(str(entry), failures):
-            laid_out, call = entry.checked_runner(problem)
-            replays[entry] = timing.Replay(call, laid_out.sets, method)
-    return {
-        "problem": str(problem.shape),
-        "shape": dataclasses.asdict(problem.shape),
-        "flops": problem.flops,
-        "bytes": problem.bytes,
-        **race(replays, method),
+        with attempt(str(entry), failures):
+            if call := workload.checked_call(entry):
+                calls[entry] = call
+    # Graphs are captured only now: an entry's first call may move vLLM's shared workspace.
+    replays: dict[Entry, timing.Replay] = {}
+    for entry, call in calls.items():
+        with attempt(str(entry), failures, worker.GPU_SECONDS):
+            replays[entry] = _AnnouncedReplay(str(entry), call, workload.sets, method)
+    worker.announce()
+    feed_us = workload.feed_us(method)
+    times = _race(replays, method)
+    fastest = _fastest_of_each(times)
+    return workload.facts | {
+        "us": {entry.contender: times[entry] - feed_us for entry in fastest},
+        "variants": {entry.contender: entry.variant for entry in fastest if entry.variant},
+        "feed_us": feed_us,
         "failures": failures,
     }
 
 
-def race(replays: dict[AnyEntrant, timing.Replay], method: timing.Method) -> Row:
-    """Each contender's microseconds and fastest variant."""
-    peers = {entry: replay for entry, replay in replays.items() if entry.contender in PEERS}
-    finalists, also_rans = shortlist(timing.compare(peers, timing.QUICK))
-    finalists += [entry for entry in replays if entry not in peers]
-    times = timing.compare({entry: replays[entry] for entry in finalists}, method)
-    once = dataclasses.replace(method, rounds=1)
-    times |= timing.compare({entry: replays[entry] for entry in also_rans}, once)
-
-    fastest = _fastest_of_each(times)
-    return {
-        "us": {entry.contender: times[entry] for entry in fastest},
-        "variants": {entry.contender: entry.variant for entry in fastest if entry.variant},
-    }
-
-
-def shortlist(quick_times: dict[AnyEntrant, float]) -> tuple[list[AnyEntrant], list[AnyEntrant]]:
+def shortlist(quick_times: Mapping[Entry, float]) -> tuple[list[Entry], list[Entry]]:
     """The entries that may turn out to be the best peer, and the fastest of each other peer.
 
     Only the first decide a speedup, so only they are worth every round.
@@ -121,6 +128,51 @@ def shortlist(quick_times: dict[AnyEntrant, float]) -> tuple[list[AnyEntrant], l
     return finalists, [e for e in _fastest_of_each(quick_times) if e.contender not in in_final]
 
 
-def _fastest_of_each(times: dict[AnyEntrant, float]) -> list[AnyEntrant]:
+def in_turns(samplers: Mapping[str, Callable[[], float]], rounds: int) -> dict[str, float]:
+    """Each sampler's median, after one round that warms up.
+
+    The samplers take turns, so that a change in the host's speed affects all of them alike.
+    """
+    _, *turns = [{name: sample() for name, sample in samplers.items()} for _ in range(1 + rounds)]
+    return {name: statistics.median(turn[name] for turn in turns) for name in samplers}
+
+
+def host_us(
+    calls: Mapping[str, timing.Call], sets: int, bursts: int, burst_calls: int
+) -> dict[str, float]:
+    """What each eager call costs the host, in bursts that start on an idle GPU."""
+
+    def burst(call: timing.Call) -> float:
+        torch.cuda.synchronize()
+        start = time.perf_counter()
+        for index in range(burst_calls):
+            call(index % sets)
+        return (time.perf_counter() - start) * 1e6 / burst_calls
+
+    return in_turns({name: functools.partial(burst, call) for name, call in calls.items()}, bursts)
+
+
+def _race(replays: Mapping[Entry, timing.Replay], method: timing.Method) -> dict[Entry, float]:
+    peers = {entry: replay for entry, replay in replays.items() if entry.contender in PEERS}
+    finalists, others = shortlist(timing.compare(peers, timing.QUICK))
+    finalists += [entry for entry in replays if entry not in peers]
+    times = timing.compare({entry: replays[entry] for entry in finalists}, method)
+    once = dataclasses.replace(method, rounds=1)
+    return times | timing.compare({entry: replays[entry] for entry in others}, once)
+
+
+def _fastest_of_each(times: Mapping[Entry, float]) -> list[Entry]:
     slowest_first = sorted(times, key=times.__getitem__, reverse=True)
     return list({entry.contender: entry for entry in slowest_first}.values())
+
+
+class _AnnouncedReplay(timing.Replay):
+    """Names its entry before each sample, so that a stall is blamed on the right one."""
+
+    def __init__(self, name: str, call: timing.Call, sets: int, method: timing.Method) -> None:
+        super().__init__(call, sets, method)
+        self._name = name
+
+    def sample(self, method: timing.Method = timing.FULL) -> float:
+        worker.announce(self._name, worker.GPU_SECONDS)
+        return super().sample(method)

@@ -28,6 +28,10 @@ def announce(name: str = "", seconds: float = HOST_SECONDS) -> None:
         _parent.send(("step", (name, seconds)))
 
 
+def first_line(error: Exception) -> str:
+    return str(error).strip().partition("\n")[0] or type(error).__name__
+
+
 class Worker:
     """Its process starts at the first call, and again after it was lost."""
 
@@ -83,4 +87,4 @@ def _serve(parent: Connection) -> None:
             parent.send(("result", function(*arguments)))
         except Exception as error:
             traceback.print_exc()
-            parent.send(("error", str(error).strip().partition("\n")[0] or type(error).__name__))
+            parent.send(("error", first_line(error)))

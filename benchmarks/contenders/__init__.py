@@ -1,1 +1,1 @@
-"""How each contender runs a problem: one module each, which lists its entries for a shape."""
+"""How each contender runs a problem. A peer's package is imported only when it is needed."""

@@ -1,11 +1,11 @@
-"""The two casts that make DeepGEMM a layer. Each token is cast once, and no padding is touched."""
+"""The casts around DeepGEMM's grouped GEMMs. Each token is cast once, and padding is skipped."""
 
 import torch
 import triton
 import triton.language as tl
 
-from benchmarks.workloads.experts import BLOCK
-from octile.scaled import Scaled
+from benchmarks.workloads.layer import BLOCK
+from octile import Scaled
 
 _BLOCKS_PER_PROGRAM = 16
 

@@ -3,9 +3,10 @@
 import functools
 
 import octile
-from benchmarks.contenders.padding import with_rows_padded
-from benchmarks.contest import Entry, Runner
+from benchmarks.contenders.pytorch import with_rows_padded
+from benchmarks.contest import Entry
 from benchmarks.report.results import CUTLASS
+from benchmarks.workloads.gemm import Runner
 from octile.tune.problems import Problem
 from octile_gen.shapes import Shape
 

@@ -1,14 +1,17 @@
 """DeepGEMM at its best: dependent launch, sizes compiled in, and a choice of layouts."""
 
+import copy
 import functools
 import importlib
+from collections.abc import Callable
 from typing import Any
 
 import torch
 
-from benchmarks.contest import Entry, Runner
+from benchmarks.contest import Entry
 from benchmarks.report.results import DEEPGEMM
-from octile.scaled import Scaled
+from benchmarks.workloads.gemm import PADDED_LAYOUTS, Runner
+from octile import Scaled
 from octile.tune import timing
 from octile.tune.problems import Problem
 from octile_gen.shapes import Shape
@@ -25,9 +28,9 @@ def entries(shape: Shape) -> list[Entry]:
     if shape.layout == "k_grouped":
         return [Entry(DEEPGEMM, _k_grouped)]
     if shape.layout != "dense":
-        return [Entry(DEEPGEMM, _masked, "masked")] + [
-            Entry(DEEPGEMM, functools.partial(_contiguous, psum, alignment), f"{name} {alignment}")
-            for name, psum in (("indices", False), ("psum", True))
+        return [Entry(DEEPGEMM, functools.partial(_grouped, "masked", None), "masked")] + [
+            Entry(DEEPGEMM, functools.partial(_grouped, layout, alignment), f"{name} {alignment}")
+            for name, layout in PADDED_LAYOUTS.items()
             for alignment in alignments(shape.m)
         ]
     if shape.granularity == (1, 1):
@@ -42,82 +45,64 @@ def alignments(rows_per_group: int) -> tuple[int, ...]:
     return (64, 128) if rows_per_group <= 256 else (128, 256)
 
 
+def grouped_gemm(layout: str, alignment: int | None, expected_m: int) -> Callable[..., None]:
+    """Its GEMM for one of Octile's layouts, as a function of `(a, b, out, routing)`."""
+    deep_gemm, psum = library(), layout == "offsets"
+
+    def masked(*operands: Any) -> None:
+        deep_gemm.m_grouped_fp8_fp4_gemm_nt_masked(*operands, expected_m, compiled_dims="nk")
+
+    def contiguous(*operands: Any) -> None:
+        deep_gemm.set_mk_alignment_for_contiguous_layout(alignment)
+        deep_gemm.m_grouped_fp8_gemm_nt_contiguous(
+            *operands,
+            compiled_dims="nk",
+            use_psum_layout=psum,
+            expected_m_for_psum_layout=expected_m if psum else None,
+        )
+
+    return masked if layout == "masked" else contiguous
+
+
 def _dense(problem: Problem) -> Runner:
-    gemm = library().fp8_gemm_nt
-    a, b, out = _pairs(problem.a), _pairs(problem.b), problem.out
-
-    def call(i: int) -> torch.Tensor:
-        gemm(a[i], b[i], out[i], compiled_dims="nk")
-        return out[i]
-
-    return problem, call
+    return _runner(problem, functools.partial(library().fp8_gemm_nt, compiled_dims="nk"))
 
 
 def _weight_gradient(problem: Problem) -> Runner:
-    gemm, problem = library().fp8_gemm_nt, problem.accumulating()
-    a, b, out = _pairs(problem.a), _pairs(problem.b), problem.out
-
-    def call(i: int) -> torch.Tensor:
-        gemm(a[i], b[i], out[i], c=out[i], recipe=(1, 1, 128), compiled_dims="nk")
-        return out[i]
-
-    return problem, call
+    gemm = functools.partial(library().fp8_gemm_nt, recipe=(1, 1, 128), compiled_dims="nk")
+    return _runner(problem.accumulating(), lambda a, b, out: gemm(a, b, out, c=out))
 
 
-def _contiguous(psum: bool, alignment: int, problem: Problem) -> Runner:
-    deep_gemm, problem = library(), problem.in_layout("offsets" if psum else "indices", alignment)
-    a, b, out = _pairs(problem.a), _pairs(problem.b), problem.out
-
-    def call(i: int) -> torch.Tensor:
-        deep_gemm.set_mk_alignment_for_contiguous_layout(alignment)
-        deep_gemm.m_grouped_fp8_gemm_nt_contiguous(
-            a[i],
-            b[i],
-            out[i],
-            problem.routing,
-            compiled_dims="nk",
-            use_psum_layout=psum,
-            expected_m_for_psum_layout=problem.shape.m if psum else None,
-        )
-        return out[i]
-
-    return problem, call
-
-
-def _masked(problem: Problem) -> Runner:
-    gemm, problem = library().m_grouped_fp8_fp4_gemm_nt_masked, problem.in_layout("masked")
-    a, b, out = _pairs(problem.a), _pairs(problem.b), problem.out
-
-    def call(i: int) -> torch.Tensor:
-        gemm(a[i], b[i], out[i], problem.routing, problem.shape.m, compiled_dims="nk")
-        return out[i]
-
-    return problem, call
+def _grouped(layout: str, alignment: int | None, problem: Problem) -> Runner:
+    gemm = grouped_gemm(layout, alignment, problem.shape.m)
+    laid_out = problem.in_layout(layout, alignment)
+    return _runner(laid_out, lambda a, b, out: gemm(a, b, out, laid_out.routing))
 
 
 def _k_grouped(problem: Problem) -> Runner:
-    gemm, out = library().k_grouped_fp8_gemm_nt_contiguous, problem.out
-    a, b = _group_by_group(problem.a, problem.sizes), _group_by_group(problem.b, problem.sizes)
-    sizes = torch.tensor(problem.sizes, dtype=torch.int32, device=problem.device)
+    gemm = functools.partial(library().k_grouped_fp8_gemm_nt_contiguous, compiled_dims="mn")
     library().set_mk_alignment_for_contiguous_layout(128)
+    sizes = torch.tensor(problem.sizes, dtype=torch.int32, device=problem.device)
+    flat = copy.copy(problem)
+    flat.a, flat.b = (_group_by_group(each, problem.sizes) for each in (problem.a, problem.b))
+    _, call = _runner(flat, lambda a, b, out: gemm(a, b, out, problem.sizes, sizes, c=out))
+    return problem, call
+
+
+def _runner(problem: Problem, gemm: Callable[..., None]) -> Runner:
+    """DeepGEMM takes its operands only as plain tuples."""
+    a, b, out = list(map(tuple, problem.a)), list(map(tuple, problem.b)), problem.out
 
     def call(i: int) -> torch.Tensor:
-        gemm(a[i], b[i], out[i], problem.sizes, sizes, c=out[i], compiled_dims="mn")
+        gemm(a[i], b[i], out[i])
         return out[i]
 
     return problem, call
 
 
-def _pairs(operands: list[Scaled]) -> list[tuple[torch.Tensor, torch.Tensor]]:
-    """It accepts plain tuples only."""
-    return [(data, scale) for data, scale in operands]
-
-
-def _group_by_group(
-    operands: list[Scaled], sizes: list[int]
-) -> list[tuple[torch.Tensor, torch.Tensor]]:
+def _group_by_group(operands: list[Scaled], sizes: list[int]) -> list[Scaled]:
     """Its K-grouped data is flat, with each group's matrix contiguous."""
     data = operands[0].data
     flat = torch.cat([part.flatten() for part in data.view(torch.uint8).split(sizes, dim=1)])
     copies = timing.copies(flat.view(data.dtype), len(operands))
-    return [(copy, operand.scale) for copy, operand in zip(copies, operands, strict=True)]
+    return [Scaled(each, operand.scale) for each, operand in zip(copies, operands, strict=True)]

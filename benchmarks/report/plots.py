@@ -11,17 +11,16 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, NullLocator
 
 from benchmarks.report import results
-from benchmarks.report.results import Row
+from benchmarks.report.results import CEILING, COMPILED, OCTILE, OCTILE_CAST, Row
 
-_DENSE_TABLES = ("decode", "batch", "ragged", "prefill")
 _SPEEDUP_TICKS = (0.25, 0.5, 0.6, 0.7, 0.8, 0.9, 1, 1.1, 1.25, 1.5, 1.75, 2, 2.5, 3, 4, 6)
-_CAST_BARS = {"octile": ("Octile", "#1f6fb2"), "torch.compile": ("torch.compile", "#b8b8b8")}
+_CAST_BARS = {OCTILE_CAST: (OCTILE, "#1f6fb2"), COMPILED: (COMPILED, "#b8b8b8")}
 
 
-def speedup_over_m(tables: Mapping[str, Sequence[Row]]) -> Figure | None:
+def speedup_over_m(rows: Sequence[Row]) -> Figure | None:
     """One line for each size of weights, and their geometric mean."""
     lines: dict[str, dict[int, float]] = collections.defaultdict(dict)
-    for row in (row for table in _DENSE_TABLES for row in tables.get(table, ())):
+    for row in rows:
         if speedup := results.speedup(row):
             lines["{n} x {k}".format(**row["shape"])][row["shape"]["m"]] = speedup
     if not lines:
@@ -44,10 +43,10 @@ def speedup_over_m(tables: Mapping[str, Sequence[Row]]) -> Figure | None:
     return figure
 
 
-def cast_bandwidth(tables: Mapping[str, Sequence[Row]]) -> Figure | None:
+def cast_bandwidth(rows: Sequence[Row]) -> Figure | None:
     """A panel for each square size; the other sizes are too small to show a bandwidth."""
     panels: dict[int, dict[str, dict[str, float]]] = collections.defaultdict(dict)
-    for row in tables.get("casts", ()):
+    for row in rows:
         if row["rows"] == row["columns"]:
             panels[row["rows"]][row["cast"]] = results.cast_bandwidths(row)
     if not panels:
@@ -65,10 +64,20 @@ def cast_bandwidth(tables: Mapping[str, Sequence[Row]]) -> Figure | None:
     return figure
 
 
-def save(figure: Figure, path: Path) -> None:
-    """As SVG. The same figure gives the same bytes."""
-    with matplotlib.rc_context({"svg.hashsalt": "octile", "svg.fonttype": "none"}):
-        figure.savefig(path, metadata={"Date": None, "Creator": None})
+_PLOTS = {
+    "speedup-over-m": (speedup_over_m, ("decode", "batch", "ragged", "prefill")),
+    "cast-bandwidth": (cast_bandwidth, ("casts",)),
+}
+
+
+def write(tables: Mapping[str, Sequence[Row]], page: Path) -> None:
+    """Saves each plot whose tables are all there beside `page`. Equal rows give equal bytes."""
+    for name, (draw, sources) in _PLOTS.items():
+        rows = [row for table in sources for row in tables.get(table, ())]
+        if tables.keys() >= set(sources) and (figure := draw(rows)):
+            with matplotlib.rc_context({"svg.hashsalt": "octile", "svg.fonttype": "none"}):
+                path = page.with_name(f"{page.stem}-{name}.svg")
+                figure.savefig(path, metadata={"Date": None, "Creator": None})
 
 
 def _ratio_scale(axes: Axes) -> None:
@@ -84,7 +93,7 @@ def _cast_panel(axes: Axes, rates: Sequence[Mapping[str, float]]) -> None:
     for offset, (name, (label, color)) in zip((-0.2, 0.2), _CAST_BARS.items(), strict=True):
         places = [index + offset for index in range(len(rates))]
         axes.barh(places, [rate.get(name, 0) for rate in rates], 0.4, color=color, label=label)
-    if ceilings := [rate["ceiling"] for rate in rates if "ceiling" in rate]:
+    if ceilings := [rate[CEILING] for rate in rates if CEILING in rate]:
         label = "ceiling: the compiled row-wise cast"
         axes.axvline(statistics.median(ceilings), color="black", linestyle="--", label=label)
     axes.spines[["top", "right"]].set_visible(False)

@@ -1,40 +1,32 @@
-"""The JSON file of a run, and the figures that are derived from its rows."""
+"""The JSON file of a run, the contenders' names in it, and the figures derived from its rows."""
 
 import json
-import statistics
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 from octile_gen.files import write_atomically
 
 FORMAT = 1
 
-OCTILE = "Octile"
-CONSTANT_B = "Octile, constant_b"
-DEEPGEMM = "DeepGEMM"
-CUBLASLT = "cuBLASLt"
-CUTLASS = "CUTLASS"
-VLLM = "vLLM"
-HUMMING = "Humming"
-YARDSTICK = "Yardstick"
-SCALED_MM = "torch._scaled_mm"
-CUBLAS = "cuBLAS, bfloat16"
-OCTILE_BLOCKS = "Octile, 128x128"
-BFLOAT16, PER_128, PER_TOKEN = "bfloat16", "per-128", "per-token"  # the forms of Humming's input
+OCTILE, OCTILE_CAST = "Octile", "octile"  # the table of casts saves it in lower case
+CONSTANT_B, OCTILE_BLOCKS = "Octile, constant_b", "Octile, 128x128"
+OPTIONAL_PEERS = VLLM, HUMMING, DEEPGEMM = "vLLM", "Humming", "DeepGEMM"
+CUBLASLT, CUTLASS = "cuBLASLt", "CUTLASS"
+PEERS = (*OPTIONAL_PEERS, CUBLASLT, CUTLASS)
+BFLOAT16, PER_128, PER_TOKEN = "bfloat16", "per-128", "per-token"
 HUMMING_MODES = {mode: f"{HUMMING}, {mode}" for mode in (BFLOAT16, PER_128, PER_TOKEN)}
-LAYER_PEERS = (VLLM, HUMMING, DEEPGEMM)
-PEERS = (*LAYER_PEERS, CUBLASLT, CUTLASS)
+CUBLAS, SCALED_MM, COMPILED = "cuBLAS, bfloat16", "torch._scaled_mm", "torch.compile"
+TORCHAO, YARDSTICK, CEILING = "torchao", "Yardstick", "ceiling"
+# The other contenders, in the order of a table's columns.
+NOT_OURS = (
+    *(*HUMMING_MODES.values(), CUBLAS, SCALED_MM),
+    *(*PEERS, BFLOAT16, COMPILED, TORCHAO, YARDSTICK),
+)
 
 Row = dict[str, Any]
-Run = dict[str, Any]  # format, command, card, versions, method, and tables: their rows by name
-
-
-class Summary(NamedTuple):
-    mean: float  # geometric
-    worst: float
-    worst_problem: str
-    problems: int
+Run = dict[str, Any]
+_RUN_KEYS = {"format", "command", "card", "versions", "tables"}  # `tables` has rows by table name
 
 
 def speedup(row: Row, ours: str = OCTILE, peers: Sequence[str] = PEERS) -> float | None:
@@ -43,21 +35,8 @@ def speedup(row: Row, ours: str = OCTILE, peers: Sequence[str] = PEERS) -> float
     return min(times) / row["us"][ours] if times and ours in row["us"] else None
 
 
-def summarize(
-    rows: Sequence[Row], ours: str = OCTILE, peers: Sequence[str] = PEERS
-) -> Summary | None:
-    """Over the rows that have a speedup."""
-    speedups = [(s, row["problem"]) for row in rows if (s := speedup(row, ours, peers))]
-    if not speedups:
-        return None
-    mean = statistics.geometric_mean(value for value, _ in speedups)
-    return Summary(mean, *min(speedups), len(speedups))
-
-
 def own_failures(row: Row) -> list[str]:
-    """The entries that failed and are not a peer's or a yardstick's."""
-    others = (*PEERS, CUBLAS, YARDSTICK, SCALED_MM, "torch.compile", "ceiling")
-    return [name for name in row.get("failures", ()) if not name.startswith(others)]
+    return [name for name in row.get("failures", ()) if not name.startswith(NOT_OURS)]
 
 
 def alignment_speedup(row: Row) -> float | None:
@@ -69,7 +48,7 @@ def alignment_speedup(row: Row) -> float | None:
 
 def cast_bandwidths(row: Row) -> dict[str, float]:
     """Each contender's GB/s on a row of the casts table."""
-    moved = {"ceiling": row["ceiling_bytes"]}
+    moved = {CEILING: row["ceiling_bytes"]}
     return {name: moved.get(name, row["bytes"]) / us / 1e3 for name, us in row["us"].items()}
 
 
@@ -79,9 +58,9 @@ def save(run: Run, path: Path) -> None:
 
 def load(path: Path) -> Run:
     try:
-        run = json.loads(path.read_text())
+        run = json.loads(path.read_bytes())
     except ValueError as error:
         raise ValueError(f"{path} is not JSON: {error}") from error
-    if not isinstance(run, dict) or run.get("format") != FORMAT or "tables" not in run:
+    if not (isinstance(run, dict) and run.keys() >= _RUN_KEYS and run["format"] == FORMAT):
         raise ValueError(f"{path} is not a benchmark run of format {FORMAT}; write one with --json")
     return run

@@ -1,64 +1,45 @@
-"""The tables that each suite measures, and the function that measures each table."""
+"""The function that measures each table, and the suites that name several tables."""
 
-import functools
 from collections.abc import Callable, Iterable, Sequence
 
 from benchmarks.report.results import Row
 from benchmarks.settings import Settings
-from benchmarks.suites import (
-    against_peers,
-    agreement,
-    alignments,
-    casts,
-    held_out,
-    host_cost,
-    linears,
-    moe_layer,
-    mx,
-    schedules,
-)
-from benchmarks.suites.cases import CASES
+from benchmarks.suites import alignments, casts, engines, gemms, held_out, host, layers, modules
 
-MEASUREMENTS: dict[str, Callable[[Settings], Iterable[Row]]] = {
-    **{table: functools.partial(against_peers.run, table) for table in CASES},
-    **{table: functools.partial(moe_layer.run, table) for table in moe_layer.CASES},
-    "in-model": linears.layers,
-    "in-model-decode": linears.decode_gemms,
-    "mx": mx.run,
-    "groupwise-schedules": schedules.run,
+TABLES: dict[str, Callable[[Settings], Iterable[Row]]] = {
+    "vllm": engines.vllm,
+    "transformers": engines.transformers,
+    **layers.TABLES,
+    "inference": modules.inference,
+    "training": modules.training,
+    "expert-training": modules.expert_training,
+    "norm": modules.norm,
+    **gemms.TABLES,
+    "groupwise-schedules": gemms.schedules,
     "small-groups-alignment": alignments.small_groups,
     "alignment-scan": alignments.scan,
     "alignment-survey": alignments.survey,
-    "agreement": agreement.run,
-    "host": host_cost.run,
     "held-out": held_out.run,
-    "casts": lambda settings: casts.run(settings.method, settings.compiled_casts, settings.device),
+    "casts": casts.TABLE,
+    "host": host.gemms,
+    "host-linear": host.linears,
+    "agreement": gemms.agreement,
 }
 
-# A name stands for its members; a suite's own name among them is its main table.
-_MEMBERS = {
+# A suite that has a table's name includes that table.
+_SUITES = {
     "in-model": ("in-model", "in-model-decode"),
     "groupwise": ("groupwise", "groupwise-schedules"),
     "wgrad": ("wgrad", "wgrad-grouped"),
     "small-groups": ("small-groups", "small-groups-alignment"),
+    "host": ("host", "host-linear"),
     "dense": ("groupwise", "decode", "batch", "prefill", "ragged", "wgrad"),
     "grouped": ("small-groups", "moe-decode", "moe-batch", "moe-prefill", "wgrad-grouped"),
     "gemm": ("dense", "grouped"),
-    "moe-layers": tuple(moe_layer.CASES),
-    "all": (
-        "agreement",
-        "in-model",
-        "gemm",
-        "row-major",
-        "host",
-        "casts",
-        "alignment-scan",
-        "held-out",
-        "moe-layers",
-        "mx",
-    ),
+    "moe-layers": ("moe-layer", "moe-layer-others"),
+    "all": tuple(t for t in TABLES if t not in ("vllm", "transformers", "alignment-survey")),
 }
-NAMES = tuple({**MEASUREMENTS, **_MEMBERS})
+NAMES = tuple({**TABLES, **_SUITES})
 
 
 def tables_of(names: Sequence[str]) -> list[str]:
@@ -66,7 +47,7 @@ def tables_of(names: Sequence[str]) -> list[str]:
     tables = [
         table
         for name in names
-        for member in _MEMBERS.get(name, (name,))
+        for member in _SUITES.get(name, (name,))
         for table in ([member] if member == name else tables_of([member]))
     ]
     return list(dict.fromkeys(tables))

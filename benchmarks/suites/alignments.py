@@ -1,4 +1,4 @@
-"""What the alignment of groups is worth on Octile's kernels, against the usual 128."""
+"""Octile's grouped GEMM at smaller alignments of the groups, against the usual 128."""
 
 import itertools
 from collections.abc import Iterator, Sequence
@@ -8,7 +8,8 @@ from benchmarks.contenders import ours
 from benchmarks.contest import hold
 from benchmarks.report.results import Row, alignment_speedup
 from benchmarks.settings import Settings
-from benchmarks.suites.cases import CASES
+from benchmarks.suites.gemms import TABLES
+from benchmarks.workloads.gemm import BackToBack
 from octile.tune import timing
 from octile.tune.problems import Problem, group_sizes, group_starts
 from octile_gen.shapes import Shape
@@ -19,15 +20,15 @@ ROWS = (16, 32, 64, 128, 192, 512)
 N = (3072, 4096, 6144, 7168)
 K = (128, 256, 512, 1024, 4096)
 
-# A quick sample that looks like a loss is repeated with longer ones, and those count.
+# A quick sample that looks like a loss is repeated with longer ones, which replace it.
 _SUSPECT_SPEEDUP = 0.99
 _LONGER = timing.Method(rounds=5, rest_ms=0.0, warm_ms=0.5, timed_ms=2.0)
 
 
 def small_groups(settings: Settings) -> Iterator[Row]:
-    """The table of DeepGEMM PR 350."""
-    for case in CASES["small-groups"]:
-        problem = case.problem(settings.device)
+    """The problems of `small-groups` on the `Indices` layout, at alignment 64."""
+    for case in TABLES["small-groups"].cases:
+        problem = case.workload(settings.device).problem
         row = _point(case.shape, problem.sizes, psum=False, alignment=64)
         yield row | _time(problem, False, (BASELINE, 64), settings.method)
 
@@ -82,4 +83,4 @@ def _point(shape: Shape, sizes: Sequence[int], psum: bool, alignment: int) -> Ro
 def _time(problem: Problem, psum: bool, alignments: Sequence[int], method: timing.Method) -> Row:
     layout = "offsets" if psum else "indices"
     entries = [ours.layout_entry(str(alignment), layout, alignment) for alignment in alignments]
-    return hold(problem, entries, method)
+    return hold(BackToBack(problem), entries, method)

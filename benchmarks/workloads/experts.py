@@ -1,26 +1,22 @@
-"""An expert layer's weights, inputs and reference, and how a contender enters for it."""
+"""An expert layer, from bfloat16 tokens to the combined output."""
 
 import functools
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Hashable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from benchmarks.contest import FedEntry
-from benchmarks.report.format_classes import MXFP4
-from benchmarks.workloads.weights import BYTES_PER_WEIGHT, random_experts
-from octile import reference
-from octile.scaled import Scaled
+import octile
+from benchmarks.contest import host_us
+from benchmarks.report.results import OCTILE, Row
+from benchmarks.workloads.layer import FEW_TOKENS, Layer
+from benchmarks.workloads.weights import dequantized_expert, format_label, random_experts
+from octile import Scaled
 from octile.tune import timing
-from octile.tune.timing_in_model import Feed
 
-BLOCK = 128
-FEW_TOKENS = 128  # up to here a layer's time is that of reading its weights
-TOLERANCE = 0.1  # of a token's relative error; the two casts to FP8 cause about 0.05
-_DEVIATION = 100.0  # of the FP8 weights, about as after a cast of normal values
-_SHIFT = 48  # elements from one expert's weights to the next one's, in the values they share
+_HOST_BURSTS, _HOST_CALLS = 5, 50
 
 
 @dataclass(frozen=True)
@@ -30,26 +26,23 @@ class Model:
     inner: int
     top_k: int
 
-    @property
-    def expert_bytes(self) -> int:
-        return 3 * self.hidden * self.inner
-
 
 @dataclass(frozen=True)
-class LayerCase:
+class ExpertsCase:
     model: Model
     tokens: int
     skewed: bool = False  # the nth most popular expert is drawn with a weight of 1 / n
-    mxfp4: bool = False  # or else FP8 in 128x128 blocks
+    format: str = "block"
 
     def __str__(self) -> str:
         sizes = "{experts}, {hidden}, {inner}, top-{top_k}".format(**vars(self.model))
         tokens = "1 token" if self.tokens == 1 else f"{self.tokens} tokens"
-        return f"{sizes}: {tokens}" + (", skewed" if self.skewed else "")
+        prefix = "" if self.format == "block" else f"{format_label(self.format)} experts, "
+        return f"{prefix}{sizes}: {tokens}" + ", skewed" * self.skewed
 
     @property
-    def expert_bytes(self) -> int:
-        return int(self.model.expert_bytes * (BYTES_PER_WEIGHT[MXFP4] if self.mxfp4 else 1))
+    def experts(self) -> int:
+        return self.model.experts
 
     @property
     def choices(self) -> int:
@@ -57,75 +50,69 @@ class LayerCase:
 
     @property
     def rows_per_expert(self) -> int:
-        return -(-self.choices // self.model.experts)
+        return -(-self.choices // self.experts)
+
+    def workload(self, device: str) -> "Experts":
+        return Experts(self, device)
 
 
 @dataclass(frozen=True)
 class Weights:
     gate_up: Scaled
     down: Scaled
-    repacked: dict[Hashable, Any] = field(default_factory=dict)  # for peers with their own layouts
+    repacked: dict[Hashable, Any] = field(default_factory=dict)  # in each contender's own layout
 
 
 @functools.lru_cache(maxsize=1)
-def weights_of(model: Model, device: str, mxfp4: bool = False) -> Weights:
-    """They keep a unit deviation through both GEMMs. A model's problems share them."""
-    draw = torch.Generator(device).manual_seed(0)
-
-    def matrices(n: int, k: int) -> Scaled:
-        if mxfp4:
-            return random_experts(MXFP4, model.experts, n, k, device)
-        count = n * k + model.experts * _SHIFT
-        values = torch.empty(count, dtype=torch.bfloat16, device=device)
-        values = values.normal_(0, _DEVIATION, generator=draw).clamp_(-448, 448)
-        shared = values.to(torch.float8_e4m3fn).view(torch.uint8)
-        data = shared.as_strided((model.experts, n, k), (_SHIFT, k, 1)).contiguous()
-        scale = torch.rand(model.experts, n // BLOCK, k // BLOCK, device=device, generator=draw)
-        return Scaled(data.view(torch.float8_e4m3fn), (scale + 0.5) / (_DEVIATION * k**0.5))
-
-    return Weights(matrices(2 * model.inner, model.hidden), matrices(model.hidden, model.inner))
+def weights_of(model: Model, format: str, device: str) -> Weights:
+    """All problems of a model share its weights, which are slow to draw and to repack."""
+    sizes = (2 * model.inner, model.hidden), (model.hidden, model.inner)
+    gate_up, down = (random_experts(format, model.experts, n, k, device) for n, k in sizes)
+    return Weights(gate_up, down)
 
 
-class Layer:
-    """Contenders read `x`, `expert_ids` and `routing_weights`, which `feed` rewrites."""
+class Experts(Layer):
+    def __init__(self, case: ExpertsCase, device: str) -> None:
+        self.case, self.weights = case, weights_of(case.model, case.format, device)
+        tensors = (*self.weights.gate_up, *self.weights.down)
+        expert_bytes = sum(tensor.nbytes for tensor in tensors) // case.experts
+        sets = list(_input_sets(case, expert_bytes, device))
+        super().__init__(sets)
+        _, self.expert_ids, self.routing_weights = self.feed.tensors
+        self.expected = self._reference()
+        mean_experts_used = sum(len(ids.unique()) for _, ids, _ in sets) / len(sets)
+        self.facts = {
+            "problem": str(case),
+            "format": format_label(case.format),
+            "tokens": case.tokens,
+            "layer": vars(case.model) | {"tokens": case.tokens, "skewed": case.skewed},
+            "flops": 2 * case.choices * 3 * case.model.hidden * case.model.inner,
+            "bytes": mean_experts_used * expert_bytes,
+        }
 
-    def __init__(self, case: LayerCase, device: str) -> None:
-        self.case, self.weights = case, weights_of(case.model, device, case.mxfp4)
-        sets = list(_input_sets(case, device))
-        self.feed = Feed(sets)
-        self.x, self.expert_ids, self.routing_weights = self.feed.tensors
-        used = sum(len(ids.unique()) for _, ids, _ in sets) / len(sets)
-        self.weight_bytes = used * case.expert_bytes  # that one call reads
+    def plan(self) -> Row:
+        case = self.case
+        plan = octile.explain_moe(case.tokens, **vars(case.model), weight_format=case.format)
+        names = ("kernel", "splits", "down_kernel", "down_splits", "launches", "workspace_bytes")
+        host = host_us({OCTILE: self.calls[OCTILE]}, 1, _HOST_BURSTS, _HOST_CALLS)
+        return {name: getattr(plan, name) for name in names} | {"host_us": host[OCTILE]}
 
-    def reference(self) -> Tensor:
-        """The first set's result, in float32 on the dequantized weights."""
-        self.feed.write(0)
-        x, ids, model = self.x.float(), self.expert_ids.flatten(), self.case.model
+    def _reference(self) -> Tensor:
+        x, ids, weights = self.x.float(), self.expert_ids.flatten(), self.weights
         result = torch.zeros_like(x)
         for expert, choices in enumerate(ids.argsort().split(ids.bincount().tolist())):
             if len(choices):
-                tokens = choices // model.top_k
-                gate, up = (x[tokens] @ _dequantized(self.weights.gate_up, expert).T).chunk(2, 1)
-                y = torch.nn.functional.silu(gate) * up @ _dequantized(self.weights.down, expert).T
+                tokens = choices // self.case.model.top_k
+                gate, up = (x[tokens] @ dequantized_expert(weights.gate_up, expert).T).chunk(2, 1)
+                y = torch.nn.functional.silu(gate) * up @ dequantized_expert(weights.down, expert).T
                 result.index_add_(0, tokens, y * self.routing_weights.flatten()[choices, None])
         return result
 
 
-def check(result: Tensor, expected: Tensor) -> None:
-    """Holds every token to the reference."""
-    errors = (result - expected).norm(dim=1) / expected.norm(dim=1)
-    if not (error := errors.max().item()) <= TOLERANCE:
-        raise ArithmeticError(f"wrong result: relative error {error:.2g}")
-
-
-LayerCall = Callable[[int], Tensor]
-LayerEntry = FedEntry[Layer]
-
-
-def _input_sets(case: LayerCase, device: str) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
+def _input_sets(case: ExpertsCase, expert_bytes: int, device: str) -> Iterator[tuple[Tensor, ...]]:
     """Each set uses the experts that have been idle longest, so it finds their weights cold."""
     model, draw = case.model, torch.Generator(device).manual_seed(case.tokens)
-    count = timing.set_count(min(case.choices, model.experts) * case.expert_bytes)
+    count = timing.set_count(min(case.choices, model.experts) * expert_bytes)
     queue = torch.randperm(model.experts, device=device, generator=draw)
     popularity = torch.arange(1.0, model.experts + 1, device=device) ** -float(case.skewed)
     for _ in range(max(count, 4) if case.tokens <= FEW_TOKENS else count):
@@ -135,11 +122,3 @@ def _input_sets(case: LayerCase, device: str) -> Iterator[tuple[Tensor, Tensor, 
         weights = torch.rand(ranks.shape, device=device, generator=draw) + 0.5
         yield x.bfloat16(), queue[places].int(), weights / weights.sum(1, keepdim=True)
         queue = queue.roll(-len(used))
-
-
-def _dequantized(weights: Scaled, expert: int) -> Tensor:
-    data, scale = weights.data[expert], weights.scale[expert]
-    if data.dtype == torch.float4_e2m1fn_x2:
-        return reference.dequantize((data, scale), torch.float32)
-    blocks = data.float().view(len(scale), BLOCK, -1, BLOCK)
-    return blocks.mul_(scale[:, None, :, None]).view(data.shape)

@@ -1,15 +1,16 @@
-"""A linear layer's weight, inputs and reference."""
+"""A linear layer, from bfloat16 input to bfloat16 output."""
 
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
-from benchmarks.contest import FedEntry
-from benchmarks.workloads.weights import BYTES_PER_WEIGHT, clone, random_weight
+import octile
+from benchmarks.report.results import Row
+from benchmarks.workloads.layer import Layer
+from benchmarks.workloads.weights import clone, format_label, random_weight
 from octile import reference
 from octile.tune import timing
-from octile.tune.timing_in_model import Feed
 
 
 @dataclass(frozen=True)
@@ -18,34 +19,39 @@ class LinearCase:
     tokens: int
     n: int
     k: int
-    both_sides: bool = False  # the input is cast to MXFP8 too, and the weight is not packed
+    both_sides: bool = False  # the input is cast to the format too, and the weight is not packed
+    experts = 0  # for `--experts`
 
     def __str__(self) -> str:
         sides = " on both sides" * self.both_sides
-        return f"{self.format}{sides}, {self.n}x{self.k}: {self.tokens} rows"
+        return f"{format_label(self.format)}{sides}, {self.n}x{self.k}: {self.tokens} rows"
+
+    def workload(self, device: str) -> "Linear":
+        return Linear(self, device)
 
 
-class Linear:
-    """Contenders read `x`, which `feed` rewrites, and a copy of the weight for each set."""
-
+class Linear(Layer):
     def __init__(self, case: LinearCase, device: str) -> None:
         self.case, self.weight = case, random_weight(case.format, case.n, case.k, device)
-        self.weight_bytes = int(case.n * case.k * BYTES_PER_WEIGHT[case.format])
-        sets = timing.streamed_set_count(self.weight_bytes + 2 * case.tokens * (case.n + case.k))
+        weight_bytes = sum(tensor.nbytes for tensor in self.weight)
+        sets = timing.streamed_set_count(weight_bytes + 2 * case.tokens * (case.n + case.k))
         draw = torch.Generator(device).manual_seed(case.tokens)
         inputs = torch.randn(sets, 1, case.tokens, case.k, device=device, generator=draw)
-        self.feed = Feed([each.unbind() for each in inputs.bfloat16()])
-        (self.x,) = self.feed.tensors
+        super().__init__([each.unbind() for each in inputs.bfloat16()])
+        self.dequantized = reference.dequantize(self.weight, torch.float32)
+        self.expected = self.x.float() @ self.dequantized.T
+        self.facts = vars(case) | {"problem": str(case), "bytes": weight_bytes}
+        self.facts["format"] = format_label(case.format)
 
     def copies(self, tensor: Tensor) -> list[Tensor]:
-        return [clone(tensor) for _ in range(self.feed.sets)]
+        """A copy of one of the weight's tensors for each set."""
+        return [clone(tensor) for _ in range(self.sets)]
 
-    def dequantized(self) -> Tensor:
-        return reference.dequantize(self.weight, torch.float32)
-
-    def reference(self) -> Tensor:
-        self.feed.write(0)
-        return self.x.float() @ self.dequantized().T
-
-
-LinearEntry = FedEntry[Linear]
+    def plan(self) -> Row:
+        case, a_format, b_format = self.case, "block", self.case.format
+        if case.both_sides:
+            a_format = b_format
+        elif b_format == "mxfp8":
+            b_format = "per_row"  # `octile.pack` converts these weights
+        plan = octile.explain(case.tokens, case.n, case.k, a_format=a_format, b_format=b_format)
+        return {"kernel": plan.kernel, "splits": plan.splits}

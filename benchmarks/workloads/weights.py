@@ -1,13 +1,17 @@
-"""Random weights in each published format."""
+"""Random weights in each format, as a checkpoint would hold them."""
 
 import torch
 from torch import Tensor
 
-from benchmarks.report.format_classes import MXFP4, MXFP8, PER_CHANNEL
-from octile import reference
-from octile.scaled import Scaled
+from benchmarks.workloads.layer import BLOCK
+from octile import Scaled, reference
 
-BYTES_PER_WEIGHT = {MXFP4: 1 / 2 + 1 / 32, MXFP8: 1 + 1 / 32, PER_CHANNEL: 1.0}
+_DEVIATION = 100.0  # of FP8 elements, about as after a cast of normal values
+_SHIFT = 48  # elements from one expert's weights to the next one's, in the values they share
+
+
+def format_label(format: str) -> str:
+    return "per-channel" if format == "per_row" else format.upper()
 
 
 def random_weight(format: str, n: int, k: int, device: str) -> Scaled:
@@ -15,13 +19,15 @@ def random_weight(format: str, n: int, k: int, device: str) -> Scaled:
     draw = torch.Generator(device).manual_seed(n + k)
     values = torch.randn(n, k, device=device, generator=draw)
     values *= (torch.rand(n, 1, device=device, generator=draw) + 0.5) / k**0.5
-    block = (1, -1) if format == PER_CHANNEL else (1, 32)
-    dtype = torch.float4_e2m1fn_x2 if format == MXFP4 else torch.float8_e4m3fn
+    block = (1, -1) if format == "per_row" else (1, 32)
+    dtype = torch.float4_e2m1fn_x2 if format == "mxfp4" else torch.float8_e4m3fn
     return Scaled(*map(clone, reference.quantize(values, block, dtype=dtype)))
 
 
 def random_experts(format: str, experts: int, n: int, k: int, device: str) -> Scaled:
-    """Each starts a row further into one matrix, which is far quicker than casting them all."""
+    """The experts are overlapping windows on one matrix, which is far quicker than casting all."""
+    if format == "block":
+        return _block_experts(experts, n, k, device)
 
     def windows(tensor: Tensor) -> Tensor:
         return tensor.view(torch.uint8).unfold(0, n, 1).mT.contiguous().view(tensor.dtype)
@@ -29,7 +35,22 @@ def random_experts(format: str, experts: int, n: int, k: int, device: str) -> Sc
     return Scaled(*map(windows, random_weight(format, n + experts - 1, k, device)))
 
 
+def dequantized_expert(weights: Scaled, expert: int) -> Tensor:
+    return reference.dequantize(Scaled(*(each[expert] for each in weights)), torch.float32)
+
+
 def clone(tensor: Tensor) -> Tensor:
     """A contiguous copy. PyTorch has few kernels for FP4 and E8M0, so these move as bytes."""
     bits = tensor.view(torch.uint8) if tensor.element_size() == 1 else tensor
     return bits.clone(memory_format=torch.contiguous_format).view(tensor.dtype)
+
+
+def _block_experts(experts: int, n: int, k: int, device: str) -> Scaled:
+    """A window of rows would cut through blocks of 128 rows, so the scales are drawn apart."""
+    draw = torch.Generator(device).manual_seed(n + k)
+    values = torch.empty(n * k + experts * _SHIFT, dtype=torch.bfloat16, device=device)
+    values = values.normal_(0, _DEVIATION, generator=draw).clamp_(-448, 448)
+    shared = values.to(torch.float8_e4m3fn).view(torch.uint8)
+    data = shared.as_strided((experts, n, k), (_SHIFT, k, 1)).contiguous()
+    scale = torch.rand(experts, n // BLOCK, k // BLOCK, device=device, generator=draw)
+    return Scaled(data.view(torch.float8_e4m3fn), (scale + 0.5) / (_DEVIATION * k**0.5))

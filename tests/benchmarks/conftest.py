@@ -1,25 +1,20 @@
 """A whole benchmark run on the CPU: small problems, a simulated clock and stand-in peers."""
 
 import collections
+import dataclasses
 import sys
+from types import SimpleNamespace
 
 import pytest
 import torch
 from support.fake_cuda import FakeGpu
 
 import octile
-from benchmarks import worker
-from benchmarks.contenders import deepgemm, yardsticks
-from benchmarks.suites import (
-    agreement,
-    alignments,
-    cases,
-    held_out,
-    host_cost,
-    in_model,
-    linears,
-    warm_up,
-)
+from benchmarks import contest, measure, warm_up, worker
+from benchmarks.contenders import deepgemm, pytorch
+from benchmarks.settings import Settings
+from benchmarks.suites import alignments, gemms, held_out, host, table
+from benchmarks.workloads.gemm import InModelCase
 from octile.tune import timing
 from octile_gen.shapes import GRANULARITIES, Shape
 
@@ -112,6 +107,7 @@ def gpu(monkeypatch):
     monkeypatch.setattr(torch.nn.functional, "scaled_mm", lambda *a: fake_scaled_mm(gpu, *a))
     monkeypatch.setitem(sys.modules, "deep_gemm", FakeDeepGemm(gpu))
     monkeypatch.setattr(timing, "COLD_BYTES", 0)
+    monkeypatch.setattr(contest, "_printed_failures", set())
     deepgemm.library.cache_clear()
     yield gpu
     deepgemm.library.cache_clear()
@@ -130,27 +126,50 @@ def in_process(monkeypatch):
 
     announced = []
     monkeypatch.setattr(worker, "announce", lambda name="", seconds=0: announced.append(name))
-    monkeypatch.setattr(in_model, "_worker", InProcess())
+    monkeypatch.setattr(table, "_worker", InProcess())
     monkeypatch.setattr(warm_up, "Worker", InProcess)
-    monkeypatch.setattr(in_model, "_losses", collections.Counter())
+    monkeypatch.setattr(warm_up, "_MOST_WORKERS", 1)
+    monkeypatch.setattr(warm_up, "gc", SimpleNamespace(collect=lambda: None))  # it is slow
+    monkeypatch.setattr(table, "_losses", collections.Counter())
 
 
 @pytest.fixture
 def small_suites(gpu, monkeypatch):
     """Shrinks every table to at most four small problems."""
-    for table, full in cases.CASES.items():
-        small = []
-        for case in full if table == "groupwise" else (full[0], full[-1]):
-            sizes = {"m": min(case.shape.m, 130), "n": 136, "k": 256}
-            shape = Shape(**vars(case.shape) | sizes | {"groups": min(case.shape.groups, 4)})
-            small.append(cases.Case(**vars(case) | {"shape": shape}))
-        monkeypatch.setitem(cases.CASES, table, small)
+    shapes = [Shape(m, n, k) for m in (1, 6, 64) for n, k in ((136, 256), (48, 128), (16, 384))]
+    in_model = {
+        "in-model": [InModelCase("Tiny", tuple(shapes[i : i + 3])) for i in (0, 3, 6)],
+        "in-model-decode": [InModelCase(str(shape), (shape,)) for shape in shapes[:3]],
+    }
+
+    def shrink(case):
+        sizes = {"m": min(case.shape.m, 130), "n": 136, "k": 256}
+        shape = dataclasses.replace(case.shape, **sizes, groups=min(case.shape.groups, 4))
+        return dataclasses.replace(case, shape=shape)
+
+    for name, each in gemms.TABLES.items():
+        kept = each.cases if name == "groupwise" else (each.cases[0], each.cases[-1])
+        monkeypatch.setattr(each, "cases", in_model.get(name) or list(map(shrink, kept)))
     for name, values in {"GROUPS": (2,), "ROWS": (16, 192), "N": (16,), "K": (128,)}.items():
         monkeypatch.setattr(alignments, name, values)
-    monkeypatch.setattr(linears, "MODELS", {"Tiny": ((136, 256), (48, 128), (16, 384))})
-    monkeypatch.setattr(linears, "TOKENS", (1, 6, 64))
-    monkeypatch.setattr(yardsticks, "_read_weights", lambda p: (p, lambda _: gpu.spend(70)))
-    monkeypatch.setattr(agreement, "SHAPES", [Shape(16, 16, 128)])
+    monkeypatch.setattr(pytorch, "_read_weights", lambda p: (p, lambda _: gpu.spend(70)))
+    monkeypatch.setattr(gemms, "AGREEMENT_SHAPES", [Shape(16, 16, 128)])
     monkeypatch.setattr(held_out, "shapes", lambda: [Shape(16, 16, 128)])
-    monkeypatch.setattr(host_cost, "SHAPES", [Shape(16, 16, 128)])
-    monkeypatch.setattr(host_cost, "_BURST_CALLS", 2)
+    monkeypatch.setattr(host, "GEMM_SHAPES", [Shape(16, 16, 128)])
+    monkeypatch.setattr(host, "LINEAR_SHAPES", [Shape(2, 128, 128)])
+    monkeypatch.setattr(host, "_BURST_CALLS", 1)
+    monkeypatch.setattr(host, "_BURSTS", 2)
+
+
+@pytest.fixture
+def measured(gpu):
+    """A table's rows. The run must succeed, unless the test expects Octile to fail."""
+
+    def rows_of(name, succeeds=True, **settings):
+        record = {"tables": {}}
+        method = timing.Method(rounds=1, warm_ms=0.1, timed_ms=0.3, graph_calls=1)
+        chosen = Settings(method, device="cpu", **settings)
+        assert measure.measure_table(name, chosen, record, None) == succeeds
+        return record["tables"][name]
+
+    return rows_of

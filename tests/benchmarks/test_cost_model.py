@@ -15,7 +15,7 @@ from benchmarks.cost_model import boosting, fit, gemm_model, probe, sample, samp
 from benchmarks.cost_model.gemm_model import GemmModel
 from benchmarks.cost_model.layer_model import LayerModel
 from benchmarks.cost_model.shapes import random_shapes
-from benchmarks.suites.cases import CASES
+from benchmarks.suites.gemms import TABLES
 from octile._native import library
 from octile.tune import layer_search
 from octile.tune.problems import format_name, group_sizes
@@ -36,8 +36,9 @@ def test_the_named_shapes_are_those_of_the_rules_and_cover_the_benchmarks():
     ruled = {name: {rule.shape for rule in file.rules} for name, file in default_rules().items()}
     assert ruled["h100.rules"] == set(named)
     assert {shape for shape in named if isinstance(shape, Shape)} <= ruled["h200.rules"]
-    for case in itertools.chain(*CASES.values()):
-        assert group_sizes(named[case.shape]) == list(case.sizes or group_sizes(case.shape))
+    for case in itertools.chain(*(table.cases for table in TABLES.values())):
+        for shape in getattr(case, "shapes", None) or [case.shape]:
+            assert group_sizes(named[shape]) == group_sizes(shape)
 
 
 @pytest.fixture(scope="module")

@@ -1,43 +1,42 @@
+import pickle
+import re
 import sys
+from functools import partialmethod
 
 import pytest
 import torch
 
 import octile
-from benchmarks import cli, suites
+from benchmarks import cli, measure, suites, warm_up
 from benchmarks.contenders import ours
 from benchmarks.contest import DeviceLostError, Entry, hold, shortlist
 from benchmarks.report import results
 from benchmarks.settings import Settings
-from benchmarks.suites import warm_up
-from benchmarks.suites.cases import CASES
+from benchmarks.suites import gemms
+from benchmarks.suites.table import Table
+from benchmarks.workloads.gemm import GemmCase
 from octile.tune import timing
-from octile.tune.problems import Problem
 from octile_gen.shapes import Shape
 
-SHORT = timing.Method(rounds=3, graph_calls=1)
-SETTINGS = Settings(SHORT, layouts=True, device="cpu")
-TESTED_ELSEWHERE = {"casts", "alignment-survey", "moe-layer", "moe-layer-others", "mx"}
-
-
-def measured(table):
-    return list(suites.MEASUREMENTS[table](SETTINGS))
+GEMM_TABLES = [
+    *gemms.TABLES,
+    *("groupwise-schedules", "small-groups-alignment", "alignment-scan", "held-out"),
+    *("agreement", "host", "host-linear"),
+]
 
 
 def rounded_times(row):
     return {name: round(us, -1) for name, us in row["us"].items()}
 
 
-@pytest.mark.parametrize("table", sorted(set(suites.MEASUREMENTS) - TESTED_ELSEWHERE))
-def test_every_contender_passes_its_check(table, gpu, small_suites, tmp_path, capsys):
-    path = tmp_path / "run.json"
-    assert cli.measure(table, SETTINGS, {"format": results.FORMAT, "tables": {}}, path)
-    rows = results.load(path)["tables"][table]
+@pytest.mark.parametrize("name", GEMM_TABLES)
+def test_every_contender_passes_its_check(name, measured, small_suites, capsys):
+    rows = measured(name, layouts=True)
     assert rows and [row["failures"] for row in rows] == [{}] * len(rows)
     assert capsys.readouterr().out.count("\n|") >= len(rows) + 2
 
 
-def test_decode_reports_constant_b_apart(gpu, small_suites):
+def test_decode_reports_constant_b_apart(measured, small_suites):
     row = measured("decode")[0]
     times = {"Octile": 100, results.CONSTANT_B: 80, "DeepGEMM": 120, "CUTLASS": 160}
     assert rounded_times(row) == times | {"cuBLASLt": 200}
@@ -45,24 +44,22 @@ def test_decode_reports_constant_b_apart(gpu, small_suites):
     assert row["kernel"] == "tuned_a"
 
 
-def test_deepgemm_gets_its_best_layout(gpu, small_suites):
+def test_deepgemm_gets_its_best_layout(measured, small_suites):
     assert measured("moe-decode")[0]["variants"] == {"DeepGEMM": "indices 32"}
     assert measured("moe-batch")[0]["variants"] == {"DeepGEMM": "masked"}
 
 
-def test_a_missing_peer_is_shown_as_missing(gpu, small_suites, monkeypatch, capsys):
+def test_a_missing_peer_is_shown_as_missing(measured, small_suites, monkeypatch, capsys):
     monkeypatch.setitem(sys.modules, "deep_gemm", None)
-    assert cli.measure("prefill", SETTINGS, {"tables": {}}, None)
+    measured("prefill")
     printed = capsys.readouterr().out
-    assert "| missing" in printed and "DeepGEMM has no time on 2 of 2 rows" in printed
-    assert "Against the best peer: 1.59x" in printed
+    assert "| missing" in printed and "DeepGEMM failed on 2 of 2 rows" in printed
+    assert re.search(r"Against the best peer \(2 problems\): 1.(59|60)x", printed)
 
 
-def test_a_wrong_result_gets_no_time_and_fails_the_run(gpu, small_suites, monkeypatch):
+def test_a_wrong_result_gets_no_time_and_fails_the_run(measured, small_suites, monkeypatch):
     monkeypatch.setattr(octile, "gemm", lambda a, b, out, **keywords: out.zero_())
-    run = {"tables": {}}
-    assert not cli.measure("row-major", SETTINGS, run, None)
-    for row in run["tables"]["row-major"]:
+    for row in measured("row-major", succeeds=False):
         assert rounded_times(row) == {"DeepGEMM": 120}
         assert row["failures"] == {"Octile": "wrong result: relative error 1"}
 
@@ -73,9 +70,9 @@ def test_a_fault_on_the_device_names_the_contender(gpu, monkeypatch):
 
     monkeypatch.setattr(torch.cuda, "is_initialized", lambda: True)
     monkeypatch.setattr(torch.cuda, "synchronize", fault)
-    problem = Problem(Shape(4, 16, 16), device="cpu")
+    workload = GemmCase(Shape(4, 16, 16)).workload("cpu")
     with pytest.raises(DeviceLostError, match="DeepGEMM left the GPU unusable: illegal address"):
-        hold(problem, [ours.entry(), Entry("DeepGEMM", fault)], SHORT)
+        hold(workload, [ours.entry(), Entry("DeepGEMM", fault)], timing.QUICK)
 
 
 def test_only_possible_winners_get_every_round():
@@ -85,39 +82,64 @@ def test_only_possible_winners_get_every_round():
     assert shortlist({}) == ([], [])
 
 
-def test_the_scan_times_only_what_differs_from_the_baseline(gpu, small_suites):
+def test_the_scan_times_only_what_differs_from_the_baseline(measured, small_suites):
     points = [(r["alignment"], r["psum"], sorted(r["us"])) for r in measured("alignment-scan")]
     timed = ["128", "16"]
     assert points == [(16, False, timed), (16, True, timed), (128, False, []), (128, True, [])]
 
 
-def test_warming_up_checks_the_result(gpu, small_suites):
-    assert warm_up.call_once((CASES["moe-decode"][0], 1), "cpu") == {}
+def test_warming_up_checks_the_result(small_suites, in_process, capsys):
+    tables, settings = [gemms.TABLES["moe-decode"]], Settings(device="cpu")
+    assert warm_up.compile_peers(tables, settings)
+    assert "10 of 10 calls" in capsys.readouterr().out
     sys.modules["deep_gemm"].m_grouped_fp8_fp4_gemm_nt_masked = lambda *a, **k: None
-    (message,) = warm_up.call_once((CASES["moe-decode"][0], 0), "cpu").values()
-    assert message == "wrong result: relative error inf"
+    assert not warm_up.compile_peers(tables, settings)
+    assert "wrong result: relative error inf" in capsys.readouterr().err
+
+
+def test_tables_can_be_sent_to_a_worker():
+    for table in suites.TABLES.values():
+        if isinstance(table, Table):
+            copy = pickle.loads(pickle.dumps(table))
+            assert list(map(str, copy.cases)) == list(map(str, table.cases))
 
 
 def test_suites_expand_to_each_table_once():
     expected = ["wgrad", "wgrad-grouped", "decode"]
     assert suites.tables_of(["wgrad", "decode", "wgrad-grouped"]) == expected
-    assert set(suites.tables_of(["all", "alignment-survey"])) == set(suites.MEASUREMENTS)
+    assert set(suites.tables_of(suites.NAMES)) == set(suites.TABLES)
 
 
 def test_a_whole_run_records_how_to_repeat_it(gpu, small_suites, monkeypatch, tmp_path):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
-    monkeypatch.setattr(cli.environment, "card", lambda: "A card")
-    monkeypatch.setattr(cli, "Settings", lambda *fields: Settings(*fields, device="cpu"))
+    monkeypatch.setattr(measure.environment, "card", lambda: "A card")
+    monkeypatch.setattr(
+        measure.Settings, "__init__", partialmethod(Settings.__init__, device="cpu")
+    )
     path = tmp_path / "run.json"
-    assert cli.main(["agreement", "--json", str(path), "--rounds", "2"]) == 0
+    assert cli.main(["agreement", "wgrad", "--json", str(path), "--rounds", "2"]) == 0
     run = results.load(path)
-    assert run["command"] == "python -m benchmarks agreement --rounds 2"
+    assert run["command"] == "python -m benchmarks agreement wgrad --rounds 2"
+    assert [*run["tables"]] == ["agreement", "wgrad", "wgrad-grouped"]
     assert (run["card"], run["method"]["rounds"]) == ("A card", 2)
     assert run["versions"]["PyTorch"] == torch.__version__
 
 
 def test_json_never_overwrites_another_file(tmp_path, capsys):
     (path := tmp_path / "notes.json").write_text("[]")
-    with pytest.raises(SystemExit):
-        cli.main(["decode", "--json", str(path)])
+    assert cli.main(["decode", "--json", str(path)]) == 1
     assert "not an earlier run" in capsys.readouterr().err and path.read_text() == "[]"
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ("decode prefil", "prefil is none of"),
+        ("decode --rounds 0", "--rounds: must be a whole number of at least 1"),
+        ("mx --tokens 3", "match no problem"),
+    ],
+)
+def test_bad_arguments_are_named(line, message, capsys):
+    with pytest.raises(SystemExit, match=r"[12]"):
+        sys.exit(cli.main(line.split()))
+    assert message in capsys.readouterr().err

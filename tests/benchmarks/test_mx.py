@@ -1,27 +1,27 @@
 """The `mx` suite on the CPU, with a simulated clock and a stand-in for Humming."""
 
+import re
+
 import pytest
 import torch
 
 import octile
-from benchmarks import cli
-from benchmarks.contenders.formats import humming, pytorch
-from benchmarks.report import page, tables
+from benchmarks import warm_up
+from benchmarks.contenders import humming, pytorch
+from benchmarks.report import tables
 from benchmarks.settings import Settings
-from benchmarks.suites import mx, warm_up
-from benchmarks.workloads import weights
-from benchmarks.workloads.experts import LayerCase, Model
+from benchmarks.suites import layers
+from benchmarks.workloads import experts, weights
+from benchmarks.workloads.experts import ExpertsCase, Model
 from benchmarks.workloads.linear import LinearCase
-from octile.tune import timing
 
-METHOD = timing.Method(rounds=1, warm_ms=0.1, timed_ms=0.1, graph_calls=1)
 HUMMING_US = {"bfloat16": 300, "per-128": 200, "per-token": 150}
 FUSED_MOE = octile.fused_moe
 CASES = [
-    *(LinearCase(name, rows, 48, 256) for name in ("MXFP4", "MXFP8") for rows in (8, 130)),
-    LinearCase("per-channel", 8, 48, 256),
-    LinearCase("MXFP8", 130, 48, 256, both_sides=True),
-    LayerCase(Model(4, 256, 128, 2), 3, mxfp4=True),
+    *(LinearCase(name, rows, 48, 256) for name in ("mxfp4", "mxfp8") for rows in (8, 130)),
+    LinearCase("per_row", 8, 48, 256),
+    LinearCase("mxfp8", 130, 48, 256, both_sides=True),
+    ExpertsCase(Model(4, 256, 128, 2), 3, format="mxfp4"),
 ]
 
 
@@ -32,8 +32,7 @@ def suite(gpu, in_process, monkeypatch):
 
     def taking(us, layer):
         calls.append(us)
-        result = layer.reference()
-        return lambda _: gpu.spend(us) or result.clone()
+        return lambda _: gpu.spend(us) or layer.expected.clone()
 
     def scaled_mm(a, b, a_scale, b_scale, out_dtype, use_fast_accum):
         assert a_scale.is_contiguous() and b_scale.is_contiguous() and b.stride(0) == 1
@@ -43,48 +42,50 @@ def suite(gpu, in_process, monkeypatch):
     monkeypatch.setattr(
         pytorch, "_bfloat16", lambda layer: lambda i: gpu.spend(400) or bfloat16(layer)(i)
     )
-    monkeypatch.setattr(humming, "_call", lambda mode, _, layer: taking(HUMMING_US[mode], layer))
-    monkeypatch.setattr(mx, "layer_call", lambda mode, _, layer: taking(HUMMING_US[mode], layer))
+    monkeypatch.setattr(humming, "_linear", lambda mode, _, layer: taking(HUMMING_US[mode], layer))
+    monkeypatch.setattr(humming, "_experts", lambda mode, _, layer: taking(HUMMING_US[mode], layer))
     monkeypatch.setattr(torch, "_scaled_mm", scaled_mm)
     monkeypatch.setattr(octile, "fused_moe", lambda *a: gpu.spend(100) or FUSED_MOE(*a))
-    monkeypatch.setattr(mx, "CASES", CASES)
+    monkeypatch.setattr(layers.TABLES["mx"], "cases", CASES)
+    monkeypatch.setattr(experts, "_HOST_CALLS", 1)
     return calls
 
 
-def measured(**settings):
-    run = {"format": 1, "command": "", "card": "", "versions": {}, "tables": {}}
-    assert cli.measure("mx", Settings(METHOD, device="cpu", **settings), run, None)
-    assert [row["failures"] for row in run["tables"]["mx"]] == [{}] * len(run["tables"]["mx"])
-    lines = tables.render("mx", run["tables"]["mx"]).split("\n\n")[1].splitlines()[2:]
-    cells = [[cell.strip() for cell in line.split("|")] for line in lines]
-    return run, {line[1]: (float(line[4][:-1]), float(line[5][:-1])) for line in cells}
+def summaries(rows):
+    assert [row["failures"] for row in rows] == [{}] * len(rows)
+    lines = re.findall(r"- (.*), against.*: (.*)x in.*, (.*)x", tables.render("mx", rows))
+    return {label: (float(mean), float(worst)) for label, mean, worst in lines}
 
 
-def test_each_class_is_held_against_its_own_peers(suite):
-    run, classes = measured()
+def test_each_class_is_held_against_its_own_peers(suite, measured):
     expected = {
-        "MXFP4, up to 128 tokens": ((150 / 80 * 1.5) ** 0.5, 1.5),
-        "MXFP4, 4,096 tokens": (2.5, 2.5),
+        "MXFP4 up to 128 tokens": ((150 / 80 * 1.5) ** 0.5, 1.5),
+        "MXFP4 at 4,096 tokens": (2.5, 2.5),
         "MXFP8": (150 / 80, 150 / 80),
-        "MXFP8 on both sides, not packed": (4, 4),
+        "MXFP8 on both sides and not packed": (4, 4),
         "Per-channel": (1, 1),
     }
-    assert classes == {name: pytest.approx(pair, rel=0.03) for name, pair in expected.items()}
-    assert [each.name for each in page.pages_for([run])] == ["mx-performance.md"]
+    assert summaries(measured("mx")) == {
+        name: pytest.approx(pair, rel=0.03) for name, pair in expected.items()
+    }
 
 
-def test_it_runs_without_humming(suite):
-    run, classes = measured(layer_peers=(), tokens=(8,), experts=(0,))
-    assert not suite and len(run["tables"]["mx"]) == 3
-    assert classes["MXFP8"] == pytest.approx((5, 5), rel=0.03)
+def test_it_runs_without_humming(suite, measured):
+    rows = measured("mx", peers=("vLLM",), tokens=(8,), experts=(0,))
+    assert not suite and len(rows) == 3
+    assert summaries(rows)["MXFP8"] == pytest.approx((5, 5), rel=0.03)
 
 
-def test_warming_up_calls_only_hummings_modes(suite, monkeypatch):
-    monkeypatch.setattr(warm_up, "_workers", lambda: 1)
-    assert warm_up.compile_layer_peers(["mx"], Settings(tokens=(3,), device="cpu"))
+def test_without_peers_only_octile_runs(suite, measured):
+    rows = measured("mx", peers=())
+    assert {name for row in rows for name in row["us"]} == {"Octile", "Octile, 128x128"}
+
+
+def test_warming_up_calls_only_hummings_modes(suite):
+    assert warm_up.compile_peers([layers.TABLES["mx"]], Settings(tokens=(3,), device="cpu"))
     assert sorted(suite) == sorted(HUMMING_US.values())
 
 
 def test_every_expert_has_its_own_weights():
-    values = octile.dequantize(weights.random_experts("MXFP4", 3, 16, 64, "cpu"))
+    values = octile.dequantize(weights.random_experts("mxfp4", 3, 16, 64, "cpu"))
     assert values.shape == (3, 16, 64) and len(values.flatten(1).unique(dim=0)) == 3

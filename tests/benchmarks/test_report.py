@@ -1,11 +1,9 @@
 import re
-import shutil
 
 import pytest
 
-from benchmarks import suites
-from benchmarks.report import page as report
-from benchmarks.report import plots, results, tables
+from benchmarks import cli, suites
+from benchmarks.report import pages, plots, results, tables
 
 
 def gemm_row(m, octile, **peers):
@@ -35,9 +33,9 @@ CAST = {
 }
 
 
-def run_of(command, **rows):
+def run_of(command, card="NVIDIA H100 PCIe, 114 SMs", **rows):
     versions = {"PyTorch": "2.11"}
-    return {"format": 1, "command": command, "card": "H100", "versions": versions, "tables": rows}
+    return {"format": 1, "command": command, "card": card, "versions": versions, "tables": rows}
 
 
 def cells(text, first):
@@ -45,13 +43,13 @@ def cells(text, first):
     return [cell.strip() for cell in line.strip("|").split("|")]
 
 
-def block(page, name):
-    return re.search(rf"begin {name} -->\n(.*)\n<!-- end {name} ", page.read_text(), re.DOTALL)[1]
-
-
-@pytest.fixture
-def page(tmp_path):
-    return shutil.copy(report.GEMMS, tmp_path / "performance.md")
+def report(folder, *runs):
+    """Runs the command, and returns the files that the manual's folder then holds."""
+    paths = [folder / f"run{index}.json" for index in range(len(runs))]
+    for run, path in zip(runs, paths, strict=True):
+        results.save(run, path)
+    assert cli.main(["report", *map(str, paths), "--folder", str(folder / "results")]) == 0
+    return {path.name: path.read_text() for path in (folder / "results").iterdir()}
 
 
 def test_a_speedup_is_against_the_best_peer_and_never_a_yardstick():
@@ -59,19 +57,12 @@ def test_a_speedup_is_against_the_best_peer_and_never_a_yardstick():
     assert results.speedup(gemm_row(1, 2.0, Yardstick=1.0)) is None
 
 
-def test_a_suite_has_its_geometric_mean_and_worst_problem():
-    assert results.summarize([WIN, LOSS, FAILED]) == (pytest.approx(2), 0.5, "16x576x7168", 2)
-    assert results.summarize([FAILED]) is None
-
-
 def test_losses_and_failures_are_shown():
     text = tables.render("decode", [WIN, LOSS, FAILED])
     assert cells(text, "16x576x7168")[1:] == ["20.0", "16.0", "", "10.0", "", "0.50x", "400", "200"]
     assert cells(text, "64x576x7168")[1] == "missing"
-    assert "2.00x in the geometric mean of 2 problems, 0.50x at worst" in text
-    assert "Octile has no time on 1 of 3 rows: wrong result" in text
-    overview = tables.overview({"decode": [WIN, LOSS, FAILED], "casts": [CAST]})
-    assert cells(overview, "`decode`")[1:] == ["2 of 3", "2.00x", "0.50x", "16x576x7168"]
+    assert "best peer (2 of 3 problems): 2.00x in the geometric mean, 0.50x at worst" in text
+    assert "Octile failed on 1 of 3 rows: wrong result" in text
 
 
 def test_a_cast_and_its_ceiling_each_count_their_own_bytes():
@@ -82,59 +73,48 @@ def test_a_cast_and_its_ceiling_each_count_their_own_bytes():
 def test_the_scan_counts_its_losses():
     points = [{"128": 10.0, "64": 5.0}, {"128": 10.0, "64": 20.0}, {"128": 10.0}]
     rows = [{"baseline": 128, "alignment": 64, "us": us} for us in points]
-    summary = cells(tables.render("alignment-scan", rows), "64")
-    assert summary[1:] == ["2 of 3", "1.00x", "2.00x", "0.50x", "1"]
+    assert tables.render("alignment-scan", rows) == (
+        "- Where 64 is recommended (2 of 3 problems): 1.00x in the geometric mean, "
+        "0.50x at worst, 2.00x at best; 1 are over 2% slower."
+    )
 
 
 def test_the_plot_holds_each_speedup_in_the_order_of_m():
-    axes = plots.speedup_over_m(
-        {"decode": [LOSS, WIN], "row-major": [gemm_row(2, 1, CUTLASS=3)]}
-    ).axes[0]
+    axes = plots.speedup_over_m([LOSS, WIN]).axes[0]
     assert list(axes.lines[0].get_ydata()) == [8, 0.5]
     assert [label.get_text() for label in axes.get_xticklabels()] == ["1", "16"]
 
 
-def test_the_pages_have_a_block_for_each_table_of_a_whole_run():
-    names = re.findall(r"<!-- begin (\S+) -->", "".join(page.read_text() for page in report.PAGES))
-    extras = ["overview", *["runs"] * len(report.PAGES[1:]), "speedup-over-m", "cast-bandwidth"]
-    assert sorted(names) == sorted(suites.tables_of(["all"]) + extras)
+def test_the_manual_has_every_table_and_describes_every_suite():
+    shown = re.findall(r"^## `(.*)`", (pages.FOLDER / "h200.md").read_text(), re.MULTILINE)
+    assert shown == [name for name in suites.TABLES if name != "alignment-survey"]
+    method = (pages.FOLDER.parent / "performance.md").read_text()
+    assert [name for name in suites.NAMES if f"`{name}`" not in method] == []
 
 
-def test_the_last_run_of_a_table_counts_and_is_credited(page):
-    runs = [run_of("first", decode=[WIN], casts=[CAST]), run_of("second", decode=[LOSS], casts=[])]
-    report.write_report(runs, page)
-    assert "0.50x" in block(page, "decode") and "8.00x" not in page.read_text()
-    assert block(page, "prefill") == "Not measured."
-    assert block(page, "runs").splitlines() == [
-        "- `casts`: `first` on H100; PyTorch 2.11.",
-        "- `decode`: `second` on H100; PyTorch 2.11.",
-    ]
+def test_the_last_run_of_a_table_counts_and_other_tables_stay(tmp_path):
+    first, second = run_of("first", decode=[WIN], batch=[WIN]), run_of("second", decode=[LOSS])
+    together = report(tmp_path, first, second, run_of("stopped", batch=[]))
+    _, decode, batch = together["h100-pcie.md"].split("\n## ")
+    assert "`second` on NVIDIA H100 PCIe" in decode and "0.50x" in decode and "8.00x" not in decode
+    assert "`first` on NVIDIA H100 PCIe" in batch and "8.00x" in batch
+    assert report(tmp_path, second) == together
 
 
-def test_a_report_keeps_the_prose_and_repeats_exactly(page):
-    shutil.copy(report.FRONT, page)
-
-    def prose():
-        return re.sub(r"<!-- begin.*?<!-- end", "", page.read_text(), flags=re.DOTALL)
-
-    def write():
-        report.write_report([run_of("all", decode=[WIN], casts=[CAST])], page)
-        return {path.name: path.read_bytes() for path in page.parent.iterdir()}
-
-    before, files = prose(), write()
-    assert sorted(files) == ["cast-bandwidth.svg", "performance.md", "speedup-over-m.svg"]
-    assert (prose(), write()) == (before, files)
+def test_each_card_has_its_page_and_a_plot_needs_all_of_its_tables(tmp_path):
+    dense = dict.fromkeys(("decode", "batch", "ragged", "prefill"), (WIN,))
+    runs = run_of("a", "NVIDIA H200, 132 SMs", **dense), run_of("b", decode=[WIN], casts=[CAST])
+    files = report(tmp_path, *runs)
+    assert set(files) == {
+        *("h200.md", "h200-speedup-over-m.svg"),
+        *("h100-pcie.md", "h100-pcie-cast-bandwidth.svg"),
+    }
+    assert report(tmp_path, *runs) == files
 
 
-@pytest.mark.parametrize("content", ["", "[]", '{"format": 2, "tables": {}}'])
-def test_a_bad_run_leaves_the_page_alone(page, content, capsys):
-    (path := page.with_name("run.json")).write_text(content)
-    assert report.main([str(path), "--page", str(page)]) == 1
-    assert "run.json is not" in capsys.readouterr().err
-    assert page.read_text() == report.GEMMS.read_text()
-
-
-def test_an_unclosed_block_is_refused(page):
-    page.write_text(page.read_text().replace("<!-- end batch -->", ""))
-    with pytest.raises(ValueError, match="needs pairs"):
-        report.write_report([], page)
+@pytest.mark.parametrize("content", ["", "[]", '{"format": 1, "tables": {}}'])
+def test_a_bad_run_writes_nothing(tmp_path, content, capsys):
+    results.save(run_of("good", decode=[WIN]), good := tmp_path / "good.json")
+    (bad := tmp_path / "run.json").write_text(content)
+    assert cli.main(["report", str(good), str(bad), "--folder", str(tmp_path)]) == 1
+    assert "run.json is not" in capsys.readouterr().err and not list(tmp_path.glob("*.md"))

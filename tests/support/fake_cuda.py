@@ -41,6 +41,10 @@ class FakeGpu:
         else:
             self.now_ms += microseconds / 1e3
 
+    def taking(self, microseconds, function):
+        """`function`, as if it also launched a kernel of this length."""
+        return lambda *arguments: self.spend(microseconds) or function(*arguments)
+
 
 class _Graph:
     def __init__(self, gpu):

@@ -1,1 +1,0 @@
-"""Linear and expert layers on MX and per-channel weights, as each contender runs them."""
