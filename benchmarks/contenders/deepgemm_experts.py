@@ -36,6 +36,7 @@ def _layer(alignment: int | None, layer: Experts) -> Call:
     else:
         route = functools.partial(route, "masked", capacity=FEW_TOKENS)
     rows = route().tokens.shape
+    gate_up_weights, down_weights = tuple(layer.weights.gate_up), tuple(layer.weights.down)
     x, activations = (_operand(rows, k, layer.x.device) for k in (model.hidden, model.inner))
     gate_up, y = (layer.x.new_zeros(*rows, n) for n in (2 * model.inner, model.hidden))
 
@@ -43,9 +44,9 @@ def _layer(alignment: int | None, layer: Experts) -> Call:
         routing = route()
         groups = getattr(routing.groups, "ends" if alignment else "counts")
         cast_choices(layer.x, routing.rows, x, gated=False)
-        gemm(tuple(x), tuple(layer.weights.gate_up), gate_up, groups)
+        gemm(tuple(x), gate_up_weights, gate_up, groups)
         cast_choices(gate_up, routing.rows, activations, gated=True)
-        gemm(tuple(activations), tuple(layer.weights.down), y, groups)
+        gemm(tuple(activations), down_weights, y, groups)
         return routing.combine(y, layer.routing_weights)
 
     return call

@@ -9,9 +9,8 @@ from benchmarks.contest import Call, Entry
 from benchmarks.report.results import OCTILE, OCTILE_BLOCKS
 from benchmarks.workloads.experts import Experts
 from benchmarks.workloads.gemm import PADDED_LAYOUTS, Runner
-from benchmarks.workloads.layer import BLOCK
 from benchmarks.workloads.linear import Linear
-from octile import Scaled
+from octile.formats import FORMATS, Quantized
 from octile.tune.problems import Problem
 from octile_gen.shapes import ROW_GROUPED_LAYOUTS, Shape
 
@@ -43,9 +42,9 @@ def padded_entries(shape: Shape) -> list[Entry]:
 
 def _linear(layer: Linear, in_blocks: bool = False) -> Call:
     weight = _in_blocks(layer.weight) if in_blocks else layer.weight
-    weights = list(map(Scaled, *map(layer.copies, weight)))
+    weights = [weight.map(torch.clone) for _ in range(layer.sets)]
     if layer.case.both_sides:
-        return lambda i: octile.gemm(octile.quantize(layer.x, (1, 32)), weights[i])
+        return lambda i: octile.gemm(octile.quantize(layer.x, weight.block), weights[i])
     packed = [octile.pack(each) for each in weights]
     return lambda i: octile.gemm(octile.quantize(layer.x), packed[i], options=LINEAR_OPTIONS)
 
@@ -62,10 +61,10 @@ def _experts(layer: Experts, in_blocks: bool = False) -> Call:
     return lambda _: octile.fused_moe(x, gate_up, down, expert_ids, routing_weights)
 
 
-def _in_blocks(weight: Scaled) -> Scaled:
+def _in_blocks(weight: Quantized) -> Quantized:
     """The weight in 128x128 blocks. Power-of-two scales keep an MX format's values as they are."""
     values = octile.dequantize(weight, torch.bfloat16)
-    return octile.quantize(values, (BLOCK, BLOCK), scaling="pow2")
+    return FORMATS["block"](*octile.quantize(values, (128, 128), scaling="pow2"))
 
 
 LINEAR, EXPERTS = Entry(OCTILE, _linear), Entry(OCTILE, _experts)

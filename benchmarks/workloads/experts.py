@@ -3,6 +3,7 @@
 import functools
 from collections.abc import Hashable, Iterator
 from dataclasses import dataclass, field
+from operator import itemgetter
 from typing import Any
 
 import torch
@@ -12,8 +13,8 @@ import octile
 from benchmarks.contest import host_us
 from benchmarks.report.results import OCTILE, Row
 from benchmarks.workloads.layer import FEW_TOKENS, Layer
-from benchmarks.workloads.weights import dequantized_expert, format_label, random_experts
-from octile import Scaled
+from benchmarks.workloads.weights import format_label, random_experts
+from octile.formats import Quantized
 from octile.tune import timing
 
 _HOST_BURSTS, _HOST_CALLS = 5, 50
@@ -58,8 +59,8 @@ class ExpertsCase:
 
 @dataclass(frozen=True)
 class Weights:
-    gate_up: Scaled
-    down: Scaled
+    gate_up: Quantized
+    down: Quantized
     repacked: dict[Hashable, Any] = field(default_factory=dict)  # in each contender's own layout
 
 
@@ -98,13 +99,15 @@ class Experts(Layer):
         return {name: getattr(plan, name) for name in names} | {"host_us": host[OCTILE]}
 
     def _reference(self) -> Tensor:
-        x, ids, weights = self.x.float(), self.expert_ids.flatten(), self.weights
+        x, ids = self.x.float(), self.expert_ids.flatten()
+        weights = self.weights.gate_up, self.weights.down
         result = torch.zeros_like(x)
         for expert, choices in enumerate(ids.argsort().split(ids.bincount().tolist())):
             if len(choices):
                 tokens = choices // self.case.model.top_k
-                gate, up = (x[tokens] @ dequantized_expert(weights.gate_up, expert).T).chunk(2, 1)
-                y = torch.nn.functional.silu(gate) * up @ dequantized_expert(weights.down, expert).T
+                gate_up, down = (each.map(itemgetter(expert)).values() for each in weights)
+                gate, up = (x[tokens] @ gate_up.T).chunk(2, 1)
+                y = torch.nn.functional.silu(gate) * up @ down.T
                 result.index_add_(0, tokens, y * self.routing_weights.flatten()[choices, None])
         return result
 

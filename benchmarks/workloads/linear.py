@@ -8,8 +8,8 @@ from torch import Tensor
 import octile
 from benchmarks.report.results import Row
 from benchmarks.workloads.layer import Layer
-from benchmarks.workloads.weights import clone, format_label, random_weight
-from octile import reference
+from benchmarks.workloads.weights import format_label, random_weight
+from octile.formats import read_weight
 from octile.tune import timing
 
 
@@ -38,20 +38,19 @@ class Linear(Layer):
         draw = torch.Generator(device).manual_seed(case.tokens)
         inputs = torch.randn(sets, 1, case.tokens, case.k, device=device, generator=draw)
         super().__init__([each.unbind() for each in inputs.bfloat16()])
-        self.dequantized = reference.dequantize(self.weight, torch.float32)
+        self.dequantized = self.weight.values()
         self.expected = self.x.float() @ self.dequantized.T
         self.facts = vars(case) | {"problem": str(case), "bytes": weight_bytes}
         self.facts["format"] = format_label(case.format)
 
     def copies(self, tensor: Tensor) -> list[Tensor]:
-        """A copy of one of the weight's tensors for each set."""
-        return [clone(tensor) for _ in range(self.sets)]
+        """A contiguous copy for each set. FP4 and E8M0 are copied as bytes."""
+        bits = tensor.view(torch.uint8) if tensor.element_size() == 1 else tensor
+        return [bits.contiguous().clone().view(tensor.dtype) for _ in range(self.sets)]
 
     def plan(self) -> Row:
-        case, a_format, b_format = self.case, "block", self.case.format
-        if case.both_sides:
-            a_format = b_format
-        elif b_format == "mxfp8":
-            b_format = "per_row"  # `octile.pack` converts these weights
+        case, a_format, b_format = self.case, self.case.format, self.case.format
+        if not case.both_sides:  # packing may convert the weight to another format
+            a_format, b_format = "block", read_weight("weight", octile.pack(self.weight)).name
         plan = octile.explain(case.tokens, case.n, case.k, a_format=a_format, b_format=b_format)
         return {"kernel": plan.kernel, "splits": plan.splits}
