@@ -15,6 +15,7 @@ from octile_gen.build.export import export
 from octile_gen.build.folder import differences, sync
 from octile_gen.build.install import install
 from octile_gen.build.ninja import build
+from octile_gen.build.paths import check_prefix
 from octile_gen.build.render import Project, render_project
 from octile_gen.build.toolchain import find_toolchain
 from octile_gen.catalog.codes import GRANULARITIES, SCHEDULES, Pair
@@ -131,6 +132,8 @@ def _run(options: argparse.Namespace) -> int:
     if options.list:
         print("\n".join(instance.name for instance in instances))
         return 0
+    if options.prefix:
+        check_prefix(options.prefix)
     project = render_project(instances, options.rules)
     if options.export:
         export(project, options.export)

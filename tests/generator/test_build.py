@@ -5,6 +5,10 @@ import subprocess
 import pytest
 from support.fake_toolchain import Sandbox, edit_in_the_past
 
+from octile_gen.build.toolchain import find_cuda
+from octile_gen.cli import main
+from octile_gen.errors import GeneratorError
+
 ONLY = ("--only", "collective*")
 
 
@@ -79,12 +83,40 @@ def test_a_failed_build_keeps_the_library_and_compiles_its_torn_object_again(san
 
 
 def test_odd_paths_reach_neither_ninja_nor_a_shell(tmp_path):
-    odd = "a b $HOME $(touch ran) 'é字\""
-    sandbox = Sandbox(tmp_path / odd)
-    sandbox.generate(*ONLY, "--out", odd, "--prefix", tmp_path / odd / "prefix")
-    assert (tmp_path / odd / "prefix/lib/liboctile.so").is_file()
-    assert "HOME" not in (sandbox.checkout / odd / "build/build.ninja").read_text()
+    odd = "a b $HOME ;touch ran& 'é字\""
+    sandbox = Sandbox(tmp_path / f"{odd} $(touch ran)")
+    sandbox.generate(*ONLY, "--out", tmp_path / odd, "--prefix", tmp_path / "a (b) é")
+    assert (tmp_path / "a (b) é/lib/liboctile.so").is_file()
+    assert (tmp_path / "a (b) é/share/doc/octile/LICENSE").is_file()
+    assert "HOME" not in (tmp_path / odd / "build/build.ninja").read_text()
     assert not list(tmp_path.rglob("ran"))
+
+
+@pytest.mark.parametrize("name", ["$(touch ran)", "`touch ran`", "${HOME}", '\\";touch ran;\\"'])
+def test_a_path_that_nvcc_would_run_is_refused(sandbox, tmp_path, name, monkeypatch):
+    """nvcc resolves links, and puts the source's whole path into a shell's command."""
+    (tmp_path / name).mkdir()
+    (tmp_path / "link").symlink_to(name)
+    refusal = sandbox.generate(*ONLY, "--out", tmp_path / "link", status=1).stderr
+    assert "to a shell; name another with --out" in refusal and not sandbox.take_outputs()
+    monkeypatch.setenv("TMPDIR", str(tmp_path / name))
+    with pytest.raises(GeneratorError, match=r"TMPDIR is .* to a shell"):
+        find_cuda()
+
+
+def test_a_cache_or_a_compiler_that_nvcc_would_run_is_refused(sandbox, tmp_path):
+    sandbox.environment["OCTILE_CACHE_DIR"] = str(tmp_path / "$(touch ran)")
+    assert "to a shell; name another with" in sandbox.failed_load()
+    (compiler := sandbox.fake / "cuda/bin/`touch ran`").symlink_to("compiler")
+    sandbox.environment["CXX"] = str(compiler)
+    assert "rename the program" in sandbox.generate(*ONLY, status=1).stderr
+    assert not sandbox.take_outputs()
+
+
+@pytest.mark.parametrize("name", ["a$(touch ran)", "it's", "a,b", "a;b", "a&b"])
+def test_a_prefix_that_its_users_could_not_name_is_refused_before_the_build(tmp_path, name, capsys):
+    assert main(["--prefix", str(tmp_path / name), "--out", str(tmp_path / "out")]) == 1
+    assert "choose another folder" in capsys.readouterr().err and not list(tmp_path.iterdir())
 
 
 def test_two_generators_share_a_folder(sandbox):

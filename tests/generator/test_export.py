@@ -2,6 +2,7 @@
 
 import json
 import os
+import string
 import subprocess
 
 import pytest
@@ -9,7 +10,10 @@ from support.fake_toolchain import ROOT, clean_environment
 from support.installed import need, run
 
 from octile_gen import locations
+from octile_gen.build.export import export
 from octile_gen.build.ninja import default_jobs
+from octile_gen.build.paths import SPECIAL_IN_BUILD_FILES
+from octile_gen.build.render import Project, render
 from octile_gen.build.toolchain import find_toolchain
 from octile_gen.cli import main
 from octile_gen.errors import GeneratorError
@@ -110,3 +114,83 @@ def test_an_export_leaves_a_projects_own_cmakelists_alone(tmp_path, capsys):
     assert main(["--export", str(tmp_path)]) == 1
     assert "CMakeLists.txt exists" in capsys.readouterr().err
     assert locations.read_tree(tmp_path, ("",)) == {"CMakeLists.txt": b"mine"}
+
+
+PARENT = """cmake_minimum_required(VERSION 3.18)
+project(parent C CXX)
+add_subdirectory(octile)
+add_library(parent STATIC parent.c)
+target_link_libraries(parent PUBLIC octile::octile)
+install(TARGETS parent EXPORT parent)
+install(EXPORT parent DESTINATION lib/cmake/parent)
+export(EXPORT parent)
+"""
+USER = """cmake_minimum_required(VERSION 3.18)
+project(user C)
+find_package(octile REQUIRED)
+find_package(parent REQUIRED CONFIGS parent.cmake)
+add_executable(shared main.c)
+target_link_libraries(shared parent)
+add_executable(static main.c)
+target_link_libraries(static octile::octile_static)
+"""
+
+
+@pytest.fixture
+def small_export(monkeypatch):
+    """Exports one function and one kernel, which build in seconds."""
+    files = {
+        "include/octile.h": locations.cpp_files()["include/octile.h"],
+        "src/host.cpp": b'#include <octile.h>\nconst char* octile_version() { return "small"; }',
+        "src/device.cu": b"#include <octile.h>\n__global__ void kernel() {}",
+    }
+    monkeypatch.setattr(locations, "cpp_files", lambda: files)
+    project = Project([], {"build.ninja": b"", "exports.map": render("exports.map.j2", "#")})
+    return lambda folder: export(project, folder)
+
+
+def test_a_parent_installs_an_export_from_any_folder_that_is_not_refused(
+    tools, small_export, tmp_path
+):
+    allowed = "".join(sorted(set(string.punctuation) - set(f"/{SPECIAL_IN_BUILD_FILES}")))
+    parent, prefix = tmp_path / f"é {allowed} x", tmp_path / f"prefix {allowed} x"
+    small_export(parent / "octile")
+    (parent / "CMakeLists.txt").write_text(PARENT)
+    (parent / "parent.c").write_text("int parent;")
+    (temporary := tmp_path / "$(touch ran)").mkdir()
+    options = {"cwd": parent, "env": tools | {"TMPDIR": str(temporary)}}
+    run("cmake", "-Bbuild", **options)
+    run("cmake", "--build", "build", **options)
+    run("cmake", "--install", "build", "--prefix", tmp_path / "first place", **options)
+    (tmp_path / "first place").rename(prefix)
+    assert (prefix / "share/doc/octile/LICENSE").read_text() == (ROOT / "LICENSE").read_text()
+    assert (parent / "octile/LICENSE").is_file() and (prefix / "lib/pkgconfig/octile.pc").is_file()
+
+    (tmp_path / "CMakeLists.txt").write_text(USER)
+    main_c = "#include <octile.h>\n#include <stdio.h>\nint main() { puts(octile_version()); }"
+    (tmp_path / "main.c").write_text(main_c)
+    run("cmake", "-Bbuild", f"-DCMAKE_PREFIX_PATH={prefix}", cwd=tmp_path)
+    run("cmake", "--build", "build", cwd=tmp_path)
+    assert [run(tmp_path / "build" / name) for name in ("shared", "static")] == ["small\n"] * 2
+    assert not list(tmp_path.rglob("ran"))
+
+
+@pytest.mark.parametrize("name", ["a$(touch ran)", "`touch ran`", "it's", "a,b", "a#b", "a[b]"])
+@pytest.mark.parametrize("role", ["source folder", "build folder", "CUTLASS", "nvcc"])
+def test_cmake_refuses_a_path_that_a_tool_would_misread(tools, small_export, tmp_path, role, name):
+    paths = {"source folder": tmp_path / "source", "build folder": tmp_path / "build"}
+    paths |= {
+        "CUTLASS": tools["OCTILE_CUTLASS"],
+        "nvcc": tools["OCTILE_NVCC"],
+        role: tmp_path / name,
+    }
+    small_export(paths["source folder"])
+    command = ["cmake", "-S", paths["source folder"], "-B", paths["build folder"]]
+    command.append("-DCMAKE_CXX_COMPILER_WORKS=1")
+    environment = tools | {
+        "OCTILE_CUTLASS": str(paths["CUTLASS"]),
+        "OCTILE_NVCC": str(paths["nvcc"]),
+    }
+    result = subprocess.run(command, env=environment, capture_output=True, text=True, check=False)
+    message = " ".join(result.stderr.split())
+    assert result.returncode and f"{role} is {tmp_path / name}, and build tools would" in message

@@ -5,6 +5,18 @@ from pathlib import Path
 from octile_gen import locations
 from octile_gen.build.folder import write_if_changed
 from octile_gen.build.render import render
+from octile_templates import STUBS
+
+
+def package_files() -> dict[str, bytes]:
+    """The licence and the files that describe an installed library, by their path in the prefix."""
+    rendered = (
+        "lib/cmake/octile/octile-config.cmake",
+        "lib/cmake/octile/octile-config-version.cmake",
+        "lib/pkgconfig/octile.pc",
+    )
+    files = {target: render(f"package/{Path(target).name}.j2", "#") for target in rendered}
+    return files | {"share/doc/octile/LICENSE": (STUBS / "package/LICENSE").read_bytes()}
 
 
 def install(build_folder: Path, prefix: Path) -> None:
@@ -21,9 +33,5 @@ def install(build_folder: Path, prefix: Path) -> None:
     link = prefix / "lib" / locations.SHARED_LIBRARY
     link.unlink(missing_ok=True)
     link.symlink_to(locations.SONAME)
-    for target in (
-        "lib/cmake/octile/octile-config.cmake",
-        "lib/cmake/octile/octile-config-version.cmake",
-        "lib/pkgconfig/octile.pc",
-    ):
-        write_if_changed(prefix / target, render(f"package/{Path(target).name}.j2", "#"))
+    for target, content in package_files().items():
+        write_if_changed(prefix / target, content)

@@ -14,6 +14,7 @@ from tqdm import tqdm
 
 from octile_gen import locations
 from octile_gen.build.folder import sync, write_if_changed
+from octile_gen.build.paths import check_for_nvcc
 from octile_gen.build.render import Project, compiled_units
 from octile_gen.build.times import kept_times
 from octile_gen.build.toolchain import Toolchain
@@ -44,7 +45,9 @@ def _link_program(folder: Path, name: str, program: Path) -> str:
     """A plain relative path to a compiler: nvcc passes its own path and g++'s through a shell."""
     bin_folder = program.parent.resolve()
     _link(folder / "toolchain" / name, bin_folder.parent)
-    return f"toolchain/{name}/{bin_folder.name}/{program.name}"
+    linked = f"toolchain/{name}/{bin_folder.name}/{program.name}"
+    check_for_nvcc(linked, f"the path to {program}", "rename the program or its folder")
+    return linked
 
 
 def _stage(project: Project, folder: Path, toolchain: Toolchain) -> list[str]:
@@ -94,6 +97,11 @@ def _compile(folder: Path, toolchain: Toolchain, jobs: int) -> None:
 
 def build(project: Project, folder: Path, toolchain: Toolchain, jobs: int | None = None) -> Path:
     """Returns the shared library. The caller keeps other processes out of `folder`."""
+    check_for_nvcc(
+        folder.resolve(),
+        "the build's folder",
+        "name another with --out, --build-dir or OCTILE_CACHE_DIR",
+    )
     sources = locations.sources_digest()
     library = folder / locations.SHARED_LIBRARY
     with kept_times(folder, _stage(project, folder, toolchain)):

@@ -11,6 +11,7 @@ import jinja2
 
 import octile_templates
 from octile_gen import __version__, locations
+from octile_gen.build.paths import SPECIAL_IN_BUILD_FILES
 from octile_gen.catalog.codes import spell
 from octile_gen.catalog.families import FAMILIES
 from octile_gen.catalog.families.base import Instance, Source
@@ -33,7 +34,7 @@ _SPELLING |= {ord('"'): '\\"', ord("\\"): "\\\\"}
 
 def c_string(text: str) -> str:
     """A C++ literal for any text: all but plain characters are escaped."""
-    return '"' + text.encode(errors="replace").decode("latin-1").translate(_SPELLING) + '"'
+    return '"' + text.encode(errors="surrogateescape").decode("latin-1").translate(_SPELLING) + '"'
 
 
 @cache
@@ -47,6 +48,7 @@ def _environment() -> jinja2.Environment:
     )
     environment.filters.update(c_string=c_string, json=json.dumps, spell=spell)
     environment.globals.update(version=__version__, abi_version=locations.ABI_VERSION)
+    environment.globals.update(special_in_build_files=SPECIAL_IN_BUILD_FILES)
     return environment
 
 

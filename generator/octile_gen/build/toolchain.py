@@ -11,6 +11,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
+from octile_gen.build.paths import check_for_nvcc
 from octile_gen.errors import GeneratorError
 from octile_gen.locations import digest, read_tree
 
@@ -115,6 +116,7 @@ def _inspect_cuda(nvcc: Path) -> Cuda:
 
 def find_cuda() -> Cuda:
     """OCTILE_NVCC, or else the first usable nvcc of CUDA_HOME, PATH, the wheels and /usr/local."""
+    check_for_nvcc(os.environ.get("TMPDIR", ""), "TMPDIR", "set it to another folder")
     places: list[str | Path]
     if chosen := os.environ.get("OCTILE_NVCC"):
         places = [chosen]
