@@ -4,6 +4,8 @@ import re
 from pathlib import Path
 
 import octile_templates
+from octile_gen.catalog.families import FAMILIES
+from octile_gen.catalog.formats import DECODED_FORMATS
 
 TEMPLATES = Path(octile_templates.__file__).parent
 HOST_LAYERS = ("host", "problem", "launch", "families", "dispatch", "api")
@@ -28,3 +30,23 @@ def test_host_code_depends_one_way():
 def test_device_headers_include_no_host_code():
     included = included_folders(TEMPLATES / "include")
     assert included and not [each for each in included if each[1] in ("..", "src", *HOST_LAYERS)]
+
+
+def files_that_name(folder, words):
+    """The host files whose code, without comments and messages, has one of these words."""
+    code = {
+        path.name: re.sub(r'//.*|"[^"\n]* [^"\n]*"', "", path.read_text())
+        for path in folder.rglob("*.?pp")
+    }
+    assert code
+    return [name for name, text in code.items() if re.search("|".join(words), text, re.I)]
+
+
+def test_the_dispatcher_knows_no_family_by_name():
+    # The routing kernels are in every build, and a linear's cast goes through the C interface.
+    names = {family.name for family in FAMILIES} - {"route", "cast"}
+    assert not files_that_name(TEMPLATES / "src/dispatch", [rf"\b{name}\b" for name in names])
+
+
+def test_host_code_knows_no_format_by_name():
+    assert not files_that_name(TEMPLATES / "src", [*DECODED_FORMATS, "e2m1"])

@@ -62,6 +62,37 @@ def test_flags_construct_what_the_menu_lacks(gemms, arguments, names):
 
 
 @pytest.mark.parametrize(
+    ("arguments", "names"),
+    [
+        ("--tile 8x32", [f"gemv_8x32_b1_w{warps}" for warps in (4, 8, 16)]),
+        ("--tile 8x16 --batch-blocks 2 --warps 6", ["gemv_8x16_b2_w6"]),
+        ("--tile 24x16 --warps 8 --format mxfp4", ["gemv_24x16_b1_w8_mxfp4"]),
+        ("--tile 8x16 --batch-blocks 2 --format fp8", ["gemv_8x16_b2_w16"]),  # on the menu
+    ],
+)
+def test_flags_construct_gemv_instances(gemms, arguments, names):
+    assert gemms(arguments) == names
+
+
+@pytest.mark.parametrize(
+    ("name", "source"),
+    [
+        ("gemv_16x32_b1_w8", "gemv.cu"),
+        ("direct_moe_t256_r3", "direct.cu"),
+        ("collective_128x64x128_c2x2_g1x1_o1_s1", "collective_2.cu"),
+    ],
+)
+def test_a_rule_brings_an_instance_of_any_family(tmp_path, name, source):
+    rule = f"gemm dense 1 8 512 512 1x1 {name} data_parallel 1 heuristic 0 9"
+    if name.startswith("direct"):
+        rule = f"moe 8 2 1 512 512 1x128 {name} 1 {name} 1 9"
+    (tmp_path / "r").write_text(f"octile-rules 2\ncard Any\nsms 132\n{rule}\n")
+    assert main(["--emit-only", "--rules", str(tmp_path / "r"), "--out", str(tmp_path)]) == 0
+    for file in (source, "instances.cpp", "rules.cpp"):
+        assert name in (tmp_path / "src" / file).read_text()
+
+
+@pytest.mark.parametrize(
     ("arguments", "reason"),
     [
         ("--tile 128x100", "N is a multiple of 16"),
@@ -74,6 +105,13 @@ def test_flags_construct_what_the_menu_lacks(gemms, arguments, names):
         ("--tile 256x16 --ctas-per-sm 3", "stages fit"),
         ("--tile 24x64 --cluster 1x2", "multiple of 8 rows"),
         ("--only tuned_128x128_block_e4m3_c4x1_r1", "1 or 2 CTAs along M"),
+        ("--tile 8x64 --warps 4", "an N of 16 or 32"),
+        ("--tile 16x32 --batch-blocks 4", "batch takes"),
+        ("--only gemv_8x16_b1_w17", "at most 16 warps"),
+        ("--only gemv_8x16_b1_w4_mxfp8", "does not decode mxfp8"),
+        ("--only direct_moe_t100_r1", "whole warps"),
+        ("--only direct_moe_t512_r2", "has 64 registers"),
+        ("--only collective_64x64x128_c1x1_g1x1_o8_s4", "needs 128 rows"),
         ("--add-tile 128x176 --add-tile 128x100", "N is a multiple of 16"),
     ],
 )
@@ -101,7 +139,8 @@ def test_an_added_tile_joins_the_menu_and_leaves_its_kernels_files_alone(gemms, 
 def test_a_name_gives_back_its_instance():
     for instance in space.candidates("full"):
         assert space.from_name(instance.name) == instance
-    assert space.from_name("tuned_0128x176_block_e4m3_c1x1_r1") is None
+    for name in ("tuned_0128x176_block_e4m3_c1x1_r1", "gemv_8x16_b1_w4_fp8", "direct_moe_t384_r2"):
+        assert space.from_name(name) is None  # an instance has one name
 
 
 def test_rules_bring_their_instances_within_the_filters(gemms, tmp_path):

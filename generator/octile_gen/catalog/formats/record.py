@@ -16,7 +16,7 @@ class Format:
         block_cols: The elements along K that share a scale.
         block_rows: The numbers of rows that may share a scale.
         scale_types: The types that its scales may have, the usual one first.
-        k_multiple: K must be a multiple of this.
+        k_multiple: K must be a multiple of this power of two.
         decodes: Whether a kernel decodes the elements in registers before it multiplies them. Such
             a format's name stands in place of a granularity in shapes files and rules.
         packing: What `octile_pack` does. "scales" keeps the data and reorders the scales, "fold"

@@ -15,7 +15,7 @@ void multiply(octile_gemm_args args, bool casts) {
   const Device device = stream_device(args.stream);
   void* const workspace = args.workspace;
   const int64_t workspace_bytes = args.workspace_bytes;
-  // Behind a cast or a fold, the GEMM's own check would blame its operands for this.
+  // After a cast or a fold the operands lie in the workspace, and their check would name them.
   const auto check_alignment = [&] {
     require(is_aligned(workspace, 16),
             "workspace is not aligned to 16 bytes; pass an aligned address");

@@ -44,8 +44,7 @@ class SortedChunk : MoeCall {
     const octile_operand a =
         reads_x ? args.x : operand(cast_input(), problem.hidden, launches_.gate_up.problem.a_dtype);
     const route::CastRows h = cast_activation();
-    // Each token is read top_k times, so keep it in L2. The hint ends when y overwrites those
-    // lines.
+    // Keep x in L2, since it is read top_k times. It won't linger, since y overwrites it.
     const bool keeps_x = steps_.fuses_activation() && !reads_x;
     Fusion fusion = {};
     fusion.gather = {sorted().row_tokens, static_cast<const char*>(a.data), uint32_t(a.row_stride),

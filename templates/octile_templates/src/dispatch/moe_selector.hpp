@@ -3,7 +3,6 @@
 #pragma once
 
 #include "dispatch/moe_launch.hpp"
-#include "dispatch/moe_request.hpp"
 #include "dispatch/selector.hpp"
 
 namespace octile {

@@ -1,4 +1,4 @@
-// Checks a GEMM's options, and finds the instances that they name.
+// Checks a call's options, and finds the instances that they name.
 #pragma once
 
 #include "families/gemm.hpp"
@@ -13,6 +13,7 @@ Request check_options(const octile_options& options, const Device& device);
 Request with_problem(Request options, const Problem& problem);
 
 Request check_request(const octile_gemm_args& args, const Device& device, bool planning);
+MoeRequest check_moe_request(const octile_moe_args& args, const Device& device, bool planning);
 
 // The instance with this name, or null.
 const GemmInstance* find_instance(const char* name);

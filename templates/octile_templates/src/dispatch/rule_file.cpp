@@ -156,8 +156,9 @@ RuleFile parse_rules(std::string_view text, const std::string& origin) {
       if (lacking.empty()) {
         rules.push_back(rule);
       } else if (missing.insert(lacking).second) {
-        file.warnings += join(line.place, ": ignoring the rules for ", lacking.substr(0, 100),
-                              ", which this library lacks\n");
+        file.warnings += join(
+            line.place, ": ignoring the rules for ", lacking.substr(0, 100),
+            ", which this library lacks; pass this file to the generator's --rules to build it\n");
       }
     };
     if (format == 0) {

@@ -16,7 +16,7 @@ using File = std::shared_ptr<const RuleFile>;
 struct Registry {
   std::mutex mutex;
   File loaded;
-  std::string failure;  // of OCTILE_RULES, which has no caller to report to
+  std::string failure;  // why OCTILE_RULES was unreadable at load, when no call could fail
   std::vector<File> users, defaults;
 
   Registry() {
@@ -91,7 +91,7 @@ bool fits(const LayerRule& rule, const MoeProblem& p) {
          tokens > rule.tokens / 2;
 }
 
-// In the first file that has a fitting rule, the one of the smallest `size`.
+// Finds the first file with a rule that fits, and returns its fitting rule of the smallest `size`.
 template <class Kind, class Call>
 Match<Kind> search(std::vector<Kind> RuleFile::* rules, int Kind::* size, const Call& call,
                    const Device& device) {

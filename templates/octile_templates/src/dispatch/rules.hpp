@@ -27,11 +27,12 @@ struct Match {
 
 using RuleMatch = Match<Rule>;
 
-// The rule for the request's N, K and scales whose M is nearest above, if it cuts M alike.
+// Of the rules for the request's N, K and scales, the one with the next larger M, if that M has as
+// many tiles.
 RuleMatch find_rule(const Request& request, const Device& device);
 
-// The rule for the layer's sizes whose tokens are nearest above, and under twice as many, if they
-// fill as many tiles.
+// Of the rules for the layer's sizes, the one with the next larger number of tokens, if that is
+// under twice the layer's and fills as many tiles.
 Match<LayerRule> find_layer_rule(const MoeProblem& problem, const Device& device);
 
 // Replaces the loaded rules with those in `path`, or with none if it is null.

@@ -90,7 +90,7 @@ Device describe(int ordinal) {
   std::memcpy(names[ordinal], properties.name, sizeof properties.name);
   Device device{ordinal, properties.multiProcessorCount,
                 memory_rate > 0 ? memory_rate : kH100MemoryRate, names[ordinal]};
-  // Only slices are asked, since asking creates a context, which planning otherwise does without.
+  // Query only slices: the query creates a context, which planning otherwise doesn't need.
   device.is_slice = device.sm_count < kSmallestCardSms;
   if (device.is_slice) device.max_cluster = largest_cluster(device, nullptr);
   return device;

@@ -6,7 +6,7 @@
 namespace octile::route {
 namespace {
 
-// Every sorter reads all ids, so more of them only shorten the ranking.
+// Every sorting CTA counts all ids, so more CTAs shorten only the ranking of their own choices.
 constexpr int kChoicesPerSorter = 512, kMostSorters = 64;
 constexpr int kMostScatteredChoices = 4096;  // of one CTA, whose rows it keeps in shared memory
 constexpr int kFewChoices = 2048;

@@ -75,7 +75,7 @@ void check_address(const void* address, int bytes, bool required, const char* ow
 void check_operand(const octile_operand& operand, const octile_format& format, const char* name,
                    int64_t rows, int64_t k, int64_t matrices, bool planning) {
   const FormatRecord& record = check_format(operand, format, name);
-  require(k % record.k_multiple == 0, name, " is ", record.name, " with a k of ", k,
+  require(!(k & (record.k_multiple - 1)), name, " is ", record.name, " with a k of ", k,
           "; that must be a multiple of ", record.k_multiple, ", so pad both operands");
   if (rows == 0 || k == 0 || matrices == 0) return;
   check_address(operand.data, 16, !planning, name, ".data");

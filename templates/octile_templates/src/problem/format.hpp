@@ -40,7 +40,8 @@ constexpr int scale_bytes(int type) {
 
 // It is 1 for types of a byte or more, and for values that are no octile_dtype.
 constexpr int elements_per_byte(int dtype) {
-  return unsigned(dtype) < std::size(kDTypes) ? larger(8 / kDTypes[dtype].bits, 1) : 1;
+  const bool is_narrow = unsigned(dtype) < std::size(kDTypes) && kDTypes[dtype].bits < 8;
+  return is_narrow ? 8 / kDTypes[dtype].bits : 1;
 }
 
 // The bytes that `k` quantized elements take.

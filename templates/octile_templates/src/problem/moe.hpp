@@ -17,10 +17,10 @@ struct MoeProblem {
   bool is_empty() const { return tokens == 0 || hidden == 0; }
   bool gives_zeros() const { return top_k == 0 || experts == 0 || all_experts == 0; }
   bool is_cast() const { return x_dtype == OCTILE_E4M3 || x_dtype == OCTILE_E5M2; }
-  int choices() const { return tokens * top_k; }  // of one chunk
+  int choices() const { return tokens * top_k; }  // the (token, expert) pairs of a chunk
   int listed_groups() const { return smaller(experts, choices()); }
 
-  // Under even routing: the choices that fall to this rank, and the experts that get any.
+  // With even routing, the number of choices for this rank's experts, and of experts that get any.
   double expected_rows() const;
   double expected_experts() const;
 };

@@ -5,7 +5,7 @@
 
 namespace octile {
 
-constexpr int kMaxSetting = 1 << 20;  // of splits and swizzle
+constexpr int kMaxSetting = 1 << 20;  // the most splits, and the widest swizzle
 
 // Holds no padding, so equal requests have equal bytes. Zero leaves a choice to the dispatcher.
 struct Request {
@@ -14,7 +14,7 @@ struct Request {
   int32_t kernel;  // an index into gemm_instances(), plus one
   int32_t schedule, splits, raster, swizzle;
   int32_t batch_invariant;
-  int32_t avoids_workspace;  // where the options leave a choice
+  int32_t avoids_workspace;  // choose a plan without one, unless the options force another
 };
 
 // Holds no padding either.

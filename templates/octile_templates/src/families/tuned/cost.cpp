@@ -83,8 +83,8 @@ std::array<float, sizeof...(Values)> floats(Values... values) {
 
 }  // namespace
 
-CostTerms cost_terms(const Problem& p, const GemmInstance& instance, const Settings& settings,
-                     const Device& device) {
+CostTerms Family::cost_terms(const Problem& p, const GemmInstance& instance,
+                             const Settings& settings, const Device& device) const {
   const Schedule s = make_schedule(p, instance, settings);
   const Rows rows = measure_rows(p, instance);
   const double sms = settings.sm_count;
@@ -162,7 +162,9 @@ CostTerms cost_terms(const Problem& p, const GemmInstance& instance, const Setti
   return t;
 }
 
-Facts facts(const Problem& p, const GemmInstance& instance, const Settings& settings) {
+std::optional<Facts> Family::facts(const Problem& p, const GemmInstance& instance,
+                                   const Settings& settings) const {
+  if (p.b.record().decodes) return std::nullopt;
   const Schedule s = make_schedule(p, instance, settings);
   const double m = larger(p.rows_per_matrix(), 1), k = p.depth_per_matrix();
   const double down = std::ceil(m / s.tile_m), across = ceil_div(p.n, s.tile_n);

@@ -78,7 +78,7 @@ bool lie_in_pairs(const Scales& scales) {
 
 }  // namespace
 
-void launch(const GemmLaunch& call) {
+void Family::launch(const GemmLaunch& call) const {
   const auto& [args, problem, instance, settings, fusion, routing] = call;
   const Variant& variant = variant_of(instance);
   const EpilogueRecord& epilogue = kEpilogues[instance.epilogue];

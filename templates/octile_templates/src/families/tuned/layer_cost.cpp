@@ -87,8 +87,8 @@ double decoding_gemm_us(const MoeProblem& layer, const Problem& p, const GemmIns
 
 }  // namespace
 
-double layer_us(const MoeProblem& layer, const Problem& p, const GemmInstance& instance,
-                const Settings& settings, const Device& device) {
+double Family::layer_us(const MoeProblem& layer, const Problem& p, const GemmInstance& instance,
+                        const Settings& settings, const Device& device) const {
   const LayerCosts& c = layer_costs(p.b.format);
   if (p.b.record().decodes)
     return c.gemm_us + decoding_gemm_us(layer, p, instance, settings, device);
@@ -114,6 +114,11 @@ double layer_us(const MoeProblem& layer, const Problem& p, const GemmInstance& i
       c.idle_share_of_last_tile * one_tile + c.gemm_us + (ctas_per_sm == 1) * c.late_start_us +
       (settings.splits > 1) * waves * c.split_wave_us;
   return instance.recommended_for_layers ? us : c.others_margin * us;
+}
+
+double Family::switching_us(const GemmInstance& first, const GemmInstance& second) const {
+  const bool same = first.family == this && variant_of(first).kernel == variant_of(second).kernel;
+  return same ? 0 : layer_costs(second.format).switch_us;
 }
 
 }  // namespace octile::tuned

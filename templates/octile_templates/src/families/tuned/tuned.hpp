@@ -1,4 +1,4 @@
-// The host side of the tuned kernels.
+// The tuned family, whose host code fills this folder.
 #pragma once
 
 #include "families/gemm.hpp"
@@ -17,12 +17,19 @@ Schedule make_schedule(const Problem& problem, const GemmInstance& instance,
 // The workspace that stream-K needs.
 int64_t partials_bytes(const Schedule& schedule, const Variant& variant);
 
-// These are the family's answers of the same names.
-CostTerms cost_terms(const Problem& problem, const GemmInstance& instance, const Settings& settings,
-                     const Device& device);
-Facts facts(const Problem& problem, const GemmInstance& instance, const Settings& settings);
-double layer_us(const MoeProblem& layer, const Problem& problem, const GemmInstance& instance,
-                const Settings& settings, const Device& device);
-void launch(const GemmLaunch& call);
+class Family final : public GemmFamily {
+  Traits traits() const override { return {true, true, true, true}; }
+  const char* unsupported_settings_reason(const Request&, const Settings&) const override;
+  bool is_modelled(const Request&) const override { return true; }
+  CostTerms cost_terms(const Problem&, const GemmInstance&, const Settings&,
+                       const Device&) const override;
+  std::optional<Facts> facts(const Problem&, const GemmInstance&, const Settings&) const override;
+  double layer_us(const MoeProblem&, const Problem&, const GemmInstance&, const Settings&,
+                  const Device&) const override;
+  double switching_us(const GemmInstance&, const GemmInstance&) const override;
+  GemmWorkspace workspace(const octile_gemm_args&, const Request&, const GemmInstance&,
+                          const Settings&, double estimated_us) const override;
+  void launch(const GemmLaunch&) const override;
+};
 
 }  // namespace octile::tuned
