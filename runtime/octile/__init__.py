@@ -39,8 +39,8 @@ _LAZY = {
     "k_grouped_gemm": "ops.gemm.api",
     "Activation": "activation",
     "fused_moe": "ops.moe.api",
-    "MoePlan": "moe_plan",
-    "explain_moe": "moe_plan",
+    "MoePlan": "dispatch.moe",
+    "explain_moe": "dispatch.moe",
     "Options": "options",
     "pack": "ops.pack",
     "Routing": "ops.route.api",
@@ -66,12 +66,12 @@ if TYPE_CHECKING:
     from octile.dispatch import kernels as kernels
     from octile.dispatch import load_rules as load_rules
     from octile.dispatch import recommended_alignment as recommended_alignment
+    from octile.dispatch.moe import MoePlan as MoePlan
+    from octile.dispatch.moe import explain_moe as explain_moe
     from octile.formats import Packed as Packed
     from octile.groups import Indices as Indices
     from octile.groups import Masked as Masked
     from octile.groups import Offsets as Offsets
-    from octile.moe_plan import MoePlan as MoePlan
-    from octile.moe_plan import explain_moe as explain_moe
     from octile.nn.experts.training import trainable_moe as trainable_moe
     from octile.nn.linear.layer import quantized_linear as quantized_linear
     from octile.nn.linear.training import linear as linear

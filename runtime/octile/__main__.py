@@ -5,10 +5,10 @@ import sys
 from collections.abc import Sequence
 
 from octile import __version__
-from octile._doctor import FIX, diagnose
+from octile._native.doctor import FIX, diagnose
 from octile.dispatch import FORMATS, INPUT_FORMATS, explain
+from octile.dispatch.moe import explain_moe
 from octile.errors import OctileError
-from octile.moe_plan import explain_moe
 from octile.options import Options
 from octile_gen.catalog.codes import GRANULARITIES, SCHEDULES, spell
 

@@ -5,7 +5,7 @@ from torch import Tensor
 
 from octile._native import abi
 from octile._native.memory import is_unit_stride, steps
-from octile.moe_plan import contiguous_moe_args, pack_settings
+from octile.dispatch.moe import contiguous_moe_args, pack_settings
 from octile.ops.gemm.operands import NO_DIMS, describe_operand, merges, set_strides
 from octile.ops.moe.call import MoeCall, MoeSpec, read_x
 from octile.scaled import FLOAT_DTYPES

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from octile._native import abi
 from octile._native.launch import Launch, repeat
-from octile.moe_plan import ask_moe_plan
+from octile.dispatch.moe import ask_moe_plan
 from octile.ops.moe.args import addressable, has_even_rows, moe_args
 from octile.ops.moe.call import MoeCall, MoeSpec, check_call, inputs, same_layout
 from octile.ops.moe.reference import compute
