@@ -75,7 +75,7 @@ def check_activation(activation: object) -> Activation:
 
 
 def activation_text(activation: Activation | None) -> str | None:
-    """It as an operator's argument. `torch.compile` would take its floats for variables."""
+    """The activation as an operator's argument: text, since Dynamo makes floats symbolic."""
     if activation is None:
         return None
     text: str = getattr(check_activation(activation), "_text")  # noqa: B009

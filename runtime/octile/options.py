@@ -52,7 +52,7 @@ class Options:
         check_bool("batch_invariant", self.batch_invariant)
 
     def forces_a_plan(self) -> bool:
-        """Whether it makes a choice that the library may refuse."""
+        """Whether it forces a choice that the library may refuse."""
         return any((self.kernel, self.schedule, self.splits, self.down_kernel, self.down_splits))
 
 

@@ -59,6 +59,7 @@ def test_a_wheel_made_from_the_sdist_generates_and_builds_on_first_use(sandbox, 
     site = install(sandbox, wheel)
     names = {path.name for path in site.iterdir() if path.suffix != ".dist-info"}
     assert names == {"octile", "octile_gen", "octile_templates"}
+    assert (site / "octile/__init__.pyi").is_file()  # the package reads its names from it
     assert required(site) > TO_BUILD
     assert sandbox.load().is_relative_to(sandbox.cache)
     sandbox.python("-c", "from octile_gen.cli import main; raise SystemExit(main([]))")

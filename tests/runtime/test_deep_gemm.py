@@ -173,13 +173,16 @@ def test_an_engines_invariant_mode_reaches_the_gemm(mode, monkeypatch):
     assert [options.batch_invariant for options in seen] == [False, True, False, True]
 
 
-@pytest.mark.parametrize(("caller", "end"), [("my_model", 128), ("vllm.utils.deep_gemm", 3)])
-def test_vllms_padding_is_not_multiplied(caller, end, monkeypatch):
+@pytest.mark.parametrize(
+    ("default", "given", "end"), [(True, None, 128), (False, None, 3), (False, True, 128)]
+)
+def test_install_sets_whether_padding_is_multiplied(default, given, end, monkeypatch):
     seen, ends = [], torch.tensor([3], dtype=torch.int32)
     monkeypatch.setattr(octile, "grouped_gemm", lambda a, b, groups, **_: seen.append(groups.ends))
-    monkeypatch.setitem(globals(), "__name__", caller)
+    monkeypatch.setattr(deep_gemm._settings, "zero_padding", True)  # restored after the test
+    deep_gemm.install(ensure_zero_padding=default)
     deep_gemm.m_grouped_fp8_gemm_nt_contiguous(
-        *operands(), torch.empty(6, 130), ends, use_psum_layout=True
+        *operands(), torch.empty(6, 130), ends, use_psum_layout=True, ensure_zero_padding=given
     )
     assert seen[0].tolist() == [end] and (seen[0] is ends) == (end == 3)
 

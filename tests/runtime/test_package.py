@@ -1,25 +1,19 @@
 """The package's lazy names."""
 
-import ast
 import os
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 
 import octile
 
 
-def test_type_checkers_see_every_lazy_name():
-    tree = ast.parse(Path(octile.__file__).read_text())
-    block = next(node for node in tree.body if isinstance(node, ast.If))
-    assert {alias.name for node in block.body for alias in node.names} == set(octile._LAZY)
-
-
 def test_every_lazy_name_loads():
-    for name in octile._LAZY:
+    assert len(octile.__all__) > 40
+    for name in octile.__all__:
         assert getattr(octile, name).__name__.rpartition(".")[2] == name
+        assert name in vars(octile)
     with pytest.raises(AttributeError, match="gemmm"):
         octile.gemmm  # noqa: B018
 

@@ -27,6 +27,7 @@ cp "$source" "$out"
 """
 LIBRARY = """
 const char* octile_version(void) { return "fake"; }
+int octile_cuda_version(void) { return 13000; }
 long octile_kernel_count(void) { return 7; }
 """
 LOAD = "from octile._native.library import load; print(load()._name)"

@@ -1,6 +1,6 @@
 """Learns which card plans are for without starting CUDA, which a child of `fork` could not use.
 
-Only a started driver tells a card's SMs, so a short process of its own asks.
+The driver reports a card's SM count only once it has started, so a short subprocess asks it.
 """
 
 import ctypes

@@ -9,10 +9,10 @@ Guard = Callable[..., bool]
 
 
 def guard_for(tensors: Sequence[Tensor]) -> Guard:
-    """Passes only tensors with these shapes, strides, types and devices. It may fail even those.
+    """A test that passes only tensors with these shapes, strides, types and devices.
 
     Dynamo's check does that in one call, where reading the attributes takes twenty. It is no public
-    part of PyTorch, so without it the guard passes nothing.
+    part of PyTorch, so without it the guard passes nothing, and the exact key decides.
     """
     sizes: Any = [list(tensor.shape) for tensor in tensors]
     strides: Any = [list(tensor.stride()) for tensor in tensors]

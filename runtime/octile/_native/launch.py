@@ -1,9 +1,9 @@
 """The one way to prepare a launch, and to repeat it.
 
-The host's time is most of a small kernel's. So an operation first tries `repeat`, which only fills
-in addresses. If that declines, the operation checks its arguments, packs and plans them into a
-`Launch`, and calls its `first`. A launch is remembered under its exact key, and under a rough one
-that is cheaper to make and that a guard confirms.
+A small kernel takes less time than the host needs to launch it. So an operation first tries
+`repeat`, which only fills in addresses. If that declines, the operation checks its arguments, fills
+the struct, makes a `Launch` and calls its `first`. A launch is cached under two keys: an exact one,
+and a coarse one that is cheaper to build and whose hit a guard confirms.
 """
 
 import contextlib
@@ -27,7 +27,7 @@ current_stream: Callable[[int], int] = getattr(
     torch._C, "_cuda_getCurrentRawStream", lambda i: torch.cuda.current_stream(i).cuda_stream
 )
 _current_device: Callable[[], int] = getattr(torch._C, "_cuda_getDevice", torch.cuda.current_device)
-_increment_versions = torch._C._increment_version  # the public wrapper costs as much again
+_increment_versions = torch._C._increment_version  # the public wrapper takes twice as long
 _allocate_workspace = torch.empty
 _data_ptr = Tensor.data_ptr
 _NO_KEY = (AttributeError, RuntimeError, TypeError)  # not a dense tensor, or an unhashable setting
@@ -79,14 +79,14 @@ class Launch:
         )
 
     def first(self, settings: Hashable, tensors: Sequence[Tensor]) -> None:
-        """Starts on the inputs and outputs that it was made from, and is kept for `repeat`."""
+        """Launches on the tensors that it was made from, and caches itself for `repeat`."""
         if any(map(is_lazy, tensors)):
             return self._start_resolved(tensors)
         addresses = [tensor.data_ptr() for tensor in tensors]
         self.start(tensors[self._inputs :], addresses)
         given = len(tensors) if self.written else self._inputs
         with contextlib.suppress(TypeError):  # a setting is unhashable, such as a list for a block
-            key = _rough_key(settings, addresses[:given])
+            key = _coarse_key(settings, addresses[:given])
             remember(_exact_key(key, tensors[:given]), self)
 
     def start(self, outputs: Sequence[Tensor], addresses: list[int]) -> Sequence[Tensor]:
@@ -116,7 +116,7 @@ class Launch:
         return outputs
 
     def _start_resolved(self, tensors: Sequence[Tensor]) -> None:
-        """Never kept, so `repeat` declines lazy tensors: its guard and exact key both see them."""
+        """Launches on copies of lazy inputs. It is never cached, so `repeat` declines them."""
         inputs, outputs = tensors[: self._inputs], tensors[self._inputs :]
         if any(map(is_lazy, outputs)):
             raise ArgumentError(
@@ -146,16 +146,16 @@ class Launch:
 
 
 def repeat(settings: Hashable, tensors: Sequence[Tensor]) -> Sequence[Tensor] | None:
-    """Runs a remembered launch and returns its outputs; or None, if the call needs its checks.
+    """Runs a cached launch and returns its outputs; or None, if the call needs its checks.
 
     Args:
         settings: The operation, which of its optional tensors are given, and its other arguments.
-            A size or two among them spares the slower exact key where a program has many sizes.
+            Include a size or two, so that a program with many sizes seldom needs the exact key.
         tensors: The inputs and then the caller's outputs, in the order that `Launch` had them.
     """
     try:
         addresses = [*map(_data_ptr, tensors)]
-        key = settings if gcd(16, *addresses) == 16 else _rough_key(settings, addresses)
+        key = settings if gcd(16, *addresses) == 16 else _coarse_key(settings, addresses)
         launch: Launch | None = planned_calls.get(key)
         if launch is None or not launch.guard(*tensors):
             launch = planned_calls.get(_exact_key(key, tensors))
@@ -176,13 +176,13 @@ def repeat(settings: Hashable, tensors: Sequence[Tensor]) -> Sequence[Tensor] | 
     return launch.start(outputs, addresses)
 
 
-def _rough_key(settings: Hashable, addresses: Sequence[int]) -> Hashable:
+def _coarse_key(settings: Hashable, addresses: Sequence[int]) -> Hashable:
     """Plans and checks depend on addresses only through their alignment, which is mostly 16."""
     return settings if gcd(16, *addresses) == 16 else (settings, *[at & 15 for at in addresses])
 
 
-def _exact_key(rough_key: Hashable, tensors: Sequence[Tensor]) -> Hashable:
-    return rough_key, *[(t.shape, t.stride(), t.dtype, t.device, is_lazy(t)) for t in tensors]
+def _exact_key(coarse_key: Hashable, tensors: Sequence[Tensor]) -> Hashable:
+    return coarse_key, *[(t.shape, t.stride(), t.dtype, t.device, is_lazy(t)) for t in tensors]
 
 
 def _allocator(like: Tensor) -> Callable[[], Tensor]:

@@ -41,7 +41,7 @@ def find_prebuilt() -> Found | None:
 
 
 def _check_length(path: Path) -> None:
-    """Loading a cut file ends the process. An ELF file ends with its table of sections."""
+    """Loading a truncated file would crash the process. ELF's section table comes last."""
     with path.open("rb") as file:
         header = file.read(_ELF_HEADER.size)
     if header.startswith(b"\x7fELF") and len(header) == _ELF_HEADER.size:
@@ -55,6 +55,7 @@ def open_library(found: Found) -> ctypes.CDLL:
         _check_length(found.path)
         library = ctypes.CDLL(str(found.path))
         library.octile_version.restype = ctypes.c_char_p
+        library.octile_cuda_version.restype = ctypes.c_int32
     except (OSError, AttributeError) as error:
         raise LibraryError(
             f"cannot load Octile's library from {found.origin}: {error}; build a liboctile.so "

@@ -37,12 +37,12 @@ def check_output(out: Tensor, inputs: dict[str, Tensor]) -> None:
 
 
 def is_lazy(tensor: Tensor) -> bool:
-    """Whether a flag, and not its memory alone, gives its values. Only complex ones conjugate."""
+    """Whether it is a negated view or a ZeroTensor, whose memory doesn't hold its values."""
     return tensor.is_neg() or tensor._is_zerotensor()
 
 
 def resolved(tensor: Tensor) -> Tensor:
-    """With its values in its memory, under the same strides."""
+    """The tensor itself, or if it is lazy a real copy with the same strides."""
     if not is_lazy(tensor):
         return tensor
     memory = tensor.detach().as_strided((span_bytes(tensor) // tensor.element_size(),), (1,))

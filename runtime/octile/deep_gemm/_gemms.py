@@ -7,7 +7,6 @@ steers its compiler, and `disable_ue8m0_cast` concerns Blackwell's packed scales
 import functools
 import math
 import re
-import sys
 from collections.abc import Callable
 from typing import ParamSpec
 
@@ -63,7 +62,7 @@ def fp8_gemm_nt(
     check_tensor("c", c, (d.dtype,))
     if c.shape != d.shape:
         raise ArgumentError(f"c has shape {tuple(c.shape)}, but must match d's {tuple(d.shape)}")
-    # Summing aside keeps `d` as it was if the operands are refused.
+    # Summing into a copy keeps `d` as it was if the operands are refused.
     total = c.clone(memory_format=torch.contiguous_format)
     d.copy_(octile.gemm(a, b, out=total, accumulate=True, options=_settings.current_options()))
 
@@ -80,7 +79,7 @@ def m_grouped_fp8_gemm_nt_contiguous(
     compiled_dims: str = "nk",
     disable_ue8m0_cast: bool = False,
     use_psum_layout: bool = False,
-    ensure_zero_padding: bool = True,
+    ensure_zero_padding: bool | None = None,
     expected_m_for_psum_layout: int | None = None,
     *,
     m_indices: Tensor | None = None,
@@ -89,8 +88,8 @@ def m_grouped_fp8_gemm_nt_contiguous(
 
     `grouped_layout`, once named `m_indices`, holds each row's group, or with `use_psum_layout`
     each group's end. There, `ensure_zero_padding` multiplies the padding rows too, so that zeros
-    in `a` give zeros in `d`; without it they stay untouched. So they do in vLLM's own calls,
-    which never use those rows.
+    in `a` give zeros in `d`; without it they stay untouched. It is true by default, unless
+    `install` was told otherwise.
     """
     _check_operands(a, b, d, recipe, recipe_a, recipe_b)
     layout = m_indices if grouped_layout is None else grouped_layout
@@ -101,7 +100,7 @@ def m_grouped_fp8_gemm_nt_contiguous(
     groups: octile.Indices | octile.Offsets
     if not use_psum_layout:
         groups = octile.Indices(layout, math.gcd(alignment, _LARGEST_INDICES_ALIGNMENT))
-    elif ensure_zero_padding and not _called_by_vllm():
+    elif _settings.zero_padding if ensure_zero_padding is None else ensure_zero_padding:
         groups = octile.Offsets(layout + -layout % alignment, alignment)
     else:
         groups = octile.Offsets(layout, alignment)
@@ -161,11 +160,3 @@ def _check_operands(
     else:
         check_unstated("a", a)
         check_unstated("b", b)
-
-
-def _called_by_vllm() -> bool:
-    """Whether its code made the call that asks. It doesn't pass `ensure_zero_padding`."""
-    if torch.compiler.is_compiling():
-        return False
-    caller = sys._getframe(3)  # past the product and `_with_callers_names`
-    return str(caller.f_globals.get("__name__")).startswith("vllm.")

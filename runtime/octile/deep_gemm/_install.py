@@ -8,7 +8,7 @@ import warnings
 from types import ModuleType
 from typing import Any
 
-from octile.deep_gemm import _original
+from octile.deep_gemm import _original, _settings
 from octile.errors import UnsupportedError
 
 _PACKAGE = "octile.deep_gemm"
@@ -25,15 +25,19 @@ _ALSO_REQUIRED_BY_TRANSFORMERS = (
 )
 
 
-def install(*, transformers: bool = False) -> None:
+def install(*, transformers: bool = False, ensure_zero_padding: bool = True) -> None:
     """Makes `import deep_gemm` give `octile.deep_gemm` in this process.
 
-    transformers fetches DeepGEMM from a hub instead of importing it; `transformers=True` imports
-    that library and redirects it too.
+    Args:
+        transformers: Imports that library and redirects it too. It fetches DeepGEMM from a hub
+            instead of importing it.
+        ensure_zero_padding: The default of that argument in the psum layout. False is faster, for
+            callers that never read the padding rows, such as vLLM.
     """
     package = sys.modules[_PACKAGE]
     if transformers:
         _redirect_transformers(package)
+    _settings.zero_padding = ensure_zero_padding
     previous = sys.modules.get("deep_gemm")
     if previous is not package and hasattr(previous, "fp8_gemm_nt"):
         warnings.warn(

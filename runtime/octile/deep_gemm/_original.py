@@ -15,7 +15,7 @@ _settings: dict[str, object] = {}  # the last value given to each of its setters
 
 
 def find() -> importlib.machinery.ModuleSpec | None:
-    """A package, unlike the one-file module that switches to Octile."""
+    """Finds a package named deep_gemm, and so passes over the file that switches to Octile."""
     specs = (importlib.machinery.PathFinder.find_spec(_NAME, [folder]) for folder in sys.path)
     return next(
         (spec for spec in specs if spec and spec.loader and spec.submodule_search_locations), None
@@ -64,7 +64,7 @@ def load() -> ModuleType | str:
 
 
 def _import_beside_ours(spec: importlib.machinery.ModuleSpec) -> ModuleType:
-    """It imports its parts by its own name, so Octile's modules step aside meanwhile."""
+    """DeepGEMM imports its parts by name, so Octile's leave `sys.modules` meanwhile."""
     names = [name for name in sys.modules if name.partition(".")[0] == _NAME]
     ours = {name: sys.modules[name] for name in names if not _is_original(sys.modules[name])}
     for name in ours:

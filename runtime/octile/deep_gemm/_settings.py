@@ -13,13 +13,14 @@ from octile.errors import ArgumentError
 _H100_SMS = 132
 
 options = octile.Options(pdl=True)
+zero_padding = True  # for calls that don't pass `ensure_zero_padding`
 
 # The engines' modes in which a row's bits must not depend on the batch.
 _INVARIANT_MODES = ("VLLM_BATCH_INVARIANT", "SGLANG_ENABLE_DETERMINISTIC_INFERENCE")
 
 
 def current_options() -> octile.Options:
-    """Those modes rely on DeepGEMM never splitting K. SGLang sets its own after the imports."""
+    """Those modes rely on DeepGEMM never splitting K. SGLang sets its variable late."""
     for name in _INVARIANT_MODES:
         if os.environ.get(name, "").lower() not in ("", "0", "false", "no", "n"):
             return _invariant(options)

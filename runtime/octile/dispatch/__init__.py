@@ -125,7 +125,7 @@ def explain(
 
 
 def stream_in_use() -> int:
-    """PyTorch's current stream, if it has started CUDA: a green context's has other plans."""
+    """PyTorch's current stream, once CUDA has started. A green context's has fewer SMs."""
     torch = sys.modules.get("torch")
     return torch.cuda.current_stream().cuda_stream if torch and torch.cuda.is_initialized() else 0
 

@@ -63,7 +63,7 @@ def is_exporting() -> bool:
 def needs_operator(names: str, *arguments: Any) -> bool:
     """Whether a call that records no gradient must go through its operator.
 
-    It warns if the call cuts a gradient's path, and refuses what no operator takes. Lazy tensors,
+    It warns if an argument needs a gradient, and refuses what no operator takes. Lazy tensors,
     such as negated views, look plain here: `Launch` resolves them.
 
     Args:
@@ -102,7 +102,7 @@ def _are_plain(weight: Quantized, records: bool) -> bool:
 
 
 def is_distributed(tensor: object) -> bool:
-    """Whether it is a DTensor, whose module takes a second to import."""
+    """Whether it is a DTensor. It avoids importing that class, which takes a second."""
     return (
         type(tensor) not in PLAIN_TYPES
         and isinstance(tensor, Tensor)
@@ -153,16 +153,21 @@ def _has_tracing_function_mode() -> bool:
 
 def _check_and_find_subclass(names: str, arguments: Sequence[Any]) -> bool:
     """Gives the refusals and the warning. Returns whether any tensor is of a subclass."""
-    has_subclass, cut = False, ""
+    has_subclass, needs_gradient = False, ""
     for name, argument in zip(names.split(), arguments, strict=True):
         for tensor in _tensors(argument):
             check_local(name, tensor)
             has_subclass = has_subclass or type(tensor) not in PLAIN_TYPES
             is_read = not name.startswith("out")
-            if not cut and is_read and tensor.dtype.itemsize > 1 and has_derivative(tensor):
-                cut = name
-    if cut:
-        _warn_of_cut(cut)
+            if (
+                not needs_gradient
+                and is_read
+                and tensor.dtype.itemsize > 1
+                and has_derivative(tensor)
+            ):
+                needs_gradient = name
+    if needs_gradient:
+        _warn_of_lost_gradient(needs_gradient)
     return has_subclass
 
 
@@ -176,8 +181,8 @@ def _tensors(argument: Any) -> Iterator[Tensor]:
             yield from _tensors(each)
 
 
-def _warn_of_cut(name: str) -> None:
-    """At the caller's own line, so that Python shows it once for each such place."""
+def _warn_of_lost_gradient(name: str) -> None:
+    """Warns at the caller's own line, so that Python shows it once for each such line."""
     frame: FrameType | None = sys._getframe()
     level = 1
     while frame and frame.f_code.co_filename.startswith(_LIBRARIES):
@@ -192,4 +197,4 @@ def _warn_of_cut(name: str) -> None:
 
 # Dynamo then calls it while tracing, where a warning would break the graph. This is all that
 # `torch.compiler.assume_constant_result` does, besides importing Dynamo.
-vars(_warn_of_cut)["_dynamo_marked_constant"] = True
+vars(_warn_of_lost_gradient)["_dynamo_marked_constant"] = True

@@ -101,7 +101,7 @@ class Experts(QuantizedModule):
         pairs = [_quantized(*each, format) for each in (("gate_up", gate_up), ("down", down))]
         operands = [as_operand(*pair).data for pair in pairs]
         hidden = torch.empty(operands[1].shape[1], device="meta")
-        sizes = check_sizes(hidden, *map(value_shape, operands), 16)
+        sizes = check_sizes(hidden, value_shape(operands[0]), value_shape(operands[1]), 16)
         layer = cls(*sizes, device="meta", activation=activation)
         state = dict(zip(_HELD, (*pairs[0], *pairs[1]), strict=False))
         for name, bias in zip(_HELD[4:], (gate_up_bias, down_bias), strict=True):

@@ -69,7 +69,7 @@ def silu_mul_quantize(
 
 def dequantize(q: Weight, dtype: torch.dtype) -> Tensor:
     tensors = (*q,)
-    key = ("dequantize", tensors[0].numel(), type(q), dtype)
+    key: Any = ("dequantize", tensors[0].numel(), type(q), dtype)
     if results := repeat(key, tensors):
         return results[0]
     spec = cast_spec.dequantize(q, dtype)
@@ -97,7 +97,7 @@ def _normalize(x: Tensor, block_size: int, dim: int) -> tuple[Tensor, Tensor]:
 
 
 def pair_of(pair: Any) -> Sequence[Any]:
-    """For anything but a pair, values that `repeat` declines, so that the checks name the fault."""
+    """The pair; or else placeholders that `repeat` declines, so that the checks name the fault."""
     return pair if isinstance(pair, (tuple, list)) and len(pair) == 2 else (None, None)
 
 

@@ -25,7 +25,7 @@ def rms_norm_quantize(
     scaling: str | None,
     out: Operand | None,
 ) -> Scaled:
-    # The residual counts as an input, since it is the caller's even where the results are new.
+    # The residual counts as an input, since the caller owns it even without `out`.
     inputs = (x, weight) if residual is None else (x, weight, residual)
     key = ("rms_norm_quantize", x.numel(), eps, scaling, residual is None, out is None)
     results = repeat(key, inputs if out is None else (*inputs, *pair_of(out)))

@@ -124,7 +124,7 @@ def _apart_from(x: Tensor, outputs: Sequence[Tensor]) -> Sequence[Tensor]:
 
 
 def _holds(tensor: Tensor, address: int) -> bool:
-    """Outputs may interleave, so a tensor with gaps is sure to hold only its first address."""
+    """Whether it surely owns `address`. Another output may lie in the gaps of a strided one."""
     start, end = _span(tensor)
     return address == start or (end - start == tensor.nbytes and start < address < end)
 

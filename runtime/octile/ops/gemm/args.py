@@ -25,7 +25,7 @@ def gemm_args(call: Call, spec: GemmSpec, out: Tensor) -> abi.GemmArgs | None:
     a, b = spec.a.data, spec.b.data
     a_block, b_block = spec.a.block, spec.b.block
     row_wise = (a, spec.a.kernel_scale()[0], out)
-    # Against one b, leading dimensions are best run as more rows; failing that, as a batch.
+    # With a single b, a's leading dimensions run fastest as more rows, and else as a batch.
     whole_blocks = a.shape[-2] % max(a_block[0], 1) == 0
     shares_b = call.layout == Layout.DENSE and b.dim() == 2
     if shares_b and whole_blocks and all(merges(t, LEADING_AND_ROWS) for t in row_wise):

@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Hashable
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -40,7 +41,7 @@ def run(
         a_data, a_scale = a
         tensors = (a_data, a_scale, *b)
         # fmt: off
-        key = (
+        key: Any = (
             layout, alignment, expected_m, out_dtype, accumulate, options,
             a_data.numel(), tensors[2].numel(), type(b), vector is None, out is None,
         )

@@ -43,7 +43,7 @@ def launch_linear(
         x = x.contiguous()
     if (y := repeat_linear(x, held, bias, dtype)) is not None:
         return y
-    # The GEMM is described on a stand-in for the cast, which will lie in the workspace.
+    # The checks see a placeholder for x's cast. The real one will be in the workspace.
     shape = (x.numel() // x.shape[-1], x.shape[-1])
     data = x.new_empty(shape, dtype=torch.float8_e4m3fn)
     a = data, x.new_empty(scale_shape(shape, (1, 128)), dtype=torch.float32)

@@ -41,7 +41,7 @@ def _steps(tensor: Tensor, dims: slice) -> Sequence[tuple[int, int]]:
 
 
 def merges(tensor: Tensor, dims: slice) -> bool:
-    """Whether one stride walks all of `dims`."""
+    """Whether `dims` could be flattened into one dimension without a copy."""
     pairs = itertools.pairwise(_steps(tensor, dims))
     return all(outer == size * inner for (_, outer), (size, inner) in pairs)
 

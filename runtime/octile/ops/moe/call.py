@@ -112,7 +112,7 @@ def read_x(x: Weight) -> Quantized:
 
 
 def same_layout(x: Tensor, y: Tensor) -> bool:
-    """Whether two tensors of one shape are the same elements if they start at one address."""
+    """Whether two tensors of one shape would alias exactly if they started at one address."""
     strides = zip(x.shape, x.stride(), y.stride(), strict=True)
     return x.dtype == y.dtype and all(size == 1 or one == other for size, one, other in strides)
 

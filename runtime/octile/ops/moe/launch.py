@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Hashable
+from typing import Any
 
 from torch import Tensor
 
@@ -37,7 +38,7 @@ def _key_and_tensors(call: MoeCall) -> tuple[Hashable, list[Tensor]]:
             x_data = x_data.detach()
         # Routers often give slices.
         tensors = [x_data, *gate_up, *down, ids.contiguous(), weights.contiguous()]
-        kinds = type(gate_up), type(down)
+        kinds: Any = type(gate_up), type(down)
         key = ["moe", x_data.numel(), tensors[1].numel(), kinds, activation, on_input, options]
     except (AttributeError, RuntimeError, TypeError, ValueError):
         return None, []  # the checks name the fault

@@ -58,7 +58,7 @@ def activation_gradient(
     plain: bool,
     transposed: bool,
 ) -> Sequence[Tensor]:
-    """Gives the tensors of `empty_gradients`."""
+    """Returns the tensors of `empty_gradients`."""
     inputs = {"gate_up": _addressable(gate_up), "gradient": _addressable(gradient)}
     inputs |= {"row_choices": row_choices, "weights": weights.contiguous()}
     key = ("activation_gradient", gradient.numel(), activation, plain, transposed)

@@ -16,7 +16,7 @@ from octile.groups import INDICES_ALIGNMENTS
 from octile.scaled import FLOAT_DTYPES, INDEX_DTYPES, check_devices, check_tensor
 
 _DEFAULT_ALIGNMENTS = {"offsets": 1, "indices": 128, "masked": 1}
-_MOST_ALIGNMENT = 2**20  # that a grouped GEMM takes
+_MOST_ALIGNMENT = 2**20  # the largest that a grouped GEMM takes
 
 # The tensor of the layout's groups, each row's token, and each choice's row.
 Routed = tuple[Tensor, Tensor, Tensor]
@@ -36,7 +36,7 @@ class RouteSpec(NamedTuple):
         if self.layout == "masked":
             return self.experts, tokens if self.capacity is None else self.capacity
         choices = tokens * top_k
-        # Only operators' kernels come here: PyTorch 2.11 cannot compile a call of sym_min.
+        # Dynamo must not trace this, since PyTorch 2.11 cannot compile a call of sym_min.
         most_padding = torch.sym_min(choices, self.experts) * (self.alignment - 1)
         return ((choices + most_padding) // self.alignment * self.alignment,)
 
@@ -85,7 +85,7 @@ def check_combine(y: Tensor, weights: Tensor, tokens: Tensor, rows: Tensor) -> N
 
 
 def route(expert_ids: Tensor, spec: RouteSpec) -> Routed | None:
-    """None for sizes that the kernel doesn't take."""
+    """Returns None for sizes that the kernel doesn't take."""
     expert_ids, key = expert_ids.contiguous(), (spec, expert_ids.numel())
     if results := repeat(key, (expert_ids,)):
         return results[0], results[1], results[2]
@@ -108,7 +108,7 @@ def route(expert_ids: Tensor, spec: RouteSpec) -> Routed | None:
 
 
 def combine(y: Tensor, rows: Tensor, weights: Tensor) -> Tensor | None:
-    """None where there is nothing to add, or for more than the kernel takes."""
+    """Returns None if there is nothing to add, or more than the kernel takes."""
     y = y.flatten(0, -2)
     if not is_unit_stride(y) or y.stride(0) < y.shape[1]:
         y = y.contiguous()

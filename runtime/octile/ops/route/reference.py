@@ -55,9 +55,9 @@ def chosen_rows(y: Tensor, rows: Tensor) -> Tensor:
 def _share_repeats(
     ids: Tensor, tokens: Tensor, firsts: Tensor, capacity: int
 ) -> tuple[Tensor, Tensor]:
-    """Each sorted choice's place and each group's first, where repeats take no place of their own.
+    """The position of each sorted choice, and of each group's first.
 
-    That is only in the experts that would overflow.
+    In an expert that would overflow, a token's repeated choices share one position.
     """
     overflows = functional.pad(firsts.diff() > capacity, (0, 1))
     is_repeat = torch.zeros_like(ids, dtype=torch.bool)

@@ -1,0 +1,45 @@
+# The public names. __init__.py loads them from this list, and type checkers read it.
+from . import deep_gemm as deep_gemm
+from . import hf as hf
+from . import nn as nn
+from . import reference as reference
+from .activation import Activation as Activation
+from .dispatch import KernelInfo as KernelInfo
+from .dispatch import Plan as Plan
+from .dispatch import explain as explain
+from .dispatch import kernels as kernels
+from .dispatch import load_rules as load_rules
+from .dispatch import recommended_alignment as recommended_alignment
+from .dispatch.moe import MoePlan as MoePlan
+from .dispatch.moe import explain_moe as explain_moe
+from .errors import ArgumentError as ArgumentError
+from .errors import ArgumentTypeError as ArgumentTypeError
+from .errors import CudaError as CudaError
+from .errors import LibraryError as LibraryError
+from .errors import OctileError as OctileError
+from .errors import UnsupportedError as UnsupportedError
+from .formats import Packed as Packed
+from .groups import Indices as Indices
+from .groups import Masked as Masked
+from .groups import Offsets as Offsets
+from .nn.experts.training import trainable_moe as trainable_moe
+from .nn.linear.layer import quantized_linear as quantized_linear
+from .nn.linear.training import linear as linear
+from .ops.cast.api import dequantize as dequantize
+from .ops.cast.api import quantize as quantize
+from .ops.cast.api import quantize_both as quantize_both
+from .ops.cast.api import rms_norm_quantize as rms_norm_quantize
+from .ops.cast.api import scale_dim0 as scale_dim0
+from .ops.cast.api import scale_dim1 as scale_dim1
+from .ops.cast.api import silu_mul_quantize as silu_mul_quantize
+from .ops.gemm.api import gemm as gemm
+from .ops.gemm.api import grouped_gemm as grouped_gemm
+from .ops.gemm.api import k_grouped_gemm as k_grouped_gemm
+from .ops.moe.api import fused_moe as fused_moe
+from .ops.pack import pack as pack
+from .ops.route.api import Routing as Routing
+from .ops.route.api import route as route
+from .options import Options as Options
+from .scaled import Scaled as Scaled
+
+__version__: str
