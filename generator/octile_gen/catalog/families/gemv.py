@@ -48,7 +48,6 @@ class Gemv(GemmInstance):
             "kTokens": self.tile[0],
             "kRows": self.tile[1],
             "kBatchBlocks": self.batch_blocks,
-            "kElementBits": self.format.element_bits,
         }
 
     @property

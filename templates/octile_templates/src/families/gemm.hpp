@@ -5,12 +5,10 @@
 #include <vector>
 
 #include "families/cost_terms.hpp"
-#include "octile/gemm/tuned/params.hpp"
+#include "octile/gemm/fusion.hpp"
 #include "problem/request.hpp"
 
 namespace octile {
-
-using tuned::Fusion;
 
 // Bits of GemmInstance::granularities: rows per scale of a, then of b.
 enum Granularity : unsigned { k1x1 = 1, k1x128 = 2, k128x1 = 4, k128x128 = 8 };

@@ -1,9 +1,9 @@
+#include "catalog/decoders.cuh"
 #include "host/device.hpp"
 #include "launch/fold.hpp"
 #include "octile/cast/numerics.cuh"
 #include "octile/common/dependent_launch.cuh"
 #include "octile/common/warp.cuh"
-#include "octile/formats/mxfp4.cuh"
 
 namespace octile {
 namespace {
@@ -26,14 +26,12 @@ struct MxRun {
 };
 
 // A warp's row. Lanes take runs side by side.
-template <bool kE2m1>
+template <class Format>
 struct Row {
   const Params& p;
   uint32_t matrix, row;
 
   OCTILE_DEVICE bool is_e5m2() const { return p.fold.from.dtype == OCTILE_E5M2; }
-
-  OCTILE_DEVICE bool is_packed() const { return kE2m1 && p.scales.are_packed(); }
 
   OCTILE_DEVICE MxRun load(int k) const {
     MxRun run;
@@ -42,34 +40,17 @@ struct Row {
     const char* data =
         static_cast<const char*>(from.data) + matrix * from.batch_stride + row * from.row_stride;
     const char* word = p.scales.of_row(matrix, row) + k / 128 * p.scales.k_stride;
-    if (is_packed()) {
-      // A run is half of each of its block's words.
-      cast::load_words<4>(data + k / kMxBlock * 16, run.elements.words);
-      run.exponent = packed_mxfp4::scale_byte(load_mx_word(p.scales, word, 128), k / kMxBlock % 4);
-      return run;
-    }
-    cast::load_words<kE2m1 ? 2 : 4>(data + (kE2m1 ? k / 2 : k), run.elements.words);
-    run.exponent = *reinterpret_cast<const uint8_t*>(word + k / kMxBlock % 4 * p.scales.mx_stride);
+    Format::load_run(data, k, p.scales.are_packed(), run.elements.words);
+    run.exponent = Format::run_exponent(p.scales, word, k / kMxBlock % 4);
     return run;
   }
 
   // Returns the exponent of the smallest scale under which the run still fits FP8.
   OCTILE_DEVICE int decode(MxRun run, float (&values)[kRun]) const {
-    if (is_packed()) {
-#pragma unroll
-      for (uint32_t& word : run.elements.words) {
-        const uint2 halves = packed_mxfp4::widen(word, e2m1_table(1));
-        word = lane_index() % 2 ? halves.y : halves.x;
-      }
-    } else if constexpr (kE2m1) {
-      const uint32_t low = run.elements.words[0], high = run.elements.words[1];
-      const uint2 table = e2m1_table(1);
-      run.elements = {widen_e2m1(low, table), widen_e2m1(low >> 16, table), widen_e2m1(high, table),
-                      widen_e2m1(high >> 16, table)};
-    }
+    Format::run_to_fp8(p.scales.are_packed(), run.elements.words);
     cast::decode(run.elements, is_e5m2(), values);
     const float amax = cast::largest_magnitude(values);
-    if (run.exponent == cast::kMxNan || !(amax < INFINITY)) return kNanExponent;
+    if (run.exponent == kE8m0Nan || !(amax < INFINITY)) return kNanExponent;
     // Both types' largest value is 1.75 times a power of two.
     const int power = (__float_as_uint(amax) + 0x1fffff) >> 23;
     return amax == 0 ? 0 : larger(run.exponent + power - 127 - (is_e5m2() ? 15 : 8), 0);
@@ -78,7 +59,7 @@ struct Row {
   // Stores the run under the scale 2^(exponent - 127). Returns the squares of its change and of
   // itself.
   OCTILE_DEVICE float2 store(int k, const MxRun& run, float (&values)[kRun], int exponent) const {
-    const float factor = __uint_as_float((clamp(run.exponent - exponent, -126, 126) + 127) << 23);
+    const float factor = power_of_two(clamp(run.exponent - exponent, -126, 126));
 #pragma unroll
     for (float& value : values) value *= factor;
     const auto folded = cast::encode(values, is_e5m2());
@@ -86,7 +67,7 @@ struct Row {
     if (k >= p.fold.k) return {};
     char* data = static_cast<char*>(const_cast<void*>(to.data)) + matrix * to.batch_stride +
                  row * to.row_stride;
-    cast::store_words<4>(data + k, folded.words);
+    store_words<4>(data + k, folded.words);
     if (to.scale_k_stride ? k % 128 == 0 : k == 0) {
       const_cast<float*>(
           to.scale)[matrix * to.scale_batch_stride + row + k / 128 * to.scale_k_stride] =
@@ -144,7 +125,7 @@ struct Row {
   }
 };
 
-template <bool kE2m1>
+template <class Format>
 __global__ void __launch_bounds__(32 * kWarps) fold_kernel(const __grid_constant__ Params p) {
   wait_for_previous_kernel();
   release_next_kernel();
@@ -152,7 +133,7 @@ __global__ void __launch_bounds__(32 * kWarps) fold_kernel(const __grid_constant
   if (index >= p.warps) return;
   const int span = p.spans.take(index);
   const uint32_t row_index = p.rows.take(index);
-  const Row<kE2m1> row{p, index, row_index};
+  const Row<Format> row{p, index, row_index};
   if (p.fold.to.scale_k_stride) {
     row.fold_blocks(span * kSpan);
   } else {
@@ -167,9 +148,12 @@ void launch_fold(const Fold& fold, bool dependent, void* stream) {
   p.spans = Divisor::of(fold.to.scale_k_stride ? ceil_div(fold.k, kSpan) : 1);
   p.rows = Divisor::of(fold.rows);
   p.warps = fold.matrices * fold.rows * p.spans.value;
-  const auto kernel = fold.from.dtype == OCTILE_E2M1 ? fold_kernel<true> : fold_kernel<false>;
-  launch_kernel(reinterpret_cast<const void*>(kernel),
-                {dim3(ceil_div(p.warps, kWarps)), 32 * kWarps, 0, 1, dependent, stream}, p);
+  with_decoder(format_of(fold.from, fold.format), [&](auto format) {
+    if constexpr (format.kDecodes) {
+      launch_kernel(reinterpret_cast<const void*>(fold_kernel<decltype(format)>),
+                    {dim3(ceil_div(p.warps, kWarps)), 32 * kWarps, 0, 1, dependent, stream}, p);
+    }
+  });
 }
 
 }  // namespace octile

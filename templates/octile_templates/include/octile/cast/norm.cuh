@@ -26,7 +26,7 @@ OCTILE_DEVICE float sum_of_squares(const Values& values) {
   }
 }
 
-// Over each aligned group of `lanes` lanes: 8, 16, or the warp for any more.
+// Returns the sum over each aligned group of `lanes` lanes: 8, 16, or the whole warp for any more.
 OCTILE_DEVICE float sum_among(float sum, uint32_t lanes) {
 #pragma unroll
   for (uint32_t distance = 1; distance < 32; distance *= 2) {
@@ -42,7 +42,7 @@ template <int kSteps>
 struct Share {
   const Params& p;
   Place place;
-  uint32_t thread;  // among those of its row
+  uint32_t thread;  // the thread's index among those of its row
   uint32_t length;  // 0 past the last row, whose threads still join the shuffles and the barrier
 
   explicit OCTILE_DEVICE Share(const Params& p) : p(p) {
@@ -89,7 +89,7 @@ struct Share {
     return rounded;
   }
 
-  // 1 / rms of the row, from each thread's sums of squares. The whole CTA calls it, once.
+  // Returns 1 / rms of the row, from each thread's sums of squares. The whole CTA calls it, once.
   OCTILE_DEVICE float inverse_rms(const float (&squares)[kSteps]) const {
     __shared__ float segment_sums[kChunk / kSegment];
     const uint32_t threads = p.row_threads.value;
@@ -110,7 +110,7 @@ struct Share {
     return __frcp_rn(__fsqrt_rn(__fadd_rn(__fmul_rn(sum, p.inverse_length), p.eps)));
   }
 
-  // Whole warps call it.
+  // Normalizes a run, casts it and stores it. Whole warps call this.
   template <bool kWhole>
   OCTILE_DEVICE void cast(uint32_t offset, Values& values, float factor,
                           const Values& weights) const {
@@ -186,7 +186,8 @@ struct ReadOnce : Share<kSteps> {
   }
 };
 
-// For any length, strides and types. A thread reads again only what it read or wrote itself.
+// Reads the row twice, and takes any length, strides and types. A thread reads again only what it
+// read or wrote itself.
 template <class T, int kSteps>
 struct ReadTwice : Share<kSteps> {
   static_assert(kSteps == 1);

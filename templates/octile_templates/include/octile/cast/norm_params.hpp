@@ -6,7 +6,7 @@
 namespace octile::cast::norm {
 
 constexpr int kRun = 16;               // a thread's neighbouring elements
-constexpr int kSegment = 32 * kRun;    // a warp's
+constexpr int kSegment = 32 * kRun;    // a warp's neighbouring elements
 constexpr int kChunk = 32 * kSegment;  // the most that a CTA holds of a row
 
 struct Params {

@@ -2,13 +2,13 @@
 #pragma once
 
 #include "octile/cast/run.cuh"
+#include "octile/common/scales.hpp"
 
 namespace octile::cast {
 
 constexpr uint32_t kInfinityBits = 0x7f800000;
 constexpr uint32_t kNanBits = 0x7fc00000;
 constexpr uint32_t kSmallestMxBits = 0x00400000;  // 2^-127
-constexpr uint32_t kMxNan = 255;
 
 template <int kCount>
 OCTILE_DEVICE float largest_magnitude(const float (&values)[kCount]) {
@@ -21,7 +21,7 @@ OCTILE_DEVICE float largest_magnitude(const float (&values)[kCount]) {
   return max_or_nan(even, odd);
 }
 
-// Over each aligned group of `lanes` lanes, a power of two up to kMostLanes.
+// Returns the maximum over each aligned group of `lanes` lanes, a power of two up to kMostLanes.
 template <int kMostLanes>
 OCTILE_DEVICE float largest_among(float magnitude, int lanes) {
 #pragma unroll
@@ -39,7 +39,8 @@ OCTILE_DEVICE float exact_reciprocal(float value) {
   return __fmaf_rn(rough, __fmaf_rn(-value, rough, 1.0f), rough);
 }
 
-// x / divisor, by one correction of x * reciprocal. This order of signs keeps a negative zero.
+// Computes x / divisor by one correction of x * reciprocal. This order of signs keeps a negative
+// zero.
 OCTILE_DEVICE float corrected_quotient(float x, float divisor, float reciprocal) {
   const float quotient = __fmul_rn(x, reciprocal);
   return __fmaf_rn(-__fmaf_rn(quotient, divisor, -x), reciprocal, quotient);
@@ -70,7 +71,7 @@ OCTILE_DEVICE float scale_block(const Scaling& s, float amax, char* scale, bool 
     const int exponent = bits <= kSmallestMxBits ? 0 : (bits + s.carry) >> 23;
     const uint32_t byte = larger(exponent - s.largest_exponent, 0);
     ratio = (254 - byte) << 23;
-    if (stores) global<uint8_t>(scale) = finite ? byte : kMxNan;
+    if (stores) global<uint8_t>(scale) = finite ? byte : kE8m0Nan;
   } else {
     ratio = __float_as_uint(amax_ratio(s.largest, amax)) & s.ratio_mask;
     const uint32_t inverse = __float_as_uint(exact_reciprocal(__uint_as_float(ratio)));
@@ -104,10 +105,6 @@ OCTILE_DEVICE void decode(const Run<uint8_t, kCount>& run, bool e5m2, float (&va
     halves.words[i] = decode_pair(run.words[i / 2] >> (i % 2 * 16), e5m2);
   }
   unpack(halves, values);
-}
-
-OCTILE_DEVICE float decode_mx(uint32_t byte) {
-  return __uint_as_float(byte == kMxNan ? kNanBits : larger(byte << 23, kSmallestMxBits));
 }
 
 // Divides so that rounding the results to T gives what an IEEE division would.

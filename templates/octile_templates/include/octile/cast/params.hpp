@@ -23,9 +23,9 @@ struct Place {
   OCTILE_HOST_DEVICE Place transposed() const { return {outer, batch, position, line}; }
 };
 
-// CTAs go across a band of tiles, then along it.
+// The order of the tiles: CTAs go across a band of tiles, and then along it.
 struct Raster {
-  int line_shift, position_shift;  // of a tile's extents
+  int line_shift, position_shift;  // log2 of a tile's extents
   Divisor band, tiles_along, bands, batch;
 
   OCTILE_HOST_DEVICE Place place_of(uint32_t cta) const {
@@ -46,18 +46,18 @@ struct View {
 // FP8 data and its scales, or normalized data and its maxima.
 struct Blocks {
   View data, scale;
-  int line_shift, position_shift;  // of a block's extents
+  int line_shift, position_shift;  // log2 of a block's extents
   bool transposed;                 // its lines are the input's positions
 };
 
 // How a block's largest magnitude becomes its scale.
 struct Scaling {
   bool e5m2, mx;
-  float largest;         // FP8 value
-  uint32_t ratio_mask;   // float32 scales: the bits of largest / amax that count
-  float factor;          // MX: the byte is the exponent of amax * factor,
-  uint32_t carry;        // after adding this to its bits,
-  int largest_exponent;  // less this
+  float largest;        // the largest FP8 value
+  uint32_t ratio_mask;  // for float32 scales: the bits of largest / amax that are kept
+  float factor;         // an MX scale is exponent(bits(amax * factor) + carry) - largest_exponent
+  uint32_t carry;
+  int largest_exponent;
 };
 
 struct Params {
@@ -71,7 +71,7 @@ struct Params {
   int lane_shift;       // streaming: 2^lane_shift threads share a line
   uint32_t first_wave;  // CTAs that may start before the previous kernel ends
   const int32_t* counts;
-  bool plain_silu;  // which keeps PyTorch's bits
+  bool plain_silu;  // SiLU without parameters, which is computed with PyTorch's bits
   octile_activation activation;
 };
 

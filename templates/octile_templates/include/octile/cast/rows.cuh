@@ -15,8 +15,8 @@ struct Quantize {
   const Params& p;
   Cursor x, data;
   Inside<kRun> runs;
-  int shift;     // from one run to the next
-  int64_t left;  // of the row, from the first run on
+  int shift;     // log2 of the distance from one run to the next
+  int64_t left;  // the elements left in the row, from the first run on
 
   OCTILE_DEVICE Quantize(const Params& p, const Place& place)
       : p(p),
@@ -56,7 +56,8 @@ struct Quantize {
   }
 };
 
-// Over the threads that share a row. A cluster's barrier is left for the caller to wait on.
+// Returns the maximum over the threads that share a row. In a cluster it leaves a barrier pending,
+// which the caller must wait on.
 template <int kThreads>
 OCTILE_DEVICE float largest_in_row(const Params& p, float amax) {
   constexpr int kWarps = kThreads / 32, kMostCtas = 8;

@@ -61,7 +61,7 @@ OCTILE_DEVICE Run<T, kCount> pack(const float (&values)[kCount]) {
   return run;
 }
 
-// One position of a view, in a thread's first line and the lines after it.
+// Points at one position of a view, in a thread's first line and in the lines after it.
 struct Cursor {
   char* first;
   int64_t line_stride, step;

@@ -41,16 +41,6 @@ struct Quantize {
 };
 
 template <class T, int kCount>
-struct QuantizeMxfp4 : Quantize<T, kCount, Mxfp4Writer<kCount>> {
-  using Quantize<T, kCount, Mxfp4Writer<kCount>>::Quantize;
-
-  template <bool kWhole>
-  OCTILE_DEVICE void finish(int line, const Run<T, kCount>& run) const {
-    this->writer.template quantize<kWhole>(this->p.scaling, line, run);
-  }
-};
-
-template <class T, int kCount>
 struct Normalize : Quantize<T, kCount> {
   using Quantize<T, kCount>::Quantize;
 
@@ -95,13 +85,13 @@ struct SiluMulQuantize {
     float values[kRun], factors[kRun];
     unpack(runs.gate, values);
     if (p.plain_silu) {
-      exact_silu(values);
+      activations::exact_silu(values);
       unpack(runs.up, factors);
 #pragma unroll
       for (int i = 0; i < kRun; ++i) values[i] = __fmul_rn(values[i], factors[i]);
     } else {
       unpack(runs.up, factors);
-      activate(p.activation, values, factors);
+      activations::activate(p.activation, values, factors);
     }
     writer.template quantize<kWhole>(p.scaling, line, values);
   }
@@ -114,7 +104,7 @@ struct Dequantize {
   static constexpr bool kMasked = false;
   struct Loaded {
     Run<uint8_t, kRun> run;
-    uint32_t scale;  // of its first element
+    uint32_t scale;  // the scale of the run's first element
   };
   const Params& p;
   Cursor x, data, scale;
@@ -127,7 +117,8 @@ struct Dequantize {
         scale(p.blocks[0].scale, place, p.blocks[0].line_shift, p.blocks[0].position_shift),
         inside(place, lines, p.length) {}
 
-  // A thread's lines are whole strides from one below the stride, so they split the same way.
+  // A thread's first line is below the stride and the others are multiples of the stride further,
+  // so `line` can be divided by the block's height on its own.
   OCTILE_DEVICE uint32_t load_scale(int line, int element) const {
     if (!inside.has(line) || element >= inside.elements) return 0;
     char* address = scale.at(line >> p.blocks[0].line_shift) + element * scale.step;
@@ -140,7 +131,7 @@ struct Dequantize {
 
   OCTILE_DEVICE float decode_scale(uint32_t bits) const {
     if constexpr (std::is_void_v<HalfScale>) {
-      return p.scaling.mx ? decode_mx(bits) : __uint_as_float(bits);
+      return p.scaling.mx ? decode_e8m0(bits) : __uint_as_float(bits);
     } else {
       return unpack<HalfScale>(bits, 0);
     }
@@ -157,7 +148,7 @@ struct Dequantize {
     return {load_run<uint8_t, kWhole>(data, inside, line), load_scale(line, 0)};
   }
 
-  // Blocks that lie across the lines never count as whole runs.
+  // The host never sets `whole_runs` if blocks lie across the lines, so a whole run has one scale.
   template <bool kWhole>
   OCTILE_DEVICE void finish(int line, const Loaded& loaded) const {
     float values[kRun];
@@ -180,36 +171,6 @@ struct DequantizeByBfloat16 : Dequantize<T, kCount, bfloat16> {
 template <class T, int kCount>
 struct DequantizeByFloat16 : Dequantize<T, kCount, float16> {
   using Dequantize<T, kCount, float16>::Dequantize;
-};
-
-// Its blocks always lie along the lines.
-template <class T, int kCount>
-struct DequantizeMxfp4 : Dequantize<T, kCount> {
-  struct Loaded {
-    Run<uint8_t, kCount / 2> run;
-    uint32_t scale;
-  };
-  Inside<kCount / 2> bytes;
-
-  OCTILE_DEVICE DequantizeMxfp4(const Params& p, const Place& place, int64_t lines)
-      : Dequantize<T, kCount>(p, place, lines), bytes(bytes_of<kCount>(place, lines, p.length)) {
-    this->data = Cursor(p.blocks[0].data, place, 0, 1);
-  }
-
-  template <bool kWhole>
-  OCTILE_DEVICE Loaded load(int line) const {
-    return {load_run<uint8_t, kWhole>(this->data, bytes, line), this->load_scale(line, 0)};
-  }
-
-  template <bool kWhole>
-  OCTILE_DEVICE void finish(int line, const Loaded& loaded) const {
-    float values[kCount];
-#pragma unroll
-    for (int i = 0; i < kCount; ++i) {
-      values[i] = __fmul_rn(decode_e2m1(loaded.run.words[i / 8], i % 8), decode_mx(loaded.scale));
-    }
-    store_run<kWhole>(this->x, this->inside, line, pack<T>(values));
-  }
 };
 
 template <int kSteps, class Op>

@@ -109,7 +109,7 @@ struct Tile {
       }
     }
 
-    // The same for a transposed walk, with visit(line, run).
+    // Does the same for a transposed walk, but calls visit(line, run) with the values still packed.
     template <class Visit>
     OCTILE_DEVICE void for_each_packed(const Tile& tile, Visit&& visit) const {
       static_assert(kTransposed);

@@ -35,25 +35,11 @@ struct Normalize {
 };
 
 template <class T, int kCount>
-struct QuantizeMxfp4 {
-  using Element = T;
-  static constexpr int kRun = kCount;
-
-  template <int kThreads, class Tile>
-  OCTILE_DEVICE static void write(const Params& p, const Place& corner, const Tile& tile) {
-    const Pass<true, kRun, Tile, Mxfp4Writer<kRun>> pass(p, p.blocks[0], corner);
-    pass.walk.for_each_packed(tile, [&](int line, const Run<T, kRun>& run) {
-      pass.writer.template quantize<false>(p.scaling, line, run);
-    });
-  }
-};
-
-template <class T, int kCount>
 struct Quantize {
   using Element = T;
   static constexpr int kRun = kCount;
   using Values = float[kRun];
-  // For blocks across an output's lines: what to multiply by, per block of lines and position.
+  // The multipliers of blocks that lie across an output's lines, by block and by position.
   using Ratios = float[kLargestBlock / 32][kLargestBlock];
 
   // Both outputs of a square block share its maximum.

@@ -1,7 +1,6 @@
 // Turns runs of float32 values into one output's data and scales.
 #pragma once
 
-#include "octile/cast/mxfp4.cuh"
 #include "octile/cast/numerics.cuh"
 
 namespace octile::cast {
@@ -12,7 +11,7 @@ struct Writer {
   using Values = float[kCount];
   Cursor data, scale;
   Inside<kCount> inside;
-  int lanes;   // that share a block
+  int lanes;   // the lanes that share a block
   bool leads;  // this thread's runs start their blocks
 
   OCTILE_DEVICE Writer(const Blocks& blocks, const Place& place, int64_t lines, int64_t length)
@@ -47,7 +46,7 @@ struct Writer {
   template <class T, bool kWhole>
   OCTILE_DEVICE void normalize(int line, Values& values) const {
     const float largest = amax(values);
-    if (!inside.has(line)) return;  // spares the slow division of zeros
+    if (!inside.has(line)) return;  // this avoids the slow division of zeros
     if (leads) global<T>(scale.at(line)) = T(largest);
     divide<T>(values, largest);
     store_run<kWhole>(data, inside, line, pack<T>(values));
@@ -71,44 +70,5 @@ OCTILE_DEVICE float largest_packed(const Run<T, kCount>& run) {
     return max_or_nan(__low2float(largest), __high2float(largest));
   }
 }
-
-// The bytes of a run of E2M1, whose pairs lie along the lines.
-template <int kCount>
-OCTILE_DEVICE Inside<kCount / 2> bytes_of(const Place& place, int64_t lines, int64_t length) {
-  return {{place.outer, place.batch, place.line, place.position / 2}, lines, length >> 1};
-}
-
-// As Writer, for E2M1 in blocks of 32. It takes runs as they were loaded.
-template <int kCount>
-struct Mxfp4Writer {
-  static constexpr int kBlockShift = 5, kLanes = (1 << kBlockShift) / kCount;
-  Cursor data, scale;
-  Inside<kCount> inside;
-  Inside<kCount / 2> bytes;
-
-  OCTILE_DEVICE Mxfp4Writer(const Blocks& blocks, const Place& place, int64_t lines, int64_t length)
-      : data(blocks.data, place, 0, 1),
-        scale(blocks.scale, place, 0, kBlockShift),
-        inside(place, lines, length),
-        bytes(bytes_of<kCount>(place, lines, length)) {
-    bytes.lines = inside.lines;  // the same, which the compiler cannot see
-  }
-
-  template <bool kWhole, class T>
-  OCTILE_DEVICE void quantize(Scaling scaling, int line, const Run<T, kCount>& values) const {
-    scaling.mx = true;
-    const float amax = largest_among<kLanes>(largest_packed(values), kLanes);
-    const float ratio =
-        scale_block(scaling, amax, scale.at(line), threadIdx.x % kLanes == 0 && inside.has(line));
-    // E2M1 has no NaN, so the scale alone marks a block that is not finite.
-    const uint32_t mask = __float_as_uint(amax) < kInfinityBits ? ~0u : 0;
-    Run<uint8_t, kCount / 2> run;
-#pragma unroll
-    for (int i = 0; i < run.kWords; ++i) {
-      run.words[i] = encode_e2m1<T>(values.words + 8 * i / values.kPerWord, ratio) & mask;
-    }
-    store_run<kWhole>(data, bytes, line, run);
-  }
-};
 
 }  // namespace octile::cast

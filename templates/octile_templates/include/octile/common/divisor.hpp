@@ -7,7 +7,7 @@
 
 namespace octile {
 
-// Exact for dividends below 2^31.
+// The quotient is exact for dividends below 2^31.
 struct Divisor {
   uint32_t value, multiplier, shift;
 

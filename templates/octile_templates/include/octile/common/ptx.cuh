@@ -1,4 +1,4 @@
-// The instructions that the casts spell in PTX.
+// Instructions that several kernels need, and that CUDA C++ has no exact spelling for.
 #pragma once
 
 #include <cstdint>
@@ -6,7 +6,7 @@
 #include "octile/common/cache_hints.hpp"
 #include "octile/common/math.hpp"
 
-namespace octile::cast {
+namespace octile {
 
 // Unlike fmaxf, this keeps a NaN.
 OCTILE_DEVICE float max_or_nan(float a, float b) {
@@ -33,6 +33,17 @@ OCTILE_DEVICE float approximate_reciprocal(float value) {
   return result;
 }
 
+// Unlike __byte_perm, this needs no masking of its selectors. One of 8 or more spreads its byte's
+// sign.
+OCTILE_DEVICE uint32_t permute_bytes(uint32_t a, uint32_t b, uint32_t selectors) {
+  uint32_t word;
+  asm("prmt.b32 %0, %1, %2, %3;" : "=r"(word) : "r"(a), "r"(b), "r"(selectors));
+  return word;
+}
+
+// `exponent` is from -126 to 127.
+OCTILE_DEVICE float power_of_two(int exponent) { return __uint_as_float((127 + exponent) << 23); }
+
 // Rounds four values to FP8, saturating. The first lands in the low byte.
 template <bool kE5m2>
 OCTILE_DEVICE uint32_t encode_quad(float a, float b, float c, float d) {
@@ -55,7 +66,7 @@ OCTILE_DEVICE uint32_t encode_quad(float a, float b, float c, float d) {
   return word;
 }
 
-// Two FP8 values as two float16.
+// Converts two FP8 values to two float16.
 OCTILE_DEVICE uint32_t decode_pair(uint16_t pair, bool e5m2) {
   uint32_t word;
   if (e5m2) {
@@ -85,8 +96,8 @@ OCTILE_DEVICE void load_words(const char* from, uint32_t* to) {
   }
 }
 
-// For data that no other load of this SM will want. Without the hint L2 would evict it first, which
-// slows the stream by 3% and more.
+// Loads data that no other load of this SM needs, bypassing L1. Without a cache hint, L2 would
+// evict such lines first, which slows the stream by 3% and more.
 OCTILE_DEVICE uint4 load_once(const char* from, uint64_t cache_hint = kEvictNormal) {
   uint4 to;
   asm volatile("ld.global.L1::no_allocate.L2::cache_hint.v4.b32 {%0, %1, %2, %3}, [%4], %5;"
@@ -113,4 +124,33 @@ OCTILE_DEVICE T& global(char* address) {
   return *reinterpret_cast<T*>(address);
 }
 
-}  // namespace octile::cast
+// The loads from shared memory are volatile, so that they stay behind the wait for their data.
+OCTILE_DEVICE uint32_t load_shared_word(uint32_t from) {
+  uint32_t word;
+  asm volatile("ld.shared.u32 %0, [%1];" : "=r"(word) : "r"(from) : "memory");
+  return word;
+}
+
+OCTILE_DEVICE uint32_t load_shared_half_word(uint32_t from) {
+  uint32_t word;
+  asm volatile("ld.shared.u16 %0, [%1];" : "=r"(word) : "r"(from) : "memory");
+  return word;
+}
+
+OCTILE_DEVICE uint4 load_shared_vector(uint32_t from) {
+  uint4 to;
+  asm volatile("ld.shared.v4.u32 {%0, %1, %2, %3}, [%4];"
+               : "=r"(to.x), "=r"(to.y), "=r"(to.z), "=r"(to.w)
+               : "r"(from)
+               : "memory");
+  return to;
+}
+
+OCTILE_DEVICE void load_matrices(uint32_t from, uint32_t (&to)[4]) {
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+               : "=r"(to[0]), "=r"(to[1]), "=r"(to[2]), "=r"(to[3])
+               : "r"(from)
+               : "memory");
+}
+
+}  // namespace octile

@@ -6,21 +6,20 @@
 namespace octile {
 
 constexpr int kMxBlock = 32;  // elements that share an MX scale
+constexpr int kE8m0Nan = 255;
 
-// Of b's elements and the interval of its scales along K.
-enum Format : int32_t { kFp8, kMxfp8, kMxfp4 };
+// The type of scale words that octile_pack wrote in a decoder's own layout.
+constexpr uint8_t kPackedScales = 255;
 
-constexpr uint8_t kPackedScales = 255;  // the type of packed MXFP4's, which are words of their own
-
-// Each 128 columns of a row have one word: a float, or in MX their four scale bytes.
+// Each 128 columns of a row have one 32-bit scale word, such as a float or four MX scale bytes.
 struct Scales {
   const char* data;
   int64_t row_stride, k_stride, batch_stride;  // in bytes
-  int32_t mx_stride;                           // from one byte of a word to the next
+  int32_t mx_stride;                           // the stride between the bytes of a word
   uint8_t type;                                // an octile_scale_type, or kPackedScales
   uint8_t shift;                               // log2 of the rows that share a scale
-  bool as_words;  // words lie in memory as they are used, whole and aligned
-  bool bulk;      // and one K block's are contiguous and 16-byte aligned
+  bool as_words;  // the scale words can be copied as they are: whole and aligned
+  bool bulk;      // in addition, one K block's words are contiguous and 16-byte aligned
 
   OCTILE_HOST_DEVICE bool are_packed() const { return type == kPackedScales; }
 
@@ -32,10 +31,10 @@ struct Scales {
 #ifdef __CUDACC__
 OCTILE_DEVICE float decode_e8m0(uint32_t byte) {
   constexpr uint32_t kSmallest = 0x00400000, kNan = 0x7fc00000;
-  return __uint_as_float(byte == 255 ? kNan : larger(byte << 23, kSmallest));
+  return __uint_as_float(byte == kE8m0Nan ? kNan : larger(byte << 23, kSmallest));
 }
 
-// Loading is apart from decoding, so that a load can stay in flight.
+// Loading is separate from decoding, so that the load can stay in flight.
 OCTILE_DEVICE uint32_t load_scale_bits(int type, const char* address) {
   if (type == OCTILE_SCALES_FLOAT32) return *reinterpret_cast<const uint32_t*>(address);
   if (type == OCTILE_SCALES_E8M0) return *reinterpret_cast<const uint8_t*>(address);
@@ -50,18 +49,6 @@ OCTILE_DEVICE float decode_scale(int type, uint32_t bits) {
 
 OCTILE_DEVICE float load_scale(const Scales& scales, const char* address) {
   return decode_scale(scales.type, load_scale_bits(scales.type, address));
-}
-
-// `columns` are left in the row. Scales past them are not read, and count as the smallest.
-OCTILE_DEVICE uint32_t load_mx_word(const Scales& scales, const char* address, int columns) {
-  uint32_t bytes[4];
-#pragma unroll
-  for (int i = 0; i < 4; ++i) {
-    bytes[i] = i * kMxBlock < columns || scales.are_packed()
-                   ? *reinterpret_cast<const uint8_t*>(address + i * scales.mx_stride)
-                   : 0;
-  }
-  return bytes[0] | bytes[1] << 8 | bytes[2] << 16 | bytes[3] << 24;
 }
 #endif
 

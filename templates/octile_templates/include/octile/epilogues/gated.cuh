@@ -3,14 +3,15 @@
 #pragma once
 
 #include "octile/epilogues/activations.cuh"
-#include "octile/gemm/tuned/config.cuh"
-#include "octile/gemm/tuned/ptx.cuh"
+#include "octile/gemm/tuned/pipeline.cuh"
 
-namespace octile::tuned {
+namespace octile::epilogues {
 
-// For an epilogue that leaves no stores to the next tile's K loop.
+using namespace tuned;
+
+// Stands in for DeferredTile in an epilogue that leaves no stores to the next tile's K loop.
 struct NothingDeferred {
-  static constexpr int kSlots = 1;  // the K loop's first block is always apart
+  static constexpr int kSlots = 1;  // the K loop always peels its first block
 
   template <class... Arguments>
   OCTILE_DEVICE void stage(const Arguments&...) const {}
@@ -33,35 +34,34 @@ OCTILE_DEVICE uint2 transpose_in_quad(uint32_t low, uint32_t high) {
 }
 
 template <class C>
-struct GatedEpilogue {
+struct Gated {
   static constexpr int kValues = C::kColumns / 2;
 
   const GatedOutput& out;
   int warp;
   NothingDeferred deferred;
 
-  OCTILE_DEVICE GatedEpilogue(const Maps&, const Fusion& fusion, int warp)
-      : out(fusion.gate), warp(warp) {}
+  OCTILE_DEVICE Gated(const Maps&, const Fusion& fusion, int warp) : out(fusion.gate), warp(warp) {}
 
   OCTILE_DEVICE void prepare(const Params&) const {}
   OCTILE_DEVICE void begin(const Params&, const Work&) const {}
 
   OCTILE_DEVICE void store(const Params& p, const Work& work, unsigned,
-                           Accumulators<C>& sums) const {
+                           Accumulators<C>& accumulators) const {
     const int strip = strip_row<C>(warp, 0);
     if (strip >= work.rows || work.n >= p.n) return;
     if (OCTILE_UNLIKELY(p.out.scales_channels)) {
-      scale_channels(p, work, 0, sums[0]);
-      scale_channels(p, work, C::kColumns, sums[1]);
+      scale_channels(p, work, 0, accumulators[0]);
+      scale_channels(p, work, C::kColumns, accumulators[1]);
     }
     float gates[kValues], ups[kValues];
-    round_sums(sums[0], gates);
-    round_sums(sums[1], ups);
+    round_to_bfloat16(accumulators[0], gates);
+    round_to_bfloat16(accumulators[1], ups);
     if (OCTILE_UNLIKELY(out.bias.data)) {
       add_bias(p, work, 0, gates);
       add_bias(p, work, C::kColumns, ups);
     }
-    cast::activate(out.activation, gates, ups);
+    activations::activate(out.activation, gates, ups);
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       store_row(work, strip + lane_index() / 4 + 8 * half, gates + 2 * half);
@@ -69,12 +69,14 @@ struct GatedEpilogue {
   }
 
  private:
-  // To bfloat16, as an unfused GEMM stores them, so that every plan of a layer gives the same bits.
-  static OCTILE_DEVICE void round_sums(const float (&sums)[kValues], float (&rounded)[kValues]) {
-    cast::unpack(cast::pack<cast::bfloat16>(sums), rounded);
+  // Rounds to bfloat16, as an unfused GEMM's store does, so that every plan gives the same bits.
+  static OCTILE_DEVICE void round_to_bfloat16(const float (&accumulators)[kValues],
+                                              float (&rounded)[kValues]) {
+    cast::unpack(cast::pack<cast::bfloat16>(accumulators), rounded);
   }
 
-  // value = combine(value, term(row of b)), for a chunk that starts at `first_column`.
+  // Sets each value to combine(value, term(its row of b)), in a chunk that starts at
+  // `first_column`.
   template <class Term, class Combine>
   static OCTILE_DEVICE void apply_per_column(const Params& p, int first_column,
                                              float (&values)[kValues], Term term, Combine combine) {
@@ -109,7 +111,7 @@ struct GatedEpilogue {
         [](float value, float bias) { return __fadd_rn(value, bias); });
   }
 
-  // The row's values are the first two of every four.
+  // Casts and stores one row, whose values are the first two of every four.
   OCTILE_DEVICE void store_row(const Work& work, int row, const float* values) const {
     float own[kValues / 2];
 #pragma unroll
@@ -132,4 +134,4 @@ struct GatedEpilogue {
   }
 };
 
-}  // namespace octile::tuned
+}  // namespace octile::epilogues

@@ -1,157 +1,23 @@
-// The epilogue policy that writes the sums as they are. Each warp stores its own strips through its
-// own slots of staging, with no barrier between warps, so one warpgroup's stores overlap the
-// other's products.
+// The epilogue that stores the accumulators, with each channel's scale and bias. Each warp stores
+// its own strips through its own staging slots, with no barrier between warps, so one warpgroup's
+// stores overlap the other's WGMMAs.
 #pragma once
 
 #include "octile/gemm/tuned/store/channels.cuh"
 #include "octile/gemm/tuned/store/reduction.cuh"
-#include "octile/gemm/tuned/store/staging.cuh"
+#include "octile/gemm/tuned/store/tile.cuh"
 
-namespace octile::tuned {
+namespace octile::epilogues {
 
-// A strip of 16-bit output in which the group ends: TMA would overwrite the next one's rows.
-template <class C, class T>
-OCTILE_DEVICE void store_packed_rows(const Params& p, const Work& work, int row,
-                                     const float* sums) {
-  const int column = lane_index() % 4 * 2;
-#pragma unroll
-  for (int half = 0; half < 2; ++half) {
-    const int m = row + lane_index() / 4 + 8 * half;
-    const int columns = m < work.rows ? p.n - work.n : 0;
-    T* address = tile_origin<T>(p.out, work) + m * p.out.row_stride + column;
-#pragma unroll
-    for (int group = 0; group < C::kColumns / 8; ++group) {
-      store_word_if(8 * group < columns, address + 8 * group, pack<T>(sums + 4 * group + 2 * half));
-    }
-  }
-}
-
-// A swapped strip of aligned 16-bit output. Transposed in registers, a token's 16 values are one
-// sector.
-template <class C, class T>
-OCTILE_DEVICE void store_transposed_strip(const Params& p, const Work& work, int row,
-                                          const float* sums) {
-  const bool odd = lane_index() % 2;
-  const int n = row + odd * 8 + lane_index() % 4 / 2 * 4, token = lane_index() / 4;
-  const int tokens = work.n + n < p.n ? work.rows : 0;
-  T* address = tile_origin<T>(p.out, work) + token * p.out.row_stride + n;
-#pragma unroll
-  for (int first = 0; first < C::kColumns; first += 8, address += 8 * p.out.row_stride) {
-    const uint32_t upper = transpose_matrix(pack<T>(sums + first / 2));
-    const uint32_t lower = transpose_matrix(pack<T>(sums + first / 2 + 2));
-    const uint32_t theirs = __shfl_xor_sync(kAllLanes, odd ? upper : lower, 1);
-    store_words_if(first + token < tokens, address,
-                   odd ? uint2{theirs, lower} : uint2{upper, theirs});
-  }
-}
-
-// Has TMA store a slot of float32, or add it to the output.
-OCTILE_DEVICE void send_floats(const Params& p, const CUtensorMap& map, const void* slot, int m,
-                               int n, int batch) {
-  cute::tma_store_fence();
-  __syncwarp();
-  if (cute::elect_one_sync()) {
-    if (p.out.accumulate) {
-      cute::SM90_TMA_REDUCE_ADD_3D::copy(&map, slot, n, m, batch);
-    } else {
-      cute::SM90_TMA_STORE_3D::copy(&map, slot, n, m, batch);
-    }
-  }
-  cute::tma_store_arrive();
-}
-
-// Any output, staged in float32. The loop is rolled to keep the code small.
-template <class C>
-OCTILE_DEVICE void store_float_strips(const Params& p, const CUtensorMap& map, const Work& work,
-                                      SlotRing<C>& ring, const Accumulators<C>& sums) {
-  constexpr int kSpan = C::kStoreRowBytes / 4, kSpans = C::kColumns / kSpan;
-  const int lane = lane_index();
-#pragma unroll 1
-  for (int piece = 0; piece < C::kChunks * kSpans; ++piece) {
-    const int row = strip_row<C>(ring.warp, piece / kSpans), column = piece % kSpans * kSpan;
-    if (row >= work.rows) break;
-    unsigned char* slot = ring.acquire(p);
-#pragma unroll
-    for (int candidate = 0; candidate < C::kChunks * kSpans; ++candidate) {
-      if (candidate != piece) continue;
-      const float* from = sums[candidate / kSpans] + candidate % kSpans * kSpan / 2;
-#pragma unroll
-      for (int i = 0; i < kSpan / 4; ++i) {
-        const int offset = Slots<C>::swizzled(lane / 4 + i % 2 * 8, i / 2 * 32 + lane % 4 * 8);
-        store_pair(shared_address(slot) + offset, from + 2 * i);
-      }
-    }
-    if (p.out.dtype == OCTILE_FLOAT32 && p.out.aligned &&
-        (p.out.clipped || row + kStripRows <= work.rows)) {
-      send_floats(p, map, slot, work.m + row, work.n + column, p.out.batched ? work.batch : 0);
-      continue;
-    }
-    __syncwarp();
-    const int n = column + lane % kSpan;
-    const int rows = smaller(work.rows - row, kStripRows);
-    with_type(p.out.dtype, [&](auto type) {
-      auto* origin = tile_origin<decltype(type)>(p.out, work) + row * p.out.row_stride + n;
-#pragma unroll 1
-      for (int first = 0; first < rows; first += 32 / kSpan) {
-        const int m = first + lane / kSpan;
-        const float value =
-            *reinterpret_cast<float*>(slot + Slots<C>::swizzled(m, lane % kSpan * 4));
-        if (m < rows && work.n + n < p.n) store_value(p.out, origin + m * p.out.row_stride, value);
-      }
-    });
-  }
-}
-
-// Stores the tile, except for the strips that it leaves to `deferred`.
-template <class C>
-OCTILE_DEVICE void store_tile(const Params& p, const Work& work, DeferredTile<C>& deferred,
-                              SlotRing<C>& ring, const Accumulators<C>& sums) {
-  if constexpr (C::kSwapped) {
-    with_type(p.out.dtype, [&](auto type) {
-#pragma unroll
-      for (int chunk = 0; chunk < C::kChunks; ++chunk) {
-        // Only MX weights use swapped tiles for many tokens.
-        if constexpr (C::kUnpacks && sizeof(type) == 2) {
-          if (p.out.aligned && !p.out.accumulate) {
-            store_transposed_strip<C, decltype(type)>(p, work, strip_row<C>(ring.warp, chunk),
-                                                      sums[chunk]);
-            continue;
-          }
-        }
-#pragma unroll
-        for (int column = 0; column < C::kColumns; column += 8) {
-          store_quad<C, decltype(type)>(p, work, strip_row<C>(ring.warp, chunk), column,
-                                        sums[chunk] + column / 2);
-        }
-      }
-    });
-  } else if (p.out.dtype == OCTILE_FLOAT32 || !p.out.aligned || p.out.accumulate) {
-    store_float_strips<C>(p, deferred.map, work, ring, sums);
-  } else {
-    int strips = 0;
-#pragma unroll
-    for (int chunk = 0; chunk < C::kChunks; ++chunk) {
-      const int row = strip_row<C>(ring.warp, chunk);
-      if (row >= work.rows) break;
-      if (p.out.clipped || row + kStripRows <= work.rows) {
-        ++strips;
-      } else if (p.out.dtype == OCTILE_BFLOAT16) {
-        store_packed_rows<C, __nv_bfloat16>(p, work, row, sums[chunk]);
-      } else {
-        store_packed_rows<C, __half>(p, work, row, sums[chunk]);
-      }
-    }
-    if (strips > 0) deferred.hold(p, work, strips);
-  }
-}
+using namespace tuned;
 
 template <class C>
-struct PlainEpilogue {
+struct Plain {
   DeferredTile<C> deferred;
   SlotRing<C> ring;
-  Channels<C> early;  // a swapped tile has the registers to load these before its K loop
+  Channels<C> early;  // a swapped tile has spare registers, so it loads these before its K loop
 
-  OCTILE_DEVICE PlainEpilogue(const Maps& maps, const Fusion&, int warp)
+  OCTILE_DEVICE Plain(const Maps& maps, const Fusion&, int warp)
       : deferred{maps.out, warp}, ring{warp} {}
 
   OCTILE_DEVICE void prepare(const Params& p) const {
@@ -160,7 +26,7 @@ struct PlainEpilogue {
   }
 
   OCTILE_DEVICE void begin(const Params& p, const Work& work) {
-    if constexpr (C::kSwapped && !C::kUnpacks) {
+    if constexpr (C::kSwapped && !C::kDecodes) {
       if (p.out.scales_channels) early.load(p, work, ring.warp);
     } else if constexpr (C::kLean) {  // otherwise the scale loader does this
       if (OCTILE_UNLIKELY(p.out.scales_channels)) prefetch_channel_scales<C>(p, work);
@@ -169,26 +35,26 @@ struct PlainEpilogue {
 
   // `round` counts the CTA's tiles before this one.
   OCTILE_DEVICE void store(const Params& p, const Work& work, unsigned round,
-                           Accumulators<C>& sums) {
+                           Accumulators<C>& accumulators) {
     const int warp = ring.warp;
     const bool whole = strip_row<C>(warp, C::kChunks - 1) + kStripRows <= work.rows;
     const bool alone = C::kLean || work.peers == 0;
     if (!C::kSwapped && !OCTILE_UNLIKELY(!(p.out.packed & whole & alone))) {
-      if (OCTILE_UNLIKELY(p.out.scales_channels)) scale_columns<C>(p, work, sums);
+      if (OCTILE_UNLIKELY(p.out.scales_channels)) scale_columns<C>(p, work, accumulators);
       return deferred.hold(p, work, C::kChunks);
     }
-    if (OCTILE_UNLIKELY(!alone) && !exchange_partials<C>(p, work, warp, sums)) return;
+    if (OCTILE_UNLIKELY(!alone) && !exchange_stream_k_sums<C>(p, work, warp, accumulators)) return;
     if (p.out.bias || p.out.scales_channels) {
       Channels<C> channels = early;
       if (!C::kSwapped && p.out.scales_channels) channels.load(p, work, warp);
-      scale_and_bias<C>(p, channels, work, warp, sums);
+      scale_and_bias<C>(p, channels, work, warp, accumulators);
     }
     if (C::kCanSplit && p.schedule.cluster_k > 1) {
-      reduce_in_cluster<C>(p, work, warp, round, sums);
+      reduce_in_cluster<C>(p, work, warp, round, accumulators);
     } else {
-      store_tile<C>(p, work, deferred, ring, sums);
+      store_tile<C>(p, work, deferred, ring, accumulators);
     }
   }
 };
 
-}  // namespace octile::tuned
+}  // namespace octile::epilogues

@@ -120,9 +120,9 @@ void Family::launch(const GemmLaunch& call) const {
   const bool dependent = args.options.pdl != OCTILE_OFF;
   if (s.streamed_tiles > 0) {
     const int64_t slots = int64_t{partial_tiles(s)} * cluster;
-    p.partials.sums = static_cast<float*>(args.workspace);
-    p.partials.flags = reinterpret_cast<uint32_t*>(p.partials.sums + slots * s.tile_m * s.tile_n);
-    launch_clear(p.partials.flags, slots * variant.math_warps, dependent, args.stream);
+    p.stream_k.sums = static_cast<float*>(args.workspace);
+    p.stream_k.flags = reinterpret_cast<uint32_t*>(p.stream_k.sums + slots * s.tile_m * s.tile_n);
+    launch_clear(p.stream_k.flags, slots * variant.math_warps, dependent, args.stream);
   }
 
   Memory memory = s.cluster_k > 1 ? variant.split : variant.whole;

@@ -1,7 +1,7 @@
 // CUTLASS's blockwise FP8 GEMM, as its CollectiveBuilder assembles it.
 #pragma once
 
-// Only Hopper's parts of the builder, to compile faster. Their order matters.
+// These are only Hopper's parts of the builder, which compile faster. Their order matters.
 // clang-format off
 #include <cute/tensor.hpp>
 #include <cutlass/device_kernel.h>
@@ -133,7 +133,8 @@ int64_t workspace_bytes(const Problem& problem) {
   return Assembly<Config>::Gemm::get_workspace_size(arguments<Config>(problem));
 }
 
-// No dependent launch: the warp that loads the scales does not wait for the previous kernel.
+// This is no dependent launch, since the warp that loads the scales doesn't wait for the previous
+// kernel.
 template <class Config>
 cudaError_t launch(const Problem& problem) {
   using Gemm = typename Assembly<Config>::Gemm;
@@ -145,7 +146,7 @@ cudaError_t launch(const Problem& problem) {
 
   const auto given = arguments<Config>(problem);
   auto params = Gemm::to_underlying_arguments(given, problem.workspace);
-  // The kernel never resets its locks.
+  // This zeroes the workspace's locks, which the kernel never resets.
   if (Gemm::initialize_workspace(given, problem.workspace, problem.stream) !=
       cutlass::Status::kSuccess) {
     return cudaErrorInvalidValue;

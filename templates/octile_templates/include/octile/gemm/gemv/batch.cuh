@@ -1,10 +1,11 @@
-// The K blocks that a gemv warp holds in registers, and their products.
+// The K blocks that a gemv warp holds in registers, and their multiplication.
 //
-// The weights are MMA's rows, in strips of 16, and the tokens its columns, in groups of 8. Four
+// The weights are MMA's rows, in strips of 16, and the tokens are its columns, in groups of 8. Four
 // lanes share a row or a token, and each has 32 of a block's elements.
 #pragma once
 
 #include "octile/common/half_mma.cuh"
+#include "octile/formats/fp8.cuh"
 #include "octile/gemm/gemv/params.hpp"
 #include "octile/gemm/gemv/ptx.cuh"
 
@@ -13,7 +14,6 @@ namespace octile::gemv {
 template <class Spec>
 struct Config : Spec {
   static constexpr int kStrips = Spec::kRows / 16, kTokenGroups = Spec::kTokens / 8;
-  static constexpr bool kMxfp4 = Spec::kElementBits == 4;
   static_assert(Spec::kRows == 16 || Spec::kRows == 32, "a warp stores whole rows of a tile");
   static_assert(Spec::kTokens % 8 == 0);
 };
@@ -29,7 +29,7 @@ OCTILE_DEVICE int summed_token(int i) { return i / 2 * 8 + lane_index() % 4 * 2 
 template <class C, bool kPlain>
 class Batch {
  public:
-  // Starts at this K block.
+  // The first batch starts at K block `block`.
   OCTILE_DEVICE Batch(const Params& p, unsigned block) : p_(p), left_(p.k - block * kBlockK) {
     const unsigned column = block * kBlockK + own_column();
 #pragma unroll
@@ -52,8 +52,7 @@ class Batch {
   OCTILE_DEVICE void advance(unsigned blocks) {
     const auto move = [](auto& addresses, int64_t bytes) {
 #pragma unroll
-      for (const char*& address : addresses)
-        address = cast::pinned(const_cast<char*>(address) + bytes);
+      for (const char*& address : addresses) address = pinned(const_cast<char*>(address) + bytes);
     };
     move(rows_, blocks * kBlockK / kPerByte);
     move(tokens_, blocks * kBlockK);
@@ -85,7 +84,8 @@ class Batch {
           loaded_[block].weights[i][part] =
               load_weights_before(offset, left_ - own_column(), rows_[i] + offset / kPerByte);
         }
-        loaded_[block].row_scales[i] = load_word<C::kMxfp4>(p_.b.scales, row_scales_[i], block);
+        loaded_[block].row_scales[i] =
+            load_word<typename C::Format>(p_.b.scales, row_scales_[i], block);
       }
     }
   }
@@ -105,7 +105,8 @@ class Batch {
       }
 #pragma unroll
       for (int i = 0; i < kSummedTokens; ++i)
-        loaded_[block].token_scales[i] = load_word<false>(p_.a.scales, token_scales_[i], block);
+        loaded_[block].token_scales[i] =
+            load_word<formats::Fp8>(p_.a.scales, token_scales_[i], block);
     }
   }
 
@@ -115,7 +116,8 @@ class Batch {
 #pragma unroll
       for (int strip = 0; strip < C::kStrips; ++strip) {
         uint32_t upper[kQuads], lower[kQuads];
-        const float scales[] = {widen(block, 2 * strip, upper), widen(block, 2 * strip + 1, lower)};
+        const float scales[] = {decode(block, 2 * strip, upper),
+                                decode(block, 2 * strip + 1, lower)};
 #pragma unroll
         for (int group = 0; group < C::kTokenGroups; ++group) {
           uint32_t token[kQuads];
@@ -123,7 +125,8 @@ class Batch {
           float products[4] = {};
 #pragma unroll
           for (int i = 0; i < kQuads; ++i)
-            multiply_quads<C::kMxfp4>(products, upper[i], lower[i], to_halves<false>(token[i]));
+            multiply_quads<Decoder::kGivesE5m2>(products, upper[i], lower[i],
+                                                to_halves<false>(token[i]));
 #pragma unroll
           for (int i = 0; i < 4; ++i) {
             const float token_scale = __uint_as_float(block.token_scales[2 * group + i % 2]);
@@ -136,12 +139,14 @@ class Batch {
   }
 
  private:
-  static constexpr int kBlocks = C::kBatchBlocks, kQuads = Mxfp4Widener::kQuads;
+  using Decoder = typename C::Format::WarpDecoder;
+  static constexpr int kBlocks = C::kBatchBlocks;
+  static constexpr int kQuads = kBlockK / 4 / 4;  // a lane's words of FP8 in a block
   static constexpr int kOwnRows = 2 * C::kStrips, kSummedTokens = 2 * C::kTokenGroups;
-  static constexpr int kPerByte = C::kMxfp4 ? 2 : 1;
-  static constexpr int kRowLoads = 2 / kPerByte;  // of 16 bytes, in each block
+  static constexpr int kPerByte = 8 / C::Format::kElementBits;
+  static constexpr int kRowLoads = 2 / kPerByte;  // a lane's 16-byte loads of a row in each block
 
-  // A scale is a float's bits, or MXFP4's packed word.
+  // The scales are held as their formats' scale words.
   struct Block {
     uint4 weights[kOwnRows][kRowLoads], tokens[C::kTokenGroups][2];
     uint32_t row_scales[kOwnRows], token_scales[kSummedTokens];
@@ -150,39 +155,31 @@ class Batch {
   // A lane has two parts of 16 columns in a block. Four lanes load 64 bytes of a row side by side.
   static OCTILE_DEVICE int own_column() { return lane_index() % 4 * 16 * kPerByte; }
   static OCTILE_DEVICE int offset_of(int block, int part) {
-    return block * kBlockK + part * (C::kMxfp4 ? 16 : 64);
+    return block * kBlockK + part * (kRowLoads == 1 ? 16 : 64);
   }
 
   static OCTILE_DEVICE const char* first_scale(const Scales& scales, unsigned row, unsigned block) {
     return scales.data + (row >> scales.shift) * scales.row_stride + block * scales.k_stride;
   }
 
-  template <bool kMx>
+  template <class Format>
   OCTILE_DEVICE uint32_t load_word(const Scales& scales, const char* first, int block) const {
     const char* address = first + block * scales.k_stride;
     if constexpr (kPlain) return load_word_before(block * kBlockK, left_, address);
     const int columns = left_ - block * kBlockK;
     if (columns <= 0) return 0;
-    if constexpr (kMx)
-      return packed_mxfp4::as_packed(scales.type, load_mx_word(scales, address, columns));
-    return __float_as_uint(load_scale(scales, address));
+    return Format::scale_word(scales.type, Format::load_scale_bits(scales, address, columns));
   }
 
   // Gives a row's elements as FP8, and returns their scale.
-  OCTILE_DEVICE float widen(const Block& block, int i, uint32_t (&quads)[kQuads]) const {
-    if constexpr (C::kMxfp4) {
-      widener_.widen(block.weights[i][0], kPlain || p_.b.scales.are_packed(), block.row_scales[i],
-                     lane_index() % 4, quads);
-      return packed_mxfp4::common_scale(block.row_scales[i]);
-    } else {
-      memcpy(quads, block.weights[i], sizeof quads);
-      return __uint_as_float(block.row_scales[i]);
-    }
+  OCTILE_DEVICE float decode(const Block& block, int i, uint32_t (&quads)[kQuads]) const {
+    return decoder_.decode(block.weights[i], block.row_scales[i],
+                           kPlain || p_.b.scales.are_packed(), quads);
   }
 
   const Params& p_;
-  const Mxfp4Widener widener_;
-  int left_;  // columns, from the batch's first
+  const Decoder decoder_ = {};
+  int left_;  // the columns left in K, from the batch's first on
   const char *rows_[kOwnRows], *tokens_[C::kTokenGroups];
   const char *row_scales_[kOwnRows], *token_scales_[kSummedTokens];
   Block loaded_[kBlocks];

@@ -60,8 +60,8 @@ __global__ void __launch_bounds__(32 * kMostWarps) kernel(const __grid_constant_
     if (p.constant_b) wait_for_previous_kernel();
     release_next_kernel();
     batch.load_tokens();
-    // Always true. Without the branch ptxas moves loads between the products, which then wait for
-    // each in turn.
+    // This condition is always true. Without the branch, ptxas moves the loads between the MMAs,
+    // which then wait for each load in turn.
     if (__any_sync(kAllLanes, batch.has_columns())) batch.multiply(sums);
     batch.advance(step);
   } while (__any_sync(kAllLanes, batch.has_columns()));
@@ -73,8 +73,7 @@ template <class Spec>
 Variant make_variant(int warps) {
   using C = Config<Spec>;
   return {reinterpret_cast<const void*>(&kernel<C, false>),
-          reinterpret_cast<const void*>(&kernel<C, true>), C::kMxfp4 ? kMxfp4 : kFp8,
-          C::kBatchBlocks, warps};
+          reinterpret_cast<const void*>(&kernel<C, true>), C::kBatchBlocks, warps};
 }
 
 }  // namespace octile::gemv

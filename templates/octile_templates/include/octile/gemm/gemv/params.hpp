@@ -7,14 +7,13 @@ namespace octile::gemv {
 
 constexpr int kBlockK = 128;
 constexpr int kMostWarps = 16;
-constexpr int kSumsPadding = 4;  // floats between tokens in shared memory, against bank conflicts
+constexpr int kSumsPadding = 4;  // floats between tokens in shared memory, to avoid bank conflicts
 
 struct Variant {
   const void* kernel;
-  const void* plain_kernel;  // for scales that lie as words, and MXFP4 only if packed
-  Format format;
-  int batch_blocks;  // K blocks that a warp loads at once
-  int warps;         // the most that share K
+  const void* plain_kernel;  // needs scales that lie as words, and a decoded format packed
+  int batch_blocks;          // K blocks that a warp loads at once
+  int warps;                 // the most warps that share K
 };
 
 struct Operand {
@@ -26,7 +25,7 @@ struct Operand {
 struct Params {
   Operand a, b;
   int m, n, k;
-  bool constant_b;  // it may be loaded before the previous kernel ends
+  bool constant_b;  // b may be loaded before the previous kernel ends
   octile_output out;
   Floats bias;
 };

@@ -6,8 +6,6 @@
 
 #include <climits>
 
-#include "octile/epilogues/gated.cuh"
-#include "octile/epilogues/plain.cuh"
 #include "octile/gemm/tuned/load/gather.cuh"
 #include "octile/gemm/tuned/load/scales.cuh"
 #include "octile/gemm/tuned/load/tiles.cuh"
@@ -17,23 +15,22 @@
 namespace octile::tuned {
 
 template <class C>
-using Epilogue = std::conditional_t<C::kGated, GatedEpilogue<C>, PlainEpilogue<C>>;
-template <class C>
 using LoaderOfA = std::conditional_t<C::kGathers, GatherLoader<C>, TmaLoader<C>>;
 
 template <class C>
 OCTILE_DEVICE void run_math(const Params& p, const Maps& maps, const Fusion& fusion, int warp) {
   QueueCursor queue;
   Mainloop<C> mainloop(p, warp);
-  Epilogue<C> epilogue(maps, fusion, warp);
-  Accumulators<C> sums = {};
+  typename C::template Epilogue<C> epilogue(maps, fusion, warp);
+  Accumulators<C> accumulators = {};
   if (p.schedule.layout == OCTILE_DENSE) {
     prefetch_rows<C, C::kBRowBytes>(p, p.b.prefetch);
     prefetch_rows<C, kBlockK>(p, p.a.prefetch);
   }
   epilogue.prepare(p);
   wait_for_previous_kernel();
-  // Released before the wait, several later kernels could start, and would load the SMs unevenly.
+  // The next kernel is released only after the wait. Otherwise several later kernels could start at
+  // once, and would fill the SMs unevenly.
   if (!p.releases_late) release_next_kernel();
   // Without a bound ptxas takes this for a spin loop, and gives up uniform registers inside it.
   while (queue.count < INT_MAX) {
@@ -44,14 +41,14 @@ OCTILE_DEVICE void run_math(const Params& p, const Maps& maps, const Fusion& fus
     const int row_slot = row_scale_slot(row_scales<C>(p), C::kSwapped ? queued.n : queued.m,
                                         strip_row<C>(warp, 0) + lane_index() / 4);
     epilogue.begin(p, queued);
-    mainloop.run(sums, rows, row_slot, queued.k_end - queued.k_begin, epilogue.deferred);
+    mainloop.run(accumulators, rows, row_slot, queued.k_end - queued.k_begin, epilogue.deferred);
 
     const Work work = queued;
     __syncwarp();
     queue.pop(lane_index() == 0);
-    epilogue.store(p, work, queue.count - 1, sums);
+    epilogue.store(p, work, queue.count - 1, accumulators);
   }
-  epilogue.deferred.flush(p, sums);
+  epilogue.deferred.flush(p, accumulators);
   if (p.releases_late) release_next_kernel();
   cute::tma_store_wait<0>();
 }
@@ -74,7 +71,8 @@ __global__ void __launch_bounds__(C::kThreads, C::kCtasPerSm)
   initialize_barriers<C, A::kWarps + 2, A::kArrivals + TmaLoader<C>::kArrivals + kScaleArrivals>(
       p, warp);
   if (is_clustered(p)) cute::cluster_arrive_relaxed();
-  // The scheduler has set up its own barriers, so its first work needs no wait.
+  // The scheduler warp initialized the queue's barriers itself, so it can queue its first tile
+  // without waiting.
   if (role == kScheduler) {
     arrive_at_cta_barrier(C::kThreads);
   } else {

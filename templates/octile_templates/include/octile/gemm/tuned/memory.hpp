@@ -10,19 +10,19 @@ constexpr int kMaxStages = 16;
 constexpr int kControlBytes = 512;    // barriers and the work queue
 constexpr int kTileAlignment = 1024;  // the period of the 128-byte swizzle
 constexpr int kSmSharedBytes = 228 * 1024;
-constexpr int kReservedBytes = 1024;  // that the system adds to each CTA's share
+constexpr int kReservedBytes = 1024;  // the system adds this to each CTA's share
 
-// How the generator divided it.
+// How the generator divided a CTA's shared memory.
 struct Memory {
   int stages;
-  int staging_bytes;  // for the output on its way out, or for the cluster's partial sums
+  int staging_bytes;  // holds the output before its store, or split-K's partial sums
 };
 
 struct SharedLayout {
   int tiles_offset, staging_offset, bytes;
 };
 
-// `scale_bytes` and `tile_bytes` are one stage's.
+// `scale_bytes` and `tile_bytes` are the sizes of one stage.
 constexpr SharedLayout shared_layout(const Memory& memory, int scale_bytes, int tile_bytes) {
   const int tiles = round_up(kControlBytes + memory.stages * scale_bytes, kTileAlignment);
   const int staging = tiles + memory.stages * tile_bytes;

@@ -1,10 +1,11 @@
-// Shared memory, and the two rings in it: pieces of work, and stages of operands.
+// The CTA's shared memory, and its two ring buffers: the work queue, and the stages of operands.
 #pragma once
 
 #include <cutlass/arch/barrier.h>
 
 #include <cute/arch/cluster_sm90.hpp>
 
+#include "octile/common/dependent_launch.cuh"
 #include "octile/gemm/tuned/config.cuh"
 #include "octile/gemm/tuned/ptx.cuh"
 
@@ -45,14 +46,15 @@ OCTILE_DEVICE const char* channel_scale(const Params& p, int batch, int channel)
   return scales.data + batch * scales.batch_stride + channel * scales.row_stride;
 }
 
-// Into L1, where the epilogue finds them.
+// Prefetches the tile's channel scales into L1, where the epilogue finds them.
 template <class C>
 OCTILE_DEVICE void prefetch_channel_scales(const Params& p, const Work& work) {
   const int column = smaller(8 * lane_index(), C::kTileN - 1);
   prefetch_near(channel_scale(p, work.batch, smaller(b_row<C>(p, work.n + column), p.n - 1)));
 }
 
-// Weights with a scale for each channel have none along K. No copy overwrites these slots.
+// Weights with a scale for each channel have none along K, so the stages hold 1 for them. No copy
+// overwrites these slots.
 template <class C>
 OCTILE_DEVICE void fill_unit_scales(const Params& p) {
   constexpr unsigned kQuads = (C::kSwapped ? C::kRowScales : C::kColumnScales) / 4;
@@ -63,7 +65,7 @@ OCTILE_DEVICE void fill_unit_scales(const Params& p) {
   }
 }
 
-// CTAs that load for each other, and so must all release a stage.
+// The number of CTAs that multicast to each other, all of which must release a stage.
 OCTILE_DEVICE int sharing_ctas(const Params& p) {
   return p.schedule.cluster_m * p.schedule.cluster_n;
 }
@@ -78,8 +80,8 @@ OCTILE_DEVICE Place this_place(const Params& p) {
   return place_of(p.schedule, cluster_index(), cute::block_rank_in_cluster());
 }
 
-// A warp sets up one barrier at a time, however many lanes ask, so the work is shared among warps.
-// `kLoaderWarps` read the work queue, and arrive `kFillArrivals` times in all to fill a stage.
+// A warp initializes one barrier at a time, however many lanes ask, so several warps share the job.
+// `kLoaderWarps` warps read the work queue, and a stage is full after `kFillArrivals` arrivals.
 template <class C, int kLoaderWarps, int kFillArrivals>
 OCTILE_DEVICE void initialize_barriers(const Params& p, int warp) {
   constexpr int kInitializers = 4;

@@ -1,7 +1,5 @@
-// Instructions on 32-bit shared memory addresses that CuTe and CUTLASS have no atom for.
+// The instructions of the tuned kernel that CuTe and CUTLASS have no wrapper for.
 #pragma once
-
-#include <cuda_fp16.h>
 
 #include <cstdint>
 
@@ -12,12 +10,6 @@ namespace octile::tuned {
 OCTILE_DEVICE uint32_t shared_address(const void* pointer) {
   return static_cast<uint32_t>(__cvta_generic_to_shared(pointer));
 }
-
-// Tells the compiler that a value is the same in all lanes, which keeps it in a uniform register.
-OCTILE_DEVICE int uniform(int value) { return __shfl_sync(kAllLanes, value, 0); }
-
-// Hides where a value came from, or ptxas would work it out again in the K loop to save a register.
-OCTILE_DEVICE int opaque(int value) { return __shfl_sync(kAllLanes, value, lane_index()); }
 
 OCTILE_DEVICE void copy_word(uint32_t to, const void* from) {
   asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(to), "l"(from) : "memory");
@@ -83,46 +75,10 @@ OCTILE_DEVICE void store_box(const void* map, const void* from, int x, int y, in
       : "memory");
 }
 
-// These loads are volatile, so that they stay behind the wait for their stage.
-OCTILE_DEVICE uint32_t load_shared_word(uint32_t from) {
-  uint32_t word;
-  asm volatile("ld.shared.u32 %0, [%1];" : "=r"(word) : "r"(from) : "memory");
-  return word;
-}
-
-OCTILE_DEVICE uint32_t load_shared_half_word(uint32_t from) {
-  uint32_t word;
-  asm volatile("ld.shared.u16 %0, [%1];" : "=r"(word) : "r"(from) : "memory");
-  return word;
-}
-
-OCTILE_DEVICE void load_matrices(uint32_t from, uint32_t (&to)[4]) {
-  asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
-               : "=r"(to[0]), "=r"(to[1]), "=r"(to[2]), "=r"(to[3])
-               : "r"(from)
-               : "memory");
-}
-
 // Transposes an 8 x 8 matrix of 16-bit values that a warp holds two to a lane.
 OCTILE_DEVICE uint32_t transpose_matrix(uint32_t pair) {
   asm volatile("movmatrix.sync.aligned.m8n8.trans.b16 %0, %0;" : "+r"(pair));
   return pair;
-}
-
-// Four e4m3 values times a factor, through float16.
-OCTILE_DEVICE uint32_t scale_e4m3(uint32_t values, __half2 factor) {
-  asm("{ .reg .b16 low, high; .reg .b32 first, second;"
-      "mov.b32 {low, high}, %0;"
-      "cvt.rn.f16x2.e4m3x2 first, low;"
-      "cvt.rn.f16x2.e4m3x2 second, high;"
-      "mul.rn.f16x2 first, first, %1;"
-      "mul.rn.f16x2 second, second, %1;"
-      "cvt.rn.satfinite.e4m3x2.f16x2 low, first;"
-      "cvt.rn.satfinite.e4m3x2.f16x2 high, second;"
-      "mov.b32 %0, {low, high}; }"
-      : "+r"(values)
-      : "r"(reinterpret_cast<const uint32_t&>(factor)));
-  return values;
 }
 
 OCTILE_DEVICE void store_matrices(uint32_t to, uint32_t a, uint32_t b, uint32_t c, uint32_t d) {
@@ -131,18 +87,22 @@ OCTILE_DEVICE void store_matrices(uint32_t to, uint32_t a, uint32_t b, uint32_t 
                : "memory");
 }
 
-// A sum and its product must lie in different register banks, even and odd, or each multiply-add
-// takes two cycles. WGMMA fixes the product's bank, and a vector access would give the sum the
-// same. So sums travel with their pairs exchanged, or as copies.
-OCTILE_DEVICE float4 quad_of(const float* sums) { return {sums[1], sums[0], sums[3], sums[2]}; }
-
-OCTILE_DEVICE void add_quad(float* sums, const float4& quad) {
-  sums[0] += quad.y, sums[1] += quad.x, sums[2] += quad.w, sums[3] += quad.z;
+// An accumulator and its partial must lie in different register banks, even and odd, or each
+// multiply-add takes two cycles. WGMMA fixes the partial's bank, and a vector access would give the
+// accumulator the same one. So accumulators are loaded and stored with each pair exchanged, or
+// through copies.
+OCTILE_DEVICE float4 quad_of(const float* accumulators) {
+  return {accumulators[1], accumulators[0], accumulators[3], accumulators[2]};
 }
 
-OCTILE_DEVICE void store_pair(uint32_t to, const float* sums) {
-  asm volatile("st.shared.v2.f32 [%0], {%1, %2};" ::"r"(to), "f"(sums[0] + 0.0f),
-               "f"(sums[1] + 0.0f)
+OCTILE_DEVICE void add_quad(float* accumulators, const float4& quad) {
+  accumulators[0] += quad.y, accumulators[1] += quad.x, accumulators[2] += quad.w,
+      accumulators[3] += quad.z;
+}
+
+OCTILE_DEVICE void store_pair(uint32_t to, const float* accumulators) {
+  asm volatile("st.shared.v2.f32 [%0], {%1, %2};" ::"r"(to), "f"(accumulators[0] + 0.0f),
+               "f"(accumulators[1] + 0.0f)
                : "memory");
 }
 
@@ -173,7 +133,7 @@ OCTILE_DEVICE void wait_at_cta_barrier(int threads) {
   asm volatile("bar.sync 1, %0;" ::"r"(threads) : "memory");
 }
 
-// Between two warps: the scale loader and the scheduler.
+// This barrier passes the routing from the scale loader's warp to the scheduler's.
 OCTILE_DEVICE void arrive_at_routing_barrier() { asm volatile("bar.arrive 2, 64;" ::: "memory"); }
 OCTILE_DEVICE void wait_at_routing_barrier() { asm volatile("bar.sync 2, 64;" ::: "memory"); }
 

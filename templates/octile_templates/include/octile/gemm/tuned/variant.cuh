@@ -3,6 +3,7 @@
 
 #include "octile/gemm/tuned/kernel.cuh"
 #include "octile/gemm/tuned/lean/kernel.cuh"
+#include "octile/gemm/tuned/store/staging.cuh"
 
 namespace octile::tuned {
 
@@ -23,7 +24,7 @@ Variant make_variant() {
   static_assert(shared_bytes<C>(kWhole) == Budget::kSharedBytes,
                 "the generator and memory.hpp disagree on the layout");
   static_assert(Budget::kSharedBytes <= kMostBytes);
-  static_assert(C::kSwapped || C::kGated ||
+  static_assert(C::kSwapped || C::kActivates ||
                     kWhole.staging_bytes >= C::kMathWarps * DeferredTile<C>::kSlots * C::kSlotBytes,
                 "staging must hold a whole tile of 16-bit output");
   if constexpr (kSplit.stages > 0) {
@@ -31,7 +32,7 @@ Variant make_variant() {
     static_assert(shared_bytes<C>(kSplit) == Budget::kSplitSharedBytes,
                   "the generator and memory.hpp disagree on the layout");
     static_assert(Budget::kSplitSharedBytes <= kMostBytes);
-    // Shares of 16 x 8 blocks are rounded up, by less than one block for each CTA.
+    // Each CTA's share of the 16 x 8 blocks is rounded up, by less than one block.
     static_assert(kSplit.staging_bytes >= 4 * (C::kRows * C::kColumns + 128 * (kMaxSplits - 1)),
                   "staging must hold a whole tile of float32 partial sums");
   }
@@ -40,9 +41,6 @@ Variant make_variant() {
   return {reinterpret_cast<const void*>(&gemm_kernel<C>),
           lean_kernel,
           C::kSwapped,
-          C::kGated,
-          C::kGathers,
-          C::kFormat,
           C::kMathWarps,
           C::kStoreRowBytes,
           C::kScaleBytes,

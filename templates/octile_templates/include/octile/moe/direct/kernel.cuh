@@ -8,6 +8,7 @@
 
 #include "octile/common/dependent_launch.cuh"
 #include "octile/common/half_mma.cuh"
+#include "octile/formats/decoder.cuh"
 #include "octile/moe/direct/operand.cuh"
 
 namespace octile::direct {
@@ -15,10 +16,11 @@ namespace octile::direct {
 // A warp loads this many K blocks of two rows at once, and a lane loads one of their scales.
 constexpr int kBatchBlocks = 16;
 
-// In each step a lane loads 16 bytes of both rows: one run of FP8, or two of MXFP4.
-template <bool kMxfp4>
+// In each step a lane loads 16 bytes of both rows: one run of 8-bit elements, or two of 4-bit ones.
+template <class Format>
 struct Batch {
-  static constexpr int kRuns = kMxfp4 ? 2 : 1, kLanesPerBlock = route::kRunsPerBlock / kRuns;
+  static constexpr int kRuns = 8 / Format::kElementBits,
+                       kLanesPerBlock = route::kRunsPerBlock / kRuns;
   static constexpr int kStepBlocks = 32 / kLanesPerBlock, kSteps = kBatchBlocks / kStepBlocks;
 
   uint4 weights[kSteps][2];
@@ -48,9 +50,10 @@ OCTILE_DEVICE float2 dot_products(const uint32_t (&rows)[2][kQuads], const Opera
 }
 
 // A warp's piece of work: two neighbouring rows for one choice, or for one token if `kDown`.
-template <bool kDown, bool kMxfp4>
+template <bool kDown, class Format>
 struct RowPair {
-  using Loaded = Batch<kMxfp4>;
+  using Loaded = Batch<Format>;
+  using Decoder = typename Format::WarpDecoder;
 
   const Params& p;
   uint32_t vector, row;
@@ -69,7 +72,8 @@ struct RowPair {
     return !kDown && operand.experts[vector] < 0;
   }
 
-  // A K block of the pair, within its expert's matrix. That is null past the end, or if dropped.
+  // A K block of the pair, within its expert's matrix. The matrix is null past the last block, and
+  // for a dropped choice.
   struct Block {
     Matrix matrix;
     uint32_t index;
@@ -85,7 +89,7 @@ struct RowPair {
   OCTILE_DEVICE const char* weights_at(const Block& block, uint32_t offset) const {
     const uint32_t k = block.index * route::kBlock + offset;
     if (!block.matrix.data || k >= p.depth) return nullptr;
-    return block.matrix.data + (row * p.matrices.row_stride + (kMxfp4 ? k / 2 : k));
+    return block.matrix.data + (row * p.matrices.row_stride + k / Loaded::kRuns);
   }
 
   // The two halves of a warp take the two rows.
@@ -107,10 +111,9 @@ struct RowPair {
 
   OCTILE_DEVICE uint32_t load_scale_of(const Block& block) const {
     const Matrices& m = p.matrices;
-    if constexpr (!kMxfp4) return load_scale_bits(m.scale_type, scale_of(block));
-    if (m.scales_as_words) return *reinterpret_cast<const uint32_t*>(scale_of(block));
-    const Scales bytes = {nullptr, 0, 0, 0, m.scale_mx_stride, uint8_t(m.scale_type)};
-    return load_mx_word(bytes, scale_of(block), p.depth - block.index * route::kBlock);
+    const Scales layout = {nullptr,          0, 0, 0, m.scale_mx_stride, uint8_t(m.scale_type), 0,
+                           m.scales_as_words};
+    return Format::load_scale_bits(layout, scale_of(block), p.depth - block.index * route::kBlock);
   }
 
   // Starts to load the blocks from `first` on.
@@ -121,15 +124,15 @@ struct RowPair {
       const char* from = weights_at(locate(operand, first + Loaded::own_block(i)),
                                     Loaded::own_run() * route::kRun);
       if (!from) continue;
-      batch.weights[i][0] = cast::load_once(from, kEvictFirst);
-      batch.weights[i][1] = cast::load_once(from + p.matrices.row_stride, kEvictFirst);
+      batch.weights[i][0] = load_once(from, kEvictFirst);
+      batch.weights[i][1] = load_once(from + p.matrices.row_stride, kEvictFirst);
     }
     const Block scaled = locate(operand, first + lane_index() % kBatchBlocks);
     if (scaled.matrix.data) batch.scale_bits = load_scale_of(scaled);
     return batch;
   }
 
-  // Only the lanes on the diagonal get true sums.
+  // Adds a batch's products to `sums`, which is valid only in the lanes on the diagonal.
   OCTILE_DEVICE void multiply(const Operand& operand, int first, const Loaded& batch,
                               float2& sums) const {
     // Blocks past the end have zero weights, and read the token's last block again.
@@ -137,28 +140,23 @@ struct RowPair {
       return token() * blocks() + smaller(first + block, blocks() - 1);
     };
     const int type = p.matrices.scale_type;
-    const uint32_t word = kMxfp4 ? packed_mxfp4::as_packed(type, batch.scale_bits) : 0;
-    const float scale =
-        (kMxfp4 ? packed_mxfp4::common_scale(word) : decode_scale(type, batch.scale_bits)) *
-        operand.scales[operand_block(lane_index() % kBatchBlocks)];
+    const uint32_t word = Format::scale_word(type, batch.scale_bits);
 #pragma unroll
     for (int i = 0; i < Loaded::kSteps; ++i) {
       const int block = Loaded::own_block(i);
       uint32_t rows[2][4 * Loaded::kRuns];
-      if constexpr (kMxfp4) {
+      float scales[2];
 #pragma unroll
-        for (int half = 0; half < 2; ++half) {
-          Mxfp4Widener().widen(batch.weights[i][half], type == kPackedScales,
-                               __shfl_sync(kAllLanes, word, block + half * kBatchBlocks),
-                               lane_index() % 4, rows[half]);
-        }
-      } else {
-        memcpy(rows, batch.weights[i], sizeof rows);
+      for (int half = 0; half < 2; ++half) {
+        const uint32_t own_word = __shfl_sync(kAllLanes, word, block + half * kBatchBlocks);
+        scales[half] =
+            Decoder().decode(&batch.weights[i][half], own_word, type == kPackedScales, rows[half]) *
+            operand.scales[operand_block(block)];
       }
       const int run = operand_block(block) * route::kRunsPerBlock + Loaded::own_run();
-      const float2 products = dot_products<kMxfp4>(rows, operand, run);
-      sums.x = fmaf(__shfl_sync(kAllLanes, scale, block), products.x, sums.x);
-      sums.y = fmaf(__shfl_sync(kAllLanes, scale, block + kBatchBlocks), products.y, sums.y);
+      const float2 products = dot_products<Decoder::kGivesE5m2>(rows, operand, run);
+      sums.x = fmaf(scales[0], products.x, sums.x);
+      sums.y = fmaf(scales[1], products.y, sums.y);
     }
   }
 
@@ -192,18 +190,18 @@ struct RowPair {
   }
 };
 
-template <bool kDown, bool kMxfp4, int kThreads, int kCtasPerSm>
+template <bool kDown, class Format, int kThreads, int kCtasPerSm>
 __global__ void __launch_bounds__(kThreads, kCtasPerSm) kernel(const __grid_constant__ Params p) {
-  using Pair = RowPair<kDown, kMxfp4>;
+  using Pair = RowPair<kDown, Format>;
   const int pairs = Pair::count(p), warps = gridDim.x * (kThreads / 32);
-  const int first = threadIdx.x / 32 * gridDim.x + blockIdx.x;  // so that SMs get equal shares
+  const int first = threadIdx.x / 32 * gridDim.x + blockIdx.x;  // this order gives SMs equal shares
   const Operand operand((kDown ? p.choices.count : p.tokens) * p.blocks.value);
   const auto first_batch = [&] {
-    return first < pairs ? Pair(p, first).load(operand, 0) : Batch<kMxfp4>{};
+    return first < pairs ? Pair(p, first).load(operand, 0) : Batch<Format>{};
   };
-  // The first weights are on their way while the operand is cast: into registers, or into L2 where
-  // the activation needs those.
-  Batch<kMxfp4> batch;
+  // The first weights are loaded while the operand is cast. They go into registers, or into L2
+  // where the activation needs the registers.
+  Batch<Format> batch;
   if constexpr (kDown) {
     // The first launch released this one only after its own wait, so the ids are there.
     operand.read_choices(p.choices, p.matrices, p.output_weights);

@@ -18,7 +18,7 @@ struct Operand {
   uint4 *low, *high;  // the two halves of each run lie apart, which avoids bank conflicts
   float* scales;
   Matrix* matrices;
-  int* experts;    // of each choice, or -1
+  int* experts;    // one for each choice, or -1 if it is dropped
   float* factors;  // each choice's routing weight, if this launch applies it
 
   explicit OCTILE_DEVICE Operand(int blocks) {
@@ -73,8 +73,8 @@ struct Operand {
  private:
   OCTILE_DEVICE void store(int run, const route::CastRun& cast_run, bool e5m2) const {
     const auto widened = [&](uint32_t first, uint32_t second) {
-      return uint4{cast::decode_pair(first, e5m2), cast::decode_pair(first >> 16, e5m2),
-                   cast::decode_pair(second, e5m2), cast::decode_pair(second >> 16, e5m2)};
+      return uint4{decode_pair(first, e5m2), decode_pair(first >> 16, e5m2),
+                   decode_pair(second, e5m2), decode_pair(second >> 16, e5m2)};
     };
     low[run] = widened(cast_run.bytes.words[0], cast_run.bytes.words[1]);
     high[run] = widened(cast_run.bytes.words[2], cast_run.bytes.words[3]);

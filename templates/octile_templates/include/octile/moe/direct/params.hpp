@@ -7,7 +7,8 @@
 namespace octile::direct {
 
 constexpr int kMostChoices = 64;
-constexpr int kBlockBytes = 2 * route::kBlock + sizeof(float);  // of a vector, in shared memory
+// 128 elements and their scale, in shared memory.
+constexpr int kBlockBytes = 2 * route::kBlock + sizeof(float);
 
 // Strides count bytes, and offsets within one expert's matrix fit 32 bits.
 struct Matrices {
@@ -17,7 +18,7 @@ struct Matrices {
   uint32_t row_stride, scale_row_stride, scale_k_stride;
   int scale_type;
   int scale_shift;          // log2 of the rows that share a scale
-  int32_t scale_mx_stride;  // these two as in Scales
+  int32_t scale_mx_stride;  // this and the next field are as in Scales
   bool scales_as_words;
 };
 
@@ -31,7 +32,7 @@ struct Params {
   octile_output out;
   int tokens, depth;      // `depth` is the matrix's K
   Divisor pairs, blocks;  // the matrix's pairs of rows, and its K blocks
-  int prefetch_blocks;    // that each warp of the second launch fetches into L2 before its wait
+  int prefetch_blocks;  // the blocks that each warp of the second launch prefetches before its wait
 };
 
 }  // namespace octile::direct

@@ -10,7 +10,8 @@ namespace octile::route {
 
 constexpr int kDropped = 1 << 30;  // a row that no matrix has
 
-// Its content becomes undefined, and is not written back to memory.
+// Drops a line from L2 without writing it back. Until it is written again, each read of it may give
+// any value, old contents included. So no kernel may read scratch memory before writing it.
 OCTILE_DEVICE void discard_line(const char* line) {
   asm volatile("discard.global.L2 [%0], 128;" ::"l"(line) : "memory");
 }
@@ -20,7 +21,7 @@ struct Slot {
   float weight = 0;
 };
 
-// It may run before the wait, so rows bypass L1, which could hold an earlier call's.
+// This may run before the wait, so the rows bypass L1, which could hold those of an earlier call.
 OCTILE_DEVICE Slot read_slot(const CombineParams& p, uint32_t token, int slot) {
   if (slot >= p.top_k) return {};
   const int64_t choice = int64_t{token} * p.top_k + slot;
@@ -45,7 +46,7 @@ OCTILE_DEVICE void add_rows(const CombineParams& p, uint32_t token, const cast::
     for (int i = 0; i < kInFlight; ++i) {
       const int row = __shfl_sync(kAllLanes, own.row, i);
       if constexpr (kWhole && sizeof(T) == 2) {
-        const uint4 words = inside.has(row) ? cast::load_once(y.at(row), kEvictFirst) : uint4{};
+        const uint4 words = inside.has(row) ? load_once(y.at(row), kEvictFirst) : uint4{};
         runs[i] = {words.x, words.y, words.z, words.w};
       } else {
         runs[i] = cast::load_run<T, kWhole>(y, inside, row);
@@ -68,7 +69,7 @@ OCTILE_DEVICE void add_rows(const CombineParams& p, uint32_t token, const cast::
   }
 }
 
-// Only the layer has biases, and its columns come in whole runs.
+// Only the expert layer has biases, and its row length is a multiple of a run.
 OCTILE_DEVICE void add_biases(const CombineParams& p, uint32_t token, int64_t column,
                               float (&sums)[kCombineRun]) {
 #pragma unroll 1

@@ -13,7 +13,7 @@ namespace octile::route {
 constexpr int kRun = 16;     // neighbouring elements that a thread casts together
 constexpr int kBlock = 128;  // elements that share a scale
 constexpr int kRunsPerBlock = kBlock / kRun;
-constexpr int kMostThreads = 1024;  // of a CTA that sorts
+constexpr int kMostThreads = 1024;  // threads in a CTA that sorts
 constexpr int kCombineThreads = 256, kCombineRun = 8;
 constexpr int kActivateThreads = 256;
 
@@ -22,7 +22,7 @@ struct Choices {
   const int32_t* expert_map;  // may be null
   bool wide;                  // the ids are int64
   int all_experts;            // ids from here on are dropped
-  int experts;                // and so are mapped ids from here on
+  int experts;                // mapped ids from here on are dropped too
   int count;
   Divisor top_k;
 };
@@ -37,7 +37,7 @@ struct Input {
   const float* scale;
   int64_t scale_row_stride, scale_k_stride;
   int dtype, length;
-  Divisor runs;  // of a token, counted in whole blocks
+  Divisor runs;  // the runs in a token, rounded up to whole blocks
 };
 
 // The first GEMM's bfloat16 result, the gate's columns first, and what turns it into the second's
@@ -45,7 +45,7 @@ struct Input {
 struct GateUp {
   void* data;
   int inner;
-  Divisor runs;  // of a row of the activation, counted in whole blocks
+  Divisor runs;  // the runs in a row of the activation, rounded up to whole blocks
   Floats bias;
   octile_activation activation;
   bool is_plain;  // SiLU with no limit, offset or bias
@@ -60,7 +60,7 @@ struct CastRows {
 
 // The sorted choices. The GEMMs walk a list of only the experts that have rows.
 struct SortedRows {
-  int32_t* rows;  // of each choice, or -1
+  int32_t* rows;  // one for each choice, or -1 if it is dropped
   int32_t *row_tokens, *row_experts;
   int32_t *ends, *group_experts;  // the list, padded with empty groups
   int32_t* tile_counters;         // one for each GEMM
@@ -72,19 +72,19 @@ struct WeightPrefetch {
   const char* data;
   int64_t batch_stride;
   int choices;
-  Divisor pieces;  // of 64 bytes, for each choice
+  Divisor pieces;  // the 64-byte pieces to fetch for each choice
 };
 
 struct PermuteParams {
   Choices choices;
   SortedRows sorted;
   Input x;
-  Floats input_weights;  // multiply each row's scales, if set
+  Floats input_weights;  // if set, these multiply each row's scales
   CastRows out;
   WeightPrefetch prefetch;
   int tokens;
   int sorters, sorter_tokens;  // the first CTAs each sort the choices of this many tokens
-  int casters;                 // the next cast each token once; if 0, the sorters scatter theirs
+  int casters;  // the next CTAs cast each token once; if 0, the sorters cast and scatter theirs
   bool scatters;
 };
 
@@ -120,7 +120,7 @@ struct CombineParams {
   bool discards;  // y is scratch in whole cache lines, so L2 needn't write it back
 };
 
-// The generator renders them into every build.
+// The generator defines these kernels in every build.
 extern const void* const kRouteKernel;
 extern const void* const kPermuteKernel;
 extern const void* const kActivateKernel;

@@ -50,14 +50,14 @@ OCTILE_DEVICE void scatter_tokens(const PermuteParams& p, const int* own_rows) {
              });
 }
 
-// The CTA's first token comes into L1 during the sort.
+// Prefetches the CTA's first token into L1 during the sort.
 OCTILE_DEVICE void prefetch_tokens(const PermuteParams& p) {
   const int bytes = p.x.dtype == OCTILE_FLOAT32 ? 4 : p.x.dtype < OCTILE_FLOAT32 ? 2 : 1;
   if (32 * threadIdx.x >= p.x.length * bytes) return;
   prefetch_near(p.x.data + blockIdx.x * p.sorter_tokens * p.x.row_stride + 32 * threadIdx.x);
 }
 
-// Memory would idle until the first GEMM knows its tiles.
+// Prefetches the first weights, since memory would idle until the first GEMM knows its tiles.
 OCTILE_DEVICE void prefetch_weights(const PermuteParams& p, unsigned first, unsigned stride) {
   const WeightPrefetch& w = p.prefetch;
   for (unsigned index = first; index < w.choices * w.pieces.value; index += stride) {
@@ -75,7 +75,8 @@ __global__ void __launch_bounds__(kMostThreads)
   const int caster = blockIdx.x - p.sorters, prefetcher = caster - p.casters;
   if (caster < 0) sorter.clear();
   wait_for_previous_kernel();
-  // Only now: the layer's later kernels read its arguments without waiting.
+  // The release must follow the wait, since the layer's later kernels read its arguments without
+  // waiting.
   release_next_kernel();
   if (caster < 0) {
     if (p.scatters) prefetch_tokens(p);

@@ -6,14 +6,14 @@
 
 namespace octile::route {
 
-// The token's first choice of the same expert.
+// Returns the token's first choice of the same expert.
 OCTILE_DEVICE int first_occurrence(const Choices& c, int choice, int expert) {
   int first = c.top_k.divide(choice) * c.top_k.value;
   while (first < choice && expert_of(c, first) != expert) ++first;
   return first;
 }
 
-// All CTAs share the rows that no choice takes.
+// Marks the rows that no choice takes. All CTAs share this job.
 OCTILE_DEVICE void fill_padding(const RouteParams& p, const Sorter& sorter) {
   for (unsigned row = blockIdx.x * blockDim.x + threadIdx.x; row < p.padded_rows;
        row += gridDim.x * blockDim.x) {
@@ -45,7 +45,7 @@ __global__ void __launch_bounds__(kMostThreads)
     }
     shares = __syncthreads_or(shares);
   }
-  // The choice whose row this one takes.
+  // Returns the choice whose row this choice uses: itself, unless it repeats an overflowing expert.
   const auto holder = [&](int choice, int expert) {
     return shares && expert >= 0 && overflows[expert] ? first_occurrence(c, choice, expert)
                                                       : choice;

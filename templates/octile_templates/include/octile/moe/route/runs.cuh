@@ -14,13 +14,13 @@ struct CastRun {
   float scale;
 };
 
-// Zeros unless `valid`.
+// Returns zeros unless `valid`.
 template <class T>
 OCTILE_DEVICE cast::Run<T, kRun> load_aligned(const void* from, bool valid) {
   cast::Run<T, kRun> run = {};
 #pragma unroll
   for (int i = 0; i < run.kWords; i += 4) {
-    if (valid) cast::load_words<4>(static_cast<const char*>(from) + 4 * i, run.words + i);
+    if (valid) load_words<4>(static_cast<const char*>(from) + 4 * i, run.words + i);
   }
   return run;
 }
@@ -33,7 +33,7 @@ OCTILE_DEVICE CastRun cast_values(float (&values)[kRun]) {
   return {cast::encode(values, false), block.scale};
 }
 
-// Loading is apart from casting, so that several runs can be in flight. T is uint8_t for FP8.
+// Loading is separate from casting, so that several runs can be in flight. T is uint8_t for FP8.
 template <class T>
 struct InputRun {
   cast::Run<T, kRun> elements;
@@ -107,7 +107,7 @@ OCTILE_DEVICE CastRun cast_activation(const GateUp& h, int row, int run, bool va
   const auto gate_run = load_aligned<cast::bfloat16>(gate, valid);
   const auto up_run = load_aligned<cast::bfloat16>(gate + h.inner, valid);
   float values[kRun];
-  // A few elements at a time, which spares registers.
+  // The activation takes a few elements at a time, which saves registers.
   const auto activate_run = [&](const octile_activation& activation, bool has_bias) {
     constexpr int kPart = 4;
 #pragma unroll
@@ -123,12 +123,13 @@ OCTILE_DEVICE CastRun cast_activation(const GateUp& h, int row, int run, bool va
         add_bias(h.bias, index, gates);
         add_bias(h.bias, index + h.inner, ups);
       }
-      cast::activate(activation, gates, ups);
+      activations::activate(activation, gates, ups);
 #pragma unroll
       for (int i = 0; i < kPart; ++i) values[first + i] = gates[i];
     }
   };
-  // The usual case has straight code of its own, since these short kernels run it cold.
+  // Plain SiLU has branch-free code of its own, since these short kernels miss the instruction
+  // cache.
   if (h.is_plain) {
     activate_run({OCTILE_SILU, 1}, false);
   } else {
@@ -141,7 +142,7 @@ OCTILE_DEVICE void store_run(const CastRows& out, int length, int row, int run,
                              const CastRun& cast_run) {
   if (run * kRun < length) {
     auto* to = reinterpret_cast<char*>(out.data + int64_t{row} * length + run * kRun);
-    cast::store_words<4>(to, cast_run.bytes.words);
+    store_words<4>(to, cast_run.bytes.words);
   }
   if (run % kRunsPerBlock == 0) {
     out.scale[row * out.scale_row_stride + run / kRunsPerBlock * out.scale_k_stride] =

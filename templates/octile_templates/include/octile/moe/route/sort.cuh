@@ -25,7 +25,7 @@ OCTILE_DEVICE int expert_of(const Choices& c, int choice) {
   return expert_for(c, id_of(c, choice));
 }
 
-// What lies before an expert in the sorted order.
+// The numbers of rows and groups that precede an expert in the sorted order.
 struct Prefix {
   int rows, groups;  // only experts with choices count as groups
 
@@ -61,7 +61,7 @@ struct Sorter {
   const Choices& choices;
   int begin, end;  // the CTA's own choices
   int* counts;
-  int* ranks;  // within each expert, of the CTA's next choice
+  int* ranks;  // for each expert, the rank that the CTA's next choice of it gets
   int* starts;
 
   OCTILE_DEVICE Sorter(const Choices& choices, int own_tokens, int* memory)

@@ -34,7 +34,7 @@ __global__ void __launch_bounds__(kGatherThreads, sizeof(T) == 2 ? 5 : 3)
     for (int i = 0; i < kInFlight; ++i) {
       uint32_t token = choices[i];
       p.top_k.take(token);
-      if (inside && choices[i] >= 0) chunks[i] = cast::load_once(x + token * p.x_row_stride);
+      if (inside && choices[i] >= 0) chunks[i] = load_once(x + token * p.x_row_stride);
     }
 #pragma unroll
     for (int i = 0; i < kInFlight; ++i) {

@@ -7,45 +7,13 @@
 
 namespace octile::train {
 
-struct Derived {
-  float value, slope;
-};
-
-OCTILE_DEVICE float sigmoid(float x) { return cast::times_sigmoid(1.0f, x * -cast::kLog2E); }
-
-template <int kKind>
-OCTILE_DEVICE Derived derive_gate(const octile_activation& a, float g) {
-  if constexpr (kKind == OCTILE_SILU) {
-    const float s = sigmoid(a.alpha * g);
-    return {g * s, s + a.alpha * (g * s) * (1 - s)};
-  } else if constexpr (kKind == OCTILE_GELU_TANH) {
-    constexpr float kLinear = 2 * 0.797884561f, kCubic = kLinear * 0.044715f;
-    const float s = sigmoid(g * (kLinear + kCubic * g * g));
-    return {g * s, s + g * s * (1 - s) * (kLinear + 3 * kCubic * g * g)};
-  } else if constexpr (kKind == OCTILE_GELU) {
-    const float below = 0.5f * (1 + erff(g * 0.707106781f));
-    return {g * below, below + g * 0.398942280f * __expf(-0.5f * g * g)};
-  } else {
-    const float t = tanhf(__fdividef(g, a.gate_soft_limit)), s = sigmoid(g);
-    const float value = a.gate_soft_limit * t * s;
-    return {value, (1 - t * t) * s + value * (1 - s)};
-  }
-}
-
-template <int kKind>
-OCTILE_DEVICE Derived derive_up(const octile_activation& a, float up) {
-  if (kKind != OCTILE_SITU || a.up_soft_limit == 0) return {up + a.up_offset, 1};
-  const float t = tanhf(__fdividef(up, a.up_soft_limit));
-  return {a.up_soft_limit * t + a.up_offset, 1 - t * t};
-}
-
 constexpr int kChunk = 8;
 using Chunk = cast::Run<cast::bfloat16, kChunk>;
 
 // Turns the gate, up and the gradient into the gate's gradient, up's, and the weighted activation.
 // Returns the dot product of the activation and the gradient.
-template <int kKind>
-OCTILE_DEVICE float derive(const octile_activation& a, float weight,
+template <class Function>
+OCTILE_DEVICE float derive(const octile_activation& a, const Function& function, float weight,
                            Chunk (&chunks)[kGradientTiles]) {
   float gates[kChunk], ups[kChunk], others[kChunk], dot = 0;
   cast::unpack(chunks[0], gates);
@@ -54,9 +22,9 @@ OCTILE_DEVICE float derive(const octile_activation& a, float weight,
   const float limit = a.limit > 0 ? a.limit : INFINITY;
 #pragma unroll
   for (int i = 0; i < kChunk; ++i) {
-    const Derived gate = derive_gate<kKind>(a, cast::min_or_nan(gates[i], limit));
-    const Derived up =
-        derive_up<kKind>(a, cast::max_or_nan(cast::min_or_nan(ups[i], limit), -limit));
+    const auto gate = function.derive(min_or_nan(gates[i], limit));
+    const auto up =
+        activations::derive_up<Function>(a, max_or_nan(min_or_nan(ups[i], limit), -limit));
     const float activated = gate.value * up.value, weighted = others[i] * weight;
     dot += activated * others[i];
     gates[i] = gates[i] > limit ? 0 : weighted * up.value * gate.slope;
@@ -81,7 +49,8 @@ __global__ void __launch_bounds__(kGradientThreads, 2)
   release_next_kernel();
   if (choice_of(p.sorted, corner.row) < 0) return;
 
-  // The inputs pass through the results' places, so that all of a thread's loads fly at once.
+  // The inputs are copied into the tiles that will hold the results, so that all of a thread's
+  // loads are in flight at once.
 #pragma unroll
   for (int line = first, i = 0; i < kTile / kStride; ++i, line += kStride) {
     const int64_t row = corner.row + line, column = corner.column + position;
@@ -113,11 +82,9 @@ __global__ void __launch_bounds__(kGradientThreads, 2)
         const uint4 words = place(each);
         chunks[each] = {{words.x, words.y, words.z, words.w}};
       }
-      const octile_activation& a = p.activation;
-      dot = a.kind == OCTILE_SILU        ? derive<OCTILE_SILU>(a, weight, chunks)
-            : a.kind == OCTILE_GELU      ? derive<OCTILE_GELU>(a, weight, chunks)
-            : a.kind == OCTILE_GELU_TANH ? derive<OCTILE_GELU_TANH>(a, weight, chunks)
-                                         : derive<OCTILE_SITU>(a, weight, chunks);
+      activations::with_gate_function(p.activation, [&](const auto& function) {
+        dot = derive(p.activation, function, weight, chunks);
+      });
     }
 #pragma unroll
     for (int each = 0; each < kGradientTiles; ++each) {

@@ -39,7 +39,7 @@ struct GradientParams {
   float* weight_gradients;
 };
 
-// The generator renders them into every build.
+// The generator defines these kernels in every build.
 extern const void* const kGatherKernels[3];  // by x's octile_dtype
 extern const void* const kGradientKernel;
 

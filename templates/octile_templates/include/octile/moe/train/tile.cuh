@@ -21,7 +21,7 @@ struct Corner {
   }
 };
 
-// -1 for a padding row.
+// Returns -1 for a padding row.
 OCTILE_DEVICE int choice_of(const SortedChoices& sorted, uint32_t row) {
   const uint64_t choice = sorted.row_choices[row];
   return choice < uint64_t(sorted.choices) ? int(choice) : -1;
@@ -43,7 +43,7 @@ OCTILE_DEVICE void write_cast(const AnyTile& tile, void* data, float* scale, int
 #pragma unroll
     for (float& value : values) value = __fmul_rn(value, block.ratio);
     if (line >= inside) return;
-    cast::store_words<kRun / 4>(to + line * length, cast::encode(values, false).words);
+    store_words<kRun / 4>(to + line * length, cast::encode(values, false).words);
     if (walk.position == 0) scales[line] = block.scale;
   });
 }

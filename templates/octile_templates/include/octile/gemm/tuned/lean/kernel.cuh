@@ -1,8 +1,9 @@
-// The tuned kernel with a short start, for the calls of params.hpp. It gives the same bits.
+// A version of the tuned kernel that starts faster, for the calls that params.hpp accepts. It gives
+// the same bits.
 //
-// Behind another library's kernel nothing hides a GEMM's start, in which single warps run cold code
-// one dependent instruction at a time. So this kernel's loaders have only the paths that such
-// calls need, and find their first tile while the other warps set up the barriers.
+// After another library's kernel, a GEMM's start-up is exposed: single warps run uncached code, one
+// dependent instruction at a time. So this kernel's loaders have only the paths that such calls
+// need, and find their first tile while the other warps initialize the barriers.
 #pragma once
 
 #include "octile/gemm/tuned/kernel.cuh"

@@ -72,11 +72,11 @@ OCTILE_DEVICE void copy_row_scales(const Scales& scales, const char* from, int f
   }
 }
 
-constexpr int kScaleArrivals = 32;  // each lane's, after its copies
+constexpr int kScaleArrivals = 32;  // each lane arrives after its copies
 
 template <class C>
 OCTILE_DEVICE void run_scale_loader(const Params& p, const Work& first) {
-  constexpr int kRowsOfB = C::kSwapped ? 8 : C::kGranule;  // that share a slot
+  constexpr int kRowsOfB = C::kSwapped ? 8 : C::kGranule;  // rows of b that share a slot
   static_assert(kRowsOfB == 1 || C::kTileN <= 32 * kRowsOfB, "a lane copies one of b's at most");
   static_assert(kRowsOfB > 1 || C::kTileN % 32 == 0);
   const Scales &a = p.a.scales, &b = p.b.scales;

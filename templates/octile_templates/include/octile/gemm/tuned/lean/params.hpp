@@ -17,7 +17,7 @@ inline bool is_lean(const Params& p, bool swapped) {
          p.out.dtype == OCTILE_BFLOAT16 && p.out.aligned && !p.out.accumulate;
 }
 
-// The same parameters where `is_lean` holds, but now the compiler knows some of them.
+// Returns the same parameters if `is_lean` holds, but with some as compile-time constants.
 OCTILE_HOST_DEVICE Params as_lean(Params p, bool swapped) {
   Schedule& s = p.schedule;
   s.layout = OCTILE_DENSE;
@@ -26,7 +26,7 @@ OCTILE_HOST_DEVICE Params as_lean(Params p, bool swapped) {
   if (swapped) {
     s.cluster_m = s.cluster_n = 1;
     p.a.scales.shift = 0;
-    p.b.scales.shift = kBlockShift;  // channel scales are found without it
+    p.b.scales.shift = kBlockShift;  // channel scales are addressed without the shift
   }
   p.out.batched = false;
   p.out.batch_stride = 0;

@@ -12,7 +12,7 @@ namespace octile::tuned {
 template <class C>
 struct GatherLoader {
   static constexpr int kWarps = 4;
-  static constexpr int kArrivals = 32 * kWarps;  // each thread's, once its copies have landed
+  static constexpr int kArrivals = 32 * kWarps;  // each thread arrives once its copies have landed
 
   static OCTILE_DEVICE bool has_role(int role) { return role >= kRoles; }
 

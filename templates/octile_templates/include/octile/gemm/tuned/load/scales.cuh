@@ -13,30 +13,30 @@ OCTILE_DEVICE const Scales& row_scales(const Params& p) {
   return C::kSwapped ? p.b.scales : p.a.scales;
 }
 
-// Where a thread finds the scale of row `row` of a tile that starts at `first`.
+// The slot in a stage of the scale of row `row`, for a tile that starts at row `first`.
 OCTILE_DEVICE int row_scale_slot(const Scales& scales, int first, int row) {
   return scales.shift ? row & ~7 : (first & 3) + row;
 }
 
-// One scale for each K block, and its place in a stage.
+// A scale that a lane copies for each K block: its address, and its slot in a stage.
 struct Word {
   const char* source;
   int64_t k_stride;
   int slot;
 };
 
-// A tile's scales along one side: one for every `step` rows from `first`, in slot
-// (row - origin) / kRowsPerSlot. Whole groups of four go in one bulk copy where the layout allows
-// it. The rest go word by word, so nothing past the end is read.
+// Copies a tile's scales along its rows or its columns. There is one for every `step` rows from
+// `first`, which goes to slot (row - origin) / kRowsPerSlot. Whole groups of four go in one bulk
+// copy where the layout allows it. The rest go word by word, so nothing past the end is read.
 template <int kRowsPerSlot, int kFirstSlot>
-struct Side {
+struct ScaleCopier {
   const Scales& scales;
-  const char* source;  // of row 0, in the current K block
+  const char* source;  // the scale of row 0 in the current K block
   int origin, first, step;
   int words, bulk_bytes = 0;
 
-  OCTILE_DEVICE Side(const Scales& scales, const Work& work, int begin, int rows, int step,
-                     int origin)
+  OCTILE_DEVICE ScaleCopier(const Scales& scales, const Work& work, int begin, int rows, int step,
+                            int origin)
       : scales(scales),
         source(scales.data + work.batch * scales.batch_stride + work.k_begin * scales.k_stride),
         origin(origin),
@@ -65,16 +65,18 @@ struct Side {
       const Word next = word<C>(p, index);
       if (scales.as_words) {
         copy_word(shared_address(slots + next.slot), next.source);
-      } else if constexpr (C::kUnpacks && kFirstSlot == 0) {
-        slots[next.slot] =
-            __uint_as_float(load_mx_word(scales, next.source, p.schedule.k - block * kBlockK));
+      } else if constexpr (C::kDecodes && kFirstSlot == 0) {
+        using Format = typename C::Format;
+        const uint32_t bits =
+            Format::load_scale_bits(scales, next.source, p.schedule.k - block * kBlockK);
+        slots[next.slot] = __uint_as_float(Format::scale_word(scales.type, bits));
       } else {
         slots[next.slot] = load_scale(scales, next.source);
       }
     }
   }
 
-  // Also moves on to the next K block.
+  // Starts the bulk copy, and moves on to the next K block.
   OCTILE_DEVICE void copy_bulk(float* slots, uint64_t* barrier) {
     if (bulk_bytes > 0) {
       if (cute::elect_one_sync()) {
@@ -86,7 +88,8 @@ struct Side {
   }
 };
 
-// On a stage's barrier: each lane's after its cp.async, and one for the bulk copies.
+// Each lane arrives on a stage's barrier after its cp.async, and one more arrival expects the bulk
+// copies' bytes.
 constexpr int kScaleArrivals = 32 + 1;
 
 template <class C>
@@ -97,21 +100,22 @@ OCTILE_DEVICE void run_scale_loader(const Params& p) {
   StageCursor stage;
   QueueCursor queue;
   for (Work work; (work = queue.front()).rows >= 0;) {
-    // Not sooner, since the scheduler reads stage 0. Lane 0's first arrival releases these too.
+    // The unit scales can't be written sooner, since the scheduler reads the routing from stage 0.
+    // Lane 0's first arrival publishes them.
     if (OCTILE_UNLIKELY(p.out.scales_channels) && queue.count == 0) fill_unit_scales<C>(p);
     __syncwarp();
     queue.pop(lane == 0);
     const int n_rows = p.out.scales_channels ? 0 : columns_to_load<C>(p, work);
     const int first_row = C::kSwapped ? work.n : work.m;
     const int first_column = C::kSwapped ? work.m : work.n;
-    Side<1, 0> rows(of_rows, work, first_row,
-                    C::kSwapped   ? n_rows
-                    : C::kGathers ? 0
-                                  : work.rows,
-                    of_rows.shift ? 8 : 1, first_row & ~3);
-    Side<C::kGranule, C::kRowScales> columns(of_columns, work, first_column,
-                                             C::kSwapped ? work.rows : n_rows, C::kGranule,
-                                             first_column);
+    ScaleCopier<1, 0> rows(of_rows, work, first_row,
+                           C::kSwapped   ? n_rows
+                           : C::kGathers ? 0
+                                         : work.rows,
+                           of_rows.shift ? 8 : 1, first_row & ~3);
+    ScaleCopier<C::kGranule, C::kRowScales> columns(of_columns, work, first_column,
+                                                    C::kSwapped ? work.rows : n_rows, C::kGranule,
+                                                    first_column);
     const int words = rows.words + columns.words;
     Word mine = lane < rows.words ? rows.template word<C>(p, lane)
                                   : columns.template word<C>(p, lane - rows.words);
@@ -132,7 +136,8 @@ OCTILE_DEVICE void run_scale_loader(const Params& p) {
         arrive_expecting_if(lane == 0, stage.full(), rows.bulk_bytes + columns.bulk_bytes);
       }
     };
-    // This loop sets the pace of small tiles, so the usual case of a word a lane has its own.
+    // This loop limits the speed of small tiles, so the usual case of one word a lane has a loop of
+    // its own.
     if (words <= 32 && p.a.scales.as_words && (p.b.scales.as_words || p.out.scales_channels)) {
       fill_stages([&](int, float* slots) {
         if (lane < words) copy_word(shared_address(slots + mine.slot), mine.source);

@@ -8,7 +8,8 @@
 
 namespace octile::tuned {
 
-// The math threads of all clusters share the work, under split-K each for its CTA's part of K.
+// Prefetches the first wave's rows into L2. The math threads of all clusters share the job, and
+// under split-K each takes its own CTA's part of K.
 template <class C, int kRowBytes>
 OCTILE_DEVICE void prefetch_rows(const Params& p, const L2Prefetch& rows) {
   constexpr int kThreads = 32 * C::kMathWarps;

@@ -40,29 +40,29 @@ struct Wgmma {
   using Shape = cute::tuple<cute::Int<64>, cute::Int<C::kColumns>, cute::Int<kStepK>>;
   using Atom = decltype(gmma::ss_op_selector<Rows, Columns, float, Shape>());
 
-  // Starts product = rows * columns.
-  static OCTILE_DEVICE void start(float (&product)[kValues], uint32_t rows, uint32_t columns) {
-    pin(product);
+  // Starts partial = rows * columns, with both operands in shared memory.
+  static OCTILE_DEVICE void start(float (&partial)[kValues], uint32_t rows, uint32_t columns) {
+    pin(partial);
     cute::warpgroup_arrive();
 #pragma unroll
     for (int step = 0; step < kSteps; ++step) {
       const uint32_t along = step * kStepK / 16;
-      multiply(product, descriptor(rows + along), descriptor(columns + along),
+      multiply(partial, descriptor(rows + along), descriptor(columns + along),
                step == 0 ? gmma::ScaleOut::Zero : gmma::ScaleOut::One,
                std::make_index_sequence<kValues>());
     }
     cute::warpgroup_commit_batch();
   }
 
-  // The same with the rows in registers.
-  static OCTILE_DEVICE void start(float (&product)[kValues], Fragments& rows, uint32_t columns) {
-    pin(product);
+  // Does the same with the rows in registers.
+  static OCTILE_DEVICE void start(float (&partial)[kValues], Fragments& rows, uint32_t columns) {
+    pin(partial);
 #pragma unroll
     for (auto& step : rows) pin(step);
     cute::warpgroup_arrive();
 #pragma unroll
     for (int step = 0; step < kSteps; ++step) {
-      multiply(product, rows[step], descriptor(columns + step * kStepK / 16),
+      multiply(partial, rows[step], descriptor(columns + step * kStepK / 16),
                step == 0 ? gmma::ScaleOut::Zero : gmma::ScaleOut::One,
                std::make_index_sequence<kValues>());
     }
@@ -70,24 +70,24 @@ struct Wgmma {
   }
 
   template <int kStillRunning>
-  static OCTILE_DEVICE void finish(float (&product)[kValues]) {
+  static OCTILE_DEVICE void finish(float (&partial)[kValues]) {
     cute::warpgroup_wait<kStillRunning>();
-    pin(product);
+    pin(partial);
   }
 
  private:
   template <size_t... I>
-  static OCTILE_DEVICE void multiply(float (&product)[kValues], uint64_t rows, uint64_t columns,
+  static OCTILE_DEVICE void multiply(float (&partial)[kValues], uint64_t rows, uint64_t columns,
                                      gmma::ScaleOut keep, std::index_sequence<I...>) {
-    Atom::fma(rows, columns, product[I]..., keep);
+    Atom::fma(rows, columns, partial[I]..., keep);
   }
 
   template <size_t... I>
-  static OCTILE_DEVICE void multiply(float (&product)[kValues], const uint32_t (&rows)[4],
+  static OCTILE_DEVICE void multiply(float (&partial)[kValues], const uint32_t (&rows)[4],
                                      uint64_t columns, gmma::ScaleOut keep,
                                      std::index_sequence<I...>) {
     using FromRegisters = decltype(gmma::rs_op_selector<Rows, Columns, float, Shape>());
-    FromRegisters::fma(rows[0], rows[1], rows[2], rows[3], columns, product[I]..., keep);
+    FromRegisters::fma(rows[0], rows[1], rows[2], rows[3], columns, partial[I]..., keep);
   }
 };
 

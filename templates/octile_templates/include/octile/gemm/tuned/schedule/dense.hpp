@@ -16,7 +16,7 @@ OCTILE_HOST_DEVICE Work dense_tile(const Schedule& s, const Place& place, unsign
   return tile_at(s, place, batch, 0, s.m, along, band * s.band.value + index - along * width.value);
 }
 
-// With the CTA's part of K under split-K.
+// The tile at `index`, restricted to this CTA's part of K under split-K.
 OCTILE_HOST_DEVICE Work whole_tile(const Schedule& s, const Place& place, unsigned index) {
   Work work = dense_tile(s, place, index);
   work.k_begin = first_block(s, place.rank_k);
@@ -24,7 +24,7 @@ OCTILE_HOST_DEVICE Work whole_tile(const Schedule& s, const Place& place, unsign
   return work;
 }
 
-// Calls `take(work)` for each piece.
+// Calls `take(work)` for each piece of work of this CTA.
 template <class Take>
 OCTILE_HOST_DEVICE void walk_dense(const Schedule& s, const Place& place, Take&& take) {
   int tile = place.cluster, last = s.whole_tiles, step = s.clusters;
@@ -34,8 +34,8 @@ OCTILE_HOST_DEVICE void walk_dense(const Schedule& s, const Place& place, Take&&
     step = 1;
   }
   for (; tile < last; tile += step) take(whole_tile(s, place, tile));
-  // Owners wait only for lower clusters, which never wait. So all end even if the grid isn't
-  // resident at once.
+  // An owner waits only for clusters with lower indices, which never wait. So the launch ends even
+  // if the whole grid isn't resident at once.
   const int owned = place.cluster - s.helpers, parts = s.parts.value;
   if (owned >= s.streamed_tiles) return;
   if (owned >= 0) {

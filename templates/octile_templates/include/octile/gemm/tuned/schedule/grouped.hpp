@@ -10,7 +10,7 @@
 
 namespace octile::tuned {
 
-// Rows of one group; K blocks if the problem is K-grouped.
+// The rows of one group, or its K blocks if the problem is K-grouped.
 struct Segment {
   int group, begin, end;
 };
@@ -126,9 +126,10 @@ OCTILE_HOST_DEVICE Work group_tile(const Schedule& s, const Place& place, const 
   return work;
 }
 
-// `turn` is the cluster's last tile if tiles are drawn, or else its place in the wave. That place
-// rotates: a fixed one would give some clusters all of the groups' short last tiles. It
-// rotates backwards, so that a partial last wave doesn't fall to the clusters that started last.
+// Returns the distance to the cluster's next tile. `turn` is its last tile if tiles come from the
+// counter, or else its position in the wave. That position rotates, since a fixed one would give
+// some clusters all of the groups' short last tiles. It rotates backwards, so that a partial last
+// wave doesn't fall to the clusters that started last.
 template <class Warp>
 OCTILE_HOST_DEVICE int step_to_next_tile(const Schedule& s, Warp& warp, int& turn) {
   const int last = turn;

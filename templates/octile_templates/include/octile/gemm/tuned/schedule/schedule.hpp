@@ -40,11 +40,12 @@ struct Schedule {
 
   const int32_t* groups;
   const int32_t* group_ids;  // if set, `groups` lists only some groups' ends, and these are theirs
-  int segments;              // entries of the routing to walk: groups, or aligned blocks of rows
+  int segments;              // the routing's entries: groups, or aligned blocks of rows
   int alignment;
-  bool routing_is_ready;  // it was written before the previous kernel started
-  // If set, CTAs draw their further tiles from this counter, which evens out uneven tiles. Long
-  // tiles are drawn late: only once the one before has been loaded.
+  bool routing_is_ready;  // the routing was written before the previous kernel started
+  // If `tile_counter` is set, CTAs take their further tiles from it atomically, which balances
+  // tiles of unequal cost. With `draws_late`, a CTA takes the next one only once its last is
+  // loaded.
   bool draws_late;
   int32_t* tile_counter;
 };
@@ -67,7 +68,7 @@ OCTILE_HOST_DEVICE Place place_of(const Schedule& s, int cluster, int rank) {
   return {cluster, rank & (s.cluster_m - 1), rank >> (s.cluster_m - 1), 0};
 }
 
-// Where a CTA's part of K starts under split-K, and the part before it ends.
+// The first K block of a CTA under split-K, which is also the end of the CTA before it.
 OCTILE_HOST_DEVICE int first_block(const Schedule& s, int rank_k) {
   return s.splits.divide(rank_k * s.k_blocks);
 }
@@ -83,7 +84,8 @@ struct alignas(16) Work {
   int slot;   // the workspace slot of the first partial sum
 };
 
-// A CTA's part of the tile at `along`, `across` in the raster of rows `begin` to `end`.
+// A CTA's part of the cluster's tile at (`along`, `across`), in the raster over rows `begin` to
+// `end`.
 OCTILE_HOST_DEVICE Work tile_at(const Schedule& s, const Place& place, int batch, int begin,
                                 int end, int along, int across) {
   const int m = begin + ((s.along_m ? along : across) * s.cluster_m + place.rank_m) * s.tile_m;

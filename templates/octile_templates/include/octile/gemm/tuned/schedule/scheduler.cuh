@@ -16,7 +16,7 @@ OCTILE_DEVICE Entry* reread_entries() {
   return reinterpret_cast<Entry*>(stage_scales<C>(0));
 }
 
-// What reading the routing takes of a warp.
+// The warp operations that reading the routing needs. Tests replace them on the host.
 struct RoutingWarp {
   OCTILE_DEVICE int lane() const { return lane_index(); }
   OCTILE_DEVICE int shuffle(int value, int from) const {
@@ -45,10 +45,10 @@ struct SchedulerWarp : RoutingWarp {
   }
 };
 
-// The expert layer's instances know most of their schedule, so the other layouts' code drops out.
+// Only an expert layer gathers, so such an instance needs no code for the other layouts.
 template <class C>
 OCTILE_DEVICE decltype(auto) schedule_of(const Params& p) {
-  if constexpr (C::kGated || C::kGathers) {
+  if constexpr (C::kGathers) {
     Schedule s = p.schedule;
     s.layout = OCTILE_OFFSETS;
     s.alignment = 1;
@@ -58,8 +58,8 @@ OCTILE_DEVICE decltype(auto) schedule_of(const Params& p) {
   }
 }
 
-// The read that confirms the scheduler's speculation. The scale loader makes it, so that both reads
-// are in flight together if the previous kernel has already ended.
+// Reads the routing a second time, to confirm what the scheduler read before its wait. The scale
+// loader does this, so that both reads are in flight together if the previous kernel has ended.
 template <class C>
 OCTILE_DEVICE void reread_routing(const Params& p) {
   static_assert(32 * sizeof(Entry) <= C::kScaleBytes);
@@ -84,7 +84,8 @@ OCTILE_DEVICE void run_scheduler(const Params& p) {
       if (queue.count == 1 && is_clustered(p)) cute::cluster_wait();
     });
   } else {
-    if (is_clustered(p)) cute::cluster_wait();  // now: the walk has no register to defer it
+    // The walk has no spare register with which to defer this.
+    if (is_clustered(p)) cute::cluster_wait();
     walk_groups(s, this_place(p), warp, take);
   }
   Work end = {};

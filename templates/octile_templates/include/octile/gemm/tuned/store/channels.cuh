@@ -6,8 +6,8 @@
 
 namespace octile::tuned {
 
-// The channels of b that a thread reads the terms of: those of its own rows if the tile is swapped,
-// else one in each 32 columns, which it shares with its warp.
+// The channels (rows of b) whose scale and bias a thread reads. In a swapped tile they are the
+// thread's own rows. Otherwise it reads one in each 32 columns, and shares it with its warp.
 template <class C>
 struct Channels {
   static constexpr int kCount = C::kSwapped ? 2 * C::kChunks : ceil_div(C::kColumns, 32);
@@ -29,16 +29,16 @@ struct Channels {
   }
 };
 
-// For a packed output, whose channel scales are contiguous floats: no lane waits for another.
+// Applies channel scales that are contiguous floats. Each lane reads its own, with no shuffle.
 template <class C>
-OCTILE_DEVICE void scale_columns(const Params& p, const Work& work, Accumulators<C>& sums) {
+OCTILE_DEVICE void scale_columns(const Params& p, const Work& work, Accumulators<C>& accumulators) {
   const auto* pairs = reinterpret_cast<const float2*>(channel_scale(p, work.batch, 0));
   const int first = work.n / 2 + lane_index() % 4;
 #pragma unroll
   for (int group = 0; group < C::kColumns / 8; ++group) {
     const float2 pair = pairs[smaller(first + 4 * group, p.n / 2 - 1)];
 #pragma unroll
-    for (auto& chunk : sums) {
+    for (auto& chunk : accumulators) {
 #pragma unroll
       for (int i = 0; i < 4; ++i)
         chunk[4 * group + i] = fmaf(chunk[4 * group + i], i % 2 ? pair.y : pair.x, 0);
@@ -49,7 +49,7 @@ OCTILE_DEVICE void scale_columns(const Params& p, const Work& work, Accumulators
 // Multiplies each column by its channel's scale, if b has those, and adds its bias.
 template <class C>
 OCTILE_DEVICE void scale_and_bias(const Params& p, const Channels<C>& channels, const Work& work,
-                                  int warp, Accumulators<C>& sums) {
+                                  int warp, Accumulators<C>& accumulators) {
   const int lane = lane_index();
   const bool adds_bias = p.out.bias && this_place(p).rank_k == 0;
   const auto terms_of = [&](int i) {
@@ -57,7 +57,7 @@ OCTILE_DEVICE void scale_and_bias(const Params& p, const Channels<C>& channels, 
                   adds_bias ? bias_at(p, channels.at(work, warp, i)) : 0};
   };
   const auto apply = [&](int half, int i, const float2& terms) {
-    float& sum = sums[half / 2][i / 2 * 4 + half % 2 * 2 + i % 2];
+    float& sum = accumulators[half / 2][i / 2 * 4 + half % 2 * 2 + i % 2];
     sum = fmaf(sum, terms.x, terms.y);
   };
   if constexpr (C::kSwapped) {

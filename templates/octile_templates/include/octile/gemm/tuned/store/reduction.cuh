@@ -9,11 +9,11 @@ namespace octile::tuned {
 // Stream-K: each warp passes its sums through the workspace to the same warp of the tile's owner.
 // Returns whether this CTA now holds the whole tile.
 template <class C>
-OCTILE_DEVICE bool exchange_partials(const Params& p, const Work& work, int warp,
-                                     Accumulators<C>& sums) {
+OCTILE_DEVICE bool exchange_stream_k_sums(const Params& p, const Work& work, int warp,
+                                          Accumulators<C>& accumulators) {
   constexpr int kQuads = C::kColumns / 8;
   const auto quads_of = [&](int slot, int chunk) {
-    return reinterpret_cast<float4*>(p.partials.sums) +
+    return reinterpret_cast<float4*>(p.stream_k.sums) +
            (slot * C::kChunks + chunk) * (kQuads * 32) + lane_index();
   };
   const int slot_warps = sharing_ctas(p) * C::kMathWarps;
@@ -24,36 +24,36 @@ OCTILE_DEVICE bool exchange_partials(const Params& p, const Work& work, int warp
       if (!C::kSwapped && strip_row<C>(warp, chunk) >= work.rows) break;
 #pragma unroll
       for (int quad = 0; quad < kQuads; ++quad) {
-        __stcg(quads_of(first, chunk) + 32 * quad, quad_of(sums[chunk] + 4 * quad));
+        __stcg(quads_of(first, chunk) + 32 * quad, quad_of(accumulators[chunk] + 4 * quad));
       }
     }
     __syncwarp();
-    store_release(p.partials.flags + first, 1);
+    store_release(p.stream_k.flags + first, 1);
     return false;
   }
 #pragma unroll 1
   for (int peer = 0; peer < work.peers; ++peer) {
     const int theirs = first + peer * slot_warps;
     // All lanes spin: a divergent loop would cost the K loop its uniform registers.
-    while (__any_sync(kAllLanes, load_acquire(p.partials.flags + theirs) == 0)) continue;
+    while (__any_sync(kAllLanes, load_acquire(p.stream_k.flags + theirs) == 0)) continue;
 #pragma unroll
     for (int chunk = 0; chunk < C::kChunks; ++chunk) {
       if (!C::kSwapped && strip_row<C>(warp, chunk) >= work.rows) break;
 #pragma unroll
       for (int quad = 0; quad < kQuads; ++quad) {
-        add_quad(sums[chunk] + 4 * quad, __ldcg(quads_of(theirs, chunk) + 32 * quad));
+        add_quad(accumulators[chunk] + 4 * quad, __ldcg(quads_of(theirs, chunk) + 32 * quad));
       }
     }
   }
   return true;
 }
 
-// Two ways to deal a tile's blocks to the CTAs of a cluster. A block has an owner, and an index
-// among the owner's.
-struct DealtInShares {
+// These are two ways to assign a tile's 16 x 8 blocks to the CTAs of a cluster. Each block gets an
+// owner, and an index among that owner's blocks. The first gives each CTA a contiguous range.
+struct ContiguousOwners {
   int share, owned;
 
-  OCTILE_DEVICE DealtInShares(const Schedule& s, int blocks, int rank)
+  OCTILE_DEVICE ContiguousOwners(const Schedule& s, int blocks, int rank)
       : share(ceil_div<unsigned>(blocks, s.cluster_k)),
         owned(clamp(blocks - rank * share, 0, share)) {}
 
@@ -66,13 +66,13 @@ struct DealtInShares {
   OCTILE_DEVICE unsigned block(int owner, int index) const { return owner * share + index; }
 };
 
-// This needs no division, which a short kernel would feel. In the general kernels it makes ptxas
-// give up uniform registers in the K loop.
-struct DealtInTurn {
+// Round robin needs no division, whose latency shows in a short kernel. But in the general kernels
+// it makes ptxas give up uniform registers in the K loop.
+struct RoundRobinOwners {
   const Divisor& splits;
   int owned;
 
-  OCTILE_DEVICE DealtInTurn(const Schedule& s, int blocks, int rank)
+  OCTILE_DEVICE RoundRobinOwners(const Schedule& s, int blocks, int rank)
       : splits(s.splits), owned(splits.divide(blocks - rank + splits.value - 1)) {}
 
   OCTILE_DEVICE void locate(unsigned block, int& owner, int& index) const {
@@ -88,15 +88,15 @@ struct DealtInTurn {
 // block to its owner's staging, then adds up and stores its own. `round` counts the CTA's tiles.
 template <class C>
 OCTILE_DEVICE void reduce_in_cluster(const Params& p, const Work& work, int warp, unsigned round,
-                                     const Accumulators<C>& sums) {
+                                     const Accumulators<C>& accumulators) {
   constexpr int kQuads = C::kColumns / 8, kBlockBytes = 32 * sizeof(float4);
   Control& c = control();
   const int lane = lane_index(), splits = p.schedule.cluster_k;
   const int rank = cute::block_rank_in_cluster();
   const int strips = C::kSwapped ? C::kRows / kStripRows : ceil_div(work.rows, kStripRows);
-  const std::conditional_t<C::kLean, DealtInTurn, DealtInShares> deal(p.schedule, strips * kQuads,
-                                                                      rank);
-  const int owned = deal.owned;
+  const std::conditional_t<C::kLean, RoundRobinOwners, ContiguousOwners> owners(
+      p.schedule, strips * kQuads, rank);
+  const int owned = owners.owned;
   unsigned char* received = shared_memory + p.staging_offset + lane * sizeof(float4);
 
   if (round > 0) {
@@ -110,14 +110,14 @@ OCTILE_DEVICE void reduce_in_cluster(const Params& p, const Work& work, int warp
     const int strip = strip_row<C>(warp, chunk) / kStripRows;
     if (strip >= strips) break;
     int owner, index;
-    deal.locate(strip * kQuads, owner, index);
+    owners.locate(strip * kQuads, owner, index);
 #pragma unroll
     for (int quad = 0; quad < kQuads; ++quad) {
       const uint32_t to = shared_address(received) + (index * splits + rank) * kBlockBytes;
       send_quad(cute::set_block_rank(to, owner),
                 cute::set_block_rank(shared_address(&c.sums_full), owner),
-                quad_of(sums[chunk] + 4 * quad));
-      deal.advance(owner, index);
+                quad_of(accumulators[chunk] + 4 * quad));
+      owners.advance(owner, index);
     }
   }
 
@@ -132,7 +132,7 @@ OCTILE_DEVICE void reduce_in_cluster(const Params& p, const Work& work, int warp
         add_quad(total, *reinterpret_cast<const float4*>(received +
                                                          (index * splits + part) * kBlockBytes));
       }
-      const unsigned block = deal.block(rank, index);
+      const unsigned block = owners.block(rank, index);
       store_quad<C, decltype(type)>(p, work, block / kQuads * kStripRows, block % kQuads * 8,
                                     total);
     }

@@ -1,4 +1,4 @@
-// A warp's share of the shared memory that output passes through, and its two ways to use it.
+// The shared memory through which a warp stores its output, in 16 bits or in float32.
 #pragma once
 
 #include <cute/arch/copy_sm90_tma.hpp>
@@ -8,7 +8,7 @@
 
 namespace octile::tuned {
 
-// Slots of 16 rows, each one TMA store.
+// Staging is divided into slots of 16 rows, each of which is one TMA store.
 template <class C>
 struct Slots {
   static OCTILE_DEVICE unsigned char* at(const Params& p, int warp, int index) {
@@ -21,9 +21,9 @@ struct Slots {
   }
 };
 
-// A finished tile of 16-bit output. It stays in the sums until the next tile's first products run,
-// and is staged under them. Its stores then leave one for each K block, since a burst of them would
-// hold up the loads.
+// A finished tile of 16-bit output whose store is deferred. It stays in the accumulators, and is
+// staged while the next tile's first WGMMAs run. One slot is then stored for each K block, since a
+// burst of stores would hold up the loads.
 template <class C>
 struct DeferredTile {
   static constexpr int kSpan = C::kStoreRowBytes / 2, kSpans = C::kColumns / kSpan;
@@ -31,7 +31,7 @@ struct DeferredTile {
 
   const CUtensorMap& map;
   int warp;
-  int unsent = 0;  // slots; none after a tile's last K block
+  int unsent = 0;  // the slots still to store; none are left after a tile's last K block
   int m, n, batch;
 
   // Takes over the warp's first `strips` strips.
@@ -42,16 +42,16 @@ struct DeferredTile {
     batch = p.out.batched ? work.batch : 0;
   }
 
-  OCTILE_DEVICE void stage(const Params& p, const Accumulators<C>& sums, int chunk) const {
+  OCTILE_DEVICE void stage(const Params& p, const Accumulators<C>& accumulators, int chunk) const {
     if (unsent == 0) return;
     if (chunk == 0) {
       cute::tma_store_wait<0>();
       __syncwarp();
     }
     if (OCTILE_UNLIKELY(p.out.dtype == OCTILE_FLOAT16)) {
-      pack_strip<__half>(p, sums[chunk], chunk);
+      pack_strip<__half>(p, accumulators[chunk], chunk);
     } else {
-      pack_strip<__nv_bfloat16>(p, sums[chunk], chunk);
+      pack_strip<__nv_bfloat16>(p, accumulators[chunk], chunk);
     }
     if (chunk + 1 == C::kChunks) {
       cute::tma_store_fence();
@@ -73,28 +73,28 @@ struct DeferredTile {
     cute::tma_store_arrive();
   }
 
-  OCTILE_DEVICE void flush(const Params& p, const Accumulators<C>& sums) {
+  OCTILE_DEVICE void flush(const Params& p, const Accumulators<C>& accumulators) {
 #pragma unroll
-    for (int chunk = 0; chunk < C::kChunks; ++chunk) stage(p, sums, chunk);
+    for (int chunk = 0; chunk < C::kChunks; ++chunk) stage(p, accumulators, chunk);
     send(p, 0);
   }
 
  private:
   template <class T>
-  OCTILE_DEVICE void pack_strip(const Params& p, const float* sums, int chunk) const {
+  OCTILE_DEVICE void pack_strip(const Params& p, const float* accumulators, int chunk) const {
     const int lane = lane_index();
     const uint32_t first = shared_address(Slots<C>::at(p, warp, chunk * kSpans)) +
                            Slots<C>::swizzled(lane % 16, lane / 16 * 16);
 #pragma unroll
     for (int column = 0; column < C::kColumns; column += 16) {
-      const float* from = sums + column / 2;
+      const float* from = accumulators + column / 2;
       store_matrices((first ^ 2 * (column % kSpan)) + column / kSpan * C::kSlotBytes, pack<T>(from),
                      pack<T>(from + 2), pack<T>(from + 4), pack<T>(from + 6));
     }
   }
 };
 
-// The slots as a ring, for float32.
+// Hands out the slots in a ring, for output that is staged in float32.
 template <class C>
 struct SlotRing {
   int warp;

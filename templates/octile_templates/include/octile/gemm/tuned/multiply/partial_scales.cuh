@@ -1,7 +1,7 @@
-// Scales one K block's product into the sums.
+// Scales one K block's partial into the accumulators.
 //
-// Every instance computes sum = fma(scale_a * scale_b, product, sum) block by block, so all of them
-// give the same bits unless K is split.
+// Every instance computes accumulator = fma(scale_a * scale_b, partial, accumulator) block by
+// block, so all of them give the same bits unless K is split.
 #pragma once
 
 #include "octile/gemm/tuned/config.cuh"
@@ -9,22 +9,22 @@
 
 namespace octile::tuned {
 
-// The scales that a thread needs for one product.
+// The scales that a thread needs for one partial.
 template <class C>
-struct ProductScales {
-  // Column scales are read under the running WGMMA if there are registers to hold them.
+struct PartialScales {
+  // Column scales are read while the WGMMAs run, if there are registers to hold them.
   static constexpr bool kReadEarly =
       !C::kScalePerColumn || C::kMathRegisters == 0 ||
-      (C::kChunks + 1 + C::kOverlaps) * C::kColumns / 2 + C::kColumns / 4 + 28 + 32 * C::kUnpacks <=
+      (C::kChunks + 1 + C::kOverlaps) * C::kColumns / 2 + C::kColumns / 4 + 28 + 32 * C::kDecodes <=
           C::kMathRegisters;
   static constexpr int kGroups = C::kColumns / 8;
 
   float upper, lower;
-  float granules[C::kColumns / C::kGranule];  // of block scales
-  float2 pairs[kGroups];                      // of column scales: this thread's two in each 8
+  float granules[C::kColumns / C::kGranule];  // used if b has block scales
+  float2 pairs[kGroups];  // used if each column has a scale: this thread's two in each 8
   const float* columns;
 
-  OCTILE_DEVICE ProductScales(const float* scales, int row_slot, int first_column)
+  OCTILE_DEVICE PartialScales(const float* scales, int row_slot, int first_column)
       : upper(scales[row_slot]),
         lower(scales[row_slot + 8]),
         columns(scales + C::kRowScales + first_column / C::kGranule) {
@@ -41,7 +41,8 @@ struct ProductScales {
     return *reinterpret_cast<const float2*>(columns + 8 * group + lane_index() % 4 * 2);
   }
 
-  // A value that is known only once all reads of the stage so far are done.
+  // Returns a value that depends on all reads of the stage so far, so that a release can wait for
+  // them.
   OCTILE_DEVICE uint32_t dependency() const {
     if constexpr (!kReadEarly) {
       // There is no register to gather them in, but a warp's reads end in order.
@@ -57,7 +58,7 @@ struct ProductScales {
   }
 
   template <bool kFirst>
-  OCTILE_DEVICE void add(float* sums, const float* product) const {
+  OCTILE_DEVICE void add(float* accumulators, const float* partial) const {
 #pragma unroll
     for (int group = 0; group < kGroups; ++group) {
       float2 pair;
@@ -69,7 +70,8 @@ struct ProductScales {
 #pragma unroll
       for (int i = 0; i < 4; ++i) {
         const float scale = (i < 2 ? upper : lower) * (i % 2 ? pair.y : pair.x);
-        sums[4 * group + i] = fmaf(scale, product[4 * group + i], kFirst ? 0 : sums[4 * group + i]);
+        accumulators[4 * group + i] =
+            fmaf(scale, partial[4 * group + i], kFirst ? 0 : accumulators[4 * group + i]);
       }
     }
   }
