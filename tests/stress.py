@@ -31,6 +31,7 @@ PARTS = [
     "fences",
     "repeats",
     "threads",
+    "shared",
     "memory",
     "scaling",
 ]
@@ -66,7 +67,7 @@ def commands(first, count):
         prefix += ["--print-limit=200", "--demangle=simple", "--padding=256"]
         prefix += ["--kernel-name=kns=octile", "--kernel-name=kns=cutlass13device_kernel"]
         listed[name] = [*prefix, *stress, part]
-    return listed | {part: [*stress, part] for part in ("fences", "repeats", "threads")}
+    return listed | {part: [*stress, part] for part in ("fences", "repeats", "threads", "shared")}
 
 
 def run_command(name, command):

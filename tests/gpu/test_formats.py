@@ -141,6 +141,34 @@ def test_scale_bytes_0_and_255(device, name, packed):
         assert problem.out[1].isnan().all() and problem.out[0].isnan().sum() == 1
 
 
+@pytest.mark.parametrize("packed", [False, True])
+@pytest.mark.parametrize("name", [*MX_FORMATS, "mxfp8_32x32"])
+def test_scales_that_say_nothing_of_their_elements(device, name, packed):
+    settings = {"formats": (None, name), "loose": True, "packed": packed}
+    case = DENSE.but(out_dtype="float32", **settings)
+    cases = with_rows([case, case.but(formats=("mxfp8", name))], device)
+    cases += [GROUPED[0].but(**settings), K_GROUPED.but(formats=("mxfp8", "mxfp8"), loose=True)]
+    settings["formats"] = name, name
+    check_all(cases + [LAYER.but(tokens=tokens, **settings) for tokens in (2, 70)], device)
+
+
+@pytest.mark.parametrize("byte", [127, 254])
+@pytest.mark.parametrize("size", [2e-3, 1e-4])
+@pytest.mark.parametrize("dtype", [torch.float8_e4m3fn, torch.float4_e2m1fn_x2])
+def test_blocks_of_zeros_beside_small_values(device, dtype, size, byte):
+    """compressed-tensors gives a float16 model's blocks of zeros the scale byte 127."""
+    weight = torch.randn(256, 512, generator=torch.Generator().manual_seed(0)) * size
+    weight.view(256, 4, 128)[..., :32] = 0
+    weight[7] = 0
+    b = octile.quantize(weight.to(device), (1, 32), dtype=dtype)
+    bits(b.scale)[:, ::4] = bits(b.scale)[7] = byte
+    for m in (1, 37, 1100):
+        a = octile.quantize(torch.randn(m, 512, device=device) * 1000)
+        for operand in (b, octile.pack(b)):
+            result = octile.gemm(a, operand, out_dtype=torch.float32)
+            assert relative_error(result, exact_values(a) @ exact_values(b).T) < 1e-3
+
+
 @pytest.mark.parametrize("rows", [16, 1024])
 @pytest.mark.parametrize(("name", "apart"), [("mxfp4", 14), ("mxfp4", 20), ("mxfp8", 12)])
 def test_folding_keeps_to_its_bound(device, name, apart, rows):

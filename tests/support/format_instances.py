@@ -30,9 +30,10 @@ def mx_cases(kernel):
         ]
     cases += [case.but(k=1024, scales=("fast", layout)) for layout in SCALE_LAYOUTS]
     cases += [case.but(extreme=True), case.but(spread=40), case.but(granularity=(128, 128))]
+    cases += [case.but(loose=True), case.but(loose=True, extreme=True)]
     cases += [case.but(formats=(name, case.formats[1])) for name in ("mxfp8", "per_row")]
     if kernel.manifest["format"] == "mxfp8":
-        cases.append(case.but(formats=(None, "mxfp8_32x32")))
+        cases += [case.but(formats=(None, "mxfp8_32x32"), loose=loose) for loose in (False, True)]
     grouped = grouped_cases(kernel)
     cases += [each.but(packed=kernel.manifest["format"] == "mxfp4") for each in grouped[::3]]
     return cases + grouped + short_k_cases(kernel)
@@ -82,7 +83,8 @@ def direct_mxfp4_cases():
     cases = [case.but(formats=("mxfp4", "mxfp4")) for case in cases]
     long = cases[1].but(hidden=2880, inner=1056, activation=ACTIVATIONS["gpt_oss"])
     mixed = [long.but(formats=formats) for formats in (("mxfp4", None), ("per_row", "mxfp4"))]
-    return [case.but(packed=packed) for case in [*cases, long, *mixed] for packed in (False, True)]
+    cases += [long, long.but(loose=True), *mixed]
+    return [case.but(packed=packed) for case in cases for packed in (False, True)]
 
 
 def per_row_layer_cases(kernel=None):

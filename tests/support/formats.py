@@ -52,14 +52,18 @@ def exact_values(operand):
 
 
 def folding_bound(operand):
-    """The most that folding changes each element: 2^-10 of its 128 columns' largest MXFP8 scale."""
+    """The most that folding changes each MXFP8 element, by the largest scale and the largest
+    magnitude in its 128 columns."""
     data, scale = operand
     if (known := read("operand", operand)).name != "mxfp8":
         return torch.zeros((), device=data.device).expand(known.shape)
     byte = torch.nn.functional.pad(bits(scale), (0, -scale.shape[-1] % 4))
     largest = byte.unflatten(-1, (-1, 4)).amax(-1).repeat_interleave(4, -1)[..., : scale.shape[-1]]
     ones = torch.ones(data.shape, device=data.device).to(data.dtype)
-    return exact_values((ones, largest.view(E8M0))) * 2**-10
+    magnitudes = torch.nn.functional.pad(exact_values(operand).abs(), (0, -data.shape[-1] % 128))
+    amax = magnitudes.unflatten(-1, (-1, 128)).amax(-1).repeat_interleave(128, -1)
+    by_scale = exact_values((ones, largest.view(E8M0))) * 2**-10
+    return by_scale.minimum(amax[..., : data.shape[-1]] * 2**-15)
 
 
 def expert(operand, index):

@@ -67,6 +67,7 @@ class Case(Settable):
     out: str = "packed"
     extreme: bool = False  # every FP8 value, scales over 2^40, and some zeros and NaN
     spread: int = 0  # each operand's rows differ in size by up to 2^spread
+    loose: bool = False  # some MX blocks are zeros or tiny, under scales far above the others
     options: Options = dataclasses.field(default_factory=Options)
     seed: int = 0
 
@@ -144,9 +145,9 @@ def _scale_layout(name, shape, block_rows):
 class Buffers:
     """Makes seeded operands and poisoned outputs, each between guards."""
 
-    def __init__(self, device, guard, seed, sliced, extreme=False, spread=0):
+    def __init__(self, device, guard, seed, sliced, extreme=False, spread=0, loose=False):
         self.device, self.guard, self.sliced, self.extreme = device, guard, sliced, extreme
-        self.spread = spread
+        self.spread, self.loose = spread, loose
         self.random = torch.Generator(device).manual_seed(seed)
 
     def _normal(self, *shape):
@@ -170,6 +171,8 @@ class Buffers:
         else:
             values = bits(self._normal(*shape).mul_(100).clamp_(-448, 448).to(dtype))
         scales = self._mx_scales(grid, format) if is_mx(format) else self._scales(grid, scale_dtype)
+        if self.loose and is_mx(format) and grid[-1] > 1:
+            values = self._loosen(values, dtype, bits(scales), block[0])
         gap = 48 if self.sliced else 0
         strides = _strides(shape, shape[-1] + gap, 1, gap)
         data = Guarded(shape, dtype, self.device, strides, gap, self.guard)
@@ -200,6 +203,26 @@ class Buffers:
             exponents += shared.repeat_interleave(4, -1)[..., :blocks]
         return exponents.to(torch.uint8).view(E8M0)
 
+    def _loosen(self, values, dtype, exponents, block_rows):
+        """Raises some blocks' `exponents`, and returns the elements' bytes that go with them."""
+
+        def of_bytes(of_blocks):
+            of_rows = of_blocks.repeat_interleave(block_rows, -2)[..., : values.shape[-2], :]
+            return of_rows.repeat_interleave(16 if dtype == FP4 else 32, -1)[
+                ..., : values.shape[-1]
+            ]
+
+        def up_to(most):
+            return (self._uniform(*exponents.shape) * most).to(torch.uint8)
+
+        if dtype != FP4:
+            shifts = up_to(15) * (up_to(4) == 0)
+            exponents += shifts
+            values = bits((values.view(dtype).float() * 0.5 ** of_bytes(shifts)).to(dtype))
+        zeros = up_to(4) == 0
+        exponents.copy_(torch.where(zeros, 20 + up_to(220), exponents))
+        return torch.where(of_bytes(zeros), values & (0x88 if dtype == FP4 else 0x80), values)
+
     def _row_exponents(self, shape):
         if not self.spread:
             return torch.zeros((), device=self.device)
@@ -217,7 +240,9 @@ class GemmTensors(Buffers):
     """A case's tensors. Padding, gaps between rows and the output all start as NaN."""
 
     def __init__(self, case, device, guard=GUARD_BYTES):
-        super().__init__(device, guard, case.seed, case.sliced, case.extreme, case.spread)
+        super().__init__(
+            device, guard, case.seed, case.sliced, case.extreme, case.spread, case.loose
+        )
         self.case = case
         m, n, k, groups = case.m, case.n, case.k, (len(case.sizes),)
         reach = max([end for _, end in case.spans()], default=0)

@@ -83,6 +83,7 @@ def random_format_case(seed, kernels=()):
         formats=(draw.choice(a_formats), draw.choice(b_formats)),
         scale_dtypes=(draw.choice(SCALE_DTYPES), draw.choice(SCALE_DTYPES)),
         packed=draw.random() < 0.3,
+        loose=draw.random() < 0.5,
     )
     fitting = [
         kernel

@@ -52,7 +52,7 @@ def format_cases(kernel):
     own = case.formats[1]
     cases = [case.but(scale_dtypes=(name, name)) for name in SCALE_DTYPES[1:]]
     cases += [case.but(formats=(name, own or name)) for name in ("per_row", "per_tensor", "mxfp8")]
-    hard = [case.but(extreme=True), case.but(spread=40)]
+    hard = [case.but(extreme=True), case.but(spread=40), case.but(loose=True)]
     return cases + [each.but(packed=packed) for each in hard for packed in (False, True)]
 
 
@@ -70,6 +70,7 @@ def random_gemv_case(seed, kernels):
         formats=(draw.choice([None, None, "per_row", "mxfp8"]), b_format),
         scale_dtypes=tuple(draw.choice(["float32", draw.choice(SCALE_DTYPES)]) for _ in "ab"),
         packed=draw.random() < 0.5,
+        loose=draw.random() < 0.5,
     ).using(
         kernel=kernel.name, sm_limit=None, batch_invariant=False, constant_b=draw.random() < 0.5
     )

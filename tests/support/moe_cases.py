@@ -60,6 +60,7 @@ class MoeCase(Settable):
     out_dtype: str = "bfloat16"  # unless `out` is "x" or "new"
     scales: str = "fast"
     sliced: bool = False
+    loose: bool = False  # as in Case
     options: Options = dataclasses.field(default_factory=Options)
     seed: int = 0
 
@@ -108,7 +109,7 @@ class MoeTensors(Buffers):
     """A case's tensors, each between guards. The output and the workspace start as NaN."""
 
     def __init__(self, case, device, guard=GUARD_BYTES):
-        super().__init__(device, guard, case.seed, case.sliced)
+        super().__init__(device, guard, case.seed, case.sliced, loose=case.loose)
         self.case, self.workspace = case, None
         experts, hidden, inner = case.experts, case.hidden, case.inner
         self.gate_up = self._experts(2 * inner, hidden, 0, _GATE_DEVIATION)

@@ -148,6 +148,7 @@ def with_random_formats(case):
         x_format=draw.choice([None, "per_row", "per_tensor"]),
         scale_dtype=draw.choice(SCALE_DTYPES),
         packed=draw.random() < 0.4,
+        loose=draw.random() < 0.5,
     ).using(kernel=None, splits=None, down_kernel=None)
 
 

@@ -1,6 +1,7 @@
 """The parts of tests/stress.py."""
 
 import dataclasses
+import itertools
 import mmap
 import random
 from concurrent.futures import ThreadPoolExecutor
@@ -39,10 +40,12 @@ from support.moe_instances import (
 )
 from support.norms import check_random_norm
 from support.routing import check_combine, check_random_route
+from support.shared_card import mixes, neighbours
 from support.tensors import assert_same_bits, bits
 
 REPEATS, REPEATS_PER_GRAPH = 1000, 20
 THREADS = 8
+SHARED_REPLAYS, REPLAYS_AT_A_TIME = 1_000_000, 2000
 CALLS, HOST_GROWTH_LIMIT = 100_000, 4 * 2**20
 SCALING_LIMIT = 1.1  # a long call runs into the card's power limit
 
@@ -254,14 +257,14 @@ def repeats(tally):
     cases += [case.but(hidden=2048).using(sm_limit=None) for case in _kinds_of_layer()]
     square = torch.randn(4096, 4096, dtype=torch.bfloat16, device="cuda")
     other, hold_sms = torch.cuda.Stream(), _sm_holder()
-    neighbours = {
+    conditions = {
         "alone": lambda: None,
         "beside a busy stream": lambda: [square @ square for _ in range(100)],
         "with few SMs free": hold_sms,
     }
     for case in cases:
         graph = None
-        for condition, neighbour in neighbours.items():
+        for condition, neighbour in conditions.items():
             with tally.check(f"runs of {REPEATS} {condition}", f"{case} {condition}"):
                 if graph is None:
                     problem = (MoeTensors if isinstance(case, MoeCase) else GemmTensors)(
@@ -302,6 +305,20 @@ def threads(tally):
         for index, future in enumerate([pool.submit(work, index) for index in range(THREADS)]):
             with tally.check("threads", f"thread {index}"):
                 future.result()
+
+
+def shared(tally):
+    """Graphs that mix all kinds of call take turns on one workspace, beside other processes."""
+    graphs = mixes()
+    with neighbours():
+        for name in itertools.cycle(graphs):
+            if tally.counts["replays"] >= SHARED_REPLAYS:
+                return
+            tally.counts["replays"] += REPLAYS_AT_A_TIME
+            with tally.check("turns", name):
+                wrong = graphs[name].count_wrong(REPLAYS_AT_A_TIME)
+                tally.counts["wrong replays"] += wrong
+                assert not wrong, f"{wrong} of {REPLAYS_AT_A_TIME} replays changed the result"
 
 
 def _memory_in_use():
