@@ -299,6 +299,7 @@ def on_stream(args: _Args, stream: int) -> _Args:
     return copy
 
 
+@functools.cache
 def _offset(kind: type, path: str) -> int:
     name, _, rest = path.partition(".")
     inner = _offset(dict(vars(kind)["_fields_"])[name], rest) if rest else 0

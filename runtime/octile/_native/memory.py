@@ -63,6 +63,12 @@ def steps(tensor: Tensor) -> list[tuple[int, int]]:
     return sorted((stride, size) for stride, size in pairs if size > 1)
 
 
+def pitches(tensor: Tensor) -> list[int]:
+    """In bytes, the strides that matter of all dimensions but the last."""
+    pairs = zip(tensor.shape[:-1], tensor.stride(), strict=False)
+    return [stride * tensor.element_size() for size, stride in pairs if size > 1]
+
+
 def is_unit_stride(tensor: Tensor) -> bool:
     return tensor.numel() == 0 or tensor.shape[-1] == 1 or tensor.stride(-1) == 1
 

@@ -3,6 +3,7 @@
 A call reads each operand once. From there on it asks the instance, and tests for no format.
 """
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -18,11 +19,13 @@ from octile.formats.mxfp4 import Mxfp4, PackedMxfp4
 from octile.formats.mxfp8 import Mxfp8
 from octile.scaled import WHOLE, Block, Operand, Scaled, check_dtype, check_tensor
 
+_Kinds = tuple[type[Quantized], ...]
+
 FORMATS: dict[str, type[Quantized]] = {
     each.name: each for each in (BlockFp8, PerRow, PerTensor, Mxfp8, Mxfp4)
 }
 # Types and shapes tell these apart, so a plain `(data, scale)` is read as the first that fits.
-PAIR_FORMATS: tuple[type[Quantized], ...] = (BlockFp8, Mxfp8, PerRow, PerTensor, Mxfp4, PackedMxfp4)
+PAIR_FORMATS: _Kinds = (BlockFp8, Mxfp8, PerRow, PerTensor, Mxfp4, PackedMxfp4)
 
 Weight = Operand | Quantized
 
@@ -97,7 +100,7 @@ def candidates(name: str, operand: object) -> list[Quantized]:
     """The operand in each class that its data's type allows, with its shapes still unchecked."""
     tensors: Sequence[Any]
     if isinstance(operand, Quantized):
-        kinds: Sequence[type[Quantized]] = [type(operand)]
+        kinds: _Kinds = (type(operand),)
         tensors = [operand.data, operand.scale, *list(operand.tensors().values())[2:]]
     elif isinstance(operand, (tuple, list)) and len(operand) == 2:
         kinds, tensors = PAIR_FORMATS, operand
@@ -107,8 +110,7 @@ def candidates(name: str, operand: object) -> list[Quantized]:
             f"not {type(operand).__name__}"
         )
     data = tensors[0]
-    for part, tensor in zip(kinds[0].dtypes, tensors, strict=False):
-        dtypes = list(dict.fromkeys(dtype for kind in kinds for dtype in kind.dtypes[part]))
+    for (part, dtypes), tensor in zip(_allowed_dtypes(kinds).items(), tensors, strict=False):
         _check_part(f"{name}'s {part}", tensor, dtypes)
         if tensor.device != data.device:
             raise ArgumentError(
@@ -129,6 +131,15 @@ def candidates(name: str, operand: object) -> list[Quantized]:
     return found
 
 
+@functools.cache
+def _allowed_dtypes(kinds: _Kinds) -> dict[str, list[torch.dtype]]:
+    """For each tensor, the types that any of the classes allows."""
+    return {
+        part: list(dict.fromkeys(dtype for kind in kinds for dtype in kind.dtypes[part]))
+        for part in kinds[0].dtypes
+    }
+
+
 def _check_part(name: str, tensor: object, dtypes: Sequence[torch.dtype]) -> None:
     if isinstance(tensor, Tensor) and tensor.dtype in BYTES:
         for dtype in dtypes:
@@ -144,15 +155,13 @@ def _first_fit(
     name: str, found: list[Quantized], accepts: Callable[[Block], bool], is_weight: bool = False
 ) -> Quantized:
     """A single row fits blocks of any height. A weight takes its usual one, and all else 1."""
-    tried = [
-        (each, block)
-        for each in found
-        for block in sorted(each.blocks, key=lambda block: not is_weight and block[0] != 1)
-        if accepts(block)
-    ]
-    for each, block in tried:
-        if each.scale.dtype in each.dtypes["scale"] and each.fits(block):
-            return each.with_block(block)
+    tried = []
+    for each in found:
+        blocks = each.blocks if is_weight else sorted(each.blocks, key=lambda block: block[0] != 1)
+        for block in filter(accepts, blocks):
+            if each.scale.dtype in each.dtypes["scale"] and each.fits(block):
+                return each.with_block(block)
+            tried.append((each, block))
     first, wanted = found[0], [each.wanted_scale(b) for each, b in tried if not each.is_packed]
     kind = "" if first.for_inputs else f"{first.name.upper()} "
     raise ArgumentError(

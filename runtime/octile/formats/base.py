@@ -152,6 +152,8 @@ class Quantized:
         return (*leading, rows // n, columns) if block[1] == 1 else (*leading, rows, columns // n)
 
     def _value_shape(self, block: Block) -> tuple[int, ...]:
+        if self.bits == 8:
+            return tuple(self.data.shape)
         (*leading, rows, columns), n = self.data.shape, self.values_per_item()
         return (*leading, rows * n, columns) if block[1] == 1 else (*leading, rows, columns * n)
 

@@ -2,7 +2,7 @@
 
 from torch import Tensor
 
-from octile._native.memory import check_output, is_unit_stride, steps
+from octile._native.memory import check_output, is_unit_stride, pitches
 from octile.errors import ArgumentError
 from octile.ops.gemm.call import Call, GemmSpec, named_inputs
 
@@ -30,7 +30,7 @@ def check_data(name: str, data: Tensor) -> None:
             f"{name}'s data has strides {data.stride()}, but must be contiguous along K, its last "
             "dimension; cast it in that layout or call .contiguous()"
         )
-    if any(stride * data.element_size() % 16 for stride, _ in steps(data[..., 0])):
+    if any(pitch % 16 for pitch in pitches(data)):
         raise ArgumentError(
             f"{name}'s data has strides {data.stride()}, but all except the last must be "
             "multiples of 16 bytes; call .contiguous()"

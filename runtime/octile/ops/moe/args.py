@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from octile._native import abi
-from octile._native.memory import is_unit_stride, steps
+from octile._native.memory import is_unit_stride, pitches
 from octile.dispatch.moe import contiguous_moe_args, pack_settings
 from octile.ops.gemm.operands import NO_DIMS, describe_operand, merges, set_strides
 from octile.ops.moe.call import MoeCall, MoeSpec, read_x
@@ -47,9 +47,8 @@ def has_even_rows(tensor: Tensor) -> bool:
 
 
 def _aligned_rows(x: Tensor) -> Tensor:
-    pitches = [stride * x.element_size() for stride, _ in steps(x[..., 0])]
     row_bytes = x.shape[-1] * x.element_size()
-    aligned = x.data_ptr() % 16 == 0 and all(p % 16 == 0 and p >= row_bytes for p in pitches)
+    aligned = x.data_ptr() % 16 == 0 and all(p % 16 == 0 and p >= row_bytes for p in pitches(x))
     if x.numel() == 0 or (aligned and has_even_rows(x)):
         return x
     return x.detach().clone(memory_format=torch.contiguous_format)
