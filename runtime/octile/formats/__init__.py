@@ -74,7 +74,7 @@ def along_k(block: Block) -> bool:
 
 
 def by_rows(block: Block) -> bool:
-    """Whether a GEMM takes the block where groups may part any two rows."""
+    """Whether a GEMM takes the block where any row may start a new group."""
     return along_k(block) and block[0] in (1, WHOLE)
 
 

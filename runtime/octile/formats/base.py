@@ -30,8 +30,8 @@ Convert = Callable[["Quantized", "Quantized"], Tensor]
 class Quantized:
     """Values `[..., R, C]` as `data`, one `scale` for each block, and any further tensors.
 
-    A format with further tensors is a dataclass that adds them as fields, the optional ones last.
-    All methods are plain PyTorch, for any device.
+    A format with further tensors is a dataclass that adds them as fields. They are passed on by
+    position, so only the last ones may be absent. All methods are plain PyTorch, for any device.
 
     Attributes:
         name: What `format=` calls it.
