@@ -1,6 +1,7 @@
 import argparse
 import json
 import re
+import time
 
 import pytest
 
@@ -234,3 +235,49 @@ def test_it_names_the_layers_that_it_cannot_derive(read, capsys):
     read(LLAMA | {"mamba_d_state": 16, "layer_types": ["attention", "sliding_attention", "odd"]})
     note = capsys.readouterr().err
     assert "for state-space layers (mamba_d_state); layers of type odd. Add their" in note
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {"num_hidden_layers": 10**9},
+        {"num_hidden_layers": 1e9},
+        {"n_layer": 10**9},
+        {"num_labels": 10**8},
+        {"num_codebooks": 10**9},
+        {"text_config": LLAMA | {"num_hidden_layers": 10**9}},
+        {"vision_config": {"depth": 10**9}},
+        {"intermediate_size": list(range(16, 10**6, 16))},
+        {"per_layer_config": {i: {"head_dim": 16 * i} for i in range(1, 20_000)}},
+        {
+            "intermediate_size": list(range(16, 16_000, 16)),
+            "per_layer_config": {i: {"head_dim": 16 * i} for i in range(1, 1000)},
+        },
+    ],
+    ids=lambda changes: "+".join(changes),
+)
+def test_a_count_past_its_limit_is_refused_within_a_second(read, changes):
+    start = time.process_time()
+    with pytest.raises(ShapeError, match="the limit"):
+        read(QWEN3 | changes)
+    assert time.process_time() - start < 1
+
+
+@pytest.mark.parametrize(
+    "choices",
+    [
+        {"hidden_act": "silu"},
+        {"hidden_activation": "gelu_pytorch_tanh", "rms_norm_eps": 1e-6},
+        {"quantization_config": {"quant_method": "mxfp4"}},
+        {"mlp_layer_types": ["dense", "sparse"], "layer_types": ["full_attention"] * 2},
+    ],
+    ids=lambda choices: next(iter(choices)),
+)
+def test_the_letter_case_of_a_choice_does_not_matter(read, capsys, choices):
+    upper = re.sub(r'"[^"]*"(?=[],}])', lambda value: value[0].upper(), json.dumps(choices))
+    model = QWEN3_MOE | {"model_type": "unknown"}
+    assert json.loads(upper) != choices
+    assert (read(model | json.loads(upper)), capsys.readouterr()) == (
+        read(model | choices),
+        capsys.readouterr(),
+    )

@@ -1,14 +1,19 @@
 """The generator's reader and writer of rules files, and the rules that Octile ships."""
 
+import ast
 import dataclasses
 import os
+import re
+import time
 from pathlib import Path
 
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+import octile
 from octile_gen import space
+from octile_gen.build.render import render_project
 from octile_gen.catalog.families.tuned import FALLBACKS
 from octile_gen.cli import main
 from octile_gen.rules import files
@@ -168,7 +173,7 @@ def test_built_in_rules_stay_on_their_lines(tmp_path):
 
 def test_the_shipped_measurements_are_of_the_default_profile():
     ruled = {name for file in default_rules().values() for name in file.kernels}
-    weighted = set(Costs.read().weights) - {"unmeasured"}
+    weighted = set(Costs.read().weights)
     assert ruled and weighted and ruled | weighted | set(FALLBACKS) <= NAMES
 
 
@@ -212,3 +217,44 @@ def test_only_a_layers_instance_borrows_weights_from_one():
     names = [stem, "tuned_128x96_block_e4m3_c1x1_r1_gather"]
     costs = Costs(weights, [], {})
     assert [costs.weights_of(space.from_name(name)) for name in names] == [[102], [204]]
+
+
+def test_a_gemv_instance_borrows_weights_from_its_own_family():
+    costs = Costs.read()
+    kin = [1.02 * weight for weight in costs.weights["gemv_8x16_b2_w16"]]
+    assert costs.weights_of(space.from_name("gemv_8x16_b3_w16")) == pytest.approx(kin, abs=1e-4)
+
+
+HEAD = b"octile-rules 2\ncard Mine\nsms 132\n"
+GEMM_RULE = b"gemm dense 1 1 16 16 1x1 k%d data_parallel 1 heuristic 0 1\n"
+
+
+@pytest.mark.parametrize(
+    ("body", "message"),
+    [
+        (lambda: b"\n" * 15_000_000, "over 400000 lines, the limit"),
+        (lambda: b"\r" * 400_000, "over 400000 lines, the limit"),
+        (lambda: b"#" * 2**24, "over 16 MB, the limit"),
+        (lambda: b"library " + b"a " * 8_000_000, ":4: the line has over 1000 characters"),
+        (lambda: b"".join(GEMM_RULE % i for i in range(2001)), "over 2000 instances, the limit"),
+        (lambda: "# saved as Unicode".encode("utf-16"), "is binary or UTF-16"),
+    ],
+)
+@pytest.mark.parametrize("read", [read_rules, octile.load_rules])
+def test_both_readers_refuse_a_file_past_a_limit_within_a_second(tmp_path, read, body, message):
+    (path := tmp_path / "my.rules").write_bytes(HEAD + body())
+    start = time.process_time()
+    with pytest.raises((RulesError, octile.OctileError), match=message):
+        read(path)
+    assert time.process_time() - start < 1
+
+
+def test_a_files_name_and_card_stay_text_in_the_rendered_source(tmp_path):
+    text = b'a"); system("x"); //??/ */ \\ \xe9'
+    path = tmp_path / os.fsdecode(text.replace(b"/", b"|") + b"\n.rules")
+    path.write_bytes(HEAD.replace(b"Mine", text))
+    source = render_project([], path).files["src/rules.cpp"].decode("ascii")
+    literals = re.findall(r'"(?:[^"\\\n]|\\.)*"', source)
+    found = [ast.literal_eval(f"b{each}") for each in literals]
+    assert os.fsencode(path.name) in found and b"card " + text + b"\n" in found
+    assert "??" not in source and source.count("system") == "".join(literals).count("system")

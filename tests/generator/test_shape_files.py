@@ -1,5 +1,6 @@
 import json
 import re
+import time
 from pathlib import Path
 
 import pytest
@@ -214,3 +215,20 @@ def test_the_manual_samples_are_read(read):
     manual = (Path(__file__).parents[2] / "docs/shapes.md").read_text()
     samples = re.findall(r"```(?:csv|text|json)\n(.*?)```", manual, re.DOTALL)
     assert [len(read(sample)) for sample in samples] == [3, 2, 3, 2, 2]
+
+
+@pytest.mark.parametrize(
+    "text", ["\n" * 10**6, "m,n,k" + ",a" * 20_000 + "\n1,16,16" * 9000], ids=["lines", "columns"]
+)
+def test_a_table_past_a_limit_is_refused_within_a_second(tmp_path, text):
+    (path := tmp_path / "shapes.csv").write_text(text)
+    start = time.process_time()
+    with pytest.raises(ShapeError, match="the limit"):
+        read_shape_file(path)
+    assert time.process_time() - start < 1
+
+
+def test_a_wide_header_does_not_slow_each_row(tmp_path):
+    (path := tmp_path / "shapes.csv").write_text("m,n,k" + "," * 16_000 + "\n1,16,16" * 9000)
+    start = time.process_time()
+    assert read_shape_file(path) == [Shape(1, 16, 16)] and time.process_time() - start < 2

@@ -46,11 +46,11 @@ def field_name(heading: str) -> str:
     return re.sub(r"[\s-]+", "_", _plain(heading).lower())
 
 
-def make_shape(headings: Sequence[str], values: Sequence[object]) -> AnyShape:
-    """Values under other headings, such as a name or a note, are ignored."""
+def make_shape(fields: Sequence[str | None], values: Sequence[object]) -> AnyShape:
+    """Values whose field is None, such as a name or a note, are ignored."""
     given = {
         field: value
-        for field, value in zip(fields_of(headings), values, strict=False)
+        for field, value in zip(fields, values, strict=False)
         if field and value is not None and _plain(str(value))
     }
     return _layer(given) if given.keys() & LAYER_SIZES else _gemm(given)

@@ -20,6 +20,8 @@ from octile_gen.shapes.user_files import excerpt, parse_json, read_text
 
 FORMAT = 3  # of JSON. 2 added expert layers and MX weights, and 3 the fields for the tuner.
 MAX_ENTRIES = 10_000
+MAX_LINES = 100_000  # of a table, with its blank ones
+MAX_COLUMNS = 16_384
 
 # In order of precedence: where semicolons separate the cells, commas may be in the numbers.
 _SEPARATORS = ("\t", ";", "|", ",", "x", " ")
@@ -41,6 +43,8 @@ _ORDER = re.compile(r"\b([mnk])[\s,;x\u00d7*]*([mnk])[\s,;x\u00d7*]*([mnk])\b", 
 class _Header(NamedTuple):
     separator: str
     headings: list[str]
+    fields: list[str | None]  # under each heading
+    last_field: int  # its column
 
 
 def read_shape_file(path: Path) -> list[AnyShape]:
@@ -91,7 +95,7 @@ def _from_json(text: str) -> Iterator[AnyShape]:
         with located(f"shape {number}"):
             sizes = TIMES.split(entry) if isinstance(entry, str) else entry
             if isinstance(entry, dict):
-                shape = make_shape(list(entry), list(entry.values()))
+                shape = make_shape(fields_of(list(entry)), list(entry.values()))
                 _check_version(shape, version)
                 yield shape
             elif isinstance(sizes, list) and len(sizes) == len(SIZES):
@@ -101,6 +105,8 @@ def _from_json(text: str) -> Iterator[AnyShape]:
 
 
 def _from_lines(text: str) -> Iterator[AnyShape]:
+    if text.count("\n") > MAX_LINES:
+        raise ShapeError(f"it has over {MAX_LINES} lines, which is the limit")
     records = [record for record in _records(text) if not _DECORATION.fullmatch(record[1])]
     _check_length(records)
     headers = {}
@@ -144,7 +150,9 @@ def _cells(line: str, separator: str) -> list[str]:
     try:
         return next(csv.reader([line], delimiter=separator, skipinitialspace=separator != "\t"))
     except csv.Error:
-        raise ShapeError("a cell is too long") from None
+        raise ShapeError(
+            f"a cell is over the limit of {csv.field_size_limit()} characters"
+        ) from None
 
 
 def _as_header(line: str) -> _Header | None:
@@ -152,9 +160,14 @@ def _as_header(line: str) -> _Header | None:
     text = line.lstrip("# ") if _COMMENT.match(line) else line
     for separator in _SEPARATORS:
         headings = _cells(text, separator)
+        if len(headings) > MAX_COLUMNS:
+            raise ShapeError(f"it has {len(headings)} cells; the limit is {MAX_COLUMNS}")
         if names_gemm(headings) or names_layer(headings):
-            is_prose = None in fields_of(headings) and (separator == " " or text != line)
-            return None if is_prose else _Header(separator, headings)
+            fields = fields_of(headings)
+            if None in fields and (separator == " " or text != line):
+                return None  # it is prose
+            last = max(column for column, field in enumerate(fields) if field)
+            return _Header(separator, headings, fields, last)
     return None
 
 
@@ -165,7 +178,7 @@ def _stated_order(prose: str) -> str:
 
 
 def _check_comment(line: str, header: _Header | None) -> None:
-    if not header or not _NUMBERED.match(line) or fields_of(header.headings)[0]:
+    if not header or not _NUMBERED.match(line) or header.fields[0]:
         return
     if len(_cells(line, header.separator)) > len(SIZES):
         raise ShapeError(
@@ -175,16 +188,15 @@ def _check_comment(line: str, header: _Header | None) -> None:
 
 def _without_comment(line: str, header: _Header) -> str:
     """A # starts a comment only after the last field, since a name before that may hold one."""
-    last = max(index for index, field in enumerate(fields_of(header.headings)) if field)
     row = _TRAILING_COMMENT.sub("", line)
     cells = _cells(row, header.separator)
-    is_whole = len(cells) > last or len(cells) == len(_cells(line, header.separator))
+    is_whole = len(cells) > header.last_field or len(cells) == len(_cells(line, header.separator))
     return row if is_whole or _PRODUCT.fullmatch(row.strip()) else line
 
 
 def _table_row(line: str, header: _Header) -> AnyShape:
     if header.separator != "x" and _PRODUCT.fullmatch(line.strip(',;"\t ')):
-        order = tuple(field for field in fields_of(header.headings) if field in SIZES)
+        order = tuple(field for field in header.fields if field in SIZES)
         if order not in ((), SIZES):
             raise ShapeError("this may be MxNxK or follow the header's order; write it as a row")
         return make_shape(SIZES, _cells(line, "x"))
@@ -194,7 +206,7 @@ def _table_row(line: str, header: _Header) -> AnyShape:
             f"there are {len(cells)} cells under {len(header.headings)} headings; "
             "write numbers in plain digits, and quote text that holds the separator"
         )
-    return make_shape(header.headings, cells)
+    return make_shape(header.fields, cells)
 
 
 def _bare_row(line: str, title: str, order: str) -> AnyShape:

@@ -1,14 +1,25 @@
 """A decoder's sizes in its Hugging Face config.json, under the names that models give them."""
 
 import contextlib
+import re
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from octile_gen.shapes import ShapeError
 from octile_gen.shapes.fields import whole_number
-from octile_gen.shapes.user_files import parse_json, read_text
+from octile_gen.shapes.user_files import excerpt, parse_json, read_text
 
+MOST_LAYERS = 1024
+_MOST_LABELS, _MOST_OF_ANYTHING = 2**16, 2**20
+# transformers makes a list or a module for each thing that such fields count.
+_COUNTS = {
+    r"(n|num|encoder|decoder)_?(\w+_)?layers?|(\w+_)?depth": MOST_LAYERS,
+    "num_labels": _MOST_LABELS,
+    r"(?!.*(pos|ctx|vocab|emb|param|token|step))(\w+_)?(n|num)_\w+": _MOST_OF_ANYTHING,
+}
+# The fields whose values name one of a few choices.
+_CHOICES = re.compile(r".*(_act|activation).*|model_type|.*layer_types|layers_block_type")
 _NESTED = ("text_config", "llm_config", "language_config", "thinker_config")
 _OF_ATTENTION = ("num_attention_heads", "num_key_value_heads", "head_dim", "v_head_dim")
 _ALSO_NAMED = {
@@ -47,7 +58,7 @@ _ALSO_NAMED = {
 
 @dataclass(frozen=True)
 class Config:
-    values: dict[str, Any]  # the decoder's own, over those of the model around it
+    values: dict[str, Any]  # the decoder's fields, and the sub-configs of the model around it
     tp: int
 
     @classmethod
@@ -55,6 +66,7 @@ class Config:
         values = parse_json(read_text(path))
         if not isinstance(values, dict):
             raise ShapeError("it holds no model's config; list the model's shapes with --shapes")
+        _check_and_normalize(values)
         decoder = values
         while key := next((key for key in _NESTED if isinstance(decoder.get(key), dict)), None):
             decoder = decoder[key]
@@ -71,13 +83,18 @@ class Config:
         return self.values.get(self.name_of(key))
 
     def all_of(self, key: str) -> list[int]:
-        """A size may be listed for each layer. Each different one that is not 0."""
+        """The different sizes other than 0, since a field may list one for each layer."""
         given = self.get(key)
         sizes = given if isinstance(given, list) else [given]
-        return list(dict.fromkeys(whole_number(self.name_of(key), size) for size in sizes if size))
+        _check_layer_count(self.name_of(key), sizes)
+        different = {str(size): size for size in sizes if size}.values()
+        return list(dict.fromkeys(whole_number(self.name_of(key), size) for size in different))
 
     def optional(self, key: str, default: int = 0) -> int:
-        return next(iter(self.all_of(key)), default)
+        """The size, or of those that are listed the first that is not 0."""
+        given = self.get(key)
+        first = next(filter(None, given), 0) if isinstance(given, list) else given
+        return whole_number(self.name_of(key), first) if first else default
 
     def size(self, key: str) -> int:
         if not (size := self.optional(key)):
@@ -100,16 +117,43 @@ class Config:
         return Config(self.values | values, self.tp)
 
     def kinds_of_layer(self) -> list["Config"]:
-        """Itself, and each set of sizes that some layers have in place of its own."""
+        """This config, and one for each set of sizes that some layers have in place of its own."""
         listed = self.get("per_layer_config")
         changes = [*listed.values()] if isinstance(listed, dict) else []
+        _check_layer_count("per_layer_config", changes)
         for pattern in ("swa_{}", "global_{}"):
             names = {pattern.format(key): key for key in _OF_ATTENTION}
             names |= (
                 {"num_global_key_value_heads": "num_key_value_heads"} if "global" in pattern else {}
             )
             changes.append({key: self.get(name) for name, key in names.items() if self.get(name)})
-        return [self, *(self.having(**each) for each in changes if each and isinstance(each, dict))]
+        different = {str(each): each for each in changes if each and isinstance(each, dict)}
+        return [self, *(Config(self.values | each, self.tp) for each in different.values())]
+
+
+def _check_layer_count(key: str, entries: list[Any]) -> None:
+    if len(entries) > MOST_LAYERS:
+        raise ShapeError(f"{key} has {len(entries)} entries; the limit is {MOST_LAYERS}")
+
+
+def _check_and_normalize(document: dict[str, Any]) -> None:
+    """Refuses a count past its limit, and lowers the case of choices, in nested configs too."""
+    pending = [document]
+    while pending:
+        values = pending.pop()
+        for key, value in values.items():
+            if isinstance(value, dict):
+                pending.append(value)
+            elif isinstance(value, (int, float)):
+                for pattern, limit in _COUNTS.items():
+                    if value > limit and len(key) < 100 and re.fullmatch(pattern, key):
+                        raise ShapeError(f"{key} is {excerpt(value)}; the limit is {limit}")
+            elif len(key) < 100 and _CHOICES.fullmatch(key):
+                values[key] = [*map(_lower, value)] if isinstance(value, list) else _lower(value)
+
+
+def _lower(value: object) -> object:
+    return value.strip().lower() if isinstance(value, str) else value
 
 
 def _defaults(model_type: object) -> dict[str, Any]:

@@ -1,6 +1,7 @@
 """Checks the shapes derived from a config against the model that transformers builds from it."""
 
 import contextlib
+import itertools
 import re
 from collections import defaultdict
 from collections.abc import Collection, Iterable
@@ -9,7 +10,7 @@ from typing import Any, NamedTuple
 from octile_gen.shapes.model_config import Config
 
 _NARROW = 128  # weights with a side up to this, such as gates, stay in high precision
-_MOST_LAYERS = 1024  # each takes time to build
+_MOST_PARTS = 50_000  # modules and parameters, which each take time to build
 
 
 class Weight(NamedTuple):
@@ -67,16 +68,27 @@ def _weights_by_parent(decoder: Any) -> Iterable[dict[str, Weight]]:
 
 
 def _decoder(config: Config) -> Any:
-    """Without memory for its weights, or None. A config that transformers lacks a class for, or
-    that leaves out a field, fails in whatever way the class does.
+    """The model on the meta device, or None if transformers can't build it, or not quickly.
+
+    An unknown or incomplete config fails in whatever way its class does.
     """
+    parts = itertools.count()
+
+    def count_part(*registered: object) -> None:
+        if next(parts) > _MOST_PARTS:
+            raise OverflowError
+
     with contextlib.suppress(Exception):
         import torch
+        from torch.nn.modules import module
         from transformers import AutoConfig, AutoModel
 
         built = AutoConfig.for_model(**config.values)
-        if built.num_hidden_layers <= _MOST_LAYERS:
-            with torch.device("meta"):
-                # Another attention may fetch its kernels from a hub.
-                return AutoModel.from_config(built, attn_implementation="eager")
+        with (
+            torch.device("meta"),
+            module.register_module_module_registration_hook(count_part),
+            module.register_module_parameter_registration_hook(count_part),
+        ):
+            # Another attention may fetch its kernels from a hub.
+            return AutoModel.from_config(built, attn_implementation="eager")
     return None

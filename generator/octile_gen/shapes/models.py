@@ -9,11 +9,13 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-from octile_gen.shapes import AnyShape, ExpertLayer, Shape, located
+from octile_gen.catalog.formats import FORMATS
+from octile_gen.shapes import AnyShape, ExpertLayer, Shape, ShapeError, located
 from octile_gen.shapes.model_config import Config
 from octile_gen.shapes.model_weights import Weight, missed_weights
 
 TOKENS = tuple(2**power for power in range(15))
+_MOST_WEIGHTS = 2000
 # Fields that announce layers whose shapes are not derived here.
 _UNACCOUNTED = {
     "state-space layers": r"mamba.*|ssm_.*|state_size",
@@ -77,16 +79,19 @@ def read_model_shapes(path: Path, tp: int = 1) -> ModelShapes:
     with located(str(path)):
         config = Config.read(path, tp)
         shapes: list[AnyShape] = []
-        for layer in _layers(config):
+        for layer in dict.fromkeys(_layers(config)):
             with located(f"the {layer.name} layer at --tp {tp}"):
                 shapes += [layer.shape(tokens) for tokens in TOKENS]
         return ModelShapes(list(dict.fromkeys(shapes)), _unaccounted(config))
 
 
 def _layers(config: Config) -> _Layers:
-    for kind in config.kinds_of_layer():
-        yield from _mixers(kind)
-        yield from _feed_forward(kind)
+    kinds = config.kinds_of_layer()
+    layers = (layer for kind in kinds for part in (_mixers, _feed_forward) for layer in part(kind))
+    for count, layer in enumerate(layers, 1):
+        if count > _MOST_WEIGHTS:
+            raise ShapeError(f"its kinds of layer have over {_MOST_WEIGHTS} weights, the limit")
+        yield layer
 
 
 def _unaccounted(config: Config) -> list[str]:
@@ -110,6 +115,7 @@ def _unaccounted(config: Config) -> list[str]:
 
 
 def _mixers(config: Config) -> _Layers:
+    """The layers that mix tokens: attention of each kind."""
     config.size("hidden_size")
     if config.optional("kv_lora_rank"):
         yield from _latent_attention(config)
@@ -202,7 +208,7 @@ def _experts(config: Config, inner_key: str) -> _Layers:
     hidden = config.optional("moe_latent_size") or config.optional("routed_expert_hidden_size")
     config = config.having(hidden_size=hidden or config.size("hidden_size"))
     format, inner = "mxfp4" if _has_mxfp4_experts(config) else "fp8", config.split(inner_key)
-    inner += -inner % 32 if format == "mxfp4" else 0  # engines pad its shards
+    inner += -inner % FORMATS[format].block_cols if format != "fp8" else 0  # as engines pad shards
     for layer in _mlp(config, "expert", inner):
         yield layer._replace(experts=count, experts_per_token=top_k, format=format)
     if _is_gated(config):
@@ -214,7 +220,10 @@ def _has_mxfp4_experts(config: Config) -> bool:
     if not isinstance(stored, dict):
         return False
     names = (stored.get(key) for key in ("quant_method", "format", "store_dtype", "expert_dtype"))
-    return any(re.match("(mx)?fp4", str(name)) for name in (*names, config.get("expert_dtype")))
+    return any(
+        re.match("(mx)?fp4", str(name).strip().lower())
+        for name in (*names, config.get("expert_dtype"))
+    )
 
 
 def _is_gated(config: Config) -> bool:

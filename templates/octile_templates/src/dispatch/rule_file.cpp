@@ -13,7 +13,9 @@ namespace octile {
 namespace {
 
 constexpr int kFormat = 2, kFirstFormatWithLayers = 2;
-constexpr size_t kLargestFile = 16 << 20;
+// The generator's rules/files.py has the same limits. A line's length leaves out its comment.
+constexpr size_t kLargestFile = 16 << 20, kLongestLine = 1000, kMostLackingInstances = 2000;
+constexpr int kMostLines = 400'000;
 constexpr std::string_view kBlanks = " \t", kByteOrderMark = "\xEF\xBB\xBF";
 
 std::string_view trimmed(std::string_view text) {
@@ -29,7 +31,7 @@ struct Line {
 
   template <class... Parts>
   void expect(bool holds, const Parts&... parts) const {
-    require(holds, place, ": ", parts..., "; mend the line or run the tuner again");
+    require(holds, place, ": ", parts..., "; mend the line or name another file");
   }
 
   std::string_view word(const char* name) {
@@ -81,7 +83,7 @@ int parse_granularity(Line& line, WeightForm& b) {
   return kGranularities[index].a_rows;
 }
 
-// `lacking` gets the name of an instance that the rule needs and this library lacks.
+// Sets `lacking` to the name of an instance that the rule needs and this library lacks.
 Rule parse_rule(Line& line, std::string& lacking) {
   Rule rule = {};
   rule.layout = line.choice("layout", kLayoutNames);
@@ -142,8 +144,13 @@ RuleFile parse_rules(std::string_view text, const std::string& origin) {
     const std::string_view whole = text.substr(0, text.find_first_of("\r\n"));
     text.remove_prefix(whole.size());
     text.remove_prefix(text.substr(0, 2) == "\r\n" ? 2 : !text.empty());
-    Line line{trimmed(whole.substr(0, whole.find('#'))), origin + ":" + std::to_string(number)};
-    if (line.rest.empty()) continue;
+    require(number <= kMostLines, origin, " has over ", kMostLines,
+            " lines, the limit for rules; name a smaller file");
+    const std::string_view content = whole.substr(0, whole.find('#'));
+    if (trimmed(content).empty()) continue;
+    Line line{trimmed(content), origin + ":" + std::to_string(number)};
+    require(content.size() <= kLongestLine, line.place, ": the line has over ", kLongestLine,
+            " characters before any comment, the limit for rules; shorten it");
     const std::string_view keyword = line.word("a keyword");
     const auto add = [&](auto parse, auto& rules) {
       std::string lacking;
@@ -156,6 +163,8 @@ RuleFile parse_rules(std::string_view text, const std::string& origin) {
       if (lacking.empty()) {
         rules.push_back(rule);
       } else if (missing.insert(lacking).second) {
+        require(missing.size() <= kMostLackingInstances, origin, " names over ",
+                kMostLackingInstances, " instances, the limit for rules; remove some");
         file.warnings += join(
             line.place, ": ignoring the rules for ", lacking.substr(0, 100),
             ", which this library lacks; pass this file to the generator's --rules to build it\n");
@@ -193,7 +202,9 @@ RuleFile read_rules(const char* path) {
   text.resize(stream.read(text.data(), text.size()).gcount());
   require(stream.is_open() && !stream.bad(), "can't read the rules in ", path, ": ",
           std::strerror(errno), "; check the path");
-  require(text.size() <= kLargestFile, path, " is over 16 MB; pass a file that the tuner wrote");
+  require(text.size() <= kLargestFile, path,
+          " is over 16 MB, the limit for rules; name a smaller file");
+  require(text.find('\0') == text.npos, path, " is binary or UTF-16; save it as text in UTF-8");
   return parse_rules(text, path);
 }
 
