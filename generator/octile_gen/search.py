@@ -15,16 +15,13 @@ from octile_gen.build.render import render_project
 from octile_gen.build.toolchain import find_toolchain
 from octile_gen.catalog.codes import Pair
 from octile_gen.catalog.families.base import GemmInstance, Instance
+from octile_gen.nominal import NOMINAL
 from octile_gen.shapes import AnyShape, ExpertLayer, Shape
 
 MOST_TILES = 48  # over all shapes; each takes some seconds to compile
 _WIDEST_TILE = 192  # wider ones are legal, but leave so few registers that they spill
 _MOST_SWAPPED_TOKENS = 64
-# An SM's rates, as in families/cost_terms.hpp, and rough fixed costs.
-_PRODUCTS_PER_CYCLE = 4096
-_BYTES_PER_CYCLE = 64
-_SHORTEST_BLOCK_CYCLES = 150
-_SPLIT_CYCLES = 3000
+_SPLIT_CYCLES = 3000  # the rough cost of adding the parts of K
 _EXPOSED_LOADS = 0.25  # the share of the shorter of loading and multiplying that isn't hidden
 
 
@@ -36,9 +33,11 @@ def _cycles(shape: Shape, instance: GemmInstance, sms: int) -> float:
     """Enough to rank tiles by how evenly they fill the SMs. The timings decide among the best."""
     tile_m, tile_n = instance.tile
     tiles = shape.groups * math.ceil(shape.m / tile_m) * math.ceil(shape.n / tile_n)
-    multiply = tile_m * tile_n * 128 / _PRODUCTS_PER_CYCLE
-    load = (min(tile_m, shape.m) + tile_n) * 128 / _BYTES_PER_CYCLE
-    block = max(multiply, load, _SHORTEST_BLOCK_CYCLES) + _EXPOSED_LOADS * min(multiply, load)
+    multiply = tile_m * tile_n * 128 / NOMINAL["products_per_cycle"]
+    load = (min(tile_m, shape.m) + tile_n) * 128 / NOMINAL["bytes_per_cycle"]
+    block = max(multiply, load, NOMINAL["shortest_block_cycles"]) + _EXPOSED_LOADS * min(
+        multiply, load
+    )
     can_split = shape.layout != "k_grouped" and "split_k" in instance.schedules
     return min(
         math.ceil(tiles * splits / sms)

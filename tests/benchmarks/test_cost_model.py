@@ -140,7 +140,7 @@ def test_samples_that_unpack_to_too_much_are_refused_quickly(tmp_path):
 
 
 A, B = "tuned_64x64_block_e4m3_c1x1_r1", "tuned_64x64_block_e4m3_c1x1_r2"
-PRIOR = Costs({A: [1, 1, 1], B: [1, 1, 1], "unmeasured": [1, 1, 1]}, [], {})
+PRIOR = Costs({A: [1, 1, 1], B: [1, 1, 1]}, [], {})
 
 
 def made_up(factor):

@@ -16,6 +16,7 @@ from octile_gen.catalog.codes import spell
 from octile_gen.catalog.families import FAMILIES
 from octile_gen.catalog.families.base import Instance, Source
 from octile_gen.catalog.tables import tables
+from octile_gen.nominal import ENTRIES
 from octile_gen.rules.built_in import rules_source
 
 MANIFEST_FORMAT = 2
@@ -79,6 +80,7 @@ def render_project(instances: Sequence[Instance], rules: Path | None = None) -> 
     for family in FAMILIES:
         sources += family.sources([each for each in instances if each.family == family.name])
     sources += [*tables(instances), rules_source(instances, rules)]
+    sources.append(Source("catalog/nominal.hpp", "nominal.hpp.j2", context={"entries": ENTRIES}))
     files = {
         source_path(source): render(source.template, instances=source.instances, **source.context)
         for source in sources

@@ -5,20 +5,23 @@ import math
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
+from typing import Any
 
+from octile_gen import space
 from octile_gen.catalog.families.base import GemmInstance
-from octile_gen.catalog.families.tuned import Tuned, from_name
+from octile_gen.catalog.formats import FP8
 from octile_gen.files import write_atomically
 from octile_gen.rules import MEASURED
 
 _FILES = ("cost_weights.json", "cost_trees.json", "layer_costs.json")
+_SIZES = ("ctas_per_sm", "batch_blocks", "warps")  # in a manifest, beside the tile
 _BORROWED_MARGIN = 1.02  # so that a tie goes to the instance that was measured
 
 
 @dataclass(frozen=True)
 class Costs:
     weights: dict[str, list[float]]  # of the terms in families/cost_terms.hpp, by instance
-    trees: list[list[list[float]]]  # as in dispatch/correction.hpp
+    trees: list[list[list[Any]]]  # as in dispatch/correction.hpp
     layers: dict[str, dict[str, float]]  # as in host/layer_costs.hpp, by format
 
     @classmethod
@@ -46,35 +49,34 @@ class Costs:
         # Only e4m3 is measured, since e5m2 runs no differently.
         if own := self.weights.get(instance.name.replace("e5m2", "e4m3")):
             return own
-        if not isinstance(instance, Tuned):
-            return self.weights["unmeasured"]
-        kin = (each for each in self._tuned if instance.only_in_layers or not each.only_in_layers)
-        kin = (each for each in kin if each.b_format in ("fp8", instance.b_format))
+        kin = [each for each in self._measured if each.family == instance.family]
+        if not kin:  # the cost model doesn't cover its family
+            return []
         nearest = min(kin, key=lambda other: _unlikeness(instance, other))
         return [round(_BORROWED_MARGIN * weight, 4) for weight in self.weights[nearest.name]]
 
     @cached_property
-    def _tuned(self) -> list[Tuned]:
-        return list(filter(None, map(from_name, self.weights)))
+    def _measured(self) -> list[GemmInstance]:
+        return [
+            each for each in map(space.from_name, self.weights) if isinstance(each, GemmInstance)
+        ]
 
 
-def _unlikeness(one: Tuned, other: Tuned) -> tuple[bool, bool, bool, float]:
-    """The cost terms already grow with the tile, so the weights depend most on the form.
+def _unlikeness(one: GemmInstance, other: GemmInstance) -> tuple[float, ...]:
+    """The cost terms already grow with the tile, so the weights depend most on the kind of kernel.
 
-    One that can split K needs weights that were fitted to splits, too.
+    An instance that can split K needs weights that were fitted to splits, too.
     """
-    ratios = (
-        one.kernel.rows / other.kernel.rows,
-        one.kernel.columns / other.kernel.columns,
-        one.ctas_per_sm / other.ctas_per_sm,
+    ours, theirs = one.manifest(), other.manifest()
+    sizes = [(ours[key], theirs[key]) for key in _SIZES if key in ours]
+    distance = sum(
+        abs(math.log(a / b)) for a, b in (*zip(one.tile, other.tile, strict=True), *sizes)
     )
-    distance = sum(abs(math.log(ratio)) for ratio in ratios)
     distance += 0.25 * (one.cluster != other.cluster)
     distance += 0.25 * (not set(one.schedules) <= set(other.schedules))
-    other_epilogue = one.kernel.epilogue != other.kernel.epilogue
     return (
-        one.kernel.form != other.kernel.form,
-        one.b_format != other.b_format,
-        other_epilogue,
+        other.only_in_layers and not one.only_in_layers,
+        other.format not in (FP8, one.format),
+        *(ours.get(key) != theirs.get(key) for key in ("form", "format", "epilogue")),
         distance,
     )

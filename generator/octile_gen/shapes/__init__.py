@@ -14,12 +14,13 @@ from octile_gen.catalog.codes import (
 )
 from octile_gen.catalog.formats import DECODED_FORMATS, FORMATS
 from octile_gen.errors import GeneratorError
+from octile_gen.nominal import NOMINAL
 
 ROW_GROUPED_LAYOUTS = ("offsets", "indices", "masked")
 MAX_SIZE = 2**24
 MAX_GROUPS = 4096
 MAX_ELEMENTS = 2**34
-FOLDED_FROM_ROWS = 1025  # as in dispatch/folding.cpp
+FOLDED_FROM_ROWS = NOMINAL["fold_from_rows"]
 LAYER_GRANULARITIES = ((1, 1), (1, 128))
 
 

@@ -8,7 +8,6 @@
 namespace octile {
 namespace {
 
-constexpr int kFoldFromRows = 1025;  // up to there, decoding in each tile is faster
 constexpr int kAlignment = 256;
 constexpr double kMostFoldedElements = 0x1p40;
 

@@ -10,7 +10,6 @@ namespace octile {
 namespace {
 
 constexpr double kUnmodelled = 1e30;
-constexpr int kShortestGroupedSplit = 2048;
 constexpr size_t kShortlist = 32;  // only these estimates are corrected, which takes longer
 
 // The cost model was fitted to dense splits, so groups split only where they plainly leave SMs

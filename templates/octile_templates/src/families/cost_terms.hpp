@@ -4,14 +4,11 @@
 #include <array>
 #include <cmath>
 
+#include "catalog/nominal.hpp"
 #include "host/device.hpp"
 #include "host/layer_costs.hpp"
 
 namespace octile {
-
-constexpr double kCyclesPerUs = 1600;
-constexpr double kBytesPerCycle = 64;   // into one SM
-constexpr double kStreamedShare = 0.9;  // of the memory's peak rate
 
 // Each term is in microseconds at nominal rates, so fitted weights stay near those of other
 // instances.

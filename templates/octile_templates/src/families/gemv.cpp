@@ -6,9 +6,6 @@ namespace octile::gemv {
 namespace {
 
 constexpr int kLongestK = 1 << 30;  // its warps count columns past the end
-constexpr double kBatchUs = 0.7;    // the time that a warp waits for memory
-constexpr double kWarpsPerSm = 20;  // as many as an SM's registers hold
-constexpr double kMostModelledBytes = 32e6;
 
 const Variant& variant_of(const GemmInstance& instance) {
   return *static_cast<const Variant*>(instance.variant);
@@ -36,7 +33,7 @@ class Family final : public GemmFamily {
   // On large weights it streams more slowly than its estimate says.
   bool is_modelled(const Request& r) const override {
     const Problem& p = r.problem;
-    return r.kernel || p.b.bytes_per_element() * p.n * p.k <= kMostModelledBytes;
+    return r.kernel || p.b.bytes_per_element() * p.n * p.k <= kMostGemvBytes;
   }
 
   // A warp waits for each batch that it loads, and an SM has only so many warps to hide that.
@@ -46,7 +43,7 @@ class Family final : public GemmFamily {
     const int warps = warps_for(p, variant);
     const double sms = settings.sm_count, tiles = ceil_div(p.n, instance.tile_n);
     const double rounds = ceil_div(p.k, kBlockK * variant.batch_blocks * warps);
-    const double waves = larger(tiles * warps / (sms * kWarpsPerSm), 1.0);
+    const double waves = larger(tiles * warps / (sms * kGemvWarpsPerSm), 1.0);
     const double row_us = p.k / kBytesPerCycle / kCyclesPerUs;
     CostTerms t = {};
     t[kLaunch] = 1;
@@ -56,9 +53,9 @@ class Family final : public GemmFamily {
     t[kAverageSm] = tiles / sms * instance.tile_n * row_us;
     // Taller tiles are sampled only where they are needed, so fewer rows earn them nothing.
     t[kLoads] = std::ceil(tiles / sms) * (instance.tile_m > 8 ? instance.tile_m : p.m) * row_us;
-    t[kLongestChain] = waves * rounds * kBatchUs;
+    t[kLongestChain] = waves * rounds * kGemvBatchUs;
     t[kTileStores] = waves;
-    t[kFirstBlocks] = rounds * kBatchUs;
+    t[kFirstBlocks] = rounds * kGemvBatchUs;
     t[kCrowding] = std::ceil(tiles / sms) * warps / kMostWarps;
     t[kBottleneck] = soft_maximum(t[kLongestChain], t[kMemory]);
     return t;

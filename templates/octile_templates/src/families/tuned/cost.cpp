@@ -6,16 +6,6 @@
 namespace octile::tuned {
 namespace {
 
-constexpr double kProductsPerCycle = 4096;  // of one SM's tensor cores
-constexpr double kShortestBlockCycles = 150;
-constexpr double kDecodeCyclesPerRow = 3;  // of a K block of weights
-constexpr double kFirstBlocksUs = 2, kLongestLateUs = 8;
-
-// A cluster of over two CTAs must fit one GPC, and these are the SMs that each GPC of a 132-SM card
-// has for them. They were inferred from the numbers of clusters at which times jump.
-constexpr int kGpcSms[] = {18, 18, 16, 16, 16, 16, 16, 8};
-constexpr double kGpcCardSms = 132;
-
 // Mean tile count and time per K block, for one matrix or group.
 struct Rows {
   double tiles = 0;     // along M, where a cluster's tiles count as one
@@ -26,7 +16,7 @@ struct Rows {
 double block_us(const GemmInstance& instance, int rows) {
   const int active = variant_of(instance).swapped ? instance.tile_m : round_up(rows, 64);
   // A warpgroup that works alone leaves the tensor cores idle while it scales.
-  const int timed = active + (instance.tile_m > 64 && active == 64 ? 48 : 0);
+  const int timed = active + (instance.tile_m > 64 && active == 64 ? kLoneWarpgroupRows : 0);
   const double unpack =
       kFormats[instance.format].decodes ? kDecodeCyclesPerRow * instance.tile_n : 0;
   const double multiply = timed * instance.tile_n * kBlockK / kProductsPerCycle + unpack;
@@ -54,7 +44,7 @@ Rows measure_rows(const Problem& p, const GemmInstance& instance) {
   return mean;
 }
 
-// Clusters that run at once, with `slots` CTAs on each SM.
+// Clusters that run at once, with `slots` CTAs on each SM. One of over two CTAs must fit one GPC.
 double clusters_held(int size, int slots, int sms, bool limits_sms, const Device& device) {
   if (size <= 2 || limits_sms) return larger(sms * slots / size, 1);
   if (device.is_slice) {
