@@ -16,7 +16,7 @@ from support.moe_instances import (
 )
 from support.tensors import assert_same_bits, bits
 
-from octile import Options
+from octile import Options, kernels
 
 OF_THE_LAYER = [] if why_no_gpu() else layer_instances()  # listing them could build the library
 
@@ -27,8 +27,10 @@ def test_instances_that_fuse_or_gather(kernel):
 
 
 @pytest.mark.parametrize("index", range(len(direct_cases())))
-def test_the_direct_instance(index):
-    check_all(direct_cases()[index : index + 1], "cuda")
+def test_the_direct_instances(index):
+    names = [each.name for each in kernels() if each.family == "direct"]
+    case = direct_cases()[index]
+    check_all([case.but(options=Options(kernel=name)) for name in names or [DIRECT]], "cuda")
 
 
 @pytest.mark.parametrize("name", ACTIVATIONS)
