@@ -77,8 +77,8 @@ def _summary(regrets: Array) -> str:
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("samples", nargs="*", type=Path, help="from sample-costs or the tuner (default: Octile's)")
-    add("--prior", type=Path, default=DATA, metavar="DIR", help="the constants to start from")
+    add("samples", nargs="*", type=Path, help="more samples, from sample-costs or the tuner")
+    add("--data", type=Path, default=DATA, metavar="DIR", help="the prior, and samples to read")
     add("--out", type=Path, default=MEASURED, metavar="DIR", help="where to write the constants")
     add("--build", type=Path, default=_BUILD, metavar="DIR", help="the generator's build folder")
 
@@ -88,8 +88,9 @@ def run(options: argparse.Namespace) -> int:
         raise ValueError("the fit needs SciPy and scikit-learn: pip install -e '.[refit]'")
     if not options.out.is_dir():
         raise ValueError(f"--out is {options.out}, which is no folder; create it")
-    files = [read_samples(path) for path in options.samples or sorted(DATA.glob("*.samples*"))]
-    costs = Costs.read(options.prior)
+    kept = sorted([*options.data.glob("*.samples"), *options.data.glob("*.samples.xz")])
+    paths = map(Path.resolve, [*kept, *options.samples])
+    files, costs = [*map(read_samples, dict.fromkeys(paths))], Costs.read(options.data)
     for name, model in models(files, options.build):
         print(f"{name}: {len(model.times.us)} samples of {model.times.shape_count} shapes")
         if model.times.shape_count < _FEWEST_SHAPES:

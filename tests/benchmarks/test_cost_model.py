@@ -104,12 +104,12 @@ def test_the_command_mends_a_wrong_constant_and_leaves_the_other_parts(
 ):
     monkeypatch.setattr(fit, "compile_probe", lambda build: compiled)
     text = str(estimated("layer", "mxfp4", 40))
-    (path := tmp_path / "h100.samples.xz").write_bytes(lzma.compress(text.encode()))
+    (tmp_path / "h100.samples.xz").write_bytes(lzma.compress(text.encode()))
     right, wrong = Costs.read(), Costs.read()
     wrong.layers["mxfp4"]["block_latency_us"] *= 4
     wrong.write(tmp_path)
     fit.add_arguments(parser := argparse.ArgumentParser())
-    assert fit.run(parser.parse_args([str(path), f"--prior={tmp_path}", f"--out={tmp_path}"])) == 0
+    assert fit.run(parser.parse_args([f"--data={tmp_path}", f"--out={tmp_path}"])) == 0
     found = Costs.read(tmp_path)
     latency = found.layers["mxfp4"]["block_latency_us"]
     assert latency == pytest.approx(right.layers["mxfp4"]["block_latency_us"], rel=0.3)

@@ -28,6 +28,7 @@ _MOST_STREAMING_ROWS = 512  # the tallest cluster of tiles
 _CHECKED_GROUPS = 4
 _CHECKED_ROWS = 32
 _E4M3_MAX = 448.0
+_NIBBLE_DEVIATION = 4.0  # of those bytes, read as pairs of 4-bit floats
 _MASKED_CAPACITY_STEP = 256
 
 GemmCall = Callable[[int], torch.Tensor]
@@ -73,16 +74,16 @@ def random_operand(size: Sequence[int], block_rows: int, device: torch.device) -
 def as_mx(format: str, data: torch.Tensor, deviation: float, draw: torch.Generator) -> Scaled:
     """The bytes of a random operand as MX elements, under scales that give about this deviation.
 
-    MXFP4 is packed, as it is served. Packed MXFP8 would be no MX.
+    They are packed as for serving, unless packing would fold them into another format.
     """
-    per_byte, own_deviation = (2, 4.0) if format == "mxfp4" else (1, _E4M3_MAX / 4)
-    size = (*data.shape[:-1], ceil_div(per_byte * data.shape[-1], 32))
+    record = FORMATS[format]
+    dtype, bits = getattr(torch, record.dtype), record.element_bits
+    own_deviation = _E4M3_MAX / 4 if bits == 8 else _NIBBLE_DEVIATION
+    size = (*data.shape[:-1], ceil_div(data.shape[-1] * 8 // bits, record.block_cols))
     middle = 127 + round(math.log2(deviation / own_deviation))
     scale = torch.empty(size, dtype=torch.uint8, device=data.device)
-    scale = scale.random_(middle - 1, middle + 2, generator=draw).view(E8M0)
-    if format == "mxfp4":
-        return Scaled(*octile.pack((data.view(FP4), scale)))
-    return Scaled(data.view(torch.float8_e4m3fn), scale)
+    weight = data.view(dtype), scale.random_(middle - 1, middle + 2, generator=draw).view(E8M0)
+    return Scaled(*(weight if record.packing == "fold" else octile.pack(weight)))
 
 
 def operand_copies(operand: Scaled, count: int) -> list[Scaled]:
