@@ -1,4 +1,4 @@
-"""Boosted regression trees, in the form that dispatch/correction.hpp evaluates."""
+"""Boosted regression trees, in the form that dispatch/cost_model.hpp evaluates."""
 
 from typing import Any, NamedTuple
 

@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <string_view>
 
-#include "dispatch/correction.hpp"
+#include "dispatch/cost_model.hpp"
 #include "dispatch/moe_selector.hpp"
 #include "dispatch/rule_file.hpp"
 #include "host/error.hpp"

@@ -13,6 +13,12 @@ extern const Kernel collective_128x128x128_c1x2_g128x1_o8_s4_kernel;
 extern const Kernel collective_128x128x128_c1x2_g128x128_o8_s1_kernel;
 }  // namespace collective
 
+namespace direct {
+const LayerFamily& family();
+struct Variant;
+extern const Variant direct_moe;
+}  // namespace direct
+
 namespace gemv {
 const GemmFamily& family();
 struct Variant;
@@ -122,12 +128,6 @@ extern const Variant tuned_8x64_swapped_e4m3_c1x1_r4_mxfp4;
 extern const Variant tuned_128x64_swapped_e4m3_c1x1_r2_mxfp4;
 extern const Variant tuned_96x192_swapped_e4m3_c1x1_r1_mxfp4;
 }  // namespace tuned
-
-namespace direct {
-const LayerFamily& family();
-struct Variant;
-extern const Variant direct_moe;
-}  // namespace direct
 
 const std::vector<GemmInstance>& gemm_instances() {
   static const std::vector<GemmInstance> instances = {

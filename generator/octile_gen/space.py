@@ -97,15 +97,15 @@ def _construct_at(point: Point, granularity: Pair) -> list[Instance]:
 
 
 def construct(region: Region, filters: Filters, present: Sequence[Instance]) -> list[Instance]:
-    """Instances for each point of `region` that none of `present` lies at.
+    """Instances for each point of `region` that `present` has no instance for.
 
     A point with no legal instance gives an illegal one, which can tell why.
     """
     found: list[Instance] = []
     for point in _points(region) if "tile" in region else ():
         for_layers = "epilogue" in point or "loader" in point
-        rivals = (each for each in present if each.b_format == point.get("format", FP8.name))
-        if any(_lies_at(each, point) for each in rivals if for_layers or not each.only_in_layers):
+        alike = (each for each in present if each.b_format == point.get("format", FP8.name))
+        if any(_lies_at(each, point) for each in alike if for_layers or not each.only_in_layers):
             continue
         for granularity in filters.granularities or (_USUAL_GRANULARITY,):
             made = _construct_at(point, granularity)

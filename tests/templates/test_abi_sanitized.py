@@ -14,7 +14,7 @@ FLAGS = ("-std=c++17", "-g1", "-fsanitize=address,undefined,float-cast-overflow"
 ROUNDS = {"careless_caller": 100_000, "careless_layer": 10_000, "careless_formats": 10_000}
 PROGRAMS = (*ROUNDS, "slices")
 # Planning spends its time here. Optimizing the other files would take longer than it saves.
-HOT = {"cost", "cost_model", "correction", "selector", "schedule"}
+HOT = {"cost", "cost_model", "selector", "schedule"}
 
 
 @pytest.fixture(scope="module")

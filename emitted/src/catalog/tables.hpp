@@ -58,7 +58,6 @@ inline constexpr FormatRecord kFormats[] = {
 constexpr int kFormatCount = 3;
 
 struct EpilogueRecord {
-  const char* name;
   int parts, part_multiple;
   bool activates;
   const char* ragged_reason;  // why it can't run a problem whose parts are of another size
@@ -66,8 +65,8 @@ struct EpilogueRecord {
 
 constexpr int kPlainEpilogue = 0;
 inline constexpr EpilogueRecord kEpilogues[] = {
-    {"plain", 1, 1, false, "it needs an inner size that is a multiple of 1"},
-    {"gated", 2, 64, true, "it needs an inner size that is a multiple of 64"},
+    {1, 1, false, "it needs an inner size that is a multiple of 1"},  // plain
+    {2, 64, true, "it needs an inner size that is a multiple of 64"},  // gated
 };
 constexpr int kEpilogueCount = 2;
 

@@ -69,7 +69,8 @@ def instances_for(
     for shape in problems:
         wanted.update(name for rule in _nearest(shape, rules) for name in rule.choice.kernels)
     if any(spell_granularity(layer) == "1x128" for layer in layers):
-        wanted.update(each.name for each in instances if each.manifest().get("epilogue") == "gated")
+        gemms = (each for each in instances if isinstance(each, GemmInstance))
+        wanted.update(each.name for each in gemms if each.epilogue.activates)
     return [each for each in instances if each.name in wanted or not isinstance(each, GemmInstance)]
 
 

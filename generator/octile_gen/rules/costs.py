@@ -21,7 +21,7 @@ _BORROWED_MARGIN = 1.02  # so that a tie goes to the instance that was measured
 @dataclass(frozen=True)
 class Costs:
     weights: dict[str, list[float]]  # of the terms in families/cost_terms.hpp, by instance
-    trees: list[list[list[Any]]]  # as in dispatch/correction.hpp
+    trees: list[list[list[Any]]]  # as in dispatch/cost_model.hpp
     layers: dict[str, dict[str, float]]  # as in host/layer_costs.hpp, by format
 
     @classmethod

@@ -18,11 +18,17 @@ class Instance(ABC):
     """One point of a family's search space."""
 
     family: ClassVar[str]
+    variant_type: ClassVar[str] = "Variant"  # the C++ type of `symbol`
 
     @property
     @abstractmethod
     def name(self) -> str:
         """A C identifier that starts with the family."""
+
+    @property
+    def symbol(self) -> str:
+        """The C++ name of its kernel's description, in the namespace `octile::<family>`."""
+        return self.name
 
     @property
     def kernel_signature(self) -> str:
@@ -52,8 +58,6 @@ class Instance(ABC):
 class GemmInstance(Instance):
     """A row of the dispatcher's table, `gemm_instances()`."""
 
-    variant_type: ClassVar[str] = "Variant"  # the C++ type of `symbol`
-
     tile: Pair
     cluster: Pair
     a_dtype: str  # "e4m3" or "e5m2"
@@ -76,11 +80,6 @@ class GemmInstance(Instance):
     @property
     @abstractmethod
     def schedules(self) -> tuple[str, ...]: ...
-
-    @property
-    def symbol(self) -> str:
-        """The C++ name of its kernel's description, in the namespace `octile::<family>`."""
-        return self.name
 
     @property
     def recommended_for_layers(self) -> bool:

@@ -105,8 +105,8 @@ class Kernel:
     def has_lean(self) -> bool:
         """Whether it is compiled once more, for a model's linear layers alone (tuned/lean/).
 
-        Taller tiles of the column form serve long weight gradients, where start-up time is lost
-        in the whole.
+        Taller tiles of the column form serve long weight gradients, whose start-up time is
+        negligible.
         """
         plain = not (self.only_in_layers or self.format.decodes) and self.a_dtype == "e4m3"
         return plain and (self.form != "column" or (self.rows == 64 and self.columns % 32 == 0))

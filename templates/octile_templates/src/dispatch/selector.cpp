@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "dispatch/correction.hpp"
+#include "dispatch/cost_model.hpp"
 #include "dispatch/legality.hpp"
 #include "host/error.hpp"
 

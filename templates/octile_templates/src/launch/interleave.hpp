@@ -1,4 +1,4 @@
-// Brings MXFP4 into the layout of octile/formats/mxfp4.cuh.
+// Brings a weight into the layout that its format's decoder reads fastest.
 #pragma once
 
 #include "problem/format.hpp"

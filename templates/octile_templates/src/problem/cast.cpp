@@ -73,8 +73,7 @@ void check_scaling(const octile_cast_args& a) {
 }
 
 void check_dtypes(const octile_cast_args& a) {
-  require(a.x.dtype >= OCTILE_BFLOAT16 && a.x.dtype <= OCTILE_FLOAT32, "x.dtype is ", a.x.dtype,
-          "; use OCTILE_BFLOAT16, OCTILE_FLOAT16 or OCTILE_FLOAT32");
+  check_float_type(a.x.dtype, "x.dtype");
   if (a.op == OCTILE_NORMALIZE) {
     require(a.data.dtype == a.x.dtype && a.scale.dtype == a.x.dtype,
             "data.dtype or scale.dtype differs from x.dtype; OCTILE_NORMALIZE keeps the type");
