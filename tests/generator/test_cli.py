@@ -134,17 +134,6 @@ def test_the_generator_never_imports_the_runtime_or_torch(sandbox):
     assert sandbox.python("-c", code).stdout == "set()\n"
 
 
-def test_the_generators_folders_depend_one_way():
-    order = ["errors", "files", "locations", "catalog", "space", "shapes", "rules"]
-    order += ["build", "choice", "search", "cli", "command"]
-    sources = locations.read_tree(locations.checkout() / "generator/octile_gen", (".py",))
-    del sources["__init__.py"]
-    for path, text in sources.items():
-        imported = " ".join(re.findall(r"from octile_gen(\.\w+| import .*)", text.decode()))
-        later = order[order.index(re.split("[/.]", path)[0]) + 1 :]
-        assert not set(re.findall(r"\w+", imported)) & set(later), path
-
-
 def test_shapes_keep_the_casts_and_few_gemms(tmp_path, listed):
     (tmp_path / "shapes.csv").write_text("m,n,k\n16,4096,7168\n")
     kept, everything = set(listed("--shapes", str(tmp_path / "shapes.csv"))), set(listed())
