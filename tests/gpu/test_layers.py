@@ -90,7 +90,7 @@ def test_autocast_sets_the_result_type_and_gradients_keep_their_own(device):
 def test_the_frozen_layer_is_a_cast_and_a_gemm(device, shape, dtype):
     layer = frozen_layer(576, 200, device, dtype)
     x = torch.randn(shape, dtype=dtype, device=device)
-    a, b = octile.quantize(x.view(-1, 576)), (layer.weight, layer.weight_scale_inv)
+    a, b = octile.quantize(x.view(-1, 576)), layer.quantized_weight()
     options = octile.Options(constant_b=True)
     expected = octile.gemm(a, b, bias=layer.bias, out_dtype=dtype, options=options)
     assert_same_bits(layer(x), expected.view(*shape[:-1], 200))
@@ -101,7 +101,7 @@ def test_the_frozen_layer_passes_gradients_through(device):
     x, dy = leaves(device, (33, 256), (33, 200))
     layer.bias.requires_grad_()
     layer(x).backward(dy)
-    weight = octile.dequantize((layer.weight, layer.weight_scale_inv), torch.float32).double()
+    weight = octile.dequantize(layer.quantized_weight(), torch.float32).double()
     assert relative_error(x.grad, rounded(dy, (1, 128)) @ weight) < GEMM_ERROR
     torch.testing.assert_close(layer.bias.grad, dy.sum(0))
 
@@ -130,7 +130,7 @@ def test_a_weight_written_just_before_the_call_is_seen():
     weights, results = torch.randn(2, 4096, 4096, device="cuda"), []
 
     def load_and_run(weight):
-        octile.quantize(weight, (128, 128), out=(layer.weight, layer.weight_scale_inv))
+        octile.quantize(weight, (128, 128), out=layer.quantized_weight())
         return layer(x)
 
     expected = []

@@ -258,7 +258,7 @@ def test_autograd_hears_of_a_write_to_a_layers_weight(device, watcher):
     for _ in range(3):  # a new launch, and then a remembered one
         y = layer(x.requires_grad_())
         with watcher():
-            octile.quantize(w[0], (128, 128), out=(layer.weight, layer.weight_scale_inv))
+            octile.quantize(w[0], (128, 128), out=layer.quantized_weight())
         with pytest.raises(RuntimeError, match="modified by an inplace operation"):
             y.sum().backward()
 

@@ -9,7 +9,7 @@ from torch.utils._pytree import tree_leaves
 
 import octile
 from octile import deep_gemm
-from octile.nn.experts._product import frozen_experts
+from octile.nn.experts._product import Frozen, frozen_experts
 
 K, N, GROUPS = 384, 272, 3
 E5M2 = torch.float8_e5m2
@@ -229,7 +229,7 @@ def layers(x, w):
 def expert_layers(x, w):
     x, (gate_up, down, *routing) = x.detach().requires_grad_(), experts_and_choices(x, w)
     return torch.autograd.grad(
-        frozen_experts(x, *routing, (*gate_up, *down, None, None), None), x, x
+        frozen_experts(x, *routing, Frozen([*gate_up], "BlockFp8", [*down], "BlockFp8", None, None), None), x, x
     )
 
 
@@ -252,7 +252,7 @@ def one_call_of_each_operator(device):
     calls[ops.widen_weight.default] = (*frozen[1:3], x.dtype)  # backward, for other formats
     x, ids, weights, *held = calls[ops.frozen_experts.default]
     calls[ops.differentiable_frozen_experts.default] = (learned[0], ids, weights, *held)
-    wide = [octile.dequantize(held[i : i + 2]).requires_grad_() for i in (0, 2)]
+    wide = [octile.dequantize(held[i]).requires_grad_() for i in (0, 2)]
     calls[ops.trainable_moe.default] = (learned[0], *wide, ids, weights, None, x.dtype)
     # Room for just the choices, since the kernels leave the tiles after them unwritten.
     rows, *rest = torch.arange(128, device=device), True, True
@@ -260,7 +260,7 @@ def one_call_of_each_operator(device):
     inner = [torch.randn(128, n).to(x) for n in (256, 128)]
     calls[ops.activation_backward.default] = (*inner, rows, inner[1][0].float(), None, *rest)
     a = octile.quantize(torch.randn(128, K).to(x))
-    ends = torch.full((len(held[0]),), 128, dtype=torch.int32, device=device)
+    ends = torch.full((len(held[0][0]),), 128, dtype=torch.int32, device=device)
     calls[ops.frozen_product.default] = (*a, *held[:2], ends)
     return calls
 

@@ -231,7 +231,6 @@ def test_frozen_experts_give_back_what_they_loaded(device, format, assign):
     [
         ({"down_proj": torch.zeros(5, 160, 128)}, "down_proj is torch.float32"),
         ({"down_proj_scale_inv": torch.ones(5, 3, 3)}, "fits no format"),
-        ({"down_proj_scale_inv": None}, "must come together"),
         ({"down_proj_bias": torch.ones(4, 160)}, "down_proj_bias is"),
         ({"gate_up_proj": torch.zeros(5, 256, 160, dtype=torch.uint8)}, "this layer needs"),
     ],
@@ -239,7 +238,7 @@ def test_frozen_experts_give_back_what_they_loaded(device, format, assign):
 def test_an_unfit_state_changes_nothing(change, message):
     layer, other = frozen_layer("cpu", "block")[0], frozen_layer("cpu", "per_row", tokens=3)[0]
     before = copy.deepcopy(layer.state_dict())
-    state = {name: t for name, t in (other.state_dict() | change).items() if t is not None}
+    state = other.state_dict() | change
     with pytest.raises(RuntimeError, match=message):
         layer.load_state_dict(state, strict=False)
     assert_same_results([*layer.state_dict().values()], [*before.values()])

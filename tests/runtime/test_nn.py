@@ -46,7 +46,7 @@ def test_a_published_checkpoints_scale_multiplies(dtype, assign):
         "weight_scale_inv": torch.tensor([[1.0, 2.0], [4.0, 8.0]]).to(dtype),
     }
     layer.load_state_dict(state, assign=assign)
-    assert layer.weight_scale_inv.dtype == torch.float32
+    assert layer.quantized_weight().scale.dtype == torch.float32
     assert state["weight_scale_inv"].dtype == dtype
     expected = torch.tensor([3.0] * 128 + [12.0] * 2) * 128
     torch.testing.assert_close(layer(torch.ones(256)), expected)
@@ -69,7 +69,7 @@ def test_a_round_trip_through_safetensors_keeps_the_bits(tmp_path):
         ("weight_scale_inv", torch.ones(200, 36).to(torch.float8_e4m3fn), "NVFP4"),
         ("weight_scale_inv", torch.ones(200, 18), "1x32 blocks in E8M0"),
         ("weight_scale", torch.ones(2, 5), "both given"),
-        ("weight", torch.ones(200, 576, dtype=torch.int8), r"needs e4m3 .* or bytes of FP4"),
+        ("weight", torch.ones(200, 576, dtype=torch.int8), r"needs .*e4m3.* or .*float4"),
         ("weight", torch.ones(200, 288, dtype=torch.uint8), "MXFP4 data needs"),
         ("bias", torch.ones(3), "needs 200 floats"),
     ],
@@ -84,8 +84,8 @@ def test_a_wrong_checkpoint_is_refused_and_changes_nothing(name, tensor, message
 
 def test_a_newer_layout_is_refused():
     state = converted().state_dict()
-    state._metadata[""]["version"] = 3
-    with pytest.raises(RuntimeError, match="layout version 3"):
+    state._metadata[""]["version"] = 4
+    with pytest.raises(RuntimeError, match="layout version 4"):
         converted().load_state_dict(state)
 
 
@@ -111,7 +111,7 @@ def test_a_model_built_on_the_meta_device_converts_and_loads():
     saved, model = converted(), convert(nn.Linear(576, 200, device="meta"))
     model.to_empty(device="cpu").load_state_dict(saved.state_dict())
     assert_same_state(model.state_dict(), saved.state_dict())
-    assert model.to("meta", torch.float16).weight.dtype == torch.float8_e4m3fn
+    assert model.to("meta", torch.float16).state_dict()["weight"].dtype == torch.float8_e4m3fn
 
 
 def test_convert_says_which_layers_it_left_and_why(caplog):
@@ -208,7 +208,7 @@ def test_pytorchs_encoder_calls_the_converted_layers(trainable):
         (lambda: Linear(32, 8)(torch.ones(4, 16)), "32 in_features"),
         (lambda: Linear(32, 8)(torch.ones(4, 32, dtype=torch.int32)), "x is torch.int32"),
         (lambda: octile.linear(torch.ones(4, 32), torch.ones(32)), "weight has shape"),
-        (lambda: octile.linear(torch.ones(4, 32), Linear(32, 8).weight), "weight is torch.float8"),
+        (lambda: octile.linear(torch.ones(4, 32), torch.ones(8, 32).char()), "weight is torch.int8"),
         (lambda: octile.linear(torch.ones(4, 32), torch.ones(8, 32), torch.ones(4)), "bias has"),
         (lambda: octile.linear(torch.ones(4, 32), torch.ones(8, 32), 1.0), "bias must be"),
         (lambda: Linear(32, 8, dtype=torch.int8), "dtype is torch.int8"),

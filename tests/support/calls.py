@@ -5,7 +5,7 @@ import torch
 from torch.utils._pytree import tree_leaves
 
 import octile
-from octile.nn.experts._product import frozen_experts
+from octile.nn.experts._product import Frozen, frozen_experts
 from octile.nn.linear._product import frozen_linear
 from support.emulated_library import emulate
 from support.tensors import assert_same_bits
@@ -69,7 +69,8 @@ def _moe(x, w):
 
 
 def _experts(x, w):
-    held = *_blocks(w), *_blocks(w[:, :128].contiguous()), None, None
+    gate_up, down = [*_blocks(w)], [*_blocks(w[:, :128].contiguous())]
+    held = Frozen(gate_up, "BlockFp8", down, "BlockFp8", None, None)
     return frozen_experts(x, _ids(x), x[:, :2], held, None)
 
 
@@ -104,7 +105,7 @@ LOW_LEVEL = {
 }
 CALLS = {
     **LOW_LEVEL,
-    "frozen": lambda x, w: frozen_linear(x, *_blocks(w[0]), None, torch.bfloat16),
+    "frozen": lambda x, w: frozen_linear(x, [*_blocks(w[0])], None, None, torch.bfloat16),
     "linear": lambda x, w: octile.linear(x, w[0], w[1, :, 0]),
     "experts": _experts,
     "trainable_moe": lambda x, w: octile.trainable_moe(x, w, w[:, :128], _ids(x), x[:, :2]),

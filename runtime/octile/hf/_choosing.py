@@ -8,24 +8,20 @@ from typing import Any
 import torch
 from torch.nn import Module, Parameter
 
-from octile.hf import _read_weights, _stacked
-from octile.hf._adapters import is_adapter_part
-from octile.nn import _checkpoint
+from octile.errors import ArgumentError
+from octile.hf import _stacked
 from octile.nn._operands import K_MULTIPLE
 from octile.nn.experts import Experts
-from octile.nn.linear.layer import Linear
+from octile.nn.linear.layer import INPUT_SCALE_NAMES, STORED_NAMES, Linear
 from octile.nn.linear.training import TrainableLinear
+from octile.nn.weight import state as stored
+from octile.nn.weight.tensor import QuantizedWeight
 from octile.scaled import FLOAT_DTYPES
 
 # Of transformers and compressed-tensors. Other subclasses may compute something else.
 _QUANTIZED_LINEARS = ("FP8Linear", "FbgemmFp8Linear", "CompressedLinear", "Linear")
 _ROUTER = re.compile(r"(^|[._])(router|gate)(\.|$)")
-_STATE = (
-    *_checkpoint.WEIGHT_NAMES,
-    *_checkpoint.SCALE_NAMES,
-    *_checkpoint.INPUT_SCALE_NAMES,
-    "bias",
-)
+_STATE = (*(name for names in STORED_NAMES for name in names), *INPUT_SCALE_NAMES, "bias")
 
 
 def choose(
@@ -37,13 +33,12 @@ def choose(
     """
     names_of: dict[Module, list[str]] = defaultdict(list)
     for name, module in model.named_modules(remove_duplicate=False):
-        is_linear = isinstance(module, torch.nn.Linear) and not isinstance(module, Linear)
+        is_linear = isinstance(module, torch.nn.Linear) and not _is_frozen(module)
         is_product = is_linear or _is_conv1d(module) or _holds_experts(name, module)
-        if is_product and not is_adapter_part(model, name):
+        if is_product and not _is_adapter_part(model, name):
             names_of[module].append(name)
     owners = Counter(id(p) for module in model.modules() for p in module.parameters(recurse=False))
     spared = _spared(model)
-    read = _read_weights.read_layers(model) if k_multiple else set()
     chosen, left = [], defaultdict(list)
     for layer, names in names_of.items():
         if any(matches(name, pattern) for name in names for pattern in patterns):
@@ -53,13 +48,9 @@ def choose(
         elif _is_conv1d(layer):
             reason = "Octile has no layer in place of transformers' Conv1D"
         elif not isinstance(layer, torch.nn.Linear):
-            reason = _experts_obstacle(layer, names[0], k_multiple, owners)
-        elif layer in read:
-            reason = _read_weights.REASON
+            reason = _experts_obstacle(layer, k_multiple, owners)
         elif state := quantized_state(layer):
-            faults = _checkpoint.faults(state, layer.out_features, layer.in_features)
-            faults += ["in_features is not a multiple of 16"] * (layer.in_features % K_MULTIPLE > 0)
-            reason = next(iter(faults), None) if k_multiple else "it is quantized already"
+            reason = _quantized_obstacle(layer, state) if k_multiple else "it is quantized already"
         else:
             reason = _obstacle(layer)
             if k_multiple and not reason:
@@ -78,10 +69,8 @@ def matches(name: str, pattern: str) -> bool:
 def quantized_state(layer: Module) -> dict[str, torch.Tensor]:
     """The tensors of a linear layer that another library loaded in FP8 or FP4; else none."""
     state = {name: p.detach() for name, p in layer.named_parameters(recurse=False)}
-    weights = [state[name] for name in _checkpoint.WEIGHT_NAMES if name in state]
-    is_quantized = (
-        weights and weights[0].element_size() == 1 and state.keys() & _checkpoint.SCALE_NAMES
-    )
+    weights = [state[name] for name in STORED_NAMES[0] if name in state]
+    is_quantized = weights and weights[0].element_size() == 1 and state.keys() & STORED_NAMES[1]
     if is_quantized and type(layer).__name__ in _QUANTIZED_LINEARS and state.keys() <= {*_STATE}:
         return state
     return {}
@@ -90,6 +79,31 @@ def quantized_state(layer: Module) -> dict[str, torch.Tensor]:
 def output_heads(model: Module) -> list[Module]:
     finders = [getattr(module, "get_output_embeddings", None) for module in model.modules()]
     return [head for find in finders if find and isinstance(head := find(), Module)]
+
+
+def _is_adapter_part(model: Module, name: str) -> bool:
+    """Whether the named module is among the weights of one of PEFT's layers, such as `lora_A`."""
+    module = model
+    for part in name.split(".") if name else ():
+        if hasattr(module, "adapter_layer_names") and part != "base_layer":
+            return True
+        module = module.get_submodule(part)
+    return False
+
+
+def _is_frozen(module: Module) -> bool:
+    """Whether it is one of Octile's layers that is still quantized. A merge ends that."""
+    return isinstance(module, Linear) and module._held("weight") is not None
+
+
+def _quantized_obstacle(layer: torch.nn.Linear, state: dict[str, torch.Tensor]) -> str | None:
+    if layer.in_features % K_MULTIPLE:
+        return f"in_features is not a multiple of {K_MULTIPLE}"
+    try:
+        stored.read(stored.find(state, STORED_NAMES), (layer.out_features, layer.in_features))
+    except ArgumentError as error:
+        return str(error)
+    return None
 
 
 def _is_conv1d(module: Module) -> bool:
@@ -128,21 +142,23 @@ def _spared(model: Module) -> dict[Module, str]:
     return spared | dict.fromkeys(output_heads(model), "an output head")
 
 
+def _device_hook(layer: Module) -> Any:
+    """accelerate's hook that only moves a layer's inputs to its device, if it has that."""
+    hook = vars(layer).get("_hf_hook")
+    return hook if type(hook).__name__ == "AlignDevicesHook" and not hook.offload else None
+
+
 def _has_hooks(layer: Module) -> bool:
     hooks = [value for name, value in vars(layer).items() if name.endswith("_hooks")]
     forward = vars(layer).get("forward")
     is_ours = getattr(forward, "func", None) is _stacked.trainable_forward
-    return any(hooks) or (forward is not None and not is_ours)
+    return any(hooks) or (forward is not None and not (is_ours or _device_hook(layer)))
 
 
-def _experts_obstacle(
-    module: Any, name: str, k_multiple: int | None, owners: Counter[int]
-) -> str | None:
+def _experts_obstacle(module: Any, k_multiple: int | None, owners: Counter[int]) -> str | None:
     if not _stacked.is_stacked(module):
         return "stacked experts without transformers' experts interface"
-    if name.endswith("base_layer"):
-        return "an adapter reads its weights; merge it first"
-    if _has_hooks(module):
+    if _has_hooks(module) or (k_multiple is None and _device_hook(module)):
         return "its hooks would be lost"
     if module.down_proj.dtype not in FLOAT_DTYPES and not hasattr(module, "down_proj_scale_inv"):
         return "its experts are quantized in another way"
@@ -154,13 +170,16 @@ def _experts_obstacle(
 
 
 def _obstacle(layer: torch.nn.Linear) -> str | None:
-    if type(layer) not in (torch.nn.Linear, TrainableLinear):
+    if type(layer) not in (torch.nn.Linear, Linear, TrainableLinear):
         return f"a {type(layer).__name__} may compute something else, or be read by its parent"
     if _has_hooks(layer):
         return "its hooks would be lost"
     if layer._buffers or layer._modules or layer._parameters.keys() - {"weight", "bias"}:
         return "its other parameters, buffers or modules would be lost"
-    if type(layer.weight) is not Parameter or layer.weight.dtype not in FLOAT_DTYPES:
+    if (
+        type(layer.weight) not in (Parameter, QuantizedWeight)
+        or layer.weight.dtype not in FLOAT_DTYPES
+    ):
         return "its weight is not a plain bfloat16, float16 or float32 parameter"
     return None
 

@@ -3,21 +3,24 @@
 import functools
 import itertools
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn import Module, Parameter
 
+import octile
 from octile.activation import Activation
-from octile.hf._row_scales import as_grid, as_plain, for_each_row, rows_per_scale, shared
-from octile.nn._formats import format_named
+from octile.formats import Quantized, format_named, from_stored
+from octile.formats.rows import by_row, share_scales
 from octile.nn.experts import Experts
+from octile.nn.experts.layer import PROJECTIONS as PROJECTIONS
 from octile.nn.experts.training import trainable_moe
+from octile.nn.weight.arrangement import Arrangement as Arrangement
 from octile.ops.cast.activation_reference import activate
-from octile.scaled import FLOAT_DTYPES, Operand, ceil_div
+from octile.ops.cast.api import quantize_weight
+from octile.scaled import FLOAT_DTYPES, ceil_div
 
-PROJECTIONS = ("gate_up_proj", "down_proj")
 _KNOWN = {
     f"{name}_{part}".rstrip("_")
     for name in PROJECTIONS
@@ -25,31 +28,9 @@ _KNOWN = {
 }
 
 
-class Arrangement(NamedTuple):
-    """How a model's own class lays the weights out, where that differs from Octile's."""
-
-    transposed: bool = False
-    interleaved: bool = False  # the gate's rows and up's take turns
-
-    @classmethod
-    def of(cls, module: Any) -> "Arrangement":
-        return cls(
-            getattr(module, "is_transposed", False), not getattr(module, "is_concatenated", True)
-        )
-
-    def sorted_rows(self, name: str, tensor: Tensor) -> Tensor:
-        """Of a weight, its scales for each row or its bias, with the gate's rows first."""
-        if not self.interleaved or not name.startswith("gate_up"):
-            return tensor
-        return tensor.unflatten(1, (-1, 2)).transpose(1, 2).flatten(1, 2)
-
-    def own_rows(self, name: str, tensor: Tensor) -> Tensor:
-        if not self.interleaved or not name.startswith("gate_up"):
-            return tensor
-        return tensor.unflatten(1, (2, -1)).transpose(1, 2).flatten(1, 2)
-
-    def turned(self, tensor: Tensor) -> Tensor:
-        return tensor.mT if self.transposed else tensor
+def arrangement_of(module: Any) -> Arrangement:
+    is_interleaved = not getattr(module, "is_concatenated", True)
+    return Arrangement(getattr(module, "is_transposed", False), is_interleaved)
 
 
 def is_stacked(module: Module) -> bool:
@@ -63,8 +44,8 @@ def has_stacks(module: Module) -> bool:
 
 def sizes_of(module: Any) -> tuple[int, int, int]:
     """E, H and I."""
-    experts, hidden, _ = Arrangement.of(module).turned(module.down_proj).shape
-    return experts, hidden, Arrangement.of(module).turned(module.gate_up_proj).shape[1] // 2
+    experts, hidden, _ = arrangement_of(module).turned(module.down_proj).shape
+    return experts, hidden, arrangement_of(module).turned(module.gate_up_proj).shape[1] // 2
 
 
 def obstacle(module: Any, multiple: int, trainable: bool = False) -> str | None:
@@ -88,7 +69,7 @@ def activation_of(module: Any) -> Activation | None:
     magnitudes = torch.logspace(-3, 2.7, 32, device="cpu", dtype=torch.float32)
     values = torch.cat([-magnitudes, magnitudes])
     gate, up = torch.cartesian_prod(values, values).T
-    probe = Arrangement.of(module).own_rows("gate_up", torch.cat([gate, up])[None])
+    probe = arrangement_of(module).own_rows("gate_up", torch.cat([gate, up])[None])
     actual = module._apply_gate(probe)[0]
     for candidate in _candidates(module):
         if torch.allclose(actual, activate(candidate, gate, up), rtol=1e-4, atol=1e-4):
@@ -106,42 +87,69 @@ def _candidates(module: Module) -> Iterator[Activation]:
         yield Activation("situ", soft_limits=limits)
 
 
-def frozen_copy(module: Any, format: str, given: dict[str, Operand] | None = None) -> Experts:
-    """`given` replaces the module's weights with quantized `[E, N, K]`, in its order of rows."""
-    arrangement = Arrangement.of(module)
-    pairs = []
+def frozen_copy(module: Any, format: str, dtype: torch.dtype | None = None) -> Experts:
+    """`dtype` is the model's, for experts that transformers has loaded in FP8."""
+    arrangement, weights = arrangement_of(module), []
     for name in PROJECTIONS:
-        if given:
-            pairs.append(_sorted_pair(arrangement, name, *given[name]))
-        elif getattr(module, name).dtype in FLOAT_DTYPES:
-            pairs.append(quantized(arrangement, name, getattr(module, name).detach(), format))
+        if (weight := getattr(module, name).detach()).dtype in FLOAT_DTYPES:
+            weights.append(quantized(arrangement, name, weight, format))
+            dtype = weight.dtype
         else:
-            pairs.append(_sorted_pair(arrangement, name, *_loaded_pair(module, name)))
+            weights.append(sorted_weight(arrangement, name, _loaded_weight(module, name)))
     biases: dict[str, Any] = {
         name.replace("_proj", ""): arrangement.sorted_rows(name, getattr(module, name))
         for name, is_there in _biases(module).items()
         if is_there
     }
-    layer = Experts.from_weights(*pairs, activation=activation_of(module), **biases)
-    vars(layer)["_arrangement"] = arrangement
+    layer = Experts.from_weights(
+        *weights, activation=activation_of(module), dtype=dtype, arrangement=arrangement, **biases
+    )
     return layer.train(module.training)
 
 
-def quantized(arrangement: Arrangement, name: str, weight: Tensor, format: str) -> Operand:
-    """Checkpoints hold the gate and up apart, so no block may span both."""
-    weight, chosen = arrangement.sorted_rows(name, arrangement.turned(weight)), format_named(format)
+def quantized(arrangement: Arrangement, name: str, values: Tensor, format: str) -> Quantized:
+    """From values in the class's own layout, to a weight in Octile's order.
 
-    def cast(part: Tensor) -> Operand:
-        state = chosen.zeros(part.shape, "meta") if part.is_meta else chosen.quantize(part)
-        data, scale = state.values()
-        return data, scale
+    Checkpoints hold the gate and up apart, so no block of rows may span both.
+    """
+    values, chosen = arrangement.sorted_rows(name, arrangement.turned(values)), format_named(format)
 
-    rows = weight.shape[1] // 2
-    if name == "down_proj" or format != "block" or rows % 128 == 0:
-        return cast(weight)
-    halves = [cast(half) for half in weight.chunk(2, 1)]
-    data = torch.cat([as_plain(data) for data, _ in halves], 1).view(chosen.dtype)
-    return data, torch.cat([for_each_row(scale, rows) for _, scale in halves], 1)
+    def cast(part: Tensor) -> Quantized:
+        return chosen.zeros(part.shape, "meta") if part.is_meta else quantize_weight(part, chosen)
+
+    if name == "down_proj" or values.shape[1] // 2 % max(chosen.blocks[0][0], 1) == 0:
+        return cast(values)
+    return _joined([cast(half) for half in values.chunk(2, 1)])
+
+
+def values(arrangement: Arrangement, name: str, weight: Quantized, dtype: torch.dtype) -> Tensor:
+    """The inverse of `quantized`, but for its rounding."""
+    own = arrangement.own_rows(name, octile.dequantize(weight, dtype))
+    return arrangement.turned(own).contiguous()
+
+
+def sorted_weight(arrangement: Arrangement, name: str, weight: Quantized) -> Quantized:
+    """An `[E, N, K]` weight whose rows are in the class's own order, in Octile's."""
+    return _reordered(weight, arrangement.sorted_rows, arrangement, name)
+
+
+def own_weight(arrangement: Arrangement, name: str, weight: Quantized) -> Quantized:
+    """The inverse of `sorted_weight`."""
+    return _reordered(weight, arrangement.own_rows, arrangement, name)
+
+
+def _reordered(weight: Quantized, reorder: Any, arrangement: Arrangement, name: str) -> Quantized:
+    if not arrangement.of_weight(name).interleaved:
+        return weight
+    moved = by_row(weight).map(functools.partial(reorder, name))
+    return share_scales(moved, weight.block) or moved
+
+
+def _joined(halves: list[Quantized]) -> Quantized:
+    """The gate's rows and then up's, each with scales of its own."""
+    gate, up = (by_row(half) for half in halves)
+    others = iter(up)
+    return gate.map(lambda tensor: torch.cat([tensor, next(others).view(tensor.dtype)], 1))
 
 
 def _biases(module: Module) -> dict[str, bool]:
@@ -149,28 +157,15 @@ def _biases(module: Module) -> dict[str, bool]:
     return {name: getattr(module, name, None) is not None for name in names}
 
 
-def _loaded_pair(module: Any, name: str) -> Operand:
+def _loaded_weight(module: Any, name: str) -> Quantized:
     """Of transformers' FP8 experts, which join the gate's scales and up's as they come."""
-    weight = getattr(module, name).detach()
-    scale = as_plain(as_grid(weight, getattr(module, f"{name}_scale_inv").detach()))
-    half, block_rows = weight.shape[1] // 2, (module.block_size or [weight.shape[1]])[0]
-    if (
-        name == "gate_up_proj"
-        and half % block_rows
-        and scale.shape[1] == 2 * ceil_div(half, block_rows)
-    ):
-        scale = torch.cat([for_each_row(each, half) for each in scale.chunk(2, 1)], 1)
-    return weight, scale
-
-
-def _sorted_pair(arrangement: Arrangement, name: str, weight: Tensor, scale: Tensor) -> Operand:
-    if not arrangement.interleaved or name == "down_proj":
-        return weight, scale
-    step = rows_per_scale(weight.shape[1], scale.shape[1])
-    scale = arrangement.sorted_rows(name, for_each_row(as_plain(scale), weight.shape[1]))
-    coarse = shared(scale, step)
-    data = arrangement.sorted_rows(name, as_plain(weight)).view(weight.dtype)
-    return data, scale if coarse is None else coarse
+    data, scale = (getattr(module, each).detach() for each in (name, f"{name}_scale_inv"))
+    half, block_rows = data.shape[1] // 2, (module.block_size or [data.shape[1]])[0]
+    has_halves = scale.dim() == 3 and scale.shape[1] == 2 * ceil_div(half, block_rows)
+    if name == "gate_up_proj" and half % block_rows and has_halves:
+        halves = zip(data.chunk(2, 1), scale.chunk(2, 1), strict=True)
+        return _joined([from_stored(name, *each) for each in halves])
+    return from_stored(name, data, scale)
 
 
 def make_trainable(module: Module) -> None:
@@ -185,7 +180,7 @@ def trainable_forward(
     top_k_index: Tensor,
     top_k_weights: Tensor,
 ) -> Tensor:
-    arrangement = Arrangement.of(module)
+    arrangement = arrangement_of(module)
     gate_up, down = (
         arrangement.sorted_rows(name, arrangement.turned(getattr(module, name)))
         for name in PROJECTIONS

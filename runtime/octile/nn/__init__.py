@@ -1,14 +1,13 @@
-"""FP8 linear and expert layers, and the conversion of a model to them."""
+"""Quantized linear and expert layers, and the conversion of a model to them."""
 
-from octile.hf._adapters import watch_for_adapters as _watch_for_adapters
 from octile.nn._pickles import register_old_modules as _register_old_modules
 from octile.nn.conversion import convert
 from octile.nn.experts import Experts
 from octile.nn.experts.training import trainable_moe as trainable_moe
 from octile.nn.linear.layer import Linear
 from octile.nn.linear.training import TrainableLinear
+from octile.nn.weight.tensor import QuantizedWeight
 
-__all__ = ["Experts", "Linear", "TrainableLinear", "convert"]
+__all__ = ["Experts", "Linear", "QuantizedWeight", "TrainableLinear", "convert"]
 
 _register_old_modules()
-_watch_for_adapters()

@@ -1,55 +1,233 @@
-"""A module whose quantized tensors keep their types when PyTorch converts or shards it."""
+"""What the frozen layers share: moving, sharding, saving and loading their quantized weights."""
 
-from collections.abc import Callable
+import functools
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
 from torch.nn import Parameter
 
-from octile.nn._fsdp import gather_exactly, is_gathered_exactly
+from octile.errors import ArgumentError, OctileError, UnsupportedError
+from octile.formats import CLASSES, Packed, Quantized
+from octile.nn import _offloading, _pickles
+from octile.nn._loading import WeightLoad
+from octile.nn.weight import sharding, state
+from octile.nn.weight.arrangement import Arrangement
+from octile.nn.weight.contents import Contents
+from octile.nn.weight.held import Held, copied
+from octile.nn.weight.tensor import QuantizedWeight, held_by, wrap
+from octile.ops.pack import for_caller
 from octile.ops.tracing import is_distributed
+from octile.scaled import FLOAT_DTYPES
 
 _BITS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
 class QuantizedModule(torch.nn.Module):
-    _quantized_names: ClassVar[tuple[str, ...]]  # of all the tensors that it may hold so
+    """Each weight is one parameter, and several tensors in the state.
+
+    Attributes:
+        arrangement: The order in which the parameters show their values.
+        _stored_names: For each weight and each of its tensors, the names that a state may use.
+        _biases: The name of each weight's bias.
+        _kept_names: Tensors of a checkpoint that the layer only keeps for saving.
+        _unquantized_version: That of a state with an unquantized weight. It is the newest.
+    """
+
+    arrangement = Arrangement()
+    _stored_names: ClassVar[dict[str, tuple[tuple[str, ...], ...]]]
+    _biases: ClassVar[dict[str, str]]
+    _kept_names: ClassVar[tuple[str, ...]] = ()
+    _unquantized_version: ClassVar[int]
+
+    def _default_names(self, name: str, format: type[Quantized]) -> Sequence[str]:
+        return [name + suffix for suffix in format.checkpoint_suffixes]
+
+    def _names_of(self, name: str, held: Held) -> Sequence[str]:
+        return (held.names or self._default_names(name, CLASSES[held.format]))[: len(held.forms)]
+
+    def _hold(self, name: str, weight: Held | Tensor, dtype: torch.dtype) -> None:
+        shard = wrap(Contents(weight, self.arrangement.of_weight(name)), dtype)
+        self._parameters[name] = frozen(sharding.with_local(self._parameters.get(name), shard))
+
+    def _held(self, name: str) -> Held | None:
+        return held_by(sharding.local(self._parameters.get(name)))
+
+    def _format_name(self, name: str) -> str:
+        return CLASSES[held.format].name if (held := self._held(name)) else "unquantized"
+
+    def _operand(self, name: str) -> Packed | Quantized:
+        if not (held := self._held(name)):
+            raise UnsupportedError(
+                f"{name} is unquantized, as after a merge; use it as it is, or convert it again"
+            )
+        return for_caller(held.operand())
+
+    def _stored(self, name: str) -> dict[str, Tensor]:
+        """The named weight's entries in the state."""
+        weight, held = self._parameters[name], self._held(name)
+        assert weight is not None
+        shard = sharding.local(weight)
+        if not held:
+            values = shard.dequantize() if isinstance(shard, QuantizedWeight) else shard.detach()
+            return {name: sharding.with_local(weight, values)}
+        tensors = state.lend(shard.contents)
+        if is_distributed(weight):
+            tensors = sharding.as_distributed(weight, tensors)
+        return dict(zip(self._names_of(name, held), tensors, strict=True))
+
+    def __getattr__(self, name: str) -> Any:
+        """Every key of the state is an attribute, which `torch.distributed.checkpoint` assumes."""
+        for own, choices in self._stored_names.items():
+            if name != own and any(name in names for names in choices):
+                held = self._held(own)
+                if held and name in self._names_of(own, held):
+                    return self._stored(own)[name]
+        return super().__getattr__(name)
 
     def __setattr__(self, name: str, value: Any) -> None:
-        """FSDP2 hands over its shards, and then the gathered parameters, here."""
-        if name in self._quantized_names and name in self._parameters and is_distributed(value):
-            gather_exactly(value)
-            self._parameters[name] = value
-        else:
-            super().__setattr__(name, value)
+        if name in self._stored_names and name in self._parameters and is_distributed(value):
+            self._parameters[name] = value  # FSDP2 hands over the shards that it has made
+            return
+        if name == "_hf_hook":
+            _offloading.assemble_weights(self, value)
+        super().__setattr__(name, value)
+
+    def __setstate__(self, attributes: dict[str, Any]) -> None:
+        super().__setstate__(attributes)
+        _pickles.upgrade(self)
+
+    def register_parameter(self, name: str, param: Parameter | None) -> None:
+        """`parallelize_module` hands over a shard of the values. The layer cuts its own instead."""
+        whole: Any = self._parameters.get(name)
+        if is_distributed(param) and held_by(whole):
+            given: Any = param
+            param = frozen(sharding.distribute(whole, given.device_mesh, given.placements))
+            if not param.is_meta and not torch.allclose(
+                sharding.local(param), sharding.local(given), rtol=0.01, equal_nan=True
+            ):
+                raise ArgumentError(
+                    f"the shard of {name} differs from this rank's own quantized weight; "
+                    "load the checkpoint on every rank before sharding"
+                )
+        super().register_parameter(name, param)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
-        """Lets `to`, `half` and their like move every tensor, but convert only biases."""
-        quantized = [getattr(self, name, None) for name in self._quantized_names]
-        marked = [name for name, each in self._parameters.items() if is_gathered_exactly(each)]
-
-        def keep_dtype(tensor: Tensor) -> Tensor:
-            if not any(tensor is each for each in quantized):
-                return fn(tensor)
-            # Those methods leave integers as they are; only `type` converts every tensor.
-            bits = tensor.detach().view(_BITS[tensor.element_size()])
-            moved = fn(bits)
-            if moved is bits:  # a new view of an inference tensor would be unusable
-                return tensor
-            return (moved if moved.dtype == bits.dtype else bits.to(moved.device)).view(
-                tensor.dtype
-            )
-
-        super()._apply(keep_dtype, recurse)
-        for name in marked:
-            gather_exactly(self._parameters[name])
+        """`to`, `half` and their like change the type that a weight shows, and not its format."""
+        parameters = dict(self._parameters)
+        ours = [name for name in self._stored_names if self._held(name)]
+        kept = {name: self._buffers[name] for name in self._kept_names if name in self._buffers}
+        self._parameters.update(dict.fromkeys(ours))
+        try:
+            super()._apply(fn, recurse)
+        finally:
+            self._parameters.update({name: parameters[name] for name in ours})
+        self._buffers.update({name: _keep_dtype(fn, each) for name, each in kept.items()})
+        for name in ours:
+            self._parameters[name] = _applied(fn, parameters[name])
         return self
 
+    def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
+        own: dict[str, Tensor] = {}
+        super()._save_to_state_dict(own, "", keep_vars)
+        for name, tensor in own.items():
+            entries = {name: tensor}
+            if name in self._stored_names and not keep_vars:
+                entries = self._stored(name)
+            destination.update({prefix + key: each for key, each in entries.items()})
+        for name, bias in self._biases.items():  # it goes in the order of its unquantized weight
+            if bias in own and name in own and not keep_vars and not self._held(name):
+                destination[prefix + bias] = self.arrangement.own_rows(bias, own[bias])
 
-def moved(tensor: Tensor, device: torch.device) -> Tensor:
-    return tensor.view(_BITS[tensor.element_size()]).to(device).view(tensor.dtype)
+    def _load_from_state_dict(self, *arguments: Any) -> None:
+        """The weights load after all other hooks, such as the one with which FSDP2 reshards."""
+        with self._register_load_state_dict_pre_hook(self._load_weights):
+            super()._load_from_state_dict(*arguments)
+
+    def _load_weights(
+        self,
+        given: dict[str, Any],
+        prefix: str,
+        metadata: dict[str, Any],
+        strict: bool,
+        missing: list[str],
+        unexpected: list[str],
+        errors: list[str],
+    ) -> None:
+        """Changes nothing if any tensor is unfit. PyTorch is left to copy each weight to itself."""
+        weights = [name for name in self._stored_names if name in self._parameters]
+        names = [each for name in weights for some in self._stored_names[name] for each in some]
+        own = {
+            name: given.pop(prefix + name)
+            for name in (*names, *self._kept_names)
+            if isinstance(given.get(prefix + name), Tensor)
+        }
+        try:
+            version = metadata.get("version", 1)
+            if version > self._unquantized_version:
+                raise ArgumentError(f"{names[0]} has layout version {version}; upgrade Octile")
+            self._check_biases(given, prefix)
+            assign = metadata.get("assign_to_params_buffers", False)
+            steps = {name: WeightLoad(self, name, own, version, assign) for name in weights}
+        except OctileError as error:
+            errors.append(f"{prefix}{error}")
+            given.update({prefix + k: t for k, t in self._own_tensors() if t is not None})
+            return
+        for name, step in steps.items():
+            step.finish()
+            missing.extend(prefix + each for each in step.missing if strict)
+            given[prefix + name] = self._parameters[name]
+            if isinstance(step.weight, Tensor) and (key := prefix + self._biases[name]) in given:
+                given[key] = self.arrangement.sorted_rows(self._biases[name], given[key])
+        for name in own.keys() & self._kept_names:
+            self.register_buffer(name, copied(own[name], given[prefix + weights[0]].device))
+            given[prefix + name] = self._buffers[name]
+
+    def _own_tensors(self) -> list[tuple[str, Tensor | None]]:
+        return [*self._parameters.items(), *self._buffers.items()]
+
+    def _check_biases(self, given: Mapping[str, Any], prefix: str) -> None:
+        for name in self._biases.values():
+            bias, own = given.get(prefix + name), self._parameters.get(name)
+            if not isinstance(bias, Tensor) or own is None:
+                continue
+            if bias.dtype not in FLOAT_DTYPES or bias.shape != own.shape:
+                size = " x ".join(map(str, own.shape))
+                raise ArgumentError(
+                    f"{name} is {state.spell(bias)}, but the layer needs {size} floats"
+                )
+
+
+def note_capture(weight: QuantizedWeight) -> None:
+    if weight.is_cuda and torch.cuda._initialized and torch.cuda.is_current_stream_capturing():
+        weight.contents.is_captured = True
 
 
 def frozen(tensor: Tensor) -> Parameter:
     return Parameter(tensor, requires_grad=False)
+
+
+def _applied(fn: Callable[[Tensor], Tensor], weight: Any) -> Any:
+    """The same parameter where PyTorch would keep it, which is on any device but the meta one."""
+    shard = sharding.local(weight)
+    dtype = fn(torch.empty(0, dtype=shard.dtype, device=shard.device)).dtype
+    contents = shard.contents.map(functools.partial(_keep_dtype, fn))
+    if (shard.is_meta and contents.tensors[0].is_meta) or contents.tensors[0] is shard.part0:
+        contents = shard.contents
+    if contents is shard.contents and dtype == shard.dtype:
+        return weight
+    new = sharding.with_local(weight, wrap(contents, dtype))
+    if is_distributed(weight) or new.is_meta != weight.is_meta:
+        return Parameter(new, weight.requires_grad)
+    weight.become(new)
+    return weight
+
+
+def _keep_dtype(fn: Callable[[Tensor], Tensor], tensor: Any) -> Any:
+    """A module's methods leave integers as they are. Only `type` converts every tensor."""
+    bits = tensor.view(_BITS[tensor.element_size()])
+    moved = fn(bits)
+    if moved is bits:  # a new view of an inference tensor would be unusable
+        return tensor
+    return (moved if moved.dtype == bits.dtype else bits.to(moved.device)).view(tensor.dtype)

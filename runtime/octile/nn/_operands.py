@@ -1,17 +1,38 @@
 """Turns a layer's tensors into GEMM operands."""
 
 import math
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
 import octile
 from octile.errors import ArgumentError
+from octile.formats import CLASSES, Quantized, from_stored
 from octile.ops.registry import define
 from octile.ops.tracing import PLAIN_TYPES, check_local, is_tracing
-from octile.scaled import FLOAT_DTYPES, Scaled, ceil_div, check_tensor, round_up
+from octile.scaled import FLOAT_DTYPES, Scaled, ceil_div, check_tensor, round_up, scale_shape
 
 K_MULTIPLE = 16
+
+
+def typed(weight: Sequence[Tensor], layout: str | None) -> Quantized:
+    """A weight from an operator's arguments: its tensors, and its class's name or None for a pair."""
+    return CLASSES[layout].from_bytes(*weight) if layout else from_stored("weight", *weight)
+
+
+def features_of(data: Tensor, layout: str | None) -> int:
+    """K. In a pair, anything but FP8 holds two FP4 values in a byte."""
+    if layout:
+        return data.shape[-1] * CLASSES[layout].values_per_item()
+    return data.shape[-1] * (1 if data.dtype == torch.float8_e4m3fn else 2)
+
+
+def transposes_exactly(weight: Sequence[Tensor]) -> bool:
+    """Whether it is FP8 in 128x128 blocks, the only weight whose transpose is a weight too."""
+    data, scale, *rest = weight
+    is_fp8 = data.dtype == torch.float8_e4m3fn and scale.is_floating_point() and not rest
+    return is_fp8 and scale.shape == scale_shape(data.shape, (128, 128))
 
 
 def as_matrix(x: Tensor, weight: Tensor, in_features: int) -> Tensor:

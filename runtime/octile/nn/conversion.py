@@ -1,6 +1,7 @@
 """Replaces a model's linear and expert layers with FP8 ones."""
 
 import logging
+import sys
 from collections.abc import Iterable
 
 import torch
@@ -8,9 +9,11 @@ from torch.nn import Module
 
 from octile._checks import check_bool
 from octile.errors import ArgumentError, ArgumentTypeError
-from octile.nn._formats import format_named
+from octile.formats import format_named
 from octile.nn.linear.layer import Linear
 from octile.nn.linear.training import TrainableLinear
+from octile.nn.weight.tensor import QuantizedWeight
+from octile.scaled import FLOAT_DTYPES
 
 _logger = logging.getLogger("octile.nn")
 
@@ -37,7 +40,6 @@ def convert(
         format: Of those weights: "block", "per_row", "per_tensor", "mxfp8" or "mxfp4".
     """
     from octile.hf._choosing import choose, matches  # octile.hf builds on this package
-    from octile.hf._saving import adopt
 
     skip = () if skip is None else skip
     patterns = [skip] if isinstance(skip, str) or not isinstance(skip, Iterable) else list(skip)
@@ -46,7 +48,7 @@ def convert(
     if not all(isinstance(pattern, str) for pattern in patterns):
         raise ArgumentTypeError("skip must hold names, as model.named_modules() gives them")
     check_bool("trainable", trainable)
-    multiple = format_named(format).k_multiple
+    multiple = format_named(format).layer_k_multiple
     if trainable and format != "block":
         raise ArgumentError(
             f"format is {format!r}, but trainable layers cast in blocks of 128; "
@@ -58,12 +60,19 @@ def convert(
             matches(name, pattern) for name, _ in model.named_modules(remove_duplicate=False)
         ):
             _logger.warning("octile.nn.convert: skip's %r matches no module", pattern)
-    if chosen and not trainable:
+    if chosen and not trainable and "transformers" in sys.modules:
+        from octile.hf._saving import adopt
+
         adopt(model)
+    floats = (each.dtype for each in model.parameters() if each.dtype in FLOAT_DTYPES)
+    dtype = getattr(model, "dtype", None)
+    dtype = dtype if dtype in FLOAT_DTYPES else next(floats, None)
     # Only names are held, so each old weight is freed as soon as its layer is replaced.
     for names in chosen:
         layer = model.get_submodule(names[0])
-        replacement = _replacement(layer, trainable, format)
+        replacement = _replacement(layer, trainable, format, dtype)
+        if replacement is not layer:
+            _move_device_hook(layer, replacement)
         if layer is model:
             return replacement
         for name in names:
@@ -80,17 +89,20 @@ def convert(
     return model
 
 
-def _replacement(layer: Module, trainable: bool, format: str) -> Module:
+def _replacement(
+    layer: Module, trainable: bool, format: str, dtype: torch.dtype | None = None
+) -> Module:
+    """`dtype` is the model's, for a layer that is quantized already."""
     from octile.hf import _stacked
     from octile.hf._choosing import quantized_state
 
     if not isinstance(layer, torch.nn.Linear):
         if not trainable:
-            return _stacked.frozen_copy(layer, format)
+            return _stacked.frozen_copy(layer, format, dtype)
         _stacked.make_trainable(layer)
         return layer
     if state := quantized_state(layer):  # the other library's marks would have it step in again
-        replacement = Linear(layer.in_features, layer.out_features, "bias" in state, "meta")
+        replacement = Linear(layer.in_features, layer.out_features, "bias" in state, "meta", dtype)
         replacement.load_state_dict(state, assign=True)
         return replacement.train(layer.training)
     result = _share_parameters(layer) if trainable else Linear.from_linear(layer, format=format)
@@ -101,14 +113,24 @@ def _replacement(layer: Module, trainable: bool, format: str) -> Module:
 def _share_parameters(layer: torch.nn.Linear) -> TrainableLinear:
     result = TrainableLinear(layer.in_features, layer.out_features, device="meta")
     result.weight, result.bias = layer.weight, layer.bias
+    if isinstance(layer.weight, QuantizedWeight):  # a merge has left it unquantized
+        result.weight = torch.nn.Parameter(layer.weight.dequantize())
     return result.train(layer.training)
 
 
 def _copy_marks(layer: Module, replacement: Module) -> None:
     """Libraries mark their layers with plain attributes. A callable may be bound to the layer."""
     for name, value in vars(layer).items():
-        if not callable(value):
+        if not callable(value) and name != "_hf_hook":
             vars(replacement).setdefault(name, value)
+
+
+def _move_device_hook(layer: Module, replacement: Module) -> None:
+    """In a model on several devices, accelerate's hook brings each layer its inputs."""
+    if hook := vars(layer).get("_hf_hook"):
+        from accelerate.hooks import add_hook_to_module
+
+        add_hook_to_module(replacement, hook)
 
 
 def _disable_fused_encoders(model: Module) -> None:

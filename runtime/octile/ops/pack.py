@@ -33,12 +33,12 @@ def pack(weight: Weight) -> Packed | Quantized:
     """
     if needs_operator("weight", weight):
         return Packed(*torch.ops.octile.pack(*as_pair("weight", weight)))
-    return _for_caller(pack_weight(check_weight(weight)))
+    return for_caller(pack_weight(check_weight(weight)))
 
 
 def reference_pack(weight: Weight) -> Packed | Quantized:
     """See `octile.pack`."""
-    return _for_caller(_pack(_aligned(check_weight(weight)), _convert_in_pytorch, True))
+    return for_caller(_pack(_aligned(check_weight(weight)), _convert_in_pytorch, True))
 
 
 def check_weight(weight: Weight) -> Quantized:
@@ -97,7 +97,7 @@ def _pack(
     return weight.pack(convert, room, may_synchronize, like) if data else weight
 
 
-def _for_caller(packed: Quantized) -> Packed | Quantized:
+def for_caller(packed: Quantized) -> Packed | Quantized:
     return Packed(*packed) if type(packed) in PAIR_FORMATS else packed
 
 

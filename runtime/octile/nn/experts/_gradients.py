@@ -8,6 +8,7 @@ from torch import Tensor
 import octile
 from octile.activation import Activation
 from octile.errors import UnsupportedError
+from octile.formats import Weight
 from octile.nn.experts._casts import activation_backward, gather_cast
 from octile.ops.moe.training import TILE
 from octile.ops.route.launch import RouteSpec
@@ -33,7 +34,7 @@ def sort_choices(expert_ids: Tensor, experts: int) -> tuple[Tensor, Tensor, Tens
     return ends, rows, spare.index_put((rows,), choices)[:-1]
 
 
-def multiply(a: Scaled, b: Scaled, ends: Tensor, dtype: torch.dtype = torch.bfloat16) -> Tensor:
+def multiply(a: Scaled, b: Weight, ends: Tensor, dtype: torch.dtype = torch.bfloat16) -> Tensor:
     return octile.grouped_gemm(a, b, octile.Offsets(ends, TILE), out_dtype=dtype)
 
 

@@ -1,7 +1,7 @@
 """`fused_moe` on frozen weights in any format, with gradients for the input and the routing."""
 
 import math
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -9,7 +9,7 @@ from torch.autograd.function import once_differentiable
 
 import octile
 from octile.activation import Activation, activation_text, parse_activation
-from octile.nn._checkpoint import BLOCK, as_operand
+from octile.nn._operands import features_of, transposes_exactly, typed
 from octile.nn.experts._casts import gather_cast
 from octile.nn.experts._gradients import (
     HeldActivation,
@@ -18,67 +18,77 @@ from octile.nn.experts._gradients import (
     records_gradient,
     sort_choices,
 )
-from octile.nn.linear._product import features_of
 from octile.ops.registry import define, define_differentiable
 from octile.ops.tracing import PLAIN_TYPES, is_exporting, is_tracing
 from octile.scaled import FLOAT_DTYPES, Scaled, scale_shape
 
 _WIDENED_ELEMENTS = 2**27  # at a time, when a weight is cast again
 
-# The data and scale of gate_up and of down as a layer holds them, and then the two biases.
-Held = tuple[Tensor, Tensor, Tensor, Tensor, Tensor | None, Tensor | None]
+
+class Frozen(NamedTuple):
+    """A layer's weights as an operator's arguments: see `typed`."""
+
+    gate_up: list[Tensor]
+    gate_up_layout: str
+    down: list[Tensor]
+    down_layout: str
+    gate_up_bias: Tensor | None
+    down_bias: Tensor | None
 
 
 def frozen_experts(
-    x: Tensor, expert_ids: Tensor, weights: Tensor, held: Held, activation: Activation | None
+    x: Tensor, expert_ids: Tensor, weights: Tensor, frozen: Frozen, activation: Activation | None
 ) -> Tensor:
     if is_exporting():
         y: Tensor = torch.ops.octile.differentiable_frozen_experts(
-            x, expert_ids, weights, *held, activation_text(activation)
+            x, expert_ids, weights, *frozen, activation_text(activation)
         )
         return y
-    return _differentiable(x, expert_ids, weights, held, activation)
+    return _differentiable(x, expert_ids, weights, frozen, activation)
 
 
 def _differentiable(
-    x: Tensor, expert_ids: Tensor, weights: Tensor, held: Held, activation: Activation | None
+    x: Tensor, expert_ids: Tensor, weights: Tensor, frozen: Frozen, activation: Activation | None
 ) -> Tensor:
     is_tensors = isinstance(x, Tensor) and isinstance(weights, Tensor)  # else `fused_moe` raises
     if not (is_tensors and records_gradient(x, weights)):
-        return _forward(x, expert_ids, weights, held, activation)
-    y: Tensor = _FrozenExperts.apply(x, expert_ids, weights, lambda: activation, *held)
+        return _forward(x, expert_ids, weights, frozen, activation)
+    layouts = frozen.gate_up_layout, frozen.down_layout
+    tensors = frozen.gate_up_bias, frozen.down_bias, *frozen.gate_up, *frozen.down
+    y: Tensor = _FrozenExperts.apply(
+        x, expert_ids, weights, lambda: activation, *layouts, len(frozen.gate_up), *tensors
+    )
     return y
 
 
 def _forward(
-    x: Tensor, expert_ids: Tensor, weights: Tensor, held: Held, activation: Activation | None
+    x: Tensor, expert_ids: Tensor, weights: Tensor, frozen: Frozen, activation: Activation | None
 ) -> Tensor:
     if is_tracing():  # so that no graph holds a view in FP4 or E8M0
         y: Tensor = torch.ops.octile.frozen_experts(
-            x, expert_ids, weights, *held, activation_text(activation)
+            x, expert_ids, weights, *frozen, activation_text(activation)
         )
         return y
-    return _fused(x, expert_ids, weights, held, activation)
+    return _fused(x, expert_ids, weights, frozen, activation)
 
 
 def _fused(
-    x: Tensor, expert_ids: Tensor, weights: Tensor, held: Held, activation: Activation | None
+    x: Tensor, expert_ids: Tensor, weights: Tensor, frozen: Frozen, activation: Activation | None
 ) -> Tensor:
-    gate_up, gate_up_scale, down, down_scale, gate_up_bias, down_bias = held
     return octile.fused_moe(
         x,
-        as_operand(gate_up, gate_up_scale),
-        as_operand(down, down_scale),
+        typed(frozen.gate_up, frozen.gate_up_layout),
+        typed(frozen.down, frozen.down_layout),
         expert_ids,
         weights,
         activation=activation,
-        gate_up_bias=gate_up_bias,
-        down_bias=down_bias,
+        gate_up_bias=frozen.gate_up_bias,
+        down_bias=frozen.down_bias,
     )
 
 
 class _FrozenExperts(torch.autograd.Function):
-    """It keeps only its inputs, and computes the first product again."""
+    """It saves only its inputs, and computes the first product again in the backward pass."""
 
     @staticmethod
     def forward(
@@ -87,29 +97,34 @@ class _FrozenExperts(torch.autograd.Function):
         expert_ids: Tensor,
         weights: Tensor,
         activation: HeldActivation,
-        *held: Any,
+        gate_up_layout: str,
+        down_layout: str,
+        gate_up_count: int,
+        *tensors: Any,
     ) -> Tensor:
-        ctx.save_for_backward(x, expert_ids, weights, *held)
-        ctx.activation = activation
-        return _forward(x, expert_ids, weights, held, activation())
+        ctx.save_for_backward(x, expert_ids, weights, *tensors)
+        ctx.activation, ctx.layouts = activation, (gate_up_layout, down_layout, gate_up_count)
+        return _forward(x, expert_ids, weights, _regrouped(*ctx.layouts, *tensors), activation())
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
-        x, expert_ids, given, *held = ctx.saved_tensors
-        gate_up, gate_up_scale, down, down_scale, gate_up_bias, down_bias = held
+        x, expert_ids, given, *tensors = ctx.saved_tensors
+        gate_up, gate_up_layout, down, down_layout, gate_up_bias, down_bias = _regrouped(
+            *ctx.layouts, *tensors
+        )
         needs_x, _, needs_weights = ctx.needs_input_grad[:3]
-        tokens, top_k, experts = math.prod(x.shape[:-1]), expert_ids.shape[-1], down.shape[0]
+        tokens, top_k, experts = math.prod(x.shape[:-1]), expert_ids.shape[-1], down[0].shape[0]
         matrix, dy = x.reshape(tokens, x.shape[-1]), dy.reshape(tokens, x.shape[-1])
         ids, weights = expert_ids.reshape(tokens, top_k), given.reshape(tokens, top_k)
         weights = weights if weights.dtype in FLOAT_DTYPES else weights.float()
         order = ends, rows, row_choices = sort_choices(ids, experts)
         (cast,) = gather_cast(matrix, row_choices, top_k, True, False)
-        is_watched = is_tracing() or type(gate_up) not in PLAIN_TYPES
+        is_watched = is_tracing() or type(gate_up[0]) not in PLAIN_TYPES
         product = torch.ops.octile.frozen_product if is_watched else _product
         transpose = torch.ops.octile.transposed_weight if is_watched else _transposed
-        saved = [product(*cast, gate_up, gate_up_scale, ends), *transpose(down, down_scale)]
-        saved += transpose(gate_up, gate_up_scale) if needs_x else []
+        saved = [product(*cast, gate_up, gate_up_layout, ends), *transpose(down, down_layout)]
+        saved += transpose(gate_up, gate_up_layout) if needs_x else []
         known = ids.clamp(0, experts - 1).long()
         if gate_up_bias is not None:
             saved[0] = (saved[0] + gate_up_bias[known.flatten()[row_choices]]).bfloat16()
@@ -119,55 +134,66 @@ class _FrozenExperts(torch.autograd.Function):
             dweights = dweights + shares.masked_fill(rows < 0, 0)
         dx = None if dx is None else dx.view(x.shape)
         dweights = dweights.to(given.dtype).view(given.shape)
-        return dx, None, dweights if needs_weights else None, *[None] * (1 + len(held))
+        return dx, None, dweights if needs_weights else None, *[None] * (4 + len(tensors))
 
 
-def _product(a: Tensor, a_scale: Tensor, weight: Tensor, scale: Tensor, ends: Tensor) -> Tensor:
-    return multiply(Scaled(a, a_scale), as_operand(weight, scale), ends)
+def _regrouped(
+    gate_up_layout: str, down_layout: str, count: int, gate_up_bias: Any, down_bias: Any, *both: Any
+) -> Frozen:
+    gate_up, down = [*both[:count]], [*both[count:]]
+    return Frozen(gate_up, gate_up_layout, down, down_layout, gate_up_bias, down_bias)
 
 
-def _transposed(weight: Tensor, scale: Tensor) -> list[Tensor]:
-    """In 128x128 blocks. Powers of two keep MX values as they are, and other rows are rounded."""
-    result = data, transposed_scale = _empty_transposed(weight, scale)
-    if weight.dtype == data.dtype and scale.shape == scale_shape(weight.shape, BLOCK):
-        data.view(torch.uint8).copy_(weight.view(torch.uint8).mT)
-        transposed_scale.copy_(as_operand(weight, scale).scale.mT)
+def _product(a: Tensor, a_scale: Tensor, weight: list[Tensor], layout: str, ends: Tensor) -> Tensor:
+    return multiply(Scaled(a, a_scale), typed(weight, layout), ends)
+
+
+def _transposed(weight: list[Tensor], layout: str) -> list[Tensor]:
+    """In 128x128 blocks. Scales that are powers of two keep MX values, and round the others."""
+    result = data, scale = _empty_transposed(weight, layout)
+    if transposes_exactly(weight):
+        data.view(torch.uint8).copy_(weight[0].view(torch.uint8).mT)
+        scale.copy_(weight[1].mT)
         return result
-    step = max(1, _WIDENED_ELEMENTS // data[0].numel())
-    source = as_operand(weight, scale)
+    step, source = max(1, _WIDENED_ELEMENTS // data[0].numel()), typed(weight, layout)
     for start in range(0, len(data), step):
         part = slice(start, start + step)
-        own_scale = source.scale[part] if source.scale.numel() > 1 else source.scale
-        values = octile.dequantize((source.data[part], own_scale), torch.float32)
-        out = data[part].mT, transposed_scale[part].mT
-        octile.quantize(values, BLOCK, scaling="pow2", out=out)
+        some = source.map(lambda t, part=part: t[part] if len(t) == len(data) else t)
+        values = octile.dequantize(some, torch.float32)
+        octile.quantize(values, (128, 128), scaling="pow2", out=(data[part].mT, scale[part].mT))
     return result
 
 
-def _empty_transposed(weight: Tensor, scale: Tensor) -> list[Tensor]:
-    shape = (weight.shape[0], features_of(weight), weight.shape[1])
-    data = weight.new_empty(shape, dtype=torch.float8_e4m3fn)
-    return [data, weight.new_empty(scale_shape(shape, BLOCK), dtype=torch.float32)]
+def _empty_transposed(weight: list[Tensor], layout: str) -> list[Tensor]:
+    data = weight[0]
+    shape = (data.shape[0], features_of(data, layout), data.shape[1])
+    scale = data.new_empty(scale_shape(shape, (128, 128)), dtype=torch.float32)
+    return [data.new_empty(shape, dtype=torch.float8_e4m3fn), scale]
 
 
 def _from_operator(function: Any) -> Any:
     def call(x: Tensor, expert_ids: Tensor, weights: Tensor, *rest: Any) -> Tensor:
-        y: Tensor = function(x, expert_ids, weights, rest[:-1], parse_activation(rest[-1]))
+        y: Tensor = function(x, expert_ids, weights, Frozen(*rest[:-1]), parse_activation(rest[-1]))
         return y
 
     return call
 
 
+def _empty_product(a: Tensor, a_scale: Tensor, weight: list[Tensor], *rest: Any) -> Tensor:
+    return a.new_empty((a.shape[0], weight[0].shape[1]), dtype=torch.bfloat16)
+
+
 _SCHEMA = (
-    "(Tensor x, Tensor expert_ids, Tensor weights, Tensor gate_up, Tensor gate_up_scale,"
-    " Tensor down, Tensor down_scale, Tensor? gate_up_bias, Tensor? down_bias, str? activation)"
+    "(Tensor x, Tensor expert_ids, Tensor weights, Tensor[] gate_up, str gate_up_layout,"
+    " Tensor[] down, str down_layout, Tensor? gate_up_bias, Tensor? down_bias, str? activation)"
     " -> Tensor"
 )
+_WEIGHT = "Tensor[] weight, str layout"
 define(f"frozen_experts{_SCHEMA}", _from_operator(_fused), lambda x, *rest: x.new_empty(x.shape))
 define_differentiable(f"differentiable_frozen_experts{_SCHEMA}", _from_operator(_differentiable))
 define(
-    "frozen_product(Tensor a, Tensor a_scale, Tensor weight, Tensor scale, Tensor ends) -> Tensor",
+    f"frozen_product(Tensor a, Tensor a_scale, {_WEIGHT}, Tensor ends) -> Tensor",
     _product,
-    lambda a, _, weight, *rest: a.new_empty((a.shape[0], weight.shape[1]), dtype=torch.bfloat16),
+    _empty_product,
 )
-define("transposed_weight(Tensor weight, Tensor scale) -> Tensor[]", _transposed, _empty_transposed)
+define(f"transposed_weight({_WEIGHT}) -> Tensor[]", _transposed, _empty_transposed)

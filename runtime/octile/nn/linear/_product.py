@@ -1,6 +1,10 @@
-"""A product with a frozen weight in any format, and its gradients."""
+"""A product with a frozen weight in any format, and its gradients.
+
+A weight is its tensors, and the name of its class or None for a plain pair: see `typed`.
+"""
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -10,8 +14,14 @@ from torch.autograd.function import once_differentiable
 
 import octile
 from octile._native.abi import Layout
-from octile.nn._checkpoint import BLOCK, as_operand
-from octile.nn._operands import cast, check_input, result_dtype
+from octile.nn._operands import (
+    cast,
+    check_input,
+    features_of,
+    result_dtype,
+    transposes_exactly,
+    typed,
+)
 from octile.nn.linear._transforms import Products, transformed_linear
 from octile.ops.cast import launch as cast_launch
 from octile.ops.cast import reference as reference_casts
@@ -25,90 +35,79 @@ from octile.ops.tracing import (
     is_tracing,
     is_transformed,
 )
-from octile.scaled import scale_shape
 
 _E4M3 = torch.float8_e4m3fn
 _is_grad_enabled = torch.is_grad_enabled
 _is_any_autocast_enabled = torch._C._is_any_autocast_enabled
 
 
-def eager_linear(x: Tensor, weight: Tensor, scale: Tensor, bias: Tensor | None) -> Tensor | None:
+def eager_linear(
+    x: Tensor, weight: Sequence[Tensor], layout: str | None, bias: Tensor | None
+) -> Tensor | None:
     """The layer on `x [..., K]`, or None if PyTorch has to see the call.
 
-    A decoder makes hundreds of these calls for each token, so it asks only what it must.
+    The caller knows that nothing traces, and that the weight's tensors are plain. A decoder makes
+    hundreds of these calls for each token, so it checks only what it must.
     """
-    plain = PLAIN_TYPES
     if (
-        is_tracing()
-        or forward_ad._current_level >= 0
-        or type(x) not in plain
-        or type(weight) not in plain
-        or type(scale) not in plain
-        or (bias is not None and type(bias) not in plain)
+        forward_ad._current_level >= 0
+        or type(x) not in PLAIN_TYPES
+        or (bias is not None and type(bias) not in PLAIN_TYPES)
         or (_is_grad_enabled() and (x.requires_grad or (bias is not None and bias.requires_grad)))
     ):
         return None
     dtype = result_dtype(x) if _is_any_autocast_enabled() else x.dtype
-    if (y := repeat_linear(x, (weight, scale), bias, dtype)) is not None:
+    if (y := repeat_linear(x, weight, bias, dtype)) is not None:
         return y
-    check_input(x, weight, features_of(weight))
-    return _cast_and_multiply(x, weight, scale, bias, dtype)
-
-
-def features_of(weight: Tensor) -> int:
-    """Anything but FP8 holds two FP4 values in a byte."""
-    return weight.shape[-1] * (1 if weight.dtype == torch.float8_e4m3fn else 2)
+    check_input(x, weight[0], features_of(weight[0], layout))
+    return _cast_and_multiply(x, weight, layout, bias, dtype)
 
 
 def frozen_linear(
-    x: Tensor, weight: Tensor, scale: Tensor, bias: Tensor | None, dtype: torch.dtype
+    x: Tensor, weight: list[Tensor], layout: str | None, bias: Tensor | None, dtype: torch.dtype
 ) -> Tensor:
+    """The layer on `x [M, K]`, where PyTorch may be watching."""
     if is_transformed():
-        return transformed_linear(_PRODUCTS, x, weight, scale, bias, dtype)
+        return _transformed(x, weight, layout, bias, dtype)
     multiply = torch.ops.octile.differentiable_frozen_linear if is_exporting() else _differentiable
-    y: Tensor = multiply(x, weight, scale, bias, dtype)
+    y: Tensor = multiply(x, weight, layout, bias, dtype)
     return y
 
 
 def _multiply(
-    x: Tensor, weight: Tensor, scale: Tensor, bias: Tensor | None, dtype: torch.dtype
+    x: Tensor, weight: Sequence[Tensor], layout: str | None, bias: Tensor | None, dtype: torch.dtype
 ) -> Tensor:
-    if (
-        not is_tracing()
-        and type(x) in PLAIN_TYPES
-        and type(weight) in PLAIN_TYPES
-        and type(scale) in PLAIN_TYPES
-        and (bias is None or type(bias) in PLAIN_TYPES)
-    ):
-        return _cast_and_multiply(x, weight, scale, bias, dtype)
+    tensors = [x, *weight] if bias is None else [x, *weight, bias]
+    if not is_tracing() and all(type(each) in PLAIN_TYPES for each in tensors):
+        return _cast_and_multiply(x, weight, layout, bias, dtype)
     # One operator, so that a compiler puts nothing between the two launches.
-    y: Tensor = torch.ops.octile.frozen_linear(x, weight, scale, bias, dtype)
+    y: Tensor = torch.ops.octile.frozen_linear(x, [*weight], layout, bias, dtype)
     return y
 
 
 def _cast_and_multiply(
-    x: Tensor, weight: Tensor, scale: Tensor, bias: Tensor | None, dtype: torch.dtype
+    x: Tensor, weight: Sequence[Tensor], layout: str | None, bias: Tensor | None, dtype: torch.dtype
 ) -> Tensor:
-    """`quantize` and `gemm`, without their asking once more who is watching."""
-    if x.is_cuda and x.numel() and weight.numel():
-        if (y := repeat_linear(x, (weight, scale), bias, dtype)) is not None:
+    """`quantize` and `gemm`, without their repeated checks for tracers."""
+    if x.is_cuda and x.numel() and weight[0].numel():
+        if (y := repeat_linear(x, weight, bias, dtype)) is not None:
             return y
-        return launch_linear(x, (weight, scale), as_operand(weight, scale), bias, dtype)
+        return launch_linear(x, weight, typed(weight, layout), bias, dtype)
     casts = cast_launch if x.is_cuda else reference_casts
     matrix = x.reshape(math.prod(x.shape[:-1]), x.shape[-1])
     a = casts.quantize(matrix, (1, 128), dtype=_E4M3, scaling=None, column_major=None, out=None)
-    b = as_operand(weight, scale)
+    b = typed(weight, layout)
     y = run(Layout.DENSE, a, b, bias, None, 0, None, None, dtype, False, OPTIONS)
-    return y if x.dim() == 2 else y.view(*x.shape[:-1], weight.shape[0])
+    return y if x.dim() == 2 else y.view(*x.shape[:-1], weight[0].shape[0])
 
 
 def _differentiable(
-    x: Tensor, weight: Tensor, scale: Tensor, bias: Tensor | None, dtype: torch.dtype
+    x: Tensor, weight: list[Tensor], layout: str | None, bias: Tensor | None, dtype: torch.dtype
 ) -> Tensor:
     if torch.is_grad_enabled() and (x.requires_grad or (bias is not None and bias.requires_grad)):
-        y: Tensor = _FrozenLinear.apply(x, weight, scale, bias, dtype)
+        y: Tensor = _FrozenLinear.apply(x, bias, layout, dtype, *weight)
         return y
-    return _multiply(x, weight, scale, bias, dtype)
+    return _multiply(x, weight, layout, bias, dtype)
 
 
 class _FrozenLinear(torch.autograd.Function):
@@ -116,56 +115,71 @@ class _FrozenLinear(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, x: Tensor, weight: Tensor, scale: Tensor, bias: Tensor | None, dtype: torch.dtype
+        ctx: Any,
+        x: Tensor,
+        bias: Tensor | None,
+        layout: str | None,
+        dtype: torch.dtype,
+        *weight: Tensor,
     ) -> Tensor:
-        ctx.save_for_backward(weight, scale)
-        ctx.dtypes = (x.dtype, None if bias is None else bias.dtype)
-        return _multiply(x, weight, scale, bias, dtype)
+        ctx.save_for_backward(*weight)
+        ctx.layout, ctx.dtypes = layout, (x.dtype, None if bias is None else bias.dtype)
+        return _multiply(x, weight, layout, bias, dtype)
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
-        (weight, scale), (x_dtype, bias_dtype) = ctx.saved_tensors, ctx.dtypes
+        weight, (x_dtype, bias_dtype) = ctx.saved_tensors, ctx.dtypes
         dx = dbias = None
         if ctx.needs_input_grad[0]:
-            dx = _input_gradient(dy, weight, scale, x_dtype)
-        if ctx.needs_input_grad[3]:
+            dx = _input_gradient(dy, weight, ctx.layout, x_dtype)
+        if ctx.needs_input_grad[1]:
             dbias = dy.sum(0, dtype=torch.float32).to(bias_dtype)
-        return dx, None, None, dbias, None
+        return dx, dbias, None, None, *[None] * len(weight)
 
 
-def _input_gradient(dy: Tensor, weight: Tensor, scale: Tensor, dtype: torch.dtype) -> Tensor:
-    """Only square blocks survive a transpose. Other weights are widened, not rounded again."""
-    if scale.dtype != torch.float32 or scale.shape != scale_shape(weight.shape, BLOCK):
+def _input_gradient(
+    dy: Tensor, weight: Sequence[Tensor], layout: str | None, dtype: torch.dtype
+) -> Tensor:
+    """A weight that doesn't transpose exactly is dequantized, so that it isn't rounded again."""
+    if not transposes_exactly(weight):
         widen = torch.ops.octile.widen_weight if is_tracing() else _widen
-        dx: Tensor = dy @ widen(weight, scale, dy.dtype)
+        dx: Tensor = dy @ widen([*weight], layout, dy.dtype)
         return dx.to(dtype)
     check_unbatched(dy)
-    data, dy_scale = cast(dy, 1, True, False)
-    # Padding first: traced, a padded transpose would pass for contiguous.
-    padding = (0, 0, 0, data.shape[1] - weight.shape[0])
-    padded = torch.nn.functional.pad(weight.view(torch.uint8), padding)
-    b = (padded.T.contiguous().view(weight.dtype), scale.T)
-    return octile.gemm((data, dy_scale), b, out_dtype=dtype)
+    (data, scale), (dy_data, dy_scale) = weight, cast(dy, 1, True, False)
+    # Padding comes first, since a tracer would take a padded transpose for contiguous.
+    padding = (0, 0, 0, dy_data.shape[1] - data.shape[0])
+    padded = torch.nn.functional.pad(data.view(torch.uint8), padding)
+    b = (padded.T.contiguous().view(data.dtype), scale.T)
+    return octile.gemm((dy_data, dy_scale), b, out_dtype=dtype)
 
 
-def _widen(weight: Tensor, scale: Tensor, dtype: torch.dtype) -> Tensor:
-    return octile.dequantize(as_operand(weight, scale), dtype).contiguous()
+def _transformed(
+    x: Tensor, weight: list[Tensor], layout: str | None, bias: Tensor | None, dtype: torch.dtype
+) -> Tensor:
+    data, scale, *rest = weight
+    products = Products(
+        lambda x, data, scale, *last: _multiply(x, [data, scale, *rest], layout, *last),
+        lambda dy, data, scale, dtype: _input_gradient(dy, [data, scale, *rest], layout, dtype),
+    )
+    return transformed_linear(products, x, data, scale, bias, dtype)
 
 
-def _empty_widened(weight: Tensor, scale: Tensor, dtype: torch.dtype) -> Tensor:
-    return weight.new_empty((weight.shape[0], features_of(weight)), dtype=dtype)
+def _widen(weight: list[Tensor], layout: str | None, dtype: torch.dtype) -> Tensor:
+    return octile.dequantize(typed(weight, layout), dtype).contiguous()
 
 
-_PRODUCTS = Products(_multiply, _input_gradient)
+def _empty_widened(weight: list[Tensor], layout: str | None, dtype: torch.dtype) -> Tensor:
+    return weight[0].new_empty((weight[0].shape[0], features_of(weight[0], layout)), dtype=dtype)
 
-define(
-    "widen_weight(Tensor weight, Tensor scale, ScalarType dtype) -> Tensor", _widen, _empty_widened
-)
-_SCHEMA = "(Tensor x, Tensor weight, Tensor scale, Tensor? bias, ScalarType dtype) -> Tensor"
-define(
-    f"frozen_linear{_SCHEMA}",
-    _cast_and_multiply,
-    lambda x, weight, scale, bias, dtype: x.new_empty((x.shape[0], weight.shape[0]), dtype=dtype),
-)
+
+def _empty_product(x: Tensor, weight: list[Tensor], *rest: Any) -> Tensor:
+    return x.new_empty((x.shape[0], weight[0].shape[0]), dtype=rest[-1])
+
+
+_WEIGHT = "Tensor[] weight, str? layout"
+_SCHEMA = f"(Tensor x, {_WEIGHT}, Tensor? bias, ScalarType dtype) -> Tensor"
+define(f"widen_weight({_WEIGHT}, ScalarType dtype) -> Tensor", _widen, _empty_widened)
+define(f"frozen_linear{_SCHEMA}", _cast_and_multiply, _empty_product)
 define_differentiable(f"differentiable_frozen_linear{_SCHEMA}", _differentiable)

@@ -12,12 +12,10 @@ import torch
 from torch import Tensor
 
 from octile.errors import ArgumentError, ArgumentTypeError
-from octile.nn._checkpoint import BLOCKS, as_operand
 from octile.nn._operands import check_features
 from octile.ops.tracing import is_distributed
-from octile.scaled import WHOLE, Scaled, ceil_div, infer_block, unpack
 
-# Of this rank's x, weight and bias.
+# It takes this rank's x, weight and bias.
 LocalLinear = Callable[[Tensor, Tensor, Tensor | None], Tensor]
 
 
@@ -58,74 +56,6 @@ def parallel_linear(
     strides = tuple(math.prod(shape[i + 1 :]) for i in range(len(shape)))
     y = DTensor.from_local(y, weight.device_mesh, of_y, shape=torch.Size(shape), stride=strides)
     return y + bias.to(y.dtype) if adds_bias_later else y
-
-
-def unpacked(weight: Any, scale: Tensor) -> tuple[Tensor, Tensor]:
-    """Packed MXFP4 in the published layout, whose scales can be sliced at any block."""
-    from torch.distributed.tensor import distribute_tensor
-
-    whole = unpack(as_operand(weight.detach().full_tensor(), scale.detach()))
-    data, scale = (tensor.view(torch.uint8).contiguous() for tensor in whole)
-    return distribute_tensor(data, weight.device_mesh, weight.placements, src_data_rank=None), scale
-
-
-def replicated_scale(weight: Any, scale: Any) -> Tensor:
-    """All of a frozen weight's scales, on every rank: a shard may start inside a block."""
-    from torch.distributed.tensor import DTensor, Replicate, distribute_tensor
-
-    mesh = (scale if is_distributed(scale) else weight).device_mesh
-    everywhere = [Replicate()] * mesh.ndim
-    if not is_distributed(scale):
-        scale = distribute_tensor(scale.detach(), mesh, everywhere)
-    scale = scale.detach().full_tensor()
-    return DTensor.from_local(scale.clone(memory_format=torch.contiguous_format), mesh, everywhere)
-
-
-def local_scale(weight: Any, scale: Any) -> Tensor:
-    """The scales of this rank's shard of a frozen weight."""
-    scale = scale.full_tensor() if is_distributed(scale) else scale
-    height, width = block = infer_block("weight", _operand_like(weight, scale), BLOCKS)
-    if width != WHOLE:
-        per_byte = 1 if weight.dtype == torch.float8_e4m3fn else 2
-        start, stop, step = (per_byte * at for at in _extent(weight, 1))
-        if step % width:
-            raise ArgumentError(
-                f"the weight's in_features are split into shards of {step}, which cuts its scales' "
-                f"blocks of {width}; shard it by out_features, or use format='per_row'"
-            )
-        scale = scale[:, start // width : ceil_div(stop, width)]
-    if block == (WHOLE, WHOLE):
-        return scale
-    start, stop, step = _extent(weight, 0)
-    if step % height:
-        return scale.repeat_interleave(height, 0)[start:stop]
-    return scale[start // height : ceil_div(stop, height)]
-
-
-def _operand_like(weight: Tensor, scale: Tensor) -> Scaled:
-    return as_operand(torch.empty(weight.shape, dtype=weight.dtype, device="meta"), scale)
-
-
-def _extent(weight: Any, dim: int) -> tuple[int, int, int]:
-    """Where this rank's shard starts and stops, and a size that all shards start on a multiple of.
-
-    The last is the same on every rank, so that all refuse a split or none does.
-    """
-    mesh, size = weight.device_mesh, weight.shape[dim]
-    shards, mine = [(0, size)], 0
-    for axis, placement in enumerate(weight.placements):
-        if placement.is_shard(dim):
-            count = mesh.size(axis)
-            shards = [part for shard in shards for part in _chunks(*shard, count)]
-            mine = mine * count + mesh.get_local_rank(axis)
-    return (*shards[mine], math.gcd(*[start for start, _ in shards]))
-
-
-def _chunks(start: int, stop: int, count: int) -> list[tuple[int, int]]:
-    """As `torch.chunk` splits, with empty ones at the end."""
-    step = ceil_div(stop - start, count)
-    bounds = [min(start + i * step, stop) for i in range(count + 1)]
-    return [(bounds[i], bounds[i + 1]) for i in range(count)]
 
 
 def _local(tensor: Any, placements: list[Any], of_gradient: list[Any]) -> Tensor:

@@ -1,0 +1,132 @@
+"""Loads one weight of a frozen layer from a state, in two steps, so that a fault changes nothing."""
+
+import dataclasses
+from collections.abc import Mapping
+from typing import Any
+
+from torch import Tensor
+
+from octile.errors import ArgumentError, OctileError
+from octile.formats import CLASSES
+from octile.nn.weight import sharding, state
+from octile.nn.weight.held import Held, copied
+from octile.nn.weight.tensor import QuantizedWeight, held_by
+from octile.ops.tracing import is_distributed
+from octile.scaled import FLOAT_DTYPES
+
+
+class WeightLoad:
+    """Making one checks and packs the state's tensors, and `finish` gives them to the layer.
+
+    Attributes:
+        weight: The new weight, or None if there is none yet.
+        pending: Tensors that fit no format until the rest comes from another shard.
+        missing: The names that the state lacks.
+    """
+
+    def __init__(
+        self, layer: Any, name: str, tensors: Mapping[str, Tensor], version: int, assign: bool
+    ) -> None:
+        self.layer, self.name, self.assign = layer, name, assign
+        self.parameter, self.held = layer._parameters[name], layer._held(name)
+        shard = sharding.local(self.parameter)
+        self.contents = shard.contents if isinstance(shard, QuantizedWeight) else None
+        self.weight: Held | Tensor | None = None
+        self.pending: state.Given = {}
+        own_names = layer._names_of(name, self.held) if self.held else [name]
+        # PyTorch's distributed loaders put the parameters themselves beside the stored tensors.
+        is_own = tensors.get(name) is self.parameter
+        others = {key: each for key, each in tensors.items() if not (is_own and key == name)}
+        given = state.find(others, layer._stored_names[name])
+        self.missing = [each for index, each in enumerate(own_names) if index not in given]
+        if given:
+            self._read(given, version == layer._unquantized_version or not self.held)
+        if is_own or len(given) > 1 or isinstance(self.weight, Tensor):
+            self.missing = []
+        if self.weight is not None and self.contents and not assign:
+            try:
+                self.contents.check_replaceable(self.weight)
+            except OctileError as error:
+                raise ArgumentError(f"{name} can't be loaded: {error}") from None
+
+    def finish(self) -> None:
+        if self.pending and self.contents:
+            self.contents.wait_with(self.pending)
+        elif self.weight is not None and self.contents and not self.assign:
+            self.contents.replace(self.weight)
+        elif self.weight is not None:
+            dtype = (self.weight if isinstance(self.weight, Tensor) else self.parameter).dtype
+            self.layer._hold(self.name, self.weight, dtype)
+
+    def _read(self, given: state.Given, takes_values: bool) -> None:
+        first = given[0][1] if 0 in given else None
+        takes_values = takes_values or isinstance(first, QuantizedWeight)
+        if source := held_by(sharding.local(first)):  # another layer's parameter
+            self.weight, self.missing = self._copy_of(source), []
+        elif first is not None and first.dtype in FLOAT_DTYPES and takes_values and len(given) == 1:
+            self.weight = self._values(first)
+        elif is_distributed(self.parameter):
+            self.weight = self._shard(given)
+        else:
+            self._whole(given)
+
+    def _copy_of(self, source: Held) -> Held:
+        shape = self.layer.arrangement.turned_shape(sharding.local(self.parameter).shape)
+        if source.shape != shape:
+            raise ArgumentError(f"{self.name} has shape {source.shape}, but must have {shape}")
+        return self._hold(source.format, source.stored(), source.names)
+
+    def _values(self, tensor: Tensor) -> Tensor:
+        if tensor.shape != self.parameter.shape:
+            size = tuple(self.parameter.shape)
+            raise ArgumentError(f"{self.name} is {state.spell(tensor)}, but must have shape {size}")
+        tensor = tensor.dequantize() if isinstance(tensor, QuantizedWeight) else tensor.detach()
+        if self.assign:
+            return tensor.contiguous()
+        return copied(tensor.to(self.parameter.dtype), self.parameter.device)
+
+    def _shard(self, given: state.Given) -> Held:
+        """The other ranks' shards are in the present format, so it has to stay."""
+        if not self.held:
+            raise ArgumentError(f"{self.name} is sharded unquantized; load before sharding")
+        stored = self.held.stored()
+        for index, (name, tensor) in given.items():
+            stored[index] = sharding.own_part(self.parameter, index, name, tensor.detach())
+        return self._hold(self.held.format, stored, self.held.names)
+
+    def _whole(self, given: state.Given) -> None:
+        shape = self.layer.arrangement.turned_shape(self.parameter.shape)
+        is_part = len(given) == 1
+        if is_part:
+            state.check_part(given, shape)
+            if not self.held:
+                raise ArgumentError(f"{self.name} and its scales must come together in one state")
+            assert self.contents
+            given = (self.contents.pending or {}) | given
+            names = self.layer._names_of(self.name, self.held)
+            present = dict(enumerate(zip(names, self.held.stored(), strict=True)))
+            arrived, given = given, present | given
+        if not self.assign:
+            given = {i: (name, t.to(self.parameter.device)) for i, (name, t) in given.items()}
+        try:
+            weight = state.read(given, shape)
+        except ArgumentError:
+            if not is_part or len(arrived) > 1:
+                raise
+            self.pending = arrived
+            return
+        names, stored = zip(*(given[index] for index in sorted(given)), strict=True)
+        if weight.is_packed:  # release 0.1.0 saved MXFP4 so under FSDP2
+            weight = weight.unpack()
+            stored = weight.as_bytes()
+        held = self._hold(type(weight).__name__, stored, names)
+        is_blank = held.is_blank or (is_part and self.held.is_blank)
+        self.weight = dataclasses.replace(held, is_blank=is_blank)
+
+    def _hold(self, format: str, stored: Any, names: tuple[str, ...] | None) -> Held:
+        cut = self.held.cut if self.held else None
+        if self.contents and not self.assign:
+            return self.contents.prepare(format, stored, names, cut)
+        if not self.assign:
+            stored = [copied(each, self.parameter.device) for each in stored]
+        return Held.of(CLASSES[format], stored, names, cut)
