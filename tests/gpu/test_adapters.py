@@ -5,7 +5,7 @@ import io
 
 import pytest
 import torch
-from peft import LoraConfig, get_peft_model
+from peft import IA3Config, LoHaConfig, LoraConfig, get_peft_model, prepare_model_for_kbit_training
 from support.calls import K, assert_same_results
 from support.tensors import assert_same_bits, relative_error
 from torch import nn
@@ -66,22 +66,36 @@ def test_the_adapters_stay_unquantized_and_get_gradients_near_bfloat16s(device, 
         assert relative_error(actual[name], expected[name]) < 6**0.5 * ROUNDING.get(kind, 0.03)
 
 
-@either_order
-@pytest.mark.parametrize("safe", [False, True])
+def kept_share(after, before, update):
+    return float(((after - before) * update).sum() / update.square().sum())
+
+
+@pytest.mark.parametrize(("size", "safe"), [(0.002, False), (0.01, True)])
 @pytest.mark.parametrize("kind", FORMATS)
-def test_merging_quantizes_the_sum_in_the_layers_format(device, order, kind, safe):
-    model = adapted(device, order, format=kind)
-    layer = model.base_model.model[0]
-    exact = nn.Linear(K, 256, device=device)
-    exact.weight.data = layer.base_layer.dequantize() + layer.get_delta_weight("default").detach()
-    exact.bias = layer.base_layer.bias
-    before = model(tokens(device)).detach()
+def test_a_merge_keeps_a_small_adapter_and_is_saved_as_it_is_held(device, kind, size, safe):
+    model = adapted(device, "LoRA first" if safe else "convert first", format=kind)
+    layer, x = model.base_model.model[0], tokens(device)
+    before = layer.base_layer.dequantize()
+    layer.scaling["default"] *= size * float(
+        before.norm() / layer.get_delta_weight("default").norm()
+    )
+    update, expected = layer.get_delta_weight("default").detach(), model(x).detach()
 
     merged = model.merge_and_unload(safe_merge=safe)
-    expected = convert(exact, format=kind).state_dict()
-    assert type(merged[0]) is Linear and list(merged[0].state_dict()) == list(expected)
-    assert_same_results(merged[0].state_dict(), expected)
-    assert relative_error(merged(tokens(device)), before) < 2 * ROUNDING[kind]
+    assert 0.9 < kept_share(merged[0].dequantize(), before, update) < 1.1
+    assert relative_error(merged(x), expected) < 0.05  # the inputs are no longer cast
+    state = saved_and_loaded(merged.state_dict())
+    assert_same_bits(state["0.weight"].float(), merged[0].dequantize())
+    for other in (base_model(device), convert(base_model(device))):
+        other.load_state_dict(state)
+        assert_same_bits(other(x).detach(), merged(x))
+
+
+def test_a_merged_model_converts_again(device):
+    merged = adapted(device, "convert first").merge_and_unload()
+    plain = base_model(device)
+    plain.load_state_dict(merged.state_dict())
+    assert_same_results(*(convert(each, format="mxfp8").state_dict() for each in (merged, plain)))
 
 
 @either_order
@@ -96,9 +110,11 @@ def test_merging_into_a_trainable_layer_adds_to_its_weight(device, order):
 @pytest.mark.parametrize("kind", ["block", "mxfp8", "mxfp4"])
 def test_unmerging_gives_back_the_very_weight(device, kind):
     model = adapted(device, "convert first", format=kind)
+    model.add_adapter("second", copy.deepcopy(model.peft_config["default"]))
     before = copy.deepcopy(model.state_dict())
-    for _ in range(2):
-        model.merge_adapter()
+    for names, safe in ((["default"], False), (["default", "second"], True)):
+        model.merge_adapter(adapter_names=names, safe_merge=safe)
+        assert "unquantized" in repr(model)
         model.unmerge_adapter()
     assert_same_results(model.state_dict(), before)
 
@@ -128,6 +144,37 @@ def test_variants_that_read_the_weight_see_its_values(device, settings):
     expected = with_lora(base_model(device), **settings)(x).detach()
     assert relative_error(model(x).detach(), expected) < 0.08
     assert relative_error(model.merge_and_unload()(x), expected) < 0.08
+
+
+@pytest.mark.parametrize(
+    "config",
+    [
+        LoHaConfig(target_modules=["0"], alpha=64, init_weights=False),
+        IA3Config(target_modules=["0"], feedforward_modules=[], init_ia3_weights=False),
+        LoraConfig(target_modules=[], target_parameters=["0.weight"], init_lora_weights=False),
+    ],
+    ids=["loha", "ia3", "parameter"],
+)
+def test_other_adapters_work_and_merge(device, config):
+    results, x = [], tokens(device)
+    for base in (convert(base_model(device)), base_model(device)):
+        torch.manual_seed(1)
+        model = get_peft_model(base, copy.deepcopy(config))
+        results.append([model(x).detach(), model.merge_and_unload()(x).detach()])
+    assert all(relative_error(*pair) < 0.08 for pair in zip(*results, strict=True))
+    assert relative_error(results[0][1], base_model(device)(x).detach()) > 0.1
+
+
+def test_preparing_for_training_leaves_the_weights_quantized(device):
+    model = convert(base_model(device), format="mxfp4")
+    before = model[0].dequantize()
+    prepare_model_for_kbit_training(model, use_gradient_checkpointing=False)
+    assert model[0].weight.dtype == torch.float32 and model[0].weight.quantized()
+    assert_same_bits(model[0].dequantize(), before)
+
+
+def test_importing_the_layers_patches_nothing():
+    assert not torch.nn.modules.module._global_module_registration_hooks
 
 
 def test_a_frozen_layer_is_not_quantized_again(device):

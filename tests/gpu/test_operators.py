@@ -229,7 +229,11 @@ def layers(x, w):
 def expert_layers(x, w):
     x, (gate_up, down, *routing) = x.detach().requires_grad_(), experts_and_choices(x, w)
     return torch.autograd.grad(
-        frozen_experts(x, *routing, Frozen([*gate_up], "BlockFp8", [*down], "BlockFp8", None, None), None), x, x
+        frozen_experts(
+            x, *routing, Frozen([*gate_up], "BlockFp8", [*down], "BlockFp8", None, None), None
+        ),
+        x,
+        x,
     )
 
 

@@ -17,14 +17,18 @@ import pytest
 import torch
 import torch._dynamo  # DTensor imports it on first use; here all ranks share that time
 import torch.distributed as dist
+import torch.distributed.checkpoint as dcp
 from torch import nn
 from torch.distributed import _functional_collectives as collectives
+from torch.distributed.checkpoint.state_dict import StateDictOptions, set_model_state_dict
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor, Replicate, Shard, distribute_tensor
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
+from torch.distributed.tensor.placement_types import _StridedShard
 
 import octile
+from octile.nn.weight import sharding
 from support.calls import assert_same_results
 from support.tensors import assert_same_bits, relative_error
 
@@ -35,8 +39,8 @@ FP8_ERROR = 0.045
 BFLOAT16 = MixedPrecisionPolicy(param_dtype=torch.bfloat16, reduce_dtype=torch.float32)
 
 
-def model_of(mesh, kind, sizes=(256, 512, 128), dtype=torch.float32):
-    torch.manual_seed(0)
+def model_of(mesh, kind, sizes=(256, 512, 128), dtype=torch.float32, seed=0):
+    torch.manual_seed(seed)
     model = nn.Sequential(*map(nn.Linear, sizes, sizes[1:])).to(mesh.device_type, dtype)
     for layer in model:  # so that no block's scale passes for its neighbour's
         rows, columns = (
@@ -73,22 +77,23 @@ def assert_near(actual, expected, limit=SUM_ERROR):
 
 
 def parallelized(model, mesh, plan):
-    frozen = isinstance(
-        next(m for m in model.modules() if isinstance(m, nn.Linear)), octile.nn.Linear
-    )
-    source = None if frozen and mesh.device_type == "cpu" else 0  # gloo cannot scatter FP8
-    return parallelize_module(copy.deepcopy(model), mesh, plan, src_data_rank=source)
+    return parallelize_module(copy.deepcopy(model), mesh, plan)
 
 
 def by_columns_then_rows(model, mesh):
     return parallelized(model, mesh, {"0": ColwiseParallel(), "1": RowwiseParallel()})
 
 
+def gathered_state(sharded):
+    return {name: _as_one(tensor) for name, tensor in sharded.state_dict().items()}
+
+
 def assert_the_gathered_state_loads(sharded, model, x):
-    emptied = copy.deepcopy(model)
-    for parameter in emptied.parameters():
-        parameter.data = torch.zeros_like(parameter)
-    emptied.load_state_dict({name: _as_one(t) for name, t in sharded.state_dict().items()})
+    """It is the unsharded model's own."""
+    state, emptied = gathered_state(sharded), copy.deepcopy(model).to("meta")
+    assert list(state) == list(model.state_dict())
+    assert_same_results(state, dict(model.state_dict()))
+    emptied.to_empty(device=x.device).load_state_dict(state)
     assert_near([whole(emptied(x))], [whole(model(x))])
 
 
@@ -161,12 +166,14 @@ def refusals(mesh):
     layer = model_of(mesh, "block", (384, 128))[0]
     with pytest.raises(octile.ArgumentTypeError, match="weight is a plain tensor"):
         layer(everywhere)
-    sharded = parallelized(layer, mesh, RowwiseParallel(input_layouts=Replicate()))
+    sharded = parallelized(layer, mesh, ColwiseParallel())
     with pytest.raises(RuntimeError, match="load the checkpoint before sharding"):
         sharded.load_state_dict({"weight": torch.ones(128, 384)}, strict=False)
+    with pytest.raises(octile.UnsupportedError, match="sharded, so no values can be written"):
+        sharded.weight.mul_(2)
     if mesh.size() == 2:
         with pytest.raises(octile.ArgumentError, match="shards of 192, which cuts"):
-            sharded(x)
+            parallelized(layer, mesh, RowwiseParallel())
 
 
 def a_collectives_result_is_waited_for(mesh):
@@ -183,41 +190,78 @@ def fully_sharded(model, mesh):
     return model
 
 
-def fsdp_takes_bytes(mesh):
-    """It does in PyTorch 2.13, but not in 2.11."""
-    holder = nn.Module()
-    holder.data = nn.Parameter(torch.zeros(2, dtype=torch.uint8), requires_grad=False)
-    try:
-        fully_shard(holder, mesh=mesh)
-    except RuntimeError:
-        return False
-    return True
-
-
 def fsdp(mesh, kind):
     sizes = 256, 384, 33  # the shards of most scales, and of the last weight, are uneven
     model, x = model_of(mesh, kind, sizes), random(mesh, 20, 256, dtype=torch.bfloat16)
-    if kind == "mxfp4" and not fsdp_takes_bytes(mesh):
-        with pytest.raises(RuntimeError, match="floating point"):
-            fully_sharded(model, mesh)
-        return
     sharded = fully_sharded(copy.deepcopy(model), mesh)
     assert len(sharded[0].weight.to_local()) == 384 // mesh.size()
-    expected = step(model.bfloat16(), x)
+    expected = step(copy.deepcopy(model).bfloat16(), x)
     for _ in range(2):  # FSDP2 makes the gathered parameters once, and then fills them again
-        actual = step(sharded, x)
-        assert_same_results([tensor.bfloat16() for tensor in actual], expected)
-    if kind == "mxfp4":  # FSDP2 shards the packed tensors, which are no checkpoint
-        with pytest.raises(RuntimeError, match="load the checkpoint that it came from"):
-            assert_the_gathered_state_loads(sharded, model, x)
-    else:
-        assert_the_gathered_state_loads(sharded, model, x)
+        actual = [tensor.bfloat16() for tensor in step(sharded, x)]
+        if kind.startswith("mx") and x.is_cuda:  # gathered unpacked, it runs on other kernels
+            assert_near(actual, expected, 10 * SUM_ERROR)
+        else:
+            assert_same_results(actual, expected)
+    assert_the_gathered_state_loads(sharded, model, x)
+    assert_same_bits(whole(sharded[1].weight).bfloat16(), model[1].weight.detach().bfloat16() * 1)
+
+
+def fsdp_of_experts(mesh, kind):
+    torch.manual_seed(0)
+    weights = (torch.randn(5, *size, device=mesh.device_type) for size in ((256, 128), (128, 128)))
+    layer = octile.nn.Experts.from_weights(*weights, format=kind)
+    x, (shares, ids) = random(mesh, 20, 128), random(mesh, 20, 5).softmax(-1).topk(2)
+    sharded = fully_shard(copy.deepcopy(layer), mesh=mesh, reshard_after_forward=True)
+    assert sharded.down_proj.to_local().nbytes < 3.2 * 128 * 128 * 2 / mesh.size()
+    actual, expected = (
+        step(each, x, lambda x, f=each: f(x, ids, shares)) for each in (sharded, layer)
+    )
+    assert_near(actual, expected)
+    assert_same_results(gathered_state(sharded), dict(layer.state_dict()))
+
+
+def a_distributed_checkpoint_loads(mesh, case):
+    """From any sharding into any other, in place, and as a full state."""
+    kind, style = case.split("-")
+    shard = {"fsdp": fully_sharded, "tp": by_columns_then_rows}[style]
+    model, x = model_of(mesh, kind).bfloat16(), random(mesh, 20, 256, dtype=torch.bfloat16)
+    expected, folder = shard(copy.deepcopy(model), mesh)(x), Path(sys.argv[3]) / case
+    dcp.save(fully_sharded(copy.deepcopy(model), mesh).state_dict(), checkpoint_id=folder)
+    other = shard(model_of(mesh, kind, seed=1).bfloat16(), mesh)
+    dcp.load(other.state_dict(), checkpoint_id=folder)
+    assert_same_bits(whole(other(x)), whole(expected))
+    other = shard(model_of(mesh, kind, seed=1).bfloat16(), mesh)
+    if kind == "mxfp4" or x.is_cuda:
+        options = StateDictOptions(full_state_dict=True)
+        set_model_state_dict(other, model.state_dict(), options=options)
+    else:  # that would scatter FP8, which gloo can't
+        state = {name: t for name, t in model.state_dict().items() if "bias" not in name}
+        other.load_state_dict(dict(shard(copy.deepcopy(model), mesh).state_dict()) | state)
+    assert_same_bits(whole(other(x)), whole(expected))
+    assert_same_results(gathered_state(other), dict(model.state_dict()))
+
+
+def a_weight_is_cut_and_gathered(mesh, kind):
+    """As transformers shards joined projections: each rank has rows of both."""
+    weight = model_of(mesh, kind, (256, 192))[0].weight
+    for placement in (_StridedShard(0, split_factor=2), Shard(-1), Replicate()):
+        shard = sharding.distribute(weight, mesh, [placement])
+        plain = distribute_tensor(weight.dequantize(), mesh, [placement], src_data_rank=None)
+        assert shard.to_local().quantized() and torch.equal(shard.to_local(), plain.to_local())
+        assert_same_results([*sharding.gather(shard).quantized()], [*weight.quantized()])
+
+
+def data_parallel_keeps_the_weights_quantized(mesh):
+    model = nn.Sequential(nn.LayerNorm(256), *model_of(mesh, "mxfp4")).to(mesh.device_type)
+    x, before = random(mesh, 20, 256), copy.deepcopy(model)
+    assert_near(step(nn.parallel.DistributedDataParallel(model), x), step(before, x))
+    dist.broadcast(model[1].weight, 0)
+    assert_same_results(model.state_dict(), before.state_dict())
 
 
 def fsdp_from_the_meta_device(mesh, assign):
     model, x = model_of(mesh, "block", (256, 384)), random(mesh, 20, 256, dtype=torch.bfloat16)
     state = fully_sharded(copy.deepcopy(model), mesh).state_dict()
-    assert all(type(tensor.to_local()) is torch.Tensor for tensor in state.values())
     empty = fully_sharded(copy.deepcopy(model).to("meta"), mesh)
     if not assign:
         empty.to_empty(device=mesh.device_type)
@@ -242,12 +286,16 @@ def _call(check, value, mesh):
 
 
 _BOTH = ("trainable", "block")
+_RESHARDED = ("block-fsdp", "mxfp4-fsdp", "mxfp8-tp", "mxfp4-tp")
 CHECKS = {
     **_for_each(tensor_parallel, ("trainable", *FORMATS)),
     **_for_each(sequence_parallel, _BOTH),
     **_for_each(compiled_tensor_parallel, _BOTH),
     **_for_each(a_shard_starts_inside_a_block, ("trainable", "block", "mxfp4")),
     **_for_each(fsdp, ("trainable", *FORMATS)),
+    **_for_each(fsdp_of_experts, ("block", "per_tensor", "mxfp4")),
+    **_for_each(a_weight_is_cut_and_gathered, FORMATS),
+    **_for_each(a_distributed_checkpoint_loads, _RESHARDED),
     **_for_each(fsdp_from_the_meta_device, (False, True)),
     **_for_each(fsdp_over_tensor_parallel, _BOTH),
     **{
@@ -255,6 +303,7 @@ CHECKS = {
         for check in (
             a_replicated_weight_sums_the_ranks_gradients,
             a_collectives_result_is_waited_for,
+            data_parallel_keeps_the_weights_quantized,
             refusals,
         )
     },

@@ -1,4 +1,4 @@
-"""Loads one weight of a frozen layer from a state, in two steps, so that a fault changes nothing."""
+"""Loads one weight of a frozen layer from a state, in two steps, so a fault changes nothing."""
 
 import dataclasses
 from collections.abc import Mapping

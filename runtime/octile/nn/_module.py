@@ -104,9 +104,8 @@ class QuantizedModule(torch.nn.Module):
         if is_distributed(param) and held_by(whole):
             given: Any = param
             param = frozen(sharding.distribute(whole, given.device_mesh, given.placements))
-            if not param.is_meta and not torch.allclose(
-                sharding.local(param), sharding.local(given), rtol=0.01, equal_nan=True
-            ):
+            ours, theirs = (sharding.local(each).detach().float() for each in (param, given))
+            if not param.is_meta and ours.dist(theirs) > 0.01 * ours.norm():  # both are rounded
                 raise ArgumentError(
                     f"the shard of {name} differs from this rank's own quantized weight; "
                     "load the checkpoint on every rank before sharding"

@@ -17,7 +17,7 @@ K_MULTIPLE = 16
 
 
 def typed(weight: Sequence[Tensor], layout: str | None) -> Quantized:
-    """A weight from an operator's arguments: its tensors, and its class's name or None for a pair."""
+    """A weight from an operator's arguments: its tensors, and its class's name unless a pair."""
     return CLASSES[layout].from_bytes(*weight) if layout else from_stored("weight", *weight)
 
 

@@ -67,8 +67,9 @@ class Held:
         elif residue is None:
             packed = weight
         forms = tuple((tensor.dtype, tuple(tensor.shape)) for tensor in stored)
+        shape = tuple(map(len, cut.indices)) if cut else weight.shape
         return cls(
-            *(format.__name__, type(packed).__name__, packed.as_bytes(), weight.shape, forms),
+            *(format.__name__, type(packed).__name__, packed.as_bytes(), shape, forms),
             *(names, tuple(residue or ()), kept, cut, weight.data.is_meta),
         )
 
@@ -124,7 +125,8 @@ def _weight(format: type[Quantized], stored: Sequence[Tensor], cut: Cut | None) 
 
 def _readable(tensor: Tensor) -> Tensor:
     """A tensor in a mapped file may start at any address, which the kernels don't take."""
-    tensor = tensor.detach()
+    with torch._C.DisableTorchFunctionSubclass():  # it may come from another layer's state
+        tensor = tensor.detach()
     if tensor.is_contiguous() and tensor.data_ptr() % _ALIGNMENT_BYTES == 0:
         return tensor
     return copied(tensor, tensor.device)

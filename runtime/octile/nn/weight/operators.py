@@ -13,6 +13,8 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from octile.errors import UnsupportedError
 from octile.nn.weight import fsdp, writing
+from octile.nn.weight.arrangement import Arrangement
+from octile.nn.weight.contents import Contents
 from octile.nn.weight.held import copied
 from octile.nn.weight.tensor import QuantizedWeight, wrap
 from octile.ops.tracing import PLAIN_TYPES
@@ -159,6 +161,14 @@ def _add(weight: QuantizedWeight, update: Any, alpha: float = 1) -> Any:
     return weight
 
 
+def _empty_like(weight: QuantizedWeight, **options: Any) -> Any:
+    """`scatter` would read a list of chunks at null addresses, unless its output is one of ours."""
+    if not weight._is_view() or options.get("dtype") or options.get("device"):
+        return NotImplemented
+    values = torch.empty(weight.shape, dtype=weight.dtype, device=weight.device)
+    return wrap(Contents(values, Arrangement()), weight.dtype)
+
+
 def _record_stream(weight: QuantizedWeight, stream: Any) -> None:
     for tensor in weight.contents.tensors:
         aten.record_stream(tensor, stream)
@@ -170,6 +180,7 @@ _SHORTCUTS: dict[Any, Callable[..., Any]] = {
     aten.copy_.default: _copy,
     aten.add_.Tensor: _add,
     aten.sub_.Tensor: lambda weight, update, alpha=1: _add(weight, update, -alpha),
+    aten.empty_like.default: _empty_like,
     aten.new_zeros.default: fsdp.empty_shard,
     aten._pin_memory.default: lambda weight, *_: _mapped(weight, Tensor.pin_memory),
     aten.is_pinned.default: lambda weight, *_: _first_part(weight).is_pinned(),

@@ -123,7 +123,7 @@ def read(given: Given, shape: Sequence[int]) -> Quantized:
 
 
 def check_part(given: Given, shape: Sequence[int]) -> None:
-    """Raises unless a format has such tensors. The others are in another shard of the checkpoint."""
+    """Raises unless a format has such tensors. The rest is in another file of the checkpoint."""
     if 0 in given:
         return check_data(*given[0], shape)
     on_meta = {i: (name, torch.empty_like(t, device="meta")) for i, (name, t) in given.items()}

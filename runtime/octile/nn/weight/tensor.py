@@ -105,6 +105,13 @@ class QuantizedWeight(Tensor):
             return self.numel() * self.element_size()
         return sum(each.nbytes for each in (*held.tensors, *held.residue, *held.kept.values()))
 
+    def storage(self) -> Any:
+        """safetensors asks for it last, when it has found no memory in other ways."""
+        raise ArgumentTypeError(
+            "a quantized weight has no memory that holds its values; save the model's "
+            "state_dict(), or the weight's dequantize()"
+        )
+
     def numpy(self, *, force: bool = False) -> Any:
         return self.dequantize().numpy(force=force)
 

@@ -208,7 +208,10 @@ def test_pytorchs_encoder_calls_the_converted_layers(trainable):
         (lambda: Linear(32, 8)(torch.ones(4, 16)), "32 in_features"),
         (lambda: Linear(32, 8)(torch.ones(4, 32, dtype=torch.int32)), "x is torch.int32"),
         (lambda: octile.linear(torch.ones(4, 32), torch.ones(32)), "weight has shape"),
-        (lambda: octile.linear(torch.ones(4, 32), torch.ones(8, 32).char()), "weight is torch.int8"),
+        (
+            lambda: octile.linear(torch.ones(4, 32), torch.ones(8, 32).char()),
+            "weight is torch.int8",
+        ),
         (lambda: octile.linear(torch.ones(4, 32), torch.ones(8, 32), torch.ones(4)), "bias has"),
         (lambda: octile.linear(torch.ones(4, 32), torch.ones(8, 32), 1.0), "bias must be"),
         (lambda: Linear(32, 8, dtype=torch.int8), "dtype is torch.int8"),
