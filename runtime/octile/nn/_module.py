@@ -41,6 +41,15 @@ class QuantizedModule(torch.nn.Module):
     _kept_names: ClassVar[tuple[str, ...]] = ()
     _unquantized_version: ClassVar[int]
 
+    # `torch.jit.save` would crash on a parameter without memory, and a trace has the weight's
+    # tensors as constants anyway. It heeds this list only in a module with an exported method.
+    __jit_ignored_attributes__ = ("weight", "gate_up_proj", "down_proj", "arrangement")
+    __jit_unused_properties__: ClassVar = ["_version", "is_transposed"]
+
+    @torch.jit.export
+    def _exported(self) -> None:
+        return None
+
     def _default_names(self, name: str, format: type[Quantized]) -> Sequence[str]:
         return [name + suffix for suffix in format.checkpoint_suffixes]
 

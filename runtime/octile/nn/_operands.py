@@ -38,7 +38,7 @@ def transposes_exactly(weight: Sequence[Tensor]) -> bool:
 def as_matrix(x: Tensor, weight: Tensor, in_features: int) -> Tensor:
     """A layer's input, with one token a row."""
     check_input(x, weight, in_features)
-    return x.reshape(math.prod(x.shape[:-1]), in_features)
+    return x.reshape(math.prod(x.shape[:-1]), x.shape[-1])
 
 
 def check_input(x: Tensor, weight: Tensor, in_features: int) -> None:

@@ -51,6 +51,7 @@ READS = {
     "new tensor": lambda w: w.new_zeros(2, K).add_(1) * w.new_ones(K),
     "copy to change": lambda w: w.clone().mul_(2) - w,
     "numpy": lambda w: torch.from_numpy(w.detach().cpu().numpy()),
+    "dlpack": lambda w: torch.from_dlpack(w),
     "list": lambda w: torch.tensor(w[3].tolist()),
 }
 

@@ -177,7 +177,7 @@ def _recorded(x: Tensor, weight: list[Tensor], layout: str | None, bias: Tensor 
     """The call for autograd, tracers and tensor subclasses."""
     matrix = as_matrix(x, weight[0], features_of(weight[0], layout))
     y = frozen_linear(matrix, weight, layout, bias, result_dtype(x))
-    return y.view(*x.shape[:-1], weight[0].shape[0])
+    return y.view(*x.shape[:-1], y.shape[-1])
 
 
 def _unquantized(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:

@@ -11,6 +11,7 @@ from torch import Tensor
 from octile.formats import CLASSES, Quantized
 from octile.nn.weight.cut import Cut
 from octile.ops.pack import pack_weight
+from octile.ops.tracing import is_tracing
 from octile.scaled import E8M0
 
 _ALIGNMENT_BYTES = 16
@@ -59,7 +60,7 @@ class Held:
         weight = packed = _weight(format, stored, cut)
         kept = dict(list(enumerate(stored))[1:]) if cut else {}
         residue: Sequence[Tensor] | None = ()
-        if pack and not weight.data.is_meta and weight.data.numel():
+        if pack and weight.data.numel() and not (weight.data.is_meta or is_tracing()):
             packed = pack_weight(weight, like=like and like.operand())
             residue = weight.residue(packed)
         if residue is None and like:
@@ -127,7 +128,7 @@ def _readable(tensor: Tensor) -> Tensor:
     """A tensor in a mapped file may start at any address, which the kernels don't take."""
     with torch._C.DisableTorchFunctionSubclass():  # it may come from another layer's state
         tensor = tensor.detach()
-    if tensor.is_contiguous() and tensor.data_ptr() % _ALIGNMENT_BYTES == 0:
+    if tensor.is_contiguous() and (is_tracing() or tensor.data_ptr() % _ALIGNMENT_BYTES == 0):
         return tensor
     return copied(tensor, tensor.device)
 

@@ -115,12 +115,18 @@ class QuantizedWeight(Tensor):
     def numpy(self, *, force: bool = False) -> Any:
         return self.dequantize().numpy(force=force)
 
+    def __dlpack__(self, **options: Any) -> Any:
+        return self.dequantize().__dlpack__(**options)
+
+    def __format__(self, spec: str) -> str:
+        return format(self.dequantize(), spec) if self.dim() == 0 else repr(self)
+
     def tolist(self) -> Any:
         return self.dequantize().tolist()
 
     def __repr__(self, *, tensor_contents: Any = None) -> str:
-        format = CLASSES[self.contents.held.format].name if self.contents.held else "unquantized"
-        return f"QuantizedWeight({format}, {tuple(self.shape)}, {self.dtype}, {self.device})"
+        name = CLASSES[self.contents.held.format].name if self.contents.held else "unquantized"
+        return f"QuantizedWeight({name}, {tuple(self.shape)}, {self.dtype}, {self.device})"
 
     @classmethod
     def __torch_dispatch__(  # type: ignore[override]
