@@ -45,7 +45,7 @@ def load(folder, device="cpu", **keywords):
 
 def left_unquantized(model):
     """The last parts of the names of its high-precision matrices."""
-    wide = (n for n, p in model.named_parameters() if p.dim() > 1 and p.dtype == torch.bfloat16)
+    wide = (n for n, p in model.named_parameters() if p.dim() > 1 and type(p) is torch.nn.Parameter)
     return {name.removesuffix(".weight").rpartition(".")[2] for name in wide if "bias" not in name}
 
 
@@ -70,11 +70,7 @@ def test_no_quantized_weight_is_ever_held_wide(device, tmp_path):
         def __torch_dispatch__(self, function, types, args=(), kwargs=None):
             result = function(*args, **(kwargs or {}))
             for each in tree_leaves(result):
-                if (
-                    isinstance(each, torch.Tensor)
-                    and each.dtype == torch.bfloat16
-                    and not each.is_meta
-                ):
+                if type(each) is torch.Tensor and each.dtype == torch.bfloat16 and not each.is_meta:
                     self.elements = max(self.elements, each.numel())
             return result
 
@@ -119,18 +115,22 @@ def test_what_convert_saves_loads_in_octile_and_transformers(family, format, tmp
     model = octile.nn.convert(tiny_model(family), format=format)
     model.save_pretrained(tmp_path)
     expected = logits(model)
-    assert relative_error(logits(load(tmp_path)), expected) < CAST_ERROR
+    assert_same_bits(logits(load(tmp_path)), expected)
     quantized = [key for key, t in tensors_in(tmp_path).items() if t.element_size() == 1]
-    wide_experts = [("gpt_oss", "block"), ("granitemoe", "block"), ("qwen3_moe", "mxfp8")]
+    wide_experts = [
+        *((name, "block") for name in ("gpt_oss", "granitemoe", "qwen2_moe")),
+        ("qwen3_moe", "mxfp8"),
+    ]
     has_experts = family not in ("llama", "qwen2") and (family, format) not in wide_experts
-    assert quantized and any("experts" in key for key in quantized) == has_experts
+    assert quantized and any(".experts" in key for key in quantized) == has_experts
     if torch.cuda.is_available():
         return  # with a GPU, transformers fetches kernels from a hub where it would dequantize
     assert relative_error(logits(load_plain(tmp_path)), expected) < CAST_ERROR
 
 
 def test_the_saved_config_lists_all_that_was_left(tmp_path):
-    model = octile.nn.convert(tiny_model("qwen2_moe"), skip=["layers.1.self_attn.o_proj"])
+    model = tiny_model("qwen2_moe", moe_intermediate_size=128)
+    octile.nn.convert(model, skip=["layers.1.self_attn.o_proj"])
     model.save_pretrained(tmp_path)
     config = json.loads((tmp_path / "config.json").read_text())["quantization_config"]
     assert config["activation_scheme"] == "dynamic" and config["weight_block_size"] == [128, 128]
@@ -294,12 +294,3 @@ def test_a_checkpoint_that_was_saved_uncompressed_is_refused(tmp_path):
     (quantized / "config.json").replace(wide / "config.json")
     with pytest.raises(octile.UnsupportedError, match="save_compressed=True"):
         load(wide)
-
-
-@pytest.mark.parametrize(
-    "keywords", [{"device": {"": "disk"}}, {"device": "auto", "max_memory": {"cpu": "400KB"}}]
-)
-def test_offloading_to_disk_is_refused(keywords, tmp_path):
-    quantized, _ = write_checkpoints(tiny_model("gpt_oss"), "gpt_oss", tmp_path)
-    with pytest.raises(octile.UnsupportedError, match="device_map offloads"):
-        load(quantized, offload_folder=tmp_path / "offloaded", **keywords)

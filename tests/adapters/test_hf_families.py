@@ -34,52 +34,6 @@ def names_of(model, kinds):
     return {name for name, module in model.named_modules() if type(module) in kinds}
 
 
-class Reader(transformers.PreTrainedModel):
-    """Takes the weights of all but `called` and `placed` for plain numbers."""
-
-    config_class = transformers.PreTrainedConfig
-
-    def __init__(self):
-        super().__init__(transformers.PreTrainedConfig())
-        for name in ("first", "called", "placed", "typed", "widened"):
-            setattr(self, name, torch.nn.Linear(64, 64))
-        self.blocks = torch.nn.ModuleList([torch.nn.ModuleDict({"deep": torch.nn.Linear(64, 64)})])
-        self.other = torch.nn.ModuleDict({"typed": torch.nn.Linear(64, 64)})
-
-    @torch.no_grad()
-    def forward(self, x):
-        x = self.called(self.first(x.to(self.dtype))).to(self.placed.weight.device)
-        x = self.placed(self.typed(x.to(self.typed.weight.dtype)))
-        for block in self.blocks:
-            x = x @ block.deep.weight.float().T
-        return self.widen(self.other.typed(x))
-
-    def widen(self, x):
-        return x.float() @ self.widened.weight.float().T
-
-    def reset(self):
-        self.called.weight.zero_()
-
-
-def test_a_layer_whose_weight_the_model_reads_is_left_and_named(caplog):
-    torch.manual_seed(0)
-    model, x = Reader(), torch.randn(8, 64)
-    expected = model(x)
-    with caplog.at_level(logging.WARNING, "octile.nn"):
-        octile.nn.convert(torch.nn.Sequential(model))
-    assert names_of(model, [Linear]) == {"called", "placed", "other.typed"}
-    assert "reads its weight: 0.first, 0.typed, 0.widened, 0.blocks.0.deep" in caplog.text
-    assert relative_error(model(x), expected) < FP8_ERROR
-
-
-def test_an_adapter_does_not_hide_that_a_weight_is_read():
-    peft = pytest.importorskip("peft")
-    model = Reader()
-    peft.inject_adapter_in_model(peft.LoraConfig(target_modules=["widened", "called"]), model)
-    octile.nn.convert(model)
-    assert names_of(model, [Linear]) == {"called.base_layer", "placed", "other.typed"}
-
-
 @pytest.mark.parametrize("family", ["falcon_mamba", "jamba"])
 def test_a_state_space_model_converts_and_its_saved_config_is_true(family, tmp_path):
     original = tiny_model(family)
@@ -94,14 +48,14 @@ def test_a_state_space_model_converts_and_its_saved_config_is_true(family, tmp_p
         for name in names_of(model, [Linear, Experts, torch.nn.Linear])
         if should_convert_module(name, config["modules_to_not_convert"])
     }
-    assert taken == names_of(model, [Linear, Experts]) and any("in_proj" in n for n in taken)
+    layers = names_of(model, [Linear, Experts])  # vLLM has no quantized Mamba layers
+    assert taken == {n for n in layers if ".mamba." not in n and ".mixer." not in n} < layers
 
 
-def test_a_quantized_layer_whose_weight_is_read_is_held_dequantized(tmp_path, caplog):
+def test_a_quantized_layer_whose_weight_the_model_reads_gives_its_values(tmp_path):
     quantized, wide = write_checkpoints(tiny_model("falcon_mamba"), "block", tmp_path)
-    with caplog.at_level(logging.WARNING, "octile.nn"):
-        model = load(quantized)
-    assert "layers.0.mixer.dt_proj: the model's own code reads its weight" in caplog.text
+    model = load(quantized)
+    assert type(model.backbone.layers[0].mixer.dt_proj) is Linear
     assert relative_error(logits(model), logits(load_plain(wide))) < CAST_ERROR
 
 
@@ -137,7 +91,7 @@ def test_weights_that_the_file_joins_are_saved_whole(changes, skip, dtype, tmp_p
     model.save_pretrained(tmp_path)
     joined = tensors_in(tmp_path)["model.layers.0.attention.query_key_value.weight"]
     assert joined.dtype == dtype and len(joined) == 256 + 128 * model.config.num_key_value_heads
-    assert relative_error(logits(load(tmp_path)), logits(model)) < CAST_ERROR
+    assert_same_bits(logits(load(tmp_path)), logits(model))
 
 
 def write_experts_one_by_one(model, folder):

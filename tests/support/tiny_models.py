@@ -3,6 +3,8 @@
 The checkpoints are written here, tensor by tensor, and not by Octile's `save_pretrained`.
 """
 
+import contextlib
+import copy
 import json
 import re
 
@@ -40,9 +42,21 @@ FAMILIES = {
     "deepseek_v3": _ALL
     | {"n_routed_experts": 4, "moe_intermediate_size": 128, "first_k_dense_replace": 1}
     | {"n_group": 1, "topk_group": 1, "num_key_value_heads": 4, "q_lora_rank": 128}
-    | {"kv_lora_rank": 128, "qk_nope_head_dim": 32, "qk_rope_head_dim": 32, "v_head_dim": 64},
+    | {"kv_lora_rank": 128, "qk_nope_head_dim": 32, "qk_rope_head_dim": 32, "v_head_dim": 64}
+    | {"topk_method": "noaux_tc", "scoring_func": "sigmoid"},
     "granitemoe": _ALL | {"num_local_experts": 4, "intermediate_size": 128},
     "gpt_oss": _ALL | {"num_local_experts": 4, "intermediate_size": 160, "head_dim": 64},
+}
+_LINEAR_ATTENTION = {
+    "layer_types": ["linear_attention", "full_attention"],
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 4,
+    "head_dim": 128,
+}
+_WITH_SHARED_EXPERT = {
+    "num_experts": 4,
+    "moe_intermediate_size": 256,
+    "shared_expert_intermediate_size": 256,
 }
 # Each of these does something that those above don't.
 _OTHERS = {
@@ -53,6 +67,10 @@ _OTHERS = {
     "sarvam_moe": _ALL
     | {"num_experts": 4, "moe_intermediate_size": 128, "head_dim": 64}
     | {"n_group": 1, "topk_group": 1},
+    "qwen3_next": _ALL | _LINEAR_ATTENTION | _WITH_SHARED_EXPERT,
+    "qwen3_5_text": _LINEAR_ATTENTION,
+    "qwen3_5_moe_text": _ALL | _LINEAR_ATTENTION | _WITH_SHARED_EXPERT,
+    "phi3": {},
     "llama4_text": _ALL | {"num_local_experts": 4, "intermediate_size_mlp": 256, "head_dim": 64},
 }
 _QUANTIZED = re.compile(
@@ -72,6 +90,29 @@ def tiny_model(family, device="cpu", **changes):
             rows = torch.arange(parameter.shape[-2])[:, None]
             parameter.data *= 0.6 + (rows // 64 % 3) * 0.4
     return model.to(device).eval()
+
+
+def dequantized_twin(model):
+    """The model's own class, with the values that its layers hold."""
+    config = copy.deepcopy(model.config)
+    vars(config).pop("quantization_config", None)
+    twin = type(model)._from_config(config, dtype=model.dtype)
+    for name, parameter in twin.named_parameters():
+        path, _, own = name.rpartition(".")
+        layer, plain = model.get_submodule(path), twin.get_submodule(path)
+        if isinstance(layer, octile.nn.Experts):
+            values = getattr(layer, own)
+            if not own.endswith("bias"):
+                values = octile.dequantize(layer.quantized_weights()[own == "down_proj"])
+            if own.startswith("gate_up") and not plain.is_concatenated:
+                values = torch.stack(values.chunk(2, 1), 2).flatten(1, 2)
+            values = values.mT if plain.is_transposed and values.dim() == 3 else values
+        elif isinstance(layer, octile.nn.Linear) and own == "weight":
+            values = layer.dequantize()
+        else:
+            values = getattr(layer, own)
+        parameter.data.copy_(values)
+    return twin.eval()
 
 
 def load_plain(folder, **keywords):
@@ -158,6 +199,29 @@ def write_checkpoints(model, layout, folder):
     return quantized, wide
 
 
+def write_modelopt(model, algorithm, folder):
+    """As `write_checkpoints`, with the format described only in ModelOpt's own file."""
+    layouts = {"FP8": "per_tensor", "FP8_PER_CHANNEL_PER_TOKEN": "per_row", "FP8_PB_WO": "block"}
+    quantized, wide = write_checkpoints(model, layouts.get(algorithm, "mxfp8"), folder)
+
+    def as_modelopt_has_them(tensors):
+        for key in [key for key in tensors if "weight_scale" in key]:
+            scale = tensors.pop(key)
+            if algorithm == "FP8_PB_WO":
+                scale = scale[:, None, :, None]
+            if algorithm == "FP8_PER_CHANNEL_PER_TOKEN":
+                scale = scale.float().flatten()
+            tensors[key.removesuffix("_inv")] = scale
+
+    rewrite(quantized, as_modelopt_has_them)
+    with edited_config(quantized) as config:
+        del config["quantization_config"]
+    scheme = {"quant_algo": algorithm, "kv_cache_quant_algo": None, "exclude_modules": ["lm_head"]}
+    described = {"producer": {"name": "modelopt", "version": "0.29.0"}, "quantization": scheme}
+    (quantized / "hf_quant_config.json").write_text(json.dumps(described))
+    return quantized, wide
+
+
 def tensors_in(folder):
     return {key: t for path in folder.glob("*.safetensors") for key, t in load_file(path).items()}
 
@@ -167,3 +231,29 @@ def assert_same_tensors(folder, original):
     assert after.keys() == before.keys()
     for key, tensor in before.items():
         assert_same_bits(after[key], tensor, key)
+
+
+def rewrite(folder, change):
+    """Replaces a checkpoint's tensors with what `change` leaves in their dictionary."""
+    tensors = {key: tensor.clone() for key, tensor in tensors_in(folder).items()}
+    change(tensors)
+    for path in folder.glob("*.safetensors*"):
+        path.unlink()
+    save_file(tensors, folder / "model.safetensors", {"format": "pt"})
+
+
+@contextlib.contextmanager
+def edited_config(folder):
+    config = json.loads((folder / "config.json").read_text())
+    yield config
+    (folder / "config.json").write_text(json.dumps(config))
+
+
+def assert_same_model(actual, expected):
+    """The same layers, with the same values."""
+    kinds = [{n: type(m).__name__ for n, m in each.named_modules()} for each in (actual, expected)]
+    assert kinds[0] == kinds[1]
+    ours, theirs = (dequantized_twin(each).state_dict() for each in (actual, expected))
+    for key, tensor in theirs.items():
+        assert_same_bits(ours[key], tensor, key)
+    assert_same_bits(logits(actual), logits(expected))

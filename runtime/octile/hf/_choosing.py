@@ -81,6 +81,22 @@ def output_heads(model: Module) -> list[Module]:
     return [head for find in finders if find and isinstance(head := find(), Module)]
 
 
+def kept_unquantized(model: Any) -> list[str]:
+    """A pretrained model's heads, what it keeps in float32, and its towers for images or sound."""
+    head, kept = model.get_output_embeddings(), set(model._keep_in_fp32_modules or ())
+    is_multimodal = "text_config" in model.config.sub_configs
+    body = {*model.base_model.modules()} & {
+        *(model.get_decoder() if is_multimodal else model).modules()
+    }
+    return [
+        name
+        for name, module in model.named_modules()
+        if module is head
+        or name.rpartition(".")[2] in kept
+        or (module not in body and isinstance(module, torch.nn.Linear))
+    ]
+
+
 def _is_adapter_part(model: Module, name: str) -> bool:
     """Whether the named module is among the weights of one of PEFT's layers, such as `lora_A`."""
     module = model

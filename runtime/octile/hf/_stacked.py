@@ -117,7 +117,7 @@ def quantized(arrangement: Arrangement, name: str, values: Tensor, format: str) 
     def cast(part: Tensor) -> Quantized:
         return chosen.zeros(part.shape, "meta") if part.is_meta else quantize_weight(part, chosen)
 
-    if name == "down_proj" or values.shape[1] // 2 % max(chosen.blocks[0][0], 1) == 0:
+    if name != "gate_up_proj" or values.shape[1] // 2 % max(chosen.blocks[0][0], 1) == 0:
         return cast(values)
     return _joined([cast(half) for half in values.chunk(2, 1)])
 

@@ -1,133 +1,160 @@
-"""How published checkpoints name and shape a quantized weight's two tensors."""
+"""How published checkpoints name and shape the tensors of a quantized weight."""
 
-from collections.abc import Mapping
-from typing import NamedTuple
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from octile.hf._stacked import PROJECTIONS, Arrangement
-from octile.nn._checkpoint import block_of
-from octile.nn._formats import format_named
-from octile.nn.linear._product import features_of
-from octile.scaled import MX_BLOCKS, PER_ROW, PER_TENSOR
+from octile import formats
+from octile.formats import Quantized, rows
 
-_WEIGHT_SUFFIXES = ("_packed", "_blocks", "")
-_SCALE_SUFFIXES = ("_scale_inv", "_scale", "_scales")
-_SCALE_NAMES = ("scale", "qscale_weight")  # in the place of "weight"
+# A weight's tensors by their keys in a file, in the order of its format's fields.
+Stored = dict[str, Tensor]
 
-
-class Stored(NamedTuple):
-    """A weight in a file. The two tensors are on the meta device."""
-
-    weight_key: str
-    scale_key: str
-    weight: Tensor
-    scale: Tensor
-
-    @property
-    def is_in_blocks(self) -> bool:
-        """gpt-oss's layout: `[E, N, K / 32, 16]`, however the model's own class turns it."""
-        return self.weight_key.endswith("_blocks")
-
-    def is_turned(self, rows: int, class_turns: bool) -> bool:
-        """Whether stacked experts with this many rows lie transposed in the file."""
-        if self.weight.dim() != 3 or self.weight.dtype != torch.float8_e4m3fn:
-            return False
-        first, second = self.weight.shape[1:]
-        return class_turns if first == second else first != rows
+_SUFFIXES = [kind.checkpoint_suffixes for kind in formats.FORMATS.values()]
+FORMAT_IN_BLOCKS, _IN_BLOCKS = "mxfp4", "_blocks"  # gpt-oss holds its data as [E, N, K / 32, 16]
+_DATA = sorted({_IN_BLOCKS, *(each[0] for each in _SUFFIXES)}, key=len, reverse=True)
+_SCALE = ["_weight_scale", "_scales", *dict.fromkeys(each[1] for each in _SUFFIXES)]
+_FURTHER = [*dict.fromkeys(suffix for each in _SUFFIXES for suffix in each[2:])]
+_SCALE_NAMES = ("scale", "qscale_weight")  # these stand in the place of "weight"
 
 
 class Origin(NamedTuple):
-    """What it takes to write a quantized checkpoint as it was read."""
+    """What a model keeps of its checkpoint, so that saving writes it as it came.
 
-    config: dict[str, object]
-    weights: dict[str, Stored]  # by the key that each would have unquantized
-    unused: dict[str, Tensor]  # such as static scales of inputs
+    Attributes:
+        config: The description of its quantization, if it has one.
+        weights: Its quantized weights on the meta device, by their stems.
+        unused: Tensors that the model has no place for, such as those of an MTP layer.
+        files: The contents of its other files, such as the tokenizer's.
+        repeated: Tied parameters that it holds a second copy of.
+    """
+
+    config: dict[str, Any] | None
+    weights: dict[str, Stored]
+    unused: dict[str, Tensor]
+    files: Mapping[str, bytes] = {}
+    repeated: tuple[str, ...] = ()
+
+
+class PickledStored:
+    """Reads a `Stored` from a model that an earlier release pickled, where it was a tuple."""
+
+    def __new__(cls, weight_key: str, scale_key: str, weight: Tensor, scale: Tensor) -> Any:
+        return {weight_key: weight, scale_key: scale}
+
+
+def holds_codes(tensor: Tensor) -> bool:
+    """Whether its type could not be that of plain values of a weight."""
+    return tensor.element_size() == 1 or not tensor.is_floating_point()
+
+
+def stem_of(key: str) -> str:
+    """The key that a weight would have unquantized, from the key of any of its tensors."""
+    module, _, name = key.rpartition(".")
+    if name in _SCALE_NAMES:
+        return f"{module}.weight"
+    return next(key.removesuffix(end) for end in (*_FURTHER, *_SCALE, *_DATA) if key.endswith(end))
 
 
 def find_stored(tensors: Mapping[str, Tensor]) -> dict[str, Stored]:
-    """The weights that have scales, by the key that each would have unquantized."""
+    """The weights that have scales, by their stems."""
     found = {}
-    for key, weight in tensors.items():
-        if weight.dim() < 2 or (weight.is_floating_point() and weight.element_size() > 1):
+    for key, data in tensors.items():
+        if data.dim() < 2 or not holds_codes(data):
             continue
-        stem = next(key.removesuffix(end) for end in _WEIGHT_SUFFIXES if key.endswith(end))
-        names = [stem + suffix for suffix in _SCALE_SUFFIXES]
+        stem = next(key.removesuffix(end) for end in _DATA if key.endswith(end))
+        names = [stem + suffix for suffix in _SCALE]
         names += [stem.removesuffix("weight") + name for name in _SCALE_NAMES]
-        if scale_key := next((name for name in names if name in tensors and name != key), None):
-            found[stem] = Stored(key, scale_key, weight, tensors[scale_key])
+        if scale := next((name for name in names if name in tensors and name != key), None):
+            keys = (key, scale, *(stem + suffix for suffix in _FURTHER))
+            found[stem] = {each: tensors[each] for each in keys if each in tensors}
     return found
 
 
-def format_of(weight: Tensor, scale: Tensor) -> str:
-    """By `convert`'s names. 1x128 counts as "block", which it is once rows are back in place."""
-    block = block_of(*(torch.empty(t.shape, dtype=t.dtype, device="meta") for t in (weight, scale)))
-    if block in MX_BLOCKS:
-        return "mxfp8" if weight.dtype == torch.float8_e4m3fn else "mxfp4"
-    if block == (1, 128) and scale.shape[-1] == 1:
-        return "per_row"
-    return {PER_ROW: "per_row", PER_TENSOR: "per_tensor"}.get(block, "block")
+def on_meta(stored: Stored) -> Stored:
+    return {key: torch.empty_like(tensor, device="meta") for key, tensor in stored.items()}
 
 
-def stored_in(
-    format: str, stem: str, data: Tensor, arrangement: Arrangement | None
-) -> Stored | None:
-    """As `config_for` describes it, or None where transformers could not read that.
+def is_turned(stored: Stored, row_count: int, class_turns: bool) -> bool:
+    """Whether stacked experts with this many rows lie transposed in the file."""
+    data = next(iter(stored.values()))
+    if data.dim() != 3 or not data.is_floating_point():  # packed data always runs along K
+        return False
+    return class_turns if data.shape[1] == data.shape[2] else data.shape[1] != row_count
 
-    Args:
-        arrangement: Of the experts that `data` holds, or is one of. None for a linear layer.
-    """
-    chosen = format_named(format)
-    if arrangement and format == "mxfp8":
+
+def read(stored: Stored, turned: bool = False) -> Quantized:
+    """The weight as `[..., N, K]`. It raises if the tensors are in none of the formats."""
+    key, (data, scale, *further) = next(iter(stored)), stored.values()
+    if key.endswith(_IN_BLOCKS):
+        data = data.flatten(-2)
+    if turned:
+        data, scale = data.mT, scale.mT if scale.dim() == 3 else scale
+    if scale.dim() == data.dim() + 2:  # ModelOpt keeps an axis for each side of a block
+        scale = scale.squeeze((-3, -1))
+    if data.dim() == 3 and scale.dim() == 2:
+        scale = scale[..., None]
+    return formats.from_stored(key, data, scale, *further)
+
+
+def lay_out(weight: Quantized, like: Stored, turned: bool = False) -> Stored | None:
+    """The inverse of `read`, or None if tensors like those can't hold the values exactly."""
+    wanted, weight = read(like, turned), rows.by_row(weight)
+    shared = rows.share_scales(weight, (wanted.block[0], weight.block[1]))
+    if not shared or (shared.shape, shared.data.dtype) != (wanted.shape, wanted.data.dtype):
         return None
-    arrangement = arrangement or Arrangement()
-    has_own_name = stem.endswith(PROJECTIONS) and not arrangement.interleaved
-    if data.dim() == 3 and (format != "block" or not has_own_name):
+    if shared.tensors().keys() != wanted.tensors().keys():
         return None
-    weight, scale = chosen.zeros((*data.shape[:-1], features_of(data)), "meta").values()
-    if (weight.dtype == torch.float8_e4m3fn) != (data.dtype == torch.float8_e4m3fn):
-        return None
-    weight_key, scale_key = (stem + name.removeprefix("weight") for name in chosen.names)
-    return Stored(weight_key, scale_key, arrangement.turned(weight), arrangement.turned(scale))
+    written = {}
+    for (key, stored), tensor, typed in zip(like.items(), shared, wanted, strict=True):
+        if tensor.dtype != typed.dtype or stored.numel() == 1:
+            values = tensor.float()
+            tensor = (values.flatten()[:1] if stored.numel() == 1 else values).to(typed.dtype)
+            if not torch.allclose(tensor.float(), values, 0, 0, equal_nan=True):
+                return None
+        if tensor.numel() != stored.numel():
+            return None
+        tensor = _plain(tensor).mT if turned and tensor.dim() == 3 else _plain(tensor)
+        tensor = tensor.clone(memory_format=torch.contiguous_format)
+        written[key] = tensor.view(stored.dtype).view(stored.shape)
+    return written
 
 
-def stored_in_blocks(stem: str, data: Tensor, arrangement: Arrangement | None) -> Stored | None:
-    """As gpt-oss has it, which quantizes only its experts."""
-    if data.dim() != 3 or data.dtype == torch.float8_e4m3fn:
-        return None
-    weight = torch.empty(data.shape, dtype=torch.uint8, device="meta").unflatten(-1, (-1, 16))
-    return Stored(f"{stem}_blocks", f"{stem}_scales", weight, weight[..., 0])
+def named(stem: str, weight: Quantized) -> Stored:
+    """Its tensors under its format's own names."""
+    tensors = zip(weight.checkpoint_suffixes, weight.as_bytes(), strict=False)
+    return {stem + suffix: tensor for suffix, tensor in tensors}
 
 
-def config_for(format: str) -> dict[str, object]:
-    """The `quantization_config` that transformers and vLLM both read, but for the layers left."""
-    if format == "block":
-        return {
-            "quant_method": "fp8",
-            "fmt": "e4m3",
-            "activation_scheme": "dynamic",
-            "weight_block_size": [128, 128],
-        }
-    weights = {"type": "float", "num_bits": 4 if format == "mxfp4" else 8, "symmetric": True}
-    inputs = weights | {"dynamic": True, "strategy": "token"}
-    if format.startswith("mx"):
-        weights |= {"strategy": "group", "group_size": 32, "scale_dtype": "torch.uint8"}
-        inputs = weights | {"dynamic": True}
-    else:
-        weights["strategy"] = "channel" if format == "per_row" else "tensor"
-    layout = {"mxfp4": "mxfp4-pack-quantized", "mxfp8": "mxfp8-quantized"}.get(
-        format, "float-quantized"
-    )
-    group = {
-        "targets": ["Linear"],
-        "format": layout,
-        "weights": weights | {"dynamic": False},
-        "input_activations": None if format == "mxfp4" else inputs,
-    }
+def named_in_blocks(stem: str, weight: Quantized) -> Stored:
+    """Its tensors as gpt-oss has them."""
+    data, scale = weight.as_bytes()
+    return {stem + _IN_BLOCKS: data.unflatten(-1, (scale.shape[-1], -1)), f"{stem}_scales": scale}
+
+
+def kind_of(weight: Tensor | Quantized) -> object:
+    """Weights of one kind can be joined row by row."""
+    return None if isinstance(weight, Tensor) else (weight.block[1], *(t.dtype for t in weight))
+
+
+def through(
+    convert: Callable[[dict[str, Tensor]], dict[str, Tensor]], weights: Mapping[str, Quantized]
+) -> dict[str, Quantized]:
+    """Applies a conversion that moves rows to weights of one kind, with scales for each row."""
+    first, fields = next(iter(weights.values())), []
+    for name, typed in first.tensors().items():
+        converted = convert({key: _plain(getattr(each, name)) for key, each in weights.items()})
+        # A conversion may squeeze away a single column.
+        matrices = {key: t[:, None] if t.dim() == 1 else t for key, t in converted.items()}
+        fields.append({key: tensor.view(typed.dtype) for key, tensor in matrices.items()})
     return {
-        "quant_method": "compressed-tensors",
-        "quantization_status": "compressed",
-        "format": layout,
-        "config_groups": {"group_0": group},
+        key: type(first)(*(field[key] for field in fields)).with_block(first.block)
+        for key in fields[0]
     }
+
+
+def _plain(tensor: Tensor) -> Tensor:
+    """One-byte types as bytes, on which PyTorch has every operation."""
+    return tensor.view(torch.uint8) if tensor.element_size() == 1 else tensor

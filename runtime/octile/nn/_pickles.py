@@ -25,7 +25,7 @@ _MOVED = {
         "Arrangement": "octile.nn.weight.arrangement:Arrangement",
         "trainable_forward": "octile.hf._stacked:trainable_forward",
     },
-    "_stored": {"Origin": "octile.hf._stored:Origin", "Stored": "octile.hf._stored:Stored"},
+    "_stored": {"Origin": "octile.hf._stored:Origin", "Stored": "octile.hf._stored:PickledStored"},
 }
 _RESIDUE = ("mx_scale", "rounded_at", "rounded_bytes")
 

@@ -1,0 +1,86 @@
+"""Builds a model's parameters from a checkpoint's tensors, through transformers' conversions."""
+
+import contextlib
+import copy
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+import octile
+from octile.errors import UnsupportedError
+from octile.formats import Quantized, rows
+from octile.hf._inventory import Inventory, Source
+from octile.hf._stored import is_turned, kind_of, read, through
+from octile.nn.weight.arrangement import Arrangement
+from octile.scaled import PER_TENSOR
+
+
+def assemble(
+    model: Any,
+    inventory: Inventory,
+    source: Source,
+    arrangement: Arrangement,
+    device: torch.device,
+) -> Mapping[str, Tensor | Quantized]:
+    """By the model's keys. Plain values come on the CPU, laid out as the model's class has them.
+
+    A quantized weight comes on `device` as `[..., N, K]`, with its rows in the order of that class.
+    It comes as plain values if its parts differ in format, or a conversion mixes its columns.
+    """
+    like = model.get_parameter(source.targets[0])
+    parts: dict[str, Any] = {}
+    for stem, _ in source.stems:
+        if stored := inventory.stored.get(stem):
+            turned = is_turned(stored, arrangement.turned(like).shape[-2], arrangement.transposed)
+            parts[stem] = read(stored, turned).map(lambda t: t.to(device, copy=True).contiguous())
+        else:
+            parts[stem] = inventory.tensors[stem]
+    first = next(iter(parts.values()))
+    if isinstance(first, Tensor) and not inventory.is_quantized(source):
+        return _converted(model, source, parts)
+    if len(parts) == 1 and (source.converter is None or len(first.shape) == 3):
+        return {source.targets[0]: _coarsest(first, first)}  # a conversion would only turn a stack
+    if len({kind_of(part) for part in parts.values()}) == 1:
+        # Most conversions join, split or permute rows, so each row takes its scales along.
+        parts = {stem: rows.by_row(parts.pop(stem)) for stem in list(parts)}
+        with contextlib.suppress(UnsupportedError):
+            joined = through(lambda tensors: _converted(model, source, tensors), parts)
+            if all(
+                each.fits(each.block) and each.shape[-1] == first.shape[-1]
+                for each in joined.values()
+            ):
+                return {key: _coarsest(weight, first) for key, weight in joined.items()}
+    values = {stem: _values(part, like.dtype).cpu() for stem, part in parts.items()}
+    return _converted(model, source, values)
+
+
+def _values(part: Tensor | Quantized, dtype: torch.dtype) -> Tensor:
+    return part.to(dtype) if isinstance(part, Tensor) else octile.dequantize(part, dtype)
+
+
+def _converted(model: Any, source: Source, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+    first = source.targets[0]
+    if source.converter is None:
+        return {first: tensors[source.stems[0][0]]}
+    converter = copy.deepcopy(source.converter)
+    for stem, pattern in source.stems:
+        converter.add_tensor(first, stem, pattern, tensors.pop(stem))
+    try:
+        results = converter.convert(first, model=model, config=model.config)
+    except (RuntimeError, ValueError) as error:
+        raise UnsupportedError(
+            f"the checkpoint's tensors for {first} don't fit together: {error}; "
+            "check that the files are whole"
+        ) from error
+    return {key: each[0] if isinstance(each, list) else each for key, each in results.items()}
+
+
+def _coarsest(weight: Quantized, stored: Quantized) -> Quantized:
+    """With one scale for each matrix or for each of the stored blocks, if its rows allow that."""
+    if stored.block[1] == PER_TENSOR[1] and (whole := rows.share_scales(weight, PER_TENSOR)):
+        return whole.replace(scale=whole.scale.view(whole.zeros(whole.shape, "meta").scale.shape))
+    if weight is stored:
+        return weight
+    return rows.share_scales(weight, stored.block) or weight
