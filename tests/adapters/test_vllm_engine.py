@@ -39,6 +39,7 @@ DEEPSEEK_V4 = {
     "num_hidden_layers": 3,
     "compress_ratios": [0, 4, 128],
     "num_hash_layers": 1,
+    "topk_method": "noaux_tc",
     "expert_dtype": "fp4",
     "quantization_config": {
         "quant_method": "fp8",

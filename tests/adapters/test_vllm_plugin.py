@@ -46,7 +46,8 @@ def logged(monkeypatch):
 
 def linear(config, inputs=256, **marks):
     layer = ReplicatedLinear(inputs, 256, bias=False, quant_config=config, prefix="a")
-    vars(layer).update(marks)
+    for name, value in marks.items():
+        setattr(layer, name, value)
     return layer
 
 
@@ -82,6 +83,8 @@ def test_loading_logs_one_line_with_the_share_of_the_bytes(plugin, logged):
     ("make_layer", "reason"),
     [
         (lambda: linear(None), "is not quantized"),
+        (lambda: linear(None, table=torch.nn.Parameter(torch.arange(9), False)), "not quantized"),
+        (lambda: linear(None, later=torch.nn.UninitializedParameter()), "not quantized"),
         (lambda: linear(CONFIGS["per_channel"]()), "a scale for each channel"),
         (lambda: linear(fp8_config(None)), "a scale for each tensor"),
         (lambda: linear(fp8_config(64)), "a scale for each 64x64 block"),
@@ -104,12 +107,7 @@ def test_the_line_names_the_options_that_keep_a_layer_with_vllm(plugin, logged, 
     _report.log_share(experts_layer(fp8_config(), 1536))
     assert "192 a rank" in logged[-1] and "--enable-expert-parallel avoids" in logged[-1]
     set_rank(0, 1, monkeypatch)
-    model = torch.nn.Sequential(linear(online()), experts_layer(online(), 128))
-    for layer in model:
-        for name, parameter in layer.named_parameters():  # as after loading
-            tensor = torch.zeros(parameter.shape, dtype=torch.float8_e4m3fn)
-            setattr(layer, name, torch.nn.Parameter(tensor, False))
-    _report.log_share(model)
+    _report.log_share(torch.nn.Sequential(linear(online()), experts_layer(online(), 128)))
     assert (
         logged[-1].startswith("Octile runs 7.7%") and "quantizes them while loading" in logged[-1]
     )

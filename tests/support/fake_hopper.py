@@ -5,6 +5,7 @@ Layers and models can then be built, and loaded on the CPU. Only Octile's kernel
 
 import os
 import sys
+import types
 from unittest import mock
 
 import torch
@@ -42,8 +43,13 @@ def install():
 
     vllm.platforms.current_platform = Hopper()
     import vllm._custom_ops  # it must not yet find the operators that it would add fakes to
+    import vllm.triton_utils
 
     torch.ops._C = mock.MagicMock()
+    if not vllm.triton_utils.HAS_TRITON:
+        vllm.triton_utils.triton.Config = lambda kwargs, **rest: types.SimpleNamespace(
+            kwargs=kwargs, **rest
+        )
     from vllm.model_executor.layers.quantization.utils import fp8_utils
     from vllm.utils import deep_gemm
 

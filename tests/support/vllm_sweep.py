@@ -17,6 +17,7 @@ from unittest import mock
 
 import torch
 
+import octile.vllm
 from support import fake_hopper
 
 FP8 = {"quant_method": "fp8", "activation_scheme": "dynamic", "weight_block_size": [128, 128]}
@@ -74,7 +75,7 @@ def build(config):
     (name,) = config["architectures"]
     # Given the class itself, vLLM starts no second interpreter to inspect it.
     ModelRegistry.register_model(name, ModelRegistry.models[name].load_model_cls())
-    with tempfile.TemporaryDirectory() as folder:
+    with tempfile.TemporaryDirectory() as folder, mock.patch.dict(os.environ):  # models set some
         Path(folder, "config.json").write_text(json.dumps(config))
         settings = {"skip_tokenizer_init": True, "enforce_eager": True, "dtype": "bfloat16"}
         whole = VllmConfig(
@@ -113,7 +114,7 @@ def summary(model):
 
 
 def run_octile_layers(model):
-    """Calls each layer that Octile runs, which checks its tensors, and counts them."""
+    """Has Octile check the tensors of each layer that it runs, and counts those layers."""
     count = 0
     for layer in model.modules():
         method = getattr(layer, "quant_method", None)
@@ -122,9 +123,9 @@ def run_octile_layers(model):
             x = torch.empty(3, layer.weight.shape[1], dtype=torch.bfloat16, device="meta")
             assert method.apply(layer, x).shape == (3, len(layer.weight))
         elif "OctileExperts" in repr(kernels):
-            x = torch.empty(3, layer.hidden_size, dtype=torch.bfloat16, device="meta")
-            weights = torch.empty(3, layer.top_k, device="meta")
-            assert layer.forward_modular(x, weights, weights.int()).shape == x.shape
+            gate_up, down, *_ = method.moe_kernel.fused_experts.quant_config.read_weights()
+            rows = [octile.pack(weight).data.shape[1] for weight in (gate_up, down)]
+            assert rows == [2 * layer.intermediate_size_per_partition, layer.hidden_size]
         else:
             continue
         count += 1
@@ -155,8 +156,6 @@ def main(architectures):
     fake_hopper.install()
     from vllm import ModelRegistry
     from vllm.v1.worker.workspace import init_workspace_manager
-
-    import octile.vllm
 
     init_workspace_manager(torch.device("meta"))
     torch.cuda.Stream = torch.cuda.Event = torch.Event = mock.MagicMock

@@ -164,7 +164,7 @@ class Mxfp4MoEMethod(OctileMoEMethod):
         return octile.Scaled(data.view(torch.float4_e2m1fn_x2), scale.view(torch.float8_e8m0fnu))
 
     def vllm_quant_config(self, layer: Any) -> Any:
-        return mxfp4_w4a16_moe_quant_config(layer.w13_weight_scale, layer.w2_weight_scale)
+        return mxfp4_w4a16_moe_quant_config(w1_scale=None, w2_scale=None)
 
 
 def _padding_loader(load: Callable[..., Any], size: int) -> Callable[..., Any]:
