@@ -76,10 +76,6 @@ class Quantized:
 
     # The tensors
 
-    @classmethod
-    def tensor_names(cls) -> tuple[str, ...]:
-        return tuple(cls.dtypes)
-
     def tensors(self) -> dict[str, Tensor]:
         """By name, without the optional ones that are absent."""
         return {

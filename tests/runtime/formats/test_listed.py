@@ -59,7 +59,7 @@ def test_zeros_are_laid_out_as_a_cast_is(kind, shape):
 
 def test_a_checkpoints_tensors_give_the_weight_back(kind):
     weight = kind.quantize(normal(N, K))
-    assert len(kind.checkpoint_suffixes) == len(kind.tensor_names())
+    assert len(kind.checkpoint_suffixes) == len(kind.dtypes)
     assert_same_tensors(kind.from_bytes(*weight.as_bytes()), weight)
     assert_same_tensors(from_stored("weight", *weight.as_bytes()), weight)
 
