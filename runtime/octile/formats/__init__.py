@@ -100,7 +100,7 @@ def candidates(name: str, operand: object) -> list[Quantized]:
     """The operand in each class that its data's type allows, with its shapes still unchecked."""
     tensors: Sequence[Any]
     if isinstance(operand, Quantized):
-        kinds: _Kinds = (type(operand),)
+        kinds: Any = (type(operand),)
         tensors = [operand.data, operand.scale, *list(operand.tensors().values())[2:]]
     elif isinstance(operand, (tuple, list)) and len(operand) == 2:
         kinds, tensors = PAIR_FORMATS, operand

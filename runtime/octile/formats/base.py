@@ -185,14 +185,13 @@ class Quantized:
         return cls(data.view(dtype), scale.to(cls.dtypes["scale"][0])).with_block(block)
 
     @classmethod
-    def quantize(
-        cls,
-        values: Tensor,
-        block: Block | None = None,
-        dtype: torch.dtype | None = None,
-        scaling: str | None = None,
-    ) -> Self:
-        """The reference cast, by default in the first block, type and scaling of the class."""
+    def quantize(cls, values: Tensor) -> Self:
+        """A weight in the class's first block and type."""
+        return cls.cast(values, cls.blocks[0], cls.dtypes["data"][0], None)
+
+    @classmethod
+    def cast(cls, values: Tensor, block: Block, dtype: torch.dtype, scaling: str | None) -> Self:
+        """The reference of `octile.quantize`."""
         raise NotImplementedError
 
     def elements(self, dtype: torch.dtype) -> Tensor:

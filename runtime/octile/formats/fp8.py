@@ -37,14 +37,7 @@ class Fp8(Quantized):
     for_inputs = True
 
     @classmethod
-    def quantize(
-        cls,
-        values: Tensor,
-        block: Block | None = None,
-        dtype: torch.dtype | None = None,
-        scaling: str | None = None,
-    ) -> Self:
-        block, dtype = block or cls.blocks[0], dtype or FP8_DTYPES[0]
+    def cast(cls, values: Tensor, block: Block, dtype: torch.dtype, scaling: str | None) -> Self:
         blocks = split(values.detach().float(), block)
         amax = largest_magnitudes(blocks)
         not_finite = ~amax.isfinite()
@@ -123,15 +116,9 @@ class PerTensor(Fp8):
         return super().zeros(shape, device)._as_in_checkpoints()
 
     @classmethod
-    def quantize(
-        cls,
-        values: Tensor,
-        block: Block | None = None,
-        dtype: torch.dtype | None = None,
-        scaling: str | None = None,
-    ) -> Self:
+    def cast(cls, values: Tensor, block: Block, dtype: torch.dtype, scaling: str | None) -> Self:
         """No kernel has this cast, so it runs on large weights, and makes few copies of them."""
-        values, dtype = values.detach(), dtype or FP8_DTYPES[0]
+        values = values.detach()
         amax = torch.linalg.vector_norm(values, torch.inf, (-2, -1), keepdim=True).float()
         scale = (amax / torch.finfo(dtype).max).clamp_(min=torch.finfo(torch.float32).tiny)
         return cls((values.float() / scale).to(dtype), scale)._as_in_checkpoints()

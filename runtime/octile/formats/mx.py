@@ -28,14 +28,7 @@ class Mx(Quantized):
     scalings = ("rceil", "floor", "ceil", "even")
 
     @classmethod
-    def quantize(
-        cls,
-        values: Tensor,
-        block: Block | None = None,
-        dtype: torch.dtype | None = None,
-        scaling: str | None = None,
-    ) -> Self:
-        block, dtype = block or cls.blocks[0], dtype or cls.dtypes["data"][0]
+    def cast(cls, values: Tensor, block: Block, dtype: torch.dtype, scaling: str | None) -> Self:
         blocks = split(values.detach().float(), block)
         amax = largest_magnitudes(blocks)
         not_finite = ~amax.isfinite()

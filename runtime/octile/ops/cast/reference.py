@@ -99,7 +99,7 @@ def _quantize_into(
     out: Scaled, x: Tensor, spec: CastSpec, block: Block, valid: Tensor | None = None
 ) -> None:
     """Writes all of `out`, or only the rows that `valid` marks."""
-    cast = spec.format.quantize(x, block, out.data.dtype, spec.scaling)
+    cast = spec.format.cast(x, block, out.data.dtype, spec.scaling)
     for target, values in zip(out, cast, strict=True):
         raw = target.detach()
         if values.element_size() == 1:

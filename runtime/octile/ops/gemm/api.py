@@ -6,8 +6,8 @@ from torch import Tensor
 from octile._native.abi import Layout
 from octile.formats import Weight
 from octile.groups import Groups, unpack_groups
-from octile.ops.gemm import operators as traced
 from octile.ops.gemm.launch import run
+from octile.ops.gemm.operators import record
 from octile.ops.tracing import needs_operator
 from octile.options import Options
 from octile.scaled import Operand
@@ -38,9 +38,8 @@ def gemm(
         accumulate: Add into `out`.
         options: Overrides of the dispatcher's choices.
     """
-    if needs_operator("a b bias out", a, b, bias, out):
-        return traced.gemm(a, b, bias, out, out_dtype, accumulate, options)
-    return run(_DENSE, a, b, bias, None, 0, None, out, out_dtype, accumulate, options)
+    call = record if needs_operator("a b bias out", a, b, bias, out) else run
+    return call(_DENSE, a, b, bias, None, 0, None, out, out_dtype, accumulate, options)
 
 
 def grouped_gemm(
@@ -66,9 +65,8 @@ def grouped_gemm(
         expected_m: The usual rows per group. It only steers dispatch.
     """
     layout, routing, alignment = unpack_groups(groups)
-    if needs_operator("a b groups out", a, b, routing, out):
-        return traced.grouped_gemm(a, b, groups, out, out_dtype, expected_m, options)
-    return run(layout, a, b, None, routing, alignment, expected_m, out, out_dtype, False, options)
+    call = record if needs_operator("a b groups out", a, b, routing, out) else run
+    return call(layout, a, b, None, routing, alignment, expected_m, out, out_dtype, False, options)
 
 
 def k_grouped_gemm(
@@ -88,6 +86,5 @@ def k_grouped_gemm(
         b: `[N, K]`, likewise.
         ends: G multiples of 128. Group g sums over columns `ends[g-1]:ends[g]`.
     """
-    if needs_operator("a b ends out", a, b, ends, out):
-        return traced.k_grouped_gemm(a, b, ends, out, out_dtype, accumulate, options)
-    return run(Layout.K_GROUPED, a, b, None, ends, 0, None, out, out_dtype, accumulate, options)
+    call = record if needs_operator("a b ends out", a, b, ends, out) else run
+    return call(Layout.K_GROUPED, a, b, None, ends, 0, None, out, out_dtype, accumulate, options)

@@ -8,7 +8,6 @@ from torch import Tensor
 
 from octile._native.abi import Layout
 from octile.formats import Weight
-from octile.groups import Groups, unpack_groups
 from octile.ops.gemm.launch import run
 from octile.ops.options import OPTION_COUNT, OPTIONS, flat_options, options_from
 from octile.ops.registry import WEIGHT_REST, as_pair, define, define_out, flatten, unflatten
@@ -22,21 +21,7 @@ _ARGUMENTS = (
 )
 
 
-def gemm(a: Operand, b: Weight, bias: Tensor | None, *rest: Any) -> Tensor:
-    return _record(Layout.DENSE, a, b, bias, None, 0, None, *rest)
-
-
-def grouped_gemm(a: Operand, b: Weight, groups: Groups, *rest: Any) -> Tensor:
-    out, out_dtype, expected_m, options = rest
-    layout, routing, align = unpack_groups(groups)
-    return _record(layout, a, b, None, routing, align, expected_m, out, out_dtype, False, options)
-
-
-def k_grouped_gemm(a: Operand, b: Weight, ends: Tensor, *rest: Any) -> Tensor:
-    return _record(Layout.K_GROUPED, a, b, None, ends, 0, None, *rest)
-
-
-def _record(
+def record(
     layout: Layout,
     a: Operand,
     b: Weight,
