@@ -55,8 +55,8 @@ class Workload(abc.ABC):
         """The time of the kernels that write a call's inputs, which is subtracted."""
         return 0.0
 
-    def plan(self) -> Row:
-        """How Octile runs the problem."""
+    def plan(self, ours: Entry) -> Row:
+        """How Octile's entry runs the problem."""
         return {}
 
 

@@ -82,7 +82,7 @@ def _read_weights(problem: Problem) -> Runner:
 
 
 def _bfloat16(layer: Linear) -> Call:
-    weights = layer.copies(layer.dequantized.bfloat16())
+    weights = layer.copies(layer.weight.values().bfloat16())
     return lambda i: functional.linear(layer.x, weights[i])
 
 

@@ -38,7 +38,7 @@ class Table:
         row = hold(workload, entries, settings.method)
         if OCTILE in row["us"]:
             with attempt(OCTILE, row["failures"], worker.GPU_SECONDS):
-                row |= workload.plan()
+                row |= workload.plan(next(e for e in entries if e.contender == OCTILE))
         return row
 
 

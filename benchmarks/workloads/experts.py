@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 import octile
-from benchmarks.contest import host_us
+from benchmarks.contest import Entry, host_us
 from benchmarks.report.results import OCTILE, Row
 from benchmarks.workloads.layer import FEW_TOKENS, Layer
 from benchmarks.workloads.weights import format_label, random_experts
@@ -91,11 +91,11 @@ class Experts(Layer):
             "bytes": mean_experts_used * expert_bytes,
         }
 
-    def plan(self) -> Row:
+    def plan(self, ours: Entry) -> Row:
         case = self.case
         plan = octile.explain_moe(case.tokens, **vars(case.model), weight_format=case.format)
         names = ("kernel", "splits", "down_kernel", "down_splits", "launches", "workspace_bytes")
-        host = host_us({OCTILE: self.calls[OCTILE]}, 1, _HOST_BURSTS, _HOST_CALLS)
+        host = host_us({OCTILE: ours.prepare(self)}, 1, _HOST_BURSTS, _HOST_CALLS)
         return {name: getattr(plan, name) for name in names} | {"host_us": host[OCTILE]}
 
     def _reference(self) -> Tensor:

@@ -28,7 +28,7 @@ class BackToBack(Workload):
     def checked_call(self, entry: Entry) -> Call:
         return _checked_call(entry, self.problem)
 
-    def plan(self) -> Row:
+    def plan(self, ours: Entry) -> Row:
         if not self._has_plan:
             return {}
         plan = self.problem.plan()

@@ -26,16 +26,15 @@ class Layer(Workload):
     def __init__(self, input_sets: Sequence[Sequence[Tensor]]) -> None:
         self.feed, self.sets = Feed(input_sets), len(input_sets)
         self.x = self.feed.tensors[0]
-        self.calls: dict[str, timing.Call] = {}  # of the entries that passed their check
 
     def checked_call(self, entry: Entry) -> timing.Call | None:
         if not (call := entry.prepare(self)):
             return None
         result = call(0)
         worker.announce(str(entry), worker.GPU_SECONDS)
+        torch.cuda.synchronize()  # on every stream, so that a fault is blamed on this entry
         check_error(relative_error(result, self.expected, dim=1), _TOLERANCE)
         result.fill_(torch.nan)  # the next entry may be given this memory
-        self.calls[str(entry)] = call
         return self.feed.before(call)
 
     def feed_us(self, method: timing.Method) -> float:

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 import octile
+from benchmarks.contest import Entry
 from benchmarks.report.results import Row
 from benchmarks.workloads.layer import Layer
 from benchmarks.workloads.weights import format_label, random_weight
@@ -38,8 +39,7 @@ class Linear(Layer):
         draw = torch.Generator(device).manual_seed(case.tokens)
         inputs = torch.randn(sets, 1, case.tokens, case.k, device=device, generator=draw)
         super().__init__([each.unbind() for each in inputs.bfloat16()])
-        self.dequantized = self.weight.values()
-        self.expected = self.x.float() @ self.dequantized.T
+        self.expected = self.x.float() @ self.weight.values().T
         self.facts = vars(case) | {"problem": str(case), "bytes": weight_bytes}
         self.facts["format"] = format_label(case.format)
 
@@ -48,7 +48,7 @@ class Linear(Layer):
         bits = tensor.view(torch.uint8) if tensor.element_size() == 1 else tensor
         return [bits.contiguous().clone().view(tensor.dtype) for _ in range(self.sets)]
 
-    def plan(self) -> Row:
+    def plan(self, ours: Entry) -> Row:
         case, a_format, b_format = self.case, self.case.format, self.case.format
         if not case.both_sides:  # packing may convert the weight to another format
             a_format, b_format = "block", read_weight("weight", octile.pack(self.weight)).name

@@ -112,8 +112,7 @@ def test_only_the_chosen_peers_run(peers, gpu, measured):
 
 
 @pytest.mark.parametrize("fault", ["slot", "nan"])
-def test_the_check_sees_one_wrong_token(fault, monkeypatch):
-    monkeypatch.setattr(timing, "COLD_BYTES", 0)
+def test_the_check_sees_one_wrong_token(fault, gpu):
     layer = experts.Experts(ExpertsCase(Model(16, 256, 128, 8), 40), "cpu")
     layer.checked_call(ours.EXPERTS)
     layer.routing_weights[17, 3] = 0 if fault == "slot" else torch.nan

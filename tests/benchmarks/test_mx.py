@@ -1,6 +1,8 @@
 """The `mx` suite on the CPU, with a simulated clock and a stand-in for Humming."""
 
+import gc
 import re
+import weakref
 
 import pytest
 import torch
@@ -13,6 +15,7 @@ from benchmarks.settings import Settings
 from benchmarks.suites import layers
 from benchmarks.workloads import experts, weights
 from benchmarks.workloads.experts import ExpertsCase, Model
+from benchmarks.workloads.layer import Layer
 from benchmarks.workloads.linear import LinearCase
 
 HUMMING_US = {"bfloat16": 300, "per-128": 200, "per-token": 150}
@@ -84,6 +87,17 @@ def test_without_peers_only_octile_runs(suite, measured):
 def test_warming_up_calls_only_hummings_modes(suite):
     assert warm_up.compile_peers([layers.TABLES["mx"]], Settings(tokens=(3,), device="cpu"))
     assert sorted(suite) == sorted(HUMMING_US.values())
+
+
+def test_a_problem_is_freed_as_soon_as_it_is_measured(suite, measured, monkeypatch):
+    """Operands that waited for the garbage collector would fill the GPU's memory."""
+    alive, build = weakref.WeakSet(), Layer.__init__
+    monkeypatch.setattr(Layer, "__init__", lambda self, sets: alive.add(self) or build(self, sets))
+    gc.disable()
+    try:
+        assert measured("mx", peers=()) and not alive
+    finally:
+        gc.enable()
 
 
 def test_every_expert_has_its_own_weights():
