@@ -26,7 +26,7 @@ def earlier_rules(path: Path, stamp: RuleFile) -> Sequence[Rule]:
     """The rules in a file that is to be continued on the card of `stamp`, if it exists."""
     if parse_rules(_encoded(str(stamp)), "the card's name") != stamp:
         raise RulesError(f"a rules file can't hold the card's name, {stamp.card!r}")
-    if not path.exists():
+    if not path.exists() or not path.stat().st_size:
         return ()
     file = read_rules(path)
     if (file.card, file.sms) != (stamp.card, stamp.sms):
