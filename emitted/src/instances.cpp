@@ -63,7 +63,6 @@ extern const Variant tuned_128x48_block_e4m3_c1x1_r1;
 extern const Variant tuned_128x48_block_e4m3_c1x1_r2;
 extern const Variant tuned_128x32_block_e4m3_c1x1_r1;
 extern const Variant tuned_128x32_block_e4m3_c1x1_r2;
-extern const Variant tuned_128x32_block_e4m3_c1x2_r1;
 extern const Variant tuned_64x128_block_e4m3_c1x1_r1;
 extern const Variant tuned_64x128_block_e4m3_c1x1_r2;
 extern const Variant tuned_64x128_block_e4m3_c2x1_r1;
@@ -223,9 +222,6 @@ const std::vector<GemmInstance>& gemm_instances() {
        OCTILE_E4M3, 0, 0, false, false},
       {"tuned_128x32_block_e4m3_c1x1_r2", &tuned::family(), &tuned::tuned_128x32_block_e4m3_c1x1_r2,
        128, 32, 1, 1, k1x128 | k128x128, 1u << OCTILE_DATA_PARALLEL | 1u << OCTILE_SPLIT_K | 1u << OCTILE_STREAM_K,
-       OCTILE_E4M3, 0, 0, false, false},
-      {"tuned_128x32_block_e4m3_c1x2_r1", &tuned::family(), &tuned::tuned_128x32_block_e4m3_c1x2_r1,
-       128, 32, 1, 2, k1x128 | k128x128, 1u << OCTILE_DATA_PARALLEL | 1u << OCTILE_STREAM_K,
        OCTILE_E4M3, 0, 0, false, false},
       {"tuned_64x128_block_e4m3_c1x1_r1", &tuned::family(), &tuned::tuned_64x128_block_e4m3_c1x1_r1,
        64, 128, 1, 1, k1x128 | k128x128, 1u << OCTILE_DATA_PARALLEL | 1u << OCTILE_SPLIT_K | 1u << OCTILE_STREAM_K,

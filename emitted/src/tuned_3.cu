@@ -134,18 +134,6 @@ struct tuned_128x32_block_e4m3_c1x1_r2_budget {
 extern const Variant tuned_128x32_block_e4m3_c1x1_r2 =
     make_variant<kernel_128x32_block_e4m3_r2, tuned_128x32_block_e4m3_c1x1_r2_budget>();
 
-struct tuned_128x32_block_e4m3_c1x2_r1_budget {
-  static constexpr int kCtasPerSm = 1;
-  static constexpr int kStages = 10;
-  static constexpr int kStagingBytes = 19968;
-  static constexpr int kSharedBytes = 230912;
-  static constexpr int kSplitStages = 0;
-  static constexpr int kSplitStagingBytes = 0;
-  static constexpr int kSplitSharedBytes = 0;
-};
-extern const Variant tuned_128x32_block_e4m3_c1x2_r1 =
-    make_variant<kernel_128x32_block_e4m3_r2, tuned_128x32_block_e4m3_c1x2_r1_budget>();
-
 struct kernel_64x80_block_e4m3_r1 {
   using Format = formats::Fp8;
   template <class C> using Epilogue = epilogues::Plain<C>;

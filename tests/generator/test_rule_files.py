@@ -174,7 +174,9 @@ def test_built_in_rules_stay_on_their_lines(tmp_path):
 def test_the_shipped_measurements_are_of_the_default_profile():
     ruled = {name for file in default_rules().values() for name in file.kernels}
     weighted = set(Costs.read().weights)
-    assert ruled and weighted and ruled | weighted | set(FALLBACKS) <= NAMES
+    assert ruled and ruled | set(FALLBACKS) <= NAMES
+    # An instance that left the menu keeps its weights, for builds that construct it.
+    assert weighted and all(map(space.from_name, weighted - NAMES))
 
 
 def test_a_measured_shape_gets_its_winner_and_the_fallbacks():

@@ -172,7 +172,7 @@ MENU = (
     TileSpec("block", (128, 80), clusters=_SHARE_A),
     TileSpec("block", (128, 64), clusters=_SHARE_EITHER),
     TileSpec("block", (128, 48), (1, 2)),
-    TileSpec("block", (128, 32), (1, 2), _SHARE_A),
+    TileSpec("block", (128, 32), (1, 2)),
     TileSpec("block", (64, 128), (1, 2), _SHARE_B),
     TileSpec("block", (64, 112), (2,)),
     TileSpec("block", (64, 96), (1, 2), _SHARE_B),
