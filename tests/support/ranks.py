@@ -231,12 +231,17 @@ def a_distributed_checkpoint_loads(mesh, case):
     dcp.load(other.state_dict(), checkpoint_id=folder)
     assert_same_bits(whole(other(x)), whole(expected))
     other = shard(model_of(mesh, kind, seed=1).bfloat16(), mesh)
+    saved = shard(copy.deepcopy(model), mesh).state_dict()
+    for name, tensor in other.state_dict().items():
+        tensor.copy_(saved[name])
+    assert_same_bits(whole(other(x)), whole(expected))
+    other = shard(model_of(mesh, kind, seed=1).bfloat16(), mesh)
     if kind == "mxfp4" or x.is_cuda:
         options = StateDictOptions(full_state_dict=True)
         set_model_state_dict(other, model.state_dict(), options=options)
     else:  # that would scatter FP8, which gloo can't
         state = {name: t for name, t in model.state_dict().items() if "bias" not in name}
-        other.load_state_dict(dict(shard(copy.deepcopy(model), mesh).state_dict()) | state)
+        other.load_state_dict(dict(saved) | state)
     assert_same_bits(whole(other(x)), whole(expected))
     assert_same_results(gathered_state(other), dict(model.state_dict()))
 
@@ -249,6 +254,17 @@ def a_weight_is_cut_and_gathered(mesh, kind):
         plain = distribute_tensor(weight.dequantize(), mesh, [placement], src_data_rank=None)
         assert shard.to_local().quantized() and torch.equal(shard.to_local(), plain.to_local())
         assert_same_results([*sharding.gather(shard).quantized()], [*weight.quantized()])
+
+
+def a_merged_layer_is_sharded_and_loaded(mesh):
+    model, x = model_of(mesh, "block"), random(mesh, 20, 256, dtype=torch.bfloat16)
+    other = copy.deepcopy(model)
+    model[0].weight.mul_(2)
+    other[0].weight.mul_(3)
+    for shard in (fully_sharded, by_columns_then_rows):
+        saved, loaded = (shard(copy.deepcopy(each), mesh) for each in (model, other))
+        loaded.load_state_dict(saved.state_dict())
+        assert_near([whole(loaded(x))], [whole(model(x))], 10 * SUM_ERROR)
 
 
 def data_parallel_keeps_the_weights_quantized(mesh):
@@ -304,6 +320,7 @@ CHECKS = {
             a_replicated_weight_sums_the_ranks_gradients,
             a_collectives_result_is_waited_for,
             data_parallel_keeps_the_weights_quantized,
+            a_merged_layer_is_sharded_and_loaded,
             refusals,
         )
     },

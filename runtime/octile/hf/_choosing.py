@@ -10,9 +10,10 @@ from torch.nn import Module, Parameter
 
 from octile.errors import ArgumentError
 from octile.hf import _stacked
+from octile.nn._module import QuantizedModule
 from octile.nn._operands import K_MULTIPLE
 from octile.nn.experts import Experts
-from octile.nn.linear.layer import INPUT_SCALE_NAMES, STORED_NAMES, Linear
+from octile.nn.linear.layer import INPUT_SCALE_NAMES, STORED_NAMES
 from octile.nn.linear.training import TrainableLinear
 from octile.nn.weight import state as stored
 from octile.nn.weight.tensor import QuantizedWeight
@@ -33,8 +34,11 @@ def choose(
     """
     names_of: dict[Module, list[str]] = defaultdict(list)
     for name, module in model.named_modules(remove_duplicate=False):
-        is_linear = isinstance(module, torch.nn.Linear) and not _is_frozen(module)
-        is_product = is_linear or _is_conv1d(module) or _holds_experts(name, module)
+        if isinstance(module, QuantizedModule):
+            is_product = bool(k_multiple and module._unquantized())  # a merge leaves them so
+        else:
+            is_linear = isinstance(module, torch.nn.Linear)
+            is_product = is_linear or _is_conv1d(module) or _holds_experts(name, module)
         if is_product and not _is_adapter_part(model, name):
             names_of[module].append(name)
     owners = Counter(id(p) for module in model.modules() for p in module.parameters(recurse=False))
@@ -45,6 +49,8 @@ def choose(
             reason: str | None = "matched by skip"
         elif layer in spared:
             reason = spared[layer]
+        elif isinstance(layer, QuantizedModule):
+            reason = _merged_obstacle(layer, k_multiple or K_MULTIPLE)
         elif _is_conv1d(layer):
             reason = "Octile has no layer in place of transformers' Conv1D"
         elif not isinstance(layer, torch.nn.Linear):
@@ -107,9 +113,13 @@ def _is_adapter_part(model: Module, name: str) -> bool:
     return False
 
 
-def _is_frozen(module: Module) -> bool:
-    """Whether it is one of Octile's layers that is still quantized. A merge ends that."""
-    return isinstance(module, Linear) and module._held("weight") is not None
+def _merged_obstacle(layer: QuantizedModule, k_multiple: int) -> str | None:
+    for weight in layer._unquantized().values():
+        if type(weight) not in (Parameter, QuantizedWeight) or weight.is_meta:
+            return "its merged weight is sharded or offloaded"
+        if layer.arrangement.turned_shape(weight.shape)[-1] % k_multiple:
+            return f"in_features is not a multiple of {k_multiple}"
+    return None
 
 
 def _quantized_obstacle(layer: torch.nn.Linear, state: dict[str, torch.Tensor]) -> str | None:
@@ -128,8 +138,6 @@ def _is_conv1d(module: Module) -> bool:
 
 
 def _holds_experts(name: str, module: Module) -> bool:
-    if isinstance(module, Experts):
-        return False
     return _stacked.has_stacks(module) and ("expert" in name or _stacked.is_stacked(module))
 
 
@@ -160,7 +168,7 @@ def _spared(model: Module) -> dict[Module, str]:
 
 def _device_hook(layer: Module) -> Any:
     """accelerate's hook that only moves a layer's inputs to its device, if it has that."""
-    hook = vars(layer).get("_hf_hook")
+    hook: Any = vars(layer).get("_hf_hook")
     return hook if type(hook).__name__ == "AlignDevicesHook" and not hook.offload else None
 
 
@@ -186,16 +194,13 @@ def _experts_obstacle(module: Any, k_multiple: int | None, owners: Counter[int])
 
 
 def _obstacle(layer: torch.nn.Linear) -> str | None:
-    if type(layer) not in (torch.nn.Linear, Linear, TrainableLinear):
+    if type(layer) not in (torch.nn.Linear, TrainableLinear):
         return f"a {type(layer).__name__} may compute something else, or be read by its parent"
     if _has_hooks(layer):
         return "its hooks would be lost"
     if layer._buffers or layer._modules or layer._parameters.keys() - {"weight", "bias"}:
         return "its other parameters, buffers or modules would be lost"
-    if (
-        type(layer.weight) not in (Parameter, QuantizedWeight)
-        or layer.weight.dtype not in FLOAT_DTYPES
-    ):
+    if type(layer.weight) is not Parameter or layer.weight.dtype not in FLOAT_DTYPES:
         return "its weight is not a plain bfloat16, float16 or float32 parameter"
     return None
 

@@ -16,10 +16,11 @@ from octile.scaled import FLOAT_DTYPES
 
 
 class WeightLoad:
-    """Making one checks and packs the state's tensors, and `finish` gives them to the layer.
+    """The constructor checks and packs the state's tensors, and `finish` gives them to the layer.
 
     Attributes:
         weight: The new weight, or None if there is none yet.
+        values: Plain values for a weight that is unquantized already, which PyTorch loads.
         pending: Tensors that fit no format until the rest comes from another shard.
         missing: The names that the state lacks.
     """
@@ -32,6 +33,7 @@ class WeightLoad:
         shard = sharding.local(self.parameter)
         self.contents = shard.contents if isinstance(shard, QuantizedWeight) else None
         self.weight: Held | Tensor | None = None
+        self.values: Tensor | None = None
         self.pending: state.Given = {}
         own_names = layer._names_of(name, self.held) if self.held else [name]
         # PyTorch's distributed loaders put the parameters themselves beside the stored tensors.
@@ -40,14 +42,18 @@ class WeightLoad:
         given = state.find(others, layer._stored_names[name])
         self.missing = [each for index, each in enumerate(own_names) if index not in given]
         if given:
-            self._read(given, version == layer._unquantized_version or not self.held)
-        if is_own or len(given) > 1 or isinstance(self.weight, Tensor):
+            self._read(given, version == layer._unquantized_version)
+        if is_own or len(given) > 1 or self.is_unquantized:
             self.missing = []
         if self.weight is not None and self.contents and not assign:
             try:
                 self.contents.check_replaceable(self.weight)
             except OctileError as error:
                 raise ArgumentError(f"{name} can't be loaded: {error}") from None
+
+    @property
+    def is_unquantized(self) -> bool:
+        return self.values is not None or isinstance(self.weight, Tensor)
 
     def finish(self) -> None:
         if self.pending and self.contents:
@@ -61,10 +67,13 @@ class WeightLoad:
     def _read(self, given: state.Given, takes_values: bool) -> None:
         first = given[0][1] if 0 in given else None
         takes_values = takes_values or isinstance(first, QuantizedWeight)
+        is_values = first is not None and first.dtype in FLOAT_DTYPES and len(given) == 1
         if source := held_by(sharding.local(first)):  # another layer's parameter
             self.weight, self.missing = self._copy_of(source), []
-        elif first is not None and first.dtype in FLOAT_DTYPES and takes_values and len(given) == 1:
-            self.weight = self._values(first)
+        elif is_values and not self.held:
+            self.values = first
+        elif is_values and takes_values and not is_distributed(self.parameter):
+            self.weight = self._unquantized(given[0][1])
         elif is_distributed(self.parameter):
             self.weight = self._shard(given)
         else:
@@ -76,7 +85,7 @@ class WeightLoad:
             raise ArgumentError(f"{self.name} has shape {source.shape}, but must have {shape}")
         return self._hold(source.format, source.stored(), source.names)
 
-    def _values(self, tensor: Tensor) -> Tensor:
+    def _unquantized(self, tensor: Tensor) -> Tensor:
         if tensor.shape != self.parameter.shape:
             size = tuple(self.parameter.shape)
             raise ArgumentError(f"{self.name} is {state.spell(tensor)}, but must have shape {size}")
@@ -116,7 +125,7 @@ class WeightLoad:
             self.pending = arrived
             return
         names, stored = zip(*(given[index] for index in sorted(given)), strict=True)
-        if weight.is_packed:  # release 0.1.0 saved MXFP4 so under FSDP2
+        if weight.is_packed:  # earlier releases saved MXFP4 so under FSDP2
             weight = weight.unpack()
             stored = weight.as_bytes()
         held = self._hold(type(weight).__name__, stored, names)

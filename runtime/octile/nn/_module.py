@@ -63,6 +63,11 @@ class QuantizedModule(torch.nn.Module):
     def _held(self, name: str) -> Held | None:
         return held_by(sharding.local(self._parameters.get(name)))
 
+    def _unquantized(self) -> dict[str, Any]:
+        """The weights that a merge, or another write, has left as plain values."""
+        weights = self._parameters.keys() & self._stored_names.keys()
+        return {name: self._parameters[name] for name in weights if not self._held(name)}
+
     def _format_name(self, name: str) -> str:
         return CLASSES[held.format].name if (held := self._held(name)) else "unquantized"
 
@@ -86,19 +91,29 @@ class QuantizedModule(torch.nn.Module):
             tensors = sharding.as_distributed(weight, tensors)
         return dict(zip(self._names_of(name, held), tensors, strict=True))
 
+    def _weight_with(self, key: str) -> str | None:
+        """The name of the quantized weight that has this key in the state."""
+        for name, choices in self._stored_names.items():
+            held = any(key in names for names in choices) and self._held(name)
+            if held and key in self._names_of(name, held):
+                return name
+        return None
+
     def __getattr__(self, name: str) -> Any:
         """Every key of the state is an attribute, which `torch.distributed.checkpoint` assumes."""
-        for own, choices in self._stored_names.items():
-            if name != own and any(name in names for names in choices):
-                held = self._held(own)
-                if held and name in self._names_of(own, held):
-                    return self._stored(own)[name]
+        if name not in self._stored_names and (weight := self._weight_with(name)):
+            return self._stored(weight)[name]
         return super().__getattr__(name)
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name in self._stored_names and name in self._parameters and is_distributed(value):
             self._parameters[name] = value  # FSDP2 hands over the shards that it has made
             return
+        if name not in self._stored_names and self._weight_with(name):
+            raise UnsupportedError(
+                f"{name} is a part of a quantized weight, and can't be replaced by itself; "
+                "load it with load_state_dict"
+            )
         if name == "_hf_hook":
             _offloading.assemble_weights(self, value)
         super().__setattr__(name, value)
@@ -180,20 +195,18 @@ class QuantizedModule(torch.nn.Module):
             steps = {name: WeightLoad(self, name, own, version, assign) for name in weights}
         except OctileError as error:
             errors.append(f"{prefix}{error}")
-            given.update({prefix + k: t for k, t in self._own_tensors() if t is not None})
+            own_tensors = [*self._parameters.items(), *self._buffers.items()]
+            given.update({prefix + k: t for k, t in own_tensors if t is not None})
             return
         for name, step in steps.items():
             step.finish()
             missing.extend(prefix + each for each in step.missing if strict)
-            given[prefix + name] = self._parameters[name]
-            if isinstance(step.weight, Tensor) and (key := prefix + self._biases[name]) in given:
+            given[prefix + name] = self._parameters[name] if step.values is None else step.values
+            if step.is_unquantized and (key := prefix + self._biases[name]) in given:
                 given[key] = self.arrangement.sorted_rows(self._biases[name], given[key])
         for name in own.keys() & self._kept_names:
             self.register_buffer(name, copied(own[name], given[prefix + weights[0]].device))
             given[prefix + name] = self._buffers[name]
-
-    def _own_tensors(self) -> list[tuple[str, Tensor | None]]:
-        return [*self._parameters.items(), *self._buffers.items()]
 
     def _check_biases(self, given: Mapping[str, Any], prefix: str) -> None:
         for name in self._biases.values():

@@ -66,7 +66,7 @@ def result_dtype(x: Tensor) -> torch.dtype:
 
 
 def cast(x: Tensor, block_rows: int, plain: bool, transposed: bool) -> list[Tensor]:
-    """The data and scale of `x`, then of `x.T`, as far as asked for, from one read of `x`.
+    """The data and scale of `x`, if `plain`, then of `x.T` if `transposed`, from one read.
 
     Each operand's K is padded with zeros to the GEMM's multiple, which adds no block. With 1x128
     blocks, the scale of `x.T` is flat, for `sum_over_tokens`: as a matrix it would have one column

@@ -1,4 +1,4 @@
-"""Opens the layers that releases 0.1.0 and before pickled."""
+"""Opens the layers and models that releases before 0.2.0 pickled."""
 
 import functools
 import pkgutil

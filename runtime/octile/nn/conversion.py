@@ -10,8 +10,10 @@ from torch.nn import Module
 from octile._checks import check_bool
 from octile.errors import ArgumentError, ArgumentTypeError
 from octile.formats import format_named
+from octile.nn._module import QuantizedModule
 from octile.nn.linear.layer import Linear
 from octile.nn.linear.training import TrainableLinear
+from octile.nn.weight.held import Held
 from octile.nn.weight.tensor import QuantizedWeight
 from octile.scaled import FLOAT_DTYPES
 
@@ -96,6 +98,12 @@ def _replacement(
     from octile.hf import _stacked
     from octile.hf._choosing import quantized_state
 
+    if isinstance(layer, QuantizedModule):
+        for name, weight in layer._unquantized().items():
+            values = weight.dequantize() if isinstance(weight, QuantizedWeight) else weight.detach()
+            quantized = _stacked.quantized(layer.arrangement, name, values, format)
+            layer._hold(name, Held.of(type(quantized), quantized.as_bytes()), values.dtype)
+        return layer
     if not isinstance(layer, torch.nn.Linear):
         if not trainable:
             return _stacked.frozen_copy(layer, format, dtype)
@@ -113,8 +121,6 @@ def _replacement(
 def _share_parameters(layer: torch.nn.Linear) -> TrainableLinear:
     result = TrainableLinear(layer.in_features, layer.out_features, device="meta")
     result.weight, result.bias = layer.weight, layer.bias
-    if isinstance(layer.weight, QuantizedWeight):  # a merge has left it unquantized
-        result.weight = torch.nn.Parameter(layer.weight.dequantize())
     return result.train(layer.training)
 
 

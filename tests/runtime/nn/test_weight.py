@@ -1,8 +1,10 @@
 """Code that knows nothing of Octile gets a quantized weight's values, or an error that says why."""
 
 import copy
+import dataclasses
 import io
 import pickle
+from typing import ClassVar
 
 import pytest
 import torch
@@ -13,8 +15,10 @@ from support.tensors import assert_same_bits, relative_error
 from torch import nn
 
 import octile
-from octile.formats import FORMATS
+from octile.formats import FORMATS, Quantized
 from octile.nn import Experts, Linear, QuantizedWeight, convert
+from octile.nn.linear.layer import STORED_NAMES
+from octile_gen.catalog.formats import FP8
 
 N, K = 160, 256
 every_format = pytest.mark.parametrize("format", FORMATS)
@@ -22,7 +26,9 @@ every_format = pytest.mark.parametrize("format", FORMATS)
 
 def linear(format="block", seed=0, device="cpu"):
     torch.manual_seed(seed)
-    return convert(nn.Linear(K, N).to(device), format=format)
+    layer = nn.Linear(K, N).to(device)
+    layer.weight.data *= 1 + seed  # so that the scales differ too
+    return convert(layer, format=format)
 
 
 def experts(format="block", seed=0, device="cpu"):
@@ -134,7 +140,9 @@ def test_a_weight_that_is_unfrozen_trains():
         (lambda m: m.weight.view(torch.uint8), "reinterpret a quantized weight"),
         (lambda m: m.weight.copy_(m.state_dict()["weight"]), "without its scales"),
         (lambda m: QuantizedWeight(m.state_dict()["weight"].float()), "without its scales"),
-        (lambda m: torch.func.functional_call(m, m.state_dict(), torch.ones(K)), "without its"),
+        (lambda m: torch.func.functional_call(m, m.state_dict(), torch.ones(K)), "load_state"),
+        (lambda m: setattr(m.weight, "data", m.state_dict()["weight"]), "without its scales"),
+        (lambda m: setattr(m, "weight_scale_inv", torch.ones(2, 2)), "part of a quantized weight"),
         (lambda m: save(dict(m.named_parameters())), "state_dict"),
     ],
 )
@@ -229,6 +237,35 @@ def test_a_captured_graph_follows_a_reload_or_the_change_is_refused(make):
     graph.replay()
     assert_same_bits(y, call(layer, "cuda"))
     assert relative_error(y, call(fresh, "cuda")) < 0.02
+
+
+@dataclasses.dataclass(eq=False, repr=False)
+class WithOffsets(Quantized):
+    """FP8 in 1x128 blocks, plus a value for each row. Only the reference knows it."""
+
+    offset: torch.Tensor
+
+    name, record, blocks = "with_offsets", FP8, ((1, 128),)
+    dtypes: ClassVar = {"offset": (torch.float32,)}
+    checkpoint_suffixes = ("", "_scale", "_offset")
+
+    def values(self, dtype=torch.float32):
+        return super().values(dtype) + self.offset
+
+
+def test_a_format_may_have_a_third_tensor(monkeypatch):
+    monkeypatch.setitem(FORMATS, WithOffsets.name, WithOffsets)
+    monkeypatch.setitem(Linear._stored_names, "weight", (*STORED_NAMES, ("weight_offset",)))
+    weight, layer = WithOffsets(*octile.quantize(torch.randn(N, K)), torch.randn(N, 1)), linear()
+    state = dict(zip(["weight", "weight_scale", "weight_offset"], weight, strict=True))
+    layer.load_state_dict(state := state | {"bias": torch.zeros(N)})
+    assert_same_results(dict(copy.deepcopy(layer).state_dict()), state)
+    assert torch.equal(layer.weight, weight.values())
+    for run in (layer, torch.compile(layer, backend="aot_eager", fullgraph=True)):
+        x = torch.randn(5, K, requires_grad=True)
+        run(x).sum().backward()
+        assert relative_error(run(x).detach(), x.detach() @ weight.values().T) < 0.04
+        assert relative_error(x.grad[0], weight.values().sum(0)) < 1e-5
 
 
 def test_half_of_another_format_is_not_multiplied():

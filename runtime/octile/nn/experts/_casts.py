@@ -1,6 +1,6 @@
 """The casts of an expert layer's backward pass, on rows sorted into groups of whole tiles.
 
-Each has a kernel, and a form in steps for the CPU and for the sizes that the kernel doesn't take.
+Each has a kernel, and a PyTorch version for the CPU and for sizes that the kernel doesn't take.
 Padding is cast as zeros, since a weight's gradient sums over it.
 """
 
@@ -20,9 +20,9 @@ from octile.scaled import Scaled
 def gather_cast(
     x: Tensor, row_choices: Tensor, top_k: int, plain: bool, transposed: bool
 ) -> list[Scaled]:
-    """The 1x128 casts of each row's token, and of that matrix's transpose, as far as asked for."""
-    is_watched = needs_operator("x rows", x, row_choices)
-    cast = torch.ops.octile.gather_cast if is_watched else _gather_cast
+    """The 1x128 casts of each row's token, if `plain`; and of the transpose, if `transposed`."""
+    is_traced = needs_operator("x rows", x, row_choices)
+    cast = torch.ops.octile.gather_cast if is_traced else _gather_cast
     return _pairs(cast(x, row_choices, top_k, plain, transposed))
 
 
@@ -37,13 +37,13 @@ def activation_backward(
 ) -> tuple[Tensor, list[Scaled]]:
     """The backward pass of `weights[choice] * activation(gate_up[row])`.
 
-    Returns each choice's gradient, which holds anything if it has no row, and the casts. Those are
-    of gate_up's gradient if `plain`; and if `transposed`, of its transpose and of the transposed
-    weighted activation.
+    Returns the gradient of each routing weight, which is undefined for a dropped choice, and a list
+    of casts. With `plain`, that has gate_up's gradient. With `transposed`, it has the transposes of
+    that gradient and of the weighted activation.
     """
     tensors = gate_up, gradient, row_choices, weights
-    is_watched = needs_operator("gate_up gradient rows weights", *tensors)
-    derive = torch.ops.octile.activation_backward if is_watched else _activation_backward
+    is_traced = needs_operator("gate_up gradient rows weights", *tensors)
+    derive = torch.ops.octile.activation_backward if is_traced else _activation_backward
     parts, *casts = derive(*tensors, activation_text(activation), plain, transposed)
     return parts.sum(0), _pairs(casts)
 
@@ -80,7 +80,7 @@ def _activation_backward(
     gradient = gradient.float().masked_fill(padding, 0)
     value, *slopes = activation_slopes(activation, gate, up)
     row_weights = weights.flatten().float()[row_choices, None].masked_fill(padding, 0)
-    # Padding lands in a spare last place.
+    # Rows of padding have the index -1, so they write to an extra last element.
     sums = parts.new_zeros(weights.numel() + 1).index_put_(
         (row_choices,), (value * gradient).sum(1)
     )

@@ -16,8 +16,8 @@ from octile.ops.route.operators import combine_now, route_now
 from octile.ops.tracing import check_unbatched, has_derivative, is_transformed, needs_operator
 from octile.scaled import Scaled
 
-# How an autograd function takes one. Dynamo 2.8 would rebuild the dataclass itself from proxies.
-HeldActivation = Callable[[], Activation | None]
+# Autograd functions take an activation so, since Dynamo 2.8 would rebuild the dataclass wrongly.
+ActivationGetter = Callable[[], Activation | None]
 
 
 def sort_choices(expert_ids: Tensor, experts: int) -> tuple[Tensor, Tensor, Tensor]:
@@ -29,7 +29,7 @@ def sort_choices(expert_ids: Tensor, experts: int) -> tuple[Tensor, Tensor, Tens
     else:
         ends, tokens, rows = route_now(expert_ids, spec)
     choices = torch.arange(rows.numel(), device=rows.device).view(rows.shape)
-    # Dropped choices land in a spare last row.
+    # Dropped choices have the row -1, so they write to an extra last element.
     spare = rows.new_full((tokens.shape[0] + 1,), -1)
     return ends, rows, spare.index_put((rows,), choices)[:-1]
 
@@ -39,8 +39,8 @@ def multiply(a: Scaled, b: Weight, ends: Tensor, dtype: torch.dtype = torch.bflo
 
 
 def combine(y: Tensor, rows: Tensor, weights: Tensor) -> Tensor:
-    is_watched = needs_operator("y rows weights", y, rows, weights)
-    result: Tensor = (torch.ops.octile.combine if is_watched else combine_now)(y, rows, weights)
+    is_traced = needs_operator("y rows weights", y, rows, weights)
+    result: Tensor = (torch.ops.octile.combine if is_traced else combine_now)(y, rows, weights)
     return result
 
 
@@ -54,7 +54,7 @@ def backward(
     needs_x: bool,
     weight_dtypes: tuple[torch.dtype | None, torch.dtype | None] = (None, None),
 ) -> tuple[Tensor | None, Tensor, Tensor | None, Tensor | None]:
-    """The gradients of x, the routing weights, and those of gate_up and down that have a type.
+    """The gradients of x, the routing weights, and each weight with a type in `weight_dtypes`.
 
     `saved` holds the first product, and then the data and scales of down's transpose and, if x
     needs a gradient, of gate_up's. It is emptied on the way, and each large tensor is dropped

@@ -12,7 +12,7 @@ from octile.activation import Activation, activation_text, parse_activation
 from octile.nn._operands import features_of, transposes_exactly, typed
 from octile.nn.experts._casts import gather_cast
 from octile.nn.experts._gradients import (
-    HeldActivation,
+    ActivationGetter,
     backward,
     multiply,
     records_gradient,
@@ -96,7 +96,7 @@ class _FrozenExperts(torch.autograd.Function):
         x: Tensor,
         expert_ids: Tensor,
         weights: Tensor,
-        activation: HeldActivation,
+        activation: ActivationGetter,
         gate_up_layout: str,
         down_layout: str,
         gate_up_count: int,
@@ -120,9 +120,9 @@ class _FrozenExperts(torch.autograd.Function):
         weights = weights if weights.dtype in FLOAT_DTYPES else weights.float()
         order = ends, rows, row_choices = sort_choices(ids, experts)
         (cast,) = gather_cast(matrix, row_choices, top_k, True, False)
-        is_watched = is_tracing() or type(gate_up[0]) not in PLAIN_TYPES
-        product = torch.ops.octile.frozen_product if is_watched else _product
-        transpose = torch.ops.octile.transposed_weight if is_watched else _transposed
+        is_traced = is_tracing() or type(gate_up[0]) not in PLAIN_TYPES
+        product = torch.ops.octile.frozen_product if is_traced else _product
+        transpose = torch.ops.octile.transposed_weight if is_traced else _transposed
         saved = [product(*cast, gate_up, gate_up_layout, ends), *transpose(down, down_layout)]
         saved += transpose(gate_up, gate_up_layout) if needs_x else []
         known = ids.clamp(0, experts - 1).long()
@@ -155,10 +155,10 @@ def _transposed(weight: list[Tensor], layout: str) -> list[Tensor]:
         data.view(torch.uint8).copy_(weight[0].view(torch.uint8).mT)
         scale.copy_(weight[1].mT)
         return result
-    step, source = max(1, _WIDENED_ELEMENTS // data[0].numel()), typed(weight, layout)
+    step = max(1, _WIDENED_ELEMENTS // data[0].numel())
     for start in range(0, len(data), step):
         part = slice(start, start + step)
-        some = source.map(lambda t, part=part: t[part] if len(t) == len(data) else t)
+        some = typed([each[part] if len(each) == len(data) else each for each in weight], layout)
         values = octile.dequantize(some, torch.float32)
         octile.quantize(values, (128, 128), scaling="pow2", out=(data[part].mT, scale[part].mT))
     return result

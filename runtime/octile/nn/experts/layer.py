@@ -7,6 +7,7 @@ from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
+from torch.utils.checkpoint import checkpoint
 
 from octile._checks import check_bool, check_int
 from octile.activation import Activation, check_activation
@@ -27,7 +28,8 @@ from octile.nn.experts._unquantized import unquantized_experts
 from octile.nn.weight import state
 from octile.nn.weight.arrangement import Arrangement
 from octile.nn.weight.held import Held
-from octile.nn.weight.tensor import QuantizedWeight, operand_of
+from octile.nn.weight.low_rank import LowRankSum
+from octile.nn.weight.tensor import QuantizedWeight, check_values, held_by, operand_of
 from octile.ops.cast.api import quantize_weight
 from octile.ops.moe.call import check_routing, check_sizes
 from octile.ops.tracing import check_local, is_tracing
@@ -153,11 +155,11 @@ class Experts(QuantizedModule):
         first, second = operand_of(gate_up), operand_of(down)
         if first and second:
             return frozen_experts(*inputs, Frozen(*first, *second, *biases), self.activation)
-        weights = [self._plain(*each) for each in zip(PROJECTIONS, (gate_up, down), strict=True)]
-        check_tensor("x", hidden_states, FLOAT_DTYPES)
-        check_sizes(hidden_states, weights[0].shape, weights[1].shape, K_MULTIPLE)
-        check_routing(*inputs)
-        return unquantized_experts(*inputs, [*zip(weights, biases, strict=True)], self.activation)
+        is_lazy = any(type(each) is LowRankSum or held_by(each) for each in (gate_up, down))
+        if is_lazy and torch.is_grad_enabled():  # the backward pass computes the values again
+            y: Tensor = checkpoint(self._plain_forward, *inputs, *tensors, use_reentrant=False)
+            return y
+        return self._plain_forward(*inputs, *tensors)
 
     @property
     def is_transposed(self) -> bool:
@@ -173,18 +175,30 @@ class Experts(QuantizedModule):
     @property
     def _version(self) -> int:  # type: ignore[override]
         """Of the state's layout."""
-        return 1 if all(map(self._held, PROJECTIONS)) else self._unquantized_version
+        return self._unquantized_version if self._unquantized() else 1
 
     def _default_names(self, name: str, format: type[Quantized]) -> Sequence[str]:
         return _stored_names(name, format)
 
-    def _plain(self, name: str, weight: Tensor) -> Tensor:
-        """Its values in Octile's order."""
-        check_local(name, weight)
-        state.check_values(name, weight)
-        if type(weight) is QuantizedWeight and not (weight.requires_grad or is_tracing()):
-            weight = weight.dequantize()  # once, and not for each expert
-        return self.arrangement.sorted_rows(name, self.arrangement.turned(weight))
+    def _plain_forward(self, x: Tensor, ids: Tensor, shares: Tensor, *tensors: Any) -> Tensor:
+        """After a merge, under a parametrization, or where a weight itself needs a gradient."""
+        projections = []
+        for name, weight, bias in zip(PROJECTIONS, tensors[:2], tensors[2:], strict=True):
+            check_local(name, weight)
+            check_values(weight)
+            values = self.arrangement.sorted_rows(name, self.arrangement.turned(_values(weight)))
+            projections.append((values, bias))
+        check_tensor("x", x, FLOAT_DTYPES)
+        check_sizes(x, projections[0][0].shape, projections[1][0].shape, K_MULTIPLE)
+        check_routing(x, ids, shares)
+        return unquantized_experts(x, ids, shares, projections, self.activation)
+
+
+def _values(weight: Tensor) -> Tensor:
+    """As a plain tensor, so that they are computed once and not for each expert."""
+    if type(weight) is not QuantizedWeight:
+        return weight.clone() if type(weight) is LowRankSum else weight
+    return weight * 1 if weight.requires_grad or is_tracing() else weight.dequantize()
 
 
 def _held(name: str, weight: Tensor | Weight, format: str) -> Held:

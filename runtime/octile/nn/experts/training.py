@@ -13,7 +13,7 @@ from octile.errors import ArgumentError
 from octile.nn._operands import K_MULTIPLE, result_dtype
 from octile.nn.experts._casts import gather_cast
 from octile.nn.experts._gradients import (
-    HeldActivation,
+    ActivationGetter,
     backward,
     combine,
     multiply,
@@ -97,7 +97,7 @@ def _forward(
     needs_x: bool = False,
     records: bool = False,
 ) -> list[Tensor]:
-    """The result, and then what `backward` takes as its order and as saved."""
+    """The result, followed by the tensors of `backward`'s arguments `order` and `saved`."""
     order = ends, rows, row_choices = sort_choices(expert_ids, gate_up.shape[0])
     (tokens,) = gather_cast(x, row_choices, expert_ids.shape[1], True, False)
     weight, gate_up_transposed = _cast_weight(gate_up, needs_x)
@@ -124,7 +124,7 @@ class _TrainableMoe(torch.autograd.Function):
         down: Tensor,
         expert_ids: Tensor,
         weights: Tensor,
-        activation: HeldActivation,
+        activation: ActivationGetter,
         dtype: torch.dtype,
     ) -> Tensor:
         layer = x, gate_up, down, expert_ids, weights, activation(), dtype
@@ -138,7 +138,7 @@ class _TrainableMoe(torch.autograd.Function):
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
         x, weights, ends, rows, row_choices, *saved = ctx.saved_tensors
         saved = list(saved)  # Dynamo 2.11 makes it a tuple
-        if not is_tracing():  # a compiler frees each after its last use by itself
+        if not is_tracing():  # a compiler frees each tensor after its last use anyway
             ctx.maybe_clear_saved_tensors()
         needs_x, needs_gate_up, needs_down, _, needs_weights = ctx.needs_input_grad[:5]
         dtypes = ctx.dtypes[0] if needs_gate_up else None, ctx.dtypes[1] if needs_down else None

@@ -18,12 +18,12 @@ from octile.ops.tracing import has_derivative
 
 @dataclass(frozen=True)
 class Products:
-    """A layer's products, none of which records a gradient. Each ends with the result's type.
+    """A layer's products, none of which records a gradient. Each takes the result's type last.
 
     Attributes:
-        output: Of x, the weight, its scale and the bias.
-        input_gradient: Of the output's gradient, the weight and its scale.
-        weight_gradient: Of the output's gradient and x. None for a frozen weight.
+        output: Takes x, the weight, its scale and the bias.
+        input_gradient: Takes the output's gradient, the weight and its scale.
+        weight_gradient: Takes the output's gradient and x. None for a frozen weight.
     """
 
     output: Callable[..., Tensor]

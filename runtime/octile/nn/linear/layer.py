@@ -15,7 +15,7 @@ from octile.nn._operands import as_matrix, check_input, features_of, result_dtyp
 from octile.nn.linear._product import eager_linear, frozen_linear
 from octile.nn.linear._tensor_parallel import parallel_linear
 from octile.nn.weight import state
-from octile.nn.weight.tensor import QuantizedWeight, operand_of
+from octile.nn.weight.tensor import QuantizedWeight, check_values, operand_of
 from octile.ops.cast.api import quantize_weight
 from octile.ops.registry import flatten
 from octile.ops.tracing import PLAIN_TYPES, check_local, is_distributed, is_tracing
@@ -81,12 +81,11 @@ class Linear(QuantizedModule, torch.nn.Linear):
         """Quantizes a layer on its own device. One on the meta device gives an empty layer."""
         if not isinstance(layer, torch.nn.Linear):
             raise ArgumentTypeError(f"layer must be a torch.nn.Linear, not {type(layer).__name__}")
-        if (isinstance(layer, Linear) and layer._held("weight")) or is_distributed(layer.weight):
+        if isinstance(layer, Linear) or is_distributed(layer.weight):
             raise ArgumentTypeError(
                 "layer is quantized or sharded already; pass the torch.nn.Linear that it came from"
             )
         weight, bias = layer.weight.detach(), layer.bias
-        weight = weight.dequantize() if isinstance(weight, QuantizedWeight) else weight
         is_empty = weight.is_meta or not weight.numel()
         device = weight.device if is_empty else "meta"
         result = cls(weight.shape[1], weight.shape[0], False, device, weight.dtype, format=format)
@@ -170,7 +169,7 @@ def _layer(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         return parallel_linear(_layer, x, weight, bias, weight.shape[1])
     if operand := operand_of(weight):
         return _recorded(x, *operand, bias)
-    return _unquantized(x, weight, bias)
+    return _plain_forward(x, weight, bias)
 
 
 def _recorded(x: Tensor, weight: list[Tensor], layout: str | None, bias: Tensor | None) -> Tensor:
@@ -180,9 +179,9 @@ def _recorded(x: Tensor, weight: list[Tensor], layout: str | None, bias: Tensor 
     return y.view(*x.shape[:-1], y.shape[-1])
 
 
-def _unquantized(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+def _plain_forward(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     """After a merge, under a parametrization, or where the weight itself needs a gradient."""
-    state.check_values("weight", weight)
+    check_values(weight)
     check_input(x, weight, weight.shape[1])
     dtype = result_dtype(x)
     bias = None if bias is None else bias.to(dtype)

@@ -104,7 +104,7 @@ def _weight_gradient(dy: Tensor, x: Tensor, dtype: torch.dtype) -> Tensor:
     return sum_over_tokens(a.data, a.scale, b.data, b.scale, dtype)
 
 
-# The same products one by one, each with casts of its own.
+# For `torch.func`: the same products apart, each with casts of its own.
 _PRODUCTS = Products(_output, _input_gradient, _weight_gradient)
 
 define_differentiable(

@@ -54,7 +54,7 @@ class Cut(NamedTuple):
         for tensor, by_rows in zip(stored[1:], self.by_rows[1:], strict=True):
             grid = tensor.reshape(*tensor.shape, *[1] * (len(self.shape) - tensor.dim()))
             for dim in range(by_rows, grid.dim()):
-                if grid.shape[dim] > 1:
+                if grid.shape[dim] > 1 and len(self.indices[dim]) < self.shape[dim]:
                     grid = _select(grid, dim, self._blocks(dim, grid.shape[dim]))
             tensors.append(grid)
         return tensors

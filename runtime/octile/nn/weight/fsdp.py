@@ -36,7 +36,7 @@ def fill_shard(target: QuantizedWeight, source: QuantizedWeight) -> bool:
     is_rows = source.is_contiguous() and source.shape[1:] == source.contents.shape[1:]
     if not (held and is_empty and is_rows and target.numel()):
         return False
-    start, rest = divmod(source.storage_offset(), math.prod(source.shape[1:]))
+    start, rest = divmod(int(source.storage_offset()), math.prod(source.shape[1:]))
     if rest or start + len(source) > held.shape[0]:
         return False
     contents.replace(_rows(held, start, start + len(source)))
@@ -63,7 +63,7 @@ def to_send(shard: QuantizedWeight, mesh: Any, size: torch.Size) -> tuple[list[T
         shard.contents.replace(held)
     assert held.cut
     stored, rows = held.stored(), ceil_div(size[0], mesh.size())
-    sent = [_row_bytes(each) for each, split in zip(stored, held.cut.by_rows, strict=True) if split]
+    sent = [_row_bytes(stored[index]) for index in _sent(held.cut, mesh)]
     if size[0] % mesh.size():  # FSDP2 then takes only tensors of the padded shard's shape
         width = math.prod(size[1:])
         pads = [(0, width - each.shape[1], 0, rows - len(each)) for each in sent]
@@ -76,15 +76,12 @@ def assemble(
 ) -> tuple[QuantizedWeight, list[Tensor]] | None:
     """The gathered weight, and its tensors that FSDP2 has to free. With `out`, it refills those."""
     held, stored, rows, mesh = metadata
-    parts = iter(received)
-    stored = [
-        _from_row_bytes(next(parts), rows, each) if split else each
-        for each, split in zip(stored, held.cut.by_rows, strict=True)
-    ]
+    for index, tensor in zip(_sent(held.cut, mesh), received, strict=True):
+        stored[index] = _from_row_bytes(tensor, rows, stored[index])
     if out is not None:
         contents = getattr(out, "_local_tensor", out).contents
         gathered = held.with_stored(stored, contents.held.cut, pack=False)
-        for own, tensor in zip(contents.tensors, gathered.tensors, strict=True):
+        for own, tensor in zip(contents.held.memory(), gathered.memory(), strict=True):
             if own.data_ptr() != tensor.data_ptr():
                 own.data.copy_(tensor)  # autograd may have saved it, and must see no write
         return None
@@ -102,10 +99,15 @@ def assemble(
     return wrap(contents.map(own_copy), dtype), copies
 
 
-def _gathered_rows(cut: Cut, rows: int, mesh: Any) -> list[int]:
+def _sent(cut: Cut, mesh: Any) -> list[int]:
+    """The numbers of the tensors to gather. On a single rank, FSDP2 passes on only the first."""
+    return [index for index, split in enumerate(cut.by_rows) if split] if mesh.size() > 1 else [0]
+
+
+def _gathered_rows(cut: Cut, rows: int, mesh: Any) -> Sequence[int]:
     """Their positions in the whole weight, which tensor parallelism may have split too."""
     if rows == cut.shape[0]:
-        return [*range(rows)]
+        return range(rows)
     by_rank: list[Any] = [None] * mesh.size()
     torch.distributed.all_gather_object(by_rank, cut.indices[0], mesh.get_group())
     return [row for some in by_rank for row in some]

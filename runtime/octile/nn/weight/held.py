@@ -10,6 +10,7 @@ from torch import Tensor
 
 from octile.formats import CLASSES, Quantized
 from octile.nn.weight.cut import Cut
+from octile.nn.weight.linked import unlinked
 from octile.ops.pack import pack_weight
 from octile.ops.tracing import is_tracing
 from octile.scaled import E8M0
@@ -61,7 +62,7 @@ class Held:
         kept = dict(list(enumerate(stored))[1:]) if cut else {}
         residue: Sequence[Tensor] | None = ()
         if pack and weight.data.numel() and not (weight.data.is_meta or is_tracing()):
-            packed = pack_weight(weight, like=like and like.operand())
+            packed = pack_weight(weight, like=like.operand() if like else None)
             residue = weight.residue(packed)
         if residue is None and like:
             kept = dict(enumerate(stored))
@@ -100,6 +101,10 @@ class Held:
             for index, (tensor, form) in enumerate(zip(restored, self.forms, strict=True))
         ]
 
+    def memory(self) -> list[Tensor]:
+        """All the tensors that it holds."""
+        return [*self.tensors, *self.residue, *self.kept.values()]
+
     def has_layout_of(self, other: Held) -> bool:
         ours, theirs = ([(t.shape, t.dtype) for t in each.tensors] for each in (self, other))
         return self.layout == other.layout and ours == theirs
@@ -126,8 +131,7 @@ def _weight(format: type[Quantized], stored: Sequence[Tensor], cut: Cut | None) 
 
 def _readable(tensor: Tensor) -> Tensor:
     """A tensor in a mapped file may start at any address, which the kernels don't take."""
-    with torch._C.DisableTorchFunctionSubclass():  # it may come from another layer's state
-        tensor = tensor.detach()
+    tensor = unlinked(tensor).detach()
     if tensor.is_contiguous() and (is_tracing() or tensor.data_ptr() % _ALIGNMENT_BYTES == 0):
         return tensor
     return copied(tensor, tensor.device)

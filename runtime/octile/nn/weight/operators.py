@@ -9,21 +9,24 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_leaves, tree_map_only
+from torch.utils._pytree import tree_map_only
 
 from octile.errors import UnsupportedError
 from octile.nn.weight import fsdp, writing
 from octile.nn.weight.arrangement import Arrangement
 from octile.nn.weight.contents import Contents
 from octile.nn.weight.held import copied
-from octile.nn.weight.tensor import QuantizedWeight, wrap
+from octile.nn.weight.linked import finished, written_arguments
+from octile.nn.weight.low_rank import LowRankSum
+from octile.nn.weight.tensor import QuantizedWeight, check_values, wrap
 from octile.ops.tracing import PLAIN_TYPES
 
 aten = torch.ops.aten
 
 
 def dispatch(operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    first, name = args[0] if args else None, operator.overloadpacket.__name__
+    first: Any = args[0] if args else None
+    name = operator.overloadpacket.__name__
     is_ours = isinstance(first, QuantizedWeight)
     if is_ours and operator in _SHORTCUTS and not _is_traced(first):
         result = _SHORTCUTS[operator](*args, **kwargs)
@@ -37,7 +40,7 @@ def dispatch(operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> An
             f"{name} would reinterpret a quantized weight's memory; use its dequantize() for the "
             "values, or the layer's state_dict() for the data and scales"
         )
-    if written := _written(operator, args, kwargs):
+    if written := written_arguments(operator, args, kwargs, QuantizedWeight):
         return _write(operator, args, kwargs, written)
     if is_ours and operator.is_view:
         return _view(operator, first, args[1:], kwargs)
@@ -73,19 +76,6 @@ def _view(operator: Any, weight: Any, args: tuple[Any, ...], kwargs: dict[str, A
     return tree_map_only(Tensor, shared, operator(like, *args, **kwargs))
 
 
-def _written(operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[QuantizedWeight]:
-    schema = operator._schema
-    given = dict(zip((each.name for each in schema.arguments), args, strict=False)) | kwargs
-    written = [
-        given.get(each.name)
-        for each in schema.arguments
-        if each.alias_info and each.alias_info.is_write
-    ]
-    if operator.namespace == "c10d" and schema.name.endswith("_"):  # their schemas don't say so
-        written.append(args[0])
-    return [each for each in tree_leaves(written) if isinstance(each, QuantizedWeight)]
-
-
 def _write(operator: Any, args: Any, kwargs: Any, written: list[QuantizedWeight]) -> Any:
     if any(map(_is_traced, written)):
         raise UnsupportedError(
@@ -101,9 +91,7 @@ def _write(operator: Any, args: Any, kwargs: Any, written: list[QuantizedWeight]
         return tensor
 
     args, kwargs = tree_map_only(QuantizedWeight, plain, (args, kwargs))
-    result = operator(*args, **kwargs)
-    if operator.namespace == "c10d":
-        torch.distributed.Work.unbox(tree_leaves(result)[-1]).wait()
+    result = finished(operator, operator(*args, **kwargs))
     for contents, tensor in values.items():
         writing.store(contents, tensor)
     return tree_map_only(Tensor, lambda tensor: weights.get(id(tensor), tensor), result)
@@ -132,11 +120,7 @@ def _to_copy(
 
 def _copy(weight: QuantizedWeight, source: Tensor, non_blocking: bool = False) -> Any:
     if not isinstance(source, QuantizedWeight):
-        if source.element_size() == 1 and source.dtype != torch.bool:
-            raise UnsupportedError(
-                f"a tensor of {source.dtype} holds data without its scales, so it can't be copied "
-                "into a quantized weight; use the layer's load_state_dict"
-            )
+        check_values(source)
         return NotImplemented
     contents, theirs = weight.contents, source.contents
     if contents is theirs and weight.extent and weight.extent == source.extent:
@@ -180,6 +164,7 @@ _SHORTCUTS: dict[Any, Callable[..., Any]] = {
     aten.copy_.default: _copy,
     aten.add_.Tensor: _add,
     aten.sub_.Tensor: lambda weight, update, alpha=1: _add(weight, update, -alpha),
+    aten.baddbmm.default: LowRankSum.of,
     aten.empty_like.default: _empty_like,
     aten.new_zeros.default: fsdp.empty_shard,
     aten._pin_memory.default: lambda weight, *_: _mapped(weight, Tensor.pin_memory),

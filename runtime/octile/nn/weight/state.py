@@ -2,21 +2,23 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
+import functools
 import itertools
 import weakref
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_leaves, tree_map_only
 
 from octile.errors import ArgumentError, OctileError
-from octile.formats import FORMATS, Quantized, from_stored
+from octile.formats import FORMATS, PAIR_FORMATS, Quantized, from_stored, read_weight
 from octile.formats.base import BYTES, HELD_AS_BYTES
 from octile.nn.weight.contents import Contents
 from octile.nn.weight.held import Held
+from octile.nn.weight.linked import Linked
 from octile.scaled import FLOAT_DTYPES
 
 # Stored tensors by their number in the format, each with its name.
@@ -28,66 +30,21 @@ def lend(contents: Contents) -> list[Tensor]:
     assert contents.held
     contents.check_complete()
     memory = {tensor.untyped_storage().data_ptr() for tensor in contents.tensors}
-    with torch.inference_mode(False), torch.no_grad():
-        return [
-            tensor
-            if tensor.untyped_storage().data_ptr() in memory
-            else _Linked.of(tensor.clone() if tensor.is_inference() else tensor, contents, index)
-            for index, tensor in enumerate(contents.held.stored())
-        ]
+    load = functools.partial(_load_one, weakref.ref(contents), contents.held.forms)
+    return [
+        tensor
+        if tensor.untyped_storage().data_ptr() in memory
+        else Linked.of(tensor, functools.partial(load, index, tensor))
+        for index, tensor in enumerate(contents.held.stored())
+    ]
 
 
-class _Linked(Tensor):
-    """A stored tensor that the weight holds in another form. Each write to it is loaded.
-
-    Its views are linked too. All else that comes from it is plain, pickles and copies included.
-    """
-
-    _load: Callable[[], None]
-
-    @staticmethod
-    def of(tensor: Tensor, contents: Contents, index: int) -> Tensor:
-        assert contents.held
-        owner, forms = weakref.ref(contents), contents.held.forms
-
-        def load() -> None:
-            if (weight := owner()) and (held := weight.held) and held.forms == forms:
-                stored = [tensor if i == index else each for i, each in enumerate(held.stored())]
-                weight.replace(weight.prepare(held.format, stored, held.names, held.cut))
-
-        return _Linked._with(tensor, load)
-
-    @staticmethod
-    def _with(tensor: Tensor, load: Callable[[], None]) -> Tensor:
-        linked = tensor.as_subclass(_Linked)
-        linked._load = load
-        return linked
-
-    @classmethod
-    def __torch_function__(
-        cls, function: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
-    ) -> Any:
-        with torch._C.DisableTorchFunctionSubclass():
-            if function is Tensor.__deepcopy__:
-                return args[0].clone()
-            if function in (Tensor.__reduce_ex__, Tensor.__repr__):
-                return function(args[0].as_subclass(Tensor), *args[1:], **(kwargs or {}))
-            linked = [each for each in tree_leaves((args, kwargs)) if isinstance(each, _Linked)]
-            versions = [each._version for each in linked]
-            result = function(*args, **(kwargs or {}))
-            for each, version in zip(linked, versions, strict=True):
-                if each._version != version:
-                    each._load()
-
-            def link_view(tensor: Tensor) -> Tensor:
-                is_plain = type(tensor) is Tensor and not tensor.is_inference()
-                bases = (
-                    each for each in linked if is_plain and torch._C._is_alias_of(each, tensor)
-                )
-                return next((cls._with(tensor, base._load) for base in bases), tensor)
-
-            is_tensors = isinstance(result, Tensor) or type(result) in (tuple, list)
-            return tree_map_only(Tensor, link_view, result) if is_tensors else result
+def _load_one(owner: weakref.ref[Contents], forms: Any, index: int, tensor: Tensor) -> None:
+    """Unless the weight is gone, or in another format by now."""
+    if (contents := owner()) and (held := contents.held) and held.forms == forms:
+        stored = held.stored()
+        stored[index] = tensor
+        contents.replace(contents.prepare(held.format, stored, held.names, held.cut))
 
 
 def names_by_tensor(*conventions: Sequence[str]) -> tuple[tuple[str, ...], ...]:
@@ -112,8 +69,15 @@ def read(given: Given, shape: Sequence[int]) -> Quantized:
     """The weight that these tensors make. Each message starts with the name of one."""
     (name, data), *others = (given[index] for index in sorted(given))
     check_data(name, data, shape)
+    tensors = [data, *(tensor for _, tensor in others)]
+    for format in _formats_for(shape):  # a plain pair can't be one of these
+        if format not in PAIR_FORMATS and len(tensors) <= len(format.dtypes):
+            with contextlib.suppress(OctileError, TypeError):  # TypeError: one is missing
+                return read_weight("the weight", format.from_bytes(*tensors))
+    if len(tensors) > 2:
+        raise ArgumentError(f"{' and '.join(name for name, _ in others)} fit no format together")
     try:
-        return from_stored("the weight", data, *(tensor for _, tensor in others))
+        return from_stored("the weight", *tensors)
     except OctileError as error:
         name, scale = others[0]
         hint = "; NVFP4 is not supported" if scale.dtype == torch.float8_e4m3fn else ""
@@ -153,15 +117,6 @@ def check_data(name: str, data: Tensor, shape: Sequence[int]) -> None:
             return
     wanted = " or ".join(f"{dtype} of shape {size}" for dtype, size in forms)
     raise ArgumentError(f"{name} is {spell(data)}, but this layer needs {wanted}")
-
-
-def check_values(name: str, weight: Tensor) -> None:
-    """For a tensor that has been put in the place of a layer's quantized weight."""
-    if weight.element_size() == 1 or not weight.is_floating_point():
-        raise ArgumentError(
-            f"the layer's {name} was replaced by data in {weight.dtype}, without its scales; "
-            "load quantized tensors with load_state_dict"
-        )
 
 
 def blank(format: type[Quantized], shape: Sequence[int], device: torch.device | str | None) -> Held:

@@ -83,6 +83,7 @@ class QuantizedWeight(Tensor):
     @data.setter
     def data(self, source: Tensor) -> None:
         """PyTorch's own would set the type and the shape, and keep the old contents."""
+        check_values(source)
         contents = self.contents
         if isinstance(source, QuantizedWeight) and source.is_whole:
             contents = source.contents
@@ -103,7 +104,7 @@ class QuantizedWeight(Tensor):
         """The memory that it takes, which is less than that of its values."""
         if not (held := held_by(self)):
             return self.numel() * self.element_size()
-        return sum(each.nbytes for each in (*held.tensors, *held.residue, *held.kept.values()))
+        return sum(each.nbytes for each in held.memory())
 
     def storage(self) -> Any:
         """safetensors asks for it last, when it has found no memory in other ways."""
@@ -124,7 +125,7 @@ class QuantizedWeight(Tensor):
     def tolist(self) -> Any:
         return self.dequantize().tolist()
 
-    def __repr__(self, *, tensor_contents: Any = None) -> str:
+    def __repr__(self) -> str:  # type: ignore[override]
         name = CLASSES[self.contents.held.format].name if self.contents.held else "unquantized"
         return f"QuantizedWeight({name}, {tuple(self.shape)}, {self.dtype}, {self.device})"
 
@@ -201,7 +202,7 @@ def wrap(
     dtype: torch.dtype,
     size: Sequence[int] | None = None,
     strides: Sequence[int] | None = None,
-    offset: int = 0,
+    offset: Any = 0,
 ) -> QuantizedWeight:
     """All of `contents`, or a strided view of their values."""
     size = contents.shape if size is None else tuple(size)
@@ -213,6 +214,15 @@ def wrap(
     is_start = offset == 0 and weight.is_contiguous()
     weight.contents, weight.extent = contents, size if is_start else None
     return weight
+
+
+def check_values(tensor: Tensor) -> None:
+    """For a tensor that is to take the place of a quantized weight's values."""
+    if tensor.element_size() == 1:
+        raise ArgumentTypeError(
+            f"a tensor of {tensor.dtype} holds data without its scales, and can't stand for a "
+            "layer's weight; load quantized tensors with the layer's load_state_dict"
+        )
 
 
 def held_by(weight: object) -> Held | None:

@@ -1,0 +1,89 @@
+"""A tensor that reports each write to it."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+
+class Linked(Tensor):
+    """A state's tensor that the layer holds in another form. It has memory, as any tensor does.
+
+    Its views are linked too. All else that comes from it is plain, pickles and copies included.
+    """
+
+    plain: Tensor
+    on_write: Callable[[], None]
+    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+
+    @staticmethod
+    def of(tensor: Tensor, on_write: Callable[[], None]) -> Tensor:
+        with torch.inference_mode(tensor.is_inference()):
+            linked = Tensor._make_subclass(Linked, tensor)
+        linked.plain, linked.on_write = tensor, on_write
+        return linked
+
+    @classmethod
+    def __torch_dispatch__(  # type: ignore[override]
+        cls, operator: Any, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        written = written_arguments(operator, args, kwargs or {}, cls)
+        first = args[0] if args else None
+        args, kwargs = tree_map_only(cls, unlinked, (args, kwargs or {}))
+        result = finished(operator, operator(*args, **kwargs))
+        for each in written:
+            each.on_write()
+
+        def relink(tensor: Tensor) -> Tensor:
+            if operator.is_view and isinstance(first, cls):
+                is_view = torch._C._is_alias_of(tensor, first.plain)  # type: ignore[attr-defined]
+                return cls.of(tensor, first.on_write) if is_view else tensor
+            return next((each for each in written if each.plain is tensor), tensor)
+
+        return tree_map_only(Tensor, relink, result)
+
+    def numpy(self, *, force: bool = False) -> Any:
+        return self.plain.numpy(force=force)
+
+    def tolist(self) -> Any:
+        return self.plain.tolist()
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
+        return self.plain.clone()
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return self.plain.__reduce_ex__(protocol)
+
+    def __repr__(self) -> str:  # type: ignore[override]
+        return repr(self.plain)
+
+
+def unlinked(tensor: Tensor) -> Tensor:
+    return tensor.plain if isinstance(tensor, Linked) else tensor
+
+
+def written_arguments(operator: Any, args: Any, kwargs: dict[str, Any], kind: type) -> list[Any]:
+    """The tensors of this kind that the operator writes to."""
+    schema = operator._schema
+    given = dict(zip((each.name for each in schema.arguments), args, strict=False)) | kwargs
+    written = [
+        given.get(each.name)
+        for each in schema.arguments
+        if each.alias_info and each.alias_info.is_write
+    ]
+    if _is_collective(operator):  # their schemas don't say so
+        written.append(args[0])
+    return [each for each in tree_leaves(written) if isinstance(each, kind)]
+
+
+def finished(operator: Any, result: Any) -> Any:
+    """The operator's result, once it has written: a collective does that in the background."""
+    if _is_collective(operator):
+        torch.distributed.Work.unbox(tree_leaves(result)[-1]).wait()
+    return result
+
+
+def _is_collective(operator: Any) -> bool:
+    return bool(operator.namespace == "c10d" and operator._schema.name.endswith("_"))
