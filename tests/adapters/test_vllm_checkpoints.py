@@ -7,10 +7,13 @@ import importlib.util
 
 import pytest
 import torch
+import transformers
 from support.tensors import relative_error
 from support.tiny_models import (
     FAMILIES,
+    assert_same_model,
     dequantized_twin,
+    rewrite,
     tiny_model,
     write_checkpoints,
     write_modelopt,
@@ -33,6 +36,11 @@ def read_by_vllm(model, folder, ranks=1):
     """Checks every rank's values. Returns the last parts of the names of the quantized layers."""
     model.save_pretrained(folder / "saved")
     dequantized_twin(model).save_pretrained(folder / "twin")
+    if model.config.model_type == "qwen3_vl_moe":  # as it is published
+        rewrite(
+            folder / "twin",
+            lambda t: t.update({k: t[k].mT.contiguous() for k in t if ".experts." in k}),
+        )
     for rank in range(ranks):
         loaded, twin = (vllm_loader.load(folder / name, rank, ranks) for name in ("saved", "twin"))
         (actual, quantized), (expected, _) = map(vllm_loader.values_of, (loaded, twin))
@@ -101,6 +109,20 @@ def test_two_ranks(family, tmp_path):
 def test_experts_that_the_source_holds_stacked(format, tmp_path):
     tiny_model("qwen3_5_moe_text").save_pretrained(tmp_path, save_original_format=False)
     assert "o_proj" in read_by_vllm(octile.hf.from_pretrained(tmp_path, format=format), tmp_path)
+
+
+@pytest.mark.parametrize("format", ["block", "per_row"])
+def test_a_multimodal_model_whose_experts_vllm_reads_transposed(format, tmp_path):
+    text = tiny_model("qwen3_moe", moe_intermediate_size=384, head_dim=128).config.to_dict()
+    vision = {"depth": 1, "hidden_size": 64, "intermediate_size": 64, "num_heads": 2}
+    config = transformers.Qwen3VLMoeConfig(
+        text_config={key: value for key, value in text.items() if key != "model_type"},
+        vision_config=vision | {"out_hidden_size": 256, "deepstack_visual_indexes": []},
+    )
+    transformers.Qwen3VLMoeForConditionalGeneration(config).bfloat16().save_pretrained(tmp_path)
+    model = octile.hf.from_pretrained(tmp_path, format=format)
+    assert ("routed_experts" in read_by_vllm(model, tmp_path)) == (format == "block")
+    assert_same_model(octile.hf.from_pretrained(tmp_path / "saved"), model)
 
 
 @pytest.mark.parametrize("layout", ["block", "per_row", "mxfp4", "modelopt"])

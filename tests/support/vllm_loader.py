@@ -51,7 +51,11 @@ def load(folder, rank=0, ranks=1):
         for arguments in _stand_ins(rank, ranks):
             stack.enter_context(mock.patch.object(*arguments))
         settings = configs.ModelConfig(
-            str(folder), skip_tokenizer_init=True, max_model_len=64, enforce_eager=True
+            str(folder),
+            skip_tokenizer_init=True,
+            max_model_len=64,
+            enforce_eager=True,
+            language_model_only=True,
         )
         parallel = configs.ParallelConfig(
             tensor_parallel_size=ranks, distributed_executor_backend="mp"

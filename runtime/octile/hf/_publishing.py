@@ -81,7 +81,10 @@ class Checkpoint:
             if target not in held and (source := model.all_tied_weights_keys.get(target)) in plain:
                 plain[target] = plain[source].clone()
         stems = {stem: stored for unit in written.values() for stem, stored in unit.items()}
-        self.tensors = origin.unused | revert_weight_conversion(model, dict(plain))
+        self.tensors = dict(origin.unused)
+        for key, tensor in revert_weight_conversion(model, dict(plain)).items():
+            turns = _readers.wants_turned(model, key, tensor.shape)
+            self.tensors[key] = tensor.mT if turns else tensor
         self.tensors |= {key: each for stored in stems.values() for key, each in stored.items()}
         dropped = origin.weights.keys() - stems.keys()
         self._drop_calibration(dropped)
@@ -182,7 +185,8 @@ class Checkpoint:
         has_own_name = stem.endswith(_stacked.PROJECTIONS) and not arrangement.interleaved
         if len(shape) == 3 and (self._kind.compressed_tensors or not has_own_name):
             raise _UnfitError("other libraries can't read these stacked experts in this format")
-        return {key: arrangement.turned(t) for key, t in _stored.named(stem, empty).items()}
+        turns = arrangement.transposed or _readers.wants_turned(self._model, stem, shape)
+        return {key: t.mT if turns else t for key, t in _stored.named(stem, empty).items()}
 
     def _half_joined(self, written: dict[_Unit, dict[str, Stored]], plain: set[str]) -> set[_Unit]:
         """The linear layers that vLLM joins with unquantized ones."""

@@ -60,6 +60,15 @@ def misreads(weights: Mapping[str, Quantized]) -> bool:
     return False
 
 
+def wants_turned(model: Any, key: str, shape: tuple[int, ...]) -> bool:
+    """Whether vLLM reads these stacked experts transposed, though transformers doesn't save them so.
+
+    transformers tells the two ways apart by their shapes, which it can't for a square.
+    """
+    is_stack = len(shape) == 3 and ".experts." in key and shape[1] != shape[2]
+    return is_stack and model.config.get_text_config().model_type == "qwen3_vl_moe_text"
+
+
 def obstacle(model: Any, key: str, shape: tuple[int, ...], kind: type[Quantized]) -> str | None:
     """Why the model's weight of this key and shape can't be served in this format."""
     module = key.rpartition(".")[0]
