@@ -7,7 +7,9 @@ import resource
 import shutil
 import signal
 from pathlib import Path
+from unittest import mock
 
+import huggingface_hub
 import pytest
 import tokenizers
 import torch
@@ -101,7 +103,7 @@ def test_a_kill_leaves_the_folder_as_it_was(source, count, tmp_path, monkeypatch
     if not (child := os.fork()):
         try:
             interrupt_rename(monkeypatch, count, lambda: os.kill(os.getpid(), signal.SIGKILL))
-            with _folder.staged(source, lambda _: dict.fromkeys(shards)) as new:
+            with _folder.staged(source, dict.fromkeys(shards)) as new:
                 (new / "config.json").write_text("{}")
         finally:
             os._exit(0)
@@ -284,6 +286,23 @@ def test_a_copied_tokenizer_is_replaced_but_the_users_own_is_not(source, tmp_pat
     for _ in range(2):
         model.save_pretrained(folder)
         assert tokenizer_in(folder) == ("own", "own")
+
+
+def test_pushing_uploads_the_new_files_and_no_others(source, monkeypatch):
+    for name in ("create_repo", "upload_folder"):
+        monkeypatch.setattr(
+            huggingface_hub, name, mock.create_autospec(getattr(huggingface_hub, name))
+        )
+    load(source).save_pretrained(source, push_to_hub=True, repo_id="own/model", private=True)
+    huggingface_hub.create_repo.assert_called_once_with("own/model", exist_ok=True, private=True)
+    names = huggingface_hub.upload_folder.call_args.kwargs["allow_patterns"]
+    assert sorted(names) == ["config.json", "generation_config.json", "model.safetensors"]
+
+
+def test_a_model_with_no_quantized_layer_is_saved_as_unquantized(source, tmp_path):
+    load(source, skip=["layers"]).save_pretrained(tmp_path / "saved")
+    assert "quantization_config" not in (tmp_path / "saved/config.json").read_text()
+    assert_same_tensors(tmp_path / "saved", source)
 
 
 def test_a_variant_leaves_the_main_checkpoint(source):

@@ -70,8 +70,11 @@ def test_each_format(family, format, tmp_path):
     ) in quantized
 
 
-def test_a_state_space_model(tmp_path):
-    assert not read_by_vllm(octile.nn.convert(tiny_model("falcon_mamba")), tmp_path)
+@pytest.mark.parametrize("family", ["falcon_mamba", "zamba2"])
+def test_a_model_that_vllm_takes_only_unquantized(family, tmp_path):
+    model = octile.nn.convert(tiny_model(family))
+    assert not read_by_vllm(model, tmp_path)
+    assert_same_model(octile.hf.from_pretrained(tmp_path / "saved"), model)
 
 
 @pytest.mark.parametrize(

@@ -71,6 +71,8 @@ _OTHERS = {
     "qwen3_5_text": _LINEAR_ATTENTION,
     "qwen3_5_moe_text": _ALL | _LINEAR_ATTENTION | _WITH_SHARED_EXPERT,
     "phi3": {},
+    "zamba2": {"layers_block_type": ["mamba", "hybrid"], "use_mamba_kernels": False}
+    | {"num_key_value_heads": 4},
     "llama4_text": _ALL | {"num_local_experts": 4, "intermediate_size_mlp": 256, "head_dim": 64},
 }
 _QUANTIZED = re.compile(

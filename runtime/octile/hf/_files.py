@@ -120,7 +120,7 @@ def stale_files(folder: Path, variant: str | None) -> dict[str, str | None]:
         with contextlib.suppress(ValueError, KeyError):  # an index that was left half written
             old.update(json.loads(index.read_bytes())["weight_map"].values())
     stale: dict[str, str | None] = {}
-    for name in os.listdir(folder):
+    for name in (path.name for path in folder.glob("*")):
         if name == "adapter_config.json" or fnmatch(name, "consolidated*.safetensors"):
             stale[name] = f"{name}.old"
         elif name in old or re.fullmatch(rf"{re.escape(stem)}(-\d+-of-\d+)?\.safetensors", name):
@@ -136,16 +136,12 @@ def on_disk(value: _T, folder: str | os.PathLike[str] | None) -> _T:
     return mapped
 
 
-def write_index_if_needed(new: Path, folder: Path, variant: str | None) -> None:
-    """Without an index, vLLM would also load the other safetensors files that stay in `folder`."""
-    stale, single = (
-        stale_files(folder, variant) if folder.exists() else {},
-        new / "model.safetensors",
-    )
-    if single.exists() and any(path.name not in stale for path in folder.glob("*.safetensors")):
+def write_index(folder: Path) -> None:
+    """For a single file. Without an index, vLLM loads every safetensors file beside it too."""
+    if (single := folder / "model.safetensors").exists():
         weight_map = dict.fromkeys(safe_open(single, "pt").keys(), single.name)
         index = json.dumps({"metadata": {}, "weight_map": weight_map}, indent=2)
-        (new / "model.safetensors.index.json").write_text(index)
+        (folder / "model.safetensors.index.json").write_text(index)
 
 
 def local_folder(model: Any) -> Path | None:

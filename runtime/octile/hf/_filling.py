@@ -59,7 +59,7 @@ class Filler:
             key = rename_source_key(stem, [], [], model.base_model_prefix, self._plain)[0]
             if key in self._sources:
                 self._extras[key] = read(stored)
-        bits = {key: weight.bits for key, weight in self._extras.items()}
+        bits: dict[str, float] = {key: weight.bits for key, weight in self._extras.items()}
         for source in filter(inventory.is_quantized, inventory.sources):
             held = [inventory.stored.get(stem, ()) for stem, _ in source.stems]
             size = sum(next(iter(stored.values())).nbytes for stored in held if stored)
@@ -191,6 +191,7 @@ class Filler:
             elif isinstance(self._model.get_submodule(name), Experts):  # a bias
                 value = arrangement.sorted_rows(own, value)
             return value.to(device, like.dtype, copy=True).contiguous()
+        weight: Quantized | None
         if not isinstance(value, Tensor):
             weight = _stacked.sorted_weight(arrangement, own, value)
         elif self._format:
@@ -219,10 +220,10 @@ class Filler:
                 shard = sharding.distribute(whole, like.device_mesh, like.placements)
             except (ArgumentError, UnsupportedError) as error:
                 reason = str(error)
-            if _on_every_rank(shard is not None, like.device_mesh):
+            if _on_every_rank(shard is not None, like.device_mesh) and shard is not None:
                 return shard
             self._left[key.rpartition(".")[0]], whole = reason, whole.dequantize()
-        local = sharding_utils.DtensorShardOperation(like).shard_tensor(whole)
+        local: Any = sharding_utils.DtensorShardOperation(like).shard_tensor(whole)
         return sharding_utils._dtensor_from_local_like(local.clone(), like)
 
     def finish(self) -> None:

@@ -5,7 +5,7 @@ import ctypes
 import os
 import shutil
 import tempfile
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 _CONFIG = "config.json"
@@ -16,7 +16,7 @@ Stale = Mapping[str, str | None]
 
 
 @contextlib.contextmanager
-def staged(folder: Path, find_stale: Callable[[Path], Stale]) -> Iterator[Path]:
+def staged(folder: Path, stale: Stale) -> Iterator[Path]:
     """Gives an empty folder to write in. Its files move to `folder` once all are on the disk."""
     folder.parent.mkdir(parents=True, exist_ok=True)
     work = Path(
@@ -32,7 +32,7 @@ def staged(folder: Path, find_stale: Callable[[Path], Stale]) -> Iterator[Path]:
             with path.open("rb") as file:
                 os.fsync(file.fileno())
         if folder.exists():
-            _replace_files(folder, new, old, find_stale(folder))
+            _replace_files(folder, new, old, stale)
             shutil.rmtree(old, ignore_errors=True)
         else:
             new.rename(folder)

@@ -49,11 +49,13 @@ def gather(model: Any, state: Mapping[str, Tensor] | None, keep: Callable[[Any],
     plain = {key: value for key, value in held.items() if isinstance(value, Tensor)}
     for stem, stored in find_stored(plain).items():
         if stem in own and isinstance(sharding.local(own[stem]), QuantizedWeight):
-            held[stem] = read({key: held.pop(key) for key in stored})
+            for key in stored:
+                del held[key]
+            held[stem] = read(stored)
     return held
 
 
-def _whole(model: Any, key: str, tensor: Tensor) -> Tensor | Quantized:
+def _whole(model: Any, key: str, tensor: Any) -> Any:
     if tensor.is_meta:
         if not hasattr(model, "_hf_hook"):
             raise ArgumentError(f"{key} is on the meta device; load the model before saving it")

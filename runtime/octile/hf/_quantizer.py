@@ -78,10 +78,11 @@ class OctileQuantizer(HfQuantizer):
         tensors = {key: t for path in paths for key, t in load_state_dict(path, **how).items()}
         inventory = Inventory(model, tensors, config, keywords.get("key_mapping"))
         self._filler = Filler(model, inventory)
-        if config:
-            self._filler.keep_formats(_files.read_extras(folder, keywords.get("variant")))
         adopt(model, inventory.origin(model, config, files))
-        if not config:
+        extras = _files.read_extras(folder, keywords.get("variant"))
+        if config or (extras and not asked.format and not asked.skip):
+            self._filler.keep_formats(extras)
+        else:
             self._filler.quantize(asked.format or "block", asked.skip + kept_unquantized(model))
         self._filler.reserve()
         self._config = config

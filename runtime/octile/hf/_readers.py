@@ -60,8 +60,13 @@ def misreads(weights: Mapping[str, Quantized]) -> bool:
     return False
 
 
+def takes_no_quantization(model: Any) -> bool:
+    """vLLM names Zamba2's layers in a way of its own, so no config could exempt any of them."""
+    return bool(model.config.model_type == "zamba2")
+
+
 def wants_turned(model: Any, key: str, shape: tuple[int, ...]) -> bool:
-    """Whether vLLM reads these stacked experts transposed, though transformers doesn't save them so.
+    """Whether vLLM reads these stacked experts transposed, unlike what transformers saves.
 
     transformers tells the two ways apart by their shapes, which it can't for a square.
     """
@@ -73,10 +78,12 @@ def obstacle(model: Any, key: str, shape: tuple[int, ...], kind: type[Quantized]
     """Why the model's weight of this key and shape can't be served in this format."""
     module = key.rpartition(".")[0]
     parent, _, name = module.rpartition(".")
+    if takes_no_quantization(model):
+        return "vLLM can't tell this model's quantized layers from the others"
     if model.get_submodule(module) is model.get_output_embeddings():
         return "vLLM takes no quantized output head"
-    if type(model.get_submodule(parent)).__name__.endswith("MambaMixer"):
-        return "vLLM has no quantized Mamba layers"
+    if hasattr(model.get_submodule(parent), "dt_proj"):
+        return "vLLM has no quantized layers for the first Mamba"
     height, width = kind.blocks[0]
     if len(shape) == 3 and kind.for_inputs and height == 1 and width > 1:
         return f"transformers has no experts in {kind.name}"
