@@ -30,8 +30,8 @@ def features_of(data: Tensor, layout: str | None) -> int:
 
 def transposes_exactly(weight: Sequence[Tensor]) -> bool:
     """Whether it is FP8 in 128x128 blocks, the only weight whose transpose is a weight too."""
-    data, scale, *rest = weight
-    is_fp8 = data.dtype == torch.float8_e4m3fn and scale.is_floating_point() and not rest
+    data, scale = weight[:2]
+    is_fp8 = data.dtype == torch.float8_e4m3fn and scale.is_floating_point() and len(weight) == 2
     return is_fp8 and scale.shape == scale_shape(data.shape, (128, 128))
 
 

@@ -17,6 +17,8 @@ from octile.nn.weight.arrangement import Arrangement
 from octile.nn.weight.cut import Cut
 from octile.nn.weight.held import Held, copied
 
+PARTS = tuple(f"part{index}" for index in range(6))  # more tensors than any format has
+
 
 class Contents:
     """A quantized weight or, once other values have been written to it, those values.
@@ -25,6 +27,7 @@ class Contents:
 
     Attributes:
         held, plain: One of the two is None.
+        part0, part1 and so on: Each of `tensors` by itself, for tracers.
         arrangement: The order in which `values` and `plain` have the rows and columns.
         shape: Of the values, in that order.
         ready_shape: `shape` if the kernels can run on `held`, and else None.
@@ -122,6 +125,7 @@ class Contents:
                 own.copy_(tensor)
             weight = self._with_own_tensors(weight)
         self.held, self.plain = (weight, None) if isinstance(weight, Held) else (None, weight)
+        vars(self).update(dict.fromkeys(PARTS), **dict(zip(PARTS, self.tensors, strict=False)))
         self.shape = tuple(weight.shape)
         if self.held:
             self.shape = self.arrangement.turned_shape(self.shape)

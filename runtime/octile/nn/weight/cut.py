@@ -37,16 +37,18 @@ class Cut(NamedTuple):
     def with_rows(self, rows: Sequence[int]) -> Cut:
         return self._replace(indices=(rows, *self.indices[1:]))
 
-    def part_of(self, format: type[Quantized], index: int, whole: Tensor) -> Tensor:
-        """What the shard stores of the format's tensor number `index`."""
+    def positions(self, format: type[Quantized], index: int) -> list[Sequence[int]]:
+        """For the first dimensions of the format's tensor number `index`, what the shard stores."""
         if index > 0:
-            return _select(whole, 0, self.indices[0]) if self.by_rows[index] else whole
-        *leading, columns = self.indices
+            return [self.indices[0]] if self.by_rows[index] else []
         self._check_columns(format.layer_k_multiple)
-        for dim, rows in enumerate(leading):
-            whole = _select(whole, dim, rows)
-        count = format.values_per_item()
-        return _select(whole, -1, [column // count for column in columns[::count]])
+        (*leading, columns), count = self.indices, format.values_per_item()
+        return [*leading, [column // count for column in columns[::count]]]
+
+    def part_of(self, format: type[Quantized], index: int, whole: Tensor) -> Tensor:
+        for dim, positions in enumerate(self.positions(format, index)):
+            whole = _select(whole, dim, positions)
+        return whole
 
     def operand(self, stored: Sequence[Tensor]) -> list[Tensor]:
         """The stored tensors as those of a weight of the shard's own shape."""

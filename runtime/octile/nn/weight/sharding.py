@@ -48,13 +48,25 @@ def distribute(whole: QuantizedWeight, mesh: Any, placements: Sequence[Any]) -> 
     )
 
 
-def gather(weight: Any) -> QuantizedWeight:
+def gather(weight: Any) -> Any:
     """The inverse of `distribute`. All ranks must call it."""
-    contents = local(weight).contents
-    parts = as_distributed(weight, contents.held.stored())
-    whole = [_as_bytes(each).full_tensor().view(each.dtype) for each in parts]
-    held = contents.held.with_stored(whole, None, pack=False)
-    return wrap(Contents(held, contents.arrangement), weight.dtype)
+    contents, mesh = local(weight).contents, weight.device_mesh
+    if not contents.held:  # it was merged before it was sharded
+        return weight.full_tensor()
+    held, format, stored = contents.held, CLASSES[contents.held.format], []
+    for index, part in enumerate(held.stored()):
+        # It sums the ranks' parts, since PyTorch 2.10's `full_tensor` takes no strided shards.
+        (placements, shape), size = _placed(weight, held, index), part.element_size()
+        whole = torch.zeros(*shape, size, dtype=torch.uint8, device=mesh.device_type)
+        positions = [torch.tensor(each).long() for each in held.cut.positions(format, index)]
+        own = part.view(-1).view(torch.uint8).view(*part.shape, size)
+        whole[torch.meshgrid(positions, indexing="ij") if positions else ...] = own.to(whole.device)
+        for axis, placement in enumerate(placements):
+            if not placement.is_replicate():
+                torch.distributed.all_reduce(whole, group=mesh.get_group(axis))
+        stored.append(whole.view(-1).view(part.dtype).view(shape))
+    whole_held = held.with_stored(stored, None, pack=False)
+    return wrap(Contents(whole_held, contents.arrangement), weight.dtype)
 
 
 def as_distributed(weight: Any, stored: Sequence[Tensor]) -> list[Any]:

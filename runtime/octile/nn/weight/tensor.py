@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -13,11 +14,10 @@ from octile.errors import ArgumentTypeError
 from octile.formats import CLASSES, Quantized
 from octile.nn.weight import writing
 from octile.nn.weight.arrangement import Arrangement
-from octile.nn.weight.contents import Contents
+from octile.nn.weight.contents import PARTS, Contents
 from octile.nn.weight.cut import Cut
 from octile.nn.weight.held import Held
 
-_PARTS = tuple(f"part{index}" for index in range(6))  # more tensors than any format has
 _AS_IT_IS = Arrangement()
 
 
@@ -131,11 +131,11 @@ class QuantizedWeight(Tensor):
 
     @classmethod
     def __torch_dispatch__(  # type: ignore[override]
-        cls, operator: Any, types: Any, args: Any = (), kwargs: Any = None
+        cls, function: Any, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
         from octile.nn.weight.operators import dispatch  # it builds on this class
 
-        return dispatch(operator, args, kwargs or {})
+        return dispatch(function, args, kwargs or {})
 
     # Copies and pickles
 
@@ -153,7 +153,7 @@ class QuantizedWeight(Tensor):
 
     @property
     def parts(self) -> tuple[str, ...]:
-        return _PARTS[: len(self.contents.tensors)]
+        return PARTS[: len(self.contents.tensors)]
 
     @property
     def layout_name(self) -> str | None:
@@ -249,11 +249,7 @@ def _rebuild(
     return weight
 
 
-def _part(index: int) -> property:
-    return property(lambda weight: weight.contents.tensors[index])
-
-
-for _index, _name in enumerate(_PARTS):
-    setattr(QuantizedWeight, _name, _part(_index))
+for _name in PARTS:  # Dynamo 2.10 would compile a getter written in Python, over and over
+    setattr(QuantizedWeight, _name, property(operator.attrgetter(f"contents.{_name}")))
 
 torch.serialization.add_safe_globals([_rebuild, Contents, Held, Cut, Arrangement])
