@@ -4,6 +4,7 @@ Importing this module skips a test module where vLLM is not installed.
 """
 
 import importlib.util
+import sys
 import types
 
 import pytest
@@ -15,6 +16,8 @@ from support import fake_hopper
 if not importlib.util.find_spec("vllm"):
     pytest.skip("vLLM is not installed; .ci/check-vllm installs it", allow_module_level=True)
 if not torch.cuda.is_available():
+    if "vllm.model_executor.layers.linear" in sys.modules:
+        pytest.skip("vLLM is set up for the CPU; .ci/check-vllm runs this", allow_module_level=True)
     fake_hopper.install()
 
 from vllm import config as vllm_config
