@@ -112,6 +112,13 @@ class Linear(QuantizedModule, torch.nn.Linear):
             weight, bias = own["weight"], own["bias"]
         except KeyError:  # parametrizations and some wrappers turn parameters into attributes
             weight, bias = self.weight, self.bias
+        if type(weight) is QuantizedWeight and not is_tracing():
+            note_capture(weight)
+            contents: Any = weight.contents
+            if weight.extent == contents.ready_shape is not None and not weight.requires_grad:
+                held = contents.held
+                if (y := eager_linear(input, held.tensors, held.layout, bias)) is not None:
+                    return y
         return _layer(input, weight, bias)
 
     def reset_parameters(self) -> None:
@@ -158,18 +165,18 @@ def quantized_linear(x: Tensor, weight: Weight, bias: Tensor | None = None) -> T
 
 
 def _layer(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    if type(weight) is QuantizedWeight and not is_tracing():
-        note_capture(weight)
-        contents: Any = weight.contents
-        if weight.extent == contents.ready_shape is not None and not weight.requires_grad:
-            held = contents.held
-            if (y := eager_linear(x, held.tensors, held.layout, bias)) is not None:
-                return y
+    """All that `forward` doesn't launch directly."""
     if is_distributed(weight) or is_distributed(x):
-        return parallel_linear(_layer, x, weight, bias, weight.shape[1])
+        return parallel_linear(_on_shards, x, weight, bias, weight.shape[1])
     if operand := operand_of(weight):
         return _recorded(x, *operand, bias)
     return _plain_forward(x, weight, bias)
+
+
+def _on_shards(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    if type(weight) is QuantizedWeight and not is_tracing():
+        note_capture(weight)
+    return _layer(x, weight, bias)
 
 
 def _recorded(x: Tensor, weight: list[Tensor], layout: str | None, bias: Tensor | None) -> Tensor:

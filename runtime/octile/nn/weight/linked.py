@@ -80,8 +80,10 @@ def written_arguments(operator: Any, args: Any, kwargs: dict[str, Any], kind: ty
 
 def finished(operator: Any, result: Any) -> Any:
     """The operator's result, once it has written: a collective does that in the background."""
-    if _is_collective(operator):
-        torch.distributed.Work.unbox(tree_leaves(result)[-1]).wait()
+    handle = tree_leaves(result)[-1] if _is_collective(operator) else None
+    work = None if handle is None else torch.distributed.Work.unbox(handle)
+    if work is not None:  # NCCL gives none for a collective that runs on the current stream
+        work.wait()
     return result
 
 
