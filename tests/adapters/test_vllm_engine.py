@@ -38,7 +38,7 @@ DEEPSEEK_V4 = {
     "moe_intermediate_size": 256,
     "num_hidden_layers": 3,
     "compress_ratios": [0, 4, 128],
-    "num_hash_layers": 1,
+    "num_hash_layers": 3,  # a random router would turn rounding errors into other experts
     "topk_method": "noaux_tc",
     "expert_dtype": "fp4",
     "quantization_config": {
