@@ -28,6 +28,7 @@ DATA = Path(__file__).resolve().with_name("data")
 _BUILD = DATA.parents[2] / "emitted/build"
 _FOLDS = 3
 _FEWEST_SHAPES = 30
+_SMALLEST_GAIN = 0.01  # a smaller one moves many plans both ways, and may not hold on other cards
 _POOR = 1.15  # a choice that takes this long, over the best
 
 Model = GemmModel | LayerModel
@@ -64,9 +65,9 @@ def held_out_regrets(model: Model, prior: Costs) -> Array:
 
 
 def is_clearly_better(new: Array, old: Array) -> bool:
-    """Whether the mean regret falls by two standard errors, with no more poor choices."""
+    """Whether the mean regret surely falls by `_SMALLEST_GAIN`, with no more poor choices."""
     gains = old - new
-    significant = gains.mean() > 2 * gains.std(ddof=1) / math.sqrt(len(gains))
+    significant = gains.mean() > _SMALLEST_GAIN + 2 * gains.std(ddof=1) / math.sqrt(len(gains))
     return bool(significant and (new > _POOR).sum() <= (old > _POOR).sum())
 
 

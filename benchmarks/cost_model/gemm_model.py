@@ -54,7 +54,9 @@ class GemmModel:
         errors = np.log(times.us / own._sums(costs)[corrected])
         features = own.features[corrected]
         trees = boosting.fit(features, errors, times.importance(), times.shapes, _TREES)
-        return dataclasses.replace(costs, trees=[[*map(list, tree)] for tree in trees])
+        return dataclasses.replace(
+            costs, trees=[[t.features, t.thresholds, t.leaves] for t in trees]
+        )
 
     def _weights(self, costs: Costs) -> Array:
         """A row for each sample."""

@@ -36,19 +36,17 @@ class LayerModel:
 
         start, times = prior.layer_costs_of(self._format), self.times.where(keep)
         names, weights = [name for name in start if name not in _KEPT], times.importance()
+        total_weights = np.bincount(times.shapes, weights)
+        no_margin = {"others_margin": 1.0} if "others_margin" in start else {}
 
         def constants(logarithms: Array) -> dict[str, float]:
             factors = zip(names, np.exp(logarithms), strict=True)
             return start | {name: start[name] * factor for name, factor in factors}
 
         def residuals(logarithms: Array) -> Array:
-            tried = constants(logarithms) | (
-                {"others_margin": 1} if "others_margin" in start else {}
-            )
-            errors = np.log(self._estimates(tried)[self._legal][keep] / times.us)
-            shared = np.bincount(times.shapes, weights * errors) / np.bincount(
-                times.shapes, weights
-            )
+            estimates = self._estimates(constants(logarithms) | no_margin)[self._legal][keep]
+            errors = np.log(estimates / times.us)
+            shared = np.bincount(times.shapes, weights * errors) / total_weights
             errors -= _FORGIVEN_SHARE * shared[times.shapes]
             return np.concatenate([weights * errors, _PULL * logarithms])
 

@@ -117,10 +117,21 @@ def test_the_command_mends_a_wrong_constant_and_leaves_the_other_parts(
     assert found == right
 
 
+def test_the_shipped_constants_choose_well_on_the_kept_samples(compiled, monkeypatch):
+    monkeypatch.setattr(fit, "compile_probe", lambda build: compiled)
+    files = [samples.read_samples(path) for path in fit.DATA.glob("*.samples.xz")]
+    regrets = {
+        name: model.times.regrets(model.estimates(Costs.read())).mean()
+        for name, model in fit.models(files, None)
+    }
+    assert len(regrets) >= 6 and max(regrets.values()) < 1.045, regrets
+
+
 def test_only_a_clear_gain_replaces_the_prior():
     old = np.tile([1.0, 1.1], 50)
     assert fit.is_clearly_better(np.ones(100), old)
-    assert not fit.is_clearly_better(old[::-1] - 0.001, old)
+    assert not fit.is_clearly_better(old[::-1] - 0.02, old)
+    assert not fit.is_clearly_better(old - 0.005, old)
     assert not fit.is_clearly_better(np.append(np.ones(99), 1.3), old)
 
 

@@ -76,8 +76,10 @@ class Family final : public LayerFamily {
       return own.direct_slowdown * streaming_us(own, bytes, device);
     };
     const LayerCosts& c = layer_costs(p.gate_up.format);
+    // Every CTA casts all tokens and all activations for itself.
     return c.direct_us + weights_us(p.gate_up, 2) + weights_us(p.down, 1) +
-           c.direct_us_per_activation * p.choices() * p.inner;
+           c.direct_us_per_activation * p.choices() * p.inner +
+           c.direct_us_per_input * p.tokens * p.hidden;
   }
 
   // The first kernel's result, in bfloat16.

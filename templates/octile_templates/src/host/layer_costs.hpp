@@ -12,7 +12,7 @@ struct LayerCosts {
 
   double streamed_share = 0;    // of the memory's peak rate
   double scatter_slowdown = 0;  // of writing tokens into sorted rows
-  double direct_us = 0, direct_slowdown = 0, direct_us_per_activation = 0;
+  double direct_us = 0, direct_slowdown = 0, direct_us_per_activation = 0, direct_us_per_input = 0;
   double gemm_us = 0;    // of each launch
   double switch_us = 0;  // if the second GEMM runs other code than the first
   double split_wave_us = 0;
