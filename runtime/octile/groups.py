@@ -26,7 +26,7 @@ class Offsets(NamedTuple):
 class Indices(NamedTuple):
     """Row i belongs to group `m_indices[i]`, or is padding if that is -1.
 
-    Groups start on multiples of `alignment`: 16, 32, 64 or 128.
+    Rows run fastest where groups start on multiples of `alignment`: 16, 32, 64 or 128.
     """
 
     m_indices: Tensor

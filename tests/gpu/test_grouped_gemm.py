@@ -4,10 +4,11 @@ import random
 
 import pytest
 import torch
+from support.formats import expert
 from support.gemm_cases import OUT_DTYPES, OUT_LAYOUTS, SCALE_LAYOUTS, Case, GemmTensors, check_all
 from support.gemm_fuzz import GROUPED_GRANULARITY, random_case, random_sizes
 from support.gpu import capture
-from support.tensors import assert_same_bits, bits
+from support.tensors import assert_same_bits, relative_error
 
 import octile
 
@@ -103,7 +104,7 @@ def test_one_graph_serves_every_routing(case):
         ("offsets", 1, [-5, 40, 20, 2**31 - 1, 90], (0, 40, 0, 260, 0)),
         ("offsets", 64, [10, -(2**31), 100, 290, 2**31 - 1], (10, 0, 36, 162)),
         ("masked", 1, [-1, 301, 2**31 - 1, -(2**31), 7], (0, 300, 300, 0, 7)),
-        ("k_grouped", 1, [-128, 200, 100, 2**31 - 1, 256], (0, 128, 0, 272, 0)),
+        ("k_grouped", 1, [-128, 200, 100, 2**31 - 1, 256], (0, 200, 0, 200, 0)),
     ],
 )
 def test_routing_out_of_range_is_clamped(device, layout, alignment, routing, sizes):
@@ -115,11 +116,23 @@ def test_routing_out_of_range_is_clamped(device, layout, alignment, routing, siz
     problem.check()
 
 
-def test_indices_that_break_their_alignment_stay_in_bounds(device):
-    problem = GemmTensors(Case(0, 136, 256, "indices", (128,) * 4, alignment=16), device)
-    indices = torch.randint(-3, 7, problem.routing.shape, generator=torch.manual_seed(0))
-    problem.routing.copy_(indices)
-    problem.run()
+@pytest.mark.parametrize("alignment", [16, 128])
+def test_indices_in_any_order(device, alignment):
+    problem = GemmTensors(Case(0, 136, 256, "offsets", (128,) * 4), device)
+    indices = torch.randint(-3, 7, (512,), generator=torch.manual_seed(0)).to(device)
+    groups = octile.Indices(indices, alignment)
+    octile.grouped_gemm(problem.a, problem.b, groups, out=problem.out)
+    for group in range(4):
+        b, rows = expert(problem.b, group), indices == group
+        expected = octile.gemm(problem.a, b, options=octile.Options(batch_invariant=True))
+        assert relative_error(problem.out[rows], expected[rows]) < 1e-3
     problem.guarded.assert_intact()
-    written = bits(problem.out) != -1
-    assert written.any() and problem.out[written].isfinite().all()  # the guards hold NaN
+
+
+def test_groups_that_start_anywhere(device):
+    """Rows that are sorted but not padded, under the default alignment, and ragged K groups."""
+    sizes = (5, 0, 300, 1, 130, 77)
+    cases = [Case(0, 264, 256, "indices", sizes, alignment=128, gap=gap) for gap in (0, 2, 135)]
+    ragged = K_CASE.but(sizes=sizes, k=640)
+    cases += [ragged, ragged.but(accumulate=True, formats=("per_row", "per_row"))]
+    check_all([*cases, ragged.but(formats=("mxfp8", "mxfp4"))], device)

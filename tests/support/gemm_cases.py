@@ -51,6 +51,7 @@ class Case(Settable):
     layout: str = "dense"
     sizes: tuple = ()
     alignment: int = 1
+    gap: int | None = None  # indices: this much padding precedes each group, whatever the alignment
     expected_m: int | None = None
     batch: int | None = None
     shared_b: bool = False
@@ -76,6 +77,7 @@ class Case(Settable):
         spans, end = [], 0
         for size in self.sizes:
             start = 0 if self.layout == "masked" else round_up(end, self.alignment)
+            start = start if self.gap is None else end + self.gap
             end = start + size
             spans.append((start, end))
         return spans
@@ -251,7 +253,7 @@ class GemmTensors(Buffers):
             a_batch = out_batch = () if case.batch is None else (case.batch,)
             b_batch = () if case.shared_b else a_batch
         elif case.layout == "k_grouped":
-            self.granularity, k = (1, 1), max(k, reach)
+            self.granularity, k = (1, 1), max(k, round_up(reach, 16))
             a_batch, b_batch, out_batch = (), (), groups
         else:
             self.granularity, m, b_batch = (1, case.granularity[1]), max(m, reach), groups

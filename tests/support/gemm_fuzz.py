@@ -110,12 +110,13 @@ def _grouped(draw, case):
     case = case.but(m=min(case.m, 3000 // groups), n=min(case.n, 6000 // groups))
     if case.layout == "k_grouped":
         sizes = tuple(128 * draw.choice([0, 1, 1, 2, 5]) for _ in range(groups))
-        return case.but(sizes=sizes)
+        return case.but(sizes=draw.choice([sizes, random_sizes(draw, groups, 400)]))
     alignments = {"offsets": [1, 1, 1, 3, 16, 64, 128], "indices": [16, 32, 64, 128], "masked": [1]}
     return case.but(
         sizes=random_sizes(draw, groups, min(300, 2000 // groups)),
         alignment=draw.choice(alignments[case.layout]),
         expected_m=draw.choice([None, random_size(draw, 5000)]),
+        gap=draw.choice([None, 0, random_size(draw, 40)]) if case.layout == "indices" else None,
     )
 
 

@@ -109,12 +109,15 @@ def grouped_cases(kernel):
     if kernel.family == "tuned" and (1, 128) in granularities(kernel):
         cases += [base.but(layout="offsets", alignment=alignment) for alignment in (1, 64)]
         cases += [base.but(layout="indices", alignment=alignment) for alignment in (16, 128)]
-        cases += [base.but(layout="masked")]
+        cases += [base.but(layout="indices", alignment=128, gap=3), base.but(layout="masked")]
+        ragged = base.but(layout="k_grouped", m=rows + 70, formats=(None, "per_row"))
+        cases += [] if base.formats[1] else [ragged]
     if kernel.family == "tuned" and (1, 1) in granularities(kernel) and not base.formats[1]:
         by_row = base.but(granularity=(1, 1))
         cases += [by_row.but(layout="offsets"), by_row.but(layout="masked")]
         cases += [by_row.but(layout="indices", alignment=16)]
         cases += [base.but(layout="k_grouped", m=2 * rows + 5, sizes=(0, 128, 1152, 0, 256, 0))]
+        cases += [cases[-1].but(sizes=(3, 0, 70, 500, 67, 130))]
     if "split_k" in kernel.manifest["schedules"]:
         by_layout = {case.layout: case for case in cases if case.layout != "k_grouped"}
         for splits, case in enumerate(by_layout.values(), 2):

@@ -43,13 +43,14 @@ void draw_routing(Case& c) {
   const bool wild = draw(0, 3) == 0;
   if (p.layout == OCTILE_INDICES) {
     p.alignment = pick({16, 32, 64, 128});
+    const bool unaligned = draw(0, 1);
     while (static_cast<int>(c.routing.size()) < p.m) {
       const int group = draw(wild ? -2 : 0, p.batch - !wild), rows = draw(1, pick({20, 300}));
-      for (int i = 0; i < rows; ++i) {
-        const bool follows_gap = i % p.alignment == 1 && c.routing.back() == -1;
-        c.routing.push_back(wild && !follows_gap && !draw(0, 3) ? -1 : group);
-      }
-      c.routing.resize(round_up(c.routing.size(), p.alignment) + p.alignment * draw(0, 1), -1);
+      for (int i = 0; i < rows; ++i) c.routing.push_back(wild && !draw(0, 3) ? -1 : group);
+      const int multiple = unaligned ? 1 : p.alignment;
+      c.routing.resize(round_up(c.routing.size(), multiple) +
+                           draw(0, 1) * (unaligned ? draw(1, 150) : p.alignment),
+                       -1);
     }
     c.routing.resize(p.m);
     return;
@@ -158,13 +159,13 @@ Case draw_case(int layout) {
   return c;
 }
 
-// The K blocks that each (batch, row) must get, straight from the interface's words.
+// The columns of K that each (batch, row) must get, straight from the interface's words.
 std::map<std::pair<int, int>, std::pair<int, int>> expected_rows(const Case& c) {
   const Problem& p = c.problem;
   std::map<std::pair<int, int>, std::pair<int, int>> rows;
   for (int index = 0, previous = 0; index < (c.listed ? c.listed : p.batch); ++index) {
     const int group = c.listed ? c.routing[c.listed + index] : index;
-    int begin = 0, end = p.m, k_begin = 0, k_end = c.schedule.k_blocks;
+    int begin = 0, end = p.m, k_begin = 0, k_end = p.k;
     if (p.layout == OCTILE_MASKED) end = clamp(c.routing[group], 0, p.m);
     if (p.layout == OCTILE_OFFSETS) {
       begin = round_up(previous, p.alignment);
@@ -172,8 +173,7 @@ std::map<std::pair<int, int>, std::pair<int, int>> expected_rows(const Case& c) 
     }
     if (p.layout == OCTILE_K_GROUPED) {
       k_begin = previous;
-      if (c.routing[group] < p.k) k_end = larger(previous, c.routing[group] / kBlockK);
-      previous = k_end;
+      previous = k_end = clamp(c.routing[group], previous, p.k);
     }
     for (int row = begin; row < end; ++row) {
       if (p.layout != OCTILE_INDICES || c.routing[row] == group) {
@@ -190,14 +190,19 @@ void check_coverage(const Case& c) {
   std::map<std::tuple<int, int, int>, std::multimap<int, int>> pieces;
   for (const auto& taken : c.work) {
     for (const Work& w : taken) {
+      const Ragged ragged = p.layout == OCTILE_K_GROUPED ? w.ragged : Ragged{};
+      const int from = smaller(w.k_begin * kBlockK + ragged.leading(), p.k);
+      const int to = smaller(w.k_end * kBlockK - ragged.trailing(), p.k);
+      CHECK(ragged.trailing() == 0 || w.k_end - w.k_begin == 1);
+      CHECK(!ragged.continues() || ((&w)[1].k_end == w.k_begin && (&w)[1].batch == w.batch));
       CHECK(w.rows >= 0 && w.rows <= c.schedule.tile_m && w.n % c.schedule.tile_n == 0);
       CHECK(w.batch >= 0 && w.batch < p.batch && w.m >= 0 && w.n >= 0);
       CHECK(w.rows > 0 || c.schedule.cluster_m > 1);
       for (int row = w.m; row < w.m + w.rows && w.n < p.n; ++row) {
         if (rows.count({w.batch, row})) {
-          pieces[{w.batch, row, w.n}].emplace(w.k_begin, w.k_end);
+          pieces[{w.batch, row, w.n}].emplace(from, to);
         } else {
-          CHECK(p.layout == OCTILE_INDICES && c.routing.at(row) == -1);
+          CHECK(p.layout == OCTILE_INDICES && !is_group(c.schedule, c.routing.at(row)));
         }
       }
     }
@@ -205,8 +210,13 @@ void check_coverage(const Case& c) {
   CHECK(pieces.size() == rows.size() * ceil_div(p.n, c.schedule.tile_n));
   for (const auto& [where, ranges] : pieces) {
     auto [reached, end] = rows.at({std::get<0>(where), std::get<1>(where)});
-    CHECK(c.schedule.cluster_k == 1 ? ranges.size() == 1 || c.schedule.streamed_tiles
-                                    : static_cast<int>(ranges.size()) == c.schedule.cluster_k);
+    const int most = c.schedule.streamed_tiles ? INT32_MAX : p.layout == OCTILE_K_GROUPED ? 2 : 1;
+    const int count = ranges.size();
+    CHECK(c.schedule.cluster_k == 1 ? count <= most : count == c.schedule.cluster_k);
+    if (p.layout == OCTILE_K_GROUPED && reached == end) {
+      CHECK(count == 1 && ranges.begin()->first == ranges.begin()->second);
+      continue;
+    }
     for (const auto& [from, to] : ranges) {
       CHECK(from == reached && to >= from);
       reached = to;

@@ -35,6 +35,8 @@ class FiberWarp {
     return mask;
   }
   int first_lane(unsigned mask) const { return __builtin_ffs(mask) - 1; }
+  void prefetch(const int32_t* address) const { load(address); }
+  int load_cached(const int32_t* address) const { return load(address); }
   int load(const int32_t* address) const {
     return (waited_[lane_] ? routing_ : stale_).at(address - routing_.data());
   }

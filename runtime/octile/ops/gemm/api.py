@@ -84,7 +84,7 @@ def k_grouped_gemm(
     Args:
         a: `[M, K]`, in any format whose blocks are one row high, or with one scale.
         b: `[N, K]`, likewise.
-        ends: G multiples of 128. Group g sums over columns `ends[g-1]:ends[g]`.
+        ends: Group g sums over columns `ends[g-1]:ends[g]`. Multiples of 128 run fastest.
     """
     call = record if needs_operator("a b ends out", a, b, ends, out) else run
     return call(Layout.K_GROUPED, a, b, None, ends, 0, None, out, out_dtype, accumulate, options)

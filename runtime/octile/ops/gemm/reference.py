@@ -91,8 +91,7 @@ def _products(call: Call, spec: GemmSpec) -> Iterator[tuple[Index, Tensor]]:
         yield (), spec.a.values(torch.float64) @ spec.b.values(torch.float64).mT
     elif call.layout == Layout.K_GROUPED:
         a, b = spec.a.values(torch.float64), spec.b.values(torch.float64)
-        k = b.shape[-1]
-        ends = [end if end == k else end // 128 * 128 for end in _rising(call.groups, k)]
+        ends = _rising(call.groups, b.shape[-1])
         for group, (start, end) in enumerate(itertools.pairwise([0, *ends])):
             yield (group,), a[:, start:end] @ b[:, start:end].T
     else:

@@ -53,10 +53,10 @@ def test_counts_are_clamped():
     assert rows == [[1, -1], [-1, -1], [3, 3]]
 
 
-def test_k_groups_end_on_whole_blocks_or_at_k():
+def test_k_groups_end_at_any_column():
     a = ones(1, 400, device="cpu")
-    result = reference.k_grouped_gemm(a, a, int32(130, 0, 399, 999, 400))
-    assert result.flatten().tolist() == [128, 0, 256, 16, 0]
+    result = reference.k_grouped_gemm(a, a, int32(130, 0, 399, 999, 400), out_dtype=torch.float32)
+    assert result.flatten().tolist() == [130, 0, 269, 1, 0]
 
 
 def test_autocast_and_autograd_do_not_apply():

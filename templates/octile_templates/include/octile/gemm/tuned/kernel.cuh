@@ -10,6 +10,7 @@
 #include "octile/gemm/tuned/load/scales.cuh"
 #include "octile/gemm/tuned/load/tiles.cuh"
 #include "octile/gemm/tuned/multiply/mainloop.cuh"
+#include "octile/gemm/tuned/multiply/ragged.cuh"
 #include "octile/gemm/tuned/schedule/scheduler.cuh"
 
 namespace octile::tuned {
@@ -34,6 +35,11 @@ OCTILE_DEVICE void run_math(const Params& p, const Maps& maps, const Fusion& fus
   if (!p.releases_late) release_next_kernel();
   // Without a bound ptxas takes this for a spin loop, and gives up uniform registers inside it.
   while (queue.count < INT_MAX) {
+    int blocks_ahead = 0;
+    if constexpr (!C::kLean && !C::kDecodes && !C::kGathers && !C::kActivates) {
+      if (OCTILE_UNLIKELY(p.schedule.layout == OCTILE_K_GROUPED))
+        blocks_ahead = prepare_ragged_tile<C>(p, queue, mainloop.next_stage());
+    }
     // The work stays in the queue during the K loop, where registers are scarce.
     const Work& queued = queue.front();
     const int rows = queued.rows;
@@ -41,7 +47,8 @@ OCTILE_DEVICE void run_math(const Params& p, const Maps& maps, const Fusion& fus
     const int row_slot = row_scale_slot(row_scales<C>(p), C::kSwapped ? queued.n : queued.m,
                                         strip_row<C>(warp, 0) + lane_index() / 4);
     epilogue.begin(p, queued);
-    mainloop.run(accumulators, rows, row_slot, queued.k_end - queued.k_begin, epilogue.deferred);
+    mainloop.run(accumulators, rows, row_slot, queued.k_end - queued.k_begin + blocks_ahead,
+                 epilogue.deferred);
 
     const Work work = queued;
     __syncwarp();

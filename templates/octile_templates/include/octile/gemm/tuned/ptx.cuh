@@ -137,6 +137,10 @@ OCTILE_DEVICE void wait_at_cta_barrier(int threads) {
 OCTILE_DEVICE void arrive_at_routing_barrier() { asm volatile("bar.arrive 2, 64;" ::: "memory"); }
 OCTILE_DEVICE void wait_at_routing_barrier() { asm volatile("bar.sync 2, 64;" ::: "memory"); }
 
+OCTILE_DEVICE void wait_at_math_barrier(int threads) {
+  asm volatile("bar.sync 3, %0;" ::"r"(threads) : "memory");
+}
+
 OCTILE_DEVICE int cluster_index() {
   int index;
   asm("mov.u32 %0, %%clusterid.x;" : "=r"(index));

@@ -40,6 +40,8 @@ class Mainloop {
     }
   }
 
+  OCTILE_DEVICE const StageCursor& next_stage() const { return stage_; }
+
  private:
   using Mma = Wgmma<C>;
   using DecodedRows = formats::DecodedRows;

@@ -75,13 +75,27 @@ OCTILE_HOST_DEVICE int first_block(const Schedule& s, int rank_k) {
 
 constexpr int kWritesPartial = -1;
 
+// The columns of other groups in the first K block of a piece of work, at its start and its end.
+struct Ragged {
+  static constexpr int kContinues = 1 << 16;
+  int bits;
+
+  OCTILE_HOST_DEVICE int leading() const { return bits & 255; }
+  OCTILE_HOST_DEVICE int trailing() const { return bits >> 8 & 255; }
+  // The piece is a tile's last K block, and the next piece has the other blocks.
+  OCTILE_HOST_DEVICE bool continues() const { return bits & kContinues; }
+};
+
 struct alignas(16) Work {
   int k_begin, k_end;  // in K blocks
   int m, rows;         // rows is 0 in a CTA that only helps its cluster to load, -1 after the end
   int n;
   int batch;
   int peers;  // partial sums that helpers add to this tile, or kWritesPartial
-  int slot;   // the workspace slot of the first partial sum
+  union {
+    int slot;       // the workspace slot of the first partial sum
+    Ragged ragged;  // in a K-grouped problem
+  };
 };
 
 // A CTA's part of the cluster's tile at (`along`, `across`), in the raster over rows `begin` to
@@ -90,7 +104,7 @@ OCTILE_HOST_DEVICE Work tile_at(const Schedule& s, const Place& place, int batch
                                 int end, int along, int across) {
   const int m = begin + ((s.along_m ? along : across) * s.cluster_m + place.rank_m) * s.tile_m;
   const int n = ((s.along_m ? across : along) * s.cluster_n + place.rank_n) * s.tile_n;
-  return {0, s.k_blocks, m, clamp(end - m, 0, s.tile_m), n, batch, 0, 0};
+  return {0, s.k_blocks, m, clamp(end - m, 0, s.tile_m), n, batch, 0, {0}};
 }
 
 }  // namespace octile::tuned

@@ -28,6 +28,9 @@ struct RoutingWarp {
   OCTILE_DEVICE int first_lane(unsigned mask) const { return __ffs(mask) - 1; }
   // Bypass L1: the speculative read may have cached stale routing.
   OCTILE_DEVICE int load(const int32_t* address) const { return __ldcg(address); }
+  // These two go through L1, so they are safe only after the wait.
+  OCTILE_DEVICE void prefetch(const int32_t* address) const { prefetch_near(address); }
+  OCTILE_DEVICE int load_cached(const int32_t* address) const { return __ldca(address); }
 };
 
 template <class C>
