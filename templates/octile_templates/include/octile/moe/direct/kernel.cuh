@@ -141,22 +141,31 @@ struct RowPair {
     };
     const int type = p.matrices.scale_type;
     const uint32_t word = Format::scale_word(type, batch.scale_bits);
+    const float operand_scale = operand.scales[operand_block(lane_index() % kBatchBlocks)];
 #pragma unroll
     for (int i = 0; i < Loaded::kSteps; ++i) {
       const int block = Loaded::own_block(i);
+      const auto of_row = [&](auto value, int half) {
+        return __shfl_sync(kAllLanes, value, block + half * kBatchBlocks);
+      };
+      // A format that decodes needs its row's scale word before the MMAs. For the others, the lane
+      // that loaded a scale multiplies it, and passes it on afterwards.
       uint32_t rows[2][4 * Loaded::kRuns];
       float scales[2];
 #pragma unroll
       for (int half = 0; half < 2; ++half) {
-        const uint32_t own_word = __shfl_sync(kAllLanes, word, block + half * kBatchBlocks);
         scales[half] =
-            Decoder().decode(&batch.weights[i][half], own_word, type == kPackedScales, rows[half]) *
-            operand.scales[operand_block(block)];
+            Decoder().decode(&batch.weights[i][half], Format::kDecodes ? of_row(word, half) : word,
+                             type == kPackedScales, rows[half]);
       }
       const int run = operand_block(block) * route::kRunsPerBlock + Loaded::own_run();
       const float2 products = dot_products<Decoder::kGivesE5m2>(rows, operand, run);
-      sums.x = fmaf(scales[0], products.x, sums.x);
-      sums.y = fmaf(scales[1], products.y, sums.y);
+      const auto scale_of_row = [&](int half) {
+        return Format::kDecodes ? scales[half] * of_row(operand_scale, 0)
+                                : of_row(scales[half] * operand_scale, half);
+      };
+      sums.x = fmaf(scale_of_row(0), products.x, sums.x);
+      sums.y = fmaf(scale_of_row(1), products.y, sums.y);
     }
   }
 
