@@ -172,6 +172,15 @@ def test_what_is_written_loads_back_exactly(device, family, format, changes, tmp
     assert_same_tensors(tmp_path / "second", tmp_path / "first")
 
 
+@pytest.mark.skipif(torch.cuda.is_available(), reason="with a GPU, it fetches kernels from a hub")
+def test_transformers_does_not_misread_a_partial_block(tmp_path):
+    """Without a GPU, it would split 192 rows into two blocks of 96."""
+    model = octile.nn.convert(tiny_model("llama", hidden_size=192))
+    model.save_pretrained(tmp_path)
+    ours, theirs = (m.model.layers[0].mlp.down_proj.weight for m in (model, load_plain(tmp_path)))
+    assert_same_bits(theirs.detach(), ours.dequantize())
+
+
 def test_weights_in_a_second_format_load_back_exactly(tmp_path):
     model = octile.nn.convert(tiny_model("llama"), ["mlp"], format="mxfp4")
     octile.nn.convert(model).save_pretrained(tmp_path, state_dict=model.state_dict())

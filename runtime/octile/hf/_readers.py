@@ -91,9 +91,12 @@ def obstacle(model: Any, key: str, shape: tuple[int, ...], kind: type[Quantized]
         return None
     if shape[-1] % width:
         return f"vLLM needs inputs of whole blocks of {width}"
+    rows = shape[-2]
+    if rows > height and rows % height and rows % ceil_div(rows, height) == 0:
+        return "without a GPU, transformers would take their rows for blocks of equal height"
     if len(shape) == 2 and name not in _WHOLE_ROWS:
-        parts = _row_parts(name, shape[0], model.config.get_text_config())
-        if name in _PER_HEAD or any(rows % height for rows in parts):
+        parts = _row_parts(name, rows, model.config.get_text_config())
+        if name in _PER_HEAD or any(part % height for part in parts):
             return f"vLLM joins or shards rows only in whole blocks of {height}"
     return None
 
