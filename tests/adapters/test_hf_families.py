@@ -19,6 +19,8 @@ from support.tiny_models import (
     tiny_model,
     write_checkpoints,
 )
+from transformers import conversion_mapping
+from transformers import core_model_loading as loading
 from transformers.quantizers.quantizers_utils import should_convert_module
 
 import octile
@@ -92,6 +94,34 @@ def test_weights_that_the_file_joins_are_saved_whole(changes, skip, dtype, tmp_p
     joined = tensors_in(tmp_path)["model.layers.0.attention.query_key_value.weight"]
     assert joined.dtype == dtype and len(joined) == 256 + 128 * model.config.num_key_value_heads
     assert_same_bits(logits(load(tmp_path)), logits(model))
+
+
+@pytest.mark.parametrize("how", ["interleaved", "apart"])
+def test_stacked_experts_whose_rows_a_conversion_moves(how, tmp_path, monkeypatch):
+    """As Inkling's and Step 3.7's files hold them."""
+    if how == "apart":
+        sources, move = (
+            ["experts.gate_proj.weight", "experts.up_proj.weight"],
+            loading.Concatenate(1),
+        )
+    else:
+        sources, move = ["experts.gate_up_proj"], loading.Interleave(1)
+    monkeypatch.setattr(
+        conversion_mapping,
+        "get_checkpoint_conversion_mapping",
+        lambda name: (
+            [loading.WeightConverter([*sources], "experts.gate_up_proj", [move])]
+            if name == "qwen3_moe"
+            else []
+            if name == "legacy"
+            else None
+        ),
+    )
+    quantized, wide = write_checkpoints(tiny_model("qwen3_moe"), "per_row", tmp_path)
+    model = load(quantized)
+    assert relative_error(logits(model), logits(load_plain(wide))) < CAST_ERROR
+    model.save_pretrained(tmp_path / "again")
+    assert_same_tensors(tmp_path / "again", quantized)
 
 
 def write_experts_one_by_one(model, folder):

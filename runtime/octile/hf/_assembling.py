@@ -12,7 +12,7 @@ import octile
 from octile.errors import UnsupportedError
 from octile.formats import Quantized, rows
 from octile.hf._inventory import Inventory, Source
-from octile.hf._stored import is_turned, kind_of, read, through
+from octile.hf._stored import is_turned, kind_of, only_turns, read, through
 from octile.nn.weight.arrangement import Arrangement
 from octile.scaled import PER_TENSOR
 
@@ -30,18 +30,20 @@ def assemble(
     It comes as plain values if its parts differ in format, or a conversion mixes its columns.
     """
     like = model.get_parameter(source.targets[0])
+    row_count = arrangement.turned(like).shape[-2] if like.dim() == 3 else 0
+    keeps_rows = source.converter is None or (like.dim() == 3 and only_turns(source.converter))
     parts: dict[str, Any] = {}
     for stem, _ in source.stems:
         if stored := inventory.stored.get(stem):
-            turned = is_turned(stored, arrangement.turned(like).shape[-2], arrangement.transposed)
+            turned = keeps_rows and is_turned(stored, row_count, arrangement.transposed)
             parts[stem] = read(stored, turned).map(lambda t: t.to(device, copy=True).contiguous())
         else:
             parts[stem] = inventory.tensors[stem]
     first = next(iter(parts.values()))
-    if isinstance(first, Tensor) and not inventory.is_quantized(source):
+    if not inventory.is_quantized(source):
         return _converted(model, source, parts)
-    if len(parts) == 1 and (source.converter is None or len(first.shape) == 3):
-        return {source.targets[0]: _coarsest(first, first)}  # a conversion would only turn a stack
+    if keeps_rows:
+        return {source.targets[0]: _coarsest(first, first)}
     if len({kind_of(part) for part in parts.values()}) == 1:
         # Most conversions join, split or permute rows, so each row takes its scales along.
         parts = {stem: rows.by_row(parts.pop(stem)) for stem in list(parts)}

@@ -156,14 +156,12 @@ class Checkpoint:
         if len({_stored.kind_of(weight) for weight in spread.values()}) > 1:
             raise _UnfitError("the file joins them, but they are in different formats")
         pieces = _stored.through(lambda t: revert_weight_conversion(self._model, t), spread)
-        if len(first.shape) == 3 and len(pieces) == 1:  # a conversion would only turn a stack
+        back = (each.reverse_transform() for each in self._conversions(WeightConverter))
+        matched = [each for each in back if each.rename_source_key(keys[0])[1]]
+        if len(first.shape) == 3 and all(map(_stored.only_turns, matched)):
             return dict.fromkeys(pieces, first)
         for piece in pieces.values():
-            if (
-                len(piece.shape) != 2
-                or piece.shape[1] != first.shape[-1]
-                or not piece.fits(piece.block)
-            ):
+            if piece.shape[-1] != first.shape[-1] or not piece.fits(piece.block):
                 raise _UnfitError("the file transposes them, or splits their columns")
         return pieces
 

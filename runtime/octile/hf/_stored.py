@@ -134,6 +134,11 @@ def named_in_blocks(stem: str, weight: Quantized) -> Stored:
     return {stem + _IN_BLOCKS: data.unflatten(-1, (scale.shape[-1], -1)), f"{stem}_scales": scale}
 
 
+def only_turns(converter: Any) -> bool:
+    """Whether one of transformers' conversions moves no row, which `read` and `lay_out` cover."""
+    return all(type(operation).__name__ == "Transpose" for operation in converter.operations)
+
+
 def kind_of(weight: Tensor | Quantized) -> object:
     """Weights of one kind can be joined row by row."""
     return None if isinstance(weight, Tensor) else (weight.block[1], *(t.dtype for t in weight))
