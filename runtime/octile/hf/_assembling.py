@@ -40,7 +40,7 @@ def assemble(
         else:
             parts[stem] = inventory.tensors[stem]
     first = next(iter(parts.values()))
-    if not inventory.is_quantized(source):
+    if source.targets[0] not in inventory.bits:
         return _converted(model, source, parts)
     if keeps_rows:
         return {source.targets[0]: _coarsest(first, first)}
@@ -54,12 +54,9 @@ def assemble(
                 for each in joined.values()
             ):
                 return {key: _coarsest(weight, first) for key, weight in joined.items()}
-    values = {stem: _values(part, like.dtype).cpu() for stem, part in parts.items()}
-    return _converted(model, source, values)
-
-
-def _values(part: Tensor | Quantized, dtype: torch.dtype) -> Tensor:
-    return part.to(dtype) if isinstance(part, Tensor) else octile.dequantize(part, dtype)
+    for stem, part in parts.items():
+        parts[stem] = part if isinstance(part, Tensor) else octile.dequantize(part, like.dtype)
+    return _converted(model, source, {stem: t.to("cpu", like.dtype) for stem, t in parts.items()})
 
 
 def _converted(model: Any, source: Source, tensors: dict[str, Tensor]) -> dict[str, Tensor]:

@@ -22,7 +22,7 @@ from octile.formats import Quantized
 from octile.hf import _stacked
 from octile.hf._assembling import assemble
 from octile.hf._files import on_disk
-from octile.hf._inventory import Inventory, Source
+from octile.hf._inventory import Inventory
 from octile.hf._stored import find_stored, read
 from octile.nn import Experts, Linear, QuantizedWeight, conversion
 from octile.nn._operands import K_MULTIPLE
@@ -44,7 +44,7 @@ class Filler:
         self._model, self._inventory = model, inventory
         self._plain = dict(model.named_parameters(remove_duplicate=False))
         self._arrangements = {name: _stacked.arrangement_of(m) for name, m in model.named_modules()}
-        self._sources = {key: each for each in inventory.sources for key in each.targets}
+        self._sources = inventory.sources
         self._format: str | None = None
         self._extras: dict[str, Quantized] = {}
         self._left: dict[str, str] = {}  # why a module gets its weights dequantized
@@ -54,17 +54,12 @@ class Filler:
 
     def keep_formats(self, extras: Mapping[str, Tensor]) -> None:
         """For a quantized checkpoint. `extras` has the layers that Octile saved dequantized."""
-        model, inventory = self._model, self._inventory
+        model = self._model
         for stem, stored in find_stored(extras).items():
             key = rename_source_key(stem, [], [], model.base_model_prefix, self._plain)[0]
             if key in self._sources:
                 self._extras[key] = read(stored)
-        bits: dict[str, float] = {key: weight.bits for key, weight in self._extras.items()}
-        for source in filter(inventory.is_quantized, inventory.sources):
-            held = [inventory.stored.get(stem, ()) for stem, _ in source.stems]
-            size = sum(next(iter(stored.values())).nbytes for stored in held if stored)
-            each = 8 * size / sum(self._plain[key].numel() for key in source.targets)
-            bits |= dict.fromkeys(source.targets, each)
+        bits = {key: weight.bits for key, weight in self._extras.items()} | self._inventory.bits
         self._untie(bits)
         self._owned |= bits.keys()
         for name in dict.fromkeys(key.rpartition(".")[0] for key in bits):
@@ -96,7 +91,7 @@ class Filler:
             k: size for k, p in model.named_parameters() if isinstance(p, QuantizedWeight)
         }
 
-    def _untie(self, quantized: Mapping[str, float]) -> None:
+    def _untie(self, quantized: Mapping[str, int]) -> None:
         """A quantized head beside tied embeddings is a weight of its own."""
         model, tied = self._model, self._model.all_tied_weights_keys
         for target in tied.keys() & quantized:
@@ -143,16 +138,16 @@ class Filler:
         main = next((d for d in device_map.values() if d not in ("cpu", "disk")), "cpu")
         # Under pipeline parallelism, a rank has only some of the layers.
         wanted = self._owned & dict(model.named_parameters(remove_duplicate=False)).keys()
-        for source in self._inventory.sources:
-            if source.targets[0] not in wanted:
+        for first, source in self._sources.items():
+            if first not in wanted or first != source.targets[0]:
                 continue
-            place = get_device(device_map, source.targets[0])
+            place = get_device(device_map, first)
             device = torch.device(main if place in ("cpu", "disk") else place)
             if device.type == "meta":
-                raise UnsupportedError(
-                    f"device_map leaves {source.targets[0]} on meta; give it a real device"
-                )
-            for key, value in self._values(source, device).items():
+                raise UnsupportedError(f"device_map leaves {first} on meta; give it a real device")
+            arrangement = self._arrangements[first.rpartition(".")[0]]
+            for key, found in assemble(model, self._inventory, source, arrangement, device).items():
+                value = self._shard(key, self._held(key, found, device))
                 if (place := get_device(device_map, key)) == "disk":
                     value = on_disk(value.to("cpu"), offload_folder)
                 else:
@@ -169,11 +164,6 @@ class Filler:
             _logger.warning(
                 "Octile cannot run these layers, and holds them dequantized:\n%s", lines
             )
-
-    def _values(self, source: Source, device: torch.device) -> dict[str, Tensor]:
-        arrangement = self._arrangements[source.targets[0].rpartition(".")[0]]
-        found = assemble(self._model, self._inventory, source, arrangement, device)
-        return {key: self._shard(key, self._held(key, each, device)) for key, each in found.items()}
 
     def _held(self, key: str, value: Tensor | Quantized, device: torch.device) -> Tensor:
         """The whole parameter, as its module holds it."""
@@ -238,10 +228,10 @@ class Filler:
             source = self._sources.get(key) or self._sources.get(tied.get(key))
             if source and not source.converter and "safetensors_file" in place:
                 offloaded.state_dict[key] = self._inventory.tensors[source.stems[0][0]]
-        offloaded.state_dict |= self._offloaded
-        offloaded.state_dict |= {
-            k: self._offloaded[s] for k, s in tied.items() if s in self._offloaded
-        }
+        for key, value in self._offloaded.items():
+            offloaded.state_dict |= dict.fromkeys(
+                [key, *(k for k in tied if tied[k] == key)], value
+            )
 
 
 def _on_every_rank(condition: bool, mesh: Any) -> bool:

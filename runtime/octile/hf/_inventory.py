@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from transformers import core_model_loading as loading
 from transformers.conversion_mapping import get_model_conversion_mapping
+from transformers.core_model_loading import WeightConverter, dot_natural_key, rename_source_key
 from transformers.quantizers.base import MODULES_TO_PATCH_FOR_QUANTIZATION
 
 from octile import formats
@@ -34,7 +34,8 @@ class Inventory:
 
     Attributes:
         stored: The quantized weights, by their stems.
-        sources: What fills the model's parameters and buffers.
+        sources: What fills each of the model's parameters and buffers, by its key.
+        bits: The size of each value, by the keys that are filled from quantized weights.
         unused: The tensors that the model has no place for.
         unexpected: Their keys as transformers reports them, but for calibration.
         converters: Those that the sources go through.
@@ -47,86 +48,75 @@ class Inventory:
         config: dict[str, Any] | None,
         key_mapping: dict[str, str] | None,
     ) -> None:
-        self.tensors, self.stored = tensors, find_stored(tensors)
+        self._model, self.tensors, self.stored = model, tensors, find_stored(tensors)
         conversions = get_model_conversion_mapping(model, key_mapping)
-        self._renamings = [c for c in conversions if isinstance(c, loading.WeightRenaming)]
-        self._converters = [c for c in conversions if isinstance(c, loading.WeightConverter)]
-        self._prefix = model.base_model_prefix
-        strays = self._find_sources(model)
+        self._renamings: Any = [c for c in conversions if not isinstance(c, WeightConverter)]
+        self._converters = [c for c in conversions if isinstance(c, WeightConverter)]
+        strays = self._find_sources()
         if _unstack_experts(model, [key for stem, key in strays.items() if stem in self.stored]):
-            strays = self._find_sources(model)
+            strays = self._find_sources()
         self.converters = [each for each in self._converters if each.was_used()]
         keys = [key for stem in strays for key in self.stored.get(stem, [stem])]
         self.unused = {key: tensors[key] for key in keys}
         self.unexpected = {key for stem, key in strays.items() if not _CALIBRATION.search(stem)}
         self._check_sources(config)
-        self._check_strays(model, strays)
+        self._check_strays(strays)
 
-    def is_quantized(self, source: Source) -> bool:
-        return any(stem in self.stored for stem, _ in source.stems)
-
-    def origin(self, model: Any, config: dict[str, Any] | None, files: dict[str, bytes]) -> Origin:
+    def origin(self, config: dict[str, Any] | None, files: dict[str, bytes]) -> Origin:
         """With names as saving gives them: only a model with a head has the prefix."""
-        used = {
-            stem: each for stem, each in self.stored.items() if each.keys().isdisjoint(self.unused)
-        }
-        renamed = loading.rename_source_key(
-            max(used, default=""), self._renamings, self._converters
-        )[0]
-        key, prefix = self._locate(max(used, default=""))[0], f"{self._prefix}."
-        added, removed = prefix * (key == prefix + renamed), prefix * (renamed == prefix + key)
+        used = [stem for stem, each in self.stored.items() if each.keys().isdisjoint(self.unused)]
+        sample, prefix = max(used, default=""), f"{self._model.base_model_prefix}."
+        renamed = rename_source_key(sample, self._renamings, self._converters)[0]
+        own = self._locate(sample)[0]
 
-        def saved(name: str) -> str:
-            return added + name.removeprefix(removed)
+        def saved(key: str) -> str:
+            if own == prefix + renamed:
+                return prefix + key
+            return key.removeprefix(prefix) if renamed == prefix + own else key
 
         weights = {
-            saved(stem): {saved(k): t for k, t in on_meta(each).items()}
-            for stem, each in used.items()
+            saved(s): {saved(k): t for k, t in on_meta(self.stored[s]).items()} for s in used
         }
         unused = {saved(k) if _CALIBRATION.search(k) else k: t for k, t in self.unused.items()}
-        filled = {key for source in self.sources for key in source.targets}
-        return Origin(
-            config, weights, unused, files, tuple(filled & {*model.all_tied_weights_keys})
-        )
+        repeated = self.sources.keys() & self._model.all_tied_weights_keys
+        return Origin(config, weights, unused, files, tuple(repeated))
 
     def _locate(self, stem: str) -> tuple[str, str | None]:
         """The model's key, by the steps of transformers' loader, and the pattern that matched."""
-        state = self._state
-        found = loading.rename_source_key(
-            stem, self._renamings, self._converters, self._prefix, state
-        )
+        state, prefix = self._state, self._model.base_model_prefix
+        found = rename_source_key(stem, self._renamings, self._converters, prefix, state)
         return (stem, None) if found[0] not in state and stem in state else found
 
-    def _find_sources(self, model: Any) -> dict[str, str]:
+    def _find_sources(self) -> dict[str, str]:
         """Returns the stems for which the model has no place, each with the key that it sought."""
-        self._state: dict[str, Tensor] = model.state_dict()
+        self._state: dict[str, Tensor] = self._model.state_dict()
         by_pattern = {name: each for each in self._converters for name in each.source_patterns}
         paired = {key for stored in self.stored.values() for key in stored}
-        sources: dict[str, Source] = {}
+        self.sources: dict[str, Source] = {}
         strays = {}
-        for stem in sorted(
-            {*self.stored, *self.tensors.keys() - paired}, key=loading.dot_natural_key
-        ):
+        for stem in sorted({*self.stored, *self.tensors.keys() - paired}, key=dot_natural_key):
             key, pattern = self._locate(stem)
             if key not in self._state:
                 strays[stem] = key
                 continue
-            converter = by_pattern.get(pattern or "")
-            names = converter.target_patterns if converter else [key]
-            targets = [key.replace(names[0], name) for name in names]
-            sources.setdefault(key, Source(converter, [], targets)).stems.append((stem, pattern))
-        self.sources = list(sources.values())
+            if key not in self.sources:
+                converter = by_pattern.get(pattern or "")
+                names = converter.target_patterns if converter else [key]
+                targets = [key.replace(names[0], name) for name in names]
+                self.sources |= dict.fromkeys(targets, Source(converter, [], targets))
+            self.sources[key].stems.append((stem, pattern))
         return strays
 
     def _check_sources(self, config: dict[str, Any] | None) -> None:
-        for source in self.sources:
+        self.bits: dict[str, int] = {}
+        for key, source in self.sources.items():
             for stem, _ in source.stems:
                 if stem in self.stored:
-                    _check_format(self.stored[stem], config)
-                elif self._state[source.targets[0]].is_floating_point():
+                    self.bits[key] = _checked(self.stored[stem], config).bits
+                elif key in self._state and self._state[key].is_floating_point():
                     _check_plain(stem, self.tensors[stem])
 
-    def _check_strays(self, model: Any, strays: dict[str, str]) -> None:
+    def _check_strays(self, strays: dict[str, str]) -> None:
         """A stray is refused if the model would misread a weight without it, or draw one anew."""
         quantized = {stem.rpartition(".")[0] for stem in self.stored.keys() - strays.keys()}
         loose = [key for key in strays if key not in self.stored and not _CALIBRATION.search(key)]
@@ -149,8 +139,8 @@ class Inventory:
                     "whole, and were saved with save_compressed=True"
                 )
         lost = next((key for key, tensor in self.unused.items() if _is_quantized(tensor)), None)
-        filled = {key for source in self.sources for key in source.targets}
-        filled |= {*model.all_tied_weights_keys, *model.all_tied_weights_keys.values()}
+        model, tied = self._model, self._model.all_tied_weights_keys
+        filled = {*self.sources, *tied, *tied.values()}
         body = {id(each) for each in model.base_model.parameters() if each.dim() > 1}
         for key, parameter in model.named_parameters():
             if lost and id(parameter) in body and key not in filled:
@@ -175,7 +165,7 @@ def _is_quantized(tensor: Tensor) -> bool:
     )
 
 
-def _check_format(stored: dict[str, Tensor], config: dict[str, Any] | None) -> None:
+def _checked(stored: dict[str, Tensor], config: dict[str, Any] | None) -> formats.Quantized:
     key, data = next(iter(stored.items()))
     if config is None:
         raise UnsupportedError(
@@ -185,8 +175,7 @@ def _check_format(stored: dict[str, Tensor], config: dict[str, Any] | None) -> N
     faults = []
     for turned in (False, True)[: data.dim() - 1]:  # only stacked experts may lie transposed
         try:
-            read(on_meta(stored), turned)
-            return
+            return read(on_meta(stored), turned)
         except OctileError as error:
             faults.append(error)
     raise UnsupportedError(

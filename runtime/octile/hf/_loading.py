@@ -78,5 +78,7 @@ def from_pretrained(
     if not os.path.exists(name_or_path):
         fetch_companions(os.fspath(name_or_path), where)
     keywords = {name: kwargs[name] for name in _FOR_QUANTIZER if name in kwargs}
-    config.quantization_config = OctileConfig(stored, format, patterns, keywords)
+    config.quantization_config = OctileConfig(
+        stored=stored, format=format, skip=patterns, keywords=keywords
+    )
     return model_class.from_pretrained(name_or_path, config=config, **kwargs)

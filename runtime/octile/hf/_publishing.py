@@ -8,13 +8,11 @@ import re
 from collections.abc import Callable
 from typing import Any
 
-import torch
 from torch import Tensor
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import (
     PrefixChange,
     WeightConverter,
-    WeightRenaming,
     rename_source_key,
     revert_weight_conversion,
 )
@@ -23,11 +21,11 @@ from octile import formats
 from octile.formats import Quantized, rows
 from octile.hf import _configs, _readers, _stacked, _stored
 from octile.hf._choosing import output_heads
-from octile.hf._gathering import Held
 from octile.hf._stored import Origin, Stored, holds_codes
 from octile.nn.weight.arrangement import Arrangement
 
 _logger = logging.getLogger("octile.nn")
+Held = dict[str, Tensor | Quantized]
 _Unit = tuple[str, ...]  # the keys of weights that are saved all quantized, or none
 # Beside a weight, these serve only its quantized form.
 _CALIBRATION = re.compile(
@@ -55,6 +53,7 @@ class Checkpoint:
         self._model, self._origin = model, origin
         self._weights = {key: each for key, each in held.items() if isinstance(each, Quantized)}
         plain = {key: each for key, each in held.items() if isinstance(each, Tensor)}
+        self._renamings, self._converters = _reverse_conversions(model)
         self._choose_format()
         # A quantized checkpoint is saved as it came, unless vLLM would silently get it wrong.
         by_module = {_module(key): weight for key, weight in self._weights.items()}
@@ -75,7 +74,7 @@ class Checkpoint:
         self.extras: dict[str, Tensor] = {}
         for key in itertools.chain(*reasons):
             weight, own = self._weights[key], key.rpartition(".")[2]
-            self.extras |= keep(_stored.named(key, weight.map(_copy)))
+            self.extras |= keep(_stored.named(key, weight.map(lambda t: t.contiguous().clone())))
             plain[key] = keep(_stacked.values(self._arrangement(key), own, weight, model.dtype))
         for target in origin.repeated:
             if target not in held and (source := model.all_tied_weights_keys.get(target)) in plain:
@@ -118,11 +117,12 @@ class Checkpoint:
 
         Each comes with whether no plain weight belongs to it too.
         """
-        back = [each.reverse_transform() for each in self._conversions(WeightConverter)]
         groups = collections.defaultdict(list)
         for key in (*self._weights, *(key for key, each in plain.items() if each.dim() > 1)):
             is_stack = key.endswith(_stacked.PROJECTIONS)
-            groups[_module(key) if is_stack else rename_source_key(key, [], back)[0]].append(key)
+            groups[
+                _module(key) if is_stack else rename_source_key(key, [], self._converters)[0]
+            ].append(key)
         units = {tuple(k for k in keys if k in self._weights): keys for keys in groups.values()}
         return {unit: len(unit) == len(keys) for unit, keys in units.items() if unit}
 
@@ -156,8 +156,7 @@ class Checkpoint:
         if len({_stored.kind_of(weight) for weight in spread.values()}) > 1:
             raise _UnfitError("the file joins them, but they are in different formats")
         pieces = _stored.through(lambda t: revert_weight_conversion(self._model, t), spread)
-        back = (each.reverse_transform() for each in self._conversions(WeightConverter))
-        matched = [each for each in back if each.rename_source_key(keys[0])[1]]
+        matched = [each for each in self._converters if each.rename_source_key(keys[0])[1]]
         if len(first.shape) == 3 and all(map(_stored.only_turns, matched)):
             return dict.fromkeys(pieces, first)
         for piece in pieces.values():
@@ -190,21 +189,11 @@ class Checkpoint:
         """The linear layers that vLLM joins with unquantized ones."""
         linear = (unit for unit in written if not unit[0].endswith(_stacked.PROJECTIONS))
         units = {_module(stem): unit for unit in linear for stem in written[unit]}
-        back = [each.reverse_transform() for each in self._conversions(WeightRenaming)]
-        others = {
-            _module(rename_source_key(key, back, [])[0]) for key in plain if key.endswith(".weight")
-        }
+        linear_keys = (key for key in plain if key.endswith(".weight"))
+        others = {_module(rename_source_key(key, self._renamings, [])[0]) for key in linear_keys}
         groups = _readers.joined_groups(units.keys() | others)
         mixed = (group for group in groups if not units.keys() >= {*group})
         return {units[name] for group in mixed for name in group if name in units}
-
-    def _conversions(self, kind: type) -> list[Any]:
-        """Those of this kind that saving undoes, in that order."""
-        conversions = getattr(self._model, "_weight_conversions", None)
-        if conversions is None:
-            conversions = get_model_conversion_mapping(self._model, add_legacy=False)
-            conversions = [each for each in conversions if not isinstance(each, PrefixChange)]
-        return [each for each in reversed(conversions) if isinstance(each, kind)]
 
     def _drop_calibration(self, stems: set[str]) -> None:
         """vLLM refuses an input's scale beside an unquantized weight."""
@@ -237,12 +226,19 @@ class Checkpoint:
         return modules | {rf"re:(.*\.)?{re.escape(tail)}\..*" for tail in tails}
 
 
+def _reverse_conversions(model: Any) -> tuple[list[Any], list[Any]]:
+    """The renamings and the converters that lead from the model's keys to the file's."""
+    conversions = getattr(model, "_weight_conversions", None)
+    if conversions is None:
+        conversions = get_model_conversion_mapping(model, add_legacy=False)
+        conversions = [each for each in conversions if not isinstance(each, PrefixChange)]
+    back = [each.reverse_transform() for each in reversed(conversions)]
+    converters = [each for each in back if isinstance(each, WeightConverter)]
+    return [each for each in back if each not in converters], converters
+
+
 def _module(key: str) -> str:
     return key.rpartition(".")[0]
-
-
-def _copy(tensor: Tensor) -> Tensor:
-    return tensor.clone(memory_format=torch.contiguous_format)
 
 
 def _report(reasons: dict[_Unit, str]) -> None:

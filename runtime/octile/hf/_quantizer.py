@@ -1,5 +1,6 @@
 """Steps into transformers' loading, as a quantizer of its own."""
 
+import dataclasses
 import json
 from pathlib import Path
 from typing import Any
@@ -11,15 +12,16 @@ from transformers.utils.quantization_config import QuantizationConfigMixin
 
 from octile.errors import ArgumentError
 from octile.hf import _configs, _files
+from octile.hf._adopting import adopt
 from octile.hf._choosing import kept_unquantized
 from octile.hf._filling import Filler
 from octile.hf._inventory import Inventory
-from octile.hf._saving import adopt
 
 _METHOD = "octile"  # only in memory: no file ever names it
 
 
 @register_quantization_config(_METHOD)
+@dataclasses.dataclass(kw_only=True)
 class OctileConfig(QuantizationConfigMixin):
     """Carries `from_pretrained`'s arguments to the quantizer.
 
@@ -28,16 +30,11 @@ class OctileConfig(QuantizationConfigMixin):
         keywords: Those of transformers' own that the quantizer needs too.
     """
 
-    def __init__(
-        self,
-        stored: dict[str, Any] | None,
-        format: str | None,
-        skip: list[str],
-        keywords: dict[str, Any],
-    ) -> None:
-        vars(self).update(
-            quant_method=_METHOD, stored=stored, format=format, skip=skip, keywords=keywords
-        )
+    quant_method: Any = _METHOD
+    stored: dict[str, Any] | None
+    format: str | None
+    skip: list[str]
+    keywords: dict[str, Any]
 
     def get(self, name: str, default: Any = None) -> Any:
         """transformers takes it for a dictionary until it has chosen the quantizer."""
@@ -78,7 +75,7 @@ class OctileQuantizer(HfQuantizer):
         tensors = {key: t for path in paths for key, t in load_state_dict(path, **how).items()}
         inventory = Inventory(model, tensors, config, keywords.get("key_mapping"))
         self._filler = Filler(model, inventory)
-        adopt(model, inventory.origin(model, config, files))
+        adopt(model, inventory.origin(config, files))
         extras = _files.read_extras(folder, keywords.get("variant"))
         if config or (extras and not asked.format and not asked.skip):
             self._filler.keep_formats(extras)

@@ -108,9 +108,6 @@ def _row_parts(name: str, rows: int, config: Any) -> list[int]:
         heads = getattr(config, "num_attention_heads", 1)
         shared = getattr(config, "num_key_value_heads", None) or heads
         return [rows, rows * shared // (heads + 2 * shared)]
-    if name == "in_proj_qkv":
-        return [
-            rows,
-            getattr(config, "linear_num_key_heads", 0) * getattr(config, "linear_key_head_dim", 0),
-        ]
+    if name == "in_proj_qkv" and hasattr(config, "linear_num_key_heads"):
+        return [rows, config.linear_num_key_heads * config.linear_key_head_dim]
     return [rows]

@@ -4,20 +4,22 @@ import contextlib
 import functools
 import json
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 import huggingface_hub
 import torch
+from torch import Tensor
+from transformers.integrations.accelerate import load_offloaded_parameter
 
 from octile.errors import ArgumentError, OctileError, UnsupportedError
 from octile.hf import _configs, _files, _readers
 from octile.hf._folder import staged
-from octile.hf._gathering import gather
-from octile.hf._publishing import Checkpoint
-from octile.hf._stored import Origin
-from octile.nn import Experts, Linear
+from octile.hf._publishing import Checkpoint, Held
+from octile.hf._stored import Origin, find_stored, read
+from octile.nn import Experts, Linear, QuantizedWeight
+from octile.nn.weight import sharding
 from octile.ops.tracing import is_distributed
 
 
@@ -27,7 +29,7 @@ def save(model: Any, origin: Origin, given: dict[str, Any]) -> None:
     _check(model, folder, given)
     writes = model.should_save_on_this_rank(given.get("is_main_process", True))
     keep = _keeper(model, folder) if writes else lambda value: None
-    held = gather(model, state, keep)
+    held = _gather(model, state, keep)
     with _shared_outcome(any(map(is_distributed, state.values() if state else model.parameters()))):
         if writes:
             names = _write(model, origin, Checkpoint(model, origin, held, keep), folder, given)
@@ -56,6 +58,60 @@ def _check(model: Any, folder: Path, given: dict[str, Any]) -> None:
             f"{wrapped} lies under an adapter, where no loader would look for it; save the "
             "result of merge_and_unload(), or save the PeftModel for the adapter alone"
         )
+
+
+def _gather(model: Any, state: Mapping[str, Tensor] | None, keep: Callable[[Any], Any]) -> Held:
+    """Every tensor whole and on the CPU, without the second names of tied ones.
+
+    Plain values are laid out as the model's own class has them, and quantized weights as Octile's
+    layers do. Sharded tensors are gathered, so every rank must call it.
+
+    Args:
+        state: A state_dict to take in place of the model's own tensors.
+        keep: Gives what to hold of each value.
+    """
+    if state and any(tensor.is_meta for tensor in state.values()):
+        raise ArgumentError("state_dict has tensors on the meta device; leave it out")
+    held: Held = {}
+    own = model.state_dict(keep_vars=True)
+    tied = {
+        target
+        for target, source in model.all_tied_weights_keys.items()
+        if target in own and source in own and (own[target] is own[source] or own[target].is_meta)
+    }
+    for key, tensor in (state or own).items():
+        if key in tied:
+            continue
+        name, _, part = key.rpartition(".")
+        value = _whole(model, key, tensor)
+        layer = model.get_submodule(name) if key in own else None
+        # A layer holds its biases in Octile's order. So does a state, beside a quantized weight.
+        if isinstance(layer, Experts) and part.endswith("_bias"):
+            is_reordered = state and f"{name}.gate_up_proj_scale_inv" not in state
+            value = value if is_reordered else layer.arrangement.own_rows(part, value)
+        held[key] = keep(value)
+    plain = {key: value for key, value in held.items() if isinstance(value, Tensor)}
+    for stem, stored in find_stored(plain).items():
+        if stem in own and isinstance(sharding.local(own[stem]), QuantizedWeight):
+            for key in stored:
+                del held[key]
+            held[stem] = read(stored)
+    return held
+
+
+def _whole(model: Any, key: str, tensor: Any) -> Any:
+    if tensor.is_meta:
+        if not hasattr(model, "_hf_hook"):
+            raise ArgumentError(f"{key} is on the meta device; load the model before saving it")
+        tensor = load_offloaded_parameter(model, key).to(tensor.dtype)
+    if is_distributed(tensor):
+        is_quantized = isinstance(sharding.local(tensor), QuantizedWeight)
+        tensor = sharding.gather(tensor) if is_quantized else tensor.full_tensor()
+    if isinstance(tensor, QuantizedWeight):
+        if weight := tensor.quantized():
+            return weight.map(Tensor.cpu)
+        tensor = tensor.dequantize()
+    return tensor.detach().cpu()
 
 
 def _write(

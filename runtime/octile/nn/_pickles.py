@@ -19,8 +19,8 @@ _MOVED = {
     "training": {"TrainableLinear": "octile.nn:TrainableLinear"},
     "_adapters": {name: f"{__name__}:{name}" for name in ("_update_layer", "_merge", "_unmerge")},
     "_held": {"Layout": f"{__name__}:_Layout"},
-    "_migration": {"adapt_state": "octile.hf._migration:adapt_state"},
-    "_saving": {"_save_pretrained": "octile.hf._saving:_save_pretrained"},
+    "_migration": {"adapt_state": "octile.hf._adopting:adapt_state"},
+    "_saving": {"_save_pretrained": "octile.hf._adopting:_save_pretrained"},
     "_stacked": {
         "Arrangement": "octile.nn.weight.arrangement:Arrangement",
         "trainable_forward": "octile.hf._stacked:trainable_forward",

@@ -63,7 +63,7 @@ def convert(
         ):
             _logger.warning("octile.nn.convert: skip's %r matches no module", pattern)
     if chosen and not trainable and "transformers" in sys.modules:
-        from octile.hf._saving import adopt
+        from octile.hf._adopting import adopt
 
         adopt(model)
     floats = (each.dtype for each in model.parameters() if each.dtype in FLOAT_DTYPES)
