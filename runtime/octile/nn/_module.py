@@ -8,7 +8,6 @@ import torch
 from torch import Tensor
 from torch.nn import Parameter
 
-from octile._native.launch import current_stream
 from octile.errors import ArgumentError, OctileError, UnsupportedError
 from octile.formats import CLASSES, Packed, Quantized
 from octile.nn import _offloading, _pickles
@@ -219,13 +218,6 @@ class QuantizedModule(torch.nn.Module):
                 raise ArgumentError(
                     f"{name} is {state.spell(bias)}, but the layer needs {size} floats"
                 )
-
-
-def note_capture(weight: QuantizedWeight) -> None:
-    """The default stream, which is 0, can't be captured. Asking for it costs less than the test."""
-    device = weight.get_device()
-    if device >= 0 and current_stream(device) and torch.cuda.is_current_stream_capturing():
-        weight.contents.is_captured = True
 
 
 def frozen(tensor: Tensor) -> Parameter:

@@ -21,7 +21,7 @@ from octile.formats import (
     from_stored,
     read_weight,
 )
-from octile.nn._module import QuantizedModule, frozen, note_capture
+from octile.nn._module import QuantizedModule, frozen
 from octile.nn._operands import K_MULTIPLE
 from octile.nn.experts._product import Frozen, frozen_experts
 from octile.nn.experts._unquantized import unquantized_experts
@@ -148,10 +148,6 @@ class Experts(QuantizedModule):
         own = self._parameters  # each attribute would cost a microsecond
         tensors: Any = [own[name] if name in own else getattr(self, name) for name in _PARAMETERS]
         inputs, (gate_up, down, *biases) = (hidden_states, top_k_index, top_k_weights), tensors
-        if not is_tracing():
-            for weight in (gate_up, down):
-                if type(weight) is QuantizedWeight:
-                    note_capture(weight)
         first, second = operand_of(gate_up), operand_of(down)
         if first and second:
             return frozen_experts(*inputs, Frozen(*first, *second, *biases), self.activation)

@@ -10,12 +10,12 @@ from torch import Tensor
 from octile._checks import check_int
 from octile.errors import ArgumentError, ArgumentTypeError
 from octile.formats import FORMATS, Packed, Quantized, Weight, format_named, read_weight
-from octile.nn._module import QuantizedModule, frozen, note_capture
+from octile.nn._module import QuantizedModule, frozen
 from octile.nn._operands import as_matrix, check_input, features_of, result_dtype
 from octile.nn.linear._product import eager_linear, frozen_linear
 from octile.nn.linear._tensor_parallel import parallel_linear
 from octile.nn.weight import state
-from octile.nn.weight.tensor import QuantizedWeight, check_values, operand_of
+from octile.nn.weight.tensor import QuantizedWeight, check_values, note_capture, operand_of
 from octile.ops.cast.api import quantize_weight
 from octile.ops.registry import flatten
 from octile.ops.tracing import PLAIN_TYPES, check_local, is_distributed, is_tracing
@@ -167,16 +167,15 @@ def quantized_linear(x: Tensor, weight: Weight, bias: Tensor | None = None) -> T
 def _layer(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     """All that `forward` doesn't launch directly."""
     if is_distributed(weight) or is_distributed(x):
-        return parallel_linear(_on_shards, x, weight, bias, weight.shape[1])
+        return parallel_linear(_layer, x, weight, bias, weight.shape[1])
     if operand := operand_of(weight):
         return _recorded(x, *operand, bias)
-    return _plain_forward(x, weight, bias)
-
-
-def _on_shards(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    if type(weight) is QuantizedWeight and not is_tracing():
-        note_capture(weight)
-    return _layer(x, weight, bias)
+    # After a merge, under a parametrization, or where the weight itself needs a gradient.
+    check_values(weight)
+    check_input(x, weight, weight.shape[1])
+    dtype = result_dtype(x)
+    bias = None if bias is None else bias.to(dtype)
+    return torch.nn.functional.linear(x.to(dtype), weight.to(dtype), bias)
 
 
 def _recorded(x: Tensor, weight: list[Tensor], layout: str | None, bias: Tensor | None) -> Tensor:
@@ -184,12 +183,3 @@ def _recorded(x: Tensor, weight: list[Tensor], layout: str | None, bias: Tensor 
     matrix = as_matrix(x, weight[0], features_of(weight[0], layout))
     y = frozen_linear(matrix, weight, layout, bias, result_dtype(x))
     return y.view(*x.shape[:-1], y.shape[-1])
-
-
-def _plain_forward(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    """After a merge, under a parametrization, or where the weight itself needs a gradient."""
-    check_values(weight)
-    check_input(x, weight, weight.shape[1])
-    dtype = result_dtype(x)
-    bias = None if bias is None else bias.to(dtype)
-    return torch.nn.functional.linear(x.to(dtype), weight.to(dtype), bias)

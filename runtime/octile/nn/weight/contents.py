@@ -119,11 +119,12 @@ class Contents:
     def replace(self, weight: Held | Tensor) -> None:
         """Takes over another weight. One in the same layout is copied to the present addresses."""
         self.check_replaceable(weight)
-        if self._fits(weight):
-            new = weight.tensors if isinstance(weight, Held) else (weight,)
-            for own, tensor in zip(self.tensors, new, strict=True):
+        if self._fits(weight) and isinstance(weight, Held):
+            for own, tensor in zip(self.tensors, weight.tensors, strict=True):
                 own.copy_(tensor)
-            weight = self._with_own_tensors(weight)
+            weight = dataclasses.replace(weight, tensors=self.tensors)
+        elif self._fits(weight) and isinstance(weight, Tensor):
+            weight = self.tensors[0].copy_(weight)
         self.held, self.plain = (weight, None) if isinstance(weight, Held) else (None, weight)
         vars(self).update(dict.fromkeys(PARTS), **dict(zip(PARTS, self.tensors, strict=False)))
         self.shape = tuple(weight.shape)
@@ -145,9 +146,6 @@ class Contents:
             result.wait_with(self.pending)
         return result
 
-    def copy(self, device: torch.device) -> Contents:
-        return self.map(lambda tensor: copied(tensor, device))
-
     def _fits(self, weight: Held | Tensor) -> bool:
         if isinstance(weight, Held):
             same = self.held is not None and self.held.has_layout_of(weight)
@@ -155,8 +153,3 @@ class Contents:
             form = weight.shape, weight.dtype
             same = self.plain is not None and (self.plain.shape, self.plain.dtype) == form
         return same and weight.device == self.tensors[0].device
-
-    def _with_own_tensors(self, weight: Held | Tensor) -> Held | Tensor:
-        if isinstance(weight, Held):
-            return dataclasses.replace(weight, tensors=self.tensors)
-        return self.tensors[0]

@@ -85,9 +85,10 @@ def own_part(weight: Any, index: int, name: str, given: Any) -> Tensor:
     (placements, shape), (dtype, own_shape) = _placed(weight, held, index), held.forms[index]
     part = None
     if is_distributed(given):
-        is_placed = given.placements == placements
-        moved = given if is_placed else _as_bytes(given).redistribute(placements=placements)
-        part = moved.to_local().view(given.dtype)
+        part = given.to_local()
+        if given.placements != placements:  # as bytes, since gloo has no collectives for FP8
+            plain = with_local(given, part.view(torch.uint8)) if part.itemsize == 1 else given
+            part = plain.redistribute(placements=placements).to_local().view(given.dtype)
     elif given.shape == shape:
         part = held.cut.part_of(CLASSES[held.format], index, given)
     are_floats = min(given.dtype.itemsize, dtype.itemsize) > 1 and given.is_floating_point()
@@ -132,13 +133,6 @@ def _indices(shape: Sequence[int], dim: int, mesh: Any, placements: Sequence[Any
         numbers, mesh, _along(dim, len(shape), placements), src_data_rank=None
     )
     return split.to_local().flatten().tolist()
-
-
-def _as_bytes(tensor: Any) -> Any:
-    """gloo has no collectives for FP8."""
-    if tensor.element_size() > 1:
-        return tensor
-    return with_local(tensor, local(tensor).view(torch.uint8))
 
 
 @torch.no_grad()

@@ -10,13 +10,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from octile._native.launch import current_stream
 from octile.errors import ArgumentTypeError
 from octile.formats import CLASSES, Quantized
 from octile.nn.weight import writing
 from octile.nn.weight.arrangement import Arrangement
 from octile.nn.weight.contents import PARTS, Contents
 from octile.nn.weight.cut import Cut
-from octile.nn.weight.held import Held
+from octile.nn.weight.held import Held, copied
+from octile.ops.tracing import is_tracing
 
 _AS_IT_IS = Arrangement()
 
@@ -141,7 +143,7 @@ class QuantizedWeight(Tensor):
 
     def __deepcopy__(self, memo: dict[int, Any]) -> QuantizedWeight:
         if id(self.contents) not in memo:
-            memo[id(self.contents)] = self.contents.copy(self.device)
+            memo[id(self.contents)] = self.contents.map(lambda tensor: copied(tensor, self.device))
         return _rebuild(memo[id(self.contents)], *self.__reduce_ex__(2)[1][1:])
 
     def __reduce_ex__(self, protocol: Any) -> tuple[Callable[..., Any], tuple[Any, ...]]:
@@ -231,11 +233,20 @@ def held_by(weight: object) -> Held | None:
     return weight.contents.held if is_whole else None  # type: ignore[attr-defined]
 
 
+def note_capture(weight: QuantizedWeight) -> None:
+    """The default stream, which is 0, can't be captured. Asking for it costs less than the test."""
+    device = weight.get_device()
+    if device >= 0 and current_stream(device) and torch.cuda.is_current_stream_capturing():
+        weight.contents.is_captured = True
+
+
 def operand_of(weight: Tensor) -> tuple[list[Tensor], str] | None:
     """A weight as an operator's arguments, or None if it has to be multiplied as plain values."""
-    if type(weight) is not QuantizedWeight or (weight.requires_grad and torch.is_grad_enabled()):
+    if type(weight) is not QuantizedWeight:
         return None
-    layout = weight.layout_name
+    if not is_tracing():
+        note_capture(weight)
+    layout = None if weight.requires_grad and torch.is_grad_enabled() else weight.layout_name
     return ([getattr(weight, part) for part in weight.parts], layout) if layout else None
 
 
