@@ -1,5 +1,6 @@
 """Real vLLM engines on the GPU, each in its own process, on checkpoints that Octile saved."""
 
+import functools
 import importlib.util
 import json
 import multiprocessing
@@ -18,6 +19,7 @@ pytestmark = [
     pytest.mark.skipif(not importlib.util.find_spec("vllm"), reason="vLLM is not installed"),
 ]
 ON = {"OCTILE_VLLM": "1"}
+SPAWN = multiprocessing.get_context("spawn")
 BOTH = ["OctileExperts", "OctileLinearKernel"]
 QWEN = {"hidden_size": 512, "num_experts": 16, "moe_intermediate_size": 256, "norm_topk_prob": True}
 ENGINES = {
@@ -75,18 +77,12 @@ def engines(tmp_path_factory):
     gpt_oss = tiny_model("gpt_oss", num_local_experts=8, hidden_size=512, intermediate_size=256)
     folders["gpt_oss"], wide = write_checkpoints(gpt_oss, "gpt_oss", tmp_path_factory.mktemp("mx"))
     references["gpt_oss"] = transformers.AutoModelForCausalLM.from_pretrained(wide).float()
-    deepseek = tmp_path_factory.mktemp("deepseek")
-    (deepseek / "config.json").write_text(json.dumps(DEEPSEEK_V4))
-    jobs = {
-        "deepseek_stock": (engine_process.deepseek_v4, str(deepseek), {}),
-        "deepseek": (engine_process.deepseek_v4, str(deepseek), ON),
-    }
+    jobs = {}
     for kind in ("block", "gpt_oss"):
         jobs[f"{kind}_changes"] = (engine_process.after_changes, str(folders[kind]), ON)
     for name, (kind, *rest) in ENGINES.items():
         jobs[name] = (engine_process.log_probabilities, str(folders[kind]), *rest)
-    spawn = multiprocessing.get_context("spawn")
-    with ProcessPoolExecutor(len(jobs), spawn) as pool:  # starting one takes most of a minute
+    with ProcessPoolExecutor(len(jobs), SPAWN) as pool:  # starting one takes most of a minute
         futures = {name: pool.submit(*job) for name, job in jobs.items()}
         yield lambda name: futures[name].result(), references
 
@@ -136,11 +132,22 @@ def test_results_follow_the_weights_through_sleep_and_reloads(engines, kind):
         assert_same_bits(after["loaded"], after["other"])
 
 
-def test_deepseek_v4_gives_the_results_of_stock_vllm(engines):
-    ours, stock = engines[0]("deepseek"), engines[0]("deepseek_stock")
+def test_deepseek_v4_gives_the_results_of_stock_vllm(tmp_path):
+    """Stock vLLM with other scales in its casts shows how far rounding alone moves the results."""
+    (tmp_path / "config.json").write_text(json.dumps(DEEPSEEK_V4))
+    environments = ON, {}, {"VLLM_USE_DEEP_GEMM_E8M0": "0"}
+    with ProcessPoolExecutor(3, SPAWN) as pool:
+        run = functools.partial(engine_process.deepseek_v4, str(tmp_path))
+        ours, stock, control = pool.map(run, environments)
     assert ours.kernels == BOTH and "the model multiplies their weights itself" in ours.log[0]
     assert ours.values.isfinite().all()
-    actual, expected = ours.values[:, :63], stock.values[:, :63]  # of the prompts, which are equal
-    distance, spread = float((actual - expected).abs().mean()), float(expected.std())
-    print(f"DeepSeek-V4: {distance:.4f} from stock vLLM, whose values spread by {spread:.4f}")
+    expected = stock.values[:, :63]  # of the prompts, which all engines share
+    distance, rounding = (
+        float((r.values[:, :63] - expected).abs().mean()) for r in (ours, control)
+    )
+    spread = float(expected.std())
+    print(
+        f"DeepSeek-V4: {distance:.4f} from stock, the control {rounding:.4f}, spread {spread:.4f}"
+    )
+    assert distance < 1.5 * rounding
     assert distance < 0.2 * spread  # unrelated results are 1.1 times the spread apart

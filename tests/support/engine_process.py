@@ -3,6 +3,7 @@
 import importlib.util
 import itertools
 import logging
+import os
 import types
 from pathlib import Path
 
@@ -78,6 +79,7 @@ def after_changes(folder, environment):
 
 def deepseek_v4(folder, environment):
     """`log_probabilities` of a DeepSeek-V4 that has only a config, with random weights."""
+    os.environ.update(environment)  # before vLLM's modules read it
     from vllm.model_executor.model_loader import dummy_loader
     from vllm.models.deepseek_v4 import compressor
     from vllm.models.deepseek_v4.nvidia import model
