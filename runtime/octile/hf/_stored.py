@@ -112,7 +112,7 @@ def lay_out(weight: Quantized, like: Stored, turned: bool = False) -> Stored | N
         if tensor.dtype != typed.dtype or stored.numel() == 1:
             values = tensor.float()
             tensor = (values.flatten()[:1] if stored.numel() == 1 else values).to(typed.dtype)
-            if not torch.allclose(tensor.float(), values, 0, 0, equal_nan=True):
+            if not torch.allclose(tensor.float().expand_as(values), values, 0, 0, equal_nan=True):
                 return None
         if tensor.numel() != stored.numel():
             return None
