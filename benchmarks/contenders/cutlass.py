@@ -11,21 +11,14 @@ from octile.tune.problems import Problem
 from octile_gen.shapes import Shape
 
 
-def instances(shape: Shape) -> list[octile.KernelInfo]:
-    return [
-        kernel
-        for kernel in octile.kernels()
-        if kernel.family == "collective"
-        and list(shape.granularity) in kernel.manifest["granularities"]
-    ]
-
-
 def entries(shape: Shape) -> list[Entry]:
     if shape.layout != "dense":
         return []
     found = [
         Entry(CUTLASS, functools.partial(_prepare, kernel.name, name), f"{kernel.name}, {name}")
-        for kernel in instances(shape)
+        for kernel in octile.kernels()
+        if kernel.family == "collective"
+        and list(shape.granularity) in kernel.manifest["granularities"]
         for name in ("data_parallel", "stream_k")
         if name in kernel.manifest["schedules"]
     ]

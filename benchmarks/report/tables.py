@@ -20,8 +20,6 @@ from benchmarks.report.results import (
 )
 from benchmarks.report.summaries import Summary
 
-_TILE_K = 128
-
 Cells = dict[str, str]
 
 
@@ -103,37 +101,10 @@ def _engine(row: Row, times: Cells) -> Cells:
     return {"Measure": row["problem"]} | cells | {"Ratio": _ratio(baseline / ours)}
 
 
-def _schedule(row: Row, times: Cells) -> Cells:
-    shape, tile = row["shape"], row.get("tile", ())
-    scales = [-(-size // rows) for size, rows in zip(tile, shape["granularity"], strict=False)]
-    splits = f" {row['splits']}" if row.get("splits", 1) > 1 else ""
-    swizzle = f", swizzle {row['swizzle']}" if row.get("swizzle") else ""
-    return {
-        "Size": _sizes([shape["m"], shape["n"], shape["k"]]),
-        "Granularity": _sizes(shape["granularity"]),
-        "Schedule": row["schedule"] + splits,
-        "Family": row.get("family", ""),
-        "Tile": _sizes([*tile, _TILE_K]) if tile else "",
-        "Scales per tile": _sizes(scales),
-        "Rasterization": row.get("raster", "") + swizzle,
-        "Result": "passed" if OCTILE in row["us"] else "FAILED",
-        "µs": _time(row, OCTILE),
-        "GFLOPS": _rate(row["flops"] / 1e3, row),
-    }
-
-
 def _alignment(row: Row, times: Cells) -> Cells:
-    return {
-        "Groups": str(row["shape"]["groups"]),
-        "Expected rows": str(row["shape"]["m"]),
-        "N": str(row["shape"]["n"]),
-        "K": str(row["shape"]["k"]),
-        "psum": "yes" if row["psum"] else "no",
-        "Alignments": f"{row['baseline']}, {row['alignment']}",
-        "Padded rows": f"{row['baseline_rows']}, {row['rows']}",
-        **{f"At {title}": time for title, time in times.items()},
-        "Speedup": _ratio(results.alignment_speedup(row)),
-    }
+    cells = {"Problem": row["problem"].removesuffix(", offsets"), "Layout": row["layout"]}
+    cells |= {f"At {title}": time for title, time in times.items()}
+    return cells | {"Speedup": _ratio(results.alignment_speedup(row))}
 
 
 def _agreement(row: Row, times: Cells) -> Cells:
@@ -148,7 +119,7 @@ def _held_out(row: Row, times: Cells) -> Cells:
 
 def _cast(row: Row, times: Cells) -> Cells:
     rates = results.cast_bandwidths(row)
-    cells = {"Cast": row["cast"], "Size": _sizes([row["rows"], row["columns"]])}
+    cells = {"Cast": row["cast"], "Size": "{rows}x{columns}".format(**row)}
     for name, label in ((OCTILE_CAST, OCTILE), (COMPILED, COMPILED)):
         cells[f"{label}, µs"] = _time(row, name)
         cells[f"{label}, GB/s"] = f"{rates[name]:.0f}" if name in rates else ""
@@ -161,7 +132,6 @@ def _cast(row: Row, times: Cells) -> Cells:
 
 _GEMMS = _against_peers(summaries.GEMMS, _rates)
 _EXPERTS = _against_peers(summaries.EXPERTS, _expert_costs)
-_SCAN = _Layout(_alignment, summaries.alignment_scan, in_manual=False)
 _OVER_BFLOAT16 = ("Speedup", BFLOAT16, OCTILE)
 _LAYOUTS = {
     "vllm": _Layout(_engine),
@@ -174,10 +144,7 @@ _LAYOUTS = {
     "expert-training": _ratios(_OVER_BFLOAT16),
     "norm": _ratios(("Speedup", COMPILED, OCTILE)),
     "in-model": _against_peers(summaries.IN_MODEL, lambda row: {}),
-    "groupwise-schedules": _Layout(_schedule),
-    "small-groups-alignment": _Layout(_alignment),
-    "alignment-scan": _SCAN,
-    "alignment-survey": _SCAN,
+    "alignment-scan": _Layout(_alignment, summaries.alignment_scan, in_manual=False),
     "held-out": _Layout(_held_out, summaries.held_out, in_manual=False),
     "casts": _Layout(_cast),
     "host": _ratios((f"Octile over {results.SCALED_MM}", OCTILE, results.SCALED_MM)),
@@ -226,7 +193,3 @@ def _rate(amount: float, row: Row) -> str:
 
 def _ratio(value: float | None) -> str:
     return "" if value is None else f"{value:.2f}x"
-
-
-def _sizes(sizes: Sequence[int]) -> str:
-    return "x".join(map(str, sizes))

@@ -15,10 +15,7 @@ TABLES: dict[str, Callable[[Settings], Iterable[Row]]] = {
     "expert-training": modules.expert_training,
     "norm": modules.norm,
     **gemms.TABLES,
-    "groupwise-schedules": gemms.schedules,
-    "small-groups-alignment": alignments.small_groups,
     "alignment-scan": alignments.scan,
-    "alignment-survey": alignments.survey,
     "held-out": held_out.run,
     "casts": casts.TABLE,
     "host": host.gemms,
@@ -29,15 +26,13 @@ TABLES: dict[str, Callable[[Settings], Iterable[Row]]] = {
 # A suite that has a table's name includes that table.
 _SUITES = {
     "in-model": ("in-model", "in-model-decode"),
-    "groupwise": ("groupwise", "groupwise-schedules"),
     "wgrad": ("wgrad", "wgrad-grouped"),
-    "small-groups": ("small-groups", "small-groups-alignment"),
     "host": ("host", "host-linear"),
     "dense": ("groupwise", "decode", "batch", "prefill", "ragged", "wgrad"),
     "grouped": ("small-groups", "moe-decode", "moe-batch", "moe-prefill", "wgrad-grouped"),
     "gemm": ("dense", "grouped"),
     "moe-layers": ("moe-layer", "moe-layer-others"),
-    "all": tuple(t for t in TABLES if t not in ("vllm", "transformers", "alignment-survey")),
+    "all": tuple(t for t in TABLES if t not in ("vllm", "transformers")),
 }
 NAMES = tuple({**TABLES, **_SUITES})
 

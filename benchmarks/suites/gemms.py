@@ -2,10 +2,9 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 
-import octile
 from benchmarks.contenders import cutlass, deepgemm, ours, pytorch
-from benchmarks.contest import Entry, attempt, hold
-from benchmarks.report.results import CONSTANT_B, OCTILE, Row
+from benchmarks.contest import Entry, hold
+from benchmarks.report.results import CONSTANT_B, Row
 from benchmarks.settings import Settings
 from benchmarks.suites.table import Table
 from benchmarks.workloads.gemm import GemmCase, InModelCase
@@ -35,7 +34,6 @@ _MODELS = {
     "Qwen3-8B": ((6144, 4096), (4096, 4096), (24576, 4096), (4096, 12288)),
 }
 AGREEMENT_SHAPES = (Shape(16, 576, 7168), Shape(128, 4096, 7168), Shape(4096, 4096, 7168))
-_SCHEDULE_SPLITS = {"data_parallel": None, "split_k": 2, "stream_k": None}
 
 
 def _entries(case: GemmCase, settings: Settings) -> list[Entry]:
@@ -110,21 +108,3 @@ def agreement(settings: Settings) -> Iterator[Row]:
     entries = [ours.entry("first"), ours.entry("second")]
     for shape in AGREEMENT_SHAPES:
         yield hold(GemmCase(shape).workload(settings.device), entries, settings.method)
-
-
-def schedules(settings: Settings) -> Iterator[Row]:
-    """The tuned and the collective family under each granularity and schedule."""
-    kernels = {kernel.name: kernel for kernel in octile.kernels()}
-    for case in TABLES["groupwise"].cases:
-        workload = case.workload(settings.device)
-        for schedule, splits in _SCHEDULE_SPLITS.items():
-            for name in (None, *(kernel.name for kernel in cutlass.instances(case.shape))):
-                options = octile.Options(kernel=name, schedule=schedule, splits=splits)
-                row = hold(workload, [ours.entry(OCTILE, options)], settings.method)
-                with attempt(OCTILE, row["failures"]):
-                    plan = workload.problem.plan(options)
-                    kernel = kernels[plan.kernel]
-                    row |= {"kernel": kernel.name, "family": kernel.family, "splits": plan.splits}
-                    row |= {"raster": plan.raster, "swizzle": plan.swizzle}
-                    row["tile"] = kernel.manifest["tile"]
-                yield row | {"schedule": schedule}

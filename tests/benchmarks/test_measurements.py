@@ -18,11 +18,7 @@ from benchmarks.workloads.gemm import GemmCase
 from octile.tune import timing
 from octile_gen.shapes import Shape
 
-GEMM_TABLES = [
-    *gemms.TABLES,
-    *("groupwise-schedules", "small-groups-alignment", "alignment-scan", "held-out"),
-    *("agreement", "host", "host-linear"),
-]
+GEMM_TABLES = [*gemms.TABLES, "alignment-scan", "held-out", "agreement", "host", "host-linear"]
 
 
 def rounded_times(row):
@@ -83,9 +79,13 @@ def test_only_possible_winners_get_every_round():
 
 
 def test_the_scan_times_only_what_differs_from_the_baseline(measured, small_suites):
-    points = [(r["alignment"], r["psum"], sorted(r["us"])) for r in measured("alignment-scan")]
-    timed = ["128", "16"]
-    assert points == [(16, False, timed), (16, True, timed), (128, False, []), (128, True, [])]
+    rows = measured("alignment-scan")
+    assert [(row["alignment"], row["layout"], sorted(row["us"])) for row in rows] == [
+        (16, "indices", ["128", "16"]),
+        (16, "psum", ["128", "16"]),
+        (128, "indices", []),
+        (128, "psum", []),
+    ]
 
 
 def test_warming_up_checks_the_result(small_suites, in_process, capsys):

@@ -87,7 +87,7 @@ def test_the_plot_holds_each_speedup_in_the_order_of_m():
 
 def test_the_manual_has_every_table_and_describes_every_suite():
     shown = re.findall(r"^## `(.*)`", (pages.FOLDER / "h200.md").read_text(), re.MULTILINE)
-    assert shown == [name for name in suites.TABLES if name != "alignment-survey"]
+    assert shown == list(suites.TABLES)
     method = (pages.FOLDER.parent / "performance.md").read_text()
     assert [name for name in suites.NAMES if f"`{name}`" not in method] == []
 

@@ -13,8 +13,8 @@ struct AlignmentRule {
 };
 
 // Tiles skip padding, so the alignment only changes how long the routing takes to read. On an H100,
-// `python -m benchmarks alignment-survey alignment-scan` showed a gain from a smaller one in these
-// short problems. Elsewhere it was no faster, or slower.
+// a smaller one gained in these short problems, which `python -m benchmarks alignment-scan` times.
+// Elsewhere it was no faster, or slower.
 constexpr AlignmentRule kRules[] = {{false, 4, 64, 192, 512, 64}, {false, 8, 128, 192, 512, 64}};
 
 }  // namespace
