@@ -23,7 +23,7 @@ def local(weight: Any) -> Any:
     return weight._local_tensor if is_distributed(weight) else weight
 
 
-def with_local(weight: Any, shard: Tensor) -> Tensor:
+def with_local(weight: Any, shard: Tensor) -> Any:
     """`shard`, as a DTensor like `weight` if that is one."""
     if not is_distributed(weight):
         return shard
