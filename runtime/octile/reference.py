@@ -1,9 +1,9 @@
 """Every operation in plain PyTorch, with the kernels' checks and results. CPU tensors run these."""
 
-from octile.ops.cast.norm_reference import rms_norm_quantize as rms_norm_quantize
 from octile.ops.cast.reference import dequantize as dequantize
 from octile.ops.cast.reference import quantize as quantize
 from octile.ops.cast.reference import quantize_both as quantize_both
+from octile.ops.cast.reference import rms_norm_quantize as rms_norm_quantize
 from octile.ops.cast.reference import scale_dim0 as scale_dim0
 from octile.ops.cast.reference import scale_dim1 as scale_dim1
 from octile.ops.cast.reference import silu_mul_quantize as silu_mul_quantize

@@ -61,6 +61,17 @@ def check_tensor(name: str, tensor: object, dtypes: Sequence[torch.dtype]) -> No
     check_dtype(name, tensor.dtype, dtypes)
 
 
+def check_shaped(
+    name: str, tensor: Tensor, dtypes: Sequence[torch.dtype], shape: Sequence[int], meaning: str
+) -> None:
+    """`check_tensor` for a tensor that must have `shape`. The message explains it by `meaning`."""
+    check_tensor(name, tensor, dtypes)
+    if tuple(tensor.shape) != tuple(shape):
+        raise ArgumentError(
+            f"{name} has shape {tuple(tensor.shape)}, but must have shape {tuple(shape)}: {meaning}"
+        )
+
+
 def check_dtype(name: str, dtype: object, dtypes: Sequence[torch.dtype]) -> None:
     if dtype not in dtypes:
         allowed = " or ".join([str(allowed) for allowed in dtypes])

@@ -12,8 +12,8 @@ from support.tensors import POISON, Guarded, assert_same_bits, bits
 import octile
 from octile._native import abi
 from octile.dispatch import ask_plan
-from octile.ops.gemm.args import gemm_args
 from octile.ops.gemm.call import Call, check_call
+from octile.ops.gemm.launch import gemm_args
 
 STREAM_K = Case(16, 2560, 8192).using(schedule="stream_k")
 

@@ -85,7 +85,10 @@ def test_autograd_hears_of_the_residual(device):
 @pytest.mark.parametrize(
     "change, message",
     [
-        (lambda x: {"weight": x[0, :64]}, r"weight has shape \(64,\), but must have \(128,\)"),
+        (
+            lambda x: {"weight": x[0, :64]},
+            r"weight has shape \(64,\), but must have shape \(128,\)",
+        ),
         (lambda x: {"weight": x[0].int()}, "weight is torch.int32"),
         (lambda x: {"eps": -1.0}, "eps is -1.0"),
         (lambda x: {"eps": None}, "eps must be a number"),

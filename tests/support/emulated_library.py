@@ -18,7 +18,7 @@ from octile.ops.cast.spec import Op, maxima_by_block
 from octile.ops.gemm.call import Call, GemmSpec
 from octile.ops.gemm.reference import compute
 from octile.ops.route import reference as routing
-from octile.ops.route.launch import RouteSpec
+from octile.ops.route.reference import RouteSpec
 from octile.scaled import E8M0, FP4, ceil_div, round_up, scale_shape
 from support.tensors import bits
 

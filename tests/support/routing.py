@@ -7,8 +7,8 @@ import torch
 
 import octile
 from octile.ops.route import reference
-from octile.ops.route.launch import RouteSpec
-from octile.ops.route.launch import check_route as route_spec
+from octile.ops.route.api import check_route as route_spec
+from octile.ops.route.reference import RouteSpec
 from support.casts import DTYPES
 from support.tensors import GUARD_BYTES, Guarded, assert_same_bits, describe_errors
 

@@ -12,20 +12,19 @@ from support.installed import need
 import octile
 from octile._native import abi
 from octile.ops.cast import spec as cast_spec
-from octile.ops.cast.args import cast_args, leading_dimensions
-from octile.ops.cast.norm import norm_args
+from octile.ops.cast.launch import cast_args, leading_dimensions, named_outputs
 from octile_gen import space
 from octile_gen.cli import main
 
 UNSUPPORTED = 2
 
 
-def args_of(spec, x):
-    return cast_args(spec, [x, *spec.allocate()])[0]
+def args_of(spec):
+    return cast_args(spec, named_outputs(spec))[0]
 
 
 def quantize_args(x, block=(1, 128), column_major=None):
-    return args_of(cast_spec.quantize(x, None, block, E4M3, None, column_major), x)
+    return args_of(cast_spec.quantize(x, None, block, E4M3, None, column_major))
 
 
 def selected(args):
@@ -36,8 +35,7 @@ def selected(args):
 
 
 def norm_args_of(x):
-    data, scale = cast_spec.quantize(x, None, (1, 128), E4M3, None, None).allocate()
-    return norm_args({"x": x, "weight": x[0], "data": data, "scale": scale}, 1e-6, None)[0]
+    return args_of(cast_spec.rms_norm_quantize(x, None, 1e-6, None, x[0], None))
 
 
 def matrix(*shape, dtype=torch.bfloat16):
@@ -69,19 +67,19 @@ def test_every_instance_is_reachable():
         specs = [
             cast_spec.quantize(x, None, (1, 128), E4M3, None, None),
             cast_spec.quantize_both(x, None, (1, 128), E4M3, None),
-            cast_spec.silu_mul_quantize(x, None, None, None),
+            cast_spec.silu_mul_quantize(x, None, None, None, None),
             cast_spec.quantize(x, None, PER_ROW, E4M3, None, None),
             *(cast_spec.quantize(x, None, block, FP4, None, None) for block in MX_BLOCKS),
-            *(cast_spec.normalize(x, 32, dim) for dim in (0, 1)),
+            *(cast_spec.normalize(x, None, 32, dim) for dim in (0, 1)),
         ]
-        names |= {selected(args_of(spec, x)) for spec in specs}
+        names |= {selected(args_of(spec)) for spec in specs}
         large = matrix(8192, 8192, dtype=dtype)
-        names.add(selected(args_of(cast_spec.normalize(large, 32, 1), large)))
+        names.add(selected(args_of(cast_spec.normalize(large, None, 32, 1))))
         names |= {selected(norm_args_of(each)) for each in (x, x.T, large)}
-        data, scale = specs[0].allocate()
+        data, scale = specs[0].outputs()
         pairs = [(data, scale.to(scale_dtype)) for scale_dtype in DTYPES]
         for q in *pairs, octile.quantize(x, (1, 32), dtype=FP4):
-            names.add(selected(cast_args(cast_spec.dequantize(q, dtype), [x, *q])[0]))
+            names.add(selected(args_of(cast_spec.dequantize(q, dtype))))
     assert names == {kernel.name for kernel in octile.kernels() if kernel.family == "cast"}
 
 
@@ -100,7 +98,7 @@ def test_a_short_row_is_cast_as_one_block(length, kind):
     ],
 )
 def test_what_mxfp4_cannot_hold_is_named(field, value, message):
-    args = args_of(cast_spec.quantize(matrix(), None, (1, 32), FP4, None, None), matrix())
+    args = args_of(cast_spec.quantize(matrix(), None, (1, 32), FP4, None, None))
     setattr(args, field, value)
     with pytest.raises(octile.ArgumentError, match=message):
         selected(args)

@@ -6,21 +6,11 @@ import os
 import struct
 import warnings
 from collections.abc import Sequence
-from ctypes import (
-    CDLL,
-    Structure,
-    c_char,
-    c_char_p,
-    c_double,
-    c_float,
-    c_int32,
-    c_int64,
-    c_void_p,
-    sizeof,
-)
+from ctypes import CDLL, Structure, byref, c_char_p, c_int64, sizeof
 from enum import IntEnum
 from typing import Any, TypeVar
 
+from octile._native.header import read_struct
 from octile.errors import ArgumentError, CudaError, LibraryError, UnsupportedError
 from octile_gen.catalog import codes as catalog
 from octile_gen.catalog.activations import ACTIVATIONS
@@ -48,203 +38,25 @@ class Layout(IntEnum):
     K_GROUPED = 4
 
 
-def fields(kind: type, names: str) -> list[tuple[str, type]]:
-    """Struct fields of one type."""
-    return [(name, kind) for name in names.split()]
-
-
-class Operand(Structure):
-    _fields_ = (
-        *fields(c_void_p, "data scale"),
-        *fields(c_int64, "row_stride batch_stride"),
-        *fields(c_int64, "scale_row_stride scale_k_stride scale_batch_stride"),
-        *fields(c_int32, "dtype block_rows"),
-    )
-
-
-class Format(Structure):
-    _fields_ = (*fields(c_int32, "scale_type block_cols"), ("scale_block_stride", c_int64))
-
-
-class Output(Structure):
-    _fields_ = (
-        ("data", c_void_p),
-        *fields(c_int64, "row_stride batch_stride"),
-        *fields(c_int32, "dtype accumulate"),
-    )
-
-
-class Options(Structure):
-    _fields_ = (
-        ("kernel", c_char_p),
-        *fields(c_int32, "schedule splits raster swizzle sm_limit pdl constant_b batch_invariant"),
-    )
-
-
-class GemmArgs(Structure):
-    _fields_ = (
-        *fields(c_int64, "size m n k batch"),
-        *fields(Operand, "a b"),
-        ("out", Output),
-        ("bias", c_void_p),
-        *fields(c_int32, "bias_dtype layout"),
-        ("groups", c_void_p),
-        *fields(c_int64, "alignment expected_m"),
-        ("options", Options),
-        ("workspace", c_void_p),
-        ("workspace_bytes", c_int64),
-        ("stream", c_void_p),
-        *fields(Format, "a_format b_format"),
-    )
-
-
-class PackArgs(Structure):
-    _fields_ = (
-        *fields(c_int64, "size rows k batch"),
-        ("weight", Operand),
-        ("format", Format),
-        *fields(c_int32, "keep_blocks reserved"),
-        *fields(c_void_p, "data scale worst_error stream"),
-    )
-
-
-class Card(Structure):
-    _fields_ = (
-        ("size", c_int64),
-        *fields(c_int32, "sm_count max_cluster"),
-        ("memory_bytes_per_us", c_double),
-        ("name", c_char * 256),
-    )
-
-
-class Plan(Structure):
-    _fields_ = (
-        ("size", c_int64),
-        ("kernel", c_char_p),
-        *fields(c_int32, "schedule splits raster swizzle"),
-        ("workspace_bytes", c_int64),
-        ("estimated_us", c_double),
-        ("rule", c_char * 64),
-        ("reason", c_char * 256),
-    )
-
-
-class Activation(Structure):
-    _fields_ = (
-        ("kind", c_int32),
-        *fields(c_float, "alpha limit up_offset gate_soft_limit up_soft_limit"),
-        ("reserved", c_int32 * 2),
-    )
-
-
-class CastTensor(Structure):
-    _fields_ = (
-        ("data", c_void_p),
-        *fields(c_int64, "row_stride col_stride batch_stride outer_stride"),
-        *fields(c_int32, "dtype reserved"),
-    )
-
-
-class CastArgs(Structure):
-    _fields_ = (
-        *fields(c_int64, "size rows cols batch outer"),
-        *fields(c_int32, "op scaling block_rows block_cols"),
-        *fields(CastTensor, "x data scale second_data second_scale"),
-        *fields(c_void_p, "counts stream"),
-        ("activation", Activation),
-    )
-
-
-class RmsNormArgs(Structure):
-    _fields_ = (
-        *fields(c_int64, "size rows cols batch outer"),
-        ("scaling", c_int32),
-        ("eps", c_float),
-        *fields(CastTensor, "x weight residual data scale"),
-        ("stream", c_void_p),
-    )
-
-
-class MoeArgs(Structure):
-    _fields_ = (
-        *fields(c_int64, "size tokens top_k experts hidden inner"),
-        *fields(Operand, "x gate_up down"),
-        *fields(c_void_p, "expert_ids weights"),
-        *fields(c_int32, "ids_dtype weights_dtype"),
-        ("expert_map", c_void_p),
-        ("all_experts", c_int64),
-        *fields(c_void_p, "gate_up_bias down_bias"),
-        *fields(c_int32, "gate_up_bias_dtype down_bias_dtype"),
-        ("activation", Activation),
-        ("out", Output),
-        ("options", Options),
-        ("down_kernel", c_char_p),
-        *fields(c_int32, "down_splits weights_on_input"),
-        ("workspace", c_void_p),
-        ("workspace_bytes", c_int64),
-        ("stream", c_void_p),
-        *fields(Format, "gate_up_format down_format"),
-    )
-
-
-class LayerPlan(Structure):
-    _fields_ = (
-        ("size", c_int64),
-        *fields(c_char_p, "kernel down_kernel"),
-        *fields(c_int32, "splits down_splits fuses_activation gathers"),
-        *fields(c_int64, "chunk_tokens launches workspace_bytes"),
-        ("estimated_us", c_double),
-        ("rule", c_char * 64),
-        ("reason", c_char * 256),
-    )
-
-
-class RouteArgs(Structure):
-    _fields_ = (
-        *fields(c_int64, "size tokens top_k experts"),
-        ("expert_ids", c_void_p),
-        *fields(c_int32, "ids_dtype layout"),
-        *fields(c_int64, "alignment capacity"),
-        *fields(c_void_p, "groups rows row_tokens stream"),
-    )
-
-
-class CombineArgs(Structure):
-    _fields_ = (
-        *fields(c_int64, "size tokens top_k cols"),
-        ("y", c_void_p),
-        *fields(c_int64, "y_rows y_row_stride"),
-        *fields(c_void_p, "rows weights"),
-        *fields(c_int32, "y_dtype weights_dtype"),
-        ("out", Output),
-        ("stream", c_void_p),
-    )
-
-
-class BothCasts(Structure):
-    _fields_ = (*fields(c_void_p, "data scale transposed_data transposed_scale"),)
-
-
-class GatherArgs(Structure):
-    _fields_ = (
-        *fields(c_int64, "size rows cols tokens top_k"),
-        *fields(c_void_p, "row_choices x"),
-        ("x_row_stride", c_int64),
-        *fields(c_int32, "x_dtype reserved"),
-        ("out", BothCasts),
-        ("stream", c_void_p),
-    )
-
-
-class ActivationGradientArgs(Structure):
-    _fields_ = (
-        *fields(c_int64, "size rows inner choices"),
-        *fields(c_void_p, "row_choices gate_up gradient weights"),
-        *fields(c_int32, "weights_dtype reserved"),
-        ("activation", Activation),
-        *fields(BothCasts, "gate_up_gradient weighted"),
-        *fields(c_void_p, "weight_gradients stream"),
-    )
+Operand: Any = read_struct("octile_operand")
+Format: Any = read_struct("octile_format")
+Output: Any = read_struct("octile_output")
+Options: Any = read_struct("octile_options")
+GemmArgs: Any = read_struct("octile_gemm_args")
+Plan: Any = read_struct("octile_plan")
+Card: Any = read_struct("octile_card")
+PackArgs: Any = read_struct("octile_pack_args")
+Activation: Any = read_struct("octile_activation")
+CastTensor: Any = read_struct("octile_tensor")
+CastArgs: Any = read_struct("octile_cast_args")
+RmsNormArgs: Any = read_struct("octile_rms_norm_args")
+MoeArgs: Any = read_struct("octile_moe_args")
+LayerPlan: Any = read_struct("octile_layer_plan")
+RouteArgs: Any = read_struct("octile_route_args")
+CombineArgs: Any = read_struct("octile_combine_args")
+BothCasts: Any = read_struct("octile_both_casts")
+GatherArgs: Any = read_struct("octile_gather_args")
+ActivationGradientArgs: Any = read_struct("octile_activation_gradient_args")
 
 
 def encode_name(kernel: str | None) -> bytes | None:
@@ -285,6 +97,15 @@ def check(status: int, loaded: CDLL | None = None, prefix: str = "") -> None:
     if status:
         message = (loaded or library()).octile_last_error().decode(errors="replace")
         raise _ERRORS.get(status, LibraryError)(prefix + message)
+
+
+def ask(function: str, args: Structure, answer: type[Any]) -> dict[str, Any]:
+    """Calls one of the library's planners. Returns the fields of its answer, with text decoded."""
+    filled = answer()
+    check(getattr(library(), function)(byref(args), byref(filled)))
+    fields = {name: getattr(filled, name) for name, _ in answer._fields_[1:]}
+    texts = {name: each or b"" for name, each in fields.items() if isinstance(each, bytes | None)}
+    return fields | {name: text.decode(errors="replace") for name, text in texts.items()}
 
 
 def warn_of_ignored_rules(loaded: CDLL) -> None:

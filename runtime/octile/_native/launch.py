@@ -12,15 +12,14 @@ import operator
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from ctypes import Structure
 from math import gcd
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from octile._native.abi import INVALID, Template, check, on_stream
 from octile._native.cache import planned_calls, remember
-from octile._native.guards import guard_for
-from octile._native.memory import is_lazy, resolved, span_bytes
-from octile.errors import ArgumentError
+from octile._native.memory import check_not_lazy, is_lazy, resolved, span_bytes
 
 # torch.cuda's public functions cost microseconds a call. CPU builds lack these two.
 current_stream: Callable[[int], int] = getattr(
@@ -31,10 +30,6 @@ _increment_versions = torch._C._increment_version  # the public wrapper takes tw
 _allocate_workspace = torch.empty
 _data_ptr = Tensor.data_ptr
 _NO_KEY = (AttributeError, RuntimeError, TypeError)  # not a dense tensor, or an unhashable setting
-
-
-def on_gpu(x: object) -> bool:
-    return isinstance(x, Tensor) and x.is_cuda
 
 
 class Launch:
@@ -65,29 +60,31 @@ class Launch:
         in_place: str | None = None,
         shifts: Iterable[Sequence[int]] = (),
     ) -> None:
-        tensors = [*inputs.values(), *outputs.values()]
+        self._first_tensors = tensors = [*inputs.values(), *outputs.values()]
         self._function, self._device, self._inputs = function, tensors[0].get_device(), len(inputs)
         self._allocators = [_allocator(t) for t in outputs.values()] if allocates else []
         self._args, self._fields, self._shifts = args, [*inputs, *outputs], list(shifts)
         self._ask_workspace_bytes, self._place = workspace_bytes, tensors[0].device
         self._by_stream: dict[int, tuple[Template, int]] = {}
-        self.guard = guard_for(tensors[: len(inputs)] if allocates else tensors)
+        self.guard = _guard_for(tensors[: len(inputs)] if allocates else tensors)
         self.written = None if allocates else slice(len(inputs), None)
         shared = self._fields.index(in_place) if in_place else None
         self.overlaps = (
             [] if allocates or checks_overlap else _overlaps(tensors, len(inputs), shared)
         )
 
-    def first(self, settings: Hashable, tensors: Sequence[Tensor]) -> None:
+    def first(self, settings: Hashable) -> Sequence[Tensor]:
         """Launches on the tensors that it was made from, and caches itself for `repeat`."""
+        tensors, self._first_tensors = self._first_tensors, []  # the cache must not keep them alive
         if any(map(is_lazy, tensors)):
             return self._start_resolved(tensors)
         addresses = [tensor.data_ptr() for tensor in tensors]
-        self.start(tensors[self._inputs :], addresses)
+        outputs = self.start(tensors[self._inputs :], addresses)
         given = len(tensors) if self.written else self._inputs
         with contextlib.suppress(TypeError):  # a setting is unhashable, such as a list for a block
             key = _coarse_key(settings, addresses[:given])
             remember(_exact_key(key, tensors[:given]), self)
+        return outputs
 
     def start(self, outputs: Sequence[Tensor], addresses: list[int]) -> Sequence[Tensor]:
         """Launches on the device's current stream. Without `outputs`, it allocates them."""
@@ -115,16 +112,13 @@ class Launch:
             _increment_versions(outputs)
         return outputs
 
-    def _start_resolved(self, tensors: Sequence[Tensor]) -> None:
+    def _start_resolved(self, tensors: Sequence[Tensor]) -> Sequence[Tensor]:
         """Launches on copies of lazy inputs. It is never cached, so `repeat` declines them."""
         inputs, outputs = tensors[: self._inputs], tensors[self._inputs :]
-        if any(map(is_lazy, outputs)):
-            raise ArgumentError(
-                "out is a negated view or a ZeroTensor, whose memory doesn't hold its values; "
-                "pass an ordinary tensor"
-            )
+        for output in outputs:
+            check_not_lazy("out", output)
         copies = [resolved(tensor) for tensor in inputs]
-        self.start(outputs, [tensor.data_ptr() for tensor in (*copies, *outputs)])
+        return self.start(outputs, [tensor.data_ptr() for tensor in (*copies, *outputs)])
 
     def _plan(self, stream: int) -> tuple[Template, int]:
         """The struct for a stream, and the size of its workspace."""
@@ -183,6 +177,24 @@ def _coarse_key(settings: Hashable, addresses: Sequence[int]) -> Hashable:
 
 def _exact_key(coarse_key: Hashable, tensors: Sequence[Tensor]) -> Hashable:
     return coarse_key, *[(t.shape, t.stride(), t.dtype, t.device, is_lazy(t)) for t in tensors]
+
+
+def _guard_for(tensors: Sequence[Tensor]) -> Callable[..., bool]:
+    """A test that passes only tensors with these shapes, strides, types and devices.
+
+    Dynamo's check does that in one call, where reading the attributes takes twenty. It is no public
+    part of PyTorch, so without it the guard passes nothing, and the exact key decides.
+    """
+    sizes: Any = [list(tensor.shape) for tensor in tensors]
+    strides: Any = [list(tensor.stride()) for tensor in tensors]
+    try:
+        from torch._C._dynamo.guards import TensorGuards
+
+        guards = TensorGuards(*tensors, dynamic_dims_sizes=sizes, dynamic_dims_strides=strides)
+        passes: Callable[..., bool] = guards.check
+    except (ImportError, AttributeError, TypeError):
+        return lambda *tensors: False
+    return passes
 
 
 def _allocator(like: Tensor) -> Callable[[], Tensor]:

@@ -21,14 +21,11 @@ def check_output(out: Tensor, inputs: dict[str, Tensor]) -> None:
         raise ArgumentError(
             f"out has strides {out.stride()}, but must be contiguous along N, its last dimension"
         )
-    extent = 1
-    for stride, size in steps(out):
-        if stride < extent:
-            raise ArgumentError(
-                f"out has shape {tuple(out.shape)} and strides {out.stride()}, so its rows "
-                "overlap; pass a tensor that is not expanded"
-            )
-        extent += (size - 1) * stride
+    if overlaps_itself(out):
+        raise ArgumentError(
+            f"out has shape {tuple(out.shape)} and strides {out.stride()}, so its rows "
+            "overlap; pass a tensor that is not expanded"
+        )
     for name, tensor in inputs.items():
         if may_overlap(out, tensor):
             raise ArgumentError(
@@ -39,6 +36,14 @@ def check_output(out: Tensor, inputs: dict[str, Tensor]) -> None:
 def is_lazy(tensor: Tensor) -> bool:
     """Whether it is a negated view or a ZeroTensor, whose memory doesn't hold its values."""
     return tensor.is_neg() or tensor._is_zerotensor()
+
+
+def check_not_lazy(name: str, written: Tensor) -> None:
+    if is_lazy(written):
+        raise ArgumentError(
+            f"{name} is a negated view or a ZeroTensor, whose memory doesn't hold its values; "
+            "pass an ordinary tensor"
+        )
 
 
 def resolved(tensor: Tensor) -> Tensor:
@@ -71,6 +76,15 @@ def pitches(tensor: Tensor) -> list[int]:
 
 def is_unit_stride(tensor: Tensor) -> bool:
     return tensor.numel() == 0 or tensor.shape[-1] == 1 or tensor.stride(-1) == 1
+
+
+def overlaps_itself(tensor: Tensor) -> bool:
+    extent = 1
+    for stride, size in steps(tensor):
+        if stride < extent:
+            return tensor.numel() > 0
+        extent += (size - 1) * stride
+    return False
 
 
 def may_overlap(x: Tensor, y: Tensor) -> bool:

@@ -3,7 +3,7 @@
 import json
 import os
 import sys
-from ctypes import byref, c_int64, sizeof
+from ctypes import byref, c_int64
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -164,16 +164,9 @@ def contiguous_args(
     m: int, n: int, k: int, batch: int, granularity: tuple[int, int]
 ) -> abi.GemmArgs:
     """A dense e4m3 problem in the fastest layout, with null pointers."""
-    return abi.GemmArgs(
-        size=sizeof(abi.GemmArgs),
-        m=m,
-        n=n,
-        k=k,
-        batch=batch,
-        a=contiguous_operand(m, k, granularity[0]),
-        b=contiguous_operand(n, k, granularity[1]),
-        out=abi.Output(row_stride=n, batch_stride=m * n),
-    )
+    a, b = contiguous_operand(m, k, granularity[0]), contiguous_operand(n, k, granularity[1])
+    out = abi.Output(row_stride=n, batch_stride=m * n)
+    return abi.GemmArgs(m=m, n=n, k=k, batch=batch, a=a, b=b, out=out)
 
 
 def contiguous_operand(rows: int, k: int, block_rows: int) -> abi.Operand:
@@ -208,16 +201,6 @@ def set_format(
 
 def ask_plan(args: abi.GemmArgs) -> Plan:
     """The library's plan for `args` on the current device."""
-    plan = abi.Plan(size=sizeof(abi.Plan))
-    abi.check(abi.library().octile_gemm_plan(byref(args), byref(plan)))
-    return Plan(
-        kernel=(plan.kernel or b"").decode(),
-        rule=plan.rule.decode(errors="replace"),
-        reason=plan.reason.decode(errors="replace"),
-        schedule=_SCHEDULES[plan.schedule],
-        splits=plan.splits,
-        raster=_RASTERS[plan.raster],
-        swizzle=plan.swizzle,
-        workspace_bytes=plan.workspace_bytes,
-        estimated_us=plan.estimated_us,
-    )
+    plan = abi.ask("octile_gemm_plan", args, abi.Plan)
+    plan["schedule"], plan["raster"] = _SCHEDULES[plan["schedule"]], _RASTERS[plan["raster"]]
+    return Plan(**plan)

@@ -1,18 +1,11 @@
 """Asks the dispatcher about an expert layer. That needs neither a GPU nor PyTorch."""
 
-from ctypes import byref, sizeof
 from dataclasses import dataclass
 
 from octile._checks import check_bool, check_choice, check_int
 from octile._native import abi
 from octile.activation import Activation, check_activation, pack_activation
-from octile.dispatch import (
-    FORMATS,
-    contiguous_operand,
-    set_format,
-    show_plan,
-    stream_in_use,
-)
+from octile.dispatch import FORMATS, contiguous_operand, set_format, show_plan, stream_in_use
 from octile.options import Options, check_options, pack_options
 from octile_gen.catalog.codes import FLOAT_DTYPES, GRANULARITIES
 
@@ -119,7 +112,6 @@ def contiguous_moe_args(
 ) -> abi.MoeArgs:
     """A layer on contiguous tensors, with a pre-cast input and null pointers."""
     return abi.MoeArgs(
-        size=sizeof(abi.MoeArgs),
         tokens=tokens,
         top_k=top_k,
         experts=experts,
@@ -147,19 +139,6 @@ def pack_settings(
 
 def ask_moe_plan(args: abi.MoeArgs) -> MoePlan:
     """The library's plan for `args` on the current device."""
-    plan = abi.LayerPlan(size=sizeof(abi.LayerPlan))
-    abi.check(abi.library().octile_moe_plan(byref(args), byref(plan)))
-    return MoePlan(
-        kernel=(plan.kernel or b"").decode(),
-        down_kernel=(plan.down_kernel or b"").decode(),
-        rule=plan.rule.decode(errors="replace"),
-        reason=plan.reason.decode(errors="replace"),
-        splits=plan.splits,
-        down_splits=plan.down_splits,
-        fuses_activation=bool(plan.fuses_activation),
-        gathers=bool(plan.gathers),
-        chunk_tokens=plan.chunk_tokens,
-        launches=plan.launches,
-        workspace_bytes=plan.workspace_bytes,
-        estimated_us=plan.estimated_us,
-    )
+    plan = abi.ask("octile_moe_plan", args, abi.LayerPlan)
+    plan.update(fuses_activation=bool(plan["fuses_activation"]), gathers=bool(plan["gathers"]))
+    return MoePlan(**plan)

@@ -1,7 +1,7 @@
 """`pack`, which gives a weight the form that runs fastest. Each format decides what that is."""
 
 import math
-from ctypes import byref, sizeof
+from ctypes import byref
 
 import torch
 from torch import Tensor
@@ -65,7 +65,7 @@ def pack_weight(weight: Quantized, like: Quantized | None = None) -> Quantized:
 
 def pack_args(weight: Quantized) -> abi.PackArgs:
     *experts, rows, k = weight.shape
-    args = abi.PackArgs(sizeof(abi.PackArgs), rows, k, math.prod(experts))
+    args = abi.PackArgs(rows, k, math.prod(experts))
     args.weight = contiguous_operand(rows, k, weight.block[0])
     args.format = describe_operand(args.weight, weight)
     return args

@@ -1,4 +1,4 @@
-"""Defines the `torch.ops.octile` operators."""
+"""Defines the `torch.ops.octile` operators, and turns operands and options into their arguments."""
 
 import functools
 from collections.abc import Callable, Sequence
@@ -10,14 +10,33 @@ from torch import Tensor
 from octile.errors import ArgumentTypeError
 from octile.formats import CLASSES, PAIR_FORMATS, Quantized, Weight, read
 from octile.ops.batching import call_for_each
+from octile.options import Options, check_options
 from octile.scaled import Scaled
 
 _LIBRARY = torch.library.Library("octile", "DEF")
 _TAGS = (torch.Tag.pt2_compliant_tag, torch.Tag.needs_exact_strides)
 
-
 # An operator takes a weight's data and scale, and at the end these two. A plain pair omits them.
 WEIGHT_REST = "str? {0}_format=None, Tensor[]? {0}_rest=None"
+OPTIONS = (
+    "str? kernel, str? schedule, int? splits, str? raster, int? swizzle, int? sm_limit, "
+    "bool? pdl, bool constant_b, bool batch_invariant"
+)
+LAYER_OPTIONS = f"{OPTIONS}, str? down_kernel, int? down_splits"
+OPTION_COUNT, LAYER_OPTION_COUNT = (len(each.split(",")) for each in (OPTIONS, LAYER_OPTIONS))
+_DEFAULT_OPTIONS = Options()
+
+options_from = functools.lru_cache(maxsize=256)(Options)
+
+
+def flat_options(options: Options | None, of_layer: bool = False) -> tuple[Any, ...]:
+    check_options(options, of_layer=of_layer)
+    chosen = _DEFAULT_OPTIONS if options is None else options
+    return (
+        *(chosen.kernel, chosen.schedule, chosen.splits, chosen.raster, chosen.swizzle),
+        *(chosen.sm_limit, chosen.pdl, chosen.constant_b, chosen.batch_invariant),
+        *((chosen.down_kernel, chosen.down_splits) if of_layer else ()),
+    )
 
 
 def flatten(name: str, operand: Weight) -> tuple[Tensor, Tensor, str | None, list[Tensor] | None]:
@@ -98,6 +117,26 @@ def define_out(schema: str, kernel: Callable[..., Any]) -> None:
         kernel(*arguments)
 
     define_in_place(schema, discard_result, lambda *arguments: None)
+
+
+def define_both_forms(
+    name: str, arguments: str, result: str, kernel: Callable[..., Any], fake: Callable[..., Any]
+) -> None:
+    """Defines `name`, which returns its result, and `name_out`, which writes it into `out`.
+
+    The kernel's first argument is `out`, or None.
+    """
+    define(f"{name}({arguments}) -> {result}", functools.partial(kernel, None), fake)
+    written = result.replace("Tensor", "Tensor(a!)")
+    define_out(f"{name}_out({written} out, {arguments}) -> ()", kernel)
+
+
+def record(name: str, out: Any, *arguments: Any) -> Any:
+    """Calls the form of an operator from `define_both_forms` that suits `out`."""
+    if out is None:
+        return getattr(torch.ops.octile, name)(*arguments)
+    getattr(torch.ops.octile, name + "_out")(out, *arguments)
+    return out
 
 
 def _operator(name: str) -> Any:

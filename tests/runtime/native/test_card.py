@@ -36,7 +36,7 @@ h100 = octile.explain(4096, 4096, 4096)
 octile.explain_moe(16, 8, 512, 256, 2)
 assert open(sys.argv[1]).read() and not asked_the_driver()
 
-small = abi.Card(ctypes.sizeof(abi.Card), 16, 4, 4e5, b"A slice")
+small = abi.Card(16, 4, 4e5, b"A slice")
 abi.check(abi.library().octile_assume_card(ctypes.byref(small)))
 assert octile.explain(4096, 4096, 4096).estimated_us > 4 * h100.estimated_us
 assert b"not on A slice with 16" in abi.library().octile_rules_warnings()
@@ -48,7 +48,7 @@ assert octile.explain(4096, 4096, 4096) == h100 and asked_the_driver()
 
 
 def described_here():
-    here = abi.Card(ctypes.sizeof(abi.Card))
+    here = abi.Card()
     abi.check(abi.library().octile_describe_card(ctypes.byref(here)))
     return here
 

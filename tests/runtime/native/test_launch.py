@@ -36,7 +36,7 @@ def launch_on(index, function, monkeypatch):
     monkeypatch.setattr(torch.Tensor, "get_device", lambda tensor: index, raising=False)
     x, data = torch.ones(2, 4)
     tensors = {"x.data": x}, {"data.data": data}
-    launch.Launch(function, abi.CastArgs(), *tensors, allocates=False).first([], [x, data])
+    launch.Launch(function, abi.CastArgs(), *tensors, allocates=False).first([])
 
 
 @pytest.mark.parametrize("index", [0, 1])
@@ -70,7 +70,7 @@ def test_structs_describe_random_casts_when_new_and_when_repeated(monkeypatch):
 def test_a_repeated_cast_skips_its_checks(monkeypatch):
     launches = emulate(monkeypatch)
     octile.quantize(torch.ones(4, 128))
-    monkeypatch.delattr("octile.ops.cast.launch.cast_spec")
+    monkeypatch.delattr("octile.ops.cast.launch.launch")
     assert octile.quantize(torch.full((4, 128), 448.0)).scale.eq(1).all() and len(launches) == 2
 
 
@@ -115,7 +115,7 @@ def test_each_stream_gets_its_plans_workspace_and_a_stale_size_is_asked_again(mo
     prepared = launch.Launch(
         function, abi.GemmArgs(), *tensors, allocates=True, workspace_bytes=needed.get
     )
-    prepared.first("key", [x, out])
+    prepared.first("key")
     stream[0] = 2
     launch.repeat("key", [x])
     needed[2] = 32

@@ -9,7 +9,7 @@ import torch
 from support.tensors import assert_same_bits
 
 import octile
-from octile.ops.gemm import operators as gemms
+from octile.ops.gemm import api as gemms
 
 
 def compiled(function):

@@ -11,8 +11,8 @@ from octile.errors import UnsupportedError
 from octile.formats import Weight
 from octile.nn.experts._casts import activation_backward, gather_cast
 from octile.ops.moe.training import TILE
-from octile.ops.route.launch import RouteSpec
-from octile.ops.route.operators import combine_now, route_now
+from octile.ops.route.launch import combine_now, route_now
+from octile.ops.route.reference import RouteSpec
 from octile.ops.tracing import check_unbatched, has_derivative, is_transformed, needs_operator
 from octile.scaled import Scaled
 

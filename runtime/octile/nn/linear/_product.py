@@ -23,7 +23,6 @@ from octile.nn._operands import (
     typed,
 )
 from octile.nn.linear._transforms import Products, transformed_linear
-from octile.ops.cast import launch as cast_launch
 from octile.ops.cast import reference as reference_casts
 from octile.ops.gemm.launch import run
 from octile.ops.gemm.linear import OPTIONS, launch_linear, repeat_linear
@@ -36,7 +35,6 @@ from octile.ops.tracing import (
     is_transformed,
 )
 
-_E4M3 = torch.float8_e4m3fn
 _is_grad_enabled = torch.is_grad_enabled
 _is_any_autocast_enabled = torch._C._is_any_autocast_enabled
 
@@ -93,9 +91,8 @@ def _cast_and_multiply(
         if (y := repeat_linear(x, weight, bias, dtype)) is not None:
             return y
         return launch_linear(x, weight, typed(weight, layout), bias, dtype)
-    casts = cast_launch if x.is_cuda else reference_casts
     matrix = x.reshape(math.prod(x.shape[:-1]), x.shape[-1])
-    a = casts.quantize(matrix, (1, 128), dtype=_E4M3, scaling=None, column_major=None, out=None)
+    a = reference_casts.quantize(matrix)
     b = typed(weight, layout)
     y = run(Layout.DENSE, a, b, bias, None, 0, None, None, dtype, False, OPTIONS)
     return y if x.dim() == 2 else y.view(*x.shape[:-1], weight[0].shape[0])

@@ -1,6 +1,7 @@
-"""The casts of CUDA tensors, with the signatures of `octile.reference`."""
+"""Runs a cast: by a kernel for CUDA tensors, and else by the reference."""
 
-from collections.abc import Hashable, Sequence
+import itertools
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -8,67 +9,49 @@ from torch import Tensor
 
 from octile._native import abi
 from octile._native.launch import Launch, repeat
-from octile.activation import Activation
-from octile.formats import PAIR_FORMATS, Weight, read
-from octile.groups import as_int32
+from octile._native.memory import check_not_lazy
+from octile.activation import pack_activation
+from octile.formats import PAIR_FORMATS, Quantized, Weight, read
 from octile.ops.cast import reference
 from octile.ops.cast import spec as cast_spec
-from octile.ops.cast.args import TENSOR_FIELDS, cast_args, shifts
-from octile.ops.cast.spec import CastSpec, Op
-from octile.scaled import Block, Operand, Scaled
+from octile.ops.cast.spec import CastSpec, Op, maxima_by_block
+from octile.scaled import WHOLE, scale_shape
+
+_OUTPUT_FIELDS = ("data", "scale", "second_data", "second_scale")
+
+# A leading dimension: its size, and its stride in each tensor.
+Dimension = tuple[int, list[int]]
 
 
-def quantize(
-    x: Tensor,
-    block: Block,
-    *,
-    dtype: torch.dtype,
-    scaling: str | None,
-    column_major: bool | None,
-    out: Operand | None,
-) -> Scaled:
-    key = ("quantize", x.numel(), block, dtype, scaling, column_major, out is None)
-    results = repeat(key, (x,) if out is None else (x, *pair_of(out))) or launch(
-        cast_spec.quantize(x, out, block, dtype, scaling, column_major), (x,), out, key
-    )
-    return Scaled(*results)
+def run(
+    check: Callable[..., CastSpec], x: Tensor, out: object, settings: tuple[Any, ...], *more: Any
+) -> Sequence[Tensor]:
+    """The flat results of the cast that `check(x, out, *settings, *more)` describes.
+
+    `more` are its further input tensors, of which the last may be None.
+    """
+    if not _on_gpu(x):
+        return reference.compute(check(x, out, *settings, *more))
+    inputs = (x, *more[:-1]) if more and more[-1] is None else (x, *more)
+    tensors = inputs if out is None else (*inputs, *_flat(out))
+    key = (check, x.numel(), settings, len(inputs), len(tensors))
+    return repeat(key, tensors) or launch(check(x, out, *settings, *more), key)
 
 
-def quantize_both(
-    x: Tensor,
-    block: Block,
-    *,
-    dtype: torch.dtype,
-    scaling: str | None,
-    out: tuple[Operand, Operand] | None,
-) -> tuple[Scaled, Scaled]:
-    key = ("quantize_both", x.numel(), block, dtype, scaling, out is None)
-    given = None if out is None else [tensor for pair in pair_of(out) for tensor in pair_of(pair)]
-    tensors = repeat(key, (x, *(given or ()))) or launch(
-        cast_spec.quantize_both(x, out, block, dtype, scaling), (x,), given, key
-    )
-    return Scaled(tensors[0], tensors[1]), Scaled(tensors[2], tensors[3])
+def run_norm(
+    out: object, residual: Tensor | None, x: Tensor, weight: Tensor, eps: float, scaling: str | None
+) -> tuple[Tensor, ...]:
+    """The launch counts the residual as an input, since the caller owns it even without `out`."""
+    results = run(cast_spec.rms_norm_quantize, x, out, (eps, scaling), weight, residual)
+    if residual is not None:
+        torch.autograd.graph.increment_version(residual)
+    return tuple(results)
 
 
-def silu_mul_quantize(
-    x: Tensor,
-    *,
-    activation: Activation | None,
-    scaling: str | None,
-    counts: Tensor | None,
-    out: Operand | None,
-) -> Scaled:
-    inputs = (x,) if counts is None else (x, as_int32(counts))
-    key = ("silu_mul_quantize", x.numel(), activation, scaling, counts is None, out is None)
-    tensors = inputs if out is None else (*inputs, *pair_of(out))
-    results = repeat(key, tensors) or launch(
-        cast_spec.silu_mul_quantize(x, out, counts, scaling, activation), inputs, out, key
-    )
-    return Scaled(*results)
-
-
-def dequantize(q: Weight, dtype: torch.dtype) -> Tensor:
-    tensors = (*q,)
+def run_dequantize(q: Weight, dtype: torch.dtype) -> Tensor:
+    tensors = (*q,) if isinstance(q, (tuple, list, Quantized)) else ()
+    if not (tensors and _on_gpu(tensors[0])):
+        return reference.dequantize(q, dtype)
     key: Any = ("dequantize", tensors[0].numel(), type(q), dtype)
     if results := repeat(key, tensors):
         return results[0]
@@ -76,55 +59,91 @@ def dequantize(q: Weight, dtype: torch.dtype) -> Tensor:
     if spec.format not in PAIR_FORMATS:  # the kernel reads only these
         return reference.dequantize(q, dtype)
     if spec.format.is_packed:
-        return dequantize(read("q", q).unpack(), dtype)
-    return launch(spec, tensors, None, key)[0]
+        return run_dequantize(read("q", q).unpack(), dtype)
+    return launch(spec, key)[0]
 
 
-def scale_dim0(x: Tensor, block_size: int) -> tuple[Tensor, Tensor]:
-    return _normalize(x, block_size, 0)
+def _on_gpu(x: object) -> bool:
+    return isinstance(x, Tensor) and x.is_cuda
 
 
-def scale_dim1(x: Tensor, block_size: int) -> tuple[Tensor, Tensor]:
-    return _normalize(x, block_size, 1)
+def _flat(out: object) -> Sequence[Any]:
+    """The tensors of a pair or of two. For all else `repeat` declines, and the checks name it."""
+    if not (isinstance(out, (tuple, list)) and len(out) == 2):
+        return (None,)
+    return (*_flat(out[0]), *_flat(out[1])) if isinstance(out[0], (tuple, list)) else out
 
 
-def _normalize(x: Tensor, block_size: int, dim: int) -> tuple[Tensor, Tensor]:
-    key = ("normalize", x.numel(), block_size, dim)
-    data, maxima = repeat(key, (x,)) or launch(
-        cast_spec.normalize(x, block_size, dim), (x,), None, key
-    )
-    return data, maxima
-
-
-def pair_of(pair: Any) -> Sequence[Any]:
-    """The pair; or else placeholders that `repeat` declines, so that the checks name the fault."""
-    return pair if isinstance(pair, (tuple, list)) and len(pair) == 2 else (None, None)
-
-
-def launch(
-    spec: CastSpec, inputs: Sequence[Tensor], out: Sequence[Tensor] | None, key: Hashable
-) -> Sequence[Tensor]:
-    """Runs a checked cast into `out` or into new tensors, and remembers it under `key`."""
-    results = out or spec.allocate()
-    if spec.op == Op.DEQUANTIZE:
-        matrices, fields = [*results, *inputs], ["data.data", "scale.data", "x.data"]
-    else:
-        matrices = [inputs[0], *results]
-        fields = ["x.data", "counts"][: len(inputs)]
-        fields += [f"{name}.data" for name in TENSOR_FIELDS[1 : len(matrices)]]
-    args, loops = cast_args(spec, matrices)
-    if not matrices[1].numel():
-        args.batch, loops = 0, []
-    tensors = [*inputs, *results]
-    named = list(zip(fields, tensors, strict=True))
-    places = [TENSOR_FIELDS.index(field.removesuffix(".data")) for field in fields if loops]
-    Launch(
-        abi.library().octile_cast,
+def launch(spec: CastSpec, key: Hashable) -> Sequence[Tensor]:
+    """Runs a checked cast, and remembers it under `key`."""
+    if "residual" in spec.inputs:
+        check_not_lazy("residual", spec.inputs["residual"])
+    outputs = named_outputs(spec)
+    args, shifts = cast_args(spec, outputs)
+    return Launch(
+        abi.library().octile_cast if spec.eps is None else abi.library().octile_rms_norm_quantize,
         args,
-        dict(named[: len(inputs)]),
-        dict(named[len(inputs) :]),
-        allocates=out is None,
+        {name if name == "counts" else f"{name}.data": each for name, each in spec.inputs.items()},
+        {f"{name}.data": each for name, each in outputs.items()},
+        allocates=not spec.out,
         checks_overlap=True,
-        shifts=shifts(loops, [(i, matrices[i]) for i in places]),
-    ).first(key, tensors)
-    return results
+        shifts=shifts,
+    ).first(key)
+
+
+def named_outputs(spec: CastSpec) -> dict[str, Tensor]:
+    """By their fields in the library's struct."""
+    fields = ("x",) if spec.op == Op.DEQUANTIZE else _OUTPUT_FIELDS
+    return dict(zip(fields, spec.outputs(), strict=False))
+
+
+def cast_args(
+    spec: CastSpec, outputs: dict[str, Tensor]
+) -> tuple[abi.CastArgs | abi.RmsNormArgs, list[list[int]]]:
+    """The struct without its pointers, and the `shifts` of its launches if it takes several."""
+    matrices = {name: each for name, each in (spec.inputs | outputs).items() if name != "counts"}
+    block, shape = spec.block, matrices["data" if spec.op == Op.SILU_MUL_QUANTIZE else "x"].shape
+    if spec.op == Op.NORMALIZE:
+        matrices["scale"] = maxima_by_block(matrices["scale"], shape, block)
+    elif block[0] == WHOLE:
+        # The library reads the scale of a column or a matrix as blocks' scales, with strides of 0.
+        grid = spec.format(**spec.inputs).with_block(block).with_scale_grid().scale
+        block = (128, 128 if block[1] == WHOLE else 1)
+        matrices["scale"] = grid.expand(scale_shape(shape, block))
+    if spec.eps is None:
+        args = abi.CastArgs(op=spec.op, activation=pack_activation(spec.activation))
+        args.block_rows, args.block_cols = block
+    else:
+        args = abi.RmsNormArgs(eps=spec.eps)
+        matrices["weight"] = matrices["weight"].expand(shape)
+    *loops, outer, batch = leading_dimensions([*matrices.values()])
+    args.rows, args.cols, args.batch, args.outer = *shape[-2:], batch[0], outer[0]
+    args.scaling = abi.SCALING_CODES[spec.scaling]
+    for i, (name, tensor) in enumerate(matrices.items()):
+        strides = (*tensor.stride()[-2:], batch[1][i], outer[1][i])
+        setattr(args, name, abi.CastTensor(None, *strides, abi.dtype_code(tensor.dtype)))
+    if not matrices["data"].numel():
+        args.batch, loops = 0, []
+    return args, [*_shifts(loops, [*matrices.values()])] if loops else []
+
+
+def leading_dimensions(tensors: Sequence[Tensor]) -> list[Dimension]:
+    """Two or more, merged where every tensor allows it. The library takes the last two."""
+    merged: list[Dimension] = []
+    for axis, size in enumerate(tensors[0].shape[:-2]):
+        strides = [tensor.stride(axis) for tensor in tensors]
+        if merged and merged[-1][1] == [size * stride for stride in strides]:
+            merged[-1] = (merged[-1][0] * size, strides)
+        elif size != 1:
+            merged.append((size, strides))
+    return [(1, [0] * len(tensors))] * (2 - len(merged)) + merged
+
+
+def _shifts(loops: Sequence[Dimension], tensors: Sequence[Tensor]) -> Iterator[list[int]]:
+    """For each index of the dimensions that the struct has no room for, each tensor's offset."""
+    for index in itertools.product(*(range(size) for size, _ in loops)):
+        pairs = list(zip(index, loops, strict=True))
+        yield [
+            sum(at * strides[i] for at, (_, strides) in pairs) * tensor.element_size()
+            for i, tensor in enumerate(tensors)
+        ]

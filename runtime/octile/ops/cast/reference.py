@@ -5,16 +5,19 @@ from collections.abc import Sequence
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
-from octile._native.memory import span_bytes
+from octile._native.memory import may_overlap, span_bytes
 from octile.activation import Activation
 from octile.errors import ArgumentError
 from octile.formats import Weight, read
 from octile.formats.blocks import join, largest_magnitudes, split
 from octile.ops.cast import spec as cast_spec
 from octile.ops.cast.activation_reference import activate
-from octile.ops.cast.spec import CastSpec
+from octile.ops.cast.spec import CastSpec, Op
 from octile.scaled import Block, Operand, Scaled
+
+_RUN, _CHUNK = 16, 16384  # as in cast/norm_params.hpp
 
 
 def quantize(
@@ -27,10 +30,7 @@ def quantize(
     out: Operand | None = None,
 ) -> Scaled:
     """See `octile.quantize`."""
-    spec = cast_spec.quantize(x, out, block, dtype, scaling, column_major)
-    result = _result(spec, x, out)
-    _quantize_into(result, x, spec, spec.block)
-    return result
+    return Scaled(*compute(cast_spec.quantize(x, out, block, dtype, scaling, column_major)))
 
 
 def quantize_both(
@@ -42,12 +42,8 @@ def quantize_both(
     out: tuple[Operand, Operand] | None = None,
 ) -> tuple[Scaled, Scaled]:
     """See `octile.quantize_both`."""
-    spec = cast_spec.quantize_both(x, out, block, dtype, scaling)
-    tensors = spec.allocate() if out is None else _apart_from(x, [*out[0], *out[1]])
-    first, second = Scaled(*tensors[:2]), Scaled(*tensors[2:])
-    _quantize_into(first, x, spec, spec.block)
-    _quantize_into(second, x, spec, (spec.block[1], spec.block[0]))
-    return first, second
+    tensors = compute(cast_spec.quantize_both(x, out, block, dtype, scaling))
+    return Scaled(*tensors[:2]), Scaled(*tensors[2:])
 
 
 def silu_mul_quantize(
@@ -59,68 +55,108 @@ def silu_mul_quantize(
     out: Operand | None = None,
 ) -> Scaled:
     """See `octile.silu_mul_quantize`."""
-    spec = cast_spec.silu_mul_quantize(x, out, counts, scaling, activation)
-    result = _result(spec, x, out)
-    half = x.shape[-1] // 2
-    gate, up = x.detach()[..., :half].float(), x.detach()[..., half:].float()
-    valid = None
-    if counts is not None:
-        valid = torch.arange(x.shape[1], device=x.device)[:, None] < counts[:, None, None]
-    _quantize_into(result, activate(spec.activation, gate, up), spec, spec.block, valid)
-    return result
+    return Scaled(*compute(cast_spec.silu_mul_quantize(x, out, scaling, activation, counts)))
+
+
+def rms_norm_quantize(
+    x: Tensor,
+    weight: Tensor,
+    eps: float = 1e-6,
+    *,
+    residual: Tensor | None = None,
+    scaling: str | None = None,
+    out: Operand | None = None,
+) -> Scaled:
+    """See `octile.rms_norm_quantize`."""
+    return Scaled(*compute(cast_spec.rms_norm_quantize(x, out, eps, scaling, weight, residual)))
 
 
 def dequantize(q: Weight, dtype: torch.dtype = torch.bfloat16) -> Tensor:
     """See `octile.dequantize`."""
-    (result,) = cast_spec.dequantize(q, dtype).allocate()
+    (result,) = cast_spec.dequantize(q, dtype).outputs()
     return result.copy_(read("q", q).values())
 
 
 def scale_dim0(x: Tensor, block_size: int = 32) -> tuple[Tensor, Tensor]:
     """See `octile.scale_dim0`."""
-    return _normalize(cast_spec.normalize(x, block_size, 0), x)
+    data, maxima = compute(cast_spec.normalize(x, None, block_size, 0))
+    return data, maxima
 
 
 def scale_dim1(x: Tensor, block_size: int = 32) -> tuple[Tensor, Tensor]:
     """See `octile.scale_dim1`."""
-    return _normalize(cast_spec.normalize(x, block_size, 1), x)
-
-
-def _normalize(spec: CastSpec, x: Tensor) -> tuple[Tensor, Tensor]:
-    data, maxima = spec.allocate()
-    blocks = split(x.detach(), spec.block)
-    amax = largest_magnitudes(blocks)
-    data.copy_(join(blocks / amax, x.shape))
-    cast_spec.maxima_by_block(maxima, x.shape, spec.block).copy_(amax.squeeze((-3, -1)))
+    data, maxima = compute(cast_spec.normalize(x, None, block_size, 1))
     return data, maxima
 
 
-def _quantize_into(
-    out: Scaled, x: Tensor, spec: CastSpec, block: Block, valid: Tensor | None = None
-) -> None:
-    """Writes all of `out`, or only the rows that `valid` marks."""
-    cast = spec.format.cast(x, block, out.data.dtype, spec.scaling)
-    for target, values in zip(out, cast, strict=True):
-        raw = target.detach()
+def compute(spec: CastSpec) -> Sequence[Tensor]:
+    """The results of any checked cast but `dequantize`."""
+    x, outputs, valid = spec.inputs["x"].detach(), spec.outputs(), None
+    if x.is_meta or not x.numel():
+        return outputs
+    if spec.op == Op.NORMALIZE:
+        blocks = split(x, spec.block)
+        amax = largest_magnitudes(blocks)
+        outputs[0].copy_(join(blocks / amax, x.shape))
+        cast_spec.maxima_by_block(outputs[1], x.shape, spec.block).copy_(amax.squeeze((-3, -1)))
+        return outputs
+    if spec.eps is not None:
+        x = _rms_norm(spec.eps, outputs, **spec.inputs)
+    elif spec.out:
+        _check_apart(x, outputs)
+    if spec.op == Op.SILU_MUL_QUANTIZE:
+        x = activate(spec.activation, *(half.float() for half in x.chunk(2, -1)))
+    if (counts := spec.inputs.get("counts")) is not None:
+        valid = torch.arange(x.shape[1], device=x.device)[:, None] < counts[:, None, None]
+    cast = [*spec.format.cast(x, spec.block, outputs[0].dtype, spec.scaling)]
+    if spec.op == Op.QUANTIZE_BOTH:
+        cast += spec.format.cast(x, spec.block[::-1], outputs[0].dtype, spec.scaling)
+    for output, values in zip(outputs, cast, strict=True):
+        raw = output.detach()
         if values.element_size() == 1:
             raw, values = raw.view(torch.uint8), values.view(torch.uint8)
         raw.copy_(values if valid is None else torch.where(valid, values, raw))
+    return outputs
 
 
-def _result(spec: CastSpec, x: Tensor, out: Operand | None) -> Scaled:
-    return Scaled(*(spec.allocate() if out is None else _apart_from(x, out)))
+def _rms_norm(
+    eps: float, outputs: Sequence[Tensor], x: Tensor, weight: Tensor, residual: Tensor | None = None
+) -> Tensor:
+    """The values to cast. It sums in the kernel's order, for the same bits."""
+    named = {"x": x, "weight": weight} | ({} if residual is None else {"residual": residual})
+    named |= {"out's data": outputs[0], "out's scale": outputs[1]}
+    for (other_name, other), (name, written) in itertools.combinations(named.items(), 2):
+        if name != "weight" and may_overlap(written, other):
+            raise ArgumentError(f"{name} overlaps {other_name} in memory; pass separate buffers")
+    values = x.detach().float()
+    if residual is not None:
+        values = residual.detach().copy_(residual.detach().float() + values).float()
+    mean_square = _sum_of_squares(values) * (1 / x.shape[-1])
+    return values * (mean_square + eps).sqrt().reciprocal() * weight.detach().float()
 
 
-def _apart_from(x: Tensor, outputs: Sequence[Tensor]) -> Sequence[Tensor]:
+def _sum_of_squares(values: Tensor) -> Tensor:
+    """Neighbours are summed in pairs. The runs of later chunks are added to those of the first."""
+    length = values.shape[-1]
+    chunk = min(max(1 << (length - 1).bit_length(), _RUN), _CHUNK)
+    squares = functional.pad(values * values, (0, -length % chunk))
+    sums, *others = _sum_pairwise(squares.unflatten(-1, (-1, chunk // _RUN, _RUN))).unbind(-2)
+    return _sum_pairwise(sum(others, sums))[..., None]
+
+
+def _sum_pairwise(values: Tensor) -> Tensor:
+    while values.shape[-1] > 1:
+        values = values[..., ::2] + values[..., 1::2]
+    return values[..., 0]
+
+
+def _check_apart(x: Tensor, outputs: Sequence[Tensor]) -> None:
     """Refuses what the library refuses: a kernel would overwrite input that it has yet to read."""
-    if not x.numel() or x.is_meta:
-        return outputs
     start, end = _span(x)
     if any(low < end and start < high for low, high in map(_span, outputs)):
         raise ArgumentError("an output overlaps x in memory; pass separate buffers")
     if any(_holds(one, other.data_ptr()) for one, other in itertools.permutations(outputs, 2)):
         raise ArgumentError("an output overlaps another in memory; pass separate buffers")
-    return outputs
 
 
 def _holds(tensor: Tensor, address: int) -> bool:

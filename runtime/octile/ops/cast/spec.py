@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from octile._checks import check_float
+from octile._native.memory import overlaps_itself
 from octile.activation import SILU, Activation, check_activation
 from octile.errors import ArgumentError, ArgumentTypeError
 from octile.formats import FORMATS, Quantized, candidates, read
@@ -25,6 +26,7 @@ from octile.scaled import (
     ceil_div,
     check_devices,
     check_dtype,
+    check_shaped,
     check_tensor,
     round_up,
     scale_shape,
@@ -63,19 +65,29 @@ class Result(NamedTuple):
 
 
 class CastSpec(NamedTuple):
-    """A checked call. `results` are each cast's data and scale, or the dequantized tensor."""
+    """A checked call.
+
+    Attributes:
+        inputs: The tensors that it reads, by their fields in the library's struct.
+        results: The layouts of each cast's data and scale, or of the dequantized tensor.
+        out: The caller's tensors for those, if any.
+        eps: Of the RMS norm, if one comes before the cast.
+    """
 
     op: Op
+    inputs: dict[str, Tensor]
+    results: Sequence[Result]
     block: Block
-    scaling: str | None
-    results: tuple[Result, ...]
-    device: torch.device
+    out: Sequence[Tensor] = ()
+    scaling: str | None = None
     format: type[Quantized] = BlockFp8
     activation: Activation = SILU
+    eps: float | None = None
 
-    def allocate(self) -> list[Tensor]:
-        device = self.device
-        return [
+    def outputs(self) -> Sequence[Tensor]:
+        """The caller's tensors, or else new ones."""
+        device = next(iter(self.inputs.values())).device
+        return self.out or [
             torch.empty_strided(shape, strides, dtype=dtype, device=device)
             for shape, strides, dtype in self.results
         ]
@@ -94,16 +106,16 @@ def quantize(
         raise ArgumentTypeError(f"column_major is {column_major!r}; pass True, False or None")
     by_columns = block[1] == 1 if column_major is None else column_major
     results = _scaled(x.shape, block, dtype, by_columns)
-    if out is not None:
-        data = _check_out("out", out, results, x.device)
-        along = -2 if by_columns else -1
-        if column_major is not None and data.shape[along] > 1 and data.stride(along) != 1:
+    given = [] if out is None else _check_out("out", out, results, x.device)
+    if given and column_major is not None:
+        data, along = given[0], -2 if column_major else -1
+        if data.shape[along] > 1 and data.stride(along) != 1:
             raise ArgumentError(
                 f"column_major is {column_major}, but out's data has strides {data.stride()}; "
                 "leave column_major out, since out decides the layout"
             )
     scaling = _check_scaling(scaling, block, kind)
-    return CastSpec(Op.QUANTIZE, block, scaling, results, x.device, kind)
+    return CastSpec(Op.QUANTIZE, {"x": x}, results, block, given, scaling, kind)
 
 
 def quantize_both(
@@ -114,59 +126,49 @@ def quantize_both(
     check_dtype("dtype", dtype, FP8_DTYPES)
     first = _scaled(x.shape, block, dtype, column_major=False, paired=True)
     second = _scaled(x.shape, (block[1], block[0]), dtype, column_major=True, paired=True)
+    given = []
     if out is not None:
         if not isinstance(out, (tuple, list)) or len(out) != 2:
             raise ArgumentTypeError("out must be two pairs (data, scale), one for each cast")
-        _check_out("out[0]", out[0], first, x.device)
-        _check_out("out[1]", out[1], second, x.device)
+        given += _check_out("out[0]", out[0], first, x.device)
+        given += _check_out("out[1]", out[1], second, x.device)
     kind = _CASTS[block, dtype]
     scaling = _check_scaling(scaling, block, kind)
-    return CastSpec(Op.QUANTIZE_BOTH, block, scaling, first + second, x.device, kind)
+    return CastSpec(Op.QUANTIZE_BOTH, {"x": x}, first + second, block, given, scaling, kind)
 
 
 def silu_mul_quantize(
-    x: Tensor, out: object, counts: Tensor | None, scaling: object, activation: object = None
+    x: Tensor, out: object, scaling: object, activation: object, counts: Tensor | None
 ) -> CastSpec:
     _check_input(x)
     if x.shape[-1] % 2:
         raise ArgumentError(
             f"x has {x.shape[-1]} columns, but needs an even number: the gate's, then as many of up"
         )
+    inputs = {"x": x}
     if counts is not None:
         _check_counts(counts, x)
-    block = (1, 128)
-    shape = (*x.shape[:-1], x.shape[-1] // 2)
+        inputs["counts"] = counts
+    op, block, shape = Op.SILU_MUL_QUANTIZE, (1, 128), (*x.shape[:-1], x.shape[-1] // 2)
     results = _scaled(shape, block, torch.float8_e4m3fn, column_major=False)
-    if out is not None:
-        _check_out("out", out, results, x.device)
+    given = [] if out is None else _check_out("out", out, results, x.device)
     scaling, activation = _check_scaling(scaling, block, BlockFp8), check_activation(activation)
-    return CastSpec(Op.SILU_MUL_QUANTIZE, block, scaling, results, x.device, activation=activation)
+    return CastSpec(op, inputs, results, block, given, scaling, activation=activation)
 
 
 def rms_norm_quantize(
-    x: Tensor, out: object, weight: Tensor, eps: float, residual: Tensor | None, scaling: object
+    x: Tensor, out: object, eps: float, scaling: object, weight: Tensor, residual: Tensor | None
 ) -> CastSpec:
     spec = quantize(x, out, (1, 128), torch.float8_e4m3fn, scaling, None)
     check_float("eps", eps, 0, torch.finfo(torch.float32).max, "; pass the model's, such as 1e-6")
-    check_tensor("weight", weight, FLOAT_DTYPES)
-    if weight.shape != x.shape[-1:]:
-        raise ArgumentError(
-            f"weight has shape {tuple(weight.shape)}, but must have {tuple(x.shape[-1:])}: "
-            "one value for each column of x"
-        )
+    check_shaped("weight", weight, FLOAT_DTYPES, x.shape[-1:], "one value for each column of x")
+    inputs = {"x": x, "weight": weight}
     if residual is not None:
-        check_tensor("residual", residual, FLOAT_DTYPES)
-        if residual.shape != x.shape:
-            raise ArgumentError(
-                f"residual has shape {tuple(residual.shape)}, but must have x's, {tuple(x.shape)}"
-            )
-        if _overlaps_itself(residual):
-            raise ArgumentError(
-                f"residual has strides {residual.stride()}, under which its elements share memory; "
-                "pass a tensor that is not expanded"
-            )
-    check_devices("x", {"x": x, "weight": weight, "residual": residual})
-    return spec
+        check_shaped("residual", residual, FLOAT_DTYPES, x.shape, "that of x")
+        _check_not_expanded("residual", residual)
+        inputs["residual"] = residual
+    check_devices("x", inputs)
+    return spec._replace(inputs=inputs, eps=eps)
 
 
 def dequantize(operand: object, dtype: torch.dtype) -> CastSpec:
@@ -175,11 +177,11 @@ def dequantize(operand: object, dtype: torch.dtype) -> CastSpec:
     check_dtype("dtype", dtype, FLOAT_DTYPES)
     by_columns = q.data.stride(-1) != 1 and q.data.stride(-2) == 1
     result = _matrices(q.shape, dtype, by_columns)
-    return CastSpec(Op.DEQUANTIZE, q.block, None, (result,), q.data.device, type(q))
+    return CastSpec(Op.DEQUANTIZE, q.tensors(), (result,), q.block, format=type(q))
 
 
-def normalize(x: Tensor, block_size: int, dim: int) -> CastSpec:
-    """scale_dim0 or scale_dim1."""
+def normalize(x: Tensor, out: None, block_size: int, dim: int) -> CastSpec:
+    """scale_dim0 or scale_dim1, which take no `out`."""
     _check_input(x)
     if not isinstance(block_size, int) or block_size not in NORMALIZE_SIZES:
         raise ArgumentError(f"block_size is {block_size!r}, but must be {_either(NORMALIZE_SIZES)}")
@@ -187,7 +189,7 @@ def normalize(x: Tensor, block_size: int, dim: int) -> CastSpec:
     count = ceil_div(x.shape[-2], block[0]) * ceil_div(x.shape[-1], block[1])
     data = _matrices(x.shape, x.dtype, column_major=bool(dim))
     maxima = _matrices((*x.shape[:-2], count, 1), x.dtype, column_major=False)
-    return CastSpec(Op.NORMALIZE, block, None, (data, maxima), x.device)
+    return CastSpec(Op.NORMALIZE, {"x": x}, (data, maxima), block)
 
 
 def maxima_by_block(maxima: Tensor, shape: Sequence[int], block: Block) -> Tensor:
@@ -289,8 +291,10 @@ def _check_counts(counts: Tensor, x: Tensor) -> None:
         raise ArgumentError(f"counts has stride {counts.stride(0)}; pass counts.contiguous()")
 
 
-def _check_out(name: str, out: object, results: Sequence[Result], device: torch.device) -> Tensor:
-    """Returns out's data."""
+def _check_out(
+    name: str, out: object, results: Sequence[Result], device: torch.device
+) -> list[Tensor]:
+    """Returns out's data and scale."""
     given = candidates(name, out)[0]
     if (its := given.data.device) != device:
         raise ArgumentError(f"{name} is on {its}; allocate it on x's device, {device}")
@@ -300,18 +304,13 @@ def _check_out(name: str, out: object, results: Sequence[Result], device: torch.
             raise ArgumentError(
                 f"{name}'s {part} has shape {tuple(tensor.shape)}, but must have {result.shape}"
             )
-        if _overlaps_itself(tensor):
-            raise ArgumentError(
-                f"{name}'s {part} has strides {tensor.stride()}, under which its elements share "
-                "memory; pass a tensor that is not expanded"
-            )
-    return given.data
+        _check_not_expanded(f"{name}'s {part}", tensor)
+    return [*given]
 
 
-def _overlaps_itself(tensor: Tensor) -> bool:
-    span = 1
-    for stride, size in sorted(zip(tensor.stride(), tensor.shape, strict=True)):
-        if size > 1 and stride < span:
-            return tensor.numel() > 0
-        span += stride * (size - 1)
-    return False
+def _check_not_expanded(name: str, written: Tensor) -> None:
+    if overlaps_itself(written):
+        raise ArgumentError(
+            f"{name} has strides {written.stride()}, under which its elements share memory; "
+            "pass a tensor that is not expanded"
+        )

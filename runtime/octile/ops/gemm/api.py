@@ -1,18 +1,26 @@
 """Dense and grouped GEMM. No call here records a gradient: `octile.linear` does."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
 from octile._native.abi import Layout
 from octile.formats import Weight
 from octile.groups import Groups, unpack_groups
+from octile.ops import registry
+from octile.ops.gemm.call import Call
 from octile.ops.gemm.launch import run
-from octile.ops.gemm.operators import record
 from octile.ops.tracing import needs_operator
 from octile.options import Options
 from octile.scaled import Operand
 
 _DENSE = Layout.DENSE  # reading an enum's member is slow
+_ARGUMENTS = (
+    "str layout, Tensor a, Tensor a_scale, Tensor b, Tensor b_scale, Tensor? bias, Tensor? groups, "
+    "int alignment, SymInt? expected_m, ScalarType? out_dtype, bool accumulate, "
+    f"{registry.OPTIONS}, {registry.WEIGHT_REST.format('b')}"
+)
 
 
 def gemm(
@@ -38,7 +46,7 @@ def gemm(
         accumulate: Add into `out`.
         options: Overrides of the dispatcher's choices.
     """
-    call = record if needs_operator("a b bias out", a, b, bias, out) else run
+    call = _record if needs_operator("a b bias out", a, b, bias, out) else run
     return call(_DENSE, a, b, bias, None, 0, None, out, out_dtype, accumulate, options)
 
 
@@ -65,7 +73,7 @@ def grouped_gemm(
         expected_m: The usual rows per group. It only steers dispatch.
     """
     layout, routing, alignment = unpack_groups(groups)
-    call = record if needs_operator("a b groups out", a, b, routing, out) else run
+    call = _record if needs_operator("a b groups out", a, b, routing, out) else run
     return call(layout, a, b, None, routing, alignment, expected_m, out, out_dtype, False, options)
 
 
@@ -86,5 +94,41 @@ def k_grouped_gemm(
         b: `[N, K]`, likewise.
         ends: Group g sums over columns `ends[g-1]:ends[g]`. Multiples of 128 run fastest.
     """
-    call = record if needs_operator("a b ends out", a, b, ends, out) else run
+    call = _record if needs_operator("a b ends out", a, b, ends, out) else run
     return call(Layout.K_GROUPED, a, b, None, ends, 0, None, out, out_dtype, accumulate, options)
+
+
+def _record(*fields: Any) -> Tensor:
+    """Records `run` in the graph. Both take the fields of `Call`."""
+    call = Call(*fields)
+    b, b_scale, b_format, b_rest = registry.flatten("b", call.b)
+    return registry.record(
+        "gemm",
+        call.out,
+        call.layout.name,
+        *registry.as_pair("a", call.a),
+        *(b, b_scale, call.bias, call.groups),
+        *(call.alignment, call.expected_m, call.out_dtype, call.accumulate),
+        *registry.flat_options(call.options),
+        *((b_format, b_rest) if b_format else ()),
+    )
+
+
+def _kernel(out: Tensor | None, layout: str, *arguments: Any) -> Tensor:
+    a, a_scale, b, b_scale, bias, groups, alignment, expected_m, *rest = arguments
+    out_dtype, accumulate, *rest = rest
+    options = registry.options_from(*rest[: registry.OPTION_COUNT])
+    weight = registry.unflatten(b, b_scale, *rest[registry.OPTION_COUNT :])
+    settings = (alignment, expected_m, out, out_dtype, accumulate, options)
+    return run(Layout[layout], (a, a_scale), weight, bias, groups, *settings)
+
+
+def _fake(layout: str, a: Tensor, *arguments: Any) -> Tensor:
+    _, b, _, _, groups, _, _, out_dtype, *_ = arguments
+    shape = (*a.shape[:-1], b.shape[-2])
+    if Layout[layout] == Layout.K_GROUPED:
+        shape = (groups.numel(), *shape)
+    return a.new_empty(shape, dtype=out_dtype or torch.bfloat16)
+
+
+registry.define_both_forms("gemm", _ARGUMENTS, "Tensor", _kernel, _fake)

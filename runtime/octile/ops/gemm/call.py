@@ -1,7 +1,4 @@
-"""The types, shapes and devices that a GEMM of each layout needs.
-
-Nothing here reads a stride or an address, so it also serves fake tensors.
-"""
+"""The types, shapes, devices and memory that a GEMM of each layout needs."""
 
 from typing import NamedTuple
 
@@ -10,12 +7,13 @@ from torch import Tensor
 
 from octile._checks import check_bool, check_choice, check_int
 from octile._native.abi import Layout
+from octile._native.memory import check_output, is_unit_stride
 from octile.errors import ArgumentError, ArgumentTypeError
 from octile.formats import Quantized, Weight, along_k, by_rows, read_input, read_weight
 from octile.groups import INDICES_ALIGNMENTS
-from octile.ops.gemm.operands import by_field, check_k, for_messages
+from octile.ops.gemm.operands import by_field, check_k, check_memory, for_messages
 from octile.options import Options, check_options
-from octile.scaled import FLOAT_DTYPES, INDEX_DTYPES, check_devices, check_dtype, check_tensor
+from octile.scaled import FLOAT_DTYPES, INDEX_DTYPES, check_dtype, check_shaped, check_tensor
 
 
 class Call(NamedTuple):
@@ -43,24 +41,18 @@ class GemmSpec(NamedTuple):
     out_dtype: torch.dtype
 
 
-class _Rule(NamedTuple):
-    a_dims: str
-    b_dims: str
-    groups: str
-
-
-_RULES = {
-    Layout.DENSE: _Rule("", "", ""),
-    Layout.OFFSETS: _Rule("MK", "GNK", "ends"),
-    Layout.INDICES: _Rule("MK", "GNK", "m_indices"),
-    Layout.MASKED: _Rule("GMK", "GNK", "counts"),
-    Layout.K_GROUPED: _Rule("MK", "NK", "ends"),
+# For each grouped layout: the dimensions of a and of b, and the name of its tensor of groups.
+_GROUPED = {
+    Layout.OFFSETS: ("MK", "GNK", "ends"),
+    Layout.INDICES: ("MK", "GNK", "m_indices"),
+    Layout.MASKED: ("GMK", "GNK", "counts"),
+    Layout.K_GROUPED: ("MK", "NK", "ends"),
 }
 
 
 def check_call(call: Call) -> GemmSpec:
-    """Raises unless the call's types, shapes and devices fit together."""
-    layout = call.layout
+    """Raises unless the arguments fit together, and `out` can be written safely."""
+    layout, groups_name = call.layout, "groups"
     a = read_input("a", call.a, along_k if layout == Layout.DENSE else by_rows)
     b = read_weight("b", call.b, by_rows if layout == Layout.K_GROUPED else along_k)
     _check_shapes(layout, a, b)
@@ -68,12 +60,16 @@ def check_call(call: Call) -> GemmSpec:
     if call.bias is not None:
         _check_vector("bias", call.bias, FLOAT_DTYPES, out_shape[-1], "row of b")
     if layout != Layout.DENSE:
-        _check_groups(call, a.shape[0], b.shape[0])
+        groups_name = _GROUPED[layout][2]
+        _check_groups(groups_name, call, a.shape[0], b.shape[0])
     if layout == Layout.K_GROUPED and call.groups is not None:
         out_shape = (call.groups.shape[0], *out_shape)
     spec = GemmSpec(a, b, out_shape, _check_out(call, out_shape))
     check_options(call.options)
-    check_devices("a", {**named_inputs(call, spec), "out": call.out})
+    named = for_messages(inputs(call, spec, groups_name))
+    check_memory("a", named, {"a": a, "b": b}, call.out)
+    if call.out is not None:
+        check_output(call.out, named)
     return spec
 
 
@@ -84,20 +80,15 @@ def inputs(call: Call, spec: GemmSpec, groups: str = "groups") -> dict[str, Tens
     return by_field("a", spec.a) | by_field("b", spec.b) | given
 
 
-def named_inputs(call: Call, spec: GemmSpec) -> dict[str, Tensor]:
-    """The same by the names that messages give them."""
-    return for_messages(inputs(call, spec, _RULES[call.layout].groups))
-
-
 def _check_shapes(layout: Layout, a: Quantized, b: Quantized) -> None:
-    rule, dims = _RULES[layout], (a.data.dim(), b.data.dim())
+    dims = a.data.dim(), b.data.dim()
     if layout == Layout.DENSE:
         fits = dims[1] == 2 or dims == (3, 3)
         wanted = "must be [..., M, K] and [N, K], or [L, M, K] and [L, N, K]"
     else:
-        fits = dims == (len(rule.a_dims), len(rule.b_dims))
-        a_dims, b_dims = ", ".join(rule.a_dims), ", ".join(rule.b_dims)
-        wanted = f"must be [{a_dims}] and [{b_dims}] with {rule.groups}"
+        a_dims, b_dims, groups = _GROUPED[layout]
+        fits = dims == (len(a_dims), len(b_dims))
+        wanted = f"must be [{', '.join(a_dims)}] and [{', '.join(b_dims)}] with {groups}"
     if fits and (dims != (3, 3) or a.shape[0] == b.shape[0]):
         if a.shape[-1] == b.shape[-1]:
             return check_k("a and b have", b)
@@ -111,16 +102,13 @@ def _check_shapes(layout: Layout, a: Quantized, b: Quantized) -> None:
 def _check_vector(
     name: str, vector: Tensor, dtypes: tuple[torch.dtype, ...], length: int, per: str
 ) -> None:
-    check_tensor(name, vector, dtypes)
-    if tuple(vector.shape) != (length,):
-        raise ArgumentError(
-            f"{name} has shape {tuple(vector.shape)}, but must have shape ({length},): "
-            f"one value per {per}"
-        )
+    check_shaped(name, vector, dtypes, (length,), f"one value per {per}")
+    if not is_unit_stride(vector):
+        raise ArgumentError(f"{name} has stride {vector.stride(0)}; pass {name}.contiguous()")
 
 
-def _check_groups(call: Call, rows: int, matrices: int) -> None:
-    name, groups = _RULES[call.layout].groups, call.groups
+def _check_groups(name: str, call: Call, rows: int, matrices: int) -> None:
+    groups = call.groups
     check_tensor(name, groups, INDEX_DTYPES)
     assert groups is not None
     if call.layout == Layout.INDICES:

@@ -2,24 +2,22 @@
 
 import functools
 from collections.abc import Hashable, Sequence
-from ctypes import byref, sizeof
 
 import torch
 from torch import Tensor
 
 from octile._native import abi
 from octile._native.launch import Launch, repeat
-from octile._native.memory import is_unit_stride
 from octile.formats import Weight
-from octile.ops.gemm.args import gemm_args
 from octile.ops.gemm.call import Call, check_call
-from octile.ops.gemm.memory import check_memory
-from octile.ops.gemm.operands import LEADING_AND_ROWS, by_field, merges, set_strides
+from octile.ops.gemm.launch import gemm_args
+from octile.ops.gemm.operands import LEADING_AND_ROWS, by_field, has_even_rows, set_strides
 from octile.options import Options
 from octile.scaled import scale_shape
 
 # The cast just before the GEMM waits for all earlier work, and does not write the weight.
 OPTIONS = Options(constant_b=True)
+_plan = functools.partial(abi.ask, "octile_linear_plan", answer=abi.Plan)
 
 
 def repeat_linear(
@@ -39,7 +37,7 @@ def launch_linear(
     x: Tensor, held: Sequence[Tensor], b: Weight, bias: Tensor | None, dtype: torch.dtype
 ) -> Tensor:
     """For a checked `x [..., K]` with elements. `b` is a view of `held` in its real types."""
-    if not (is_unit_stride(x) and merges(x, LEADING_AND_ROWS)):
+    if not has_even_rows(x):
         x = x.contiguous()
     if (y := repeat_linear(x, held, bias, dtype)) is not None:
         return y
@@ -47,9 +45,8 @@ def launch_linear(
     shape = (x.numel() // x.shape[-1], x.shape[-1])
     data = x.new_empty(shape, dtype=torch.float8_e4m3fn)
     a = data, x.new_empty(scale_shape(shape, (1, 128)), dtype=torch.float32)
-    call = Call(abi.Layout.DENSE, a, b, bias, None, 0, None, None, dtype, False, OPTIONS)
+    call = Call(abi.Layout.DENSE, a, b, bias, out_dtype=dtype, options=OPTIONS)
     spec = check_call(call)
-    check_memory(call, spec)
     out = x.new_empty((*x.shape[:-1], spec.out_shape[-1]), dtype=dtype)
     args = gemm_args(call, spec, out.view(spec.out_shape))
     assert args is not None
@@ -57,23 +54,15 @@ def launch_linear(
     set_strides(args.a, x, row_stride=LEADING_AND_ROWS)
     inputs = {"a.data": x} | dict(zip(by_field("b", spec.b), held, strict=True))
     inputs |= {} if bias is None else {"bias": bias}
-    Launch(
+    return Launch(
         abi.library().octile_linear,
         args,
         inputs,
         {"out.data": out},
         allocates=True,
-        workspace_bytes=functools.partial(_workspace_bytes, args),
-    ).first(_key(x, held[0], bias, dtype), [*inputs.values(), out])
-    return out
+        workspace_bytes=lambda stream: _plan(abi.on_stream(args, stream))["workspace_bytes"],
+    ).first(_key(x, held[0], bias, dtype))[0]
 
 
 def _key(x: Tensor, weight: Tensor, bias: Tensor | None, dtype: torch.dtype) -> Hashable:
     return "linear", x.numel(), weight.numel(), bias is None, dtype
-
-
-def _workspace_bytes(args: abi.GemmArgs, stream: int) -> int:
-    plan = abi.Plan(size=sizeof(abi.Plan))
-    abi.check(abi.library().octile_linear_plan(byref(abi.on_stream(args, stream)), byref(plan)))
-    size: int = plan.workspace_bytes
-    return size

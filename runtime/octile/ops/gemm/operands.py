@@ -1,4 +1,4 @@
-"""How the library is told of an operand: its format and its strides."""
+"""What the kernels need of an operand, and how the library is told its format and its strides."""
 
 import itertools
 from collections.abc import Sequence
@@ -6,9 +6,10 @@ from collections.abc import Sequence
 from torch import Tensor
 
 from octile._native import abi
+from octile._native.memory import is_unit_stride, pitches
 from octile.errors import ArgumentError
 from octile.formats import Quantized
-from octile.scaled import PER_ROW, PER_TENSOR, WHOLE
+from octile.scaled import PER_ROW, PER_TENSOR, WHOLE, check_devices
 
 ROWS = slice(-2, -1)
 LEADING = slice(0, -2)
@@ -22,6 +23,37 @@ def check_k(subject: str, weight: Quantized) -> None:
         raise ArgumentError(
             f"{subject} K = {k}, which must be a multiple of {weight.k_multiple}; "
             "pad with zeros before quantizing"
+        )
+
+
+def check_memory(
+    first: str, inputs: dict[str, Tensor], operands: dict[str, Quantized], out: Tensor | None
+) -> None:
+    """Raises unless all tensors are on one usable device, and a kernel can read the `operands`."""
+    check_devices(first, {**inputs, "out": out})
+    if (device := next(iter(inputs.values())).device).type not in ("cuda", "cpu"):
+        raise ArgumentError(f"{first} is on {device}; move the tensors to a CUDA device or the CPU")
+    for name, operand in operands.items():
+        _check_data(name, operand.data)
+
+
+def _check_data(name: str, data: Tensor) -> None:
+    if data.numel() == 0:
+        return
+    if not is_unit_stride(data):
+        raise ArgumentError(
+            f"{name}'s data has strides {data.stride()}, but must be contiguous along K, its last "
+            "dimension; cast it in that layout or call .contiguous()"
+        )
+    if any(pitch % 16 for pitch in pitches(data)):
+        raise ArgumentError(
+            f"{name}'s data has strides {data.stride()}, but all except the last must be "
+            "multiples of 16 bytes; call .contiguous()"
+        )
+    if data.data_ptr() % 16:
+        raise ArgumentError(
+            f"{name}'s data starts {data.data_ptr() % 16} bytes past a 16-byte aligned address; "
+            "slice it at a multiple of 16 columns or call .clone()"
         )
 
 
@@ -44,6 +76,11 @@ def merges(tensor: Tensor, dims: slice) -> bool:
     """Whether `dims` could be flattened into one dimension without a copy."""
     pairs = itertools.pairwise(_steps(tensor, dims))
     return all(outer == size * inner for (_, outer), (size, inner) in pairs)
+
+
+def has_even_rows(tensor: Tensor) -> bool:
+    """Whether it is a matrix with one row stride, once its leading dimensions are flattened."""
+    return is_unit_stride(tensor) and merges(tensor, LEADING_AND_ROWS)
 
 
 def set_strides(target: abi.Operand | abi.Output, tensor: Tensor, **fields: slice) -> None:

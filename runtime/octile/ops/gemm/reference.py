@@ -12,7 +12,6 @@ from octile.formats import Weight
 from octile.formats.rows import by_row
 from octile.groups import Groups, unpack_groups
 from octile.ops.gemm.call import Call, GemmSpec, check_call
-from octile.ops.gemm.memory import check_memory
 from octile.options import Options
 from octile.scaled import Operand, round_up
 
@@ -65,9 +64,7 @@ def k_grouped_gemm(
 
 
 def _run(call: Call) -> Tensor:
-    spec = check_call(call)
-    check_memory(call, spec)
-    return compute(call, spec)
+    return compute(call, check_call(call))
 
 
 @torch.no_grad()

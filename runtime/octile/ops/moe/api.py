@@ -1,10 +1,13 @@
 """The expert layer in one call. It records no gradient."""
 
+from typing import Any
+
+import torch
 from torch import Tensor
 
-from octile.activation import Activation
+from octile.activation import Activation, activation_text, parse_activation
 from octile.formats import Weight
-from octile.ops.moe import operators as traced
+from octile.ops import registry
 from octile.ops.moe.call import MoeCall
 from octile.ops.moe.launch import run
 from octile.ops.tracing import needs_operator
@@ -12,6 +15,13 @@ from octile.options import Options
 from octile.scaled import Operand
 
 _TENSORS = "x gate_up down expert_ids weights gate_up_bias down_bias expert_map out"
+_ARGUMENTS = (
+    "Tensor x, Tensor? x_scale, Tensor gate_up, Tensor gate_up_scale, Tensor down, "
+    "Tensor down_scale, Tensor expert_ids, Tensor weights, Tensor? gate_up_bias, "
+    "Tensor? down_bias, Tensor? expert_map, bool weights_on_input, "
+    f"str? activation, {registry.LAYER_OPTIONS}, "
+    f"{registry.WEIGHT_REST.format('gate_up')}, {registry.WEIGHT_REST.format('down')}"
+)
 
 
 def fused_moe(
@@ -56,5 +66,49 @@ def fused_moe(
     if needs_operator(
         _TENSORS, x, gate_up, down, expert_ids, weights, gate_up_bias, down_bias, expert_map, out
     ):
-        return traced.fused_moe(call)
+        return _record(call)
     return run(call)
+
+
+def _record(call: MoeCall) -> Tensor:
+    """Records `run` in the graph."""
+    gate_up, down = registry.flatten("gate_up", call.gate_up), registry.flatten("down", call.down)
+    return registry.record(
+        "fused_moe",
+        call.out,
+        *((call.x, None) if isinstance(call.x, Tensor) else registry.as_pair("x", call.x)),
+        *gate_up[:2],
+        *down[:2],
+        *(call.expert_ids, call.weights, call.gate_up_bias, call.down_bias),
+        *(call.expert_map, call.weights_on_input, activation_text(call.activation)),
+        *registry.flat_options(call.options, of_layer=True),
+        *((*gate_up[2:], *down[2:]) if gate_up[2] or down[2] else ()),
+    )
+
+
+def _kernel(out: Tensor | None, x: Tensor, x_scale: Tensor | None, *arguments: Any) -> Tensor:
+    gate_up, gate_up_scale, down, down_scale, expert_ids, weights, *rest = arguments
+    gate_up_bias, down_bias, expert_map, weights_on_input, activation, *rest = rest
+    options, formats = rest[: registry.LAYER_OPTION_COUNT], rest[registry.LAYER_OPTION_COUNT :]
+    call = MoeCall(
+        x if x_scale is None else (x, x_scale),
+        registry.unflatten(gate_up, gate_up_scale, *formats[:2]),
+        registry.unflatten(down, down_scale, *formats[2:]),
+        expert_ids,
+        weights,
+        parse_activation(activation),
+        gate_up_bias,
+        down_bias,
+        expert_map,
+        weights_on_input,
+        out,
+        registry.options_from(*options),
+    )
+    return run(call)
+
+
+def _fake(x: Tensor, x_scale: Tensor | None, *arguments: Any) -> Tensor:
+    return x.new_empty(x.shape, dtype=x.dtype if x_scale is None else torch.bfloat16)
+
+
+registry.define_both_forms("fused_moe", _ARGUMENTS, "Tensor", _kernel, _fake)

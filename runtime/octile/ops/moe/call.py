@@ -13,8 +13,7 @@ from octile._native.memory import check_output
 from octile.activation import Activation, check_activation
 from octile.errors import ArgumentError, ArgumentTypeError, UnsupportedError
 from octile.formats import Quantized, Weight, read_input, read_weight
-from octile.ops.gemm.memory import check_data
-from octile.ops.gemm.operands import by_field, for_messages
+from octile.ops.gemm.operands import by_field, check_memory, for_messages
 from octile.options import Options, check_options
 from octile.scaled import (
     FLOAT_DTYPES,
@@ -23,7 +22,7 @@ from octile.scaled import (
     PER_ROW,
     PER_TENSOR,
     Operand,
-    check_devices,
+    check_shaped,
     check_tensor,
 )
 
@@ -73,14 +72,16 @@ def check_call(call: MoeCall) -> MoeSpec:
     multiple = max(gate_up.layer_k_multiple, down.layer_k_multiple)
     experts, hidden, inner = check_sizes(call.x_data, gate_up.shape, down.shape, multiple)
     check_routing(call.x_data, call.expert_ids, call.weights, call.expert_map)
-    _check_bias("gate_up_bias", call.gate_up_bias, (experts, 2 * inner))
-    _check_bias("down_bias", call.down_bias, (experts, hidden))
+    biases = ("gate_up", call.gate_up_bias, 2 * inner), ("down", call.down_bias, hidden)
+    for name, bias, rows in biases:
+        if bias is not None:
+            meaning = f"a value for each row of {name}"
+            check_shaped(f"{name}_bias", bias, FLOAT_DTYPES, (experts, rows), meaning)
     activation = check_activation(call.activation)
     check_bool("weights_on_input", call.weights_on_input)
     check_options(call.options, of_layer=True)
     if call.out is not None:
-        check_tensor("out", call.out, FLOAT_DTYPES)
-        _check_shape("out", call.out, tuple(call.x_data.shape), "that of x")
+        check_shaped("out", call.out, FLOAT_DTYPES, call.x_data.shape, "that of x")
     *leading, top_k = call.expert_ids.shape
     out_dtype = x_dtype if call.out is None else call.out.dtype
     sizes = math.prod(leading), experts, hidden, inner, top_k
@@ -175,8 +176,7 @@ def check_routing(
             f"expert_ids has shape {tuple(ids.shape)} and x {tuple(x.shape)}, but they must be "
             "[..., top_k] and [..., H] with the same tokens"
         )
-    check_tensor("weights", weights, _ANY_FLOAT)
-    _check_shape("weights", weights, tuple(ids.shape), "that of expert_ids")
+    check_shaped("weights", weights, _ANY_FLOAT, ids.shape, "that of expert_ids")
     if expert_map is not None:
         check_tensor("expert_map", expert_map, (torch.int32,))
         if expert_map.dim() != 1 or expert_map.numel() == 0:
@@ -186,28 +186,11 @@ def check_routing(
             )
 
 
-def _check_bias(name: str, bias: Tensor | None, shape: tuple[int, int]) -> None:
-    if bias is not None:
-        check_tensor(name, bias, FLOAT_DTYPES)
-        _check_shape(name, bias, shape, f"a value for each row of {name.removesuffix('_bias')}")
-
-
-def _check_shape(name: str, tensor: Tensor, shape: tuple[int, ...], meaning: str) -> None:
-    if tuple(tensor.shape) != shape:
-        raise ArgumentError(
-            f"{name} has shape {tuple(tensor.shape)}, but must have shape {shape}: {meaning}"
-        )
-
-
 def _check_memory(call: MoeCall, spec: MoeSpec) -> None:
     read = inputs(call, spec)
     x, out = read.pop("x.data"), call.out
     named = {"x": x} | for_messages(read)
-    check_devices("x", {**named, "out": out})
-    if x.device.type not in ("cuda", "cpu"):
-        raise ArgumentError(f"x is on {x.device}; move the tensors to a CUDA device or the CPU")
-    check_data("gate_up", spec.gate_up.data)
-    check_data("down", spec.down.data)
+    check_memory("x", named, {"gate_up": spec.gate_up, "down": spec.down}, out)
     if out is not None:
         if out.data_ptr() == x.data_ptr() and same_layout(out, x):
             del named["x"]

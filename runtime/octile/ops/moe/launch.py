@@ -1,17 +1,21 @@
 """Runs an expert layer."""
 
-import functools
 from collections.abc import Hashable
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from octile._native import abi
 from octile._native.launch import Launch, repeat
-from octile.dispatch.moe import ask_moe_plan
-from octile.ops.moe.args import addressable, has_even_rows, moe_args
-from octile.ops.moe.call import MoeCall, MoeSpec, check_call, inputs, same_layout
+from octile._native.memory import pitches
+from octile.dispatch.moe import ask_moe_plan, contiguous_moe_args, pack_settings
+from octile.ops.gemm.operands import NO_DIMS, describe_operand, has_even_rows, merges, set_strides
+from octile.ops.moe.call import MoeCall, MoeSpec, check_call, inputs, read_x, same_layout
 from octile.ops.moe.reference import compute
+from octile.scaled import FLOAT_DTYPES
+
+_TOKENS = slice(0, -1)
 
 
 def run(call: MoeCall) -> Tensor:
@@ -21,12 +25,12 @@ def run(call: MoeCall) -> Tensor:
     if not call.x_data.is_cuda:
         if call.options and call.options.forces_a_plan():  # only the library can check those
             out = call.x_data.new_empty(call.x_data.shape, dtype=spec.out_dtype)
-            ask_moe_plan(moe_args(addressable(call), spec, out))
+            ask_moe_plan(_moe_args(_addressable(call), spec, out))
         return compute(call, spec)
     if call.out is not None and not has_even_rows(call.out):
         out = call.out.new_empty(call.out.shape)
-        return call.out.copy_(_launch(addressable(call)._replace(out=out), spec))
-    return _launch(addressable(call), spec)
+        return call.out.copy_(_launch(_addressable(call)._replace(out=out), spec))
+    return _launch(_addressable(call), spec)
 
 
 def _key_and_tensors(call: MoeCall) -> tuple[Hashable, list[Tensor]]:
@@ -56,19 +60,78 @@ def _launch(call: MoeCall, spec: MoeSpec) -> Tensor:
     x, out = call.x_data, call.out
     if out is None:
         out = x.new_empty(x.shape, dtype=spec.out_dtype)
-    args = moe_args(call, spec, out)
-    read = inputs(call, spec)
-    Launch(
+    args = _moe_args(call, spec, out)
+    return Launch(
         abi.library().octile_moe,
         args,
-        read,
+        inputs(call, spec),
         {"out.data": out},
         allocates=call.out is None,
-        workspace_bytes=functools.partial(_workspace_bytes, args),
+        workspace_bytes=lambda stream: ask_moe_plan(abi.on_stream(args, stream)).workspace_bytes,
         in_place="x.data" if same_layout(out, x) else None,
-    ).first(key, [*read.values(), out])
-    return out
+    ).first(key)[0]
 
 
-def _workspace_bytes(args: abi.MoeArgs, stream: int) -> int:
-    return ask_moe_plan(abi.on_stream(args, stream)).workspace_bytes
+def _addressable(call: MoeCall) -> MoeCall:
+    """The layer with copies of the tensors that the library cannot read as they lie.
+
+    The experts are too large to copy on every call, so their checks refuse them instead.
+    """
+    x = call.x
+    if isinstance(x, Tensor):
+        x = _aligned_rows(x)
+    else:
+        cast = read_x(x)
+        scale, _ = cast.kernel_scale()
+        readable = scale.dtype == torch.float32 and merges(scale, _TOKENS)
+        x = _aligned_rows(cast.data), cast.scale if readable else scale.float().contiguous()
+    weights = call.weights if call.weights.dtype in FLOAT_DTYPES else call.weights.float()
+    gate_up_bias, down_bias, expert_map = (
+        None if tensor is None else tensor.contiguous()
+        for tensor in (call.gate_up_bias, call.down_bias, call.expert_map)
+    )
+    return call._replace(
+        x=x,
+        expert_ids=call.expert_ids.contiguous(),
+        weights=weights.contiguous(),
+        gate_up_bias=gate_up_bias,
+        down_bias=down_bias,
+        expert_map=expert_map,
+    )
+
+
+def _aligned_rows(x: Tensor) -> Tensor:
+    row_bytes = x.shape[-1] * x.element_size()
+    aligned = x.data_ptr() % 16 == 0 and all(p % 16 == 0 and p >= row_bytes for p in pitches(x))
+    if x.numel() == 0 or (aligned and has_even_rows(x)):
+        return x
+    return x.detach().clone(memory_format=torch.contiguous_format)
+
+
+def _moe_args(call: MoeCall, spec: MoeSpec, out: Tensor) -> abi.MoeArgs:
+    """The struct of an `_addressable` layer."""
+    sizes = spec.tokens, spec.experts, spec.hidden, spec.inner, spec.top_k
+    args = contiguous_moe_args(*sizes, (spec.gate_up.block[0], spec.down.block[0]))
+    if isinstance(call.x, Tensor):
+        args.x.data, args.x.dtype = call.x.data_ptr(), abi.dtype_code(call.x.dtype)
+        set_strides(args.x, call.x, row_stride=_TOKENS)
+    else:
+        describe_operand(args.x, read_x(call.x), _TOKENS, NO_DIMS, by_row=True)
+    args.gate_up_format = describe_operand(args.gate_up, spec.gate_up)
+    args.down_format = describe_operand(args.down, spec.down)
+    args.expert_ids, args.ids_dtype = _address_and_type(call.expert_ids)
+    args.weights, args.weights_dtype = _address_and_type(call.weights)
+    if call.gate_up_bias is not None:
+        args.gate_up_bias, args.gate_up_bias_dtype = _address_and_type(call.gate_up_bias)
+    if call.down_bias is not None:
+        args.down_bias, args.down_bias_dtype = _address_and_type(call.down_bias)
+    if call.expert_map is not None:
+        args.expert_map, args.all_experts = call.expert_map.data_ptr(), len(call.expert_map)
+    args.out.data, args.out.dtype = _address_and_type(out)
+    set_strides(args.out, out, row_stride=_TOKENS)
+    pack_settings(args, spec.activation, call.weights_on_input, call.options)
+    return args
+
+
+def _address_and_type(tensor: Tensor) -> tuple[int, int]:
+    return tensor.data_ptr(), abi.dtype_code(tensor.dtype)

@@ -9,8 +9,7 @@ from octile.groups import Offsets
 from octile.ops.cast.reference import quantize, silu_mul_quantize
 from octile.ops.gemm.reference import grouped_gemm
 from octile.ops.moe.call import MoeCall, MoeSpec, check_call, read_x
-from octile.ops.route.launch import RouteSpec
-from octile.ops.route.reference import combine, route
+from octile.ops.route.reference import RouteSpec, combine, route
 from octile.options import Options
 from octile.scaled import Operand
 

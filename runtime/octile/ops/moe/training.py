@@ -1,8 +1,6 @@
 """Launches the casts that train experts. Their callers have checked the layer."""
 
-from collections.abc import Hashable, Sequence
-from ctypes import Structure, sizeof
-from typing import Any
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
@@ -33,11 +31,12 @@ def gather_quantize(
     if results := repeat(key, [*inputs.values()]):
         return results
     (tokens, cols), rows = x.shape, len(row_choices)
-    args = abi.GatherArgs(sizeof(abi.GatherArgs), rows, cols, tokens, top_k)
+    args = abi.GatherArgs(rows, cols, tokens, top_k)
     args.x_row_stride, args.x_dtype = cols, abi.dtype_code(x.dtype)
     casts = empty_casts(x, rows, cols, plain, transposed)
     outputs = dict(zip(_fields("out", plain, transposed), casts, strict=True))
-    return _launch(abi.library().octile_gather_quantize, args, inputs, outputs, key)
+    function = abi.library().octile_gather_quantize
+    return Launch(function, args, inputs, outputs, allocates=True).first(key)
 
 
 def empty_gradients(gradient: Tensor, choices: int, plain: bool, transposed: bool) -> list[Tensor]:
@@ -64,14 +63,14 @@ def activation_gradient(
     key = ("activation_gradient", gradient.numel(), activation, plain, transposed)
     if results := repeat(key, [*inputs.values()]):
         return results
-    kind = abi.ActivationGradientArgs
-    args = kind(sizeof(kind), *gradient.shape, weights.numel())
+    args = abi.ActivationGradientArgs(*gradient.shape, weights.numel())
     args.weights_dtype, args.activation = abi.dtype_code(weights.dtype), pack_activation(activation)
     fields = ["weight_gradients", *_fields("gate_up_gradient", plain, transposed)]
     fields += _fields("weighted", False, transposed)
     results = empty_gradients(gradient, weights.numel(), plain, transposed)
     outputs = dict(zip(fields, results, strict=True))
-    return _launch(abi.library().octile_activation_gradient, args, inputs, outputs, key)
+    function = abi.library().octile_activation_gradient
+    return Launch(function, args, inputs, outputs, allocates=True).first(key)
 
 
 def _fields(name: str, plain: bool, transposed: bool) -> list[str]:
@@ -81,15 +80,3 @@ def _fields(name: str, plain: bool, transposed: bool) -> list[str]:
 def _addressable(matrix: Tensor) -> Tensor:
     matrix = matrix.contiguous()
     return matrix.clone() if matrix.data_ptr() % 16 else matrix
-
-
-def _launch(
-    function: Any,
-    args: Structure,
-    inputs: dict[str, Tensor],
-    outputs: dict[str, Tensor],
-    key: Hashable,
-) -> Sequence[Tensor]:
-    launch = Launch(function, args, inputs, outputs, allocates=True)
-    launch.first(key, [*inputs.values(), *outputs.values()])
-    return [*outputs.values()]

@@ -1,12 +1,43 @@
 """Routing and combining in plain PyTorch, on any device, without reading the ids on the host."""
 
 import math
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
-from octile.ops.route.launch import Routed, RouteSpec
+# The tensor of the layout's groups, each row's token, and each choice's row.
+Routed = tuple[Tensor, Tensor, Tensor]
+
+
+class RouteSpec(NamedTuple):
+    """The checked settings of `route`."""
+
+    experts: int
+    layout: str
+    alignment: int
+    capacity: int | None
+
+    def rows_shape(self, expert_ids: Tensor) -> tuple[int, ...]:
+        """The operand's shape without its columns. Sizes may be symbolic."""
+        tokens, top_k = expert_ids.shape
+        if self.layout == "masked":
+            return self.experts, tokens if self.capacity is None else self.capacity
+        choices = tokens * top_k
+        # Dynamo must not trace this, since PyTorch 2.11 cannot compile a call of sym_min.
+        most_padding = torch.sym_min(choices, self.experts) * (self.alignment - 1)
+        return ((choices + most_padding) // self.alignment * self.alignment,)
+
+    def allocate(self, expert_ids: Tensor) -> Routed:
+        shape = self.rows_shape(expert_ids)
+        return (
+            expert_ids.new_empty(
+                shape if self.layout == "indices" else (self.experts,), dtype=torch.int32
+            ),
+            expert_ids.new_empty(shape, dtype=torch.int64),
+            expert_ids.new_empty(expert_ids.shape, dtype=torch.int64),
+        )
 
 
 def route(expert_ids: Tensor, spec: RouteSpec) -> Routed:
