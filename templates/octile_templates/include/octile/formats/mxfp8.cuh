@@ -80,15 +80,16 @@ struct Mxfp8 : Mx {
     return rows;
   }
 
-  // Whether folding kept a row's precision: its four scales were equal, or it still has an element
-  // of 32 or more, whose top two exponent bits are set. Looking at half of the elements is enough,
-  // since a miss only costs time.
+  // Whether folding kept a row's precision. It did if the row still has an element of 32 or more,
+  // whose top two exponent bits are set; looking at half of them is enough, since a miss only costs
+  // time. It also did if the four scales are equal, as in a row of zeros, unless they are so large
+  // that their product with a's scale could overflow.
   static OCTILE_DEVICE bool is_well_scaled(const DecodedRows& rows, int half, uint32_t word) {
     uint32_t large = 0;
 #pragma unroll
     for (const auto& step : rows.fragments) large |= step[half] & step[half] * 2;
-    const uint32_t lanes =
-        __ballot_sync(kAllLanes, (large & 0x40404040) || word == __byte_perm(word, 0, 0));
+    const uint32_t lanes = __ballot_sync(
+        kAllLanes, (large & 0x40404040) || word == (__byte_perm(word, 0, 0) & 0x7f7f7f7f));
     return lanes & 0xfu << lane_index() / 4 * 4;
   }
 

@@ -1,12 +1,13 @@
-// K-grouped tiles whose group starts or ends inside a K block. The other groups' columns of one
-// operand are zeroed in shared memory before the K loop, which then runs as for any tile.
+// K-grouped tiles whose group starts or ends inside a K block. The other groups' columns
+// are zeroed in shared memory before the K loop, which then runs as for any tile.
 #pragma once
 
 #include "octile/gemm/tuned/pipeline.cuh"
 
 namespace octile::tuned {
 
-// Waits for a stage, and zeroes the foreign columns of the warp's rows. All math warps call this.
+// Waits for a stage, and zeroes the foreign columns of both operands, since either may hold NaN.
+// All math warps call this, and take the rows in turn.
 template <class C>
 OCTILE_DEVICE void zero_foreign_columns(const Params& p, const StageCursor& stage, Ragged ragged) {
   const unsigned thread = opaque(threadIdx.x);
@@ -15,13 +16,11 @@ OCTILE_DEVICE void zero_foreign_columns(const Params& p, const StageCursor& stag
     return __funnelshift_lc(~0u, 0, 8 * larger(column - 4 * lane, 0));
   };
   const uint32_t kept = bytes_below(kBlockK - ragged.trailing()) & ~bytes_below(ragged.leading());
-  unsigned char* rows = stage_tiles<C>(p, stage.index) + (C::kSwapped ? C::kTileM * kBlockK : 0);
+  auto* words = reinterpret_cast<uint32_t*>(stage_tiles<C>(p, stage.index));
   stage.wait_until_full();
 #pragma unroll 1
-  for (int i = 0; i < C::kChunks * kStripRows; ++i) {
-    const int row = strip_row<C>(thread / 32, i / kStripRows) + i % kStripRows;
-    reinterpret_cast<uint32_t*>(rows)[32 * row + (lane ^ row % 8 * 4)] &= kept;
-  }
+  for (unsigned row = thread / 32; row < C::kTileM + C::kTileN; row += C::kMathWarps)
+    words[32 * row + (lane ^ row % 8 * 4)] &= kept;
   cutlass::arch::fence_view_async_shared();
   wait_at_math_barrier(32 * C::kMathWarps);
 }
