@@ -7,15 +7,11 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-from filelock import FileLock
-
 from octile_gen import __version__, locations, space
 from octile_gen.build.diagnostics import slow_kernels
-from octile_gen.build.export import export
-from octile_gen.build.folder import differences, sync
-from octile_gen.build.install import install
+from octile_gen.build.folder import differences, lock, sync
 from octile_gen.build.ninja import build
-from octile_gen.build.paths import check_prefix
+from octile_gen.build.package import check_prefix, export, install
 from octile_gen.build.render import Project, render_project
 from octile_gen.build.toolchain import find_toolchain
 from octile_gen.catalog.codes import GRANULARITIES, SCHEDULES, Pair
@@ -142,8 +138,7 @@ def _run(options: argparse.Namespace) -> int:
     out = options.out or (locations.checkout() or Path()) / "emitted"
     if options.check:
         return _check(project, out)
-    (out / "build").mkdir(parents=True, exist_ok=True)
-    with FileLock(out / "build/.octile-lock"):
+    with lock(out / "build"):
         sync(out, project.files)
         print(f"Rendered {len(instances)} instances into {out}", flush=True)
         if not options.emit_only:

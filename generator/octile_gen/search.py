@@ -6,8 +6,6 @@ import sys
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from filelock import FileLock
-
 from octile_gen import space
 from octile_gen.build.diagnostics import slow_kernels
 from octile_gen.build.ninja import build
@@ -93,7 +91,7 @@ def propose(shapes: Sequence[AnyShape], sms: int, per_shape: int) -> list[GemmIn
 def build_candidates(proposed: Sequence[Instance], folder: Path) -> tuple[Path, set[str]]:
     """A library of the tuned menu and those of `proposed` that compile well, and their names.
 
-    The caller holds `lock(folder)` until it has loaded the library.
+    The caller holds the folder's `lock` until it has loaded the library.
     """
     toolchain = find_toolchain()
     project = render_project([*_menu(), *proposed])
@@ -107,8 +105,3 @@ def build_candidates(proposed: Sequence[Instance], folder: Path) -> tuple[Path, 
         kept = [each for each in proposed if each.name in names]
         build(render_project([*_menu(), *kept]), folder, toolchain)
     return library, names
-
-
-def lock(folder: Path) -> FileLock:
-    folder.mkdir(parents=True, exist_ok=True)
-    return FileLock(folder / ".octile-lock")

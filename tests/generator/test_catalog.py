@@ -6,12 +6,11 @@ from dataclasses import replace
 import pytest
 
 from octile_gen import space
-from octile_gen.build.render import render
+from octile_gen.build.render import render, tables
 from octile_gen.catalog import codes
 from octile_gen.catalog.activations import ACTIVATIONS, ActivationKind
 from octile_gen.catalog.epilogues import EPILOGUES, PLAIN
 from octile_gen.catalog.formats import FORMATS, FP8
-from octile_gen.catalog.tables import tables
 from octile_templates import INCLUDE
 
 

@@ -10,9 +10,8 @@ from support.fake_toolchain import ROOT, clean_environment
 from support.installed import need, run
 
 from octile_gen import locations
-from octile_gen.build.export import export
 from octile_gen.build.ninja import default_jobs
-from octile_gen.build.paths import SPECIAL_IN_BUILD_FILES
+from octile_gen.build.package import SPECIAL_IN_BUILD_FILES, export
 from octile_gen.build.render import Project, render
 from octile_gen.build.toolchain import find_toolchain
 from octile_gen.cli import main

@@ -9,7 +9,7 @@ import pytest
 from support.fake_toolchain import ROOT
 from support.installed import build_examples, need, run
 
-from octile_gen.build.install import install
+from octile_gen.build.package import install
 from octile_gen.locations import SONAME
 from octile_templates import INCLUDE
 

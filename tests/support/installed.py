@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from octile._native.library import find_prebuilt
-from octile_gen.build.install import install
+from octile_gen.build.package import install
 from octile_gen.build.toolchain import find_cuda, find_toolchain
 from octile_gen.cli import main
 from octile_gen.errors import GeneratorError

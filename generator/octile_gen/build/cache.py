@@ -10,9 +10,10 @@ import tempfile
 from pathlib import Path
 
 import platformdirs
-from filelock import FileLock, Timeout
+from filelock import Timeout
 
 from octile_gen import locations, space
+from octile_gen.build.folder import lock
 from octile_gen.build.toolchain import Toolchain, find_toolchain
 from octile_gen.errors import GeneratorError
 
@@ -96,13 +97,11 @@ def find_or_build() -> Path:
     sources, toolchain, cache = locations.sources_digest(), find_toolchain(), folder()
     name = _entry_name(sources, toolchain)
     try:
-        cache.mkdir(parents=True, exist_ok=True)
-        lock = FileLock(cache / ".octile-lock")
         try:
-            held = lock.acquire(timeout=1)
+            held = lock(cache).acquire(timeout=1)
         except Timeout:
             print(f"Waiting for another process to build Octile in {cache}.", file=sys.stderr)
-            held = lock.acquire()
+            held = lock(cache).acquire()
         with held:
             return _lookup(name, sources) or _build_entry(cache / name, toolchain)
     except OSError as error:

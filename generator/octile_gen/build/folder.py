@@ -7,11 +7,19 @@ import os
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 
+from filelock import FileLock
+
 from octile_gen.errors import GeneratorError
 from octile_gen.files import write_atomically
 
 LEDGER = ".octile-files"
 _LEDGER_HEADER = "# Files that Octile's generator wrote here, and may replace or remove. Format 1."
+
+
+def lock(folder: Path) -> FileLock:
+    """Keeps other processes from building in the folder, which is made if need be."""
+    folder.mkdir(parents=True, exist_ok=True)
+    return FileLock(folder / ".octile-lock")
 
 
 def holds(path: Path, content: bytes) -> bool:

@@ -14,10 +14,9 @@ from tqdm import tqdm
 
 from octile_gen import locations
 from octile_gen.build.folder import sync, write_if_changed
-from octile_gen.build.paths import check_for_nvcc
 from octile_gen.build.render import Project, compiled_units
 from octile_gen.build.times import kept_times
-from octile_gen.build.toolchain import Toolchain
+from octile_gen.build.toolchain import Toolchain, check_for_nvcc
 from octile_gen.errors import GeneratorError
 
 _BYTES_PER_JOB = 3 << 30

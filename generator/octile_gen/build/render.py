@@ -11,11 +11,12 @@ import jinja2
 
 import octile_templates
 from octile_gen import __version__, locations
-from octile_gen.build.paths import SPECIAL_IN_BUILD_FILES
-from octile_gen.catalog.codes import spell
+from octile_gen.catalog import codes
+from octile_gen.catalog.activations import ACTIVATIONS
+from octile_gen.catalog.epilogues import EPILOGUES
 from octile_gen.catalog.families import FAMILIES
-from octile_gen.catalog.families.base import Instance, Source
-from octile_gen.catalog.tables import tables
+from octile_gen.catalog.families.base import GemmInstance, Instance, LayerInstance, Source
+from octile_gen.catalog.formats import FORMATS
 from octile_gen.nominal import ENTRIES
 from octile_gen.rules.built_in import rules_source
 
@@ -47,9 +48,8 @@ def _environment() -> jinja2.Environment:
         lstrip_blocks=True,
         keep_trailing_newline=True,
     )
-    environment.filters.update(c_string=c_string, json=json.dumps, spell=spell)
+    environment.filters.update(c_string=c_string, json=json.dumps, spell=codes.spell)
     environment.globals.update(version=__version__, abi_version=locations.ABI_VERSION)
-    environment.globals.update(special_in_build_files=SPECIAL_IN_BUILD_FILES)
     return environment
 
 
@@ -75,12 +75,30 @@ def compiled_units(sources: Sequence[Source]) -> list[tuple[str, tuple[str, ...]
     return [(path, flags) for path, flags in files if path.endswith((".cu", ".cpp"))]
 
 
+def tables(instances: Sequence[Instance]) -> list[Source]:
+    """The sources that give the catalog's records, and a build's instances, to C++."""
+    context = {
+        "codes": codes,
+        "formats": list(FORMATS.values()),
+        "epilogues": list(EPILOGUES.values()),
+        "activations": list(ACTIVATIONS.values()),
+        "gemms": [each for each in instances if isinstance(each, GemmInstance)],
+        "layers": [each for each in instances if isinstance(each, LayerInstance)],
+    }
+    return [
+        Source("catalog/tables.hpp", "tables.hpp.j2", context=context),
+        Source("catalog/decoders.cuh", "decoders.cuh.j2", context=context),
+        Source("catalog/nominal.hpp", "nominal.hpp.j2", context={"entries": ENTRIES}),
+        Source("catalog.cpp", "catalog.cpp.j2", instances),
+        Source("instances.cpp", "instances.cpp.j2", context=context),
+    ]
+
+
 def render_project(instances: Sequence[Instance], rules: Path | None = None) -> Project:
     sources: list[Source] = []
     for family in FAMILIES:
         sources += family.sources([each for each in instances if each.family == family.name])
     sources += [*tables(instances), rules_source(instances, rules)]
-    sources.append(Source("catalog/nominal.hpp", "nominal.hpp.j2", context={"entries": ENTRIES}))
     files = {
         source_path(source): render(source.template, instances=source.instances, **source.context)
         for source in sources

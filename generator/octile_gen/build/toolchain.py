@@ -11,7 +11,6 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from octile_gen.build.paths import check_for_nvcc
 from octile_gen.errors import GeneratorError
 from octile_gen.locations import digest, read_tree
 
@@ -26,6 +25,8 @@ _GET_CUTLASS = (
     "run `pip install nvidia-cutlass==4.2.0.0`, or name a CUTLASS tree with --cutlass or "
     "OCTILE_CUTLASS"
 )
+# nvcc runs its steps through a shell, with each source's real path between double quotes.
+_READ_BY_NVCC = re.compile(r'`|\$[({\[]|\\["\\]|[\x00-\x1f]')
 
 
 @dataclass(frozen=True)
@@ -66,6 +67,13 @@ class Toolchain:
     def _cutlass_identity(self) -> bytes:
         content = digest(read_tree(self.cutlass.path, (".h", ".hpp", ".inl")))
         return f"CUTLASS {self.cutlass.version} {content}\n".encode()
+
+
+def check_for_nvcc(path: Path | str, role: str, remedy: str) -> None:
+    if found := _READ_BY_NVCC.search(str(path)):
+        raise GeneratorError(
+            f"{role} is {str(path)!r}, and nvcc would pass its {found[0]!r} to a shell; {remedy}"
+        )
 
 
 def _gxx_major(version: str) -> int | None:

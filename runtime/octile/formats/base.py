@@ -12,7 +12,7 @@ from torch import Tensor
 
 from octile.errors import ArgumentError
 from octile.scaled import E8M0, FP4, WHOLE, Block, scale_shape
-from octile_gen.catalog.formats.record import Format
+from octile_gen.catalog.formats import Format
 
 if TYPE_CHECKING:
     from typing_extensions import Self

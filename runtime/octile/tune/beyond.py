@@ -21,6 +21,7 @@ def load_candidates(
     """Returns the names of the new instances. No library may have been loaded yet."""
     try:
         from octile_gen import search
+        from octile_gen.build.folder import lock
     except ModuleNotFoundError as error:
         raise octile.OctileError(
             f"--search needs {error.name}; run `pip install 'octile[build]'`"
@@ -29,7 +30,7 @@ def load_candidates(
     proposed = search.propose(shapes, sms, per_shape)
     tiles = ", ".join(dict.fromkeys(spell(each.tile) for each in proposed))
     print(f"Building the menu and {len(proposed)} more instances in {folder}: {tiles}", flush=True)
-    with search.lock(folder):
+    with lock(folder):
         library, names = search.build_candidates(proposed, folder)
         os.environ["OCTILE_LIBRARY"] = str(library)
         loaded = {kernel.name for kernel in octile.kernels()}

@@ -1,9 +1,9 @@
-"""What the generator, the library and the runtime know about a weight format."""
+"""The weight formats: what the generator, the library and the runtime know about each."""
 
 from dataclasses import dataclass
 from typing import Literal
 
-from octile_gen.catalog.codes import DTYPES
+from octile_gen.catalog.codes import DTYPES, SCALE_TYPES
 
 
 @dataclass(frozen=True)
@@ -47,3 +47,48 @@ class Format:
 
     def data_bytes(self, elements: int) -> int:
         return elements * self.element_bits // 8
+
+
+# FP8, which the tensor cores read as it is. A stride of 0 gives one scale a row or a tensor.
+FP8 = Format(
+    name="fp8",
+    dtype="float8_e4m3fn",
+    block_cols=128,
+    block_rows=(1, 128),
+    scale_types=SCALE_TYPES,
+    k_multiple=16,
+    decodes=False,
+    packing="scales",
+    header="octile/formats/fp8.cuh",
+    decoder="formats::Fp8",
+)
+# MXFP8: FP8 elements, with a power-of-two scale for each 32.
+MXFP8 = Format(
+    name="mxfp8",
+    dtype="float8_e4m3fn",
+    block_cols=32,
+    block_rows=(1, 32),
+    scale_types=("float8_e8m0fnu",),
+    k_multiple=16,
+    decodes=True,
+    packing="fold",
+    header="octile/formats/mxfp8.cuh",
+    decoder="formats::Mxfp8",
+)
+# MXFP4: e2m1 elements, two to a byte, with a power-of-two scale for each 32.
+MXFP4 = Format(
+    name="mxfp4",
+    dtype="float4_e2m1fn_x2",
+    block_cols=32,
+    block_rows=(1, 32),
+    scale_types=("float8_e8m0fnu",),
+    k_multiple=32,
+    decodes=True,
+    packing="interleave",
+    header="octile/formats/mxfp4.cuh",
+    decoder="formats::Mxfp4",
+)
+
+# The library expects the default, FP8, first.
+FORMATS = {each.name: each for each in (FP8, MXFP8, MXFP4)}
+DECODED_FORMATS = tuple(name for name, format in FORMATS.items() if format.decodes)
