@@ -36,14 +36,6 @@ def _beyond(request: Request, listed: Sequence[Instance]) -> list[Instance]:
     return [each for each in dict.fromkeys(asked) if each not in listed]
 
 
-def _legal(instances: Sequence[Instance]) -> tuple[list[Instance], list[str]]:
-    """The legal ones, and a sentence on each of the others."""
-    reasons = [
-        f"{each.name} is not legal: {why}" for each in instances if (why := each.rejection())
-    ]
-    return [each for each in instances if not each.rejection()], reasons
-
-
 def _why_nothing(request: Request, instances: Sequence[Instance]) -> str | None:
     """Says what the request lacks, if `instances` leave it with nothing of what it asks for."""
     filters = request.filters
@@ -61,22 +53,28 @@ def _why_nothing(request: Request, instances: Sequence[Instance]) -> str | None:
 def refused(request: Request) -> list[Instance]:
     """The illegal instances among the candidates, and among what the request would construct."""
     beyond = _beyond(request, space.legal(request.profile, request.filters))
-    illegal = [each for each in beyond if each.rejection()]
-    return list(dict.fromkeys([*space.rejected(request.filters), *illegal]))
+    candidates = filter(request.filters.keeps, space.candidates("full"))
+    return [each for each in dict.fromkeys([*candidates, *beyond]) if each.rejection()]
 
 
 def choose(request: Request) -> list[Instance]:
     listed = space.legal(request.profile, request.filters)
-    constructed, reasons = _legal(_beyond(request, listed))
-    named_by_rules = read_rules(request.rules).kernels if request.rules else ()
-    ruled, unusable = _legal(_named(named_by_rules, request.filters))
-    instances = list(dict.fromkeys([*listed, *constructed, *ruled]))
+    asked = _beyond(request, listed)
+    if request.rules:
+        asked += _named(read_rules(request.rules).kernels, request.filters)
+    added = [each for each in asked if not each.rejection()]
+    reasons = [
+        f"{each.name} is not legal: {why}"
+        for each in dict.fromkeys(asked)
+        if (why := each.rejection())
+    ]
+    instances = list(dict.fromkeys([*listed, *added]))
     if fault := _why_nothing(request, instances):
         raise GeneratorError("\n".join([*reasons, fault]))
-    for reason in dict.fromkeys(reasons + unusable):
+    for reason in reasons:
         print(f"warning: {reason}", file=sys.stderr)
     if request.shapes:
-        needed = {*instances_for(request.shapes, instances, request.rules), *constructed, *ruled}
+        needed = {*instances_for(request.shapes, instances, request.rules), *added}
         instances = [each for each in instances if each in needed]
         if not any(isinstance(each, GemmInstance) for each in instances):
             raise GeneratorError("the filters leave no GEMM that the shapes need; drop a filter")

@@ -75,18 +75,17 @@ def _parser() -> argparse.ArgumentParser:
     add = tiles.add_mutually_exclusive_group().add_argument
     add("--tile", action="append", type=_pair, metavar="MxN", help="only GEMMs with this tile")
     add("--add-tile", action="append", type=_pair, metavar="MxN", help="the profile and this tile")
-    for axis in space.AXES.values():
-        tiles.add_argument(
-            axis.flag, action="append", dest=axis.key, choices=axis.values, help=axis.help
-        )
+    for axis in space.AXES:
+        flag = "--" + axis.key.replace("_", "-")
+        tiles.add_argument(flag, action="append", choices=axis.spelled, help=axis.help)
     shape_flags.add_arguments(parser)
     return parser
 
 
 def _request(options: argparse.Namespace) -> Request:
     region: space.Region = {
-        axis.key: [axis.values[word] for word in words]
-        for axis in space.AXES.values()
+        axis.key: [axis.spelled[word] for word in words]
+        for axis in space.AXES
         if (words := getattr(options, axis.key))
     }
     if tiles := options.tile or options.add_tile:

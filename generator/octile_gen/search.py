@@ -60,7 +60,8 @@ def _ranked(
     """The legal instances of each tile that the menu lacks, the most promising tile first."""
     filters = space.Filters(granularities=[granularity])
     plain = (each for each in menu if isinstance(each, GemmInstance) and not each.only_in_layers)
-    taken = {each.tile for each in plain if filters.keeps(each) and each.b_format == shape.format}
+    alike = (each for each in plain if each.format.name == shape.format)
+    taken = {each.tile for each in alike if filters.keeps(each)}
     tiles = []
     for tile, ctas_per_sm in _tiles(shape):
         region: space.Region = {

@@ -12,7 +12,7 @@ from octile_gen.catalog.families import FAMILIES
 from octile_gen.catalog.families.base import GemmInstance, Instance, Point
 from octile_gen.catalog.formats import FP8
 
-AXES = {axis.key: axis for family in FAMILIES for axis in family.axes}
+AXES = tuple({axis.key: axis for family in FAMILIES for axis in family.axes}.values())
 _USUAL_GRANULARITY = (1, 128)
 
 # Alternative values for some keys of the manifest: "tile", and those of AXES.
@@ -72,11 +72,6 @@ def legal(profile: str = "default", filters: Filters | None = None) -> list[Inst
     return [each for each in candidates(profile) if each.rejection() is None and keeps(each)]
 
 
-def rejected(filters: Filters) -> list[Instance]:
-    """The illegal candidates of the full profile."""
-    return [each for each in candidates("full") if each.rejection() and filters.keeps(each)]
-
-
 def from_name(name: str) -> Instance | None:
     """The instance with this name, legal or not, on a menu or not."""
     constructed = filter(None, (family.from_name(name) for family in FAMILIES))
@@ -102,9 +97,10 @@ def construct(region: Region, filters: Filters, present: Sequence[Instance]) -> 
     A point with no legal instance gives an illegal one, which can tell why.
     """
     found: list[Instance] = []
+    gemms = [each for each in present if isinstance(each, GemmInstance)]
     for point in _points(region) if "tile" in region else ():
         for_layers = "epilogue" in point or "loader" in point
-        alike = (each for each in present if each.b_format == point.get("format", FP8.name))
+        alike = (each for each in gemms if each.format.name == point.get("format", FP8.name))
         if any(_lies_at(each, point) for each in alike if for_layers or not each.only_in_layers):
             continue
         for granularity in filters.granularities or (_USUAL_GRANULARITY,):

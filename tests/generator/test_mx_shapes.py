@@ -5,6 +5,7 @@ import json
 import pytest
 
 from octile_gen import search, space
+from octile_gen.catalog.families.base import GemmInstance
 from octile_gen.rules import built_in
 from octile_gen.rules.costs import Costs
 from octile_gen.rules.files import Choice, LayerChoice, Rule, RuleFile, RulesError, parse_rules
@@ -58,9 +59,9 @@ def test_rules_for_a_format_need_the_second_version():
 
 @pytest.mark.parametrize("shape", [GEMM, LAYER, Shape(8, 4096, 7168)], ids=str)
 def test_a_build_keeps_the_instances_of_its_shapes_format(shape):
-    menu = space.legal()
-    kept = [each for each in built_in.instances_for([shape], menu) if each.b_format != "fp8"]
-    assert kept == [each for each in menu if "fp8" != each.b_format == shape.format]
+    menu = [each for each in space.legal() if isinstance(each, GemmInstance)]
+    kept = [each for each in built_in.instances_for([shape], menu) if each.format.name != "fp8"]
+    assert kept == [each for each in menu if "fp8" != each.format.name == shape.format]
     assert bool(kept) == (shape.format != "fp8")
 
 
@@ -73,14 +74,14 @@ def test_a_build_for_many_rows_keeps_what_runs_the_folded_weight():
 @pytest.mark.parametrize("format", ["fp8", "mxfp8", "mxfp4"])
 def test_a_search_proposes_new_tiles_of_the_shapes_format(format):
     proposed = search.propose([Shape(m, 132 * 64, 4096, format=format) for m in (24, 200)], 132, 2)
-    assert {each.b_format for each in proposed} == {format}
+    assert {each.format.name for each in proposed} == {format}
     assert not set(proposed) & set(space.legal())
 
 
 def test_an_mx_instance_on_the_menu_does_not_stand_for_a_plain_one():
     mx = space.from_name("tuned_24x64_swapped_e4m3_c1x1_r1_mxfp4")
     (made,) = space.construct({"tile": [(24, 64)]}, space.Filters(), [mx])
-    assert made.b_format == "fp8"
+    assert made.format.name == "fp8"
 
 
 def test_weights_are_borrowed_from_the_same_format_or_a_plain_swapped_tile():

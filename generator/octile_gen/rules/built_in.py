@@ -63,13 +63,13 @@ def instances_for(
     layers = [shape for shape in shapes if isinstance(shape, ExpertLayer)]
     wanted = set(FALLBACKS)
     formats = {shape.format for shape in shapes} - {"fp8"}
-    wanted.update(each.name for each in instances if each.b_format in formats)
+    gemms = [each for each in instances if isinstance(each, GemmInstance)]
+    wanted.update(each.name for each in gemms if each.format.name in formats)
     problems: set[AnyShape] = {each.as_dispatched() for each in shapes if isinstance(each, Shape)}
     problems.update(layers, *map(_gemms_like, layers))
     for shape in problems:
         wanted.update(name for rule in _nearest(shape, rules) for name in rule.choice.kernels)
     if any(spell_granularity(layer) == "1x128" for layer in layers):
-        gemms = (each for each in instances if isinstance(each, GemmInstance))
         wanted.update(each.name for each in gemms if each.epilogue.activates)
     return [each for each in instances if each.name in wanted or not isinstance(each, GemmInstance)]
 

@@ -106,7 +106,7 @@ class RuleFile:
         return "".join(f"{line}\n" for line in (*head, *self.rules))
 
 
-def _integer(text: str, name: str, least: int, most: int = _LARGEST_NUMBER) -> int:
+def _integer(text: str, name: str, least: int = 1, most: int = _LARGEST_NUMBER) -> int:
     if not re.fullmatch(r"[0-9]{1,10}", text) or not least <= int(text) <= most:
         raise ValueError(f"{name} is {text[:40]!r}, not a number from {least} to {most}")
     return int(text)
@@ -134,49 +134,34 @@ def _microseconds(text: str) -> float:
 def _parse_gemm_rule(words: Sequence[str], line: int) -> Rule:
     if len(words) != len(COLUMNS.split()):
         raise ValueError(f"a rule has the columns: {COLUMNS}")
-    layout, groups, m, n, k, granularity, kernel, schedule, splits, raster, swizzle, us = words
+    layout, *sizes, granularity, kernel, schedule, splits, raster, swizzle, us = words
     pair, format = _granularity(granularity, GRANULARITIES)
-    shape = Shape(
-        _integer(m, "m", 1),
-        _integer(n, "n", 1),
-        _integer(k, "k", 1),
-        pair,
-        layout,
-        _integer(groups, "groups", 1),
-        format,
-    )
+    groups, m, n, k = map(_integer, sizes, ("groups", "m", "n", "k"))
     choice = Choice(
         kernel,
         _one_of(schedule, "schedule", SCHEDULES),
-        _integer(splits, "splits", 1, 1 if schedule == "data_parallel" else _LARGEST_SETTING),
+        _integer(splits, "splits", most=1 if schedule == "data_parallel" else _LARGEST_SETTING),
         _one_of(raster, "raster", RASTERS),
-        _integer(swizzle, "swizzle", 0, _LARGEST_SETTING),
+        _integer(swizzle, "swizzle", least=0, most=_LARGEST_SETTING),
     )
-    return Rule(shape, choice, _microseconds(us), line)
+    return Rule(Shape(m, n, k, pair, layout, groups, format), choice, _microseconds(us), line)
 
 
 def _parse_layer_rule(words: Sequence[str], line: int) -> Rule:
-    if len(words) != len(LAYER_COLUMNS.split()):
+    if len(words) != len(columns := LAYER_COLUMNS.split()):
         raise ValueError(f"a layer's rule has the columns: {LAYER_COLUMNS}")
-    experts, top_k, tokens, hidden, inner, granularity, kernel, splits, down, down_splits, us = (
-        words
-    )
-    layer = ExpertLayer(
-        _integer(tokens, "tokens", 1),
-        _integer(experts, "experts", 1),
-        _integer(top_k, "top_k", 1),
-        _integer(hidden, "hidden", 1),
-        _integer(inner, "inner", 1),
-        *_granularity(granularity, LAYER_GRANULARITIES),
-    )
+    *sizes, granularity, kernel, splits, down, down_splits, us = words
+    experts, top_k, tokens, hidden, inner = map(_integer, sizes, columns)
+    scales = _granularity(granularity, LAYER_GRANULARITIES)
     if kernel != down and any(name.startswith("direct") for name in (kernel, down)):
         raise ValueError("a direct instance must be both kernel and down_kernel")
     choice = LayerChoice(
         kernel,
-        _integer(splits, "splits", 1, _LARGEST_SETTING),
+        _integer(splits, "splits", most=_LARGEST_SETTING),
         down,
-        _integer(down_splits, "down_splits", 1, _LARGEST_SETTING),
+        _integer(down_splits, "down_splits", most=_LARGEST_SETTING),
     )
+    layer = ExpertLayer(tokens, experts, top_k, hidden, inner, *scales)
     return Rule(layer, choice, _microseconds(us), line)
 
 
@@ -230,10 +215,10 @@ def parse_rules(data: bytes, origin: str) -> RuleFile:
             if not version:
                 if keyword != "octile-rules":
                     raise ValueError("a rules file starts with 'octile-rules'")
-                if (version := _integer(rest, "the format", 1)) > FORMAT:
+                if (version := _integer(rest, "the format")) > FORMAT:
                     break
             elif keyword in ("card", "sms", "library"):
-                stamps[keyword] = str(_integer(rest, "sms", 1)) if keyword == "sms" else rest
+                stamps[keyword] = str(_integer(rest, "sms")) if keyword == "sms" else rest
             else:
                 rules.append(parse_rule(keyword, rest, number))
                 if version == 1 and (feature := added_in_format_2(rules[-1].shape)):

@@ -39,33 +39,19 @@ class _Layer(NamedTuple):
     n: int
     k: int
     experts: int = 0
-    experts_per_token: int = 0
+    top_k: int = 0
     format: str = "fp8"
+    fused: bool = False  # the experts' down GEMM, standing for the one call that runs both
 
-    def shape(self, tokens: int) -> Shape:
+    def shape(self, tokens: int) -> AnyShape:
         if not self.experts:
             return Shape(tokens, self.n, self.k)
-        rows = -(-tokens * self.experts_per_token // self.experts)
+        if self.fused:
+            return ExpertLayer(tokens, self.experts, self.top_k, self.n, self.k, format=self.format)
+        rows = -(-tokens * self.top_k // self.experts)
         return Shape(
             rows, self.n, self.k, layout="offsets", groups=self.experts, format=self.format
         )
-
-
-class _FusedExperts(NamedTuple):
-    experts: int
-    top_k: int
-    hidden: int
-    inner: int
-    format: str
-    name: str = "fused expert"
-
-    def shape(self, tokens: int) -> ExpertLayer:
-        return ExpertLayer(
-            tokens, self.experts, self.top_k, self.hidden, self.inner, format=self.format
-        )
-
-
-_Layers = Iterator[_Layer | _FusedExperts]
 
 
 class ModelShapes(NamedTuple):
@@ -85,7 +71,7 @@ def read_model_shapes(path: Path, tp: int = 1) -> ModelShapes:
         return ModelShapes(list(dict.fromkeys(shapes)), _unaccounted(config))
 
 
-def _layers(config: Config) -> _Layers:
+def _layers(config: Config) -> Iterator[_Layer]:
     kinds = config.kinds_of_layer()
     layers = (layer for kind in kinds for part in (_mixers, _feed_forward) for layer in part(kind))
     for count, layer in enumerate(layers, 1):
@@ -108,13 +94,13 @@ def _unaccounted(config: Config) -> list[str]:
             found.append(f"layers of type {kind}")
     if config.optional("num_local_experts") > 1 and not _is_gated(config):
         found.append("experts without a gate as one call, which fused_moe does not run")
-    whole = (each for each in _layers(Config(config.values, tp=1)) if isinstance(each, _Layer))
+    whole = _layers(Config(config.values, tp=1))
     if missed := missed_weights(config, {Weight(each.n, each.k, each.experts) for each in whole}):
         found.append(f"these weights, as NxK before any split: {', '.join(missed)}")
     return found
 
 
-def _mixers(config: Config) -> _Layers:
+def _mixers(config: Config) -> Iterator[_Layer]:
     """The layers that mix tokens: attention of each kind."""
     config.size("hidden_size")
     if config.optional("kv_lora_rank"):
@@ -169,21 +155,17 @@ def _delta_net(config: Config) -> Iterator[_Layer]:
     yield _Layer("linear attention output", config.size("hidden_size"), values)
 
 
-def _feed_forward(config: Config) -> _Layers:
+def _feed_forward(config: Config) -> Iterator[_Layer]:
     has_experts = config.optional("num_local_experts") > 1
     if not has_experts or _has_dense_layers(config):
-        key = (
-            "dense_intermediate_size"
-            if config.get("dense_intermediate_size")
-            else "intermediate_size"
-        )
+        key = _width_key(config, "dense_intermediate_size")
         # Only models from before gated layers leave the width to be four times the hidden size.
         usual = [] if _is_gated(config) else [4 * config.size("hidden_size")]
         for width in config.all_of(key) or usual or [0]:
             yield from _mlp(config, "MLP", config.having(**{key: width}).split(key))
     if not has_experts:
         return
-    inner = "moe_intermediate_size" if config.get("moe_intermediate_size") else "intermediate_size"
+    inner = _width_key(config, "moe_intermediate_size")
     # Llama 4 has no field for its one shared expert.
     shared = config.optional("n_shared_experts", int(bool(config.get("intermediate_size_mlp"))))
     if config.optional("shared_intermediate_size"):
@@ -191,6 +173,10 @@ def _feed_forward(config: Config) -> _Layers:
     elif shared:
         yield from _mlp(config, "shared expert", config.split(inner, shared))
     yield from _experts(config, inner)
+
+
+def _width_key(config: Config, own: str) -> str:
+    return own if config.get(own) else "intermediate_size"
 
 
 def _has_dense_layers(config: Config) -> bool:
@@ -202,17 +188,20 @@ def _has_dense_layers(config: Config) -> bool:
     return skips or any(map(config.get, ("first_k_dense_replace", *beside)))
 
 
-def _experts(config: Config, inner_key: str) -> _Layers:
+def _experts(config: Config, inner_key: str) -> Iterator[_Layer]:
     """Both ways to run them: as two grouped GEMMs, and as one call."""
     count, top_k = config.size("num_local_experts"), config.size("num_experts_per_tok")
     hidden = config.optional("moe_latent_size") or config.optional("routed_expert_hidden_size")
     config = config.having(hidden_size=hidden or config.size("hidden_size"))
     format, inner = "mxfp4" if _has_mxfp4_experts(config) else "fp8", config.split(inner_key)
     inner += -inner % FORMATS[format].block_cols if format != "fp8" else 0  # as engines pad shards
-    for layer in _mlp(config, "expert", inner):
-        yield layer._replace(experts=count, experts_per_token=top_k, format=format)
+    up, down = (
+        layer._replace(experts=count, top_k=top_k, format=format)
+        for layer in _mlp(config, "expert", inner)
+    )
+    yield from (up, down)
     if _is_gated(config):
-        yield _FusedExperts(count, top_k, config.size("hidden_size"), inner, format)
+        yield down._replace(name="fused expert", fused=True)
 
 
 def _has_mxfp4_experts(config: Config) -> bool:

@@ -1,11 +1,11 @@
 """What a kernel family tells the generator: its instances and the sources that hold them."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, Generic, TypeVar
 
-from octile_gen.catalog.codes import Pair
+from octile_gen.catalog.codes import GRANULARITIES, Pair, spell
 from octile_gen.catalog.epilogues import PLAIN, Epilogue
 from octile_gen.catalog.formats import FORMATS, FP8, Format
 
@@ -35,16 +35,6 @@ class Instance(ABC):
         """Text in its kernels' demangled names that tells them from the others in its file."""
         return ""
 
-    @property
-    def only_in_layers(self) -> bool:
-        """Whether only an expert layer's first GEMM asks for its epilogue or its loader."""
-        return False
-
-    @property
-    def b_format(self) -> str:
-        """The name of the weight format that it was built for."""
-        return FP8.name
-
     def rejection(self) -> str | None:
         """Why it is not legal, or None."""
         return None
@@ -67,28 +57,25 @@ class GemmInstance(Instance):
 
     @property
     def only_in_layers(self) -> bool:
+        """Whether only an expert layer's first GEMM asks for its epilogue or its loader."""
         return self.epilogue.activates or self.gathers
 
     @property
-    def b_format(self) -> str:
-        return self.format.name
+    def granularities(self) -> tuple[Pair, ...]:
+        return GRANULARITIES
 
     @property
-    @abstractmethod
-    def granularities(self) -> tuple[Pair, ...]: ...
-
-    @property
-    @abstractmethod
-    def schedules(self) -> tuple[str, ...]: ...
+    def schedules(self) -> tuple[str, ...]:
+        return ("data_parallel",)
 
     @property
     def recommended_for_layers(self) -> bool:
         """Whether the expert layer's cost model was fitted to it, and prefers it to others."""
         return False
 
-    @abstractmethod
     def serves_alignment(self, elements: int) -> bool:
         """Whether it runs with outputs, scales and groups that are aligned to `elements`."""
+        return True
 
     def manifest(self) -> dict[str, Any]:
         return super().manifest() | {
@@ -120,19 +107,17 @@ class Source:
 class Axis:
     """A parameter of an instance that users choose with a flag, beside the tile."""
 
-    key: str  # in the manifest
-    flag: str
-    values: Mapping[str, Any]  # by their spelling on the command line
+    key: str  # in the manifest; the flag is named after it
+    values: Collection[Any]
     help: str
 
-    @staticmethod
-    def of(key: str, values: Iterable[object], help: str) -> "Axis":
-        """An axis whose flag is named after its key, and whose values are spelled as they print."""
-        return Axis(key, "--" + key.replace("_", "-"), {str(each): each for each in values}, help)
+    @property
+    def spelled(self) -> dict[str, Any]:
+        """Its values, by their spelling on the command line."""
+        return {spell(each) if isinstance(each, tuple) else str(each): each for each in self.values}
 
 
-FORMAT_AXIS = Axis.of("format", FORMATS, "b's elements and scales")
-
+FORMAT_AXIS = Axis("format", FORMATS, "b's elements and scales")
 
 # Values for some keys of the manifest, "tile" among them.
 Point = Mapping[str, Any]

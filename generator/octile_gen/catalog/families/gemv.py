@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from octile_gen.catalog.codes import GRANULARITIES, Pair, spell
+from octile_gen.catalog.codes import Pair, spell
 from octile_gen.catalog.families.base import (
     FORMAT_AXIS,
     NUMBER,
@@ -44,22 +44,7 @@ class Gemv(GemmInstance):
 
     @property
     def constants(self) -> dict[str, int]:
-        return {
-            "kTokens": self.tile[0],
-            "kRows": self.tile[1],
-            "kBatchBlocks": self.batch_blocks,
-        }
-
-    @property
-    def granularities(self) -> tuple[Pair, ...]:
-        return GRANULARITIES
-
-    @property
-    def schedules(self) -> tuple[str, ...]:
-        return ("data_parallel",)
-
-    def serves_alignment(self, elements: int) -> bool:
-        return True
+        return {"kTokens": self.tile[0], "kRows": self.tile[1], "kBatchBlocks": self.batch_blocks}
 
     def rejection(self) -> str | None:
         if all(format != self.format.name for *_, format in MENU):
@@ -100,8 +85,8 @@ MENU = (
 
 
 AXES = (
-    Axis.of("batch_blocks", range(1, _MOST_BATCH_BLOCKS + 1), "K blocks that a gemv warp loads"),
-    Axis.of("warps", range(1, _MOST_WARPS + 1), "the most gemv warps that share K"),
+    Axis("batch_blocks", range(1, _MOST_BATCH_BLOCKS + 1), "K blocks that a gemv warp loads"),
+    Axis("warps", range(1, _MOST_WARPS + 1), "the most gemv warps that share K"),
     FORMAT_AXIS,
 )
 

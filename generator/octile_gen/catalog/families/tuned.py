@@ -34,22 +34,20 @@ _FEWEST_STAGES = 2
 class Tuned(GemmInstance):
     family = "tuned"
 
-    kernel: Kernel
+    form: str
     ctas_per_sm: int  # CTAs that share an SM's memory
+    most_ctas_per_sm: int  # those that its kernel was compiled for
 
-    @staticmethod
-    def of(kernel: Kernel, cluster: Pair, ctas_per_sm: int) -> "Tuned":
-        policies: dict[str, Any] = {
-            "format": kernel.format,
-            "epilogue": kernel.epilogue,
-            "gathers": kernel.gathers,
-        }
-        return Tuned(kernel.tile, cluster, kernel.a_dtype, kernel, ctas_per_sm, **policies)
+    @cached_property
+    def kernel(self) -> Kernel:
+        """Instances that differ only in how they are launched share it."""
+        policies = self.epilogue, self.gathers, self.format
+        return Kernel(self.tile, self.form, self.a_dtype, self.most_ctas_per_sm, *policies)
 
     @property
     def name(self) -> str:
         return (
-            f"tuned_{spell(self.tile)}_{self.kernel.form}_{self.a_dtype}"
+            f"tuned_{spell(self.tile)}_{self.form}_{self.a_dtype}"
             f"_c{spell(self.cluster)}_r{self.ctas_per_sm}{self.kernel.policy_suffix}"
         )
 
@@ -81,9 +79,9 @@ class Tuned(GemmInstance):
 
     @property
     def granularities(self) -> tuple[Pair, ...]:
-        b_rows = {"block": (128,), "column": (1,), "swapped": (1, 128)}[self.kernel.form]
         if self.only_in_layers:
             return ((1, 128),)
+        b_rows = {"block": (128,), "column": (1,), "swapped": (1, 128)}[self.form]
         return tuple(each for each in GRANULARITIES if each[1] in b_rows)
 
     @property
@@ -122,7 +120,7 @@ class Tuned(GemmInstance):
 
     def manifest(self) -> dict[str, Any]:
         return super().manifest() | {
-            "form": self.kernel.form,
+            "form": self.form,
             "ctas_per_sm": self.ctas_per_sm,
             "stages": self.memory.stages,
             "epilogue": self.epilogue.name,
@@ -146,14 +144,18 @@ class TileSpec:
     loader: str = "tma"
     format: str = FP8.name
 
-    def instances(self) -> Iterator[Tuned]:
-        most_ctas = max(self.ctas_per_sm, default=1)
-        policies = EPILOGUES[self.epilogue], self.loader == "gather", FORMATS[self.format]
-        kernel = Kernel(self.tile, self.form, self.a_dtype, most_ctas, *policies)
-        launches = [((1, 1), ctas) for ctas in self.ctas_per_sm]
-        launches += [(cluster, 1) for cluster in self.clusters]
-        for cluster, ctas in launches:
-            yield Tuned.of(kernel, cluster, ctas)
+    def instance(self, cluster: Pair, ctas_per_sm: int) -> Tuned:
+        return Tuned(
+            self.tile,
+            cluster,
+            self.a_dtype,
+            self.form,
+            ctas_per_sm,
+            most_ctas_per_sm=max(self.ctas_per_sm, default=1),
+            format=FORMATS[self.format],
+            epilogue=EPILOGUES[self.epilogue],
+            gathers=self.loader == "gather",
+        )
 
 
 _SHARE_A, _SHARE_B, _SHARE_EITHER = ((1, 2),), ((2, 1),), ((1, 2), (2, 1))
@@ -247,7 +249,8 @@ def _full_menu() -> Iterator[TileSpec]:
 
 def candidates(profile: str) -> Iterator[Tuned]:
     for spec in _full_menu() if profile == "full" else MENU:
-        yield from spec.instances()
+        yield from (spec.instance((1, 1), ctas) for ctas in spec.ctas_per_sm)
+        yield from (spec.instance(cluster, 1) for cluster in spec.clusters)
 
 
 @cache
@@ -255,34 +258,34 @@ def _on_menu() -> dict[str, Tuned]:
     return {each.name: each for each in candidates("default")}
 
 
-def _instance_at(kernel: Kernel, cluster: Pair) -> Tuned:
+def _instance_at(spec: TileSpec, cluster: Pair) -> Tuned:
     """The one instance with this name. On the menu, it may share a kernel built for more CTAs."""
-    own = Tuned.of(kernel, cluster, kernel.most_ctas_per_sm)
+    own = spec.instance(cluster, *spec.ctas_per_sm)
     return _on_menu().get(own.name, own)
 
 
 _NAME = re.compile(
     f"tuned_{NUMBER}x{NUMBER}_({'|'.join(FORMS)})_({'|'.join(A_DTYPES)})_c{NUMBER}x{NUMBER}"
-    f"_r{NUMBER}(?:_({'|'.join(EPILOGUES)}))?(_gather)?(?:_({'|'.join(FORMATS)}))?"
+    f"_r{NUMBER}(?:_({'|'.join(EPILOGUES)}))?(?:_(gather))?(?:_({'|'.join(FORMATS)}))?"
 )
 
 
 def from_name(name: str) -> Tuned | None:
     if not (match := _NAME.fullmatch(name)):
         return None
-    m, n, form, a_dtype, cluster_m, cluster_n, ctas, epilogue, gathers, format = match.groups()
-    policies = EPILOGUES.get(epilogue, PLAIN), bool(gathers), FORMATS.get(format, FP8)
-    kernel = Kernel((int(m), int(n)), form, a_dtype, int(ctas), *policies)
-    return _instance_at(kernel, (int(cluster_m), int(cluster_n)))
+    m, n, form, a_dtype, cluster_m, cluster_n, ctas, epilogue, loader, format = match.groups()
+    policies = epilogue or PLAIN.name, loader or "tma", format or FP8.name
+    spec = TileSpec(form, (int(m), int(n)), (int(ctas),), (), a_dtype, *policies)
+    return _instance_at(spec, (int(cluster_m), int(cluster_n)))
 
 
 AXES = (
-    Axis("cluster", "--cluster", {spell(each): each for each in CLUSTERS}, "CTAs along M and N"),
-    Axis.of("form", FORMS, "b's scales, or swapped operands"),
-    Axis.of("a_dtype", A_DTYPES, "the FP8 type of a"),
-    Axis.of("ctas_per_sm", range(1, 9), "CTAs that share an SM"),
-    Axis.of("epilogue", EPILOGUES, "what becomes of a finished tile"),
-    Axis.of("loader", LOADERS, "how a's rows are loaded"),
+    Axis("cluster", CLUSTERS, "CTAs along M and N"),
+    Axis("form", FORMS, "b's scales, or swapped operands"),
+    Axis("a_dtype", A_DTYPES, "the FP8 type of a"),
+    Axis("ctas_per_sm", range(1, 9), "CTAs that share an SM"),
+    Axis("epilogue", EPILOGUES, "what becomes of a finished tile"),
+    Axis("loader", LOADERS, "how a's rows are loaded"),
     FORMAT_AXIS,
 )
 
@@ -291,20 +294,13 @@ def construct(point: Point, granularity: Pair) -> Iterator[Tuned]:
     """The instances at `point`. Axes that it leaves open suit the tile and the granularity."""
     tile, format = point["tile"], FORMATS[point.get("format", FP8.name)]
     only_swapped = (tile[0] % 64 != 0 and tile[1] % 64 == 0) or format.decodes
-    form = "swapped" if only_swapped else "column" if granularity[1] == 1 else "block"
-    kernel = Kernel(
-        tile,
-        point.get("form", form),
-        point.get("a_dtype", "e4m3"),
-        point.get("ctas_per_sm", 1),
-        EPILOGUES[point.get("epilogue", PLAIN.name)],
-        point.get("loader") == "gather",
-        format,
-    )
+    usual_form = "swapped" if only_swapped else "column" if granularity[1] == 1 else "block"
+    named = {key: point[key] for key in ("a_dtype", "epilogue", "loader", "format") if key in point}
+    spec = TileSpec(point.get("form", usual_form), tile, (point.get("ctas_per_sm", 1),), **named)
     # A cluster is a run-time value, so more of them take no longer to compile.
-    clusters = ((1, 1),) if kernel.form == "swapped" else ((1, 1), *_SHARE_EITHER)
+    clusters = ((1, 1),) if spec.form == "swapped" else ((1, 1), *_SHARE_EITHER)
     for cluster in (point["cluster"],) if "cluster" in point else clusters:
-        yield _instance_at(kernel, cluster)
+        yield _instance_at(spec, cluster)
 
 
 def sources(chosen: Sequence[Tuned]) -> Iterator[Source]:
