@@ -77,6 +77,7 @@ def test_flags_construct_gemv_instances(gemms, arguments, names):
 @pytest.mark.parametrize(
     ("name", "source"),
     [
+        ("tuned_128x32_block_e4m3_c1x2_r1", "tuned_128x32_block_e4m3_r1.cu"),  # once on the menu
         ("gemv_16x32_b1_w8", "gemv.cu"),
         ("direct_moe_t256_r3", "direct.cu"),
         ("collective_128x64x128_c2x2_g1x1_o1_s1", "collective_2.cu"),

@@ -5,7 +5,7 @@ import time
 
 import pytest
 
-from octile_gen.shapes import ExpertLayer, Shape, ShapeError
+from octile_gen.shapes import ExpertLayer, Shape, ShapeError, model_config
 from octile_gen.shapes import flags as shape_flags
 from octile_gen.shapes.models import TOKENS
 
@@ -261,6 +261,13 @@ def test_a_count_past_its_limit_is_refused_within_a_second(read, changes):
     with pytest.raises(ShapeError, match="the limit"):
         read(QWEN3 | changes)
     assert time.process_time() - start < 1
+
+
+def test_a_nested_list_past_the_limit_is_refused_before_transformers_is_loaded(read, monkeypatch):
+    """Its import alone takes seconds."""
+    monkeypatch.setattr(model_config, "_defaults", pytest.fail)
+    with pytest.raises(ShapeError, match="intermediate_size has 2000 entries; the limit is 1024"):
+        read({"text_config": QWEN3 | {"model_type": "qwen3", "intermediate_size": [16] * 2000}})
 
 
 @pytest.mark.parametrize(

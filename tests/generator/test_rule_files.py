@@ -221,10 +221,19 @@ def test_only_a_layers_instance_borrows_weights_from_one():
     assert [costs.weights_of(space.from_name(name)) for name in names] == [[102], [204]]
 
 
-def test_a_gemv_instance_borrows_weights_from_its_own_family():
+@pytest.mark.parametrize(
+    ("name", "kin"),
+    [
+        ("gemv_8x16_b3_w16", "gemv_8x16_b2_w16"),
+        ("gemv_8x32_b1_w4", "gemv_8x16_b1_w4"),
+        ("gemv_16x16_b1_w8", "gemv_8x16_b1_w8"),
+        ("gemv_24x16_b1_w16_mxfp4", "gemv_16x16_b1_w16_mxfp4"),
+    ],
+)
+def test_a_gemv_instance_borrows_weights_from_the_nearest_of_its_family(name, kin):
     costs = Costs.read()
-    kin = [1.02 * weight for weight in costs.weights["gemv_8x16_b2_w16"]]
-    assert costs.weights_of(space.from_name("gemv_8x16_b3_w16")) == pytest.approx(kin, abs=1e-4)
+    borrowed = [1.02 * weight for weight in costs.weights[kin]]
+    assert costs.weights_of(space.from_name(name)) == pytest.approx(borrowed, abs=1e-4)
 
 
 HEAD = b"octile-rules 2\ncard Mine\nsms 132\n"

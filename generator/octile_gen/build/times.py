@@ -3,7 +3,7 @@
 import hashlib
 import json
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -20,7 +20,7 @@ def _read(record: Path) -> dict[str, tuple[str, int]]:
         return {}
 
 
-def _settle(folder: Path, names: Iterable[str], *, restore: bool) -> None:
+def _settle(folder: Path, names: Sequence[str], *, restore: bool) -> None:
     """Entries of absent files stay, so a source that returns finds its object still valid."""
     record = _read(folder / _RECORD)
     for name in names:
@@ -35,12 +35,11 @@ def _settle(folder: Path, names: Iterable[str], *, restore: bool) -> None:
 
 
 @contextmanager
-def kept_times(folder: Path, names: Iterable[str]) -> Iterator[None]:
+def kept_times(folder: Path, names: Sequence[str]) -> Iterator[None]:
     """Gives unchanged files the times that the last build left them, and records the new ones.
 
     A change is recorded before the build too, so that undoing it after a crash counts as another.
     """
-    names = list(names)
     _settle(folder, names, restore=True)
     try:
         yield

@@ -11,6 +11,7 @@ from octile_gen.shapes.fields import whole_number
 from octile_gen.shapes.user_files import excerpt, parse_json, read_text
 
 MOST_LAYERS = 1024
+_LONGEST_KEY = 100  # no field has a longer name, on which the patterns below would be slow
 _MOST_LABELS, _MOST_OF_ANYTHING = 2**16, 2**20
 # transformers makes a list or a module for each thing that such fields count.
 _COUNTS = {
@@ -18,10 +19,18 @@ _COUNTS = {
     "num_labels": _MOST_LABELS,
     r"(?!.*(pos|ctx|vocab|emb|param|token|step))(\w+_)?(n|num)_\w+": _MOST_OF_ANYTHING,
 }
+# The fields that may have an entry for each layer.
+_PER_LAYER = re.compile(r".*(heads?|intermediate_size.*|ffn_\w+|n_inner)|per_layer_config")
 # The fields whose values name one of a few choices.
 _CHOICES = re.compile(r".*(_act|activation).*|model_type|.*layer_types|layers_block_type")
 _NESTED = ("text_config", "llm_config", "language_config", "thinker_config")
 _OF_ATTENTION = ("num_attention_heads", "num_key_value_heads", "head_dim", "v_head_dim")
+# The names that those sizes have in sliding-window layers, and in global ones.
+_OTHER_ATTENTION = (
+    {f"swa_{key}": key for key in _OF_ATTENTION},
+    {f"global_{key}": key for key in _OF_ATTENTION}
+    | {"num_global_key_value_heads": "num_key_value_heads"},
+)
 _ALSO_NAMED = {
     "hidden_size": ("d_model", "n_embd", "n_embed", "dim"),
     "num_attention_heads": ("n_head", "n_heads", "num_heads"),
@@ -86,7 +95,6 @@ class Config:
         """The different sizes other than 0, since a field may list one for each layer."""
         given = self.get(key)
         sizes = given if isinstance(given, list) else [given]
-        _check_layer_count(self.name_of(key), sizes)
         different = {str(size): size for size in sizes if size}.values()
         return list(dict.fromkeys(whole_number(self.name_of(key), size) for size in different))
 
@@ -120,20 +128,10 @@ class Config:
         """This config, and one for each set of sizes that some layers have in place of its own."""
         listed = self.get("per_layer_config")
         changes = [*listed.values()] if isinstance(listed, dict) else []
-        _check_layer_count("per_layer_config", changes)
-        for pattern in ("swa_{}", "global_{}"):
-            names = {pattern.format(key): key for key in _OF_ATTENTION}
-            names |= (
-                {"num_global_key_value_heads": "num_key_value_heads"} if "global" in pattern else {}
-            )
+        for names in _OTHER_ATTENTION:
             changes.append({key: self.get(name) for name, key in names.items() if self.get(name)})
         different = {str(each): each for each in changes if each and isinstance(each, dict)}
         return [self, *(Config(self.values | each, self.tp) for each in different.values())]
-
-
-def _check_layer_count(key: str, entries: list[Any]) -> None:
-    if len(entries) > MOST_LAYERS:
-        raise ShapeError(f"{key} has {len(entries)} entries; the limit is {MOST_LAYERS}")
 
 
 def _check_and_normalize(document: dict[str, Any]) -> None:
@@ -142,13 +140,16 @@ def _check_and_normalize(document: dict[str, Any]) -> None:
     while pending:
         values = pending.pop()
         for key, value in values.items():
+            is_long = isinstance(value, (list, dict)) and len(value) > MOST_LAYERS
+            if is_long and len(key) < _LONGEST_KEY and _PER_LAYER.fullmatch(key):
+                raise ShapeError(f"{key} has {len(value)} entries; the limit is {MOST_LAYERS}")
             if isinstance(value, dict):
                 pending.append(value)
             elif isinstance(value, (int, float)):
                 for pattern, limit in _COUNTS.items():
-                    if value > limit and len(key) < 100 and re.fullmatch(pattern, key):
+                    if value > limit and len(key) < _LONGEST_KEY and re.fullmatch(pattern, key):
                         raise ShapeError(f"{key} is {excerpt(value)}; the limit is {limit}")
-            elif len(key) < 100 and _CHOICES.fullmatch(key):
+            elif len(key) < _LONGEST_KEY and _CHOICES.fullmatch(key):
                 values[key] = [*map(_lower, value)] if isinstance(value, list) else _lower(value)
 
 

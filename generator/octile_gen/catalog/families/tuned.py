@@ -158,6 +158,7 @@ class TileSpec:
         )
 
 
+# Clusters whose two CTAs load one tile of a between them, or one of b.
 _SHARE_A, _SHARE_B, _SHARE_EITHER = ((1, 2),), ((2, 1),), ((1, 2), (2, 1))
 
 # Each instance here, but for the e5m2 twins, was the fastest on some measured shape. A tile stands
