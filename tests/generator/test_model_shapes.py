@@ -121,7 +121,7 @@ def test_qwen3_experts(read):
         (LLAMA, 0, "--tp is 0"),
         (LLAMA | {"intermediate_size": 1000}, 1, "the MLP down layer at --tp 1: k is 1000"),
         (LLAMA | {"hidden_size": None}, 1, "hidden_size is missing"),
-        (LLAMA | {"hidden_size": 10**12}, 1, "no size may be above"),
+        (LLAMA | {"hidden_size": 10**12}, 1, "the limit is 16777216"),
         ({"model_type": "resnet"}, 1, "hidden_size is missing"),
         ([], 1, "it holds no model's config"),
     ],
@@ -263,11 +263,12 @@ def test_a_count_past_its_limit_is_refused_within_a_second(read, changes):
     assert time.process_time() - start < 1
 
 
-def test_a_nested_list_past_the_limit_is_refused_before_transformers_is_loaded(read, monkeypatch):
+@pytest.mark.parametrize("size", [[16] * 2000, 2**25], ids=["list", "size"])
+def test_a_nested_config_past_a_limit_is_refused_without_transformers(read, monkeypatch, size):
     """Its import alone takes seconds."""
     monkeypatch.setattr(model_config, "_defaults", pytest.fail)
-    with pytest.raises(ShapeError, match="intermediate_size has 2000 entries; the limit is 1024"):
-        read({"text_config": QWEN3 | {"model_type": "qwen3", "intermediate_size": [16] * 2000}})
+    with pytest.raises(ShapeError, match=r"intermediate_size .*; the limit is"):
+        read({"text_config": QWEN3 | {"model_type": "qwen3", "intermediate_size": size}})
 
 
 @pytest.mark.parametrize(

@@ -6,16 +6,17 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from octile_gen.shapes import ShapeError
+from octile_gen.shapes import MAX_SIZE, ShapeError
 from octile_gen.shapes.fields import whole_number
 from octile_gen.shapes.user_files import excerpt, parse_json, read_text
 
 MOST_LAYERS = 1024
 _LONGEST_KEY = 100  # no field has a longer name, on which the patterns below would be slow
 _MOST_LABELS, _MOST_OF_ANYTHING = 2**16, 2**20
-# transformers makes a list or a module for each thing that such fields count.
+# Checked before transformers, which is slow to import, makes a list or a module for each thing.
 _COUNTS = {
     r"(n|num|encoder|decoder)_?(\w+_)?layers?|(\w+_)?depth": MOST_LAYERS,
+    r"(\w+_)?(hidden_size|intermediate_size|head_dim)": MAX_SIZE,
     "num_labels": _MOST_LABELS,
     r"(?!.*(pos|ctx|vocab|emb|param|token|step))(\w+_)?(n|num)_\w+": _MOST_OF_ANYTHING,
 }
