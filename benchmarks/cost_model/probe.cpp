@@ -4,7 +4,7 @@
 #include <string_view>
 
 #include "dispatch/cost_model.hpp"
-#include "dispatch/moe_selector.hpp"
+#include "dispatch/moe.hpp"
 #include "dispatch/rule_file.hpp"
 #include "host/error.hpp"
 #include "host/layer_costs.hpp"

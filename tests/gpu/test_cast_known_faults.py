@@ -159,6 +159,20 @@ def test_outputs_may_interleave_but_not_overlap(device):
         octile.quantize_both(x, (128, 128), out=(out, out))
 
 
+def test_outputs_that_both_have_gaps_are_told_apart_exactly(device):
+    x = torch.randn(3, 4, 256, device=device)
+    pages = torch.zeros(3, 1088, dtype=torch.uint8, device=device)
+    data = pages[:, :1024].unflatten(1, (4, 256)).view(E4M3)
+
+    def scale_at(start):
+        return pages[:, start : start + 32].view(torch.float32).unflatten(1, (4, 2))
+
+    with pytest.raises(octile.ArgumentError, match="overlaps"):
+        octile.quantize(x, out=(data, scale_at(1020)))
+    assert not pages.any()
+    assert_same_cast(octile.quantize(x, out=(data, scale_at(1024))), octile.quantize(x))
+
+
 def test_a_bad_call_is_refused_after_a_good_one_of_the_same_shape(device):
     x = torch.ones(4, 128, device=device)
     out = octile.quantize(x, out=octile.quantize(x))

@@ -142,7 +142,8 @@ def test_c_packs_into_the_same_layout(name):
     abi.check(abi.library().octile_pack_bytes(byref(args), *map(byref, sizes)))
     data, scale = (Guarded((size.value,), torch.uint8, "cuda") for size in sizes)
     args.data, args.scale = data.tensor.data_ptr(), scale.tensor.data_ptr()
-    args.stream = torch.cuda.current_stream().cuda_stream
+    error = torch.zeros((), device="cuda")
+    args.worst_error, args.stream = error.data_ptr(), torch.cuda.current_stream().cuda_stream
     packed, described = abi.Operand(), abi.Format()
     abi.check(abi.library().octile_pack(byref(args), byref(packed), byref(described)))
     assert packed.data == (args.data if name in ("mxfp4", "mxfp8") else original.data.data_ptr())

@@ -145,6 +145,7 @@ def test_more_tiles_than_a_grid_holds_are_unsupported():
         ("x.row_stride", 2**60, "past 2"),
         ("data.dtype", 0, "OCTILE_E4M3 or OCTILE_E5M2"),
         ("data.col_stride", 0, "share memory"),
+        ("data.row_stride", 511, "share memory"),
         ("scale.dtype", 5, "needs OCTILE_FLOAT32"),
         ("scale.reserved", 1, "leave it 0"),
     ],

@@ -97,6 +97,22 @@ def may_overlap(x: Tensor, y: Tensor) -> bool:
     return pitch == 0 or not x_run <= distance % pitch <= pitch - y_run
 
 
+def share_memory(x: Tensor, y: Tensor) -> bool:
+    """Whether they hold a common byte. It is exact, and slow where `may_overlap` can't tell."""
+    if not may_overlap(x, y):
+        return False
+    start = min(x.data_ptr(), y.data_ptr())
+    marks = torch.zeros(span_bytes(x) + span_bytes(y), dtype=torch.bool, device="cpu")
+
+    def marks_of(tensor: Tensor) -> Tensor:
+        width = tensor.element_size()
+        strides = (*(stride * width for stride in tensor.stride()), 1)
+        return marks.as_strided((*tensor.shape, width), strides, tensor.data_ptr() - start)
+
+    marks_of(x).fill_(True)
+    return bool(marks_of(y).any())
+
+
 def _runs(tensor: Tensor) -> tuple[int, list[int]]:
     """The bytes of each contiguous run, and the strides in bytes between runs."""
     width, pairs = tensor.element_size(), steps(tensor)

@@ -60,9 +60,9 @@ OCTILE_API const char* octile_kernel_manifest(int64_t index);
 typedef enum octile_layout {
   OCTILE_DENSE = 0,    /* a [batch, m, k], b [batch, n, k], out [batch, m, n] */
   OCTILE_OFFSETS = 1,  /* a [m, k], b [batch, n, k], out [m, n]; groups[batch]: end rows */
-  OCTILE_INDICES = 2,  /* a [m, k], b [batch, n, k], out [m, n]; groups[m]: each row's group */
+  OCTILE_INDICES = 2,  /* shaped as OCTILE_OFFSETS; groups[m]: each row's group, in any order */
   OCTILE_MASKED = 3,   /* shaped as OCTILE_DENSE; groups[batch]: valid rows */
-  OCTILE_K_GROUPED = 4 /* a [m, k], b [n, k], out [batch, m, n]; groups[batch]: end columns */
+  OCTILE_K_GROUPED = 4 /* a [m, k], b [n, k], out [batch, m, n]; groups[batch]: any end columns */
 } octile_layout;
 
 typedef enum octile_schedule {
@@ -139,7 +139,7 @@ typedef struct octile_gemm_args {
   int32_t bias_dtype;    /* one of the output types */
   int32_t layout;        /* an octile_layout */
   const int32_t* groups; /* device memory, never read by the host */
-  int64_t alignment;     /* of each group's first row, for OCTILE_OFFSETS and OCTILE_INDICES */
+  int64_t alignment;     /* of groups' first rows; under OCTILE_INDICES it only affects speed */
   int64_t expected_m;    /* rows per group; only steers dispatch */
   octile_options options;
   void* workspace; /* 16-byte aligned, with any contents; not shared by calls that may overlap */
@@ -216,11 +216,11 @@ typedef struct octile_pack_args {
   int64_t rows, k, batch;
   octile_operand weight; /* as a GEMM's b */
   octile_format format;
-  /* MXFP8 gets one scale a row, unless this is nonzero. It then keeps one for each 1 x 128, which
-   * is slower, but right for rows whose blocks lie further apart than e4m3 reaches. */
+  /* MXFP8 keeps a scale for each 1 x 128 if this is nonzero or worst_error is NULL. Otherwise it
+   * gets one a row, which is faster but may change rows, so the caller must check worst_error. */
   int32_t keep_blocks;
   int32_t reserved;
-  void* data; /* these two are 16-byte aligned, and sized by octile_pack_bytes */
+  void* data; /* these two are 16-byte aligned; octile_pack_bytes sizes them for either form */
   void* scale;
   /* NULL, or a float in device memory that is raised to the largest relative L2 change of a row */
   float* worst_error;
@@ -274,8 +274,8 @@ typedef enum octile_scaling {
   OCTILE_EVEN = 6
 } octile_scaling;
 
-/* [outer, batch, rows, cols] with any strides from 0 up. It is fastest with one of the last two
- * strides 1, and the address and the other strides multiples of 16 bytes. */
+/* [outer, batch, rows, cols] with strides from 0 up. An output overlaps no tensor, nor itself. It
+ * is fastest with one of the last two strides 1, and the address and the others on 16 bytes. */
 typedef struct octile_tensor {
   void* data;
   int64_t row_stride, col_stride, batch_stride, outer_stride;
@@ -293,7 +293,7 @@ typedef struct octile_cast_args {
   /* 1x128, 128x1, 128x128, 1x32, 32x1, or 1 by -1 for whole rows; OCTILE_DEQUANTIZE also takes
    * 32x32. OCTILE_NORMALIZE: 1 by 16, 32, 64 or 128, either way. */
   int32_t block_rows, block_cols;
-  octile_tensor x;     /* bfloat16, float16 or float32; overlaps no other tensor */
+  octile_tensor x;     /* bfloat16, float16 or float32 */
   octile_tensor data;  /* FP8, or OCTILE_E2M1 in blocks of 32; x's type for OCTILE_NORMALIZE */
   octile_tensor scale; /* one per block, partial ones too; x's type for OCTILE_NORMALIZE */
   octile_tensor second_data, second_scale;

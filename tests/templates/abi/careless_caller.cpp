@@ -4,6 +4,7 @@
 
 #include <cstdlib>
 #include <fstream>
+#include <set>
 #include <string>
 #include <utility>
 #include <vector>
@@ -98,6 +99,33 @@ void call_cast() {
   EXPECT(clean(octile_cast(&args)));
 }
 
+// Puts both outputs of a small cast in one buffer. It is refused just if they share a byte.
+void check_cast_overlap() {
+  const int64_t rows = 1 + generator() % 4, cols = pick({3, 20, 130}), batch = 1 + generator() % 3;
+  octile_cast_args args = valid_cast(rows, cols);
+  args.batch = batch;
+  std::set<int64_t> taken;
+  bool shares = false;
+  const auto place = [&](octile_tensor& tensor, int64_t width, int64_t bytes) {
+    const int64_t start = generator() % 40 * 4;
+    tensor.data = address<char>(2) + start;
+    tensor.col_stride = pick({1, 1, 8});
+    tensor.row_stride = width * tensor.col_stride + generator() % 40;
+    tensor.batch_stride = rows * tensor.row_stride + generator() % 40;
+    for (int64_t i = 0; i < batch * rows * width; ++i) {
+      const int64_t offset = i / width / rows * tensor.batch_stride +
+                             i / width % rows * tensor.row_stride + i % width * tensor.col_stride;
+      for (int byte = 0; byte < bytes; ++byte) {
+        shares |= !taken.insert(start + offset * bytes + byte).second;
+      }
+    }
+  };
+  place(args.data, cols, 1);
+  place(args.scale, (cols + 127) / 128, sizeof(float));
+  const octile_status status = octile_cast(&args);
+  EXPECT(clean(status) && status == (shares ? OCTILE_INVALID : OCTILE_SUCCESS));
+}
+
 void check_structs_and_pointers() {
   const octile_gemm_args gemm = valid_gemm(300, 512, 2048);
   const octile_cast_args cast = valid_cast(300, 512);
@@ -164,6 +192,7 @@ int main(int, char** arguments) {
     call_gemm();
     call_cast();
     if (round % 4 == 0) call_norm();
+    if (round % 50 == 0) check_cast_overlap();
     int64_t alignment;
     EXPECT(clean(octile_recommended_alignment(extent(8), extent(64), extent(4096), extent(512),
                                               generator() % 2, &alignment)));

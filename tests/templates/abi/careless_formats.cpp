@@ -68,6 +68,24 @@ void multiply() {
   EXPECT(clean(octile_gemm(&args)));
 }
 
+// MXFP8 gets one scale a row only if the caller can check the change. One size serves both forms.
+void check_mxfp8_forms() {
+  octile_pack_args args = valid_pack(valid_gemm(300, 512, 2048));
+  args.weight.block_rows = 1, args.format = {OCTILE_SCALES_E8M0, 32};
+  for (const bool checks : {false, true}) {
+    for (const bool keeps : {false, true}) {
+      args.worst_error = checks ? address<float>(10) : nullptr, args.keep_blocks = keeps;
+      int64_t data_bytes, scale_bytes;
+      octile_operand packed;
+      octile_format format;
+      EXPECT(octile_pack_bytes(&args, &data_bytes, &scale_bytes) == OCTILE_SUCCESS);
+      EXPECT(scale_bytes == 512 * 16 * sizeof(float));
+      EXPECT(octile_pack(&args, &packed, &format) == OCTILE_SUCCESS);
+      EXPECT(packed.scale_k_stride == (checks && !keeps ? 0 : 512));
+    }
+  }
+}
+
 void check_structs_and_pointers() {
   const octile_pack_args args = valid_pack(valid_gemm(300, 512, 2048));
   octile_operand packed;
@@ -85,6 +103,7 @@ void check_structs_and_pointers() {
 
 // Takes the number of rounds.
 int main(int, char** arguments) {
+  check_mxfp8_forms();
   check_structs_and_pointers();
   for (int round = std::atoi(arguments[1]); round > 0; --round) multiply();
   return report();

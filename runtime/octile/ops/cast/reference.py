@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from octile._native.memory import may_overlap, span_bytes
+from octile._native.memory import share_memory
 from octile.activation import Activation
 from octile.errors import ArgumentError
 from octile.formats import Weight, read
@@ -126,7 +126,7 @@ def _rms_norm(
     named = {"x": x, "weight": weight} | ({} if residual is None else {"residual": residual})
     named |= {"out's data": outputs[0], "out's scale": outputs[1]}
     for (other_name, other), (name, written) in itertools.combinations(named.items(), 2):
-        if name != "weight" and may_overlap(written, other):
+        if name != "weight" and share_memory(written, other):
             raise ArgumentError(f"{name} overlaps {other_name} in memory; pass separate buffers")
     values = x.detach().float()
     if residual is not None:
@@ -152,18 +152,7 @@ def _sum_pairwise(values: Tensor) -> Tensor:
 
 def _check_apart(x: Tensor, outputs: Sequence[Tensor]) -> None:
     """Refuses what the library refuses: a kernel would overwrite input that it has yet to read."""
-    start, end = _span(x)
-    if any(low < end and start < high for low, high in map(_span, outputs)):
+    if any(share_memory(each, x) for each in outputs):
         raise ArgumentError("an output overlaps x in memory; pass separate buffers")
-    if any(_holds(one, other.data_ptr()) for one, other in itertools.permutations(outputs, 2)):
+    if any(share_memory(*pair) for pair in itertools.combinations(outputs, 2)):
         raise ArgumentError("an output overlaps another in memory; pass separate buffers")
-
-
-def _holds(tensor: Tensor, address: int) -> bool:
-    """Whether it surely owns `address`. Another output may lie in the gaps of a strided one."""
-    start, end = _span(tensor)
-    return address == start or (end - start == tensor.nbytes and start < address < end)
-
-
-def _span(tensor: Tensor) -> tuple[int, int]:
-    return tensor.data_ptr(), tensor.data_ptr() + span_bytes(tensor)

@@ -1,7 +1,6 @@
 #include "host/catalog.hpp"
 
-#include <cuda_runtime_api.h>
-#include <octile.h>
+#include "host/error.hpp"
 
 namespace {
 
@@ -12,6 +11,7 @@ octile::CatalogEntry entry(int64_t index) {
 
 }  // namespace
 
+const char* octile_last_error(void) { return octile::last_error; }
 const char* octile_version(void) { return octile::kVersion; }
 int32_t octile_cuda_version(void) { return CUDART_VERSION; }
 int64_t octile_kernel_count(void) { return static_cast<int64_t>(octile::catalog().size()); }

@@ -1,44 +1,34 @@
 // The expert layer's calls of octile.h.
+#include "dispatch/moe.hpp"
+
 #include "api/explain.hpp"
-#include "dispatch/moe_plan.hpp"
-#include "host/error.hpp"
-
-namespace octile {
-namespace {
-
-const char* name_of(const MoeLaunches& launches, const MoeGemm& gemm) {
-  return launches.whole ? launches.whole->name : gemm.instance ? gemm.instance->name : "";
-}
-
-}  // namespace
-}  // namespace octile
 
 using namespace octile;
 
 octile_status octile_moe(const octile_moe_args* given) {
   return guarded([&] {
-    const auto args = read_struct(given, "octile_moe_args");
+    const auto& args = checked_struct(given, "octile_moe_args");
     const Device device = stream_device(args.stream);
     const MoeRequest request = check_moe_request(args, device, false);
     if (request.problem.is_empty()) return;
-    require_card(device);
-    const MoePlan plan = find_moe_plan(request, device);
-    check_overlaps(args, request.problem, plan.workspace_bytes());
-    run_moe_plan(args, request.problem, plan);
+    run_moe_plan(args, request, find_moe_plan(request, require_card(device)));
   });
 }
 
 octile_status octile_moe_plan(const octile_moe_args* given, octile_layer_plan* result) {
   return guarded([&] {
-    const auto args = read_struct(given, "octile_moe_args");
-    check_struct(result, "octile_layer_plan");
+    const auto& args = checked_struct(given, "octile_moe_args");
+    checked_struct(result, "octile_layer_plan");
     const Device device = stream_device(args.stream);
     const MoeRequest request = check_moe_request(args, device, true);
     const MoePlan plan = find_moe_plan(request, device);
     const MoeChoice& choice = plan.first();
     const MoeLaunches& launches = choice.launches;
-    result->kernel = name_of(launches, launches.gate_up);
-    result->down_kernel = name_of(launches, launches.down);
+    const auto name_of = [&](const MoeGemm& gemm) {
+      return launches.whole ? launches.whole->name : gemm.instance ? gemm.instance->name : "";
+    };
+    result->kernel = name_of(launches.gate_up);
+    result->down_kernel = name_of(launches.down);
     result->splits = launches.gate_up.settings.splits;
     result->down_splits = launches.down.settings.splits;
     result->fuses_activation = launches.steps().fuses_activation() || launches.whole;
@@ -57,9 +47,8 @@ octile_status octile_moe_plan(const octile_moe_args* given, octile_layer_plan* r
 
 octile_status octile_moe_workspace_bound(const octile_moe_args* given, int64_t* bytes) {
   return guarded([&] {
-    const auto args = read_struct(given, "octile_moe_args");
-    require(bytes, "bytes is NULL; pass the address of an int64_t");
+    const auto& args = checked_struct(given, "octile_moe_args");
     const Device& device = planning_device();
-    *bytes = moe_workspace_bound(check_moe_request(args, device, true), device);
+    result_at(bytes, "bytes") = moe_workspace_bound(check_moe_request(args, device, true), device);
   });
 }

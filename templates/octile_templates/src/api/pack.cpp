@@ -1,14 +1,71 @@
-// The calls of octile.h that pack weights.
-#include "problem/pack.hpp"
-
+// The calls of octile.h that pack weights, and the layout that packing gives each format.
 #include "host/device.hpp"
-#include "host/error.hpp"
-#include "launch/fold.hpp"
-#include "launch/interleave.hpp"
-#include "launch/repack.hpp"
+#include "launch/convert.hpp"
+#include "problem/checks.hpp"
 
 namespace octile {
 namespace {
+
+constexpr double kMostElements = 0x1p40;
+
+struct PackedLayout {
+  octile_operand operand;  // with the weight's addresses
+  octile_format format;
+  int64_t data_bytes, scale_bytes;
+};
+
+PackedLayout lay_out(const octile_pack_args& args, bool folds_rows) {
+  const WeightForm form = weight_form(args.weight, args.format, args.rows, args.k);
+  const Packing packing = form.record().packing;
+  const int64_t k_blocks = ceil_div(args.k, 128), pitch = round_up(args.rows, 4);
+  PackedLayout layout = {args.weight, {}, 0, 0};
+  octile_operand& to = layout.operand;
+  const auto set_scale_strides = [&](int64_t row, int64_t k, int64_t batch) {
+    to.scale_row_stride = row, to.scale_k_stride = k, to.scale_batch_stride = batch;
+  };
+  to.block_rows = form.block_rows;
+  if (packing == Packing::kInterleave) {
+    layout.format = {args.format.scale_type, args.format.block_cols, 4 * pitch};
+    set_scale_strides(4, 1, 4 * pitch * k_blocks);
+  } else if (form.per_channel || (packing == Packing::kFold && folds_rows)) {
+    set_scale_strides(1, 0, args.rows);
+  } else if (form.block_rows == 1) {
+    set_scale_strides(1, pitch, pitch * k_blocks);
+  } else {
+    set_scale_strides(k_blocks, 1, ceil_div(args.rows, 128) * k_blocks);
+  }
+  layout.scale_bytes = args.batch * to.scale_batch_stride * scale_bytes(layout.format.scale_type);
+  if (packing != Packing::kScales) {
+    to.row_stride = data_bytes(to.dtype, args.k);
+    to.batch_stride = args.rows * to.row_stride;
+    layout.data_bytes = args.batch * to.batch_stride;
+  }
+  return layout;
+}
+
+// Only planning accepts NULL pointers.
+PackedLayout check_pack(const octile_pack_args& args, bool planning) {
+  const int rows = checked_size(args.rows, "rows"), k = checked_size(args.k, "k"),
+            batch = checked_size(args.batch, "batch");
+  require(k % 16 == 0, "k is ", k, "; it must be a multiple of 16, so pad the weight");
+  require(args.reserved == 0, "reserved is ", args.reserved, "; leave it 0");
+  require_support(1.0 * round_up(rows, 32) * round_up(k, 4096) * batch <= kMostElements,
+                  "the weight has over 2^40 elements, with its padding; pack it in parts");
+  check_weights(args.weight, args.format, "weight", rows, k, batch, planning);
+  require(!is_packed(args.format), "weight is packed already; use it as it is");
+  // One scale a row may change a weight, so only a caller who can check that gets it. Sizes are
+  // those of the larger form, so that the same buffers serve for packing again.
+  const PackedLayout layout = lay_out(args, !planning && args.worst_error && !args.keep_blocks);
+  check_address(args.data, 16, !planning && layout.data_bytes > 0, "", "data");
+  check_address(args.scale, 16, !planning && layout.scale_bytes > 0, "", "scale");
+  check_address(args.worst_error, sizeof(float), false, "", "worst_error");
+  if (planning || rows == 0 || k == 0 || batch == 0) return layout;
+  check_apart({{"data", args.data, 1, {{layout.data_bytes}}},
+               {"scale", args.scale, 1, {{layout.scale_bytes}}}},
+              {data_of("weight", args.weight, batch, rows, k),
+               scales_of("weight.scale", args.weight, args.format, batch, rows, k)});
+  return layout;
+}
 
 void pack_scales(const octile_pack_args& args, const octile_operand& to) {
   Scales from = describe_scales(args.weight, args.format, args.rows, args.k, args.batch);
@@ -28,19 +85,16 @@ using namespace octile;
 octile_status octile_pack_bytes(const octile_pack_args* given, int64_t* data_bytes,
                                 int64_t* scale_bytes) {
   return guarded([&] {
-    const auto args = read_struct(given, "octile_pack_args");
-    require(data_bytes && scale_bytes,
-            "data_bytes or scale_bytes is NULL; pass the addresses of two int64_t");
-    const PackedLayout layout = check_pack(args, true);
-    *data_bytes = layout.data_bytes;
-    *scale_bytes = layout.scale_bytes;
+    const PackedLayout layout = check_pack(checked_struct(given, "octile_pack_args"), true);
+    result_at(data_bytes, "data_bytes") = layout.data_bytes;
+    result_at(scale_bytes, "scale_bytes") = layout.scale_bytes;
   });
 }
 
 octile_status octile_pack(const octile_pack_args* given, octile_operand* packed,
                           octile_format* format) {
   return guarded([&] {
-    const auto args = read_struct(given, "octile_pack_args");
+    const auto& args = checked_struct(given, "octile_pack_args");
     require(packed && format, "packed or format is NULL; pass the addresses of both structs");
     PackedLayout layout = check_pack(args, false);
     octile_operand& to = layout.operand;

@@ -1,4 +1,5 @@
-#include "dispatch/legality.hpp"
+// Whether an instance can run a problem.
+#include "dispatch/request.hpp"
 
 namespace octile {
 namespace {

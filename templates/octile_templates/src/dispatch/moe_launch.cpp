@@ -1,14 +1,19 @@
-#include "dispatch/moe_launch.hpp"
+// The workspace and the launches of one chunk of an expert layer.
+#include <utility>
 
-#include "dispatch/moe_workspace.hpp"
+#include "dispatch/moe.hpp"
 #include "octile/common/cache_hints.hpp"
-#include "problem/checks.hpp"
 
 namespace octile {
 namespace {
 
 constexpr int kSortPrefetchBytes = 10'000'000;  // about what memory delivers while the sort runs
 constexpr int kPrefetchedChoices = 8;
+constexpr int kAlignment = 128;
+
+int64_t block_scale_bytes(int64_t rows, int length) {
+  return round_up(rows, 4) * ceil_div(length, 128) * sizeof(float);
+}
 
 // The sort, the two GEMMs and the weighted sum.
 class SortedChunk : MoeCall {
@@ -141,13 +146,40 @@ class SortedChunk : MoeCall {
 
 }  // namespace
 
-void launch_moe(const octile_moe_args& args, const MoeProblem& problem,
-                const MoeLaunches& launches) {
-  const route::Queue queue = {args.stream, launches.sm_count, args.options.pdl != OCTILE_OFF};
-  const MoeCall call = {args, problem, queue, launches.limits_sms};
+MoeWorkspace lay_out_workspace(const MoeProblem& p, const MoeSteps& steps) {
+  MoeWorkspace w = {};
+  int64_t next = 0;
+  const auto take = [&](int64_t bytes) {
+    w.bytes = larger(w.bytes, next + bytes);
+    return std::exchange(next, round_up(next + bytes, kAlignment));
+  };
+  const int64_t choices = p.choices(), gate_up_bytes = choices * 2 * p.inner * sizeof(uint16_t);
+  for (int64_t* table : {&w.rows, &w.row_tokens, &w.row_experts})
+    *table = take(choices * sizeof(int32_t));
+  for (int64_t* list : {&w.ends, &w.group_experts})
+    *list = take(p.listed_groups() * sizeof(int32_t));
+  w.tile_counters = take(2 * sizeof(int32_t));
+  w.scale_pitch = round_up(choices, 4);
+  w.h = take(choices * p.inner);
+  w.h_scales = take(block_scale_bytes(choices, p.inner));
+  w.y = take(choices * p.hidden * sizeof(uint16_t));
+
+  // x is dead before y is written. If the activation has its own launch, x is dead before h, too.
+  next = steps.fuses_activation() ? w.y : w.h;
+  const int64_t x_rows = !steps.gathers ? choices : p.is_cast() ? 0 : p.tokens;
+  w.x = take(x_rows * p.hidden);
+  w.x_scales = take(block_scale_bytes(x_rows, p.hidden));
+  next = larger(next, w.y);
+  if (!steps.fuses_activation()) w.gate_up = take(gate_up_bytes);
+  return w;
+}
+
+void launch_moe(const octile_moe_args& args, const MoeRequest& r, const MoeLaunches& launches) {
+  const route::Queue queue = {args.stream, r.gate_up.sm_count, args.options.pdl != OCTILE_OFF};
+  const MoeCall call = {args, r.problem, queue, r.gate_up.problem.limits_sms != 0};
   if (launches.whole) return launches.whole->family->launch(call, *launches.whole);
   const SortedChunk chunk(call, launches);
-  if (!problem.gives_zeros()) {
+  if (!r.problem.gives_zeros()) {
     chunk.permute();
     chunk.multiply_gate_up();
     if (!launches.steps().fuses_activation()) chunk.activate();

@@ -1,9 +1,6 @@
-#include "dispatch/moe_plan.hpp"
-
-#include "dispatch/moe_workspace.hpp"
+// Cuts an expert layer into chunks of tokens.
+#include "dispatch/moe.hpp"
 #include "dispatch/plan_cache.hpp"
-#include "host/tensor_map.hpp"
-#include "problem/checks.hpp"
 
 namespace octile {
 namespace {
@@ -57,15 +54,17 @@ int64_t moe_workspace_bound(const MoeRequest& request, const Device& device) {
   return bytes;
 }
 
-void run_moe_plan(octile_moe_args args, MoeProblem p, const MoePlan& plan) {
+void run_moe_plan(octile_moe_args args, MoeRequest request, const MoePlan& plan) {
+  MoeProblem& p = request.problem;
+  check_overlaps(args, p, plan.workspace_bytes());
   check_workspace(args.workspace, args.workspace_bytes, plan.workspace_bytes(), "the layer",
                   "octile_moe");
   p.tokens = kChunk;
   for (int chunk = 0; chunk < plan.full_chunks; ++chunk, skip_chunk(args, p)) {
-    launch_moe(args, p, plan.full.launches);
+    launch_moe(args, request, plan.full.launches);
   }
   p.tokens = plan.last_tokens;
-  launch_moe(args, p, plan.last.launches);
+  launch_moe(args, request, plan.last.launches);
 }
 
 }  // namespace octile

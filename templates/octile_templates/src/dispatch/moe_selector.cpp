@@ -1,14 +1,20 @@
-#include "dispatch/moe_selector.hpp"
-
+// Chooses the kernels for one chunk of an expert layer.
 #include <algorithm>
 #include <cmath>
 #include <optional>
 
-#include "dispatch/moe_workspace.hpp"
-#include "host/error.hpp"
+#include "dispatch/moe.hpp"
 
 namespace octile {
 namespace {
+
+constexpr int64_t kNegligibleBytes = 1 << 20;
+
+// What a plan may take where there is a choice: 1.1 times y, plus the FP8 operands.
+int64_t workspace_allowance(const MoeProblem& p) {
+  const int64_t choices = p.choices(), y = choices * p.hidden * sizeof(uint16_t);
+  return larger(y + y / 10 + int64_t{p.tokens} * p.hidden + choices * p.inner, kNegligibleBytes);
+}
 
 // Why the layer can't take these steps, whatever the instances, or null.
 const char* unsupported_reason(const MoeProblem& p, const MoeSteps& steps) {
@@ -52,12 +58,12 @@ std::vector<Choice> estimated_choices(const Request& options, Problem problem,
   return choices;
 }
 
-// The two GEMMs are chosen together, since sharing a kernel saves time. Returns their estimate.
-double choose_gemms(const MoeRequest& r, const MoeSteps& steps, const Device& device,
-                    MoeLaunches& launches) {
+// The two GEMMs are chosen together, since sharing a kernel saves time.
+MoeChoice plan_steps(const MoeRequest& r, const MoeSteps& steps, const Device& device) {
   const Problem gate_up = gate_up_problem(r.problem, steps), down = down_problem(r.problem);
   const auto firsts = estimated_choices(r.gate_up, gate_up, r.problem, "options.kernel", device);
   const auto seconds = estimated_choices(r.down, down, r.problem, "down_kernel", device);
+  MoeLaunches launches = {};
   double shortest = INFINITY;
   for (const Choice& first : firsts) {
     for (const Choice& second : seconds) {
@@ -69,30 +75,14 @@ double choose_gemms(const MoeRequest& r, const MoeSteps& steps, const Device& de
       launches.down = {with_problem(r.down, down).problem, second.instance, second.settings};
     }
   }
-  return shortest;
-}
-
-MoeChoice empty_choice(const MoeRequest& r) {
-  MoeChoice choice;
-  choice.launches.sm_count = r.gate_up.sm_count;
-  choice.launches.limits_sms = r.gate_up.problem.limits_sms;
-  return choice;
+  return {launches, lay_out_workspace(r.problem, steps).bytes,
+          estimate_steps_us(r.problem, steps, device) + shortest};
 }
 
 MoeChoice plan_whole(const MoeRequest& r, const LayerInstance& instance, const Device& device) {
-  MoeChoice choice = empty_choice(r);
-  choice.launches.whole = &instance;
-  choice.workspace_bytes = instance.family->workspace_bytes(r.problem);
-  choice.estimated_us = instance.family->estimate_us(r.problem, instance, device);
-  return choice;
-}
-
-MoeChoice plan_steps(const MoeRequest& r, const MoeSteps& steps, const Device& device) {
-  MoeChoice choice = empty_choice(r);
-  choice.workspace_bytes = lay_out_workspace(r.problem, steps).bytes;
-  choice.estimated_us = estimate_steps_us(r.problem, steps, device);
-  choice.estimated_us += choose_gemms(r, steps, device, choice.launches);
-  return choice;
+  return {{&instance, {}, {}},
+          instance.family->workspace_bytes(r.problem),
+          instance.family->estimate_us(r.problem, instance, device)};
 }
 
 MoeChoice plan_forced(const MoeRequest& r, const Device& device) {

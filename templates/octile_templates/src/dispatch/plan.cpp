@@ -1,13 +1,18 @@
 #include "dispatch/plan.hpp"
 
 #include "dispatch/plan_cache.hpp"
-#include "host/error.hpp"
-#include "launch/repack.hpp"
+#include "dispatch/prepare.hpp"
+#include "families/cast.hpp"
 
 namespace octile {
 namespace {
 
 constexpr int kRememberedPlans = 2048;
+
+struct Plan {
+  Choice choice;
+  GemmWorkspace workspace = {};
+};
 
 Plan make_plan(const octile_gemm_args& args, const Request& request, const Device& device) {
   Plan plan{select(request, device)};
@@ -16,46 +21,73 @@ Plan make_plan(const octile_gemm_args& args, const Request& request, const Devic
   const GemmInstance& instance = *choice.instance;
   plan.workspace =
       instance.family->workspace(args, request, instance, choice.settings, choice.estimated_us);
-  if (plan.workspace.bytes() > kWorkspaceLimit) {
-    fail(OCTILE_UNSUPPORTED, instance.name, " would need ", plan.workspace.bytes(),
-         " bytes of workspace, over the limit of ", kWorkspaceLimit,
-         "; leave the choice to the dispatcher");
-  }
+  require_support(plan.workspace.bytes() <= kWorkspaceLimit, instance.name, " would need ",
+                  plan.workspace.bytes(), " bytes of workspace, over the limit of ",
+                  kWorkspaceLimit, "; leave the choice to the dispatcher");
   return plan;
 }
-
-}  // namespace
 
 Plan find_plan(const octile_gemm_args& args, const Request& request, const Device& device) {
   static PlanCache<Request, Plan, kRememberedPlans> cache;
   return cache.find(request, [&] { return make_plan(args, request, device); });
 }
 
-Plan plan_to_run(const octile_gemm_args& args, Request request, const Device& device) {
-  Plan plan = find_plan(args, request, device);
-  if (!device.is_slice || plan.workspace.bytes() <= (args.workspace ? args.workspace_bytes : 0)) {
-    return plan;
+// Launches a copy of an operand's scales into the workspace, and points the operand at it.
+void repack(octile_gemm_args& args, octile_operand& operand, octile_format& format,
+            const ScaleShape& shape, const GemmWorkspace::ScaleCopy& copy) {
+  if (copy.bytes == 0) return;
+  octile_operand scale_rows = operand;
+  scale_rows.block_rows = 1;
+  const int64_t pitch = round_up(shape.rows, 4);
+  const bool along_rows = copy.order == kAlongRows;
+  const ScaleTarget to = {args.workspace, along_rows ? 1 : shape.k_blocks, along_rows ? pitch : 1,
+                          pitch * shape.k_blocks};
+  copy_scales(describe_scales(scale_rows, format, shape.rows, 128 * shape.k_blocks, shape.matrices),
+              shape, to, args.options.pdl != OCTILE_OFF, args.stream);
+  format = {};
+  operand.scale = static_cast<const float*>(to.data);
+  operand.scale_row_stride = to.row_stride;
+  operand.scale_k_stride = to.k_stride;
+  operand.scale_batch_stride = to.batch_stride;
+  args.workspace = static_cast<char*>(args.workspace) + copy.bytes;
+}
+
+}  // namespace
+
+std::pair<Choice, int64_t> plan_gemm(octile_gemm_args args, bool casts) {
+  const int64_t prepared_bytes = prepare(args, casts, true).workspace_bytes;
+  const Device device = stream_device(args.stream);
+  const Plan plan = find_plan(args, check_request(args, device, true), device);
+  return {plan.choice, prepared_bytes + plan.workspace.bytes()};
+}
+
+void run_gemm(octile_gemm_args args, bool casts) {
+  const Device device = stream_device(args.stream);
+  void* const workspace = args.workspace;
+  const int64_t workspace_bytes = args.workspace_bytes;
+  const Preparation preparation = prepare(args, casts, false);
+  // Folded operands lie in the workspace, and their check would name them instead.
+  const bool folds = !preparation.folds.empty();
+  require(!folds || is_aligned(workspace, 16),
+          "workspace is not aligned to 16 bytes; pass an aligned address");
+  Request request = check_request(args, device, folds);
+  const Problem& p = request.problem;
+  if (p.is_empty()) return;
+  Plan plan = find_plan(args, request, require_card(device));
+  // On a slice of the card, the caller may have sized the workspace for another stream.
+  if (device.is_slice && plan.workspace.bytes() > args.workspace_bytes) {
+    request.avoids_workspace = true;
+    plan = find_plan(args, request, device);
   }
-  request.avoids_workspace = true;
-  return find_plan(args, request, device);
-}
-
-int64_t workspace_bound(const Request& request) {
-  return request.problem.layout == OCTILE_DENSE ? kWorkspaceLimit : 0;
-}
-
-void run_plan(octile_gemm_args args, const Problem& p, const Plan& plan) {
   const GemmInstance& instance = *plan.choice.instance;
-  const auto repack = [&](octile_operand& operand, octile_format& format, const ScaleShape& shape,
-                          const GemmWorkspace::ScaleCopy& copy) {
-    if (copy.bytes == 0) return;
-    repack_scales(operand, format, shape, copy.order, args.workspace,
-                  args.options.pdl != OCTILE_OFF, args.stream);
-    args.workspace = static_cast<char*>(args.workspace) + copy.bytes;
-    args.workspace_bytes -= copy.bytes;
-  };
-  repack(args.a, args.a_format, a_scale_shape(p), plan.workspace.a_scales);
-  repack(args.b, args.b_format, b_scale_shape(p), plan.workspace.b_scales);
+  check_workspace(workspace, workspace_bytes, preparation.workspace_bytes + plan.workspace.bytes(),
+                  instance.name, casts ? "octile_linear" : "octile_gemm");
+
+  if (preparation.cast) cast::plan(*preparation.cast, device).run();
+  for (const Fold& fold : preparation.folds)
+    launch_fold(fold, args.options.pdl != OCTILE_OFF, args.stream);
+  repack(args, args.a, args.a_format, a_scale_shape(p), plan.workspace.a_scales);
+  repack(args, args.b, args.b_format, b_scale_shape(p), plan.workspace.b_scales);
   instance.family->launch({args, p, instance, plan.choice.settings});
 }
 

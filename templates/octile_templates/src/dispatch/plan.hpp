@@ -1,26 +1,15 @@
-// A choice of kernel, with the launches and the workspace that carry it out.
+// A GEMM's choice of kernel, and the launches that carry it out. With `casts`, a is in high
+// precision.
 #pragma once
 
 #include "dispatch/selector.hpp"
 
 namespace octile {
 
-struct Plan {
-  Choice choice;
-  GemmWorkspace workspace = {};
-};
+// Returns the choice, and the bytes of workspace that the whole call takes.
+std::pair<Choice, int64_t> plan_gemm(octile_gemm_args args, bool casts);
 
-// Remembers recent plans, in a table of fixed size.
-Plan find_plan(const octile_gemm_args& args, const Request& request, const Device& device);
-
-// As find_plan. On a slice of the card, though, the caller may have sized the workspace for another
-// stream. If it is too small, this returns a plan that needs none.
-Plan plan_to_run(const octile_gemm_args& args, Request request, const Device& device);
-
-// Covers the plans of this request at every m.
-int64_t workspace_bound(const Request& request);
-
-// The caller has checked the workspace.
-void run_plan(octile_gemm_args args, const Problem& problem, const Plan& plan);
+// Nothing is launched until everything has been checked.
+void run_gemm(octile_gemm_args args, bool casts);
 
 }  // namespace octile

@@ -10,9 +10,19 @@ namespace octile {
 namespace {
 
 int32_t checked_option(int32_t value, int32_t most, const char* name) {
-  require(value >= 0 && value <= most, "options.", name, " is ", value,
+  require(value >= 0 && value <= most, name, " is ", value,
           "; it must lie between 0 (the default) and ", most);
   return value;
+}
+
+// As Request::kernel.
+int32_t checked_kernel(const char* kernel, const char* name) {
+  if (!kernel) return 0;
+  const GemmInstance* instance = find_instance(kernel);
+  require_support(
+      instance, name, " is '", kernel,
+      "', which is no GEMM instance of this library; pick a name from its list of kernels");
+  return instance - gemm_instances().data() + 1;
 }
 
 }  // namespace
@@ -38,14 +48,14 @@ Request check_options(const octile_options& options, const Device& device) {
   Request r = {};
   r.device = device.ordinal;
   r.max_cluster = device.max_cluster;
-  const int limit = checked_option(options.sm_limit, INT32_MAX, "sm_limit");
+  const int limit = checked_option(options.sm_limit, INT32_MAX, "options.sm_limit");
   r.problem.limits_sms = limit > 0 && limit < device.sm_count;
   r.sm_count = r.problem.limits_sms ? limit : device.sm_count;
-  r.schedule = checked_option(options.schedule, OCTILE_STREAM_K, "schedule");
-  r.splits = checked_option(options.splits, kMaxSetting, "splits");
-  r.raster = checked_option(options.raster, OCTILE_ALONG_N, "raster");
-  r.swizzle = checked_option(options.swizzle, kMaxSetting, "swizzle");
-  checked_option(options.pdl, OCTILE_OFF, "pdl");
+  r.schedule = checked_option(options.schedule, OCTILE_STREAM_K, "options.schedule");
+  r.splits = checked_option(options.splits, kMaxSetting, "options.splits");
+  r.raster = checked_option(options.raster, OCTILE_ALONG_N, "options.raster");
+  r.swizzle = checked_option(options.swizzle, kMaxSetting, "options.swizzle");
+  checked_option(options.pdl, OCTILE_OFF, "options.pdl");
   r.batch_invariant = options.batch_invariant != 0;
 
   if (r.schedule == OCTILE_SCHEDULE_AUTO && r.splits > 0) {
@@ -62,14 +72,7 @@ Request check_options(const octile_options& options, const Device& device) {
             "batch_invariant; set splits");
     if (r.schedule == OCTILE_SCHEDULE_AUTO) r.schedule = OCTILE_DATA_PARALLEL;
   }
-  if (options.kernel) {
-    const GemmInstance* instance = find_instance(options.kernel);
-    if (!instance) {
-      fail(OCTILE_UNSUPPORTED, "options.kernel is '", options.kernel,
-           "', which is no GEMM instance of this library; pick a name from its list of kernels");
-    }
-    r.kernel = instance - gemm_instances().data() + 1;
-  }
+  r.kernel = checked_kernel(options.kernel, "options.kernel");
   return r;
 }
 
@@ -88,10 +91,8 @@ MoeRequest check_moe_request(const octile_moe_args& args, const Device& device, 
   r.problem = check_moe(args, planning);
   octile_options gate_up = args.options, down = args.options;
   down.kernel = args.down_kernel;
-  down.splits = args.down_splits;
+  down.splits = checked_option(args.down_splits, kMaxSetting, "down_splits");
   down.schedule = down.raster = down.swizzle = 0;
-  require(down.splits >= 0 && down.splits <= kMaxSetting, "down_splits is ", down.splits,
-          "; it must lie between 0 (the default) and ", kMaxSetting);
   for (octile_options* options : {&gate_up, &down}) {
     const LayerInstance* instance =
         options->kernel ? find_layer_instance(options->kernel) : nullptr;
@@ -99,10 +100,7 @@ MoeRequest check_moe_request(const octile_moe_args& args, const Device& device, 
     r.layer_kernel = instance - layer_instances().data() + 1;
     options->kernel = nullptr;
   }
-  if (down.kernel && !find_instance(down.kernel)) {
-    fail(OCTILE_UNSUPPORTED, "down_kernel is '", down.kernel,
-         "', which is no GEMM instance of this library; pick a name from its list of kernels");
-  }
+  checked_kernel(down.kernel, "down_kernel");
   // The plan of a whole-layer instance reports one split, which may be passed back.
   if (r.layer_kernel && gate_up.splits == 1) gate_up.splits = 0;
   if (r.layer_kernel && down.splits == 1) down.splits = 0;

@@ -1,4 +1,4 @@
-// Checks a call's options, and finds the instances that they name.
+// Checks a call's options, finds the instances that they name, and tells which can run it.
 #pragma once
 
 #include "families/gemm.hpp"
@@ -18,5 +18,14 @@ MoeRequest check_moe_request(const octile_moe_args& args, const Device& device, 
 // The instance with this name, or null.
 const GemmInstance* find_instance(const char* name);
 const LayerInstance* find_layer_instance(const char* name);
+
+// The selector asks the next two of every candidate, so their answers are static strings.
+
+// Why the instance can't run the problem under any schedule, or null.
+const char* unsupported_reason(const Request& request, const GemmInstance& instance);
+
+// Why it can't run it with these settings, or null.
+const char* unsupported_reason(const Request& request, const GemmInstance& instance,
+                               const Settings& settings);
 
 }  // namespace octile

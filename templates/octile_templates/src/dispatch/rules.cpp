@@ -5,7 +5,6 @@
 #include <cstdlib>
 #include <mutex>
 
-#include "dispatch/legality.hpp"
 #include "host/error.hpp"
 
 namespace octile {

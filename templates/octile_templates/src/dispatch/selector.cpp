@@ -3,7 +3,6 @@
 #include <algorithm>
 
 #include "dispatch/cost_model.hpp"
-#include "dispatch/legality.hpp"
 #include "host/error.hpp"
 
 namespace octile {

@@ -6,10 +6,8 @@
 #include <cmath>
 #include <utility>
 
-#include "host/error.hpp"
-#include "host/tensor_map.hpp"
+#include "families/cast_instance.hpp"
 #include "problem/checks.hpp"
-#include "problem/format.hpp"
 
 namespace octile::cast {
 namespace {
@@ -57,14 +55,9 @@ bool by_columns(const octile_tensor& tensor, const octile_cast_args& a) {
   return tensor.col_stride != 1 && tensor.row_stride == 1;
 }
 
-// The stride of an extent of 1 may be anything, so it is dropped.
-View view_of(const octile_tensor& tensor, const octile_cast_args& a, int64_t rows, int64_t cols,
-             bool columns) {
-  const int64_t bytes = element_bytes(tensor.dtype);
-  const auto stride = [&](int64_t extent, int64_t given) { return extent > 1 ? given * bytes : 0; };
-  View view{static_cast<char*>(tensor.data), stride(rows, tensor.row_stride),
-            stride(cols, tensor.col_stride), stride(a.batch, tensor.batch_stride),
-            stride(a.outer, tensor.outer_stride)};
+View oriented_view(const octile_tensor& tensor, const octile_cast_args& a, int64_t rows,
+                   int64_t cols, bool columns) {
+  View view = view_of(tensor, rows, cols, a.batch, a.outer);
   if (columns) std::swap(view.line_stride, view.step);
   return view;
 }
@@ -72,9 +65,9 @@ View view_of(const octile_tensor& tensor, const octile_cast_args& a, int64_t row
 Blocks blocks_of(const octile_cast_args& a, bool second, bool columns, bool input_columns) {
   const int block_rows = second ? a.block_cols : a.block_rows;
   const int block_cols = second ? a.block_rows : a.block_cols;
-  return {view_of(second ? a.second_data : a.data, a, a.rows, a.cols, columns),
-          view_of(second ? a.second_scale : a.scale, a, ceil_div(a.rows, block_rows),
-                  ceil_div(a.cols, block_cols), columns),
+  return {oriented_view(second ? a.second_data : a.data, a, a.rows, a.cols, columns),
+          oriented_view(second ? a.second_scale : a.scale, a, ceil_div(a.rows, block_rows),
+                        ceil_div(a.cols, block_cols), columns),
           ceil_log2(columns ? block_cols : block_rows),
           ceil_log2(columns ? block_rows : block_cols), columns != input_columns};
 }
@@ -89,14 +82,13 @@ void orient(const octile_cast_args& a, bool long_rows, Params& p) {
       silu || long_rows || a.op == OCTILE_DEQUANTIZE ? columns : by_columns(a.x, a);
   p.lines = input_columns ? a.cols : a.rows;
   p.length = input_columns ? a.rows : a.cols;
-  p.x = view_of(a.x, a, a.rows, silu ? 2 * a.cols : a.cols, input_columns);
+  p.x = oriented_view(a.x, a, a.rows, silu ? 2 * a.cols : a.cols, input_columns);
   p.blocks[0] = blocks_of(a, false, columns, input_columns);
   p.outputs = a.op == OCTILE_QUANTIZE_BOTH ? 2 : 1;
   if (p.outputs == 2) p.blocks[1] = blocks_of(a, true, by_columns(a.second_data, a), input_columns);
 }
 
 Scaling scaling_of(const octile_cast_args& a) {
-  constexpr uint32_t kMantissa = 0x7fffff;
   Scaling s = {};
   s.e5m2 = a.data.dtype == OCTILE_E5M2;
   s.mx = a.scale.dtype == OCTILE_E8M0;
@@ -141,15 +133,7 @@ const Instance& select(const octile_cast_args& a, bool long_rows, const Params& 
        : streams ? "stream_"
                  : "tiled_",
        kCastOpNames[op], "_", variant, *variant ? "_" : "", kDTypes[a.x.dtype].name,
-       "; generate it again with the cast family, as --only 'cast*' does");
-}
-
-// Whether runs of `count` elements can move in the widest accesses.
-bool is_aligned(const View& view, int dtype, int count) {
-  const int bytes = element_bytes(dtype);
-  const int64_t offsets = reinterpret_cast<intptr_t>(view.data) | view.line_stride |
-                          view.batch_stride | view.outer_stride;
-  return view.step == bytes && offsets % smaller(count * bytes, 16) == 0;
+       kMissingInstanceRemedy);
 }
 
 int64_t matrices(const octile_cast_args& a) {
@@ -226,9 +210,8 @@ int64_t lay_out_grid(const octile_cast_args& a, int64_t along, int sm_count, Par
   int64_t bands = ceil_div(p.lines, int64_t{raster.band.value} << raster.line_shift);
   const double per_band = static_cast<double>(along) * raster.band.value * matrices(a);
   if (p.counts) bands = smaller<int64_t>(bands, 1 + kMaskedCtasPerSm * sm_count / per_band);
-  if (per_band * bands > INT_MAX) {
-    fail(OCTILE_UNSUPPORTED, "this cast needs more than 2^31 tiles; split it into several calls");
-  }
+  require_support(per_band * bands <= INT_MAX,
+                  "this cast needs more than 2^31 tiles; split it into several calls");
   raster.tiles_along = Divisor::of(along);
   raster.bands = Divisor::of(bands);
   raster.batch = Divisor::of(a.batch);
@@ -237,41 +220,49 @@ int64_t lay_out_grid(const octile_cast_args& a, int64_t along, int sm_count, Par
 
 }  // namespace
 
-Plan plan(const octile_cast_args& args, const Device& device) {
-  Plan result = {};
-  if (is_empty(args)) return result;
+View view_of(const octile_tensor& tensor, int64_t rows, int64_t cols, int64_t batch,
+             int64_t outer) {
+  const int64_t bytes = element_bytes(tensor.dtype);
+  const auto stride = [&](int64_t extent, int64_t given) { return extent > 1 ? given * bytes : 0; };
+  return {static_cast<char*>(tensor.data), stride(rows, tensor.row_stride),
+          stride(cols, tensor.col_stride), stride(batch, tensor.batch_stride),
+          stride(outer, tensor.outer_stride)};
+}
+
+bool is_aligned(const View& view, int dtype, int count) {
+  const int bytes = element_bytes(dtype);
+  const int64_t offsets = reinterpret_cast<intptr_t>(view.data) | view.line_stride |
+                          view.batch_stride | view.outer_stride;
+  return view.step == bytes && offsets % smaller(count * bytes, 16) == 0;
+}
+
+Plan<Params> plan(const octile_cast_args& args, const Device& device) {
   const octile_cast_args a = stack_matrices(rows_as_blocks(args));
   const bool long_rows =
       args.block_cols == kWholeRow && a.op == OCTILE_QUANTIZE && a.cols > kLargestBlock;
-  Params& p = result.params;
+  Params p = {};
   orient(a, long_rows, p);
   p.scaling = scaling_of(a);
   p.counts = a.counts;
   p.plain_silu = is_plain_silu(a.activation);
   p.activation = with_defaults(a.activation);
-  result.instance = &select(a, long_rows, p, device);
-  result.cluster = 1;
+  const Instance& instance = select(a, long_rows, p, device);
+  int cluster = 1;
   if (long_rows) {
-    result.cluster = shape_rows(a, *result.instance, device, p);
-  } else if (result.instance->kind == Kind::kStream) {
-    shape_stream(a, *result.instance, p);
+    cluster = shape_rows(a, instance, device, p);
+  } else if (instance.kind == Kind::kStream) {
+    shape_stream(a, instance, p);
   } else {
-    shape_tiled(a, *result.instance, p);
+    shape_tiled(a, instance, p);
   }
   p.first_wave = p.counts ? 0 : kEarlyCtasPerSm * device.sm_count;
   const int64_t along =
-      long_rows ? result.cluster : ceil_div(p.length, int64_t{1} << p.raster.position_shift);
-  result.ctas = lay_out_grid(a, along, device.sm_count, p);
-  return result;
-}
-
-void run(const Plan& plan, void* stream) {
-  if (plan.ctas == 0) return;
-  const Instance& instance = *plan.instance;
-  launch_kernel(
-      instance.kernel,
-      {dim3(plan.ctas), instance.threads, instance.shared_bytes, plan.cluster, true, stream},
-      plan.params);
+      long_rows ? cluster : ceil_div(p.length, int64_t{1} << p.raster.position_shift);
+  const dim3 grid(lay_out_grid(a, along, device.sm_count, p));
+  return {instance.name,
+          instance.kernel,
+          {grid, instance.threads, instance.shared_bytes, cluster, true, a.stream},
+          p};
 }
 
 }  // namespace octile::cast

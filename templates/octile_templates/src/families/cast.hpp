@@ -1,25 +1,38 @@
-// From a caller's arguments to a launch.
+// The cast family, with the RMS norm: from a caller's checked arguments to a launch.
 #pragma once
 
-#include <octile.h>
-
-#include "families/cast_instance.hpp"
 #include "host/device.hpp"
-#include "octile/cast/params.hpp"
+#include "octile/cast/norm_params.hpp"
 #include "problem/cast.hpp"
 
 namespace octile::cast {
 
+template <class KernelParams>
 struct Plan {
-  const Instance* instance;
-  Params params;
-  int64_t ctas;  // 0 if there is nothing to do
-  int cluster;
+  const char* name;
+  const void* kernel;
+  Launch launch;
+  KernelParams params;
+
+  void run() const { launch_kernel(kernel, launch, params); }
 };
 
-// Throws if this build has no instance for these checked arguments.
-Plan plan(const octile_cast_args& args, const Device& device);
+// Both plans are for calls that aren't empty, and throw if this build lacks the instance.
+Plan<Params> plan(const octile_cast_args& args, const Device& device);
 
-void run(const Plan& plan, void* stream);
+namespace norm {
+Plan<Params> plan(const octile_rms_norm_args& args, int32_t all_rows, const Device& device);
+}
+
+constexpr char kMissingInstanceRemedy[] =
+    "; generate it again with the cast family, as --only 'cast*' does";
+
+// The stride of an extent of 1 may be anything, so it is dropped.
+View view_of(const octile_tensor& tensor, int64_t rows, int64_t cols, int64_t batch, int64_t outer);
+
+// Whether runs of `count` elements can move in the widest accesses.
+bool is_aligned(const View& view, int dtype, int count);
+
+constexpr uint32_t kMantissa = 0x7fffff;  // of a float
 
 }  // namespace octile::cast

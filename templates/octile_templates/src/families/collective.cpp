@@ -4,7 +4,7 @@
 
 #include "families/gemm.hpp"
 #include "host/error.hpp"
-#include "launch/repack.hpp"
+#include "launch/convert.hpp"
 #include "octile/gemm/collective/problem.hpp"
 
 namespace octile::collective {
@@ -28,22 +28,17 @@ ScaleOrder scale_order_of(const Kernel& kernel, int block_rows) {
   return block_rows == 1 && kernel.scale_alignment > 1 ? kAlongRows : kAlongK;
 }
 
-template <class... Parts>
-void supported(bool holds, const Parts&... parts) {
-  if (!holds) fail(OCTILE_UNSUPPORTED, parts...);
-}
-
 int narrow(double value, const char* what) {
-  supported(value >= 0 && value < kIndexLimit, "a collective kernel needs ", what,
-            " from 0 to 2^30; use a tuned instance");
+  require_support(value >= 0 && value < kIndexLimit, "a collective kernel needs ", what,
+                  " from 0 to 2^30; use a tuned instance");
   return static_cast<int>(value);
 }
 
 // A dimension of one element may have any stride, but TMA checks it all the same.
 int64_t stride_or(int64_t packed, int64_t stride, int64_t extent) {
   if (extent == 1) return packed;
-  supported(stride >= 0 && stride < kStrideLimit,
-            "a collective kernel needs strides from 0 to 2^39; use a tuned instance");
+  require_support(stride >= 0 && stride < kStrideLimit,
+                  "a collective kernel needs strides from 0 to 2^39; use a tuned instance");
   return stride;
 }
 
@@ -67,23 +62,26 @@ Operand to_operand(const Kernel& kernel, const octile_operand& given, int block_
 
 void set_schedule(Problem& problem, const Kernel& kernel, const octile_options& options,
                   const Settings& settings) {
-  supported(settings.sm_count >= kernel.cluster_size, "options.sm_limit is below this instance's ",
-            "cluster of ", kernel.cluster_size, "; raise it or use another instance");
-  supported(kernel.splits_k || settings.schedule == OCTILE_DATA_PARALLEL,
-            "a ping-pong kernel cannot split k; set options.schedule to data_parallel");
+  require_support(settings.sm_count >= kernel.cluster_size,
+                  "options.sm_limit is below this instance's ", "cluster of ", kernel.cluster_size,
+                  "; raise it or use another instance");
+  require_support(kernel.splits_k || settings.schedule == OCTILE_DATA_PARALLEL,
+                  "a ping-pong kernel cannot split k; set options.schedule to data_parallel");
   // Given few SMs, CUTLASS would size a grid that is no whole number of clusters.
   problem.sm_count = settings.sm_count / kernel.cluster_size * kernel.cluster_size;
   problem.splits = 1;
   if (settings.schedule == OCTILE_SPLIT_K) {
     const int most = std::min(ceil_div(problem.k, 128), problem.sm_count);
-    supported(settings.splits >= 1 && settings.splits <= most, "options.splits is ",
-              settings.splits, ", but a collective kernel takes at most one split for each SM and ",
-              "each 128 of k; use 1 to ", most);
+    require_support(settings.splits >= 1 && settings.splits <= most, "options.splits is ",
+                    settings.splits,
+                    ", but a collective kernel takes at most one split for each SM and ",
+                    "each 128 of k; use 1 to ", most);
     problem.splits = settings.splits;
     if (problem.splits > 1) problem.decomposition = Decomposition::kSplitK;
   } else if (settings.schedule == OCTILE_STREAM_K && options.splits != 1) {
-    supported(options.splits == 0, "a collective kernel chooses its own splits under stream_k; ",
-              "leave options.splits unset, or use split_k");
+    require_support(options.splits == 0,
+                    "a collective kernel chooses its own splits under stream_k; ",
+                    "leave options.splits unset, or use split_k");
     problem.decomposition = Decomposition::kStreamK;
   }
   problem.raster = settings.raster == OCTILE_ALONG_M   ? Raster::kAlongM
@@ -107,14 +105,6 @@ Problem to_schedule(const Kernel& kernel, const octile_gemm_args& args, const Se
   return problem;
 }
 
-int64_t checked_workspace_bytes(const Kernel& kernel, const octile_gemm_args& args,
-                                const Settings& settings) {
-  const int64_t bytes = kernel.workspace_bytes(to_schedule(kernel, args, settings));
-  supported(bytes <= kWorkspaceLimit, "this schedule needs ", bytes, " bytes of workspace on a ",
-            "collective kernel, over the limit of ", kWorkspaceLimit, "; use data_parallel");
-  return bytes;
-}
-
 class Family final : public GemmFamily {
   const char* unsupported_reason(const Request& r, const GemmInstance&) const override {
     const auto& p = r.problem;
@@ -134,22 +124,22 @@ class Family final : public GemmFamily {
   GemmWorkspace workspace(const octile_gemm_args& args, const Request& r,
                           const GemmInstance& instance, const Settings& settings,
                           double) const override {
+    const Kernel& kernel = kernel_of(instance);
     const auto copy = [&](const ScaleShape& shape, int given_order, unsigned per_row) {
-      const ScaleOrder order =
-          scale_order_of(kernel_of(instance), block_rows_of(instance, per_row));
+      const ScaleOrder order = scale_order_of(kernel, block_rows_of(instance, per_row));
       return GemmWorkspace::ScaleCopy{given_order & order ? 0 : shape.packed_bytes(), order};
     };
+    const int64_t bytes = kernel.workspace_bytes(to_schedule(kernel, args, settings));
+    require_support(bytes <= kWorkspaceLimit, "this schedule needs ", bytes,
+                    " bytes of workspace on a collective kernel, over the limit of ",
+                    kWorkspaceLimit, "; use data_parallel");
     return {copy(a_scale_shape(r.problem), r.problem.a_scale_order, kPerRowOfA),
-            copy(b_scale_shape(r.problem), r.problem.b_scale_order, kPerRowOfB),
-            checked_workspace_bytes(kernel_of(instance), args, settings)};
+            copy(b_scale_shape(r.problem), r.problem.b_scale_order, kPerRowOfB), bytes};
   }
 
   void launch(const GemmLaunch& call) const override {
     const octile_gemm_args& args = call.args;
     const Kernel& kernel = kernel_of(call.instance);
-    const int64_t needed = checked_workspace_bytes(kernel, args, call.settings);
-    require(needed == 0 || (args.workspace && args.workspace_bytes >= needed),
-            "the workspace is too small; ask octile_gemm_plan for its size");
     Problem problem = to_schedule(kernel, args, call.settings);
     problem.a = to_operand(kernel, args.a, block_rows_of(call.instance, kPerRowOfA), args.m, args);
     problem.b = to_operand(kernel, args.b, block_rows_of(call.instance, kPerRowOfB), args.n, args);

@@ -40,10 +40,7 @@ void launch_product(const MoeCall& call, const Variant& variant, const void* ker
       smaller<int64_t>(int64_t{call.problem.tokens} * (rows / 2), ctas * variant.threads / 32);
   params.prefetch_blocks = ceil_div(kHandOverPrefetchBytes, 2 * route::kBlock * busy_warps);
   const int shared_bytes = vectors * params.blocks.value * kBlockBytes;
-  launch_kernel(
-      kernel,
-      {dim3(ctas), variant.threads, shared_bytes, 1, call.queue.dependent, call.queue.stream},
-      params);
+  call.queue.launch(kernel, ctas, variant.threads, shared_bytes, params);
 }
 
 class Family final : public LayerFamily {

@@ -1,36 +1,18 @@
-#include "families/norm.hpp"
-
-#include "catalog/tables.hpp"
-#include "host/error.hpp"
-#include "host/tensor_map.hpp"
+// The host side of the RMS norm and its cast.
+#include "families/cast.hpp"
+#include "families/norm_instance.hpp"
+#include "problem/checks.hpp"
 
 namespace octile::cast::norm {
 namespace {
 
 constexpr int kThreadsPerSm = 1024;     // what the instances' registers allow
 constexpr int kSharedCtaThreads = 128;  // short rows share a CTA of this size
-constexpr uint32_t kMantissa = 0x7fffff;
-
-// The stride of an extent of 1 may be anything, so it is dropped.
-View view_of(const octile_tensor& tensor, int64_t cols, int64_t rows = 1, int64_t batch = 1,
-             int64_t outer = 1) {
-  const int64_t bytes = element_bytes(tensor.dtype);
-  const auto stride = [&](int64_t extent, int64_t given) { return extent > 1 ? given * bytes : 0; };
-  return {static_cast<char*>(tensor.data), stride(rows, tensor.row_stride),
-          stride(cols, tensor.col_stride), stride(batch, tensor.batch_stride),
-          stride(outer, tensor.outer_stride)};
-}
-
-bool has_whole_runs(const View& view, int dtype) {
-  const int64_t offsets = reinterpret_cast<intptr_t>(view.data) | view.line_stride |
-                          view.batch_stride | view.outer_stride;
-  return view.step == element_bytes(dtype) && offsets % 16 == 0;
-}
 
 bool fits_registers(const Params& p, int dtype) {
-  return p.length <= kChunk && p.length % kRun == 0 && has_whole_runs(p.x, dtype) &&
-         has_whole_runs(p.weight, p.weight_dtype) && has_whole_runs(p.data, OCTILE_E4M3) &&
-         (!p.residual.data || (p.residual_dtype == dtype && has_whole_runs(p.residual, dtype)));
+  return p.length <= kChunk && p.length % kRun == 0 && is_aligned(p.x, dtype, kRun) &&
+         is_aligned(p.weight, p.weight_dtype, kRun) && is_aligned(p.data, OCTILE_E4M3, kRun) &&
+         (!p.residual.data || (p.residual_dtype == dtype && is_aligned(p.residual, dtype, kRun)));
 }
 
 int threads_of_row(int length, int steps) {
@@ -53,23 +35,22 @@ const Instance& instance_of(Variant variant, int dtype) {
   }
   constexpr const char* kVariants[] = {"few", "many", "any"};
   fail(OCTILE_UNSUPPORTED, "this build of the library lacks the instance cast_rows_rms_norm_",
-       kVariants[static_cast<int>(variant)], "_", kDTypes[dtype].name,
-       "; generate it again with the cast family, as --only 'cast*' does");
+       kVariants[static_cast<int>(variant)], "_", kDTypes[dtype].name, kMissingInstanceRemedy);
 }
 
 }  // namespace
 
-Plan plan(const octile_rms_norm_args& a, int32_t rows, const Device& device) {
+Plan<Params> plan(const octile_rms_norm_args& a, int32_t all_rows, const Device& device) {
   const auto matrices = [&](const octile_tensor& tensor, int64_t cols) {
-    return view_of(tensor, cols, a.rows, a.batch, a.outer);
+    return view_of(tensor, a.rows, cols, a.batch, a.outer);
   };
   Params p = {};
   p.rows = Divisor::of(a.rows);
   p.batch = Divisor::of(a.batch);
-  p.all_rows = rows;
+  p.all_rows = all_rows;
   p.length = a.cols;
   p.x = matrices(a.x, a.cols);
-  p.weight = view_of(a.weight, a.cols);
+  p.weight = view_of(a.weight, 1, a.cols, 1, 1);
   if (a.residual.data) p.residual = matrices(a.residual, a.cols);
   p.data = matrices(a.data, a.cols);
   p.scale = matrices(a.scale, ceil_div(a.cols, kLargestBlock));
@@ -83,11 +64,9 @@ Plan plan(const octile_rms_norm_args& a, int32_t rows, const Device& device) {
   const int row_threads = threads_of_row(a.cols, instance.steps);
   p.row_threads = Divisor::of(row_threads);
   p.cta_rows = larger(kSharedCtaThreads / row_threads, 1);
-  Launch launch;
-  launch.grid = dim3(ceil_div(p.all_rows, p.cta_rows));
-  launch.threads = p.cta_rows * row_threads;
-  launch.stream = a.stream;
-  return {&instance, p, launch};
+  const dim3 grid(ceil_div(p.all_rows, p.cta_rows));
+  const int threads = p.cta_rows * row_threads;
+  return {instance.name, instance.kernel, {grid, threads, 0, 1, true, a.stream}, p};
 }
 
 }  // namespace octile::cast::norm

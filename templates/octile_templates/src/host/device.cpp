@@ -13,13 +13,12 @@
 #include <string>
 #include <utility>
 
-#include "host/driver.hpp"
 #include "host/error.hpp"
-#include "host/probe.hpp"
 
 namespace octile {
 namespace {
 
+constexpr int kMaxDevices = 64;
 constexpr int kDefaultSharedLimit = 44 * 1024;  // 48 KB, less room for a kernel's static part
 constexpr int kOverHalfAnSm = 200 * 1024;       // bytes of shared memory
 constexpr double kH100MemoryRate = 3.35e6;
@@ -171,10 +170,8 @@ const Device& current_device() {
     fail(OCTILE_UNSUPPORTED, "no usable CUDA device (", cudaGetErrorString(result),
          "); Octile needs a Hopper card and a driver for CUDA ", CUDART_VERSION / 1000);
   }
-  if (ordinal >= kMaxDevices) {
-    fail(OCTILE_UNSUPPORTED, "device ", ordinal, " is past the limit of ", kMaxDevices,
-         " devices; narrow CUDA_VISIBLE_DEVICES");
-  }
+  require_support(ordinal < kMaxDevices, "device ", ordinal, " is past the limit of ", kMaxDevices,
+                  " devices; narrow CUDA_VISIBLE_DEVICES");
   if (!known[ordinal].load(std::memory_order_acquire)) {
     std::lock_guard lock(mutex);
     if (!known[ordinal].load()) devices[ordinal] = describe(ordinal);

@@ -5,7 +5,6 @@
 
 namespace octile {
 
-constexpr int kMaxDevices = 64;
 constexpr int kPortableCluster = 8;  // CTAs, which any whole Hopper card runs
 
 // A whole card, or the slice of one that a MIG instance or a green context has.
@@ -30,10 +29,27 @@ void assume_card(const Device* card);
 // What to plan for: planning_device(), cut down to the stream's green context if it has one.
 Device stream_device(void* stream);
 
-// Throws, with the reason, if `device` only stands in for a missing card.
-inline void require_card(const Device& device) {
+// Returns `device`, or throws with the reason if it only stands in for a missing card.
+inline Device require_card(const Device& device) {
   if (device.ordinal < 0) current_device();
+  return device;
 }
+
+// A function of the driver, reached through the runtime so that libcuda isn't linked. It is as CUDA
+// `version` declares it, or null if the driver is older than that.
+template <class Pointer>
+Pointer driver_function(const char* name, unsigned version) {
+  void* function = nullptr;
+  if (cudaGetDriverEntryPointByVersion(name, &function, version, cudaEnableDefault) !=
+      cudaSuccess) {
+    cudaGetLastError();  // the caller's next check must not see it
+    return nullptr;
+  }
+  return reinterpret_cast<Pointer>(function);
+}
+
+// An empty kernel, never launched: the driver reports cluster sizes only for a given kernel.
+const void* probe_kernel();
 
 struct Launch {
   dim3 grid;

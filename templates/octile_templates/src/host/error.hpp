@@ -4,6 +4,7 @@
 #include <cuda_runtime_api.h>
 #include <octile.h>
 
+#include <cstdio>
 #include <cstring>
 #include <sstream>
 #include <stdexcept>
@@ -35,8 +36,19 @@ void require(bool holds, const Parts&... parts) {
   if (!holds) fail(OCTILE_INVALID, parts...);
 }
 
-void check_cuda(cudaError_t result, const char* action);
-void set_last_error(const char* message) noexcept;
+// The same for valid arguments that this card or this build can't run.
+template <class... Parts>
+void require_support(bool holds, const Parts&... parts) {
+  if (!holds) fail(OCTILE_UNSUPPORTED, parts...);
+}
+
+inline void check_cuda(cudaError_t result, const char* action) {
+  if (result == cudaSuccess) return;
+  cudaGetLastError();  // reported here, so it must not surface again in the caller's next check
+  fail(OCTILE_CUDA_ERROR, "CUDA failed to ", action, ": ", cudaGetErrorString(result));
+}
+
+inline thread_local char last_error[1024];
 
 // Runs the body of an exported function.
 template <class Body>
@@ -44,28 +56,27 @@ octile_status guarded(Body&& body) noexcept {
   try {
     body();
     return OCTILE_SUCCESS;
-  } catch (const Error& error) {
-    set_last_error(error.what());
-    return error.status;
   } catch (const std::exception& error) {
-    set_last_error(error.what());
-    return OCTILE_INTERNAL_ERROR;
+    std::snprintf(last_error, sizeof last_error, "%s", error.what());
+    const auto* own = dynamic_cast<const Error*>(&error);
+    return own ? own->status : OCTILE_INTERNAL_ERROR;
   }
 }
 
-// Throws unless a caller's struct has the size that this library's octile.h gives it.
+// A caller's struct, which must have the size that this library's octile.h gives it.
 template <class Struct>
-void check_struct(const Struct* given, const char* type) {
+Struct& checked_struct(Struct* given, const char* type) {
   require(given, "the ", type, " pointer is NULL; pass the address of a struct");
   require(given->size == sizeof(Struct), type, ".size is ", given->size, ", not ", sizeof(Struct),
           "; set it to sizeof(", type, "), and compile with this library's octile.h");
+  return *given;
 }
 
-// A checked copy of a caller's struct.
-template <class Struct>
-Struct read_struct(const Struct* given, const char* type) {
-  check_struct(given, type);
-  return *given;
+// Where a call writes its result.
+template <class T>
+T& result_at(T* address, const char* name) {
+  require(address, name, " is NULL; pass the address of a variable for the result");
+  return *address;
 }
 
 }  // namespace octile

@@ -1,4 +1,4 @@
-#include "host/probe.hpp"
+#include "host/device.hpp"
 
 namespace octile {
 namespace {

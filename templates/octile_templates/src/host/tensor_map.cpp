@@ -2,7 +2,7 @@
 
 #include <cudaTypedefs.h>
 
-#include "host/driver.hpp"
+#include "host/device.hpp"
 #include "host/error.hpp"
 
 namespace octile {
@@ -12,7 +12,7 @@ CUtensorMap make_tensor_map(const Matrices& matrices, int box_columns, int box_r
   static const auto encode =
       driver_function<PFN_cuTensorMapEncodeTiled_v12000>("cuTensorMapEncodeTiled", 12000);
   if (!encode) fail(OCTILE_UNSUPPORTED, "the driver has no cuTensorMapEncodeTiled; update it");
-  const int bytes = element_bytes(matrices.dtype);
+  const int bytes = matrices.element_bytes;
   const auto type = bytes == 4   ? CU_TENSOR_MAP_DATA_TYPE_FLOAT32
                     : bytes == 2 ? CU_TENSOR_MAP_DATA_TYPE_UINT16
                                  : CU_TENSOR_MAP_DATA_TYPE_UINT8;

@@ -2,18 +2,13 @@
 #pragma once
 
 #include <cuda.h>
-#include <octile.h>
 
 namespace octile {
-
-constexpr int element_bytes(int dtype) {
-  return dtype == OCTILE_FLOAT32 ? 4 : dtype == OCTILE_BFLOAT16 || dtype == OCTILE_FLOAT16 ? 2 : 1;
-}
 
 // Matrices with contiguous rows. The address and strides must be multiples of 16 bytes.
 struct Matrices {
   const void* data;
-  int dtype;
+  int element_bytes;
   int64_t columns, rows, count;
   int64_t row_stride, matrix_stride;
 };

@@ -1,5 +1,5 @@
 #include "host/device.hpp"
-#include "launch/clear.hpp"
+#include "launch/convert.hpp"
 #include "octile/common/dependent_launch.cuh"
 
 namespace octile {

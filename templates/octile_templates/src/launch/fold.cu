@@ -1,6 +1,6 @@
 #include "catalog/decoders.cuh"
 #include "host/device.hpp"
-#include "launch/fold.hpp"
+#include "launch/convert.hpp"
 #include "octile/cast/numerics.cuh"
 #include "octile/common/dependent_launch.cuh"
 #include "octile/common/warp.cuh"

@@ -1,6 +1,6 @@
 #include "catalog/decoders.cuh"
 #include "host/device.hpp"
-#include "launch/interleave.hpp"
+#include "launch/convert.hpp"
 
 namespace octile {
 namespace {

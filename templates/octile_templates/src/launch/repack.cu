@@ -1,5 +1,5 @@
 #include "host/device.hpp"
-#include "launch/repack.hpp"
+#include "launch/convert.hpp"
 #include "octile/common/dependent_launch.cuh"
 
 namespace octile {
@@ -70,22 +70,6 @@ void copy_scales(const Scales& from, const ScaleShape& shape, const ScaleTarget&
       shape.matrices * ceil_div(shape.rows, kSide) * ceil_div(shape.k_blocks, kSide);
   launch_kernel(reinterpret_cast<const void*>(repack_kernel),
                 {dim3(squares), kSide * kWarps, 0, 1, dependent, stream}, r);
-}
-
-void repack_scales(octile_operand& operand, octile_format& format, const ScaleShape& shape,
-                   ScaleOrder order, void* packed, bool dependent, void* stream) {
-  octile_operand scale_rows = operand;
-  scale_rows.block_rows = 1;
-  const int64_t pitch = round_up(shape.rows, 4);
-  const ScaleTarget to = {packed, order == kAlongRows ? 1 : shape.k_blocks,
-                          order == kAlongRows ? pitch : 1, pitch * shape.k_blocks};
-  copy_scales(describe_scales(scale_rows, format, shape.rows, 128 * shape.k_blocks, shape.matrices),
-              shape, to, dependent, stream);
-  format = {};
-  operand.scale = static_cast<const float*>(packed);
-  operand.scale_row_stride = to.row_stride;
-  operand.scale_k_stride = to.k_stride;
-  operand.scale_batch_stride = to.batch_stride;
 }
 
 }  // namespace octile

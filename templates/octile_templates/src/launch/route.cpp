@@ -1,6 +1,5 @@
 #include "launch/route.hpp"
 
-#include "host/device.hpp"
 #include "problem/checks.hpp"
 
 namespace octile::route {
@@ -20,28 +19,13 @@ int sorters_for(int choices) {
 
 }  // namespace
 
-void launch_route(const octile_route_args& args, const RouteProblem& problem, const Queue& queue) {
-  RouteParams p = {};
-  p.choices = {args.expert_ids,        nullptr,           args.ids_dtype == OCTILE_INT64,
-               int(args.experts),      int(args.experts), problem.choices,
-               Divisor::of(args.top_k)};
-  p.layout = args.layout;
-  p.alignment = problem.alignment;
-  p.capacity = problem.capacity;
-  p.shares_repeats = args.layout == OCTILE_MASKED && args.capacity == 0;
-  p.padded_rows = problem.padded_rows;
-  p.groups = args.groups;
-  p.rows = args.rows;
-  p.row_tokens = args.row_tokens;
-  const int threads =
-      larger(problem.choices, problem.padded_rows) <= kFewChoices ? 256 : kMostThreads;
-  const int fillers =
-      smaller(problem.padded_rows / (threads * kPaddingRowsPerThread), queue.sm_count);
-  const int ctas = larger(sorters_for(problem.choices), fillers);
-  p.sorter_tokens = ceil_div(args.tokens, ctas);
-  const int shared_bytes = sorter_bytes(args.experts) + args.experts * sizeof(bool);
-  launch_kernel(kRouteKernel, {dim3(ctas), threads, shared_bytes, 1, queue.dependent, queue.stream},
-                p);
+void launch_route(RouteParams p, int tokens, const Queue& queue) {
+  const int threads = larger(p.choices.count, p.padded_rows) <= kFewChoices ? 256 : kMostThreads;
+  const int fillers = smaller(p.padded_rows / (threads * kPaddingRowsPerThread), queue.sm_count);
+  const int ctas = larger(sorters_for(p.choices.count), fillers);
+  p.sorter_tokens = ceil_div<int64_t>(tokens, ctas);
+  const int shared_bytes = sorter_bytes(p.choices.experts) + p.choices.experts * sizeof(bool);
+  queue.launch(kRouteKernel, ctas, threads, shared_bytes, p);
 }
 
 void launch_permute(PermuteParams p, bool casts, const Queue& queue) {
@@ -54,24 +38,21 @@ void launch_permute(PermuteParams p, bool casts, const Queue& queue) {
   const int ctas = p.sorters + p.casters + (p.prefetch.choices > 0 ? kPrefetchers : 0);
   const int shared_bytes =
       sorter_bytes(p.choices.experts) + (p.scatters ? p.sorter_tokens * top_k * sizeof(int) : 0);
-  launch_kernel(kPermuteKernel,
-                {dim3(ctas), threads, shared_bytes, 1, queue.dependent, queue.stream}, p);
+  queue.launch(kPermuteKernel, ctas, threads, shared_bytes, p);
 }
 
 void launch_activate(const ActivateParams& p, int most_rows, const Queue& queue) {
   const int needed = ceil_div<int64_t>(most_rows * p.gate_up.runs.value, kActivateThreads);
   const int ctas = smaller(needed, kActivateCtasPerSm * queue.sm_count);
-  launch_kernel(kActivateKernel,
-                {dim3(ctas), kActivateThreads, 0, 1, queue.dependent, queue.stream}, p);
+  queue.launch(kActivateKernel, ctas, kActivateThreads, 0, p);
 }
 
 void launch_combine(CombineParams p, int y_dtype, int tokens, const Queue& queue) {
   p.whole_runs = p.cols % kCombineRun == 0 && p.y_row_stride % 16 == 0 && is_aligned(p.y, 16);
   p.slabs = Divisor::of(ceil_div(p.cols, 32 * kCombineRun));
   p.warps = tokens * p.slabs.value;
-  const dim3 grid(ceil_div(p.warps, kCombineThreads / 32));
-  launch_kernel(kCombineKernels[y_dtype],
-                {grid, kCombineThreads, 0, 1, queue.dependent, queue.stream}, p);
+  const int ctas = ceil_div(p.warps, kCombineThreads / 32);
+  queue.launch(kCombineKernels[y_dtype], ctas, kCombineThreads, 0, p);
 }
 
 }  // namespace octile::route

@@ -1,13 +1,11 @@
 #include "problem/cast.hpp"
 
-#include <iterator>
+#include <array>
+#include <cmath>
 #include <utility>
 
-#include "host/error.hpp"
-#include "host/tensor_map.hpp"
-#include "octile/common/math.hpp"
+#include "octile/cast/params.hpp"
 #include "problem/checks.hpp"
-#include "problem/format.hpp"
 
 namespace octile::cast {
 namespace {
@@ -15,11 +13,8 @@ namespace {
 constexpr int64_t kLargestExtent = int64_t{1} << 40;
 constexpr int64_t kLargestSpan = int64_t{1} << 56;
 
-// One tensor of a call, with its extents.
-struct Argument {
-  const char* name;
-  const octile_tensor& tensor;
-  int64_t rows, cols;
+struct Extents {
+  int64_t rows, cols, batch = 1, outer = 1;
 };
 
 bool is_mx(const octile_cast_args& a) { return a.block_rows == 32 || a.block_cols == 32; }
@@ -105,67 +100,59 @@ void check_dtypes(const octile_cast_args& a) {
           "second_data.dtype or second_scale.dtype differs from the first cast's; use the same");
 }
 
-// From a tensor's address to the end of its last element.
-struct Span {
-  uintptr_t start, end;
-  bool gapless;
-
-  // Outputs may interleave, so a span with gaps is sure to hold only its first address.
-  bool holds(uintptr_t address) const {
-    return address == start || (gapless && start < address && address < end);
-  }
-};
-
-Span check_tensor(const octile_cast_args& a, const Argument& argument, bool written,
-                  bool launching) {
-  const auto& [name, tensor, rows, cols] = argument;
-  const int bytes = element_bytes(tensor.dtype);
-  const auto start = reinterpret_cast<uintptr_t>(tensor.data);
-  require(start || !launching, name, ".data is NULL; pass device memory");
-  require(start % bytes == 0, name, ".data is not aligned to its ", bytes, "-byte elements");
-  require(tensor.reserved == 0, name, ".reserved is ", tensor.reserved, "; leave it 0");
-  const std::pair<int64_t, int64_t> dimensions[] = {{rows, tensor.row_stride},
-                                                    {cols, tensor.col_stride},
-                                                    {a.batch, tensor.batch_stride},
-                                                    {a.outer, tensor.outer_stride}};
-  int64_t last = 0;
-  double elements = 1;
+Footprint check_tensor(const char* name, const octile_tensor& t, const Extents& e, bool written,
+                       bool launching) {
+  const int bytes = element_bytes(t.dtype);
+  check_address(t.data, bytes, launching, name, ".data");
+  require(t.reserved == 0, name, ".reserved is ", t.reserved, "; leave it 0");
+  const Footprint::Dimension cols = {e.cols, t.col_stride}, rows = {e.rows, t.row_stride},
+                             batch = {e.batch, t.batch_stride},
+                             outer = {larger<int64_t>(e.outer, 1), t.outer_stride};
+  std::array dimensions = {cols, rows, batch, outer};
+  std::sort(dimensions.begin(), dimensions.end(),
+            [](auto a, auto b) { return a.stride < b.stride; });
+  int64_t span = 1;
   for (const auto& [extent, stride] : dimensions) {
     if (extent <= 1) continue;
     require(stride >= 0 && stride <= kLargestSpan / extent, name, " has a stride of ", stride,
             " over ", extent, " elements; strides cannot be negative or reach past 2^56");
-    require(stride > 0 || !written, name, " has a stride of 0 over ", extent,
-            " elements; an output's elements cannot share memory");
-    last += (extent - 1) * stride;
-    elements *= extent;
+    require(!written || stride >= span, name, " has a stride of ", stride, " over ", extent,
+            " elements, so they share memory; make it at least ", span);
+    span += (extent - 1) * stride;
   }
-  return {start, start + (last + 1) * bytes, elements == last + 1};
+  return launching ? Footprint(name, t.data, bytes, {cols, rows, batch, outer}) : Footprint();
 }
 
 void check_tensors(const octile_cast_args& a, bool launching) {
-  const bool writes_x = a.op == OCTILE_DEQUANTIZE;
-  const int64_t x_cols = a.op == OCTILE_SILU_MUL_QUANTIZE ? 2 * a.cols : a.cols;
-  const Span x = check_tensor(a, {"x", a.x, a.rows, x_cols}, writes_x, launching);
+  const bool reads_x = a.op != OCTILE_DEQUANTIZE, down = a.block_rows > 1;
+  const auto check = [&](const char* name, const octile_tensor& t, int64_t rows, int64_t cols) {
+    const bool written = &t == &a.x ? !reads_x : reads_x;
+    return check_tensor(name, t, {rows, cols, a.batch, a.outer}, written, launching);
+  };
   const int per_byte = elements_per_byte(a.data.dtype);
-  const bool down = a.block_rows > 1;
-  const Argument others[] = {
-      {"data", a.data, down ? a.rows / per_byte : a.rows, down ? a.cols : a.cols / per_byte},
-      {"scale", a.scale, ceil_div(a.rows, a.block_rows),
-       a.block_cols == kWholeRow ? 1 : ceil_div(a.cols, a.block_cols)},
-      {"second_data", a.second_data, a.rows, a.cols},
-      {"second_scale", a.second_scale, ceil_div(a.rows, a.block_cols),
-       ceil_div(a.cols, a.block_rows)}};
-  Span spans[std::size(others)];
-  for (int i = 0; i < (a.op == OCTILE_QUANTIZE_BOTH ? 4 : 2); ++i) {
-    const Span& span = spans[i] = check_tensor(a, others[i], !writes_x, launching);
-    if (!launching) continue;
-    require(span.end <= x.start || x.end <= span.start, others[i].name,
-            " overlaps x in memory; pass separate buffers");
-    for (int j = 0; j < i && !writes_x; ++j) {
-      require(!span.holds(spans[j].start) && !spans[j].holds(span.start), others[i].name,
-              " overlaps ", others[j].name, " in memory; pass separate buffers");
-    }
-  }
+  const Footprint x = check("x", a.x, a.rows, (a.op == OCTILE_SILU_MUL_QUANTIZE ? 2 : 1) * a.cols);
+  const Footprint data =
+      check("data", a.data, down ? a.rows / per_byte : a.rows, down ? a.cols : a.cols / per_byte);
+  const Footprint scale = check("scale", a.scale, ceil_div(a.rows, a.block_rows),
+                                a.block_cols == kWholeRow ? 1 : ceil_div(a.cols, a.block_cols));
+  if (!reads_x) return check_apart({x}, {data, scale});
+  if (a.op != OCTILE_QUANTIZE_BOTH) return check_apart({data, scale}, {x});
+  check_apart({data, scale, check("second_data", a.second_data, a.rows, a.cols),
+               check("second_scale", a.second_scale, ceil_div(a.rows, a.block_cols),
+                     ceil_div(a.cols, a.block_rows))},
+              {x});
+}
+
+void check_tensors(const octile_rms_norm_args& a, bool launching) {
+  const Extents all = {a.rows, a.cols, a.batch, a.outer};
+  const Extents blocks = {a.rows, ceil_div(a.cols, kLargestBlock), a.batch, a.outer};
+  const Footprint x = check_tensor("x", a.x, all, false, launching);
+  const Footprint weight = check_tensor("weight", a.weight, {1, a.cols}, false, launching);
+  check_apart(
+      {a.residual.data ? check_tensor("residual", a.residual, all, true, launching) : Footprint(),
+       check_tensor("data", a.data, all, true, launching),
+       check_tensor("scale", a.scale, blocks, true, launching)},
+      {x, weight});
 }
 
 }  // namespace
@@ -183,9 +170,29 @@ void check(const octile_cast_args& a, bool launching) {
   if (a.counts) {
     require(a.op == OCTILE_SILU_MUL_QUANTIZE && a.outer <= 1,
             "counts is set, but only OCTILE_SILU_MUL_QUANTIZE with no outer dimension takes it");
-    require(reinterpret_cast<uintptr_t>(a.counts) % 4 == 0, "counts is not aligned to 4 bytes");
+    check_address(a.counts, sizeof(int32_t), true, "", "counts");
   }
   if (!is_empty(a)) check_tensors(a, launching);
+}
+
+int32_t check(const octile_rms_norm_args& a, bool launching) {
+  const double rows = checked_size(a.rows, "rows"), batch = checked_size(a.batch, "batch");
+  const double outer = larger(checked_size(a.outer, "outer"), 1);
+  const double all = checked_size(a.cols, "cols") > 0 ? rows * batch * outer : 0;
+  require_support(all <= kMaxSize, "rows * batch * outer is ", all, ", but the limit is ", kMaxSize,
+                  "; split it into several calls");
+  require(a.scaling >= OCTILE_SCALING_DEFAULT && a.scaling <= OCTILE_POW2, "scaling is ", a.scaling,
+          "; blocks of 128 take OCTILE_AMAX or OCTILE_POW2");
+  require(std::isfinite(a.eps) && a.eps >= 0, "eps is ", a.eps,
+          "; it must be finite and not negative, such as 1e-6");
+  check_float_type(a.x.dtype, "x.dtype");
+  check_float_type(a.weight.dtype, "weight.dtype");
+  if (a.residual.data) check_float_type(a.residual.dtype, "residual.dtype");
+  require(a.data.dtype == OCTILE_E4M3, "data.dtype is ", a.data.dtype, "; use OCTILE_E4M3");
+  require(a.scale.dtype == OCTILE_FLOAT32, "scale.dtype is ", a.scale.dtype,
+          "; use OCTILE_FLOAT32");
+  if (all > 0) check_tensors(a, launching);
+  return all;
 }
 
 }  // namespace octile::cast

@@ -2,10 +2,6 @@
 
 #include <cmath>
 
-#include "host/error.hpp"
-#include "host/tensor_map.hpp"
-#include "problem/format.hpp"
-
 namespace octile {
 namespace {
 
@@ -46,13 +42,9 @@ const FormatRecord& check_format(const octile_operand& operand, const octile_for
 
 }  // namespace
 
-bool is_aligned(const void* address, int bytes) {
-  return reinterpret_cast<uintptr_t>(address) % bytes == 0;
-}
-
-int32_t checked_size(int64_t size, const char* name) {
+int32_t checked_size(int64_t size, const char* name, int64_t most) {
   require(size >= 0, name, " is ", size, "; it must not be negative");
-  if (size > kMaxSize) fail(OCTILE_UNSUPPORTED, name, " is ", size, "; the limit is ", kMaxSize);
+  require_support(size <= most, name, " is ", size, "; the limit is ", most);
   return static_cast<int32_t>(size);
 }
 

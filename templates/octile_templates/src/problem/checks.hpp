@@ -1,15 +1,17 @@
 // Checks that several calls share. Each throws with the argument, the cause and the remedy.
 #pragma once
 
-#include <octile.h>
+#include "problem/footprint.hpp"
 
 namespace octile {
 
 constexpr int64_t kMaxSize = int64_t{1} << 30;  // keeps tile arithmetic in 32 bits
 
-bool is_aligned(const void* address, int bytes);
+inline bool is_aligned(const void* address, int bytes) {
+  return reinterpret_cast<uintptr_t>(address) % bytes == 0;
+}
 
-int32_t checked_size(int64_t size, const char* name);
+int32_t checked_size(int64_t size, const char* name, int64_t most = kMaxSize);
 
 // The stride of a dimension of size 1 may be anything.
 void check_stride(int64_t size, int64_t stride, int multiple, const char* operand,
@@ -30,8 +32,6 @@ void check_float_type(int dtype, const char* name, const char* suffix = "");
 
 // An array whose type is in the field `name`_dtype.
 void check_floats(const void* address, int dtype, bool required, const char* name);
-
-constexpr int id_bytes(int dtype) { return dtype == OCTILE_INT64 ? 8 : 4; }
 
 void check_ids(const void* address, int dtype, bool required);
 

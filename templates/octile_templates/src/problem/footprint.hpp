@@ -1,56 +1,112 @@
 // The memory that an argument takes, for refusing outputs that would overwrite other arguments.
 #pragma once
 
-#include <cstdint>
+#include <algorithm>
+#include <functional>
 #include <initializer_list>
-#include <numeric>
+#include <map>
 
 #include "host/error.hpp"
+#include "problem/format.hpp"
 
 namespace octile {
 
 class Footprint {
  public:
   struct Dimension {
-    int64_t size, stride = 1;  // in elements, and already checked
+    int64_t size = 1, stride = 1;  // in elements, and already checked
   };
 
-  // A NULL array takes no memory.
+  Footprint() = default;  // takes no memory, and neither does a NULL array
+
+  // It has at most four dimensions.
   Footprint(const char* name, const void* data, int element_bytes,
             std::initializer_list<Dimension> dimensions)
-      : name_(name), start_(reinterpret_cast<uintptr_t>(data)), run_(element_bytes) {
-    end_ = start_ + element_bytes;
+      : name_(name), element_bytes_(element_bytes), start_(reinterpret_cast<uintptr_t>(data)) {
+    std::copy(dimensions.begin(), dimensions.end(), dimensions_);
+    last_ = start_ + element_bytes - 1;
+    is_empty_ = !data;
     for (const auto [size, stride] : dimensions) {
       is_empty_ |= size <= 0;
-      if (size <= 1) continue;
-      end_ += Address{size - 1} * stride * element_bytes;
-      if (stride == 1) run_ += Address{size - 1} * element_bytes;
-      if (stride > 1) pitch_ = std::gcd(pitch_, stride * element_bytes);
+      if (size > 1) last_ += Bytes{size - 1} * stride * element_bytes;
     }
-    is_empty_ |= !data;
   }
 
   void check_apart_from(const Footprint& other) const {
-    require(!may_overlap(other), name_, " overlaps ", other.name_,
+    require(!overlaps(other), name_, " overlaps ", other.name_,
             " in memory; pass separate buffers");
   }
 
  private:
-  using Address = __int128;  // the largest sizes times the largest strides pass 64 bits
+  using Bytes = __int128;  // the largest sizes times the largest strides pass 64 bits
+  using Steps = std::map<Bytes, Bytes, std::greater<>>;  // the most steps of each stride
 
-  bool may_overlap(const Footprint& other) const {
-    if (is_empty_ || other.is_empty_ || end_ <= other.start_ || other.end_ <= start_) return false;
-    // Column slices of one buffer interleave: compare their places within the common pitch.
-    const int64_t pitch = std::gcd(pitch_, other.pitch_);
-    if (pitch == 0) return true;
-    const Address offset = ((other.start_ - start_) % pitch + pitch) % pitch;
-    return offset < run_ || offset > pitch - other.run_;
+  // Arrays may interleave. They share a byte just if steps forward from the start of one, and steps
+  // back from the last byte of the other, can add up to the distance between these two.
+  bool overlaps(const Footprint& other) const {
+    if (is_empty_ || other.is_empty_ || last_ < other.start_ || other.last_ < start_) return false;
+    Steps steps;
+    for (const Footprint* each : {this, &other}) {
+      steps[1] += each->element_bytes_ - 1;
+      for (const auto [size, stride] : each->dimensions_) {
+        if (size > 1 && stride > 0) steps[Bytes{stride} * each->element_bytes_] += size - 1;
+      }
+    }
+    int tries = 1 << 22;  // slices of one buffer take a few; running out counts as an overlap
+    const Bytes reach = last_ - start_ + other.last_ - other.start_;
+    return can_cover(other.last_ - start_, steps.begin(), reach, tries);
   }
 
-  const char* name_;
-  Address start_, end_, run_;
-  int64_t pitch_ = 0;  // runs of contiguous bytes start a multiple of `pitch_` apart
-  bool is_empty_ = false;
+  // Tries each number of the longest steps after which the others reach. All together go `reach`.
+  static bool can_cover(Bytes distance, Steps::iterator longest, Bytes reach, int& tries) {
+    const auto [stride, most] = *longest;
+    if (stride == 1 || --tries < 0) return true;
+    reach -= stride * most;
+    for (Bytes count = smaller(most, distance / stride);
+         count >= 0 && distance - count * stride <= reach; --count) {
+      if (can_cover(distance - count * stride, std::next(longest), reach, tries)) return true;
+    }
+    return false;
+  }
+
+  const char* name_ = "";
+  int element_bytes_ = 1;
+  Dimension dimensions_[4];
+  Bytes start_ = 0, last_ = 0;
+  bool is_empty_ = true;
 };
+
+// Throws if anything that a call writes overlaps something else that it reads or writes.
+template <class Footprints = std::initializer_list<Footprint>>
+void check_apart(const Footprints& written, std::initializer_list<Footprint> read) {
+  for (auto each = written.begin(); each != written.end(); ++each) {
+    for (const Footprint& other : read) each->check_apart_from(other);
+    for (auto earlier = written.begin(); earlier != each; ++earlier)
+      each->check_apart_from(*earlier);
+  }
+}
+
+inline Footprint data_of(const char* name, const octile_operand& operand, int matrices, int rows,
+                         int k) {
+  return {name,
+          operand.data,
+          element_bytes(operand.dtype),
+          {{matrices, operand.batch_stride},
+           {rows, operand.row_stride},
+           {k / elements_per_byte(operand.dtype)}}};
+}
+
+inline Footprint scales_of(const char* name, const octile_operand& operand,
+                           const octile_format& format, int matrices, int rows, int k) {
+  const bool tiled = is_packed(format);
+  const int64_t scales = ceil_div(k, tiled ? 128 : block_cols_of(format));
+  return {name,
+          operand.scale,
+          scale_bytes(format.scale_type),
+          {{matrices, operand.scale_batch_stride},
+           {ceil_div(rows, operand.block_rows), operand.scale_row_stride},
+           {scales, tiled ? format.scale_block_stride : operand.scale_k_stride},
+           {tiled ? 4 : 1}}};
+}
 
 }  // namespace octile

@@ -34,6 +34,12 @@ inline bool is_decoded(const octile_operand& operand, const octile_format& forma
 // Whether octile_pack has interleaved the operand.
 inline bool is_packed(const octile_format& format) { return format.scale_block_stride != 0; }
 
+constexpr int element_bytes(int dtype) {
+  return dtype == OCTILE_FLOAT32 ? 4 : dtype == OCTILE_BFLOAT16 || dtype == OCTILE_FLOAT16 ? 2 : 1;
+}
+
+constexpr int id_bytes(int dtype) { return dtype == OCTILE_INT64 ? 8 : 4; }
+
 constexpr int scale_bytes(int type) {
   return type == OCTILE_SCALES_FLOAT32 ? 4 : type == OCTILE_SCALES_E8M0 ? 1 : 2;
 }

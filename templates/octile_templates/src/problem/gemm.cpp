@@ -1,7 +1,5 @@
 #include "problem/gemm.hpp"
 
-#include "host/error.hpp"
-#include "host/tensor_map.hpp"
 #include "problem/checks.hpp"
 
 namespace octile {

@@ -3,7 +3,6 @@
 
 #include <octile.h>
 
-#include "host/tensor_map.hpp"
 #include "problem/format.hpp"
 
 namespace octile {

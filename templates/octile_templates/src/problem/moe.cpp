@@ -2,34 +2,22 @@
 
 #include <cmath>
 
-#include "host/error.hpp"
-#include "host/tensor_map.hpp"
 #include "problem/checks.hpp"
-#include "problem/operand_footprint.hpp"
 
 namespace octile {
 namespace {
 
 constexpr double kMostChunkElements = 0x1p34;  // kernels count runs of 16 in 32 bits
 
-void check_limit(int64_t value, int64_t most, const char* name) {
-  if (value > most) fail(OCTILE_UNSUPPORTED, name, " is ", value, "; the limit is ", most);
-}
-
 void check_sizes(const MoeProblem& p) {
   require(p.hidden % 16 == 0, "hidden is ", p.hidden,
           "; it must be a multiple of 16, so pad x and the weights");
   require(p.inner % 16 == 0 && p.inner > 0, "inner is ", p.inner,
           "; it must be a positive multiple of 16, so pad the weights");
-  check_limit(p.inner, kMaxSize / 2, "inner");
-  check_limit(p.top_k, kMostTopK, "top_k");
-  check_limit(p.experts, OCTILE_MOST_EXPERTS, "experts");
   const double rows = 1.0 * smaller(p.tokens, OCTILE_MOE_CHUNK_TOKENS) * larger(p.top_k, 1);
-  if (rows * round_up(larger(p.hidden, p.inner), 128) > kMostChunkElements) {
-    fail(OCTILE_UNSUPPORTED,
-         "tokens x top_k rows of hidden or inner are over 2^34 elements; pass fewer tokens at a "
-         "time");
-  }
+  require_support(
+      rows * round_up(larger(p.hidden, p.inner), 128) <= kMostChunkElements,
+      "tokens x top_k rows of hidden or inner are over 2^34 elements; pass fewer tokens at a time");
 }
 
 void check_input(const octile_operand& x, const MoeProblem& p, bool planning) {
@@ -84,11 +72,11 @@ double MoeProblem::expected_experts() const {
 MoeProblem check_moe(const octile_moe_args& args, bool planning) {
   MoeProblem p = {};
   p.tokens = checked_size(args.tokens, "tokens");
-  p.top_k = checked_size(args.top_k, "top_k");
-  p.experts = checked_size(args.experts, "experts");
+  p.top_k = checked_size(args.top_k, "top_k", kMostTopK);
+  p.experts = checked_size(args.experts, "experts", OCTILE_MOST_EXPERTS);
   p.all_experts = args.expert_map ? checked_size(args.all_experts, "all_experts") : p.experts;
   p.hidden = checked_size(args.hidden, "hidden");
-  p.inner = checked_size(args.inner, "inner");
+  p.inner = checked_size(args.inner, "inner", kMaxSize / 2);
   p.x_dtype = args.x.dtype;
   check_sizes(p);
   check_input(args.x, p, planning);
@@ -122,33 +110,25 @@ void check_overlaps(const octile_moe_args& a, const MoeProblem& p, int64_t works
                       {{p.tokens, a.out.row_stride}, {p.hidden}});
   const Footprint workspace("workspace", a.workspace, 1,
                             {{smaller(workspace_bytes, a.workspace_bytes)}});
-  const Footprint x = data_of("x", a.x, 1, p.tokens, p.hidden);
   const bool in_place = a.out.data == a.x.data && a.out.dtype == a.x.dtype &&
                         (p.tokens == 1 || a.out.row_stride == a.x.row_stride);
-  if (!in_place) out.check_apart_from(x);
-  out.check_apart_from(workspace);
-  workspace.check_apart_from(x);
-
   const int64_t choices = int64_t{p.tokens} * p.top_k, experts = p.experts;
-  const Footprint others[] = {
-      p.is_cast() ? scales_of("x.scale", a.x, {}, 1, p.tokens, p.hidden)
-                  : Footprint{"", nullptr, 1, {}},
-      data_of("gate_up", a.gate_up, experts, 2 * p.inner, p.hidden),
-      scales_of("gate_up.scale", a.gate_up, a.gate_up_format, experts, 2 * p.inner, p.hidden),
-      data_of("down", a.down, experts, p.hidden, p.inner),
-      scales_of("down.scale", a.down, a.down_format, experts, p.hidden, p.inner),
-      {"expert_ids", a.expert_ids, id_bytes(a.ids_dtype), {{choices}}},
-      {"weights", a.weights, element_bytes(a.weights_dtype), {{choices}}},
-      {"expert_map", a.expert_map, sizeof(int32_t), {{p.all_experts}}},
-      {"gate_up_bias",
-       a.gate_up_bias,
-       element_bytes(a.gate_up_bias_dtype),
-       {{experts * 2 * p.inner}}},
-      {"down_bias", a.down_bias, element_bytes(a.down_bias_dtype), {{experts * p.hidden}}}};
-  for (const Footprint& other : others) {
-    out.check_apart_from(other);
-    workspace.check_apart_from(other);
-  }
+  check_apart(
+      {workspace, out},
+      {in_place ? Footprint() : data_of("x", a.x, 1, p.tokens, p.hidden),
+       p.is_cast() ? scales_of("x.scale", a.x, {}, 1, p.tokens, p.hidden) : Footprint(),
+       data_of("gate_up", a.gate_up, experts, 2 * p.inner, p.hidden),
+       scales_of("gate_up.scale", a.gate_up, a.gate_up_format, experts, 2 * p.inner, p.hidden),
+       data_of("down", a.down, experts, p.hidden, p.inner),
+       scales_of("down.scale", a.down, a.down_format, experts, p.hidden, p.inner),
+       {"expert_ids", a.expert_ids, id_bytes(a.ids_dtype), {{choices}}},
+       {"weights", a.weights, element_bytes(a.weights_dtype), {{choices}}},
+       {"expert_map", a.expert_map, sizeof(int32_t), {{p.all_experts}}},
+       {"gate_up_bias",
+        a.gate_up_bias,
+        element_bytes(a.gate_up_bias_dtype),
+        {{experts * 2 * p.inner}}},
+       {"down_bias", a.down_bias, element_bytes(a.down_bias_dtype), {{experts * p.hidden}}}});
 }
 
 Problem gate_up_problem(const MoeProblem& layer, const MoeSteps& steps) {

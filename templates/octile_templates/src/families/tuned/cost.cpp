@@ -80,7 +80,7 @@ CostTerms Family::cost_terms(const Problem& p, const GemmInstance& instance,
   const double sms = settings.sm_count;
   const int matrices = p.matrices_with_rows();
   const int ctas_per_sm = p.limits_sms ? 1 : variant_of(instance).ctas_per_sm;
-  const int size = s.cluster_m * s.cluster_n * s.cluster_k;
+  const int size = cluster_size(s);
   const double tiles = std::ceil(matrices * rows.tiles) * s.tiles_n;
   const double whole_tiles = tiles - s.streamed_tiles;
   const double depth = ceil_div(ceil_div(p.depth_per_matrix(), kBlockK), s.cluster_k);

@@ -1,11 +1,9 @@
+// Describes a tuned launch's operands and output to its kernel.
 #include <numeric>
 
-#include "families/tuned/traffic.hpp"
 #include "families/tuned/tuned.hpp"
-#include "host/device.hpp"
 #include "host/tensor_map.hpp"
-#include "launch/clear.hpp"
-#include "octile/common/cache_hints.hpp"
+#include "launch/convert.hpp"
 #include "octile/gemm/tuned/lean/params.hpp"
 #include "problem/checks.hpp"
 
@@ -20,20 +18,13 @@ Operand describe(OperandMaps& maps, const octile_operand& given, int rows, int k
   const bool has_whole_tile = rows >= larger(tile_rows, box_rows);
   operand.box_rows = Divisor::of(has_whole_tile ? box_rows : rows);
   operand.edge_rows = has_whole_tile && tile_rows > 0 ? rows % tile_rows : 0;
-  operand.cache_hint = kEvictNormal;
   if (k == 0) return operand;
-  const Matrices data = {given.data,
-                         given.dtype,
-                         data_bytes(given.dtype, k),
-                         rows,
-                         operand.batched ? matrices : 1,
-                         given.row_stride,
-                         given.batch_stride};
-  maps.whole =
-      make_tensor_map(data, data_bytes(given.dtype, kBlockK), operand.box_rows.value, reads_ahead);
-  if (operand.edge_rows > 0)
-    maps.edge =
-        make_tensor_map(data, data_bytes(given.dtype, kBlockK), operand.edge_rows, reads_ahead);
+  const int count = operand.batched ? matrices : 1, box_bytes = data_bytes(given.dtype, kBlockK);
+  const Matrices data = {
+      given.data, 1, data_bytes(given.dtype, k), rows, count, given.row_stride, given.batch_stride};
+  maps.whole = make_tensor_map(data, box_bytes, operand.box_rows.value, reads_ahead);
+  if (operand.edge_rows)
+    maps.edge = make_tensor_map(data, box_bytes, operand.edge_rows, reads_ahead);
   return operand;
 }
 
@@ -51,9 +42,10 @@ Output describe(CUtensorMap& map, const octile_gemm_args& args, const Problem& p
   out.aligned = problem.out_aligned;
   out.clipped = !problem.groups_rows();
   if (out.aligned && !variant.swapped) {
-    map = make_tensor_map({out.data, out.dtype, problem.n, problem.m, problem.out_matrices(),
+    const int bytes = element_bytes(out.dtype);
+    map = make_tensor_map({out.data, bytes, problem.n, problem.m, problem.out_matrices(),
                            out.row_stride, out.batch_stride},
-                          variant.store_row_bytes / element_bytes(out.dtype), kStripRows, true);
+                          variant.store_row_bytes / bytes, kStripRows, true);
   }
   return out;
 }
@@ -90,10 +82,7 @@ void Family::launch(const GemmLaunch& call) const {
     s.group_ids = routing->group_experts;
     s.segments = routing->groups;
     s.routing_is_ready = routing->is_ready;
-    if (s.cluster_m * s.cluster_n * s.cluster_k == 1) {
-      s.tile_counter = routing->tile_counter;
-      s.draws_late = has_long_tiles(problem, s);
-    }
+    if (cluster_size(s) == 1) s.tile_counter = routing->tile_counter;
   }
   const bool ahead = reads_ahead(problem, s);
   // With a depth of 0 it makes no tensor map.
@@ -104,19 +93,15 @@ void Family::launch(const GemmLaunch& call) const {
   p.a.scales = describe_scales(args.a, args.a_format, problem.m, problem.k, problem.a_matrices());
   p.b.scales = describe_scales(args.b, args.b_format, problem.n, problem.k, problem.b_matrices());
   p.b.constant = args.options.constant_b;
-  p.b.cache_hint = weights_hint(problem, s);
-  p.a.prefetch = prefetch_of_a(args.a, problem, s);
-  p.b.prefetch = prefetch_of_b(args.b, problem, s);
-  p.releases_late = releases_late(s, variant, settings.sm_count);
   if (!epilogue.activates) p.out = describe(maps.out, args, problem, variant);
   p.out.scales_channels = problem.b.per_channel;
-  p.out.cache_hint = output_hint(s);
   p.out.packed = p.out.aligned && p.out.dtype != OCTILE_FLOAT32 && !p.out.accumulate &&
                  !p.out.bias && s.cluster_k == 1 &&
                  (!p.out.scales_channels || lie_in_pairs(p.b.scales));
   p.n = problem.n;
+  shape_traffic(p, call);
 
-  const int cluster = s.cluster_m * s.cluster_n * s.cluster_k;
+  const int cluster = cluster_size(s);
   const bool dependent = args.options.pdl != OCTILE_OFF;
   if (s.streamed_tiles > 0) {
     const int64_t slots = int64_t{partial_tiles(s)} * cluster;

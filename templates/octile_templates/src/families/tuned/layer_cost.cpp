@@ -51,8 +51,17 @@ Column mean_column(const Problem& p, const GemmInstance& instance, int k_blocks,
   return column;
 }
 
-double input_and_output_bytes(const MoeProblem& layer, const Problem& p) {
-  return 1.0 * (p.gathers ? layer.tokens : p.m) * p.k + p.output_bytes_per_element() * p.m * p.n;
+// The time to move the weights, the input and the output, with `column_tiles` tiles for each
+// expert.
+double memory_us(const MoeProblem& layer, const Problem& p, const GemmInstance& instance,
+                 double column_tiles, const Device& device) {
+  const LayerCosts& c = layer_costs(p.b.format);
+  const double weights = p.b.bytes_per_element() * p.batch * p.n * p.k *
+                         (1 + c.reread_penalty * (1 - 1 / column_tiles));
+  const double input_and_output =
+      1.0 * (p.gathers ? layer.tokens : p.m) * p.k + p.output_bytes_per_element() * p.m * p.n;
+  return streaming_us(c, weights + input_and_output, device) *
+         (1 + c.penalty_per_streamed_row * instance.tile_n * variant_of(instance).ctas_per_sm);
 }
 
 // Decoding is a long chain of instructions, so it matters how many CTAs hide each other's waits.
@@ -74,10 +83,7 @@ double decoding_gemm_us(const MoeProblem& layer, const Problem& p, const GemmIns
       larger(waves, 1.0) *
       (k_blocks * (c.block_latency_us + instance.tile_m * c.block_latency_us_per_token) +
        c.tile_latency_us + epilogue);
-  const double weights = p.b.bytes_per_element() * p.batch * p.n * p.k *
-                         (1 + c.reread_penalty * (1 - 1 / column_tiles));
-  const double memory = streaming_us(c, weights + input_and_output_bytes(layer, p), device) *
-                        (1 + c.penalty_per_streamed_row * rows * ctas_per_sm);
+  const double memory = memory_us(layer, p, instance, column_tiles, device);
 
   const double all = std::pow(std::pow(busy, 4) + std::pow(chain, 4) + std::pow(memory, 4), 0.25);
   const double split_wave = c.split_wave_us + settings.splits * c.split_wave_us_per_part;
@@ -101,10 +107,7 @@ double Family::layer_us(const MoeProblem& layer, const Problem& p, const GemmIns
   const double one_tile = column.us / column.tiles;
   const double busy = larger(columns * column.us / settings.sm_count, one_tile);
 
-  const double weights = p.b.bytes_per_element() * p.batch * p.n * p.k *
-                         (1 + c.reread_penalty * (1 - 1 / column.tiles));
-  const double memory = streaming_us(c, weights + input_and_output_bytes(layer, p), device) *
-                        (1 + c.penalty_per_streamed_row * instance.tile_n * ctas_per_sm);
+  const double memory = memory_us(layer, p, instance, column.tiles, device);
 
   // Neither limit hides the other fully when they are close.
   const double both = std::cbrt(busy * busy * busy + memory * memory * memory);

@@ -1,5 +1,4 @@
-#include <cstdint>
-
+// A tuned launch's tiles, their order and their split along K.
 #include "families/tuned/tuned.hpp"
 
 namespace octile::tuned {
@@ -45,8 +44,8 @@ void choose_raster(Schedule& s, const Problem& problem, const Settings& settings
   s.along_m ^= prefers_runs;
   const int breadth = s.along_m ? s.tiles_n : s.tiles_m;
   const int tile = s.along_m ? s.tile_n * s.cluster_n : s.tile_m * s.cluster_m;
-  const bool one_wave = s.layout == OCTILE_DENSE && s.whole_tiles <= s.clusters &&
-                        s.cluster_m * s.cluster_n * s.cluster_k == 1;
+  const bool one_wave =
+      s.layout == OCTILE_DENSE && s.whole_tiles <= s.clusters && cluster_size(s) == 1;
   const int widest = prefers_runs ? 1 : one_wave ? kOneWaveBand : ceil_div(kBandElements, tile);
   const bool known = s.along_m || !problem.groups_rows();
   const int even = known ? ceil_div(breadth, ceil_div(breadth, widest)) : widest;
@@ -113,7 +112,7 @@ Schedule make_schedule(const Problem& problem, const GemmInstance& instance,
   const int tiles = most_tiles(problem, s.tile_m * s.cluster_m, s.tile_n * s.cluster_n);
   // Under a limit every CTA counts as an SM, because the card spreads them before it stacks them.
   const int ctas = settings.sm_count * (problem.limits_sms ? 1 : variant_of(instance).ctas_per_sm);
-  const int capacity = ctas / (s.cluster_m * s.cluster_n * s.cluster_k);
+  const int capacity = ctas / cluster_size(s);
   // Large clusters fit the card unevenly, so the hardware deals them out better than a fixed grid.
   // A grouped problem's `tiles` is only a bound, and each cluster reads the routing, so it gets
   // fewer.
@@ -125,11 +124,6 @@ Schedule make_schedule(const Problem& problem, const GemmInstance& instance,
   choose_raster(s, problem, settings, stationary);
   if (stationary) make_stationary(s, variant_of(instance));
   return s;
-}
-
-int64_t partials_bytes(const Schedule& s, const Variant& variant) {
-  const int64_t ctas = partial_tiles(s) * s.cluster_m * s.cluster_n;
-  return ctas * (s.tile_m * s.tile_n * sizeof(float) + variant.math_warps * sizeof(uint32_t));
 }
 
 }  // namespace octile::tuned

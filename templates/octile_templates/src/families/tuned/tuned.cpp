@@ -1,6 +1,6 @@
 #include "families/tuned/tuned.hpp"
 
-#include "launch/repack.hpp"
+#include "launch/convert.hpp"
 
 namespace octile::tuned {
 namespace {
@@ -46,7 +46,10 @@ GemmWorkspace Family::workspace(const octile_gemm_args&, const Request& r,
     w.b_scales.bytes = repack_bytes(b_scale_shape(p), p.b.block_rows, p.b_scale_order);
   }
   if (w.bytes() > kRepackLimit) w = {};
-  w.kernel_bytes = partials_bytes(make_schedule(p, instance, settings), variant);
+  // Stream-K hands over each partial tile's sums, with a flag for each warp.
+  const Schedule s = make_schedule(p, instance, settings);
+  w.kernel_bytes = int64_t{partial_tiles(s)} * cluster_size(s) *
+                   (s.tile_m * s.tile_n * sizeof(float) + variant.math_warps * sizeof(uint32_t));
   return w;
 }
 

@@ -14,8 +14,14 @@ inline const Variant& variant_of(const GemmInstance& instance) {
 Schedule make_schedule(const Problem& problem, const GemmInstance& instance,
                        const Settings& settings);
 
-// The workspace that stream-K needs.
-int64_t partials_bytes(const Schedule& schedule, const Variant& variant);
+inline int cluster_size(const Schedule& s) { return s.cluster_m * s.cluster_n * s.cluster_k; }
+
+// Sets how a launch uses L2, and overlaps with its neighbours in the stream. None of it changes a
+// result.
+void shape_traffic(Params& params, const GemmLaunch& call);
+
+// Whether a miss in L2 should also fetch the next K block.
+bool reads_ahead(const Problem& problem, const Schedule& schedule);
 
 class Family final : public GemmFamily {
   Traits traits() const override { return {true, true, true, true}; }

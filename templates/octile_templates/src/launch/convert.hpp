@@ -1,9 +1,25 @@
-// Copies scales into the order that a kernel loads.
+// The small kernels that prepare memory for a GEMM: they fold, interleave, copy scales and clear.
 #pragma once
 
 #include "problem/gemm.hpp"
 
 namespace octile {
+
+// Folds MX scales into the elements, which gives FP8 with power-of-two scales over longer runs.
+struct Fold {
+  octile_operand from;
+  octile_format format;
+  int rows, k, matrices;
+  // Packed rows of `from`'s FP8 type, or of e4m3. A scale_k_stride of 0 asks for one scale a row.
+  octile_operand to;
+  float* worst_error;  // of a row with one scale; may be null
+};
+
+void launch_fold(const Fold& fold, bool dependent, void* stream);
+
+// Brings a weight into the layout that its format's decoder reads fastest. It writes `args.data`
+// and `args.scale`, with the strides of `to`.
+void launch_interleave(const octile_pack_args& args, const octile_operand& to);
 
 struct ScaleShape {
   int64_t rows, k_blocks, matrices;
@@ -32,8 +48,7 @@ struct ScaleTarget {
 void copy_scales(const Scales& from, const ScaleShape& shape, const ScaleTarget& to, bool dependent,
                  void* stream);
 
-// Launches the copy into `packed`, and points `operand` and its `format` at it.
-void repack_scales(octile_operand& operand, octile_format& format, const ScaleShape& shape,
-                   ScaleOrder order, void* packed, bool dependent, void* stream);
+// Zeroes words. Unlike cudaMemsetAsync, a dependent launch lets the next kernel set up meanwhile.
+void launch_clear(uint32_t* words, int count, bool dependent, void* stream);
 
 }  // namespace octile

@@ -1,0 +1,73 @@
+// The plan of an expert layer: its chunks of tokens, and each chunk's launches and workspace.
+#pragma once
+
+#include "dispatch/selector.hpp"
+
+namespace octile {
+
+// Where one chunk keeps its intermediates, as offsets in bytes. Buffers that are never live at once
+// share their memory.
+struct MoeWorkspace {
+  int64_t rows, row_tokens, row_experts, ends, group_experts, tile_counters;
+  int64_t x, x_scales;  // the cast input: a row for each choice, or each token if it is gathered
+  int64_t gate_up;      // the first GEMM's bfloat16 result, unless its epilogue activates it
+  int64_t h, h_scales;  // the cast activation
+  int64_t y;            // the second GEMM's result
+  int64_t bytes;
+  int scale_pitch;  // of column-major scales
+};
+
+MoeWorkspace lay_out_workspace(const MoeProblem& problem, const MoeSteps& steps);
+
+struct MoeGemm {
+  Problem problem;
+  const GemmInstance* instance;
+  Settings settings;
+};
+
+// An instance for the whole layer, or two GEMMs, or neither if the result is all zeros.
+struct MoeLaunches {
+  const LayerInstance* whole;
+  MoeGemm gate_up, down;
+
+  MoeSteps steps() const { return {gate_up.problem.epilogue, gate_up.problem.gathers != 0}; }
+  int count() const {
+    if (whole) return whole->family->launch_count();
+    return !gate_up.instance ? 1 : steps().fuses_activation() ? 4 : 5;
+  }
+};
+
+// `args` and `request` are the chunk's.
+void launch_moe(const octile_moe_args& args, const MoeRequest& request,
+                const MoeLaunches& launches);
+
+struct MoeChoice {
+  MoeLaunches launches = {};
+  int64_t workspace_bytes = 0;
+  double estimated_us = 0;
+  Basis basis = Basis::kCostModel;
+  Match<LayerRule> match = {};  // under Basis::kRule
+};
+
+// Plans one chunk as a whole: by a measured rule if one fits, else by the shortest estimate over
+// all ways to feed, activate and multiply. Throws, with the reason, if nothing in this library can
+// run the request.
+MoeChoice select_moe(const MoeRequest& request, const Device& device);
+
+// The chunks run one after another, in the same workspace.
+struct MoePlan {
+  int full_chunks, last_tokens;  // the last chunk is never empty, unless the layer is
+  MoeChoice full, last;
+
+  const MoeChoice& first() const { return full_chunks > 0 ? full : last; }
+  int64_t workspace_bytes() const { return larger(full.workspace_bytes, last.workspace_bytes); }
+};
+
+MoePlan find_moe_plan(const MoeRequest& request, const Device& device);
+
+// Covers the plans of this request for up to its number of tokens.
+int64_t moe_workspace_bound(const MoeRequest& request, const Device& device);
+
+void run_moe_plan(octile_moe_args args, MoeRequest request, const MoePlan& plan);
+
+}  // namespace octile

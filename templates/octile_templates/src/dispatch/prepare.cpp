@@ -1,0 +1,116 @@
+#include "dispatch/prepare.hpp"
+
+#include <utility>
+
+#include "dispatch/request.hpp"
+#include "problem/cast.hpp"
+
+namespace octile {
+namespace {
+
+constexpr int kAlignment = 256;
+constexpr double kMostFoldedElements = 0x1p40;
+
+// An FP8 operand with a scale for each 1 x 128, at the start of what is left of the workspace.
+octile_operand allocate(Preparation& preparation, octile_gemm_args& args, int64_t rows, int64_t k,
+                        int matrices) {
+  const auto take = [&](int64_t bytes) {
+    bytes = round_up(bytes, kAlignment);
+    preparation.workspace_bytes += bytes;
+    args.workspace_bytes = larger(args.workspace_bytes, int64_t{0}) - bytes;
+    const uintptr_t rest = reinterpret_cast<uintptr_t>(args.workspace) + bytes;
+    return std::exchange(args.workspace, reinterpret_cast<void*>(rest));
+  };
+  const int64_t pitch = round_up(rows, 4), scales = pitch * ceil_div(k, 128);
+  octile_operand to = {};
+  to.data = take(matrices * rows * k);
+  to.scale = static_cast<float*>(take(matrices * scales * sizeof(float)));
+  to.row_stride = k;
+  to.scale_row_stride = 1;
+  to.scale_k_stride = pitch;
+  if (matrices > 1) to.batch_stride = rows * k, to.scale_batch_stride = scales;
+  to.dtype = OCTILE_E4M3;
+  to.block_rows = 1;
+  return to;
+}
+
+void add_cast(Preparation& preparation, octile_gemm_args& args, bool planning) {
+  require(args.layout == OCTILE_DENSE && args.batch == 1, "layout is ", args.layout,
+          " and batch is ", args.batch, "; a linear layer takes OCTILE_DENSE and 1");
+  check_float_type(args.a.dtype, "a.dtype");
+  const int64_t m = checked_size(args.m, "m"), k = checked_size(args.k, "k");
+  check_address(args.a.data, element_bytes(args.a.dtype), !planning && m * k > 0, "a", ".data");
+  check_stride(m, args.a.row_stride, 1, "a", "row_stride");
+  const void* const workspace = args.workspace;
+  const int64_t workspace_bytes = args.workspace_bytes;
+  const octile_operand x = std::exchange(args.a, allocate(preparation, args, m, k, 1));
+  args.a_format = {};
+  if (planning || m * k == 0) return;
+  check_workspace(workspace, workspace_bytes, preparation.workspace_bytes, "the cast",
+                  "octile_linear");
+  octile_cast_args& cast = preparation.cast.emplace();
+  cast.rows = m, cast.cols = k, cast.batch = 1;
+  cast.block_rows = 1, cast.block_cols = 128;
+  cast.x = {const_cast<void*>(x.data), m > 1 ? x.row_stride : k, 1, 0, 0, x.dtype, 0};
+  cast.data = {const_cast<void*>(args.a.data), k, 1, 0, 0, OCTILE_E4M3, 0};
+  cast.scale = {
+      const_cast<float*>(args.a.scale), 1, args.a.scale_k_stride, 0, 0, OCTILE_FLOAT32, 0};
+  cast.stream = args.stream;
+  cast::check(cast, true);
+}
+
+bool folds_b(const Problem& p, const octile_options& options) {
+  if (p.layout != OCTILE_DENSE) return p.layout == OCTILE_K_GROUPED;
+  if (const GemmInstance* forced = options.kernel ? find_instance(options.kernel) : nullptr)
+    return !kFormats[forced->format].decodes;
+  const auto fits = [&](const GemmInstance& each) {
+    return each.family->traits().runs_every_size && each.format == p.b.format &&
+           each.a_dtype == p.a_dtype;
+  };
+  const bool can_decode = std::any_of(gemm_instances().begin(), gemm_instances().end(), fits);
+  return !can_decode || (p.m >= kFoldFromRows && !options.batch_invariant);
+}
+
+void add_folds(Preparation& preparation, octile_gemm_args& args, const Problem& p, bool with_b) {
+  const int k = p.is_empty() ? 0 : p.k;
+  const auto fold = [&](octile_operand& operand, octile_format& format, int rows, int matrices) {
+    if (!operand.batch_stride && !operand.scale_batch_stride) matrices = smaller(matrices, 1);
+    require_support(1.0 * matrices * rows * round_up(k, 2048) <= kMostFoldedElements,
+                    "an operand to fold has over 2^40 elements, with its padding; split the call");
+    octile_operand to = allocate(preparation, args, rows, k, matrices);
+    if (operand.dtype == OCTILE_E5M2) to.dtype = OCTILE_E5M2;
+    if (k > 0) preparation.folds.push_back({operand, format, rows, k, matrices, to, nullptr});
+    operand = to;
+    format = {};
+  };
+  if (is_decoded(args.a, args.a_format)) fold(args.a, args.a_format, p.m, p.a_matrices());
+  if (is_decoded(args.b, args.b_format) && with_b) {
+    fold(args.b, args.b_format, p.n, p.b_matrices());
+    args.options.constant_b = false;
+  }
+}
+
+}  // namespace
+
+Preparation prepare(octile_gemm_args& args, bool casts, bool planning) {
+  Preparation preparation;
+  if (planning || !args.workspace) args.workspace = nullptr, args.workspace_bytes = 0;
+  if (casts) add_cast(preparation, args, planning);
+  if (is_decoded(args.a, args.a_format) || is_decoded(args.b, args.b_format)) {
+    const Problem p = check_problem(args, planning);
+    add_folds(preparation, args, p, folds_b(p, args.options));
+  }
+  return preparation;
+}
+
+int64_t workspace_bound(octile_gemm_args args, bool casts) {
+  Preparation preparation;
+  args.workspace = nullptr;
+  if (casts) add_cast(preparation, args, true);
+  Problem p = check_request(args, planning_device(), true).problem;
+  p.m = larger(p.m, 1);
+  add_folds(preparation, args, p, !p.groups_rows());
+  return preparation.workspace_bytes + (p.layout == OCTILE_DENSE ? kWorkspaceLimit : 0);
+}
+
+}  // namespace octile
