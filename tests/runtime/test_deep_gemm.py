@@ -227,3 +227,13 @@ def test_without_the_real_package_a_missing_name_says_so():
         pytest.skip("DeepGEMM is installed")
     with pytest.raises(AttributeError, match="no attribute 'bf16_gemm_nn', and DeepGEMM"):
         deep_gemm.bf16_gemm_nn  # noqa: B018
+
+
+@pytest.mark.filterwarnings("error:Dynamo detected")
+def test_a_compiled_call_with_a_recipe_gives_no_warning():
+    a, b = octile.quantize(torch.ones(4, 128)), octile.quantize(torch.ones(16, 128), (128, 128))
+    d = torch.empty(4, 16, dtype=torch.bfloat16)
+    torch.compiler.reset()
+    compiled = torch.compile(octile.deep_gemm.fp8_gemm_nt, backend="eager", fullgraph=True)
+    compiled(a, b, d, recipe=(1, 128, 128))
+    assert d.eq(128).all()

@@ -26,7 +26,7 @@ current_stream: Callable[[int], int] = getattr(
     torch._C, "_cuda_getCurrentRawStream", lambda i: torch.cuda.current_stream(i).cuda_stream
 )
 _current_device: Callable[[], int] = getattr(torch._C, "_cuda_getDevice", torch.cuda.current_device)
-_increment_versions = torch._C._increment_version  # the public wrapper takes twice as long
+increment_versions = torch._C._increment_version  # the public wrapper takes twice as long
 _allocate_workspace = torch.empty
 _data_ptr = Tensor.data_ptr
 _NO_KEY = (AttributeError, RuntimeError, TypeError)  # not a dense tensor, or an unhashable setting
@@ -109,7 +109,7 @@ class Launch:
                 return self.start(outputs, addresses[: len(self._fields)])
             check(status)
         if self.written:
-            _increment_versions(outputs)
+            increment_versions(outputs)
         return outputs
 
     def _start_resolved(self, tensors: Sequence[Tensor]) -> Sequence[Tensor]:

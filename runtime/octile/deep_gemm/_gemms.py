@@ -104,14 +104,8 @@ def m_grouped_fp8_gemm_nt_contiguous(
         groups = octile.Offsets(layout + -layout % alignment, alignment)
     else:
         groups = octile.Offsets(layout, alignment)
-    octile.grouped_gemm(
-        a,
-        b,
-        groups,
-        out=d,
-        expected_m=expected_m_for_psum_layout,
-        options=_settings.current_options(),
-    )
+    options = _settings.current_options()
+    octile.grouped_gemm(a, b, groups, out=d, expected_m=expected_m_for_psum_layout, options=options)
 
 
 @_with_callers_names
@@ -138,14 +132,8 @@ def m_grouped_fp8_gemm_nt_masked(
             "which Octile's kernels don't send; turn off the engine's single-batch overlap"
         )
     _check_operands(a, b, d, recipe, recipe_a, recipe_b)
-    octile.grouped_gemm(
-        a,
-        b,
-        octile.Masked(masked_m),
-        out=d,
-        expected_m=expected_m,
-        options=_settings.current_options(),
-    )
+    groups, options = octile.Masked(masked_m), _settings.current_options()
+    octile.grouped_gemm(a, b, groups, out=d, expected_m=expected_m, options=options)
 
 
 def _check_operands(

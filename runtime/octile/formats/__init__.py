@@ -3,7 +3,6 @@
 A call reads each operand once. From there on it asks the instance, and tests for no format.
 """
 
-import functools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -19,13 +18,15 @@ from octile.formats.mxfp4 import Mxfp4, PackedMxfp4
 from octile.formats.mxfp8 import Mxfp8
 from octile.scaled import WHOLE, Block, Operand, Scaled, check_dtype, check_tensor
 
-_Kinds = tuple[type[Quantized], ...]
-
 FORMATS: dict[str, type[Quantized]] = {
     each.name: each for each in (BlockFp8, PerRow, PerTensor, Mxfp8, Mxfp4)
 }
 # Types and shapes tell these apart, so a plain `(data, scale)` is read as the first that fits.
-PAIR_FORMATS: _Kinds = (BlockFp8, Mxfp8, PerRow, PerTensor, Mxfp4, PackedMxfp4)
+PAIR_FORMATS = (BlockFp8, Mxfp8, PerRow, PerTensor, Mxfp4, PackedMxfp4)
+_PAIR_DTYPES = {
+    part: tuple(dict.fromkeys(dtype for kind in PAIR_FORMATS for dtype in kind.dtypes[part]))
+    for part in ("data", "scale")
+}
 
 Weight = Operand | Quantized
 
@@ -99,18 +100,19 @@ def from_stored(name: str, data: Tensor, scale: Tensor) -> Quantized:
 def candidates(name: str, operand: object) -> list[Quantized]:
     """The operand in each class that its data's type allows, with its shapes still unchecked."""
     tensors: Sequence[Any]
+    kinds: Sequence[type[Quantized]]
     if isinstance(operand, Quantized):
-        kinds: Any = (type(operand),)
+        kinds, allowed = (type(operand),), operand.dtypes
         tensors = [operand.data, operand.scale, *list(operand.tensors().values())[2:]]
     elif isinstance(operand, (tuple, list)) and len(operand) == 2:
-        kinds, tensors = PAIR_FORMATS, operand
+        kinds, allowed, tensors = PAIR_FORMATS, _PAIR_DTYPES, operand
     else:
         raise ArgumentTypeError(
             f"{name} must be a pair (data, scale), such as octile.quantize returns, "
             f"not {type(operand).__name__}"
         )
     data = tensors[0]
-    for (part, dtypes), tensor in zip(_allowed_dtypes(kinds).items(), tensors, strict=False):
+    for (part, dtypes), tensor in zip(allowed.items(), tensors, strict=False):
         _check_part(f"{name}'s {part}", tensor, dtypes)
         if tensor.device != data.device:
             raise ArgumentError(
@@ -129,15 +131,6 @@ def candidates(name: str, operand: object) -> list[Quantized]:
             f"{name}'s scale is {tensors[1].dtype}, but {found[0].name.upper()} data needs {wanted}"
         )
     return found
-
-
-@functools.cache
-def _allowed_dtypes(kinds: _Kinds) -> dict[str, list[torch.dtype]]:
-    """For each tensor, the types that any of the classes allows."""
-    return {
-        part: list(dict.fromkeys(dtype for kind in kinds for dtype in kind.dtypes[part]))
-        for part in kinds[0].dtypes
-    }
 
 
 def _check_part(name: str, tensor: object, dtypes: Sequence[torch.dtype]) -> None:

@@ -12,6 +12,7 @@ from torch import Tensor
 from octile.formats.base import Quantized
 from octile.formats.blocks import MANTISSA_BITS, MANTISSA_MASK, largest_magnitudes, split
 from octile.scaled import E8M0, Block
+from octile_gen.catalog.codes import DTYPES, DType
 
 if TYPE_CHECKING:
     from typing_extensions import Self
@@ -32,16 +33,12 @@ class Mx(Quantized):
         blocks = split(values.detach().float(), block)
         amax = largest_magnitudes(blocks)
         not_finite = ~amax.isfinite()
-        byte = _scale_byte(amax.masked_fill(not_finite, 0), *cls._range(dtype), scaling or "rceil")
+        element = DTYPES[str(dtype).removeprefix("torch.")]
+        byte = _scale_byte(amax.masked_fill(not_finite, 0), element, scaling or "rceil")
         scaled = blocks * _power_of_two(254 - byte)
         data = cls._encode(scaled, not_finite, values.shape, block, dtype)
         scale = byte.masked_fill(not_finite, E8M0_NAN).to(torch.uint8).squeeze((-3, -1))
         return cls(data.view(dtype), scale.view(E8M0)).with_block(block)
-
-    @staticmethod
-    def _range(dtype: torch.dtype) -> tuple[float, float]:
-        """An element's largest value, and the step from 1 to its next value."""
-        raise NotImplementedError
 
     @staticmethod
     def _encode(
@@ -57,15 +54,16 @@ class Mx(Quantized):
         return scales.clone(), rounded_at, old.flatten()[rounded_at]
 
 
-def _scale_byte(amax: Tensor, largest: float, step: float, scaling: str) -> Tensor:
+def _scale_byte(amax: Tensor, element: DType, scaling: str) -> Tensor:
     """The E8M0 scale of a finite `amax`."""
     if scaling == "rceil":
-        bits = (amax * (1 / largest)).view(torch.int32)
+        bits = (amax * (1 / element.largest)).view(torch.int32)
         byte = (bits + MANTISSA_MASK) >> MANTISSA_BITS
         return byte.masked_fill(bits <= 1 << (MANTISSA_BITS - 1), 0)  # at most 2^-127
-    carry = {"floor": 0, "ceil": MANTISSA_MASK, "even": int(step / 2 * 2**MANTISSA_BITS)}[scaling]
+    half_step = 1 << (MANTISSA_BITS - element.mantissa_bits - 1)
+    carry = {"floor": 0, "ceil": MANTISSA_MASK, "even": half_step}[scaling]
     exponent = (amax.view(torch.int32) + carry) >> MANTISSA_BITS
-    return (exponent - int(math.log2(largest))).clamp_min(0)
+    return (exponent - int(math.log2(element.largest))).clamp_min(0)
 
 
 def _power_of_two(biased: Tensor) -> Tensor:

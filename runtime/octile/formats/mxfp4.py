@@ -37,10 +37,6 @@ class Mxfp4(Mx):
     compressed_tensors = "mxfp4-pack-quantized"
 
     @staticmethod
-    def _range(dtype: torch.dtype) -> tuple[float, float]:
-        return _E2M1_VALUES[-1], 0.5
-
-    @staticmethod
     def _encode(
         blocks: Tensor, not_finite: Tensor, shape: Sequence[int], block: Block, dtype: torch.dtype
     ) -> Tensor:

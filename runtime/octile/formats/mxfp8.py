@@ -27,10 +27,6 @@ class Mxfp8(Mx):
     compressed_tensors = "mxfp8-quantized"
 
     @staticmethod
-    def _range(dtype: torch.dtype) -> tuple[float, float]:
-        return torch.finfo(dtype).max, torch.finfo(dtype).eps
-
-    @staticmethod
     def _encode(
         blocks: Tensor, not_finite: Tensor, shape: Sequence[int], block: Block, dtype: torch.dtype
     ) -> Tensor:

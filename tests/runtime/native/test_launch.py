@@ -93,7 +93,7 @@ def test_autograd_sees_every_write(monkeypatch, operation):
         "silu_mul_quantize": (lambda: octile.silu_mul_quantize(torch.ones(4, 256), out=q), q.scale),
         "gemm": (lambda: octile.gemm(q, q, out=out), out),
     }[operation]
-    for _ in range(3):  # checked, then found by its exact key, then by its rough one
+    for _ in range(3):  # checked, then found by its exact key, then by its coarse one
         loss = (torch.ones(1, requires_grad=True) * written).sum()
         write()
         with pytest.raises(RuntimeError, match="modified by an inplace operation"):

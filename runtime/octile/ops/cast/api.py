@@ -41,7 +41,7 @@ def quantize(
     settings = block, dtype, scaling, column_major
     if needs_operator("x out", x, out):
         return Scaled(*record("quantize", _listed(out), x, *settings))
-    return Scaled(*run(spec.quantize, x, out, settings))
+    return Scaled(*run(spec.quantize, (x,), out, settings))
 
 
 def quantize_weight(values: Tensor, kind: type[Quantized]) -> Quantized:
@@ -68,7 +68,7 @@ def quantize_both(
             flat = [*as_pair("out[0]", first), *as_pair("out[1]", second)]
         tensors = record("quantize_both", flat, x, block, dtype, scaling)
     else:
-        tensors = run(spec.quantize_both, x, out, (block, dtype, scaling))
+        tensors = run(spec.quantize_both, (x,), out, (block, dtype, scaling))
     return Scaled(tensors[0], tensors[1]), Scaled(tensors[2], tensors[3])
 
 
@@ -88,8 +88,8 @@ def silu_mul_quantize(
     if needs_operator("x out counts", x, out, counts):
         arguments = x, counts, scaling, activation_text(activation)
         return Scaled(*record("silu_mul_quantize", _listed(out), *arguments))
-    counts = None if counts is None else as_int32(counts)
-    return Scaled(*run(spec.silu_mul_quantize, x, out, (scaling, activation), counts))
+    inputs = (x,) if counts is None else (x, as_int32(counts))
+    return Scaled(*run(spec.silu_mul_quantize, inputs, out, (scaling, activation)))
 
 
 def rms_norm_quantize(
@@ -149,8 +149,10 @@ def scale_dim1(x: Tensor, block_size: int = 32) -> tuple[Tensor, Tensor]:
 
 
 def _scale_dim(x: Tensor, block_size: int, dim: int) -> tuple[Tensor, Tensor]:
-    cast = torch.ops.octile.scale_dim if needs_operator("x", x) else _scale_dim_kernel
-    data, maxima = cast(x, block_size, dim)
+    if needs_operator("x", x):
+        data, maxima = torch.ops.octile.scale_dim(x, block_size, dim)
+    else:
+        data, maxima = run(spec.normalize, (x,), None, (block_size, dim))
     return data, maxima
 
 
@@ -161,19 +163,15 @@ def _listed(out: Operand | None) -> list[Tensor] | None:
     return None if out is None else [*as_pair("out", out)]
 
 
-def _scale_dim_kernel(x: Tensor, block_size: int, dim: int) -> Sequence[Tensor]:
-    return run(spec.normalize, x, None, (block_size, dim))
-
-
 def _quantize_both_kernel(out: Any, x: Tensor, block: list[int], *rest: Any) -> Sequence[Tensor]:
-    return run(spec.quantize_both, x, out and (out[:2], out[2:]), (tuple(block), *rest))
+    return run(spec.quantize_both, (x,), out and (out[:2], out[2:]), (tuple(block), *rest))
 
 
 def _silu_mul_quantize_kernel(
     out: Any, x: Tensor, counts: Any, scaling: str | None, activation: str | None = None
 ) -> Sequence[Tensor]:
-    settings = scaling, parse_activation(activation)
-    return run(spec.silu_mul_quantize, x, out, settings, as_int32(counts))
+    inputs = (x,) if counts is None else (x, as_int32(counts))
+    return run(spec.silu_mul_quantize, inputs, out, (scaling, parse_activation(activation)))
 
 
 def _norm_fake(residual: Any, x: Tensor, weight: Tensor, *settings: Any) -> tuple[Tensor, ...]:
@@ -187,7 +185,7 @@ registry.define_both_forms(
     "quantize",
     f"{_CAST}, bool? column_major",
     "Tensor[]",
-    lambda out, x, block, *rest: run(spec.quantize, x, out, (tuple(block), *rest)),
+    lambda out, x, block, *rest: run(spec.quantize, (x,), out, (tuple(block), *rest)),
     lambda x, *settings: spec.quantize(x, None, *settings).outputs(),
 )
 registry.define_both_forms(
@@ -228,6 +226,6 @@ registry.define(
 )
 registry.define(
     "scale_dim(Tensor x, int block_size, int dim) -> Tensor[]",
-    _scale_dim_kernel,
+    lambda x, *settings: run(spec.normalize, (x,), None, settings),
     lambda x, *settings: spec.normalize(x, None, *settings).outputs(),
 )

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from octile._native import abi
-from octile._native.launch import Launch, repeat
+from octile._native.launch import Launch, increment_versions, repeat
 from octile._native.memory import check_not_lazy
 from octile.activation import pack_activation
 from octile.formats import PAIR_FORMATS, Quantized, Weight, read
@@ -24,33 +24,31 @@ Dimension = tuple[int, list[int]]
 
 
 def run(
-    check: Callable[..., CastSpec], x: Tensor, out: object, settings: tuple[Any, ...], *more: Any
+    check: Callable[..., CastSpec], inputs: tuple[Any, ...], out: object, settings: tuple[Any, ...]
 ) -> Sequence[Tensor]:
-    """The flat results of the cast that `check(x, out, *settings, *more)` describes.
-
-    `more` are its further input tensors, of which the last may be None.
-    """
-    if not _on_gpu(x):
-        return reference.compute(check(x, out, *settings, *more))
-    inputs = (x, *more[:-1]) if more and more[-1] is None else (x, *more)
-    tensors = inputs if out is None else (*inputs, *_flat(out))
+    """The flat results of a cast. `check` takes x, `out`, the settings, and the other inputs."""
+    x = inputs[0]
+    if not (isinstance(x, Tensor) and x.is_cuda):
+        return reference.compute(check(x, out, *settings, *inputs[1:]))
+    tensors = inputs if out is None else inputs + _flat(out)
     key = (check, x.numel(), settings, len(inputs), len(tensors))
-    return repeat(key, tensors) or launch(check(x, out, *settings, *more), key)
+    return repeat(key, tensors) or launch(check(x, out, *settings, *inputs[1:]), key)
 
 
 def run_norm(
     out: object, residual: Tensor | None, x: Tensor, weight: Tensor, eps: float, scaling: str | None
 ) -> tuple[Tensor, ...]:
     """The launch counts the residual as an input, since the caller owns it even without `out`."""
-    results = run(cast_spec.rms_norm_quantize, x, out, (eps, scaling), weight, residual)
+    inputs = (x, weight) if residual is None else (x, weight, residual)
+    results = run(cast_spec.rms_norm_quantize, inputs, out, (eps, scaling))
     if residual is not None:
-        torch.autograd.graph.increment_version(residual)
+        increment_versions((residual,))
     return tuple(results)
 
 
 def run_dequantize(q: Weight, dtype: torch.dtype) -> Tensor:
     tensors = (*q,) if isinstance(q, (tuple, list, Quantized)) else ()
-    if not (tensors and _on_gpu(tensors[0])):
+    if not (tensors and isinstance(tensors[0], Tensor) and tensors[0].is_cuda):
         return reference.dequantize(q, dtype)
     key: Any = ("dequantize", tensors[0].numel(), type(q), dtype)
     if results := repeat(key, tensors):
@@ -63,15 +61,12 @@ def run_dequantize(q: Weight, dtype: torch.dtype) -> Tensor:
     return launch(spec, key)[0]
 
 
-def _on_gpu(x: object) -> bool:
-    return isinstance(x, Tensor) and x.is_cuda
-
-
-def _flat(out: object) -> Sequence[Any]:
+def _flat(out: object) -> tuple[Any, ...]:
     """The tensors of a pair or of two. For all else `repeat` declines, and the checks name it."""
     if not (isinstance(out, (tuple, list)) and len(out) == 2):
         return (None,)
-    return (*_flat(out[0]), *_flat(out[1])) if isinstance(out[0], (tuple, list)) else out
+    first, second = out
+    return (first, second) if isinstance(first, Tensor) else _flat(first) + _flat(second)
 
 
 def launch(spec: CastSpec, key: Hashable) -> Sequence[Tensor]:

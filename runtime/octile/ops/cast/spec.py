@@ -138,7 +138,7 @@ def quantize_both(
 
 
 def silu_mul_quantize(
-    x: Tensor, out: object, scaling: object, activation: object, counts: Tensor | None
+    x: Tensor, out: object, scaling: object, activation: object, counts: Tensor | None = None
 ) -> CastSpec:
     _check_input(x)
     if x.shape[-1] % 2:
@@ -157,7 +157,12 @@ def silu_mul_quantize(
 
 
 def rms_norm_quantize(
-    x: Tensor, out: object, eps: float, scaling: object, weight: Tensor, residual: Tensor | None
+    x: Tensor,
+    out: object,
+    eps: float,
+    scaling: object,
+    weight: Tensor,
+    residual: Tensor | None = None,
 ) -> CastSpec:
     spec = quantize(x, out, (1, 128), torch.float8_e4m3fn, scaling, None)
     check_float("eps", eps, 0, torch.finfo(torch.float32).max, "; pass the model's, such as 1e-6")
