@@ -28,10 +28,10 @@ from benchmarks.cost_model.shapes import KINDS, random_shapes
 from octile.tune import layer_search, search, timing
 from octile.tune.layer_problem import LayerProblem, weight_copies
 from octile.tune.problems import Problem
-from octile.tune.rounds import HEAVY_FLOPS
+from octile.tune.rounds import HEAVY_FLOPS, AnyChoice, options_of
 from octile.tune.timing_in_model import Feed
 from octile_gen.catalog.formats import FORMATS
-from octile_gen.rules.files import LayerChoice, Rule, RuleFile
+from octile_gen.rules.files import Choice, LayerChoice, Rule, RuleFile
 from octile_gen.rules.writing import append_samples
 from octile_gen.shapes import AnyShape, ExpertLayer, Shape
 
@@ -57,8 +57,8 @@ def promising(
 
 def layer_choices(problem: LayerProblem, draw: random.Random) -> list[LayerChoice]:
     """The dispatcher's plan, the direct ones, and plans that differ in one GEMM or in both."""
-    layer, own = problem.layer, problem.plan()
-    names = [each.name for each in search.kernels_for(layer.format) if each.family == "tuned"]
+    layer, own = problem.shape, problem.plan()
+    names = layer_search.tuned_instances(layer)
     start = dispatched = layer_search.choice_of(own)
     chosen = [dispatched, *layer_search.legal_plans(problem, layer_search.direct_choices())]
     allowance = max(layer_search.workspace_allowance(layer), own.workspace_bytes)
@@ -76,19 +76,17 @@ def layer_choices(problem: LayerProblem, draw: random.Random) -> list[LayerChoic
     return list(dict.fromkeys(chosen))
 
 
-def _sample_gemm(shape: Shape, draw: random.Random, device: str) -> list[Rule]:
+def _time_gemm(shape: Shape, draw: random.Random, device: str) -> dict[Choice, float]:
     with _card:
         problem, feed = Problem(shape, device=device).fed()
         torch.cuda.synchronize()
     estimates = dict(search.legal_choices(problem))
     choices = promising(estimates, _GEMM_CHOICES, draw)
     draw.shuffle(choices)
-    calls = [problem.call(search.options_of(each)) for each in choices]
-    times = time_calls(calls, feed, problem.flops, min(map(estimates.__getitem__, choices)))
-    return [Rule(shape, *each) for each in zip(choices, times, strict=True)]
+    return time_choices(problem, choices, feed, min(map(estimates.__getitem__, choices)))
 
 
-def _sample_layer(layer: ExpertLayer, draw: random.Random, device: str) -> list[Rule]:
+def _time_layer(layer: ExpertLayer, draw: random.Random, device: str) -> dict[LayerChoice, float]:
     # The dispatcher plans weights with a scale for each row like 128x128 blocks, and so do rules.
     per_row = layer.format == "fp8" and layer.granularity == (1, 128) and draw.random() < 0.4
     with _card:
@@ -96,46 +94,34 @@ def _sample_layer(layer: ExpertLayer, draw: random.Random, device: str) -> list[
         torch.cuda.synchronize()
     choices = layer_choices(problem, draw)
     draw.shuffle(choices)
-    calls = [problem.call(layer_search.options_of(each)) for each in choices]
-    us = problem.plan().estimated_us
-    times = time_calls(calls, problem.feed, problem.flops, us, whole_passes=True)
-    return [Rule(layer, *each) for each in zip(choices, times, strict=True)]
+    return time_choices(problem, choices, problem.feed, problem.plan().estimated_us)
 
 
 def sample(shape: AnyShape, deadline: float = math.inf, device: str = "cuda") -> list[Rule]:
     if time.monotonic() > deadline:
         return []
-    draw = random.Random(str(shape))
+    measure: Callable[..., dict] = _time_layer if isinstance(shape, ExpertLayer) else _time_gemm
     try:
-        if isinstance(shape, ExpertLayer):
-            rules = _sample_layer(shape, draw, device)
-        else:
-            rules = _sample_gemm(shape, draw, device)
+        times = measure(shape, random.Random(str(shape)), device)
     except (torch.OutOfMemoryError, octile.UnsupportedError) as error:
         print(f"{shape}: skipped: {str(error).splitlines()[0]}", file=sys.stderr)
-        rules = []
+        times = {}
     weight_copies.cache_clear()
     if torch.cuda.memory_reserved() > _BYTES_PER_WORKER / 2:
         with _card:
             torch.cuda.empty_cache()
-    return [rule for rule in rules if rule.us > 0]
+    return [Rule(shape, choice, us) for choice, us in times.items() if us > 0]
 
 
-def time_calls(
-    calls: Sequence[timing.Call],
-    feed: Feed,
-    flops: int,
-    rough_us: float,
-    whole_passes: bool = False,
-) -> list[float]:
-    """Each call's microseconds behind the feed, which alone takes a time that is subtracted.
-
-    With `whole_passes` every call sees the same inputs, as it must where they hold a routing.
-    """
+def time_choices(
+    problem: Problem | LayerProblem, choices: Sequence[AnyChoice], feed: Feed, rough_us: float
+) -> dict[AnyChoice, float]:
+    """Each choice's microseconds behind the feed, which alone takes a time that is subtracted."""
     repeats = min(max(round(_CHOICE_US / rough_us), 2), _MOST_CALLS)
-    repeats += -repeats % feed.sets if whole_passes else 0
+    if isinstance(problem, LayerProblem):  # every choice must see the same routings
+        repeats += -repeats % feed.sets
     mark = functools.partial(torch.cuda.Event, enable_timing=True, external=True)
-    runs: list[Callable[[int], object]] = [*map(feed.before, calls), feed.write]
+    runs = [*(feed.before(problem.call(options_of(each))) for each in choices), feed.write]
     spans = [(mark(), mark()) for _ in runs]
     graph = torch.cuda.CUDAGraph()
     stream, pool_owner = timing.capture_context(torch.cuda.current_device())
@@ -143,7 +129,7 @@ def time_calls(
         graph.capture_begin(pool_owner.pool(), capture_error_mode="relaxed")
         try:
             for index, (call, (start, end)) in enumerate(zip(runs, spans, strict=True)):
-                if flops >= HEAVY_FLOPS:
+                if problem.flops >= HEAVY_FLOPS:
                     torch.cuda._sleep(round(_REST_CYCLES_PER_US * repeats * rough_us))
                 start.record()
                 for turn in range(index * repeats, (index + 1) * repeats):
@@ -159,7 +145,7 @@ def time_calls(
             rounds.append([start.elapsed_time(end) for start, end in spans])
     # Another process's set-up can stall a call, and a first replay can wait for its upload.
     *times, feed_us = (min(ms) * 1e3 / repeats for ms in zip(*rounds, strict=True))
-    return [us - feed_us for us in times]
+    return {choice: us - feed_us for choice, us in zip(choices, times, strict=True)}
 
 
 def _share_card(lock: AbstractContextManager[object]) -> None:

@@ -38,7 +38,7 @@ def run(settings: Settings) -> Iterator[Row]:
         outcome = search(Problem(shape, device=settings.device), _WITHIN)
         yield {
             "problem": str(shape),
-            "us": {"dispatched": outcome.dispatched_us, "best": outcome.best_us},
+            "us": {"dispatched": outcome.dispatched_us, "best": outcome.times[outcome.best]},
             "tried": len(outcome.samples),
             "failures": {f"Octile ({choice.kernel})": "wrong result" for choice in outcome.wrong},
         }

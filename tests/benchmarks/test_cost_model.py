@@ -17,7 +17,7 @@ from benchmarks.cost_model.layer_model import LayerModel
 from benchmarks.cost_model.shapes import random_shapes
 from benchmarks.suites.gemms import TABLES
 from octile._native import library
-from octile.tune import layer_search
+from octile.tune import rounds
 from octile.tune.problems import format_name, group_sizes
 from octile_gen.catalog.formats import FORMATS
 from octile_gen.rules import MEASURED
@@ -58,7 +58,7 @@ def gemm_estimates(shape):
         sizes["k" if shape.layout == "k_grouped" else "m"] *= shape.groups
     problem = {"granularity": shape.granularity, "batch": shape.groups, "layout": shape.layout}
     schedules = [("data_parallel", 1), ("split_k", 2), ("stream_k", 3)]
-    names = [each.name for each in layer_search.kernels_for(shape.format)]
+    names = [each.name for each in rounds.kernels_for(shape.format)]
     for name, (schedule, splits) in itertools.product(names, schedules):
         try:
             options = octile.Options(name, schedule, splits)
@@ -78,9 +78,9 @@ def layer_estimates(layer):
                 *sizes, options=options, block_rows=rows, weight_format=format
             )
 
-    (problem := Planned()).layer = layer
+    (problem := Planned()).shape = layer
     for choice in sample.layer_choices(problem, random.Random(0)):
-        yield Rule(layer, choice, problem.plan(layer_search.options_of(choice)).estimated_us)
+        yield Rule(layer, choice, problem.plan(rounds.options_of(choice)).estimated_us)
 
 
 def estimated(kind, format, count):

@@ -5,6 +5,7 @@ import contextlib
 import dataclasses
 import hashlib
 import math
+import os
 import statistics
 import sys
 from collections import defaultdict
@@ -16,8 +17,8 @@ from filelock import FileLock, Timeout
 from tqdm import tqdm
 
 import octile
-from octile.tune.beyond import load_candidates
 from octile_gen import __version__
+from octile_gen.catalog.codes import spell
 from octile_gen.errors import GeneratorError
 from octile_gen.rules.files import Choice, LayerChoice, Rule, RuleFile
 from octile_gen.rules.writing import add_rules, append_samples, earlier_rules
@@ -73,6 +74,34 @@ def _library() -> str:
     return f"{__version__} {instances.hexdigest()[:12]}"
 
 
+def _load_candidates(
+    shapes: Sequence[AnyShape], sms: int, per_shape: int, folder: Path | None
+) -> set[str]:
+    """Builds instances beyond the menu, loads them as the library, and returns their names."""
+    try:
+        from octile_gen import search
+        from octile_gen.build import cache
+        from octile_gen.build.folder import lock
+    except ModuleNotFoundError as error:
+        raise octile.OctileError(
+            f"--search needs {error.name}; run `pip install 'octile[build]'`"
+        ) from error
+    folder = (folder or cache.folder() / "search").absolute()
+    proposed = search.propose(shapes, sms, per_shape)
+    tiles = ", ".join(dict.fromkeys(spell(each.tile) for each in proposed))
+    print(f"Building the menu and {len(proposed)} more instances in {folder}: {tiles}", flush=True)
+    with lock(folder):
+        library, names = search.build_candidates(proposed, folder)
+        os.environ["OCTILE_LIBRARY"] = str(library)
+        loaded = {kernel.name for kernel in octile.kernels()}
+    if not names <= loaded:
+        raise octile.OctileError(
+            "--search needs its own library, but this process has loaded another; "
+            "run `python -m octile.tune` as a command"
+        )
+    return names
+
+
 def _stamped(stamp: RuleFile, shape: AnyShape, times: Mapping[Any, float]) -> RuleFile:
     # The feed's time is subtracted, so noise can make a very short one negative.
     rules = tuple(Rule(shape, choice, max(us, 0)) for choice, us in times.items())
@@ -116,7 +145,7 @@ def _tune(options: argparse.Namespace, shapes: Sequence[AnyShape]) -> int:
         earlier_rules(options.samples, stamp)
     beyond: set[str] = set()
     if options.search:
-        beyond = load_candidates(shapes, stamp.sms, options.tiles or _TILES, options.build_dir)
+        beyond = _load_candidates(shapes, stamp.sms, options.tiles or _TILES, options.build_dir)
     stamp = dataclasses.replace(stamp, library=_library())
 
     import torch
@@ -145,7 +174,7 @@ def _tune(options: argparse.Namespace, shapes: Sequence[AnyShape]) -> int:
         faults += len(outcome.wrong)
         best, menu_best = outcome.best, outcome.menu_best
         # The menu's best follows a new winner, and serves the libraries that lack it.
-        winners = {best: outcome.best_us, menu_best: outcome.menu_us}
+        winners = {choice: outcome.times[choice] for choice in (best, menu_best)}
         if options.retune or [*winners] != [rule.choice for rule in usable[shape][: len(winners)]]:
             add_rules(options.out, _stamped(stamp, shape, winners), usable[shape], options.retune)
         if options.samples:
@@ -154,10 +183,10 @@ def _tune(options: argparse.Namespace, shapes: Sequence[AnyShape]) -> int:
             new_winners.add(shape)
         rival, rival_us = "dispatcher's choice", outcome.dispatched_us
         if options.search:
-            rival, rival_us = f"menu's best ({', '.join(menu_best.kernels)})", outcome.menu_us
-        gains.append(rival_us / outcome.best_us)
+            rival, rival_us = f"menu's best ({', '.join(menu_best.kernels)})", winners[menu_best]
+        gains.append(rival_us / winners[best])
         tqdm.write(
-            f"{shape}: {outcome.best_us:.2f} us, {gains[-1]:.3f}x the {rival}, with {_show(best)}"
+            f"{shape}: {winners[best]:.2f} us, {gains[-1]:.3f}x the {rival}, with {_show(best)}"
         )
     if gains:
         mean, most = statistics.fmean(gains), max(gains)

@@ -3,50 +3,30 @@
 import dataclasses
 import functools
 import math
-from collections.abc import Callable
 
 import torch
 from torch import Tensor
 
 import octile
 from octile import reference
-from octile.scaled import Scaled, ceil_div
+from octile.scaled import Scaled
 from octile.tune import timing
-from octile.tune.problems import BLOCK, as_mx, format_name, random_operand
+from octile.tune.problems import Call, as_served, format_name, random_weight
 from octile.tune.timing_in_model import Feed
-from octile_gen.catalog.formats import FORMATS
 from octile_gen.shapes import ExpertLayer
 
-# Sums in another order move a few activations by an FP8 step, which errs by about 1e-2 in all.
-# A wrong scale, tile or expert errs by 1e-1 or more.
-TOLERANCE = 4e-2
 _CHECKED_TOKENS = 8
 _MOST_SETS = 32
 _COPIED_PER_COLD_BYTE = 16  # random routings overlap, so the copies far outsize what a pass reads
-_PATTERN = (1021, 4112)  # with prime factors that keep its repeats from lining up with experts
-
-LayerCall = Callable[[int], Tensor]
 
 
 @functools.lru_cache(maxsize=1)
-def weight_copies(layer: ExpertLayer, device: str, per_row: bool) -> list[tuple[Scaled, Scaled]]:
+def weight_copies(layer: ExpertLayer, format: str, device: str) -> list[tuple[Scaled, Scaled]]:
     """Pairs of `gate_up` and `down`. They are cached, so that a model's token counts share them."""
-    experts, hidden, inner, format = layer.experts, layer.hidden, layer.inner, layer.format
-    pattern = random_operand(_PATTERN, BLOCK, torch.device(device)).data
-    deviation = float(pattern[0].float().std())
-    generator = torch.Generator(device).manual_seed(experts)
+    experts, hidden, inner = layer.experts, layer.hidden, layer.inner
 
-    def weight(rows: int, k: int) -> Scaled:
-        # Repeating a pattern is many times faster than drawing gigabytes.
-        size = experts * rows * FORMATS[format].data_bytes(k)
-        flat = pattern.view(torch.uint8).flatten()
-        data = flat.repeat(size // len(flat) + 1) if size > len(flat) else flat.clone()
-        if format != "fp8":
-            return as_mx(format, data[:size].view(experts, rows, -1), math.sqrt(1 / k), generator)
-        blocks = ceil_div(rows, layer.granularity[1]), ceil_div(k, BLOCK)
-        scale = torch.empty(experts, *((rows, 1) if per_row else blocks), device=device)
-        scale.uniform_(0.5, 1.5, generator=generator).div_(deviation * math.sqrt(k))
-        return Scaled(data[:size].view(pattern.dtype).view(experts, rows, k), scale)
+    def weight(n: int, k: int) -> Scaled:
+        return as_served(random_weight(format, (experts, n, k), device, layer.granularity[1]))
 
     count = _COPIED_PER_COLD_BYTE * timing.COLD_BYTES // (3 * experts * hidden * inner) + 1
     return [
@@ -61,15 +41,19 @@ class LayerProblem:
     popularity, which is added to scores of deviation 1; at 0 the routing is even.
     """
 
+    # Sums in another order move a few activations by an FP8 step, which errs by about 1e-2 in all.
+    # A wrong scale, tile or expert errs by 1e-1 or more.
+    tolerance = 4e-2
+
     def __init__(
         self, layer: ExpertLayer, device: str = "cuda", per_row: bool = False, skew: float = 0
     ) -> None:
-        self.layer = layer
+        self.shape = layer
         self._format = "per_row" if per_row else format_name(layer.format)
         expert_elements = 3 * layer.hidden * layer.inner
         self.flops = 2 * layer.tokens * layer.top_k * expert_elements
         self.sets = min(timing.set_count(layer.gemms()[0].groups * expert_elements), _MOST_SETS)
-        self._weights = weight_copies(dataclasses.replace(layer, tokens=1), device, per_row)
+        self._weights = weight_copies(dataclasses.replace(layer, tokens=1), self._format, device)
         generator = torch.Generator(device).manual_seed(layer.tokens)
         # One rank's experts may be fewer than top_k.
         columns = max(layer.experts, layer.top_k)
@@ -77,7 +61,7 @@ class LayerProblem:
         self.feed = Feed([self._inputs(generator, popularity) for _ in range(self.sets)])
         self._out = torch.empty_like(self.feed.tensors[0])
 
-    def call(self, options: octile.Options | None = None) -> LayerCall:
+    def call(self, options: octile.Options | None = None) -> Call:
         """Octile's public call on what `feed` holds, with set `i`'s copy of the weights."""
         (x, ids, weights), copies, out = self.feed.tensors, self._weights, self._out
         return lambda i: octile.fused_moe(
@@ -85,13 +69,13 @@ class LayerProblem:
         )
 
     def plan(self, options: octile.Options | None = None) -> octile.MoePlan:
-        layer, block_rows = self.layer, (self.layer.granularity[1], self.layer.granularity[1])
+        layer, block_rows = self.shape, (self.shape.granularity[1], self.shape.granularity[1])
         sizes = layer.tokens, layer.experts, layer.hidden, layer.inner, layer.top_k
         return octile.explain_moe(
             *sizes, options=options, block_rows=block_rows, weight_format=self._format
         )
 
-    def error(self, call: LayerCall) -> float:
+    def error(self, call: Call) -> float:
         """The relative L2 error of set 0 on sampled tokens; infinite if any token is unwritten."""
         fed = self.feed.before(call)
         fed(1)  # or the workspace could still hold another plan's right results for set 0
@@ -105,14 +89,14 @@ class LayerProblem:
     @functools.cached_property
     def _expected(self) -> tuple[Tensor, Tensor]:
         """Some tokens of set 0, which `feed` must hold, and their right results."""
-        (x, ids, weights), tokens = self.feed.tensors, self.layer.tokens
+        (x, ids, weights), tokens = self.feed.tensors, self.shape.tokens
         rows = torch.linspace(0, tokens - 1, min(tokens, _CHECKED_TOKENS)).round().long()
         rows = rows.to(x.device)
         result = reference.fused_moe(x[rows], *self._weights[0], ids[rows], weights[rows])
         return rows, result.float()
 
     def _inputs(self, generator: torch.Generator, popularity: Tensor) -> list[Tensor]:
-        layer = self.layer
+        layer = self.shape
 
         def normal(columns: int) -> Tensor:
             return torch.randn(layer.tokens, columns, generator=generator, device=generator.device)

@@ -12,8 +12,8 @@ from collections.abc import Callable, Sequence
 import torch
 
 import octile
-from octile.formats import read_weight
-from octile.scaled import E8M0, FP4, Scaled, ceil_div, round_up
+from octile.formats import Quantized, format_named, read, read_weight
+from octile.scaled import E8M0, FP4, Scaled, ceil_div, round_up, scale_shape
 from octile.tune import timing
 from octile.tune.timing_in_model import Feed
 from octile_gen.catalog.formats import FORMATS
@@ -28,10 +28,11 @@ _MOST_STREAMING_ROWS = 512  # the tallest cluster of tiles
 _CHECKED_GROUPS = 4
 _CHECKED_ROWS = 32
 _E4M3_MAX = 448.0
-_NIBBLE_DEVIATION = 4.0  # of those bytes, read as pairs of 4-bit floats
+_DEVIATION = _E4M3_MAX / 4
+_DRAWN_ROWS = 1021  # a prime, so that the repeats line up with no tile or expert
 _MASKED_CAPACITY_STEP = 256
 
-GemmCall = Callable[[int], torch.Tensor]
+Call = Callable[[int], torch.Tensor]  # takes the index of a set of operands
 
 
 def format_name(format: str) -> str:
@@ -55,35 +56,50 @@ def group_starts(sizes: Sequence[int], alignment: int) -> list[int]:
     return [0, *itertools.accumulate(round_up(size, alignment) for size in sizes)]
 
 
-def random_operand(size: Sequence[int], block_rows: int, device: torch.device) -> Scaled:
+def random_operand(size: Sequence[int], block_rows: int, device: torch.device | str) -> Scaled:
     """Normal data that fills e4m3's range, as a cast leaves it, under scales that all differ."""
     generator = torch.Generator(device).manual_seed(math.prod(size) + block_rows)
-    deviation = _E4M3_MAX / 4
     data = torch.empty(tuple(size), dtype=torch.float16, device=device)
-    data.normal_(0, deviation, generator=generator).clamp_(-_E4M3_MAX, _E4M3_MAX)
+    data.normal_(0, _DEVIATION, generator=generator).clamp_(-_E4M3_MAX, _E4M3_MAX)
     *batch, rows, columns = size
     scale_rows, k_blocks = ceil_div(rows, block_rows), ceil_div(columns, BLOCK)
     if block_rows == 1:
         scale = torch.empty(*batch, k_blocks, round_up(rows, 4), device=device).mT[..., :rows, :]
     else:
         scale = torch.empty(*batch, scale_rows, k_blocks, device=device)
-    scale.uniform_(0.5 / deviation, 1.5 / deviation, generator=generator)
+    scale.uniform_(0.5 / _DEVIATION, 1.5 / _DEVIATION, generator=generator)
     return Scaled(data.to(torch.float8_e4m3fn), scale)
 
 
-def as_mx(format: str, data: torch.Tensor, deviation: float, draw: torch.Generator) -> Scaled:
-    """The bytes of a random operand as MX elements, under scales that give about this deviation.
+def random_weight(
+    format: str, size: Sequence[int], device: torch.device | str, block_rows: int = BLOCK
+) -> Quantized:
+    """A weight as a checkpoint would hold it, which keeps its input's deviation on average.
 
-    They are packed as for serving, unless packing would fold them into another format.
+    Rows, or blocks of `block_rows`, differ in size. The data repeats after `_DRAWN_ROWS` rows,
+    which is many times faster than drawing and casting gigabytes.
     """
-    record = FORMATS[format]
-    dtype, bits = getattr(torch, record.dtype), record.element_bits
-    own_deviation = _E4M3_MAX / 4 if bits == 8 else _NIBBLE_DEVIATION
-    size = (*data.shape[:-1], ceil_div(data.shape[-1] * 8 // bits, record.block_cols))
-    middle = 127 + round(math.log2(deviation / own_deviation))
-    scale = torch.empty(size, dtype=torch.uint8, device=data.device)
-    weight = data.view(dtype), scale.random_(middle - 1, middle + 2, generator=draw).view(E8M0)
-    return Scaled(*(weight if record.packing == "fold" else octile.pack(weight)))
+    draw = torch.Generator(device).manual_seed(sum(size))
+    rows, k = torch.arange(math.prod(size[:-1]), device=device), size[-1]
+    drawn = min(len(rows), _DRAWN_ROWS), k
+
+    def repeated(tensor: torch.Tensor) -> torch.Tensor:
+        return tensor.index_select(0, rows % _DRAWN_ROWS).unflatten(0, size[:-1])
+
+    def magnitudes(shape: Sequence[int]) -> torch.Tensor:
+        return (torch.rand(shape, device=device, generator=draw) + 0.5) / math.sqrt(k)
+
+    if format != "block":
+        values = torch.randn(drawn, device=device, generator=draw) * magnitudes((drawn[0], 1))
+        return format_named(format).quantize(values).map(repeated)
+    data = random_operand(drawn, BLOCK, device).data
+    scale = magnitudes(scale_shape(size, (block_rows, BLOCK))) / _DEVIATION
+    return format_named(format)(repeated(data.view(torch.uint8)).view(data.dtype), scale)
+
+
+def as_served(weight: Quantized) -> Scaled:
+    """The weight as its format's own instances read it, which for some formats means packed."""
+    return Scaled(*(octile.pack(weight) if weight.record.packing == "interleave" else weight))
 
 
 def operand_copies(operand: Scaled, count: int) -> list[Scaled]:
@@ -97,17 +113,16 @@ def operand_copies(operand: Scaled, count: int) -> list[Scaled]:
 class Problem:
     """Equal sets `a[i]`, `b[i]`, `out[i]` for a shape, enough to keep L2 cold.
 
-    `alignment` is that of the groups' first rows: by default 1, or 128 for indices. `sizes`
-    replaces the seeded routing. With `accumulate` the call adds into float32.
+    `sizes` replaces the seeded routing. With `accumulate` the call adds into float32.
     """
 
+    tolerance = TOLERANCE
     _check: tuple[torch.Tensor, torch.Tensor, torch.Tensor] | None
 
     def __init__(
         self,
         shape: Shape,
         *,
-        alignment: int | None = None,
         sizes: Sequence[int] | None = None,
         accumulate: bool = False,
         device: torch.device | str = "cuda",
@@ -122,8 +137,12 @@ class Problem:
             b_size = (shape.groups, *b_size)
         elif shape.layout == "k_grouped":
             b_size = (shape.n, sum(self.sizes))
-        self.b = self._weights(b_size)
-        self._lay_out(alignment)
+        if shape.format == "fp8":
+            b = random_operand(b_size, shape.granularity[1], device)
+        else:
+            b = as_served(random_weight(shape.format, b_size, device))
+        self.b = operand_copies(b, self.sets)
+        self._lay_out(None)
 
     @property
     def flops(self) -> int:
@@ -141,7 +160,7 @@ class Problem:
         return total * (shape.k + shape.n * out_bytes) + weight_bytes
 
     def in_layout(self, layout: str, alignment: int | None = None) -> Problem:
-        """The same routing and the same weights, in another row-grouped layout."""
+        """The same routing and weights. Groups are aligned by default to 1, or 128 for indices."""
         other = copy.copy(self)
         other.shape = dataclasses.replace(self.shape, layout=layout)
         other._lay_out(alignment)
@@ -169,7 +188,7 @@ class Problem:
         other.a = [Scaled(feed.tensors[0], scale)] * self.sets
         return other, feed
 
-    def call(self, options: octile.Options | None = None) -> GemmCall:
+    def call(self, options: octile.Options | None = None) -> Call:
         """Octile's public call on set `i`."""
         a, b, out, add = self.a, self.b, self.out, self.accumulate
         if self.shape.layout == "dense":
@@ -200,10 +219,10 @@ class Problem:
             b_format=format_name(shape.format),
         )
 
-    def error(self, call: GemmCall) -> float:
+    def error(self, call: Call) -> float:
         """Runs `call(0)` on a poisoned output and gives its relative L2 error on sampled rows.
 
-        The error is infinite if any valid element was left unwritten. Compare with `TOLERANCE`.
+        The error is infinite if any valid element was left unwritten. Compare with `tolerance`.
         """
         self.out[0].fill_(0 if self.accumulate else math.nan)
         result = call(0).reshape(-1, self.shape.n)
@@ -213,18 +232,6 @@ class Problem:
         error = (result[sampled_rows].double() - expected).norm() / expected.norm()
         value = float(error + 0 * result.sum(dim=1, dtype=torch.float32)[valid_rows].sum())
         return value if math.isfinite(value) else math.inf
-
-    def _operands(self, size: Sequence[int], block_rows: int) -> list[Scaled]:
-        return operand_copies(random_operand(size, block_rows, self.device), self.sets)
-
-    def _weights(self, size: Sequence[int]) -> list[Scaled]:
-        shape = self.shape
-        if shape.format == "fp8":
-            return self._operands(size, shape.granularity[1])
-        byte_size = (*size[:-1], FORMATS[shape.format].data_bytes(shape.k))
-        data = random_operand(byte_size, BLOCK, self.device).data.view(torch.uint8)
-        draw = torch.Generator(self.device).manual_seed(shape.k)
-        return operand_copies(as_mx(shape.format, data, 1.0, draw), self.sets)
 
     def _outputs(self, size: Sequence[int]) -> tuple[torch.Tensor, ...]:
         dtype = torch.float32 if self.accumulate else torch.bfloat16
@@ -248,7 +255,9 @@ class Problem:
             for group, size in enumerate(sizes):
                 routing += [group] * size + [-1] * (-size % self.alignment)
         self.routing = torch.tensor(routing, dtype=torch.int32, device=self.device)
-        self.a = self._operands(a_size, shape.granularity[0])
+        self.a = operand_copies(
+            random_operand(a_size, shape.granularity[0], self.device), self.sets
+        )
         self.out = self._outputs(out_size)
         self._check = None
 
@@ -285,17 +294,9 @@ class Problem:
             rows = rows + self.starts[group]
         if shape.layout in ROW_GROUPED_LAYOUTS:
             b = Scaled(b.data[group], b.scale[group])
-        left = _values(a, rows, columns, shape.granularity[0])
-        if shape.format != "fp8":
-            return left @ read_weight("b", b).values(torch.float64).T
-        right = _values(b, torch.arange(shape.n, device=self.device), columns, shape.granularity[1])
-        return left @ right.T
-
-
-def _values(operand: Scaled, rows: torch.Tensor, columns: slice, block_rows: int) -> torch.Tensor:
-    data = operand.data.view(torch.uint8)[rows, columns].view(operand.data.dtype)
-    k_blocks = torch.arange(operand.data.shape[1], device=rows.device)[columns] // BLOCK
-    return data.double().mul_(operand.scale[rows // block_rows][:, k_blocks])
+        data = a.data.view(torch.uint8)[rows].view(a.data.dtype)
+        left = read("a", (data, a.scale[rows // shape.granularity[0]])).values(torch.float64)
+        return left[:, columns] @ read_weight("b", b).values(torch.float64)[:, columns].T
 
 
 def _sample(count: int, most: int) -> list[int]:

@@ -4,10 +4,16 @@ A search screens many choices with one short timing each, and then times the fas
 """
 
 import dataclasses
-from collections.abc import Mapping
-from typing import Generic
+import math
+from collections.abc import Container, Iterable, Mapping
+from typing import Generic, TypeVar
 
+import octile
 from octile.tune import timing
+from octile.tune.layer_problem import LayerProblem
+from octile.tune.problems import Problem
+from octile.tune.timing_in_model import Feed
+from octile_gen.rules.files import Choice, LayerChoice
 
 SCREENING = timing.Method(rounds=1, rest_ms=0, warm_ms=0.1, timed_ms=0.3, graph_calls=8)
 FINAL = timing.Method(rounds=3, rest_ms=0, warm_ms=0.3, timed_ms=0.8, graph_calls=32)
@@ -17,18 +23,70 @@ _REST_PER_BUSY = 3
 _FLOPS_PER_MS = 1.2e12
 _SMALLEST_GAIN = 0.01  # below this, a difference is noise
 
+AnyChoice = TypeVar("AnyChoice", Choice, LayerChoice)
+
 
 @dataclasses.dataclass(frozen=True)
-class Outcome(Generic[timing.Key]):
+class Outcome(Generic[AnyChoice]):
     """The result of one shape's search. Times are in microseconds."""
 
-    best: timing.Key
-    best_us: float
+    best: AnyChoice
+    menu_best: AnyChoice  # the best without the instances that `--search` built
+    times: Mapping[AnyChoice, float]  # of the finalists
     dispatched_us: float  # of the library's own choice
-    samples: dict[timing.Key, float]  # the screening's time of every choice that it tried
-    wrong: list[timing.Key]  # the choices that gave a wrong result
-    menu_best: timing.Key  # the best without the instances that `--search` built
-    menu_us: float
+    samples: dict[AnyChoice, float]  # the screening's time of every choice that it tried
+    wrong: list[AnyChoice]  # the choices that gave a wrong result
+
+
+class Screening(Generic[AnyChoice]):
+    """Checks and quickly times choices, each once. Without a feed, calls run back to back."""
+
+    def __init__(self, problem: Problem | LayerProblem, feed: Feed | None, sets: int) -> None:
+        self.samples: dict[AnyChoice, float] = {}
+        self.wrong: list[AnyChoice] = []
+        self.problem, self.method = problem, rested(SCREENING, problem.flops, sets)
+        self._feed, self._sets = feed, sets
+        self._feed_us = timing.measure(feed.write, sets, SCREENING) if feed else 0
+
+    def time(self, choices: Iterable[AnyChoice]) -> list[AnyChoice]:
+        """Returns those that give the right result, the fastest first."""
+        wanted = dict.fromkeys(choices)
+        for choice in wanted:
+            if choice in self.samples or choice in self.wrong:
+                continue
+            call = self.problem.call(options_of(choice))
+            if self.problem.error(call) <= self.problem.tolerance:
+                fed = self._feed.before(call) if self._feed else call
+                self.samples[choice] = timing.measure(fed, self._sets, self.method) - self._feed_us
+            else:
+                self.wrong.append(choice)
+        return sorted(filter(self.samples.__contains__, wanted), key=self.samples.__getitem__)
+
+    def outcome(
+        self,
+        times: Mapping[AnyChoice, float],
+        dispatched: AnyChoice,
+        beyond: Container[str],
+        barred: Container[AnyChoice] = (),
+    ) -> Outcome[AnyChoice]:
+        """The winner of the final. An instance `beyond` the menu must beat its best clearly."""
+        new = {c: us for c, us in times.items() if any(name in beyond for name in c.kernels)}
+        if not (on_menu := {c: times[c] for c in times if c not in new and c not in barred}):
+            raise octile.OctileError(f"every choice gave a wrong result for {self.problem.shape}")
+        menu_best = fastest(on_menu, dispatched)
+        rivals = {c: times[c] for c in (menu_best, *new) if c not in barred}
+        best, dispatched_us = fastest(rivals, menu_best), times.get(dispatched, math.inf)
+        return Outcome(best, menu_best, times, dispatched_us, self.samples, self.wrong)
+
+
+def options_of(choice: Choice | LayerChoice) -> octile.Options:
+    """A choice's swizzle of 0 leaves that setting to the library."""
+    return octile.Options(**{name: value for name, value in vars(choice).items() if value})
+
+
+def kernels_for(format: str) -> list[octile.KernelInfo]:
+    """Those built for this format. Others can be forced to fold the weight, but not by a rule."""
+    return [each for each in octile.kernels() if each.manifest.get("format", "fp8") == format]
 
 
 def rested(method: timing.Method, flops: int, sets: int) -> timing.Method:

@@ -6,9 +6,10 @@ import math
 from collections.abc import Container, Iterator, Mapping
 
 import octile
+from octile.scaled import ceil_div
 from octile.tune import timing, timing_in_model
-from octile.tune.problems import TOLERANCE, Problem
-from octile.tune.rounds import FINAL, SCREENING, Outcome, fastest, rested
+from octile.tune.problems import BLOCK, Problem
+from octile.tune.rounds import FINAL, Outcome, Screening, kernels_for, options_of, rested
 from octile_gen.rules.files import Choice
 
 _SPLITS = {"data_parallel": (1,), "split_k": range(2, 9), "stream_k": (2, 3, 4, 6, 8, 16)}
@@ -26,12 +27,6 @@ _SMALL_GAIN, _MOST_LOSS = 1.015, 1.05
 _L2_BYTES = 30_000_000  # the raster matters only to tensors that outsize the cache
 
 
-def options_of(choice: Choice) -> octile.Options:
-    return octile.Options(
-        choice.kernel, choice.schedule, choice.splits, choice.raster, choice.swizzle or None
-    )
-
-
 def search(
     problem: Problem, within: float = math.inf, beyond: Container[str] = ()
 ) -> Outcome[Choice]:
@@ -47,35 +42,13 @@ def search(
     known = (us for choice, us in estimates.items() if us and choice.kernel not in beyond)
     cutoff = within * min(known, default=math.inf)
     candidates = [choice for choice, us in estimates.items() if (us or math.inf) <= cutoff]
-    samples: dict[Choice, float] = {}
-    wrong = []
-    sets = min(problem.sets, timing.set_count(problem.bytes))
-    method = rested(SCREENING, problem.flops, sets)
     timed, feed = (problem, None) if problem.shape.back_to_back else problem.fed()
-    feed_us = timing.measure(feed.write, sets, SCREENING) if feed else 0
-
-    def screen(choice: Choice) -> None:
-        call = timed.call(options_of(choice))
-        if timed.error(call) <= TOLERANCE:
-            us = timing.measure(feed.before(call) if feed else call, sets, method)
-            samples[choice] = us - feed_us
-        else:
-            wrong.append(choice)
-
-    for choice in dict.fromkeys([dispatched, *candidates]):
-        screen(choice)
-    on_menu = [choice for choice in samples if choice.kernel not in beyond]
-    if not on_menu:
-        raise octile.OctileError(f"every instance gave a wrong result for {problem.shape}")
-    finalists = []
-    for group in filter(None, (on_menu, [choice for choice in samples if choice.kernel in beyond])):
-        leaders = sorted(group, key=samples.__getitem__)[:_FINALISTS]
-        rasters = list(_rasters(problem, leaders))
-        for choice in rasters:
-            screen(choice)
-        finalists += leaders + sorted(samples.keys() & rasters, key=samples.__getitem__)[:2]
-    if dispatched in samples:
-        finalists.append(dispatched)
+    screening = Screening[Choice](timed, feed, min(problem.sets, timing.set_count(problem.bytes)))
+    ranked = screening.time([dispatched, *candidates])
+    finalists = screening.time([dispatched])
+    for is_new in (False, True):
+        if leaders := [each for each in ranked if (each.kernel in beyond) == is_new][:_FINALISTS]:
+            finalists += leaders + screening.time(_rasters(problem, leaders))[:2]
 
     final = rested(FINAL, problem.flops, problem.sets)
     options = {choice: options_of(choice) for choice in finalists}
@@ -84,10 +57,7 @@ def search(
     if feed:
         calls = {choice: timed.call(each) for choice, each in options.items()}
         times = scores(timing_in_model.compare(calls, feed, final), back_to_back, dispatched)
-    menu_best = fastest({c: us for c, us in times.items() if c.kernel not in beyond}, dispatched)
-    best = fastest({c: times[c] for c in times if c.kernel in beyond or c == menu_best}, menu_best)
-    dispatched_us = times.get(dispatched, math.inf)
-    return Outcome(best, times[best], dispatched_us, samples, wrong, menu_best, times[menu_best])
+    return screening.outcome(times, dispatched, beyond)
 
 
 def scores(
@@ -111,13 +81,8 @@ def _rasters(problem: Problem, finalists: list[Choice]) -> Iterator[Choice]:
     trials = [(finalists[0], raster) for raster in _RASTERS]
     if shape.layout == "dense" and shape.k <= _LONGEST_KEPT_K:
         trials += itertools.product(finalists, _KEEPING_RASTERS)
-    for choice, (raster, band) in dict.fromkeys(trials):
+    for choice, (raster, band) in trials:
         yield dataclasses.replace(choice, raster=raster, swizzle=band)
-
-
-def kernels_for(format: str) -> list[octile.KernelInfo]:
-    """Those built for this format. Others can be forced to fold the weight, but not by a rule."""
-    return [each for each in octile.kernels() if each.manifest.get("format", "fp8") == format]
 
 
 def legal_choices(problem: Problem) -> Iterator[tuple[Choice, float]]:
@@ -136,6 +101,6 @@ def legal_choices(problem: Problem) -> Iterator[tuple[Choice, float]]:
                     continue
                 # Stream-K's workspace tells how many CTAs it spreads over; none means no spreading.
                 launch = (plan.workspace_bytes, splits if schedule == "split_k" else 1)
-                if launch not in launches and splits <= -(-problem.shape.k // 128):
+                if launch not in launches and splits <= ceil_div(problem.shape.k, BLOCK):
                     launches.add(launch)
                     yield choice, plan.estimated_us

@@ -17,7 +17,7 @@ from octile._native.library import load
 from octile.tune import layer_problem, layer_search, problems, timing, timing_in_model
 from octile.tune.__main__ import main
 from octile.tune.layer_search import workspace_allowance
-from octile.tune.rounds import fastest
+from octile.tune.rounds import fastest, options_of
 from octile.tune.search import legal_choices, scores
 from octile_gen import search
 from octile_gen.rules.files import LayerChoice, read_rules
@@ -349,7 +349,7 @@ def test_a_layer_keeps_within_the_dispatchers_workspace(card, tune, layers, tmp_
     layers(layer)
     assert tune() == 0
     problem = layer_problem.LayerProblem(layer)
-    used = [problem.plan(layer_search.options_of(each)).workspace_bytes for each in card.tried]
+    used = [problem.plan(options_of(each)).workspace_bytes for each in card.tried]
     unfused = problem.plan(octile.Options(kernel=FIRST)).workspace_bytes
     assert len(used) > 5 and max(used) <= workspace_allowance(layer) < unfused
 
