@@ -15,13 +15,13 @@ import torch
 from torch import Tensor
 
 from benchmarks import worker
-from benchmarks.report.results import PEERS, Row
+from benchmarks.report.results import NOT_OURS, OPTIONAL_PEERS, PEERS, Row
 from octile.tune import timing
+from octile.tune.timing_in_model import Feed
 
 _FINALISTS = 3
 _FINALIST_MARGIN = 1.1
 
-Call = Callable[[int], Tensor]  # takes the index of a set of operands
 _printed_failures: set[tuple[str, str]] = set()
 
 
@@ -41,11 +41,31 @@ class Entry:
         return f"{self.contender} ({self.variant})" if self.variant else self.contender
 
 
+@dataclass(frozen=True)
+class Settings:
+    """What the command line tells the measurements."""
+
+    method: timing.Method = timing.FULL
+    peers: tuple[str, ...] = OPTIONAL_PEERS  # with none of them, Octile runs alone
+    layouts: bool = False  # also time Octile's padded layouts
+    yardsticks: bool = False
+    compiled_casts: bool = True
+    tokens: tuple[int, ...] = ()  # only the layers with these numbers; empty means all
+    experts: tuple[int, ...] = ()
+    model_layers: int = 24
+    device: str = "cuda"
+
+    def admitted(self, entries: Sequence[Entry]) -> list[Entry]:
+        unwanted = tuple(set(OPTIONAL_PEERS) - set(self.peers)) if self.peers else NOT_OURS
+        return [entry for entry in entries if not entry.contender.startswith(unwanted)]
+
+
 class Workload(abc.ABC):
     """The operands of one problem, in enough sets that a call finds none of them in L2."""
 
     sets: int
     facts: Row  # the problem's name and sizes, as they are saved
+    feed: Feed | None = None  # rewrites the inputs before every call, as in a model
 
     @abc.abstractmethod
     def checked_call(self, entry: Entry) -> timing.Call | None:
@@ -53,7 +73,7 @@ class Workload(abc.ABC):
 
     def feed_us(self, method: timing.Method) -> float:
         """The time of the kernels that write a call's inputs, which is subtracted."""
-        return 0.0
+        return self.feed.alone_us(method) if self.feed else 0.0
 
     def plan(self, ours: Entry) -> Row:
         """How Octile's entry runs the problem."""
@@ -98,7 +118,7 @@ def hold(workload: Workload, entries: Sequence[Entry], method: timing.Method) ->
     for entry in entries:
         with attempt(str(entry), failures):
             if call := workload.checked_call(entry):
-                calls[entry] = call
+                calls[entry] = workload.feed.before(call) if workload.feed else call
     # Graphs are captured only now: an entry's first call may move vLLM's shared workspace.
     replays: dict[Entry, timing.Replay] = {}
     for entry, call in calls.items():

@@ -1,8 +1,11 @@
 """Times Octile beside its peers, in the suites that docs/performance.md describes."""
 
 import argparse
+import contextlib
 import dataclasses
+import importlib.metadata
 import shlex
+import subprocess
 import sys
 import time
 from collections.abc import Sequence
@@ -13,14 +16,15 @@ from tqdm import tqdm
 
 import octile
 from benchmarks import suites, warm_up
-from benchmarks.contest import DeviceLostError, attempt
-from benchmarks.report import environment, results, tables
-from benchmarks.settings import Settings
+from benchmarks.contest import DeviceLostError, Settings, attempt
+from benchmarks.report import results, tables
 from benchmarks.suites.table import LayerTable, Table
 from octile.tune import timing
+from octile_gen import __version__
 
 _SAVE_EVERY_SECONDS = 2.0
 _PEERS = {name.lower(): name for name in results.OPTIONAL_PEERS}
+_PACKAGES = ("sgl-deep-gemm", "deep_gemm", "vllm", "humming-kernels", "triton", "transformers")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -66,8 +70,8 @@ def run(options: argparse.Namespace) -> int:
     record: results.Run = {
         "format": results.FORMAT,
         "command": shlex.join(["python", "-m", "benchmarks", *_without_json(options.arguments)]),
-        "card": environment.card(),
-        "versions": environment.versions(),
+        "card": _card(),
+        "versions": _versions(),
         "method": dataclasses.asdict(settings.method),
         "tables": {},
     }
@@ -101,6 +105,22 @@ def measure_table(name: str, settings: Settings, record: results.Run, path: Path
         if failures:
             print(f"error: {name} stopped early: {failures[name]}", file=sys.stderr)
     return not failures and not any(results.own_failures(row) for row in rows)
+
+
+def _card() -> str:
+    properties = torch.cuda.get_device_properties(torch.cuda.current_device())
+    return f"{properties.name}, {properties.multi_processor_count} SMs"
+
+
+def _versions() -> dict[str, str]:
+    found = {"Octile": __version__, "PyTorch": torch.__version__, "CUDA": str(torch.version.cuda)}
+    for package in _PACKAGES:
+        with contextlib.suppress(importlib.metadata.PackageNotFoundError):
+            found[package] = importlib.metadata.version(package)
+    with contextlib.suppress(OSError, subprocess.SubprocessError, IndexError):
+        query = ["nvidia-smi", "--query-gpu=driver_version", "--format=csv,noheader"]
+        found["driver"] = subprocess.check_output(query, text=True, timeout=10).split()[0]
+    return found
 
 
 def _suite(name: str) -> str:

@@ -12,12 +12,11 @@ from typing import Any
 
 import torch
 
-from benchmarks.contest import attempt
+from benchmarks.contest import Settings, attempt
 from benchmarks.report.results import COMPILED, OPTIONAL_PEERS
-from benchmarks.settings import Settings
 from benchmarks.suites.table import Table
 from benchmarks.worker import Worker, WorkerLostError
-from benchmarks.workloads.experts import weights_of
+from benchmarks.workloads.layers import weights_of
 
 _SPARE_CORES = 2
 _MOST_WORKERS = 14  # each holds a problem of several GB on the GPU

@@ -6,11 +6,11 @@ import torch
 
 import octile
 from benchmarks.contenders import deepgemm, vllm_experts
-from benchmarks.contest import Call, Entry
+from benchmarks.contest import Entry
 from benchmarks.report.results import DEEPGEMM
-from benchmarks.workloads.experts import Experts, ExpertsCase
-from benchmarks.workloads.layer import BLOCK, FEW_TOKENS
+from benchmarks.workloads.layers import FEW_TOKENS, Experts, ExpertsCase
 from octile import Scaled
+from octile.tune.problems import BLOCK, Call
 
 
 def entries(case: ExpertsCase) -> list[Entry]:
@@ -26,7 +26,7 @@ def entries(case: ExpertsCase) -> list[Entry]:
 
 def _layer(alignment: int | None, layer: Experts) -> Call:
     """In the psum layout at this alignment, or without one in the masked layout."""
-    from benchmarks.contenders.cast_kernel import cast_choices  # needs Triton
+    from benchmarks.contenders.triton_kernels import cast_choices  # needs Triton
 
     model, layout = layer.case.model, "offsets" if alignment else "masked"
     gemm = deepgemm.grouped_gemm(layout, alignment, layer.case.rows_per_expert)

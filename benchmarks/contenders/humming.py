@@ -11,11 +11,10 @@ import torch
 from torch import Tensor
 
 from benchmarks.contenders import vllm_experts
-from benchmarks.contest import Call, Entry
+from benchmarks.contest import Entry
 from benchmarks.report.results import BFLOAT16, HUMMING, HUMMING_MODES, PER_128, PER_TOKEN
-from benchmarks.workloads.experts import Experts, ExpertsCase
-from benchmarks.workloads.layer import BLOCK, FEW_TOKENS
-from benchmarks.workloads.linear import Linear, LinearCase
+from benchmarks.workloads.layers import FEW_TOKENS, Experts, ExpertsCase, Linear, LinearCase
+from octile.tune.problems import BLOCK, Call
 
 _MX_SCALES = {"bs_dtype": "float8e8m0", "weight_scale_group_size": 32}
 # For each of Octile's formats, Humming's schema of the weight and the modes it has kernels for.

@@ -5,13 +5,12 @@ import functools
 import torch
 
 import octile
-from benchmarks.contest import Call, Entry
+from benchmarks.contest import Entry
 from benchmarks.report.results import OCTILE, OCTILE_BLOCKS
-from benchmarks.workloads.experts import Experts
 from benchmarks.workloads.gemm import PADDED_LAYOUTS, Runner
-from benchmarks.workloads.linear import Linear
+from benchmarks.workloads.layers import Experts, Linear
 from octile.formats import FORMATS, Quantized
-from octile.tune.problems import Problem
+from octile.tune.problems import Call, Problem
 from octile_gen.shapes import ROW_GROUPED_LAYOUTS, Shape
 
 LINEAR_OPTIONS = octile.Options(constant_b=True)  # as in octile.nn.Linear

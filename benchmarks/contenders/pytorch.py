@@ -5,12 +5,12 @@ from torch import Tensor
 from torch.nn import functional
 
 import octile
-from benchmarks.contest import Call, Entry
+from benchmarks.contest import Entry
 from benchmarks.report.results import CUBLAS, CUBLASLT, SCALED_MM, YARDSTICK
 from benchmarks.workloads.gemm import Runner
-from benchmarks.workloads.linear import Linear, LinearCase
+from benchmarks.workloads.layers import Linear, LinearCase
 from octile import Scaled
-from octile.tune.problems import Problem, operand_copies
+from octile.tune.problems import Call, Problem, operand_copies
 from octile_gen.shapes import ROW_GROUPED_LAYOUTS, Shape
 
 _DECODE_ROWS = 32
@@ -75,7 +75,7 @@ def _padded(operands: list[Scaled], block_rows: int) -> list[Scaled]:
 
 
 def _read_weights(problem: Problem) -> Runner:
-    from benchmarks.contenders.read_kernel import read  # needs Triton
+    from benchmarks.contenders.triton_kernels import read  # needs Triton
 
     words = [b.data.flatten().view(torch.int32) for b in problem.b]
     return problem, lambda i: read(words[i])

@@ -10,10 +10,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from benchmarks.contest import Call, Entry
+from benchmarks.contest import Entry
 from benchmarks.report.results import VLLM
-from benchmarks.workloads.experts import Experts
-from benchmarks.workloads.layer import BLOCK
+from benchmarks.workloads.layers import Experts
+from octile.tune.problems import BLOCK, Call
 
 _H200_TILES = (
     "configs/E={experts},N={inner},device_name=NVIDIA_H200,dtype=fp8_w8a8,"

@@ -1,20 +1,38 @@
-"""The random GEMMs and expert layers that the cost models are fitted to."""
+"""The random GEMMs and expert layers that the cost models are fitted to, or tested on."""
 
 import contextlib
 import functools
+import itertools
+import math
 import random
 from collections.abc import Iterator
 
-from benchmarks.suites import held_out
 from octile_gen.catalog.formats import FORMATS
 from octile_gen.shapes import AnyShape, ExpertLayer, Shape, ShapeError
 
+_HELD_OUT_COUNT, _HELD_OUT_SEED = 40, 2048
 _MOST_WEIGHTS = 6e8
+_MOST_FLOPS = 5e11  # larger GEMMs take long to tune, and all choose among the same few tiles
 _MOST_LAYER_WEIGHTS, _MOST_LAYER_FLOPS, _MOST_LAYER_OUTPUTS = 3e9, 1.2e12, 3e8
 
 
+def _size(draw: random.Random, least: int, most: int, step: int) -> int:
+    """A multiple of `step`, evenly spread on a logarithmic scale."""
+    value = math.exp(draw.uniform(math.log(least), math.log(most)))
+    return step * max(1, round(value / step))
+
+
+def held_out() -> Iterator[Shape]:
+    """GEMMs that no rule or constant is measured on."""
+    size = functools.partial(_size, random.Random(_HELD_OUT_SEED))
+    ranges = (1, 16384, 1), (512, 32768, 64), (256, 16384, 128)  # of M, N and K
+    drawn = (Shape(*itertools.starmap(size, ranges)) for _ in itertools.count())
+    small = (shape for shape in drawn if 2 * shape.m * shape.n * shape.k <= _MOST_FLOPS)
+    return itertools.islice(small, _HELD_OUT_COUNT)
+
+
 def _gemm(draw: random.Random, format: str) -> Shape | None:
-    size = functools.partial(held_out.draw_size, draw)
+    size = functools.partial(_size, draw)
     m = size(1, 16384, 1) if draw.random() < 0.7 else size(32, 8192, 32)
     n, k = size(256, 32768, draw.choice([8, 64, 64, 128, 512])), size(128, 20000, 128)
     kind = draw.random()
@@ -27,12 +45,12 @@ def _gemm(draw: random.Random, format: str) -> Shape | None:
         sizes = size(512, 8192, 128), size(512, 8192, 128), size(256, 4096, 128)
         shape = Shape(*sizes, (1, 1), "k_grouped", size(2, 16, 1), format)
     weights = shape.groups * shape.n * shape.k
-    fits = weights <= _MOST_WEIGHTS and 2 * shape.m * weights <= held_out.MOST_FLOPS
+    fits = weights <= _MOST_WEIGHTS and 2 * shape.m * weights <= _MOST_FLOPS
     return shape if fits and shape.as_dispatched() == shape else None
 
 
 def _layer(draw: random.Random, format: str) -> ExpertLayer | None:
-    size = functools.partial(held_out.draw_size, draw)
+    size = functools.partial(_size, draw)
     tokens, experts, top_k = size(1, 8192, 1), size(8, 512, 8), draw.choice([1, 2, 4, 4, 6, 8, 8])
     hidden, inner = size(1024, 8192, draw.choice([64, 256, 512])), size(192, 8192, 64)
     granularity = (1, 1) if not FORMATS[format].decodes and draw.random() < 0.1 else (1, 128)
@@ -48,9 +66,9 @@ KINDS = {"gemm": _gemm, "layer": _layer}
 
 
 def random_shapes(kind: str, format: str, seed: int) -> Iterator[AnyShape]:
-    """Shapes without end, each once. None is among those that the benchmarks hold out."""
+    """Shapes without end, each once. None is among the held-out ones."""
     draw = random.Random(f"{kind} {format} {seed}")
-    seen: set[AnyShape] = set(held_out.shapes())
+    seen: set[AnyShape] = set(held_out())
     while True:
         with contextlib.suppress(ShapeError):  # such as a layout that the format lacks
             if (shape := KINDS[kind](draw, format)) and shape not in seen:

@@ -2,9 +2,9 @@
 
 from collections.abc import Callable, Iterable, Sequence
 
+from benchmarks.contest import Settings
 from benchmarks.report.results import Row
-from benchmarks.settings import Settings
-from benchmarks.suites import alignments, casts, engines, gemms, held_out, host, layers, modules
+from benchmarks.suites import alignments, casts, engines, gemms, host, layers, modules
 
 TABLES: dict[str, Callable[[Settings], Iterable[Row]]] = {
     "vllm": engines.vllm,
@@ -16,7 +16,7 @@ TABLES: dict[str, Callable[[Settings], Iterable[Row]]] = {
     "norm": modules.norm,
     **gemms.TABLES,
     "alignment-scan": alignments.scan,
-    "held-out": held_out.run,
+    "held-out": gemms.held_out,
     "casts": casts.TABLE,
     "host": host.gemms,
     "host-linear": host.linears,

@@ -5,9 +5,8 @@ from collections.abc import Iterator
 
 import octile
 from benchmarks.contenders import ours
-from benchmarks.contest import hold
+from benchmarks.contest import Settings, hold
 from benchmarks.report.results import Row, alignment_speedup
-from benchmarks.settings import Settings
 from benchmarks.workloads.gemm import PADDED_LAYOUTS, GemmCase
 from octile.tune import timing
 from octile_gen.shapes import Shape

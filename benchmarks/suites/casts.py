@@ -12,10 +12,9 @@ import torch
 from torch import Tensor
 
 import octile
-from benchmarks.contenders import plain_casts as plain
-from benchmarks.contest import Entry, Workload, check_error, relative_error
+from benchmarks.contenders import plain
+from benchmarks.contest import Entry, Settings, Workload, check_error, relative_error
 from benchmarks.report.results import CEILING, COMPILED, OCTILE_CAST, Row
-from benchmarks.settings import Settings
 from benchmarks.suites.table import Table
 from octile import reference
 from octile.tune import timing

@@ -16,9 +16,8 @@ import torch
 
 import octile
 from benchmarks.contenders import vllm_engine
-from benchmarks.contest import in_turns
+from benchmarks.contest import Settings, in_turns
 from benchmarks.report.results import BFLOAT16, OCTILE, VLLM, Row
-from benchmarks.settings import Settings
 from benchmarks.suites.modules import peak_bytes
 
 _QWEN3: dict[str, Any] = {

@@ -3,11 +3,13 @@
 from collections.abc import Iterable, Iterator, Sequence
 
 from benchmarks.contenders import cutlass, deepgemm, ours, pytorch
-from benchmarks.contest import Entry, hold
+from benchmarks.contest import Entry, Settings, hold
+from benchmarks.cost_model import shapes
 from benchmarks.report.results import CONSTANT_B, Row
-from benchmarks.settings import Settings
 from benchmarks.suites.table import Table
 from benchmarks.workloads.gemm import GemmCase, InModelCase
+from octile.tune.problems import Problem
+from octile.tune.search import search
 from octile_gen.shapes import GRANULARITIES, Shape
 
 # (N, K) of DeepSeek-V3's linear layers.
@@ -108,3 +110,15 @@ def agreement(settings: Settings) -> Iterator[Row]:
     entries = [ours.entry("first"), ours.entry("second")]
     for shape in AGREEMENT_SHAPES:
         yield hold(GemmCase(shape).workload(settings.device), entries, settings.method)
+
+
+def held_out(settings: Settings) -> Iterator[Row]:
+    """The dispatcher's choice against the tuner's, on shapes that it was not fitted to."""
+    for shape in shapes.held_out():
+        outcome = search(Problem(shape, device=settings.device), within=1.5)
+        yield {
+            "problem": str(shape),
+            "us": {"dispatched": outcome.dispatched_us, "best": outcome.times[outcome.best]},
+            "tried": len(outcome.samples),
+            "failures": {f"Octile ({choice.kernel})": "wrong result" for choice in outcome.wrong},
+        }

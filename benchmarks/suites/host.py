@@ -7,9 +7,8 @@ import torch
 
 import octile
 from benchmarks.contenders import deepgemm, ours, pytorch
-from benchmarks.contest import Entry, attempt, host_us
+from benchmarks.contest import Entry, Settings, attempt, host_us
 from benchmarks.report.results import BFLOAT16, OCTILE, SCALED_MM, Row
-from benchmarks.settings import Settings
 from octile.tune.problems import Problem
 from octile_gen.shapes import Shape
 

@@ -1,11 +1,9 @@
 """Linear and expert layers with their casts, timed as in a model."""
 
 from benchmarks.contenders import deepgemm_experts, humming, ours, pytorch, vllm_experts
-from benchmarks.contest import Entry
-from benchmarks.settings import Settings
+from benchmarks.contest import Entry, Settings
 from benchmarks.suites.table import LayerTable
-from benchmarks.workloads.experts import ExpertsCase, Model
-from benchmarks.workloads.linear import LinearCase
+from benchmarks.workloads.layers import ExpertsCase, LinearCase, Model
 
 _QWEN3_30B = Model(128, 2048, 768, 8)
 _DEEPSEEK_V3_SLICED = Model(256, 7168, 256, 8)  # an eighth of each expert

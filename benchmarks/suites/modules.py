@@ -9,11 +9,9 @@ import torch
 from torch import Tensor, nn
 
 import octile
-from benchmarks.contenders import ours, plain_casts
-from benchmarks.contenders.grouped_mm import grouped_mm_layer
-from benchmarks.contest import Entry, Workload, check_error, hold, relative_error
+from benchmarks.contenders import ours, plain
+from benchmarks.contest import Entry, Settings, Workload, check_error, hold, relative_error
 from benchmarks.report.results import BFLOAT16, COMPILED, OCTILE, TORCHAO, Row
-from benchmarks.settings import Settings
 from octile.tune import timing
 from octile.tune.problems import Problem
 from octile.tune.timing_in_model import Feed
@@ -49,19 +47,16 @@ class _Steps(Workload):
     def checked_call(self, entry: Entry) -> timing.Call:
         for result, expected in zip(entry.prepare(0), self._expected, strict=True):
             check_error(relative_error(result, expected), self.tolerance)
-        return self.feed.before(entry.prepare) if self.feed else entry.prepare
-
-    def feed_us(self, method: timing.Method) -> float:
-        return self.feed.alone_us(method) if self.feed else 0.0
+        return entry.prepare
 
 
 def inference(settings: Settings) -> Iterator[Row]:
     """One decoder layer's linears, one after another, each with its own cast."""
     sets = timing.streamed_set_count(sum(n * k for n, k in QWEN3_8B))
     linear = functools.partial(nn.Linear, bias=False, device=settings.device, dtype=torch.bfloat16)
-    plain = [[linear(k, n) for n, k in QWEN3_8B] for _ in range(sets)]
-    converted = [list(map(octile.nn.convert, each)) for each in plain]
-    models: dict[str, Sequence[Sequence[nn.Module]]] = {BFLOAT16: plain, OCTILE: converted}
+    unconverted = [[linear(k, n) for n, k in QWEN3_8B] for _ in range(sets)]
+    converted = [list(map(octile.nn.convert, each)) for each in unconverted]
+    models: dict[str, Sequence[Sequence[nn.Module]]] = {BFLOAT16: unconverted, OCTILE: converted}
     megabytes = {
         f"{name}, weights, MB": sum(p.nbytes for each in model[0] for p in each.parameters()) / 1e6
         for name, model in models.items()
@@ -112,7 +107,7 @@ def expert_training(settings: Settings) -> Iterator[Row]:
         step(layer, 0)  # compiles
         return peak_bytes(lambda: step(layer, 0)) / 1e6
 
-    layers = {BFLOAT16: _compile(grouped_mm_layer), OCTILE: octile.trainable_moe}
+    layers = {BFLOAT16: _compile(plain.grouped_mm_layer), OCTILE: octile.trainable_moe}
     facts = {
         "problem": f"{experts}, {hidden}, {inner}, top-{top_k}: {tokens} tokens",
         "figures": {f"{name}, peak MB": peak_megabytes(each) for name, each in layers.items()},
@@ -122,7 +117,7 @@ def expert_training(settings: Settings) -> Iterator[Row]:
 
 def norm(settings: Settings) -> Iterator[Row]:
     """`rms_norm_quantize` and a GEMM, against a compiled norm and cast before the same GEMM."""
-    norms = {COMPILED: _compile(plain_casts.rms_norm), OCTILE: octile.rms_norm_quantize}
+    norms = {COMPILED: _compile(plain.rms_norm), OCTILE: octile.rms_norm_quantize}
 
     def step(problem: Problem, x: Tensor, gain: Tensor, norm: Callable, i: int) -> list[Tensor]:
         return [octile.gemm(norm(x, gain), problem.b[i], options=ours.LINEAR_OPTIONS)]

@@ -6,9 +6,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from benchmarks import worker
-from benchmarks.contest import Entry, attempt, hold
+from benchmarks.contest import Entry, Settings, attempt, hold
 from benchmarks.report.results import OCTILE, Row
-from benchmarks.settings import Settings
 
 _MOST_LOSSES = 2  # a contender that ends this many workers is left out: a new one is slow to start
 

@@ -7,10 +7,10 @@ import dataclasses
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from benchmarks.contest import Call, Entry, Workload, check_error
+from benchmarks.contest import Entry, Workload, check_error
 from benchmarks.report.results import YARDSTICK, Row
 from octile.tune import timing
-from octile.tune.problems import TOLERANCE, Problem
+from octile.tune.problems import TOLERANCE, Call, Problem
 from octile_gen.shapes import Shape
 
 Runner = tuple[Problem, Call]  # the problem as it is laid out for the call, and the call
@@ -20,8 +20,10 @@ PADDED_LAYOUTS = {"indices": "indices", "psum": "offsets"}  # DeepGEMM's names, 
 class BackToBack(Workload):
     """One GEMM, which is called again and again with nothing in between."""
 
-    def __init__(self, problem: Problem, has_plan: bool = True) -> None:
-        self.problem, self.sets, self._has_plan = problem, problem.sets, has_plan
+    def __init__(self, case: "GemmCase", device: str) -> None:
+        problem = Problem(case.shape, accumulate=case.accumulate, device=device)
+        self.problem = problem.with_row_major_scales() if case.row_major_scales else problem
+        self.case, self.sets = case, problem.sets
         self.facts = {"problem": str(problem.shape), "shape": dataclasses.asdict(problem.shape)}
         self.facts |= _work([problem])
 
@@ -29,7 +31,7 @@ class BackToBack(Workload):
         return _checked_call(entry, self.problem)
 
     def plan(self, ours: Entry) -> Row:
-        if not self._has_plan:
+        if self.case.row_major_scales:  # `Problem.plan` assumes the other layout
             return {}
         plan = self.problem.plan()
         return {"kernel": plan.kernel, "schedule": plan.schedule, "splits": plan.splits}
@@ -65,10 +67,7 @@ class GemmCase:
         return str(self.shape)
 
     def workload(self, device: str) -> BackToBack:
-        problem = Problem(self.shape, accumulate=self.accumulate, device=device)
-        if self.row_major_scales:  # `Problem.plan` assumes the other layout
-            return BackToBack(problem.with_row_major_scales(), has_plan=False)
-        return BackToBack(problem)
+        return BackToBack(self, device)
 
 
 @dataclass(frozen=True)

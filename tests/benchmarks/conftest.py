@@ -12,8 +12,9 @@ from support.fake_cuda import FakeGpu
 import octile
 from benchmarks import contest, measure, warm_up, worker
 from benchmarks.contenders import deepgemm, pytorch
-from benchmarks.settings import Settings
-from benchmarks.suites import alignments, gemms, held_out, host, table
+from benchmarks.contest import Settings
+from benchmarks.cost_model import shapes as cost_shapes
+from benchmarks.suites import alignments, gemms, host, table
 from benchmarks.workloads.gemm import InModelCase
 from octile.tune import timing
 from octile_gen.shapes import GRANULARITIES, Shape
@@ -154,7 +155,7 @@ def small_suites(gpu, monkeypatch):
         monkeypatch.setattr(alignments, name, values)
     monkeypatch.setattr(pytorch, "_read_weights", lambda p: (p, lambda _: gpu.spend(70)))
     monkeypatch.setattr(gemms, "AGREEMENT_SHAPES", [Shape(16, 16, 128)])
-    monkeypatch.setattr(held_out, "shapes", lambda: [Shape(16, 16, 128)])
+    monkeypatch.setattr(cost_shapes, "held_out", lambda: [Shape(16, 16, 128)])
     monkeypatch.setattr(host, "GEMM_SHAPES", [Shape(16, 16, 128)])
     monkeypatch.setattr(host, "LINEAR_SHAPES", [Shape(2, 128, 128)])
     monkeypatch.setattr(host, "_BURST_CALLS", 1)

@@ -9,9 +9,8 @@ import torch
 import octile
 from benchmarks import cli, measure, suites, warm_up
 from benchmarks.contenders import ours
-from benchmarks.contest import DeviceLostError, Entry, hold, shortlist
+from benchmarks.contest import DeviceLostError, Entry, Settings, hold, shortlist
 from benchmarks.report import results
-from benchmarks.settings import Settings
 from benchmarks.suites import gemms
 from benchmarks.suites.table import Table
 from benchmarks.workloads.gemm import GemmCase
@@ -112,7 +111,7 @@ def test_suites_expand_to_each_table_once():
 
 def test_a_whole_run_records_how_to_repeat_it(gpu, small_suites, monkeypatch, tmp_path):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
-    monkeypatch.setattr(measure.environment, "card", lambda: "A card")
+    monkeypatch.setattr(measure, "_card", lambda: "A card")
     monkeypatch.setattr(
         measure.Settings, "__init__", partialmethod(Settings.__init__, device="cpu")
     )

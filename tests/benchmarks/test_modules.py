@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import octile
-from benchmarks.contenders import plain_casts
+from benchmarks.contenders import plain
 from benchmarks.report import tables
 from benchmarks.suites import modules
 
@@ -56,9 +56,9 @@ def test_both_expert_layers_agree_on_every_gradient(measured, monkeypatch):
 
 
 def test_the_norm_is_timed_with_its_gemm_once_both_contenders_agree(measured, gpu, monkeypatch):
-    slow = gpu.taking(40, plain_casts.rms_norm)
-    monkeypatch.setattr(plain_casts, "rms_norm", slow)
+    slow = gpu.taking(40, plain.rms_norm)
+    monkeypatch.setattr(plain, "rms_norm", slow)
     for row in measured("norm"):
         assert row["us"] == pytest.approx({"torch.compile": 120, "Octile": 80}, rel=0.02)
-    monkeypatch.setattr(plain_casts, "rms_norm", lambda x, weight: slow(x, 2 * weight))
+    monkeypatch.setattr(plain, "rms_norm", lambda x, weight: slow(x, 2 * weight))
     assert "wrong result" in measured("norm", succeeds=False)[0]["failures"]["Octile"]

@@ -12,12 +12,11 @@ import torch
 import octile
 from benchmarks import warm_up
 from benchmarks.contenders import deepgemm, deepgemm_experts, humming, ours, vllm_experts
-from benchmarks.contest import Entry
+from benchmarks.contest import Entry, Settings
 from benchmarks.report import tables
-from benchmarks.settings import Settings
 from benchmarks.suites import layers
-from benchmarks.workloads import experts
-from benchmarks.workloads.experts import ExpertsCase, Model
+from benchmarks.workloads import layers as workloads
+from benchmarks.workloads.layers import ExpertsCase, Model
 from octile.tune import timing
 
 MODEL = Model(16, 256, 128, 2)
@@ -49,8 +48,8 @@ def peers(gpu, in_process, monkeypatch):
     monkeypatch.setattr(
         octile, "explain_moe", create_autospec(octile.explain_moe, return_value=PLAN)
     )
-    monkeypatch.setattr(experts, "_HOST_CALLS", 1)
-    monkeypatch.setattr(experts, "_HOST_BURSTS", 1)
+    monkeypatch.setattr(workloads, "_HOST_CALLS", 1)
+    monkeypatch.setattr(workloads, "_HOST_BURSTS", 1)
     monkeypatch.setattr(TABLE, "cases", [ExpertsCase(MODEL, n) for n in (1, 16, 128)])
     return variants
 
@@ -113,7 +112,7 @@ def test_only_the_chosen_peers_run(peers, gpu, measured):
 
 @pytest.mark.parametrize("fault", ["slot", "nan"])
 def test_the_check_sees_one_wrong_token(fault, gpu):
-    layer = experts.Experts(ExpertsCase(Model(16, 256, 128, 8), 40), "cpu")
+    layer = workloads.Experts(ExpertsCase(Model(16, 256, 128, 8), 40), "cpu")
     layer.checked_call(ours.EXPERTS)
     layer.routing_weights[17, 3] = 0 if fault == "slot" else torch.nan
     with pytest.raises(ArithmeticError, match="wrong result"):
@@ -122,7 +121,7 @@ def test_the_check_sees_one_wrong_token(fault, gpu):
 
 def test_one_token_meets_new_experts_in_each_call(monkeypatch):
     monkeypatch.setattr(timing, "COLD_BYTES", 13 * 3 * MODEL.hidden * MODEL.inner)
-    layer = experts.Experts(ExpertsCase(MODEL, 1), "cpu")
+    layer = workloads.Experts(ExpertsCase(MODEL, 1), "cpu")
     read = layer.feed.before(lambda _: layer.expert_ids.flatten().tolist())
     used = list(itertools.chain(*map(read, range(layer.feed.sets))))
     assert len(set(used)) == len(used) > 12
@@ -131,7 +130,7 @@ def test_one_token_meets_new_experts_in_each_call(monkeypatch):
 def test_skewed_routing_is_uneven_and_repeats_no_expert_in_a_token(monkeypatch):
     monkeypatch.setattr(timing, "COLD_BYTES", 0)
     for skewed in (False, True):
-        ids = experts.Experts(ExpertsCase(MODEL, 2048, skewed), "cpu").expert_ids
+        ids = workloads.Experts(ExpertsCase(MODEL, 2048, skewed), "cpu").expert_ids
         counts = ids.flatten().bincount()
         assert (counts.max() > 8 * counts.min()) == skewed and (ids[:, 0] != ids[:, 1]).all()
 
@@ -155,5 +154,5 @@ def test_the_casts_around_deepgemm_give_the_layer(variant, monkeypatch):
     )
     monkeypatch.setattr(deepgemm, "library", lambda: library)
     monkeypatch.setattr(timing, "COLD_BYTES", 0)
-    layer = experts.Experts(ExpertsCase(Model(16, 384, 256, 3), 37), "cuda")
+    layer = workloads.Experts(ExpertsCase(Model(16, 384, 256, 3), 37), "cuda")
     assert layer.checked_call(deepgemm_experts.entries(layer.case)[variant])

@@ -10,13 +10,11 @@ import torch
 import octile
 from benchmarks import warm_up
 from benchmarks.contenders import humming, pytorch
+from benchmarks.contest import Settings
 from benchmarks.report import tables
-from benchmarks.settings import Settings
 from benchmarks.suites import layers
-from benchmarks.workloads import experts, weights
-from benchmarks.workloads.experts import ExpertsCase, Model
-from benchmarks.workloads.layer import Layer
-from benchmarks.workloads.linear import LinearCase
+from benchmarks.workloads import layers as workloads
+from benchmarks.workloads.layers import ExpertsCase, Layer, LinearCase, Model
 
 HUMMING_US = {"bfloat16": 300, "per-128": 200, "per-token": 150}
 FUSED_MOE = octile.fused_moe
@@ -50,7 +48,7 @@ def suite(gpu, in_process, monkeypatch):
     monkeypatch.setattr(torch, "_scaled_mm", scaled_mm)
     monkeypatch.setattr(octile, "fused_moe", lambda *a: gpu.spend(100) or FUSED_MOE(*a))
     monkeypatch.setattr(layers.TABLES["mx"], "cases", CASES)
-    monkeypatch.setattr(experts, "_HOST_CALLS", 1)
+    monkeypatch.setattr(workloads, "_HOST_CALLS", 1)
     return calls
 
 
@@ -98,8 +96,3 @@ def test_a_problem_is_freed_as_soon_as_it_is_measured(suite, measured, monkeypat
         assert measured("mx", peers=()) and not alive
     finally:
         gc.enable()
-
-
-def test_every_expert_has_its_own_weights():
-    values = octile.dequantize(weights.random_experts("mxfp4", 3, 16, 64, "cpu"))
-    assert values.shape == (3, 16, 64) and len(values.flatten(1).unique(dim=0)) == 3

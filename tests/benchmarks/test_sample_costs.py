@@ -9,8 +9,8 @@ from support.fake_cuda import FakeGpu
 
 import octile
 from benchmarks.cost_model import sample
+from benchmarks.cost_model import shapes as cost_shapes
 from benchmarks.cost_model.shapes import random_shapes
-from benchmarks.suites import held_out
 from octile.tune import timing
 from octile_gen.catalog.formats import FORMATS
 from octile_gen.shapes import ExpertLayer, Shape
@@ -20,7 +20,7 @@ def test_shapes_cover_each_layout_and_leave_the_held_out_ones(monkeypatch):
     drawn = list(islice(random_shapes("gemm", "fp8", 0), 500))
     assert len(set(drawn)) == 500
     assert {shape.layout for shape in drawn} == {"dense", "offsets", "k_grouped"}
-    monkeypatch.setattr(held_out, "shapes", lambda: drawn[:10])
+    monkeypatch.setattr(cost_shapes, "held_out", lambda: drawn[:10])
     assert list(islice(random_shapes("gemm", "fp8", 0), 490)) == drawn[10:]
 
 

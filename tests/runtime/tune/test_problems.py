@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from octile.tune import timing
-from octile.tune.problems import TOLERANCE, Problem, group_sizes, group_starts
+from octile.tune.problems import TOLERANCE, Problem, group_sizes, group_starts, random_weight
 from octile_gen.shapes import GRANULARITIES, ROW_GROUPED_LAYOUTS, Shape
 
 SHAPES = [
@@ -69,3 +69,10 @@ def test_routing_is_seeded_and_varies_by_up_to_30_percent():
 def test_padded_rows():
     assert group_starts((150, 110, 140, 120), 128) == [0, 256, 384, 640, 768]
     assert group_starts((150, 110, 140, 120), 64) == [0, 192, 320, 512, 640]
+
+
+@pytest.mark.parametrize("format", ["block", "per_row", "mxfp8", "mxfp4"])
+def test_every_expert_has_its_own_weights_that_keep_the_inputs_deviation(format):
+    values = random_weight(format, (65, 136, 160), "cpu").values()
+    assert values.shape == (65, 136, 160) and len(values.flatten(1).unique(dim=0)) == 65
+    assert 0.9 < values.norm(dim=2).mean() < 1.1

@@ -1,7 +1,9 @@
-"""The casts as one would write them in PyTorch, for `torch.compile` to speed up.
+"""Casts and a trainable expert layer as one would write them in PyTorch, for `torch.compile`.
 
-They take whole blocks only and skip the care for NaN, both of which spare them work.
+The casts take whole blocks only and skip the care for NaN, both of which spare them work.
 """
+
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -77,3 +79,28 @@ def scale_dim0(x: Tensor) -> Pair:
 def scale_dim1(x: Tensor) -> Pair:
     data, amax = scale_dim0(x.T.contiguous())
     return data.T, amax
+
+
+def grouped_mm_layer(
+    x: Tensor, gate_up: Tensor, down: Tensor, expert_ids: Tensor, weights: Tensor
+) -> Tensor:
+    """In bfloat16. Both passes move rows by gathers, which beat the atomic sums of a scatter."""
+    top_k, experts = expert_ids.shape[1], torch.arange(len(gate_up), device=x.device)
+    ids, order = expert_ids.flatten().sort()
+    ends, rows = torch.searchsorted(ids, experts, right=True).int(), order.argsort()
+    sorted_x = _Permute.apply(x.repeat_interleave(top_k, 0), order, rows)
+    gate, up = torch._grouped_mm(sorted_x, gate_up.mT, ends).chunk(2, 1)
+    inner = (functional.silu(gate) * up * weights.flatten()[order, None]).to(x.dtype)
+    y: Tensor = _Permute.apply(torch._grouped_mm(inner, down.mT, ends), rows, order)
+    return y.unflatten(0, (-1, top_k)).sum(1)
+
+
+class _Permute(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, order: Tensor, inverse: Tensor) -> Tensor:
+        ctx.save_for_backward(inverse)
+        return x[order]
+
+    @staticmethod
+    def backward(ctx: Any, dy: Tensor) -> tuple[Tensor, None, None]:
+        return dy[ctx.saved_tensors[0]], None, None

@@ -1,19 +1,21 @@
-"""The casts around DeepGEMM's grouped GEMMs. Each token is cast once, and padding is skipped."""
+"""The kernels that peers and yardsticks need beside their own. Importing this needs Triton."""
 
 import torch
 import triton
 import triton.language as tl
 
-from benchmarks.workloads.layer import BLOCK
 from octile import Scaled
+from octile.tune.problems import BLOCK
 
 _BLOCKS_PER_PROGRAM = 16
+_BLOCK_WORDS = 4096
 
 
 def cast_choices(source: torch.Tensor, rows: torch.Tensor, out: Scaled, gated: bool) -> None:
     """Writes the `rows [tokens, top_k]` of `out`, whose scales are column-major.
 
     Each gets its token's row of `source`, or if `gated` the activation of its own row there.
+    This is the cast around DeepGEMM's grouped GEMMs: it casts each token once, and skips padding.
     """
     copies = 1 if gated else rows.shape[1]
     row_blocks = out.scale.shape[-1]
@@ -69,3 +71,17 @@ def _cast_choices(  # type: ignore[no-untyped-def]
         tl.store(data + row[:, None] * width + columns, cast, live[:, None])
         within = row.to(tl.int32) % group_rows
         tl.store(scale + (row - within) * ROW_BLOCKS + block * group_rows + within, step, live)
+
+
+@triton.jit
+def _block_maxima(words: tl.tensor, maxima: tl.tensor, count: int, block: tl.constexpr) -> None:
+    offsets = tl.program_id(0) * block + tl.arange(0, block)
+    values = tl.load(words + offsets, mask=offsets < count, other=0)
+    tl.store(maxima + tl.program_id(0), tl.max(values, axis=0))
+
+
+def read(words: torch.Tensor) -> torch.Tensor:
+    """Reads fewer than 2^31 words. It keeps each block's maximum, so that no load is dropped."""
+    maxima = words.new_empty(triton.cdiv(len(words), _BLOCK_WORDS))
+    _block_maxima[(len(maxima),)](words, maxima, len(words), _BLOCK_WORDS, num_warps=8)
+    return maxima
