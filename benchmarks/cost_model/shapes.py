@@ -25,8 +25,10 @@ def _size(draw: random.Random, least: int, most: int, step: int) -> int:
 def held_out() -> Iterator[Shape]:
     """GEMMs that no rule or constant is measured on."""
     size = functools.partial(_size, random.Random(_HELD_OUT_SEED))
-    ranges = (1, 16384, 1), (512, 32768, 64), (256, 16384, 128)  # of M, N and K
-    drawn = (Shape(*itertools.starmap(size, ranges)) for _ in itertools.count())
+    drawn = (
+        Shape(size(1, 16384, 1), size(512, 32768, 64), size(256, 16384, 128))
+        for _ in itertools.count()
+    )
     small = (shape for shape in drawn if 2 * shape.m * shape.n * shape.k <= _MOST_FLOPS)
     return itertools.islice(small, _HELD_OUT_COUNT)
 

@@ -70,11 +70,12 @@ class Screening(Generic[AnyChoice]):
         barred: Container[AnyChoice] = (),
     ) -> Outcome[AnyChoice]:
         """The winner of the final. An instance `beyond` the menu must beat its best clearly."""
-        new = {c: us for c, us in times.items() if any(name in beyond for name in c.kernels)}
-        if not (on_menu := {c: times[c] for c in times if c not in new and c not in barred}):
+        allowed = {choice: us for choice, us in times.items() if choice not in barred}
+        on_menu = {c: us for c, us in allowed.items() if not any(k in beyond for k in c.kernels)}
+        if not on_menu:
             raise octile.OctileError(f"every choice gave a wrong result for {self.problem.shape}")
         menu_best = fastest(on_menu, dispatched)
-        rivals = {c: times[c] for c in (menu_best, *new) if c not in barred}
+        rivals = {c: us for c, us in allowed.items() if c == menu_best or c not in on_menu}
         best, dispatched_us = fastest(rivals, menu_best), times.get(dispatched, math.inf)
         return Outcome(best, menu_best, times, dispatched_us, self.samples, self.wrong)
 
