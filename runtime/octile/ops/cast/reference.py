@@ -91,9 +91,10 @@ def scale_dim1(x: Tensor, block_size: int = 32) -> tuple[Tensor, Tensor]:
 
 def compute(spec: CastSpec) -> Sequence[Tensor]:
     """The results of any checked cast but `dequantize`."""
-    x, outputs, valid = spec.inputs["x"].detach(), spec.outputs(), None
+    x, outputs = spec.inputs["x"].detach(), spec.outputs()
     if x.is_meta or not x.numel():
         return outputs
+    _check_apart(spec)
     if spec.op == Op.NORMALIZE:
         blocks = split(x, spec.block)
         amax = largest_magnitudes(blocks)
@@ -101,34 +102,40 @@ def compute(spec: CastSpec) -> Sequence[Tensor]:
         cast_spec.maxima_by_block(outputs[1], x.shape, spec.block).copy_(amax.squeeze((-3, -1)))
         return outputs
     if spec.eps is not None:
-        x = _rms_norm(spec.eps, outputs, **spec.inputs)
-    elif spec.out:
-        _check_apart(x, outputs)
-    if spec.op == Op.SILU_MUL_QUANTIZE:
+        x = _rms_norm(x, spec.inputs["weight"], spec.inputs.get("residual"), spec.eps)
+    elif spec.op == Op.SILU_MUL_QUANTIZE:
         x = activate(spec.activation, *(half.float() for half in x.chunk(2, -1)))
-    if (counts := spec.inputs.get("counts")) is not None:
-        valid = torch.arange(x.shape[1], device=x.device)[:, None] < counts[:, None, None]
     cast = [*spec.format.cast(x, spec.block, outputs[0].dtype, spec.scaling)]
     if spec.op == Op.QUANTIZE_BOTH:
         cast += spec.format.cast(x, spec.block[::-1], outputs[0].dtype, spec.scaling)
     for output, values in zip(outputs, cast, strict=True):
-        raw = output.detach()
-        if values.element_size() == 1:
-            raw, values = raw.view(torch.uint8), values.view(torch.uint8)
-        raw.copy_(values if valid is None else torch.where(valid, values, raw))
+        _write(output.detach(), values, spec.inputs.get("counts"))
     return outputs
 
 
-def _rms_norm(
-    eps: float, outputs: Sequence[Tensor], x: Tensor, weight: Tensor, residual: Tensor | None = None
-) -> Tensor:
-    """The values to cast. It sums in the kernel's order, for the same bits."""
-    named = {"x": x, "weight": weight} | ({} if residual is None else {"residual": residual})
-    named |= {"out's data": outputs[0], "out's scale": outputs[1]}
-    for (other_name, other), (name, written) in itertools.combinations(named.items(), 2):
-        if name != "weight" and share_memory(written, other):
+def _check_apart(spec: CastSpec) -> None:
+    """Refuses what the library refuses: a kernel would overwrite input that it has yet to read."""
+    pairs = ("out[0]", "out[1]") if spec.op == Op.QUANTIZE_BOTH else ("out",)
+    names = [f"{pair}'s {part}" for pair in pairs for part in ("data", "scale")]
+    tensors = spec.inputs | dict(zip(names, spec.out, strict=False))
+    for (other_name, other), (name, tensor) in itertools.combinations(tensors.items(), 2):
+        if name in (*names, "residual") and share_memory(tensor, other):
             raise ArgumentError(f"{name} overlaps {other_name} in memory; pass separate buffers")
-    values = x.detach().float()
+
+
+def _write(output: Tensor, values: Tensor, counts: Tensor | None) -> None:
+    """Writes all rows, or only the first `counts[g]` of each group g."""
+    if values.element_size() == 1:
+        output, values = output.view(torch.uint8), values.view(torch.uint8)
+    if counts is not None:
+        rows = torch.arange(output.shape[1], device=output.device)[:, None]
+        values = torch.where(rows < counts[:, None, None], values, output)
+    output.copy_(values)
+
+
+def _rms_norm(x: Tensor, weight: Tensor, residual: Tensor | None, eps: float) -> Tensor:
+    """The values to cast. It sums in the kernel's order, for the same bits."""
+    values = x.float()
     if residual is not None:
         values = residual.detach().copy_(residual.detach().float() + values).float()
     mean_square = _sum_of_squares(values) * (1 / x.shape[-1])
@@ -148,11 +155,3 @@ def _sum_pairwise(values: Tensor) -> Tensor:
     while values.shape[-1] > 1:
         values = values[..., ::2] + values[..., 1::2]
     return values[..., 0]
-
-
-def _check_apart(x: Tensor, outputs: Sequence[Tensor]) -> None:
-    """Refuses what the library refuses: a kernel would overwrite input that it has yet to read."""
-    if any(share_memory(each, x) for each in outputs):
-        raise ArgumentError("an output overlaps x in memory; pass separate buffers")
-    if any(share_memory(*pair) for pair in itertools.combinations(outputs, 2)):
-        raise ArgumentError("an output overlaps another in memory; pass separate buffers")
