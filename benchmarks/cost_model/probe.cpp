@@ -71,7 +71,7 @@ void layer_estimates(const Samples* samples, double* us) {
     guarded([&] {
       r.gate_up = forcing(rule.gate_up, rule.gate_up_splits, samples->device);
       r.down = forcing(rule.down, rule.down_splits, samples->device);
-      r.layer_kernel = rule.whole ? rule.whole - layer_instances().data() + 1 : 0;
+      r.layer_kernel = rule.whole;
       us[rule.line] = select_moe(r, samples->device).estimated_us;
     });
   }

@@ -1,7 +1,7 @@
 // The GEMM calls of octile.h.
+#include "dispatch/gemm.hpp"
+
 #include "api/explain.hpp"
-#include "dispatch/plan.hpp"
-#include "dispatch/prepare.hpp"
 
 namespace octile {
 namespace {

@@ -26,12 +26,6 @@ const char* unsupported_reason(const MoeProblem& p, const MoeSteps& steps) {
   return steps.gathers && !p.narrow_x ? "x's row strides are too large to gather" : nullptr;
 }
 
-void check_forced(const char* name, const char* reason) {
-  if (!reason) return;
-  fail(OCTILE_UNSUPPORTED, "options.kernel ", name, " can't run this: ", reason,
-       "; change the options or leave the choice to the dispatcher");
-}
-
 // The time of the kernels around the GEMMs, from the bytes that they move.
 double estimate_steps_us(const MoeProblem& p, const MoeSteps& steps, const Device& device) {
   const LayerCosts& c = layer_costs(p.gate_up.format);
@@ -39,6 +33,7 @@ double estimate_steps_us(const MoeProblem& p, const MoeSteps& steps, const Devic
   const double cast = steps.gathers ? token_elements : c.scatter_slowdown * rows * p.hidden;
   const double permute =
       steps.gathers && p.is_cast() ? 0 : token_elements * element_bytes(p.x_dtype) + cast;
+  // The activation reads the gate and up in bfloat16, and writes FP8.
   const double activate = steps.fuses_activation() ? 0 : 5 * rows * p.inner;
   const double combine = 2 * (rows * p.hidden + token_elements);
   return streaming_us(c, permute + activate + combine, device);
@@ -86,32 +81,26 @@ MoeChoice plan_whole(const MoeRequest& r, const LayerInstance& instance, const D
 }
 
 MoeChoice plan_forced(const MoeRequest& r, const Device& device) {
-  MoeChoice choice;
-  if (r.layer_kernel) {
-    const LayerInstance& instance = layer_instances()[r.layer_kernel - 1];
-    check_forced(instance.name, instance.family->unsupported_reason(r, instance));
-    choice = plan_whole(r, instance, device);
-  } else {
-    const GemmInstance& instance = gemm_instances()[r.gate_up.kernel - 1];
-    const MoeSteps steps = {instance.epilogue, instance.gathers};
-    check_forced(instance.name, unsupported_reason(r.problem, steps));
-    choice = plan_steps(r, steps, device);
+  if (const LayerInstance* whole = r.layer_kernel) {
+    check_forced("options.kernel", whole->name, whole->family->unsupported_reason(r, *whole));
+    return plan_whole(r, *whole, device);
   }
-  choice.basis = Basis::kForced;
-  return choice;
+  const GemmInstance& instance = *r.gate_up.kernel;
+  const MoeSteps steps = {instance.epilogue, instance.gathers};
+  check_forced("options.kernel", instance.name, unsupported_reason(r.problem, steps));
+  return plan_steps(r, steps, device);
 }
 
 // A rule is followed as if the caller had named its instances, unless the options rule them out.
 std::optional<MoeChoice> follow(const Match<LayerRule>& match, MoeRequest r, const Device& device) {
   const LayerRule& rule = *match.rule;
   const auto force = [](Request& gemm, const GemmInstance* instance, int splits) {
-    gemm.kernel = instance - gemm_instances().data() + 1;
+    gemm.kernel = instance;
     gemm.splits = gemm.schedule == OCTILE_DATA_PARALLEL ? 1 : splits;
     gemm.schedule = gemm.splits > 1 ? OCTILE_SPLIT_K : OCTILE_DATA_PARALLEL;
   };
-  if (rule.whole) {
-    r.layer_kernel = rule.whole - layer_instances().data() + 1;
-  } else {
+  r.layer_kernel = rule.whole;
+  if (!rule.whole) {
     force(r.gate_up, rule.gate_up, rule.gate_up_splits);
     force(r.down, rule.down, rule.down_splits);
   }
@@ -131,7 +120,11 @@ std::optional<MoeChoice> follow(const Match<LayerRule>& match, MoeRequest r, con
 MoeChoice select_moe(const MoeRequest& r, const Device& device) {
   const MoeProblem& p = r.problem;
   if (p.is_empty() || p.gives_zeros()) return {};
-  if (r.layer_kernel || r.gate_up.kernel) return plan_forced(r, device);
+  if (r.layer_kernel || r.gate_up.kernel) {
+    MoeChoice choice = plan_forced(r, device);
+    choice.basis = Basis::kForced;
+    return choice;
+  }
   if (!r.steers_gemms() && !r.gate_up.problem.limits_sms) {
     const Match<LayerRule> match = find_layer_rule(p, device);
     if (const auto choice = match.rule ? follow(match, r, device) : std::nullopt) return *choice;

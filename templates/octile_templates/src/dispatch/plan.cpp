@@ -1,7 +1,6 @@
-#include "dispatch/plan.hpp"
-
+// Plans and launches a GEMM.
+#include "dispatch/gemm.hpp"
 #include "dispatch/plan_cache.hpp"
-#include "dispatch/prepare.hpp"
 #include "families/cast.hpp"
 
 namespace octile {

@@ -1,8 +1,7 @@
-#include "dispatch/prepare.hpp"
-
+// Converts a GEMM's operands to FP8 in the workspace.
 #include <utility>
 
-#include "dispatch/request.hpp"
+#include "dispatch/gemm.hpp"
 #include "problem/cast.hpp"
 
 namespace octile {

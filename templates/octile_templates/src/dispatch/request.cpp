@@ -2,7 +2,6 @@
 
 #include <string_view>
 #include <unordered_map>
-#include <utility>
 
 #include "host/error.hpp"
 
@@ -15,14 +14,13 @@ int32_t checked_option(int32_t value, int32_t most, const char* name) {
   return value;
 }
 
-// As Request::kernel.
-int32_t checked_kernel(const char* kernel, const char* name) {
-  if (!kernel) return 0;
+const GemmInstance* checked_kernel(const char* kernel, const char* name) {
+  if (!kernel) return nullptr;
   const GemmInstance* instance = find_instance(kernel);
-  require_support(
-      instance, name, " is '", kernel,
-      "', which is no GEMM instance of this library; pick a name from its list of kernels");
-  return instance - gemm_instances().data() + 1;
+  require_support(instance, name, " is '", kernel,
+                  "', which is no GEMM instance of this library; pick a name from its list of "
+                  "kernels, or build it with the generator's --only '*' --only NAME");
+  return instance;
 }
 
 }  // namespace
@@ -76,8 +74,9 @@ Request check_options(const octile_options& options, const Device& device) {
   return r;
 }
 
-Request with_problem(Request options, const Problem& problem) {
-  options.problem.limits_sms = std::exchange(options.problem, problem).limits_sms;
+Request with_problem(Request options, Problem problem) {
+  problem.limits_sms = options.problem.limits_sms;
+  options.problem = problem;
   return options;
 }
 
@@ -97,7 +96,7 @@ MoeRequest check_moe_request(const octile_moe_args& args, const Device& device, 
     const LayerInstance* instance =
         options->kernel ? find_layer_instance(options->kernel) : nullptr;
     if (!instance) continue;
-    r.layer_kernel = instance - layer_instances().data() + 1;
+    r.layer_kernel = instance;
     options->kernel = nullptr;
   }
   checked_kernel(down.kernel, "down_kernel");

@@ -1,7 +1,6 @@
 // Checks a call's options, finds the instances that they name, and tells which can run it.
 #pragma once
 
-#include "families/gemm.hpp"
 #include "families/layer.hpp"
 
 namespace octile {
@@ -10,7 +9,7 @@ namespace octile {
 Request check_options(const octile_options& options, const Device& device);
 
 // The checked options, for this problem.
-Request with_problem(Request options, const Problem& problem);
+Request with_problem(Request options, Problem problem);
 
 Request check_request(const octile_gemm_args& args, const Device& device, bool planning);
 MoeRequest check_moe_request(const octile_moe_args& args, const Device& device, bool planning);

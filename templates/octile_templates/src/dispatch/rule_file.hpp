@@ -5,7 +5,6 @@
 #include <string_view>
 #include <vector>
 
-#include "families/gemm.hpp"
 #include "families/layer.hpp"
 
 namespace octile {

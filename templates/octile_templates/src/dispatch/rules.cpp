@@ -123,7 +123,7 @@ std::string warnings_about(const File& file) {
 
 int rules_generation() { return generation.load(); }
 
-RuleMatch find_rule(const Request& request, const Device& device) {
+Match<Rule> find_rule(const Request& request, const Device& device) {
   if (request.kernel || request.problem.limits_sms) return {};
   return search(&RuleFile::rules, &Rule::m, request, device);
 }

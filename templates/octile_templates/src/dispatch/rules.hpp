@@ -5,7 +5,6 @@
 
 #include "dispatch/request.hpp"
 #include "dispatch/rule_file.hpp"
-#include "problem/moe.hpp"
 
 namespace octile {
 
@@ -25,11 +24,9 @@ struct Match {
   const Kind* rule = nullptr;
 };
 
-using RuleMatch = Match<Rule>;
-
 // Of the rules for the request's N, K and scales, the one with the next larger M, if that M has as
 // many tiles.
-RuleMatch find_rule(const Request& request, const Device& device);
+Match<Rule> find_rule(const Request& request, const Device& device);
 
 // Of the rules for the layer's sizes, the one with the next larger number of tokens, if that is
 // under twice the layer's and fills as many tiles.

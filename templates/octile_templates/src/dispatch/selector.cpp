@@ -60,7 +60,7 @@ Choice shortest(std::vector<Choice>& choices, const Problem& problem, const Devi
   return *std::min_element(choices.begin(), choices.end(), sooner);
 }
 
-Choice follow(const RuleMatch& match, const Request& r) {
+Choice follow(const Match<Rule>& match, const Request& r) {
   Settings settings = match.rule->settings;
   settings.sm_count = r.sm_count;
   if (r.raster || r.swizzle) settings.raster = r.raster, settings.swizzle = r.swizzle;
@@ -69,6 +69,11 @@ Choice follow(const RuleMatch& match, const Request& r) {
 }
 
 }  // namespace
+
+void check_forced(const char* option, const char* name, const char* reason) {
+  require_support(!reason, option, " ", name, " can't run this: ", reason,
+                  "; change the options or leave the choice to the dispatcher");
+}
 
 std::vector<Choice> legal_choices(const Request& r, const char* option) {
   std::vector<Choice> choices;
@@ -80,7 +85,7 @@ std::vector<Choice> legal_choices(const Request& r, const char* option) {
     nearest = &instance, refusal = reason, nearest_fits = fits;
   };
   for (const GemmInstance& instance : gemm_instances()) {
-    if (r.kernel && &instance != &gemm_instances()[r.kernel - 1]) continue;
+    if (r.kernel && &instance != r.kernel) continue;
     if (const char* reason = unsupported_reason(r, instance)) {
       refuse(instance, reason, false);
       continue;
@@ -92,20 +97,15 @@ std::vector<Choice> legal_choices(const Request& r, const char* option) {
       choices.push_back({&instance, settings});
     });
   }
-  if (choices.empty()) {
-    if (r.kernel) {
-      fail(OCTILE_UNSUPPORTED, option, " ", nearest->name, " can't run this: ", refusal,
-           "; change the options or leave the choice to the dispatcher");
-    }
-    fail(OCTILE_UNSUPPORTED, "no GEMM instance in this library can run this",
-         nearest ? join(" (", nearest->name, ": ", refusal, ")") : "",
-         "; change the options or build with fewer filters");
-  }
-  return choices;
+  if (!choices.empty()) return choices;
+  if (r.kernel) check_forced(option, r.kernel->name, refusal);
+  fail(OCTILE_UNSUPPORTED, "no GEMM instance in this library can run this",
+       nearest ? join(" (", nearest->name, ": ", refusal, ")") : "",
+       "; change the options or build with fewer filters");
 }
 
 Choice select(const Request& r, const Device& device) {
-  if (const RuleMatch match = find_rule(r, device); match.rule) return follow(match, r);
+  if (const Match<Rule> match = find_rule(r, device); match.rule) return follow(match, r);
   std::vector<Choice> choices = legal_choices(r, "options.kernel");
   for (Choice& choice : choices) {
     const GemmInstance& instance = *choice.instance;

@@ -13,8 +13,11 @@ struct Choice {
   Settings settings;
   double estimated_us = 0;
   Basis basis = Basis::kCostModel;
-  RuleMatch match = {};  // under Basis::kRule
+  Match<Rule> match = {};  // under Basis::kRule
 };
+
+// Throws if there is a `reason` why the instance that `option` names can't run.
+void check_forced(const char* option, const char* name, const char* reason);
 
 // Every instance and schedule that the request allows, with no estimates. Throws if there is none,
 // with the reason; `option` is what the caller names an instance by.

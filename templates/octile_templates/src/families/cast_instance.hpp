@@ -1,4 +1,4 @@
-// The cast instances of this build, as the generator describes them to the selector.
+// The cast and RMS norm instances of this build, as the generator describes them to the selector.
 #pragma once
 
 #include <octile.h>
@@ -26,4 +26,20 @@ struct Instance {
 
 const std::vector<Instance>& instances();
 
+namespace norm {
+
+// The first two hold a row in registers, for few or many rows. The last takes any arguments.
+enum class Variant { kFew, kMany, kAny };
+
+struct Instance {
+  const char* name;
+  Variant variant;
+  int dtype;  // of x
+  int steps;  // the segments that a warp takes at a time
+  const void* kernel;
+};
+
+const std::vector<Instance>& instances();
+
+}  // namespace norm
 }  // namespace octile::cast

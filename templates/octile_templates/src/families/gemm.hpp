@@ -6,7 +6,7 @@
 
 #include "families/cost_terms.hpp"
 #include "octile/gemm/fusion.hpp"
-#include "problem/request.hpp"
+#include "problem/moe.hpp"
 
 namespace octile {
 
@@ -32,6 +32,19 @@ struct GemmInstance {
 };
 
 const std::vector<GemmInstance>& gemm_instances();
+
+constexpr int kMaxSetting = 1 << 20;  // the most splits, and the widest swizzle
+
+// What a caller asks of the dispatcher: a problem, and checked options, where zero leaves it the
+// choice. It holds no padding, so equal requests have equal bytes.
+struct Request {
+  const GemmInstance* kernel;
+  Problem problem;
+  int32_t device, sm_count, max_cluster;
+  int32_t schedule, splits, raster, swizzle;
+  int32_t batch_invariant;
+  int32_t avoids_workspace;  // choose a plan without one, unless the options force another
+};
 
 // The run-time settings of one launch, with nothing left to choose but a heuristic raster.
 struct Settings {

@@ -2,11 +2,8 @@
 // and the interface through which the dispatcher uses them.
 #pragma once
 
-#include <vector>
-
-#include "host/device.hpp"
+#include "families/gemm.hpp"
 #include "launch/moe_call.hpp"
-#include "problem/request.hpp"
 
 namespace octile {
 
@@ -20,6 +17,19 @@ struct LayerInstance {
 };
 
 const std::vector<LayerInstance>& layer_instances();
+
+// As a Request, for an expert layer.
+struct MoeRequest {
+  MoeProblem problem;
+  Request gate_up, down;  // each GEMM's options, with no problem yet
+  const LayerInstance* layer_kernel;
+
+  // Whether the options name a GEMM instance, or how to split K.
+  bool steers_gemms() const {
+    return gate_up.kernel || down.kernel || gate_up.splits || down.splits ||
+           gate_up.schedule > OCTILE_DATA_PARALLEL;
+  }
+};
 
 // Each family defines `const LayerFamily& family()` in its namespace. A problem is one chunk.
 class LayerFamily {

@@ -1,6 +1,6 @@
 // The host side of the RMS norm and its cast.
 #include "families/cast.hpp"
-#include "families/norm_instance.hpp"
+#include "families/cast_instance.hpp"
 #include "problem/checks.hpp"
 
 namespace octile::cast::norm {

@@ -124,18 +124,19 @@ Footprint check_tensor(const char* name, const octile_tensor& t, const Extents& 
 }
 
 void check_tensors(const octile_cast_args& a, bool launching) {
-  const bool reads_x = a.op != OCTILE_DEQUANTIZE, down = a.block_rows > 1;
+  const bool writes_x = a.op == OCTILE_DEQUANTIZE, down = a.block_rows > 1;
   const auto check = [&](const char* name, const octile_tensor& t, int64_t rows, int64_t cols) {
-    const bool written = &t == &a.x ? !reads_x : reads_x;
-    return check_tensor(name, t, {rows, cols, a.batch, a.outer}, written, launching);
+    return check_tensor(name, t, {rows, cols, a.batch, a.outer}, !writes_x, launching);
   };
   const int per_byte = elements_per_byte(a.data.dtype);
-  const Footprint x = check("x", a.x, a.rows, (a.op == OCTILE_SILU_MUL_QUANTIZE ? 2 : 1) * a.cols);
+  const int64_t x_cols = a.op == OCTILE_SILU_MUL_QUANTIZE ? 2 * a.cols : a.cols;
+  const Footprint x =
+      check_tensor("x", a.x, {a.rows, x_cols, a.batch, a.outer}, writes_x, launching);
   const Footprint data =
       check("data", a.data, down ? a.rows / per_byte : a.rows, down ? a.cols : a.cols / per_byte);
   const Footprint scale = check("scale", a.scale, ceil_div(a.rows, a.block_rows),
                                 a.block_cols == kWholeRow ? 1 : ceil_div(a.cols, a.block_cols));
-  if (!reads_x) return check_apart({x}, {data, scale});
+  if (writes_x) return check_apart({x}, {data, scale});
   if (a.op != OCTILE_QUANTIZE_BOTH) return check_apart({data, scale}, {x});
   check_apart({data, scale, check("second_data", a.second_data, a.rows, a.cols),
                check("second_scale", a.second_scale, ceil_div(a.rows, a.block_cols),

@@ -57,7 +57,8 @@ class Footprint {
     return can_cover(other.last_ - start_, steps.begin(), reach, tries);
   }
 
-  // Tries each number of the longest steps after which the others reach. All together go `reach`.
+  // Whether steps from `longest` on, which span `reach` in all, can add up to `distance`. It tries
+  // each count of the longest step that leaves the shorter ones no more than they span.
   static bool can_cover(Bytes distance, Steps::iterator longest, Bytes reach, int& tries) {
     const auto [stride, most] = *longest;
     if (stride == 1 || --tries < 0) return true;

@@ -17,9 +17,9 @@ struct Problem {
   int32_t a_scale_order, b_scale_order;
   int32_t a_dtype, out_dtype;
   int32_t out_aligned, accumulate, has_bias;
-  int32_t limits_sms;
-  int32_t epilogue;  // an index into kEpilogues
-  int32_t gathers;   // the rows of a are loaded through a list
+  int32_t limits_sms;  // options.sm_limit is below the card's SMs
+  int32_t epilogue;    // an index into kEpilogues
+  int32_t gathers;     // the rows of a are loaded through a list
 
   bool is_empty() const { return m == 0 || n == 0 || batch == 0; }
   bool stacks_groups() const { return layout == OCTILE_OFFSETS || layout == OCTILE_INDICES; }

@@ -24,7 +24,12 @@ void shape_traffic(Params& params, const GemmLaunch& call);
 bool reads_ahead(const Problem& problem, const Schedule& schedule);
 
 class Family final : public GemmFamily {
-  Traits traits() const override { return {true, true, true, true}; }
+  Traits traits() const override {
+    return {.runs_every_size = true,
+            .is_batch_invariant = true,
+            .searches_schedules = true,
+            .scales_channels = true};
+  }
   const char* unsupported_settings_reason(const Request&, const Settings&) const override;
   bool is_modelled(const Request&) const override { return true; }
   CostTerms cost_terms(const Problem&, const GemmInstance&, const Settings&,

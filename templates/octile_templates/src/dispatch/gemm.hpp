@@ -1,0 +1,31 @@
+// A GEMM call from its arguments to its launches. With `casts`, a is in high precision.
+#pragma once
+
+#include "dispatch/selector.hpp"
+#include "launch/convert.hpp"
+
+namespace octile {
+
+// What is first converted to FP8 in the workspace. A linear layer casts its input. An a in a
+// decoded format is folded. Such a b is decoded in the kernel, once for each tile of rows, so it is
+// folded instead where there are many rows.
+struct Preparation {
+  std::optional<octile_cast_args> cast;
+  std::vector<Fold> folds;
+  int64_t workspace_bytes = 0;
+};
+
+// Checks the operands that it converts, and rewrites `args` to the GEMM on the results. That gets
+// the rest of the workspace.
+Preparation prepare(octile_gemm_args& args, bool casts, bool planning);
+
+// Covers the preparation at every m up to this one, and the GEMM and a fold of b at any m.
+int64_t workspace_bound(octile_gemm_args args, bool casts);
+
+// Returns the choice, and the bytes of workspace that the whole call takes.
+std::pair<Choice, int64_t> plan_gemm(octile_gemm_args args, bool casts);
+
+// Nothing is launched until everything has been checked.
+void run_gemm(octile_gemm_args args, bool casts);
+
+}  // namespace octile
