@@ -71,7 +71,7 @@ void shape_traffic(Params& p, const GemmLaunch& call) {
 
   // A long tile hides the drawing of the next one behind its last stages. A tile with few rows
   // waits for memory, so its K blocks take longer than its products.
-  const bool is_sparse = 2 * problem.rows_per_matrix() <= s.tile_m;
+  const bool is_sparse = problem.rows_per_matrix() <= s.tile_m / 2;
   s.draws_late = s.tile_counter && s.k_blocks >= (is_sparse ? kLongSparseTile : kLongTile);
 
   // CTAs that start one by one, as SMs come free, land on the card in no order, and those that load
