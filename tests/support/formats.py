@@ -66,6 +66,13 @@ def folding_bound(operand):
     return by_scale.minimum(amax[..., : data.shape[-1]] * 2**-15)
 
 
+def spread_nan(values):
+    """As folding does, makes all of a row's 128 columns NaN if any is."""
+    blocks = torch.nn.functional.pad(values.isnan(), (0, -values.shape[-1] % 128))
+    spread = blocks.unflatten(-1, (-1, 128)).any(-1).repeat_interleave(128, -1)
+    return values.masked_fill(spread[..., : values.shape[-1]], torch.nan)
+
+
 def expert(operand, index):
     return Scaled(operand[0][index], operand[1][index])
 
