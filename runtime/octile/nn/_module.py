@@ -16,6 +16,7 @@ from octile.nn.weight import sharding, state
 from octile.nn.weight.arrangement import Arrangement
 from octile.nn.weight.contents import Contents
 from octile.nn.weight.held import Held, copied
+from octile.nn.weight.linked import Linked
 from octile.nn.weight.tensor import QuantizedWeight, held_by, wrap
 from octile.ops.pack import for_caller
 from octile.ops.tracing import is_distributed
@@ -102,7 +103,8 @@ class QuantizedModule(torch.nn.Module):
     def __getattr__(self, name: str) -> Any:
         """Every key of the state is an attribute, which `torch.distributed.checkpoint` assumes."""
         if name not in self._stored_names and (weight := self._weight_with(name)):
-            return self._stored(weight)[name]
+            tensor = self._stored(weight)[name]  # a plain one would lose a new `data` silently
+            return Linked.of(tensor, lambda: None) if type(tensor) is Tensor else tensor
         return super().__getattr__(name)
 
     def __setattr__(self, name: str, value: Any) -> None:

@@ -162,6 +162,18 @@ def test_scales_written_in_place_are_saved_whole():
     assert torch.equal(layer.state_dict()["weight_scale"], layer.weight_scale)
 
 
+def test_a_write_that_could_not_reach_the_layer_is_refused():
+    layer = Linear.from_linear(nn.Linear(K, N))
+    with pytest.raises(octile.UnsupportedError, match="copy_"):
+        layer.weight_scale_inv.data = layer.weight_scale_inv * 2
+    before = layer.dequantize()
+    layer.weight_scale_inv.data.mul_(2)
+    assert torch.equal(layer.dequantize(), before * 2)
+    packed = Linear.from_linear(nn.Linear(K, N), format="mxfp4")
+    with pytest.raises(ValueError, match="read-only"):
+        packed.state_dict()["weight_packed"].numpy()[0] = 0
+
+
 @pytest.mark.parametrize("format", FORMAT_ERRORS)
 def test_convert_quantizes_to_a_format_that_loads_again(format, device, tmp_path):
     model, x = nn.Sequential(nn.Linear(K, N)).to(device), torch.randn(7, K, device=device)

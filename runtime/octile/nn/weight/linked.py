@@ -7,6 +7,8 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+from octile.errors import UnsupportedError
+
 
 class Linked(Tensor):
     """A state's tensor that the layer holds in another form. It has memory, as any tensor does.
@@ -45,7 +47,17 @@ class Linked(Tensor):
         return tree_map_only(Tensor, relink, result)
 
     def numpy(self, *, force: bool = False) -> Any:
-        return self.plain.numpy(force=force)
+        array = self.plain.numpy(force=force)
+        array.flags.writeable = False  # no write to it could be reported
+        return array
+
+    @property
+    def data(self) -> Tensor:
+        return self.detach()
+
+    @data.setter
+    def data(self, source: Tensor) -> None:
+        raise UnsupportedError("a quantized weight's tensor can't be replaced; use its copy_()")
 
     def tolist(self) -> Any:
         return self.plain.tolist()
