@@ -17,7 +17,8 @@ from octile.hf._stored import Origin, find_stored
 from octile.nn._module import QuantizedModule
 from octile.nn.linear.layer import STORED_NAMES
 from octile.nn.weight.contents import Contents
-from octile.nn.weight.tensor import QuantizedWeight, wrap
+from octile.nn.weight.linked import Linked
+from octile.nn.weight.tensor import QuantizedWeight, held_by, wrap
 from octile.ops.cast.api import quantize_weight
 from octile.scaled import FLOAT_DTYPES
 
@@ -40,6 +41,7 @@ def adopt(model: Module, origin: Origin | None = None) -> None:
     if "save_pretrained" not in vars(model):  # unlike a closure, a partial is copied and pickled
         vars(model)["save_pretrained"] = functools.partial(_save_pretrained, model)
         model.register_load_state_dict_pre_hook(adapt_state)
+        model.register_state_dict_post_hook(_show_head_as_values)
 
 
 def _origin_of(model: Any) -> Origin:
@@ -76,12 +78,34 @@ def _save_pretrained(model: Any, *arguments: Any, **keywords: Any) -> None:
     _writing.save(model, origin, given | given.get("kwargs", {}))
 
 
+def _heads_under_peft(model: Module, prefix: str) -> dict[str, Any]:
+    """The quantized ones. PEFT may copy their state into an adapter's file, for any base model."""
+    heads = output_heads(model) if hasattr(model, "peft_config") else ()
+    parts = {part for head in heads for part in head.modules() if isinstance(part, QuantizedModule)}
+    layers = model.named_modules(prefix=prefix.removesuffix("."))
+    return {name: layer for name, layer in layers if layer in parts and held_by(layer.weight)}
+
+
+def _show_head_as_values(model: Module, state: dict[str, Any], prefix: str, *rest: Any) -> None:
+    """A hook of `state_dict`. Pickles name this function."""
+    for name, head in _heads_under_peft(model, prefix).items():
+        if state.get(key := f"{name}.weight") is not head.weight:  # it is under `keep_vars`
+            for own in head._names_of("weight", head._held("weight")):
+                del state[f"{name}.{own}"]
+            values = head.weight.dequantize()
+            state[key] = Linked.of(values, functools.partial(head.weight.data.copy_, values))
+
+
 def adapt_state(model: Module, state: dict[str, Any], prefix: str, *rest: Any) -> None:
     """A hook of `load_state_dict`, for a state that quantizes other layers than the model does.
 
     The first release quantized the routers and heads of models with experts, and left the experts.
     A merge leaves layers unquantized too, and `save_pretrained` writes some dequantized.
     """
+    for name, head in _heads_under_peft(model, prefix).items():
+        values = state.get(key := f"{name}.weight")
+        if values is not None and values.element_size() > 1 and values.shape == head.weight.shape:
+            state[key] = head.weight.data.clone().copy_(values)  # its own values leave it quantized
     tensors = [each for each in state.values() if isinstance(each, Tensor)]
     if not any(each.element_size() == 1 and each.dim() > 1 for each in tensors):
         return  # the layers refuse a checkpoint that is not quantized at all

@@ -96,6 +96,13 @@ class QuantizedWeight(Tensor):
             self.contents.check_replaceable(contents.tensors[0])
         self.become(wrap(contents, source.dtype))
 
+    def requires_grad_(self, requires_grad: bool = True) -> Tensor:
+        """A parameter that is to be trained holds values. PEFT saves and loads it as such."""
+        held = requires_grad and isinstance(self, torch.nn.Parameter) and held_by(self)
+        if held and not (held.cut or self.is_meta):
+            self.contents.replace(self.dequantize())
+        return super().requires_grad_(requires_grad)
+
     def become(self, new: Tensor) -> None:
         """Takes on another weight's contents, type and device."""
         torch._C.TensorBase.data.__set__(self, new)  # type: ignore[attr-defined]

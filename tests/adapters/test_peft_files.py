@@ -1,0 +1,55 @@
+"""An adapter's file means the same on a converted model and on its dequantized twin."""
+
+import copy
+
+import pytest
+import torch
+from peft import LoraConfig, PeftModel, get_peft_model
+from support.tensors import assert_same_bits, relative_error
+from support.tiny_models import CAST_ERROR, dequantized_twin, logits, tiny_model
+
+import octile
+
+
+def converted(family, format, device="cpu"):
+    return octile.nn.convert(tiny_model(family, device, num_hidden_layers=1), format=format)
+
+
+@pytest.mark.parametrize("trained_on", ["converted", "twin"])
+@pytest.mark.parametrize(
+    ("family", "format", "settings"),
+    [
+        ("llama", "block", {"modules_to_save": ["o_proj", "lm_head"]}),
+        ("gpt_oss", "mxfp4", {"modules_to_save": ["experts"]}),
+        ("llama", "block", {"target_modules": ["lm_head"]}),  # PEFT then saves the head itself
+        ("llama", "mxfp4", {"target_modules": ["embed_tokens"]}),
+    ],
+)
+def test_an_adapter_with_whole_modules_loads_on_either(
+    device, family, format, settings, trained_on, tmp_path
+):
+    bases = {"converted": converted(family, format, device)}
+    bases["twin"] = dequantized_twin(bases["converted"]).to(device)
+    config = LoraConfig(**{"target_modules": ["q_proj"], "init_lora_weights": False} | settings)
+    tuned = get_peft_model(copy.deepcopy(bases[trained_on]), config)
+    with torch.no_grad():
+        for parameter in filter(lambda each: each.requires_grad, tuned.parameters()):
+            parameter.mul_(1.5)
+    tuned.save_pretrained(tmp_path, save_embedding_layers="target_modules" in settings)
+    for name, base in bases.items():
+        for path, module in base.named_modules():
+            if path.endswith(tuple(settings.get("modules_to_save", ()))):
+                module.requires_grad_()  # else PEFT looks for a scale in the file
+        loaded = logits(PeftModel.from_pretrained(base, tmp_path, torch_device=device))
+        assert relative_error(loaded, logits(tuned)) < 2 * CAST_ERROR, name
+        if name == trained_on:
+            assert_same_bits(loaded, logits(tuned))
+
+
+def test_a_write_to_the_state_of_a_head_under_peft_reaches_it():
+    tuned = get_peft_model(converted("llama", "block"), LoraConfig(target_modules=["q_proj"]))
+    before = logits(tuned)
+    tuned.load_state_dict(tuned.state_dict())
+    assert_same_bits(logits(tuned), before)
+    tuned.state_dict()["base_model.model.lm_head.weight"].zero_()
+    assert not logits(tuned).any()
