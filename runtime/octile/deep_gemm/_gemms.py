@@ -143,8 +143,8 @@ def _check_operands(
     blocks = stated_blocks(recipe, recipe_a, recipe_b)
     if blocks is not None:
         for name, operand, block in (("a", a, blocks[0]), ("b", b, blocks[1])):
-            data, scale = candidates(name, operand)[0]
-            check_scale(f"{name}'s scale", scale, data.shape, block)
+            read = candidates(name, operand)[0]
+            check_scale(f"{name}'s scale", read.scale, read.data.shape, block)
     else:
         check_unstated("a", a)
         check_unstated("b", b)
