@@ -17,6 +17,7 @@ from benchmarks import worker
 from benchmarks.contest import Entry, Workload, check_error, host_us, relative_error
 from benchmarks.report.results import OCTILE, Row
 from octile.formats import Quantized, read_weight
+from octile.scaled import as_uint8
 from octile.tune import timing
 from octile.tune.problems import random_weight
 from octile.tune.timing_in_model import Feed
@@ -82,7 +83,7 @@ class Linear(Layer):
 
     def copies(self, tensor: Tensor) -> list[Tensor]:
         """A contiguous copy for each set. FP4 and E8M0 are copied as bytes."""
-        bits = tensor.view(torch.uint8) if tensor.element_size() == 1 else tensor
+        bits = as_uint8(tensor)
         return [bits.contiguous().clone().view(tensor.dtype) for _ in range(self.sets)]
 
     def plan(self, ours: Entry) -> Row:

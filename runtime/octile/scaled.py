@@ -37,6 +37,11 @@ class Scaled(NamedTuple):
 torch.serialization.add_safe_globals([Scaled])  # or torch.load refuses a saved one
 
 
+def as_uint8(tensor: Tensor) -> Tensor:
+    """A view as uint8 if its type has one byte, since PyTorch has few operations on FP8 and FP4."""
+    return tensor.view(torch.uint8) if tensor.element_size() == 1 else tensor
+
+
 def ceil_div(a: int, b: int) -> int:
     return (a + b - 1) // b
 

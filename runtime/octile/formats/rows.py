@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from octile.formats import FORMATS, Quantized
-from octile.scaled import WHOLE, Block, scale_shape
+from octile.scaled import WHOLE, Block, as_uint8, scale_shape
 
 
 def by_row(weight: Quantized) -> Quantized:
@@ -21,7 +21,7 @@ def share_scales(weight: Quantized, block: Block) -> Quantized | None:
     rows, scale = weight.shape[-2], weight.scale
     if scale.shape[-1] != scale_shape(weight.shape, block)[-1]:
         return None
-    plain = scale.view(torch.uint8) if scale.element_size() == 1 else scale
+    plain = as_uint8(scale)
     firsts = plain[..., :: max(rows, 1) if block[0] == WHOLE else block[0], :].contiguous()
     if not (scale.is_meta or torch.equal(_for_each_row(firsts, rows, block[0]), plain)):
         return None

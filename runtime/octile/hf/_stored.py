@@ -8,6 +8,7 @@ from torch import Tensor
 
 from octile import formats
 from octile.formats import Quantized, rows
+from octile.scaled import as_uint8
 
 # A weight's tensors by their keys in a file, in the order of its format's fields.
 Stored = dict[str, Tensor]
@@ -116,7 +117,7 @@ def lay_out(weight: Quantized, like: Stored, turned: bool = False) -> Stored | N
                 return None
         if tensor.numel() != stored.numel():
             return None
-        tensor = _plain(tensor).mT if turned and tensor.dim() == 3 else _plain(tensor)
+        tensor = as_uint8(tensor).mT if turned and tensor.dim() == 3 else as_uint8(tensor)
         tensor = tensor.clone(memory_format=torch.contiguous_format)
         written[key] = tensor.view(stored.dtype).view(stored.shape)
     return written
@@ -150,7 +151,7 @@ def through(
     """Applies a conversion that moves rows to weights of one kind, with scales for each row."""
     first, fields = next(iter(weights.values())), []
     for name, typed in first.tensors().items():
-        converted = convert({key: _plain(getattr(each, name)) for key, each in weights.items()})
+        converted = convert({key: as_uint8(getattr(each, name)) for key, each in weights.items()})
         # A conversion may squeeze away a single column.
         matrices = {key: t[:, None] if t.dim() == 1 else t for key, t in converted.items()}
         fields.append({key: tensor.view(typed.dtype) for key, tensor in matrices.items()})
@@ -158,8 +159,3 @@ def through(
         key: type(first)(*(field[key] for field in fields)).with_block(first.block)
         for key in fields[0]
     }
-
-
-def _plain(tensor: Tensor) -> Tensor:
-    """One-byte types as bytes, on which PyTorch has every operation."""
-    return tensor.view(torch.uint8) if tensor.element_size() == 1 else tensor

@@ -10,7 +10,7 @@ from octile.errors import ArgumentError, OctileError
 from octile.formats import CLASSES
 from octile.nn.weight import sharding, state
 from octile.nn.weight.held import Held, copied
-from octile.nn.weight.tensor import QuantizedWeight, held_by
+from octile.nn.weight.tensor import QuantizedWeight, held_by, values_of
 from octile.ops.tracing import is_distributed
 from octile.scaled import FLOAT_DTYPES
 
@@ -89,7 +89,7 @@ class WeightLoad:
         if tensor.shape != self.parameter.shape:
             size = tuple(self.parameter.shape)
             raise ArgumentError(f"{self.name} is {state.spell(tensor)}, but must have shape {size}")
-        tensor = tensor.dequantize() if isinstance(tensor, QuantizedWeight) else tensor.detach()
+        tensor = values_of(tensor)
         if self.assign:
             return tensor.contiguous()
         return copied(tensor.to(self.parameter.dtype), self.parameter.device)

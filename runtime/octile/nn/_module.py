@@ -17,7 +17,7 @@ from octile.nn.weight.arrangement import Arrangement
 from octile.nn.weight.contents import Contents
 from octile.nn.weight.held import Held, copied
 from octile.nn.weight.linked import Linked
-from octile.nn.weight.tensor import QuantizedWeight, held_by, wrap
+from octile.nn.weight.tensor import held_by, values_of, wrap
 from octile.ops.pack import for_caller
 from octile.ops.tracing import is_distributed
 from octile.scaled import FLOAT_DTYPES
@@ -85,8 +85,7 @@ class QuantizedModule(torch.nn.Module):
         assert weight is not None
         shard = sharding.local(weight)
         if not held:
-            values = shard.dequantize() if isinstance(shard, QuantizedWeight) else shard.detach()
-            return {name: sharding.with_local(weight, values)}
+            return {name: sharding.with_local(weight, values_of(shard))}
         tensors = state.lend(shard.contents)
         if is_distributed(weight):
             tensors = sharding.as_distributed(weight, tensors)

@@ -14,7 +14,7 @@ from octile.nn._module import QuantizedModule
 from octile.nn.linear.layer import Linear
 from octile.nn.linear.training import TrainableLinear
 from octile.nn.weight.held import Held
-from octile.nn.weight.tensor import QuantizedWeight
+from octile.nn.weight.tensor import values_of
 from octile.scaled import FLOAT_DTYPES
 
 _logger = logging.getLogger("octile.nn")
@@ -100,7 +100,7 @@ def _replacement(
 
     if isinstance(layer, QuantizedModule):
         for name, weight in layer._unquantized().items():
-            values = weight.dequantize() if isinstance(weight, QuantizedWeight) else weight.detach()
+            values = values_of(weight)
             quantized = _stacked.quantized(layer.arrangement, name, values, format)
             layer._hold(name, Held.of(type(quantized), quantized.as_bytes()), values.dtype)
         return layer

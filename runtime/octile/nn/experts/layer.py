@@ -31,7 +31,7 @@ from octile.nn.weight.held import Held
 from octile.nn.weight.low_rank import LowRankSum
 from octile.nn.weight.tensor import QuantizedWeight, check_values, held_by, operand_of
 from octile.ops.cast.api import quantize_weight
-from octile.ops.moe.call import check_routing, check_sizes
+from octile.ops.moe.call import check_routing, check_sizes, check_stacked
 from octile.ops.tracing import check_local, is_tracing
 from octile.scaled import FLOAT_DTYPES, check_dtype, check_tensor
 
@@ -206,11 +206,7 @@ def _held(name: str, weight: Tensor | Weight, format: str) -> Held:
         check_tensor(name, weight, FLOAT_DTYPES)
     data = weight if isinstance(weight, Tensor) else next(iter(weight))
     check_local(name, data)
-    if data.dim() != 3:
-        raise ArgumentError(
-            f"{name} has shape {tuple(data.shape)}, but needs three dimensions: "
-            "a matrix for each expert"
-        )
+    check_stacked(name, data)
     if not is_quantized and data.is_meta:
         return state.blank(format_named(format), data.shape, "meta")
     if not is_quantized:

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from octile.errors import ArgumentError
 from octile.formats import Quantized
-from octile.scaled import ceil_div
+from octile.scaled import as_uint8, ceil_div
 
 
 class Cut(NamedTuple):
@@ -88,5 +88,4 @@ def _select(tensor: Tensor, dim: int, indices: Sequence[int]) -> Tensor:
     if [*indices] == [*range(tensor.shape[dim])]:
         return tensor
     index = torch.tensor(indices, dtype=torch.int64, device=tensor.device)
-    plain = tensor.view(torch.uint8) if tensor.element_size() == 1 else tensor
-    return plain.index_select(dim, index).view(tensor.dtype)
+    return as_uint8(tensor).index_select(dim, index).view(tensor.dtype)

@@ -13,7 +13,7 @@ from octile.nn.weight.cut import Cut
 from octile.nn.weight.linked import unlinked
 from octile.ops.pack import pack_weight
 from octile.ops.tracing import is_tracing
-from octile.scaled import E8M0
+from octile.scaled import E8M0, as_uint8
 
 _ALIGNMENT_BYTES = 16
 
@@ -138,8 +138,8 @@ def _readable(tensor: Tensor) -> Tensor:
 
 
 def copied(tensor: Tensor, device: torch.device) -> Tensor:
-    """A contiguous copy. It goes through bytes, since PyTorch has few operations on FP4."""
-    plain = tensor.view(torch.uint8) if tensor.element_size() == 1 else tensor
+    """A contiguous copy."""
+    plain = as_uint8(tensor)
     return plain.to(device, copy=True, memory_format=torch.contiguous_format).view(tensor.dtype)
 
 

@@ -90,8 +90,7 @@ class QuantizedWeight(Tensor):
         if isinstance(source, QuantizedWeight) and source.is_whole:
             contents = source.contents
         elif not (self.is_whole and writing.holds(contents, source.detach())):
-            values = source.dequantize() if isinstance(source, QuantizedWeight) else source
-            contents = Contents(values.detach().contiguous(), contents.arrangement)
+            contents = Contents(values_of(source).contiguous(), contents.arrangement)
         if contents is not self.contents:
             self.contents.check_replaceable(contents.tensors[0])
         self.become(wrap(contents, source.dtype))
@@ -232,6 +231,11 @@ def check_values(tensor: Tensor) -> None:
             f"a tensor of {tensor.dtype} holds data without its scales, and can't stand for a "
             "layer's weight; load quantized tensors with the layer's load_state_dict"
         )
+
+
+def values_of(weight: Tensor) -> Tensor:
+    """A quantized or plain weight's values, as a plain tensor that records no gradient."""
+    return weight.dequantize() if isinstance(weight, QuantizedWeight) else weight.detach()
 
 
 def held_by(weight: object) -> Held | None:

@@ -15,7 +15,7 @@ from octile.formats.blocks import join, largest_magnitudes, split
 from octile.ops.cast import spec as cast_spec
 from octile.ops.cast.activation_reference import activate
 from octile.ops.cast.spec import CastSpec, Op
-from octile.scaled import Block, Operand, Scaled
+from octile.scaled import Block, Operand, Scaled, as_uint8
 
 _RUN, _CHUNK = 16, 16384  # as in cast/norm_params.hpp
 
@@ -125,8 +125,7 @@ def _check_apart(spec: CastSpec) -> None:
 
 def _write(output: Tensor, values: Tensor, counts: Tensor | None) -> None:
     """Writes all rows, or only the first `counts[g]` of each group g."""
-    if values.element_size() == 1:
-        output, values = output.view(torch.uint8), values.view(torch.uint8)
+    output, values = as_uint8(output), as_uint8(values)
     if counts is not None:
         rows = torch.arange(output.shape[1], device=output.device)[:, None]
         values = torch.where(rows < counts[:, None, None], values, output)

@@ -131,12 +131,16 @@ def _check_x(x: Tensor | Operand) -> torch.dtype:
 
 def _read_experts(name: str, weight: Weight) -> Quantized:
     experts = read_weight(name, weight)
-    if experts.data.dim() != 3:
+    check_stacked(name, experts.data)
+    return experts
+
+
+def check_stacked(name: str, data: Tensor) -> None:
+    if data.dim() != 3:
         raise ArgumentError(
-            f"{name} has shape {tuple(experts.data.shape)}, but needs three dimensions: "
+            f"{name} has shape {tuple(data.shape)}, but needs three dimensions: "
             "a matrix for each expert"
         )
-    return experts
 
 
 def check_sizes(
