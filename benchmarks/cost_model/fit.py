@@ -102,6 +102,8 @@ def run(options: argparse.Namespace) -> int:
         print(f"  a fit to other shapes:   {_summary(new)}")
         if is_clearly_better(new, old):
             costs = model.fit(costs, np.ones(len(model.times.us), bool))
-        print("  taking the fit" if is_clearly_better(new, old) else "  keeping the prior")
+            print("  taking the fit")
+        else:
+            print("  keeping the prior")
     costs.write(options.out)
     return 0

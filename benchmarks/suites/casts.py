@@ -17,9 +17,9 @@ from benchmarks.contest import Entry, Settings, Workload, check_error, relative_
 from benchmarks.report.results import CEILING, COMPILED, OCTILE_CAST, Row
 from benchmarks.suites.table import Table
 from octile import reference
+from octile.scaled import FP4, PER_ROW
 from octile.tune import timing
 
-_FP4 = torch.float4_e2m1fn_x2
 _PEER_TOLERANCE = 0.02  # it divides approximately, which changes how a few elements round
 
 
@@ -52,9 +52,9 @@ CASTS = (
     Cast("both, 1x128", "quantize_both", ((1, 128),), partial(plain.both_ways, size=128)),
     Cast("both, MX", "quantize_both", ((1, 32),), partial(plain.both_ways, size=32)),
     Cast("both, 128x128", "quantize_both", ((128, 128),), plain.squares_both_ways),
-    Cast("MXFP4 dim0", "quantize", ((1, 32),), None, row_wise=True, dtype=_FP4),
-    Cast("MXFP4 dim1", "quantize", ((32, 1),), None, dtype=_FP4),
-    Cast("per row", "quantize", ((1, -1),), plain.whole_rows, row_wise=True),
+    Cast("MXFP4 dim0", "quantize", ((1, 32),), None, row_wise=True, dtype=FP4),
+    Cast("MXFP4 dim1", "quantize", ((32, 1),), None, dtype=FP4),
+    Cast("per row", "quantize", (PER_ROW,), plain.whole_rows, row_wise=True),
 )
 
 
@@ -89,7 +89,7 @@ class _CastInputs(Workload):
         results = _tensors(function(*self._copies[0]))
         for result, expected in zip(results, self._expected, strict=True):
             # PyTorch can't convert FP4, and the peer's MX scales are plain bytes.
-            bits = torch.uint8 if expected.dtype == _FP4 else result.dtype
+            bits = torch.uint8 if expected.dtype == FP4 else result.dtype
             check_error(relative_error(result.view(bits), expected.view(bits)), tolerance)
         return lambda index: function(*self._copies[index])
 
@@ -123,11 +123,18 @@ def _tensors(result: Any) -> list[Tensor]:
 
 
 _ROW_WISE = [cast for cast in CASTS if cast.row_wise]
-_PER_ROW = (CASTS[0], CASTS[-1])  # the per-row cast's kernel depends on the length of a row
+_CEILING_AND_PER_ROW = (
+    CASTS[0],
+    CASTS[-1],
+)  # the per-row cast's kernel depends on the length of a row
 TABLE = _CastTable(
     [
         *(CastCase(cast, size, size) for size in (16384, 4096) for cast in CASTS),
-        *(CastCase(cast, *size) for size in ((262144, 256), (512, 131072)) for cast in _PER_ROW),
+        *(
+            CastCase(cast, *size)
+            for size in ((262144, 256), (512, 131072))
+            for cast in _CEILING_AND_PER_ROW
+        ),
         *(CastCase(cast, rows, 7168) for rows in (128, 16, 1) for cast in _ROW_WISE),
     ],
     _entries,

@@ -113,7 +113,7 @@ def operand_copies(operand: Scaled, count: int) -> list[Scaled]:
 class Problem:
     """Equal sets `a[i]`, `b[i]`, `out[i]` for a shape, enough to keep L2 cold.
 
-    `sizes` replaces the seeded routing. With `accumulate` the call adds into float32.
+    With `accumulate` the call adds into float32.
     """
 
     tolerance = TOLERANCE
@@ -123,12 +123,11 @@ class Problem:
         self,
         shape: Shape,
         *,
-        sizes: Sequence[int] | None = None,
         accumulate: bool = False,
         device: torch.device | str = "cuda",
     ) -> None:
         self.shape, self.accumulate, self.device = shape, accumulate, torch.device(device)
-        self.sizes = list(sizes or group_sizes(shape))
+        self.sizes = group_sizes(shape)
         streams = shape.layout == "dense" and shape.m <= _MOST_STREAMING_ROWS
         count = timing.streamed_set_count if streams else timing.set_count
         self.sets = min(count(self.bytes), _MAX_SETS)

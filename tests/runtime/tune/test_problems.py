@@ -49,7 +49,9 @@ def test_one_unwritten_element_fails_on_any_row():
 
 
 def test_variants_share_their_weights_and_pass():
-    grouped = Problem(Shape(128, 16, 256, layout="offsets", groups=2), sizes=(150, 9), device="cpu")
+    grouped = Problem(
+        Shape(128, 16, 256, layout="offsets", groups=2, group_sizes=(150, 9)), device="cpu"
+    )
     psum, dense = grouped.in_layout("offsets", 64), Problem(Shape(5, 16, 256), device="cpu")
     row_major, adding = dense.with_row_major_scales(), dense.accumulating()
     assert (grouped.routing.tolist(), psum.routing.tolist()) == ([150, 159], [150, 201])
