@@ -5,11 +5,12 @@ import itertools
 import pytest
 import torch
 from support.formats import A_FORMATS, FORMAT_BLOCKS, SCALE_DTYPES, exact_values
-from support.gemm_cases import SCALE_LAYOUTS, Case, GemmTensors, check_all
+from support.gemm_cases import Case, GemmTensors, check_all
 from support.gemm_fuzz import random_format_case
 from support.gpu import capture
 from support.moe_cases import ACTIVATIONS, MoeCase, MoeTensors
 from support.moe_instances import random_moe_case, with_random_formats
+from support.operands import SCALE_LAYOUTS
 from support.tensors import assert_same_bits, bits, relative_error
 
 import octile

@@ -2,8 +2,9 @@
 
 import pytest
 import torch
-from support.gemm_cases import OUT_DTYPES, OUT_LAYOUTS, SCALE_LAYOUTS, Case, GemmTensors, check_all
+from support.gemm_cases import OUT_DTYPES, Case, GemmTensors, check_all
 from support.gemm_fuzz import GRANULARITIES, random_case
+from support.operands import OUT_LAYOUTS, SCALE_LAYOUTS
 from support.tensors import Guarded, assert_same_bits, bits
 
 import octile

@@ -5,8 +5,9 @@ import math
 
 import pytest
 import torch
-from support.gemm_cases import Case, GemmTensors, check_all, ones
+from support.gemm_cases import Case, GemmTensors, check_all
 from support.gpu import capture
+from support.operands import ones
 from support.tensors import POISON, Guarded, assert_same_bits, bits
 
 import octile

@@ -5,9 +5,10 @@ import random
 import pytest
 import torch
 from support.formats import expert
-from support.gemm_cases import OUT_DTYPES, OUT_LAYOUTS, SCALE_LAYOUTS, Case, GemmTensors, check_all
+from support.gemm_cases import OUT_DTYPES, Case, GemmTensors, check_all
 from support.gemm_fuzz import GROUPED_GRANULARITY, random_case, random_sizes
 from support.gpu import capture
+from support.operands import OUT_LAYOUTS, SCALE_LAYOUTS
 from support.tensors import assert_same_bits, relative_error
 
 import octile

@@ -4,8 +4,9 @@ import math
 
 import pytest
 import torch
-from support.gemm_cases import ROW_GROUPED, Case, GemmTensors, check_all, ones
+from support.gemm_cases import ROW_GROUPED, Case, GemmTensors, check_all
 from support.gemm_instances import gemm_instances, granularities
+from support.operands import ones
 from support.tensors import Guarded, assert_same_bits, bits
 
 import octile

@@ -4,10 +4,11 @@ import itertools
 
 import pytest
 import torch
-from support.gemm_cases import OUT_LAYOUTS, SCALE_LAYOUTS, check_all
+from support.gemm_cases import check_all
 from support.gpu import capture
 from support.moe_cases import ACTIVATIONS, FLOATS, PRE_CAST, ROUTINGS, MoeCase, MoeTensors
 from support.moe_instances import random_moe_case
+from support.operands import OUT_LAYOUTS, SCALE_LAYOUTS
 from support.tensors import assert_same_bits, bits
 
 import octile

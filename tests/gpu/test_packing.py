@@ -5,8 +5,8 @@ from ctypes import byref, c_int64
 import pytest
 import torch
 from support.formats import FORMAT_BLOCKS, SCALE_DTYPES, exact_values
-from support.gemm_cases import Buffers
 from support.gpu import capture
+from support.operands import Buffers
 from support.tensors import GUARD_BYTES, Guarded, assert_same_bits, bits
 
 import octile

@@ -3,7 +3,6 @@
 from octile import Options
 from octile.scaled import round_up
 from support.formats import SCALE_DTYPES
-from support.gemm_cases import SCALE_LAYOUTS
 from support.gemm_instances import (
     A_DTYPES,
     dense_case,
@@ -14,6 +13,7 @@ from support.gemm_instances import (
 )
 from support.moe_cases import ACTIVATIONS, MoeCase
 from support.moe_instances import direct_cases, forced_case
+from support.operands import SCALE_LAYOUTS
 
 
 def mx_cases(kernel):

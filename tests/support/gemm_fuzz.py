@@ -5,8 +5,9 @@ import random
 from octile import Options
 from octile.scaled import round_up
 from support.formats import FORMAT_BLOCKS, SCALE_DTYPES
-from support.gemm_cases import OUT_DTYPES, OUT_LAYOUTS, ROW_GROUPED, SCALE_LAYOUTS, Case
+from support.gemm_cases import OUT_DTYPES, ROW_GROUPED, Case
 from support.gemm_instances import A_DTYPES, cluster_tile, formats_for, granularities
+from support.operands import OUT_LAYOUTS, SCALE_LAYOUTS
 
 GRANULARITIES = ((1, 1), (1, 128), (128, 1), (128, 128))
 GROUPED_GRANULARITY = {"offsets": (1, 128), "indices": (1, 128), "masked": (1, 128)}

@@ -7,9 +7,10 @@ import octile
 from octile import Options
 from octile.scaled import round_up
 from support.formats import SCALE_DTYPES
-from support.gemm_cases import SCALE_LAYOUTS, Case
+from support.gemm_cases import Case
 from support.gemm_fuzz import GRANULARITIES, random_case, random_size
 from support.gemm_instances import formats_for
+from support.operands import SCALE_LAYOUTS
 
 
 @functools.cache

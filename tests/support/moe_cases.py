@@ -11,7 +11,8 @@ import octile
 from octile import Activation, Options
 from octile._native import launch
 from support.formats import describe_operand, exact_values, expert, is_mx
-from support.gemm_cases import Buffers, Settable
+from support.gemm_cases import Settable
+from support.operands import Buffers
 from support.tensors import GUARD_BYTES, Guarded, bits, describe_errors, runs
 
 ACTIVATIONS = {

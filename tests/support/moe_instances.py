@@ -7,7 +7,6 @@ import octile
 from octile import Options
 from octile.scaled import round_up
 from support.formats import FORMAT_BLOCKS, SCALE_DTYPES, is_mx
-from support.gemm_cases import OUT_LAYOUTS, SCALE_LAYOUTS
 from support.gemm_fuzz import random_size
 from support.gemm_instances import (
     A_DTYPES,
@@ -17,6 +16,7 @@ from support.gemm_instances import (
     mx_instances,
 )
 from support.moe_cases import ACTIVATIONS, FLOATS, PRE_CAST, ROUTINGS, MoeCase
+from support.operands import OUT_LAYOUTS, SCALE_LAYOUTS
 
 DIRECT = "direct_moe"
 DIRECT_CHOICES = 64  # the most that it takes

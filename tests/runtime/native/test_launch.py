@@ -6,7 +6,7 @@ import pytest
 import torch
 from support.cast_fuzz import check_random_cast
 from support.emulated_library import emulate
-from support.gemm_cases import ones
+from support.operands import ones
 
 import octile
 from octile._native import abi, launch

@@ -4,7 +4,7 @@ import dataclasses
 
 import pytest
 import torch
-from support.gemm_cases import ones
+from support.operands import ones
 
 import octile
 from octile import Indices, Masked, Offsets, Options

@@ -6,9 +6,10 @@ import itertools
 import pytest
 import torch
 from support.emulated_library import STREAM, emulate
-from support.gemm_cases import Case, GemmTensors, check_all, ones
+from support.gemm_cases import Case, GemmTensors, check_all
 from support.gemm_fuzz import random_case
 from support.gemm_instances import dense_case, gemm_instances, granularities
+from support.operands import ones
 from support.tensors import assert_same_bits
 
 import octile

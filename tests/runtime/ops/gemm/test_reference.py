@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from support.gemm_cases import ones
+from support.operands import ones
 
 import octile
 from octile import reference

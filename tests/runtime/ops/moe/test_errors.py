@@ -6,7 +6,7 @@ import pickle
 import pytest
 import torch
 from support.emulated_library import emulate
-from support.gemm_cases import ones
+from support.operands import ones
 
 import octile
 from octile import Activation, Options
