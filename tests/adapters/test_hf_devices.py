@@ -1,13 +1,9 @@
 """Models larger than one card: several devices, offloading, and transformers' parallelism."""
 
-import json
-import os
-import subprocess
-import sys
-
 import pytest
 import torch
 from support.model_ranks import CHECKS
+from support.processes import collect_reports
 from support.tensors import assert_same_bits
 from support.tiny_models import assert_same_tensors, tiny_model, write_checkpoints
 
@@ -77,11 +73,7 @@ def reports(tmp_path_factory):
     if torch.__version__ < "2.11":
         pytest.skip("PyTorch 2.8 unfreezes what it shards")
     folder = tmp_path_factory.mktemp("ranks")
-    environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path), "CUDA_VISIBLE_DEVICES": ""}
-    command = [sys.executable, "-m", "support.model_ranks", folder]
-    output = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=300)
-    files = [folder / f"{rank}.json" for rank in range(2)]
-    return [json.loads(file.read_text()) if file.exists() else {} for file in files], output.stderr
+    return collect_reports(["support.model_ranks"], "cpu", 2, folder, 300)
 
 
 @pytest.mark.parametrize("check", CHECKS)

@@ -1,12 +1,8 @@
 """Tensor parallelism and FSDP2: on two CPU ranks over loopback, and on one GPU rank."""
 
-import json
-import os
-import subprocess
-import sys
-
 import pytest
 import torch
+from support.processes import collect_reports
 from support.ranks import CHECKS
 
 RANKS = {"cpu": 2, "cuda": 1}
@@ -25,18 +21,7 @@ def device(request):
 def reports(device, tmp_path_factory):
     """What each rank found, and all that they printed. One start serves every check."""
     folder, count = tmp_path_factory.mktemp("ranks"), RANKS[device]
-    environment = {**os.environ, "PYTHONPATH": os.pathsep.join(sys.path)}
-    if device == "cpu":
-        environment["CUDA_VISIBLE_DEVICES"] = ""
-    command = [sys.executable, "-m", "support.ranks", device, str(count), folder]
-    try:
-        output = subprocess.run(
-            command, env=environment, capture_output=True, text=True, timeout=120
-        ).stderr
-    except subprocess.TimeoutExpired as error:
-        output = f"{error}\n{error.stderr}"
-    files = [folder / f"{rank}.json" for rank in range(count)]
-    return [json.loads(file.read_text()) if file.exists() else {} for file in files], output
+    return collect_reports(["support.ranks", device, str(count)], device, count, folder, 120)
 
 
 @pytest.mark.parametrize("check", CHECKS)

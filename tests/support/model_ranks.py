@@ -3,13 +3,9 @@
 Run as `python -m support.model_ranks FOLDER`.
 """
 
-import datetime
 import functools
-import json
-import multiprocessing
 import os
 import sys
-import traceback
 from pathlib import Path
 
 import pytest
@@ -18,6 +14,7 @@ import torch.distributed as dist
 from transformers.distributed import DistributedConfig
 
 import octile
+from support.processes import fork_ranks, join_group, run_checks
 from support.tensors import relative_error
 from support.tiny_models import assert_same_tensors, logits, tiny_model, write_checkpoints
 
@@ -119,25 +116,10 @@ CHECKS = {
 
 
 def run_rank(rank, folder):
-    """Writes each check's traceback, or None, as it goes."""
     os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE="2", GLOO_SOCKET_IFNAME="lo")
-    store, wait = dist.FileStore(str(folder / "store"), 2), datetime.timedelta(seconds=60)
-    dist.init_process_group("gloo", store=store, rank=rank, world_size=2, timeout=wait)
-    faults = {}
-    for name, check in CHECKS.items():
-        try:
-            check(folder / name)
-            faults[name] = None
-        except (Exception, pytest.fail.Exception):
-            faults[name] = traceback.format_exc()
-        (folder / f"{rank}.json").write_text(json.dumps(faults))
-    dist.destroy_process_group()
+    join_group("gloo", rank, 2, folder)
+    run_checks(CHECKS, lambda name: folder / name, folder)
 
 
 if __name__ == "__main__":
-    fork = multiprocessing.get_context("fork")
-    ranks = [fork.Process(target=run_rank, args=(rank, Path(sys.argv[1]))) for rank in range(2)]
-    for rank in ranks:
-        rank.start()
-    for rank in ranks:
-        rank.join()
+    fork_ranks(run_rank, 2, Path(sys.argv[1]))

@@ -4,13 +4,9 @@ Run as `python -m support.ranks DEVICE COUNT FOLDER`.
 """
 
 import copy
-import datetime
 import functools
-import json
-import multiprocessing
 import os
 import sys
-import traceback
 from pathlib import Path
 
 import pytest
@@ -30,6 +26,7 @@ from torch.distributed.tensor.placement_types import _StridedShard
 import octile
 from octile.nn.weight import sharding
 from support.calls import assert_same_results
+from support.processes import fork_ranks, join_group, run_checks
 from support.tensors import assert_same_bits, relative_error
 
 FORMATS = ("block", "per_row", "per_tensor", "mxfp8", "mxfp4")
@@ -327,38 +324,19 @@ CHECKS = {
 }
 
 
-def run_rank(device, rank, count, folder):
-    """Writes each check's traceback, or None, as it goes."""
+def run_rank(rank, device, count, folder):
     if device == "cuda":
         torch.cuda.set_device(rank)
-    dist.init_process_group(
-        "nccl" if device == "cuda" else "gloo",
-        store=dist.FileStore(str(folder / "store"), count),
-        rank=rank,
-        world_size=count,
-        timeout=datetime.timedelta(seconds=60),
-    )
-    mesh, faults = init_device_mesh(device, (count,)), {}
-    for name, check in CHECKS.items():
-        try:
-            check(mesh)
-            faults[name] = None
-        except (Exception, pytest.fail.Exception):
-            faults[name] = traceback.format_exc()
-        (folder / f"{rank}.json").write_text(json.dumps(faults))
-    dist.destroy_process_group()
+    join_group("nccl" if device == "cuda" else "gloo", rank, count, folder)
+    mesh = init_device_mesh(device, (count,))
+    run_checks(CHECKS, lambda _: mesh, folder)
 
 
 def main(device, count, folder):
     os.environ.update(GLOO_SOCKET_IFNAME="lo", NCCL_SOCKET_IFNAME="lo")
     if count == 1:
-        return run_rank(device, 0, 1, folder)
-    fork = multiprocessing.get_context("fork")
-    ranks = [fork.Process(target=run_rank, args=(device, i, count, folder)) for i in range(count)]
-    for rank in ranks:
-        rank.start()
-    for rank in ranks:
-        rank.join()
+        return run_rank(0, device, 1, folder)
+    fork_ranks(run_rank, count, device, count, folder)
 
 
 if __name__ == "__main__":

@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from support.tensors import assert_same_bits, bits
+from support.tensors import assert_same_bits, bits, relative_error
 
 import octile
 from octile.formats import FORMATS, from_stored, read_weight
@@ -25,10 +25,6 @@ def normal(*shape, device="cpu"):
     return torch.randn(shape, generator=torch.Generator().manual_seed(sum(shape))).to(device)
 
 
-def error(actual, expected):
-    return float((actual.double() - expected).norm() / expected.norm())
-
-
 def assert_same_tensors(actual, expected):
     assert type(actual) is type(expected)
     for one, other in zip(actual, expected, strict=True):
@@ -44,7 +40,7 @@ def test_each_record_has_a_class_and_the_dispatcher_knows_each_name():
 def test_values_survive_a_round_trip(kind, shape, device):
     values = normal(*shape, device=device)
     weight = quantize_weight(values, kind)
-    assert weight.shape == shape and error(weight.values(), values) < ROUNDING[kind.bits]
+    assert weight.shape == shape and relative_error(weight.values(), values) < ROUNDING[kind.bits]
     assert_same_tensors(weight, kind.quantize(values))
     assert_same_bits(octile.dequantize(weight, torch.float32), weight.values())
 
@@ -69,7 +65,7 @@ def test_packing_keeps_the_values_and_can_be_undone(kind, device):
     values[0, 3, :32], values[1, 5, 32:64] = 0, values[1, 5, 32:64] * 2**-20
     weight = kind.quantize(values)
     packed = pack_weight(weight)
-    assert error(packed.values(), weight.values(torch.float64)) <= 1e-4
+    assert relative_error(packed.values(), weight.values(torch.float64)) <= 1e-4
     restored = kind.restore(packed, weight.residue(packed))
     assert_same_tensors(restored, weight)
 
@@ -105,21 +101,21 @@ def test_the_gemms_take_it(kind, form, device):
     a, weight = octile.quantize(x), kind.quantize(normal(N, K, device=device))
     exact = octile.dequantize(a, torch.float32).double()
     y = octile.gemm(a, form(weight), out_dtype=torch.float32)
-    assert error(y, exact @ weight.values(torch.float64).T) < 1e-3
+    assert relative_error(y, exact @ weight.values(torch.float64).T) < 1e-3
     ends = octile.Offsets(torch.tensor([0, 9], dtype=torch.int32, device=device))
     y = octile.grouped_gemm(a, form(experts), ends, out_dtype=torch.float32)
-    assert error(y, exact @ experts.values(torch.float64)[1].T) < 1e-3
+    assert relative_error(y, exact @ experts.values(torch.float64)[1].T) < 1e-3
 
 
 def test_the_layers_take_it(kind, device):
     x, linear = normal(9, K, device=device), torch.nn.Linear(K, N, device=device)
     layer = octile.nn.Linear.from_linear(linear, format=kind.name)
     with torch.no_grad():
-        assert error(layer(x), linear(x)) < 1.5 * ROUNDING[kind.bits]
+        assert relative_error(layer(x), linear(x)) < 1.5 * ROUNDING[kind.bits]
     gate_up, down = normal(E, 2 * N, K, device=device), normal(E, K, N, device=device)
     experts = octile.nn.Experts.from_weights(gate_up / K**0.5, down, format=kind.name)
     weights, ids = normal(9, E, device=device).softmax(-1).topk(1)
     quantized = kind.quantize(gate_up / K**0.5), kind.quantize(down)
     expected = octile.reference.fused_moe(x, *quantized, ids, weights)
-    assert error(octile.fused_moe(x, *quantized, ids, weights), expected) < 0.01
-    assert error(experts(x, ids, weights), expected) < 0.01
+    assert relative_error(octile.fused_moe(x, *quantized, ids, weights), expected) < 0.01
+    assert relative_error(experts(x, ids, weights), expected) < 0.01
