@@ -57,7 +57,7 @@ def unpack_groups(groups: Groups) -> tuple[Layout, Tensor, int]:
 
 
 def as_int32(routing: Tensor) -> Tensor:
-    """Narrows int64, and keeps values out of range so. Anything else is left for the checks."""
+    """Narrows int64; values out of range stay out of range. Other types are left to the checks."""
     if getattr(routing, "dtype", None) is torch.int64 and routing.layout is torch.strided:
         return routing.clamp(-1, INT32_MAX).int()
     return routing

@@ -41,7 +41,7 @@ class Costs:
             write_atomically(folder / name, f"{text}\n".encode())
 
     def layer_costs_of(self, format: str) -> dict[str, float]:
-        """A format that was never measured is unpacked in registers too, so it borrows MXFP4's."""
+        """A format that was never measured is decoded in registers too, so it borrows MXFP4's."""
         return self.layers.get(format, self.layers["mxfp4"])
 
     def weights_of(self, instance: GemmInstance) -> list[float]:

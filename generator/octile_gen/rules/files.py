@@ -237,7 +237,7 @@ def parse_rules(data: bytes, origin: str) -> RuleFile:
 
 
 def read_bytes(path: Path) -> bytes:
-    """The file's content, or of a file past the limit enough to tell so."""
+    """Reads at most one byte past the size limit, which is enough to refuse a larger file."""
     try:
         with path.open("rb") as stream:
             return stream.read(MOST_BYTES + 1)

@@ -56,7 +56,7 @@ def spell_granularity(shape: "AnyShape") -> str:
 
 @dataclass(frozen=True, order=True)
 class Shape:
-    """`a [m, k] @ b [n, k].T`. Grouped layouts count `m` per group; `k_grouped` counts `k` so."""
+    """`a [m, k] @ b [n, k].T`. In a grouped layout, `m` is per group; in `k_grouped`, `k` is."""
 
     m: int
     n: int

@@ -166,7 +166,7 @@ class Quantized:
         return f"{scale_shape(self._value_shape(block), block)} for {meaning}{only}"
 
     def with_scale_grid(self) -> Self:
-        """With a view of the scales as `[..., row blocks, column blocks]`, if they aren't so."""
+        """The same weight, with its scales viewed as `[..., row blocks, column blocks]`."""
         return self
 
     def kernel_scale(self) -> tuple[Tensor, int]:

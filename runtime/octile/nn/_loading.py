@@ -125,7 +125,7 @@ class WeightLoad:
             self.pending = arrived
             return
         names, stored = zip(*(given[index] for index in sorted(given)), strict=True)
-        if weight.is_packed:  # earlier releases saved MXFP4 so under FSDP2
+        if weight.is_packed:  # earlier releases saved packed MXFP4 under FSDP2
             weight = weight.unpack()
             stored = weight.as_bytes()
         held = self._hold(type(weight).__name__, stored, names)

@@ -39,7 +39,7 @@ def _example(argument: Any, dim: Any, index: int) -> Any:
 
 
 def _stack(*tensors: Tensor) -> Tensor:
-    """Keeps column-major results so. It moves bytes, since PyTorch has few operations on FP4."""
+    """Column-major results stay column-major. FP4 has few operations, so it moves as bytes."""
     first = tensors[0]
     # Under an outer vmap, PyTorch 2.11 cannot view a tensor as another type.
     if first.element_size() == 1 and first.dtype != torch.uint8 and not _is_wrapped(first):

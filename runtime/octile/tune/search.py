@@ -22,7 +22,7 @@ _FINALISTS = 5
 # The weight of the time back to back in a finalist's score. It counts because a GEMM starts early
 # behind Octile's own cast or norm, as it does behind another GEMM.
 _BACK_TO_BACK_SHARE = 0.25
-# A rival that gains less than the first of these may not lose more than the second back to back.
+# A rival is dropped if it gains less than _SMALL_GAIN and loses over _MOST_LOSS back to back.
 _SMALL_GAIN, _MOST_LOSS = 1.015, 1.05
 _L2_BYTES = 30_000_000  # the raster matters only to tensors that outsize the cache
 

@@ -274,8 +274,9 @@ typedef enum octile_scaling {
   OCTILE_EVEN = 6
 } octile_scaling;
 
-/* [outer, batch, rows, cols] with strides from 0 up. An output overlaps no tensor, nor itself. It
- * is fastest with one of the last two strides 1, and the address and the others on 16 bytes. */
+/* [outer, batch, rows, cols] with strides from 0 up. An output must not overlap itself or another
+ * tensor. Access is fastest if row_stride or col_stride is 1, and the address and the other strides
+ * are multiples of 16 bytes. */
 typedef struct octile_tensor {
   void* data;
   int64_t row_stride, col_stride, batch_stride, outer_stride;

@@ -10,7 +10,7 @@ from octile_gen.catalog.epilogues import PLAIN, Epilogue
 from octile_gen.catalog.formats import FORMATS, FP8, Format
 
 PROFILES = ("default", "full")
-NUMBER = "([1-9][0-9]{0,3})"  # matches one in a name
+NUMBER = "([1-9][0-9]{0,3})"  # a regex group for a number in an instance's name
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,10 @@ from typing import Any
 from octile_gen.catalog.families.base import NUMBER, Family, LayerInstance, Source
 from octile_gen.catalog.formats import FORMATS
 
-DECODED = ("fp8", "mxfp4")  # each instance has a pair of kernels for each of these formats
+SUPPORTED_FORMATS = (
+    "fp8",
+    "mxfp4",
+)  # each instance has a pair of kernels for each of these formats
 _FEWEST_THREADS = 64  # one for each choice
 _FEWEST_REGISTERS = 80
 _SM_REGISTERS = 65536
@@ -38,7 +41,11 @@ class Direct(LayerInstance):
         return None
 
     def manifest(self) -> dict[str, Any]:
-        own = {"threads": self.threads, "ctas_per_sm": self.ctas_per_sm, "formats": DECODED}
+        own = {
+            "threads": self.threads,
+            "ctas_per_sm": self.ctas_per_sm,
+            "formats": SUPPORTED_FORMATS,
+        }
         return super().manifest() | own
 
 
@@ -51,7 +58,7 @@ def from_name(name: str) -> Direct | None:
 
 
 def sources(instances: Sequence[Direct]) -> list[Source]:
-    formats = [each if each.name in DECODED else None for each in FORMATS.values()]
+    formats = [each if each.name in SUPPORTED_FORMATS else None for each in FORMATS.values()]
     return [Source("direct.cu", "direct.cu.j2", instances, {"formats": formats})]
 
 

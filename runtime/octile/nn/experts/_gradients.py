@@ -16,7 +16,7 @@ from octile.ops.route.reference import RouteSpec
 from octile.ops.tracing import check_unbatched, has_derivative, is_transformed, needs_operator
 from octile.scaled import Scaled
 
-# Autograd functions take an activation so, since Dynamo 2.8 would rebuild the dataclass wrongly.
+# Autograd functions take a getter, since Dynamo 2.8 would rebuild an `Activation` wrongly.
 ActivationGetter = Callable[[], Activation | None]
 
 

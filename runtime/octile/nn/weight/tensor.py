@@ -39,7 +39,7 @@ class QuantizedWeight(Tensor):
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
 
     def __new__(cls, source: Tensor, requires_grad: bool = False, **marks: Any) -> Any:
-        """A parameter on the same contents. accelerate makes one so when it moves a weight."""
+        """A parameter on the same contents. accelerate calls this when it moves a weight."""
         if not isinstance(source, QuantizedWeight):
             raise ArgumentTypeError(
                 "a quantized weight can't be made from a plain tensor, which may hold data without "
@@ -48,7 +48,7 @@ class QuantizedWeight(Tensor):
         return torch.nn.Parameter(source, requires_grad)
 
     def __init__(self, *arguments: Any, **keywords: Any) -> None:
-        """`__new__` does all."""
+        """Does nothing, since `__new__` returns the finished parameter."""
 
     @classmethod
     def of(

@@ -6,9 +6,9 @@
 
 namespace octile {
 
-// What is first converted to FP8 in the workspace. A linear layer casts its input. An a in a
-// decoded format is folded. Such a b is decoded in the kernel, once for each tile of rows, so it is
-// folded instead where there are many rows.
+// The conversions to FP8 in the workspace that precede a GEMM. A linear layer casts its input. If
+// `a` needs decoding, as MX does, it is always folded. Kernels can decode `b` themselves, but do so
+// again for each tile of rows, so `b` is folded instead where there are many rows.
 struct Preparation {
   std::optional<octile_cast_args> cast;
   std::vector<Fold> folds;

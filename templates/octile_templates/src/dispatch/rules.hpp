@@ -24,12 +24,12 @@ struct Match {
   const Kind* rule = nullptr;
 };
 
-// Of the rules for the request's N, K and scales, the one with the next larger M, if that M has as
-// many tiles.
+// Of the rules for the request's N, K and scales, the one with the smallest M at or above the
+// request's. That M must be under twice as large, and have as many tiles.
 Match<Rule> find_rule(const Request& request, const Device& device);
 
-// Of the rules for the layer's sizes, the one with the next larger number of tokens, if that is
-// under twice the layer's and fills as many tiles.
+// Of the rules for the layer's sizes, the one with the fewest tokens at or above the layer's. They
+// must be under twice as many, and fill as many tiles.
 Match<LayerRule> find_layer_rule(const MoeProblem& problem, const Device& device);
 
 // Replaces the loaded rules with those in `path`, or with none if it is null.

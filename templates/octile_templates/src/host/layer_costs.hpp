@@ -27,7 +27,7 @@ struct LayerCosts {
   double idle_share_of_last_tile = 0;
   double late_start_us = 0;  // of a CTA that needs a whole SM, behind the kernel before it
 
-  // For weights that are unpacked in registers. An SM's CTAs share the first four times, which are
+  // For weights that are decoded in registers. An SM's CTAs share the first four times, which are
   // for each row of weights and for each output. Each CTA waits out the latencies by itself.
   double block_us_per_row = 0, block_us_per_output = 0;
   double tile_us_per_row = 0, tile_us_per_output = 0;

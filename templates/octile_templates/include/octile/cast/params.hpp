@@ -53,7 +53,7 @@ struct Blocks {
 // How a block's largest magnitude becomes its scale.
 struct Scaling {
   bool e5m2, mx;
-  float largest;        // the largest FP8 value
+  float largest;        // the largest value of the data's type
   uint32_t ratio_mask;  // for float32 scales: the bits of largest / amax that are kept
   float factor;         // an MX scale is exponent(bits(amax * factor) + carry) - largest_exponent
   uint32_t carry;

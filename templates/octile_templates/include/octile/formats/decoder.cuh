@@ -10,8 +10,8 @@
 //                            pack_columns.
 //   load_scale_bits          Starts to load the scales of 128 columns, whatever their strides.
 //   scale_word               Turns those bits into the scale word.
-//   WarpDecoder              Decodes elements that are in registers, for the gemv and direct
-//   kernels. TileDecoder              Decodes a warp's 16 rows of a stage, for the tuned kernel.
+//   WarpDecoder              Decodes elements in registers, for the gemv and direct kernels.
+//   TileDecoder              Decodes a warp's 16 rows of a stage, for the tuned kernel.
 //   load_run, run_to_fp8,    Read 16 columns and their E8M0 scale, to fold a whole operand into the
 //   run_exponent             workspace.
 //

@@ -44,7 +44,8 @@ Rows measure_rows(const Problem& p, const GemmInstance& instance) {
   return mean;
 }
 
-// Clusters that run at once, with `slots` CTAs on each SM. One of over two CTAs must fit one GPC.
+// The number of clusters that run at once, with `slots` CTAs on each SM. A cluster of more than two
+// CTAs must fit in one GPC.
 double clusters_held(int size, int slots, int sms, bool limits_sms, const Device& device) {
   if (size <= 2 || limits_sms) return larger(sms * slots / size, 1);
   if (device.is_slice) {

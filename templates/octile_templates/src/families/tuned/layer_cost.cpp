@@ -1,6 +1,5 @@
-// The time of a tuned instance in an expert layer. It differs from cost.cpp's, since there the
-// GEMMs draw their tiles from a counter, start behind the sort, and meet the uneven groups of a
-// router.
+// The time of a tuned instance in an expert layer. cost.cpp doesn't apply, since a layer's GEMMs
+// draw their tiles from a counter, start behind the sort, and meet a router's uneven groups.
 #include <cmath>
 #include <iterator>
 

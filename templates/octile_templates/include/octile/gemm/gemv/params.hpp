@@ -11,7 +11,7 @@ constexpr int kSumsPadding = 4;  // floats between tokens in shared memory, to a
 
 struct Variant {
   const void* kernel;
-  const void* plain_kernel;  // needs scales that lie as words, and a decoded format packed
+  const void* plain_kernel;  // needs Scales::as_words, and MX weights from octile_pack
   int batch_blocks;          // K blocks that a warp loads at once
   int warps;                 // the most warps that share K
 };
