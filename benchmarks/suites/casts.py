@@ -123,10 +123,8 @@ def _tensors(result: Any) -> list[Tensor]:
 
 
 _ROW_WISE = [cast for cast in CASTS if cast.row_wise]
-_CEILING_AND_PER_ROW = (
-    CASTS[0],
-    CASTS[-1],
-)  # the per-row cast's kernel depends on the length of a row
+# The per-row cast's kernel depends on the length of a row.
+_CEILING_AND_PER_ROW = CASTS[0], CASTS[-1]
 TABLE = _CastTable(
     [
         *(CastCase(cast, size, size) for size in (16384, 4096) for cast in CASTS),

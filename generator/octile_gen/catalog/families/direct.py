@@ -8,10 +8,7 @@ from typing import Any
 from octile_gen.catalog.families.base import NUMBER, Family, LayerInstance, Source
 from octile_gen.catalog.formats import FORMATS
 
-SUPPORTED_FORMATS = (
-    "fp8",
-    "mxfp4",
-)  # each instance has a pair of kernels for each of these formats
+SUPPORTED_FORMATS = ("fp8", "mxfp4")  # each instance has a pair of kernels for each
 _FEWEST_THREADS = 64  # one for each choice
 _FEWEST_REGISTERS = 80
 _SM_REGISTERS = 65536
