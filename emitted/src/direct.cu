@@ -12,6 +12,8 @@ extern const Variant direct_moe = {384, 2, {
     {},
     {reinterpret_cast<const void*>(kernel<false, formats::Mxfp4, 384, 2>),
      reinterpret_cast<const void*>(kernel<true, formats::Mxfp4, 384, 2>)},
+    {},
+    {},
 }};
 
 }  // namespace octile::direct

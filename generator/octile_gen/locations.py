@@ -12,7 +12,7 @@ from pathlib import Path
 import octile_templates
 
 SHARED_LIBRARY = "liboctile.so"
-ABI_VERSION = 1  # raise it when a struct or a function of octile.h changes
+ABI_VERSION = 2  # raise it when a struct or a function of octile.h changes
 SONAME = f"{SHARED_LIBRARY}.{ABI_VERSION}"
 STATIC_LIBRARY = "liboctile.a"
 STAMP = "liboctile.stamp"

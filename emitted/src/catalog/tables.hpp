@@ -23,6 +23,7 @@ inline constexpr DTypeRecord kDTypes[] = {
     {"int32", "OCTILE_INT32", 32, 0, 0},
     {"int64", "OCTILE_INT64", 64, 0, 0},
     {"float4_e2m1fn_x2", "OCTILE_E2M1", 4, 6, 1},
+    {"uint4", "OCTILE_UINT4", 4, 0, 0},
 };
 static_assert(OCTILE_BFLOAT16 == 0);
 static_assert(OCTILE_FLOAT16 == 1);
@@ -33,6 +34,7 @@ static_assert(OCTILE_E8M0 == 5);
 static_assert(OCTILE_INT32 == 6);
 static_assert(OCTILE_INT64 == 7);
 static_assert(OCTILE_E2M1 == 8);
+static_assert(OCTILE_UINT4 == 9);
 
 enum class Packing { kScales, kFold, kInterleave };
 
@@ -44,18 +46,29 @@ struct FormatRecord {
   bool decodes;
   Packing packing;
   unsigned scale_types;  // a bit for each octile_scale_type
+  int groups[4];         // every block_cols that it takes, and then zeros
+  bool has_zero_point, has_global_scale, needs_packing;
 };
 
 constexpr int kDefaultFormat = 0;
 inline constexpr FormatRecord kFormats[] = {
     {"fp8", OCTILE_E4M3, 8, 128, 128, 16, false, Packing::kScales,
-     0 | 1u << OCTILE_SCALES_FLOAT32 | 1u << OCTILE_SCALES_BFLOAT16 | 1u << OCTILE_SCALES_FLOAT16 | 1u << OCTILE_SCALES_E8M0},
+     0 | 1u << OCTILE_SCALES_FLOAT32 | 1u << OCTILE_SCALES_BFLOAT16 | 1u << OCTILE_SCALES_FLOAT16 | 1u << OCTILE_SCALES_E8M0,
+     {128}, false, false, false},
     {"mxfp8", OCTILE_E4M3, 8, 32, 32, 16, true, Packing::kFold,
-     0 | 1u << OCTILE_SCALES_E8M0},
+     0 | 1u << OCTILE_SCALES_E8M0,
+     {32}, false, false, false},
     {"mxfp4", OCTILE_E2M1, 4, 32, 32, 32, true, Packing::kInterleave,
-     0 | 1u << OCTILE_SCALES_E8M0},
+     0 | 1u << OCTILE_SCALES_E8M0,
+     {32}, false, false, false},
+    {"int4", OCTILE_UINT4, 4, 128, 1, 8, true, Packing::kInterleave,
+     0 | 1u << OCTILE_SCALES_BFLOAT16 | 1u << OCTILE_SCALES_FLOAT16 | 1u << OCTILE_SCALES_FLOAT32,
+     {128, 32, 64, -1}, true, false, true},
+    {"nvfp4", OCTILE_E2M1, 4, 16, 1, 16, true, Packing::kInterleave,
+     0 | 1u << OCTILE_SCALES_E4M3,
+     {16}, false, true, true},
 };
-constexpr int kFormatCount = 3;
+constexpr int kFormatCount = 5;
 
 struct EpilogueRecord {
   int parts, part_multiple;
@@ -133,7 +146,8 @@ static_assert(OCTILE_SCALES_FLOAT32 == 0);
 static_assert(OCTILE_SCALES_BFLOAT16 == 1);
 static_assert(OCTILE_SCALES_FLOAT16 == 2);
 static_assert(OCTILE_SCALES_E8M0 == 3);
-constexpr int kScaleTypeCount = 4;
+static_assert(OCTILE_SCALES_E4M3 == 4);
+constexpr int kScaleTypeCount = 5;
 
 static_assert(OCTILE_MOST_EXPERTS == 16384);
 static_assert(OCTILE_MOE_CHUNK_TOKENS == 16384);

@@ -26,9 +26,10 @@ DTYPES = {
     "int32": DType("OCTILE_INT32", 32),
     "int64": DType("OCTILE_INT64", 64),
     "float4_e2m1fn_x2": DType("OCTILE_E2M1", 4, 6, 1),
+    "uint4": DType("OCTILE_UINT4", 4),
 }
 FLOAT_DTYPES = ("bfloat16", "float16", "float32")  # of uncast inputs and of outputs
-SCALE_TYPES = ("float32", "bfloat16", "float16", "float8_e8m0fnu")
+SCALE_TYPES = ("float32", "bfloat16", "float16", "float8_e8m0fnu", "float8_e4m3fn")
 LAYOUTS = ("dense", "offsets", "indices", "masked", "k_grouped")
 RASTERS = ("heuristic", "along_m", "along_n")
 CAST_OPS = ("quantize", "quantize_both", "silu_mul_quantize", "dequantize", "normalize")

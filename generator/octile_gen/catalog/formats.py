@@ -3,17 +3,19 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from octile_gen.catalog.codes import DTYPES, SCALE_TYPES
+from octile_gen.catalog.codes import DTYPES, FLOAT_DTYPES
+
+WHOLE_ROW = -1  # as a group's size
 
 
 @dataclass(frozen=True)
 class Format:
-    """The library tells formats apart by `dtype` and `block_cols`, so no two share both.
+    """The library tells formats apart by `dtype` and group size, so no two share both.
 
     Attributes:
         name: Its spelling in flags, shapes files, rules and the names of instances.
         dtype: The type of its elements, a key of `DTYPES`.
-        block_cols: The elements along K that share a scale.
+        block_cols: The elements along K that share a scale: a group.
         block_rows: The numbers of rows that may share a scale.
         scale_types: The types that its scales may have, the usual one first.
         k_multiple: K must be a multiple of this power of two.
@@ -23,6 +25,10 @@ class Format:
             converts the weight to FP8, and "interleave" writes the decoder's own layout.
         header: The device header that defines `decoder`.
         decoder: The C++ type through which every kernel reads it.
+        other_groups: The sizes that a group may have besides `block_cols`.
+        third_tensor: The field of `octile_operand` that it has beside `data` and `scale`, if any.
+        needs_packing: Whether it runs only packed, and on 16-bit input. Other formats also run as
+            they are published, and multiply FP8 operands.
     """
 
     name: str
@@ -35,6 +41,13 @@ class Format:
     packing: Literal["scales", "fold", "interleave"]
     header: str
     decoder: str
+    other_groups: tuple[int, ...] = ()
+    third_tensor: Literal["zero_point", "global_scale"] | None = None
+    needs_packing: bool = False
+
+    @property
+    def groups(self) -> tuple[int, ...]:
+        return (self.block_cols, *self.other_groups)
 
     @property
     def element_bits(self) -> int:
@@ -55,7 +68,7 @@ FP8 = Format(
     dtype="float8_e4m3fn",
     block_cols=128,
     block_rows=(1, 128),
-    scale_types=SCALE_TYPES,
+    scale_types=("float32", "bfloat16", "float16", "float8_e8m0fnu"),
     k_multiple=16,
     decodes=False,
     packing="scales",
@@ -88,7 +101,38 @@ MXFP4 = Format(
     header="octile/formats/mxfp4.cuh",
     decoder="formats::Mxfp4",
 )
+# INT4: unsigned codes, with a scale of any sign and perhaps a zero point for each group.
+INT4 = Format(
+    name="int4",
+    dtype="uint4",
+    block_cols=128,
+    block_rows=(1,),
+    scale_types=FLOAT_DTYPES,
+    k_multiple=8,
+    decodes=True,
+    packing="interleave",
+    header="octile/formats/int4.cuh",
+    decoder="formats::Int4",
+    other_groups=(32, 64, WHOLE_ROW),
+    third_tensor="zero_point",
+    needs_packing=True,
+)
+# NVFP4: e2m1 elements, with an e4m3 scale for each 16 and a float for each row or tensor.
+NVFP4 = Format(
+    name="nvfp4",
+    dtype="float4_e2m1fn_x2",
+    block_cols=16,
+    block_rows=(1,),
+    scale_types=("float8_e4m3fn",),
+    k_multiple=16,
+    decodes=True,
+    packing="interleave",
+    header="octile/formats/nvfp4.cuh",
+    decoder="formats::Nvfp4",
+    third_tensor="global_scale",
+    needs_packing=True,
+)
 
 # The library expects the default, FP8, first.
-FORMATS = {each.name: each for each in (FP8, MXFP8, MXFP4)}
+FORMATS = {each.name: each for each in (FP8, MXFP8, MXFP4, INT4, NVFP4)}
 DECODED_FORMATS = tuple(name for name, format in FORMATS.items() if format.decodes)

@@ -1,4 +1,4 @@
-/* Octile: block-scaled FP8 kernels for NVIDIA Hopper.
+/* Octile: block-scaled FP8 and 4-bit kernels for NVIDIA Hopper.
  *
  * Zero every argument struct, then set its `size` to sizeof the struct: zero is the default of
  * every optional field. Sizes and strides count elements. Calls run on the current CUDA device,
@@ -36,7 +36,8 @@ typedef enum octile_dtype {
   OCTILE_E8M0 = 5,
   OCTILE_INT32 = 6,
   OCTILE_INT64 = 7,
-  OCTILE_E2M1 = 8 /* two to a byte, the even one in the low nibble; its strides count bytes */
+  OCTILE_E2M1 = 8, /* two to a byte, the even one in the low nibble; its strides count bytes */
+  OCTILE_UINT4 = 9 /* likewise */
 } octile_dtype;
 
 /* The CUDA version that built the library, as 1000 * major + 10 * minor. The driver must be for
@@ -90,22 +91,32 @@ typedef struct octile_operand {
   int64_t scale_row_stride; /* scale strides are free; (1, a multiple of 4) loads fastest */
   int64_t scale_k_stride;
   int64_t scale_batch_stride;
-  int32_t dtype;      /* OCTILE_E4M3; OCTILE_E5M2 for a; OCTILE_E2M1 for b, in blocks of 32 */
-  int32_t block_rows; /* 1, or the format's block_cols */
+  int32_t dtype;      /* OCTILE_E4M3; OCTILE_E5M2 for a; OCTILE_E2M1 or OCTILE_UINT4 for b */
+  int32_t block_rows; /* 1; in FP8 and MX it may also be the format's block_cols */
+  /* INT4 is (code - zero_point) * scale. The zero points have the scales' strides. NULL means 8. */
+  const uint8_t* zero_point;
+  /* NVFP4 is element * scale * global_scale, with one of the last for each row. NULL means 1. */
+  const float* global_scale;
+  int64_t global_scale_row_stride, global_scale_batch_stride; /* either may be 0 */
+  /* Leave these two 0. octile_pack sets them for INT4 and NVFP4. */
+  const uint8_t* row_exponent;
+  int64_t row_exponent_batch_stride;
 } octile_operand;
 
 typedef enum octile_scale_type {
   OCTILE_SCALES_FLOAT32 = 0,
   OCTILE_SCALES_BFLOAT16 = 1,
   OCTILE_SCALES_FLOAT16 = 2,
-  OCTILE_SCALES_E8M0 = 3 /* byte b is 2^(b - 127), and 255 is NaN */
+  OCTILE_SCALES_E8M0 = 3, /* byte b is 2^(b - 127), and 255 is NaN */
+  OCTILE_SCALES_E4M3 = 4  /* NVFP4's */
 } octile_scale_type;
 
 /* An operand's scales, where they are not floats over 128 columns. Cast its `scale` pointer. */
 typedef struct octile_format {
   int32_t scale_type; /* an octile_scale_type */
-  int32_t block_cols; /* 128, which 0 also means; or 32 for MX, with E8M0 scales */
-  /* Leave it 0. octile_pack sets it for MXFP4, whose data and scales then have its own layout. */
+  /* 0 means 128. FP8: 128. MX: 32. NVFP4: 16. INT4: 32, 64, 128, or -1 for whole rows. */
+  int32_t block_cols;
+  /* Leave it 0. octile_pack sets it for 4-bit weights, which then have a layout of its own. */
   int64_t scale_block_stride;
 } octile_format;
 
@@ -127,6 +138,10 @@ typedef struct octile_options {
   int32_t pdl;             /* an octile_switch: programmatic dependent launch */
   int32_t constant_b;      /* a promise that no work in the stream writes b or its scales */
   int32_t batch_invariant; /* a row's bits depend neither on the other rows nor on m */
+  /* An octile_switch: whether a 4-bit weight may multiply the input in FP8, where that is faster.
+   * OCTILE_AUTO allows it only for MXFP4, on many rows. */
+  int32_t cast_input;
+  int32_t reserved;
 } octile_options;
 
 typedef struct octile_gemm_args {
@@ -171,7 +186,9 @@ OCTILE_API octile_status octile_gemm_workspace_bound(const octile_gemm_args* arg
 
 /* A linear layer: the 1x128 cast of `a` to e4m3 in the workspace, and then octile_gemm on it. `a`
  * is bfloat16, float16 or float32, and needs only data, row_stride and dtype. The layout is
- * OCTILE_DENSE, with a batch of 1. The bound serves every m up to this one. */
+ * OCTILE_DENSE, with a batch of 1. The bound serves every m up to this one.
+ * A packed 4-bit b multiplies a 16-bit `a` whose rows start on 16 bytes as options.cast_input says.
+ * INT4 and NVFP4 run only so. */
 OCTILE_API octile_status octile_linear(const octile_gemm_args* args);
 OCTILE_API octile_status octile_linear_plan(const octile_gemm_args* args, octile_plan* plan);
 OCTILE_API octile_status octile_linear_workspace_bound(const octile_gemm_args* args,
@@ -225,13 +242,19 @@ typedef struct octile_pack_args {
   /* NULL, or a float in device memory that is raised to the largest relative L2 change of a row */
   float* worst_error;
   void* stream;
+  /* Leave these NULL, and a 4-bit weight's zero points and row exponents follow its scales in
+   * `scale`. Otherwise they go here, on 16 bytes, and octile_pack_bytes leaves them out. */
+  void* zero_point;   /* a byte for each packed scale */
+  void* row_exponent; /* INT4 and NVFP4: a byte for each row, with `rows` rounded up to 16 */
 } octile_pack_args;
 
-/* Only MX needs new data; other formats keep the weight's, and get 0 bytes. It needs no GPU. */
+/* FP8 with blocks of 128 keeps the weight's data, and gets 0 bytes for it. The zero points count by
+ * whether they are NULL. It needs no GPU. */
 OCTILE_API octile_status octile_pack_bytes(const octile_pack_args* args, int64_t* data_bytes,
                                            int64_t* scale_bytes);
 
-/* Fills `packed` and `format` with what to pass in the weight's place. It is no stored format. */
+/* Fills `packed` and `format` with what to pass in the weight's place. It is no stored format. A
+ * global_scale is not copied, and must stay. Rows of INT4 and NVFP4 need start only on 4 bytes. */
 OCTILE_API octile_status octile_pack(const octile_pack_args* args, octile_operand* packed,
                                      octile_format* format);
 

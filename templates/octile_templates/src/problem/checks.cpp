@@ -25,6 +25,7 @@ const FormatRecord& check_format(const octile_operand& operand, const octile_for
   const int index = format_of(operand, format);
   if (index < 0) refuse_format(operand, format, name);
   const FormatRecord& record = kFormats[index];
+  require_support(!record.needs_packing, name, " is ", record.name, ", which no kernel runs yet");
   require(format.scale_type >= 0 && format.scale_type < kScaleTypeCount &&
               record.scale_types >> format.scale_type & 1,
           "the scale_type of ", name, "'s format is ", format.scale_type,

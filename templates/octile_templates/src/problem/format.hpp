@@ -16,7 +16,9 @@ inline int block_cols_of(const octile_format& format) {
 inline int format_of(int dtype, int block_cols) {
   if (dtype == OCTILE_E5M2) dtype = OCTILE_E4M3;
   for (int index = 0; index < kFormatCount; ++index) {
-    if (kFormats[index].dtype == dtype && kFormats[index].block_cols == block_cols) return index;
+    for (const int group : kFormats[index].groups) {
+      if (kFormats[index].dtype == dtype && group && group == block_cols) return index;
+    }
   }
   return -1;
 }
@@ -41,7 +43,7 @@ constexpr int element_bytes(int dtype) {
 constexpr int id_bytes(int dtype) { return dtype == OCTILE_INT64 ? 8 : 4; }
 
 constexpr int scale_bytes(int type) {
-  return type == OCTILE_SCALES_FLOAT32 ? 4 : type == OCTILE_SCALES_E8M0 ? 1 : 2;
+  return type == OCTILE_SCALES_FLOAT32 ? 4 : type >= OCTILE_SCALES_E8M0 ? 1 : 2;
 }
 
 // It is 1 for types of a byte or more, and for values that are no octile_dtype.
