@@ -170,6 +170,44 @@ def test_blocks_of_zeros_beside_small_values(device, dtype, size, byte):
             assert relative_error(result, exact_values(a) @ exact_values(b).T) < 1e-3
 
 
+def zero_rows(operand, rows):
+    """Makes the rows zeros, under the largest power of two that a scale can be."""
+    bits(operand.data)[..., rows, :] = 0
+    largest = torch.tensor(2.0**127).to(operand.scale.dtype)
+    bits(operand.scale)[..., rows, :] = int(bits(largest))
+
+
+@pytest.mark.parametrize("k", [32, 160])
+@pytest.mark.parametrize("name", [None, "per_row", "mxfp8"])
+@pytest.mark.parametrize("dtype", ["float32", "float8_e8m0fnu"])
+def test_zeros_under_a_scale_whose_products_overflow(device, dtype, name, k):
+    """With a K of 32, an MXFP8 pair is also one of 1x128 blocks, and is read as that."""
+    settings = {"k": k, "formats": (name, name), "scale_dtypes": (dtype, dtype)}
+    dense = DENSE.but(granularity=(1, 1), **settings)
+    cases = [dense.but(layout="offsets", sizes=(20, 17)), dense.but(layout="k_grouped", sizes=(k,))]
+    for case in [*with_rows([dense], device), *cases]:
+        problem = GemmTensors(case, device)
+        zero_rows(problem.a, slice(1, None, 3))
+        zero_rows(problem.b, slice(7, None, 5))
+        problem.run()
+        assert problem.out.isfinite().all(), case
+        problem.check()
+
+
+@pytest.mark.parametrize("weights_on_input", [False, True])
+@pytest.mark.parametrize("tokens", [2, 70])
+def test_a_layers_zeros_under_a_scale_whose_products_overflow(device, tokens, weights_on_input):
+    case = LAYER.but(tokens=tokens, block_rows=(1, 1), x_dtype="float8_e4m3fn")
+    layer = MoeTensors(case.but(weights_on_input=weights_on_input), device)
+    layer.weights *= 4
+    for operand in (layer.x, layer.gate_up, layer.down):
+        zero_rows(operand, slice(1, None, 3))
+    result = layer.run().clone()
+    for operand in (layer.x, layer.gate_up, layer.down):
+        operand.scale[..., 1::3, :] = 1
+    assert result.isfinite().all() and torch.equal(result, layer.run())
+
+
 @pytest.mark.parametrize("rows", [16, 1024])
 @pytest.mark.parametrize(("name", "apart"), [("mxfp4", 14), ("mxfp4", 20), ("mxfp8", 12)])
 def test_folding_keeps_to_its_bound(device, name, apart, rows):

@@ -62,7 +62,8 @@ def compute(call: MoeCall, spec: MoeSpec) -> Tensor:
     data, scale = operand.data.flatten(0, -2), operand.kernel_scale()[0].float().flatten(0, -2)
     data, scale = data.view(torch.uint8)[tokens].view(data.dtype).contiguous(), scale[tokens]
     if call.weights_on_input:
-        scale[rows[kept]] *= weights[kept][:, None]
+        most = torch.finfo(scale.dtype).max  # a block of zeros may have any finite scale
+        scale[rows[kept]] = (scale[rows[kept]] * weights[kept][:, None]).clamp(-most, most)
         weights = torch.ones_like(weights)
     inner = product((data, scale), spec.gate_up, call.gate_up_bias)
     y = product(silu_mul_quantize(inner, activation=spec.activation), spec.down, call.down_bias)

@@ -50,6 +50,10 @@ OCTILE_DEVICE float decode_scale(int type, uint32_t bits) {
 OCTILE_DEVICE float load_scale(const Scales& scales, const char* address) {
   return decode_scale(scales.type, load_scale_bits(scales.type, address));
 }
+
+// A block of zeros may have any finite scale, and an infinite product would turn its zeros into
+// NaN. Rounding toward zero stops at the largest float, and takes no further instruction.
+OCTILE_DEVICE float multiply_scales(float a, float b) { return __fmul_rz(a, b); }
 #endif
 
 }  // namespace octile

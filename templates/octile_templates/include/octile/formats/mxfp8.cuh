@@ -83,7 +83,7 @@ struct Mxfp8 : Mx {
   // Whether folding kept a row's precision. It did if the row still has an element of 32 or more,
   // whose top two exponent bits are set; looking at half of them is enough, since a miss only costs
   // time. It also did if the four scales are equal, as in a row of zeros, unless they are so large
-  // that their product with a's scale could overflow.
+  // that their product with a's scale could saturate.
   static OCTILE_DEVICE bool is_well_scaled(const DecodedRows& rows, int half, uint32_t word) {
     uint32_t large = 0;
 #pragma unroll

@@ -131,7 +131,7 @@ class Batch {
           for (int i = 0; i < 4; ++i) {
             const float token_scale = __uint_as_float(block.token_scales[2 * group + i % 2]);
             float& sum = sums[strip][group][i];
-            sum = fmaf(scales[i / 2] * token_scale, products[i], sum);
+            sum = fmaf(multiply_scales(scales[i / 2], token_scale), products[i], sum);
           }
         }
       }

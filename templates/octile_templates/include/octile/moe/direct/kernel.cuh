@@ -161,8 +161,8 @@ struct RowPair {
       const int run = operand_block(block) * route::kRunsPerBlock + Loaded::own_run();
       const float2 products = dot_products<Decoder::kGivesE5m2>(rows, operand, run);
       const auto scale_of_row = [&](int half) {
-        return Format::kDecodes ? scales[half] * of_row(operand_scale, 0)
-                                : of_row(scales[half] * operand_scale, half);
+        return Format::kDecodes ? multiply_scales(scales[half], of_row(operand_scale, 0))
+                                : of_row(multiply_scales(scales[half], operand_scale), half);
       };
       sums.x = fmaf(scale_of_row(0), products.x, sums.x);
       sums.y = fmaf(scale_of_row(1), products.y, sums.y);

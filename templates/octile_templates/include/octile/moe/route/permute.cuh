@@ -2,7 +2,10 @@
 // the token's rows, or to one place from which the first GEMM gathers it.
 #pragma once
 
+#include <cfloat>
+
 #include "octile/common/dependent_launch.cuh"
+#include "octile/common/ptx.cuh"
 #include "octile/moe/route/runs.cuh"
 #include "octile/moe/route/sort.cuh"
 
@@ -43,8 +46,11 @@ OCTILE_DEVICE void scatter_tokens(const PermuteParams& p, const int* own_rows) {
                  const int row = own_rows[(token - first) * top_k + slot];
                  if (row < 0) continue;
                  CastRun weighted = cast_run;
-                 if (p.input_weights.data)
+                 if (p.input_weights.data) {
                    weighted.scale *= value_at(p.input_weights, token * top_k + slot);
+                   // A block of zeros may have a scale that this takes to infinity.
+                   weighted.scale = max_or_nan(min_or_nan(weighted.scale, FLT_MAX), -FLT_MAX);
+                 }
                  store_run(p.out, p.x.length, row, run, weighted);
                }
              });

@@ -69,7 +69,7 @@ struct PartialScales {
       }
 #pragma unroll
       for (int i = 0; i < 4; ++i) {
-        const float scale = (i < 2 ? upper : lower) * (i % 2 ? pair.y : pair.x);
+        const float scale = multiply_scales(i < 2 ? upper : lower, i % 2 ? pair.y : pair.x);
         accumulators[4 * group + i] =
             fmaf(scale, partial[4 * group + i], kFirst ? 0 : accumulators[4 * group + i]);
       }
