@@ -4,7 +4,7 @@ import itertools
 
 import pytest
 import torch
-from support.formats import A_FORMATS, FORMAT_BLOCKS, SCALE_DTYPES, exact_values
+from support.formats import A_FORMATS, FORMAT_BLOCKS, SCALE_DTYPES, exact_values, is_mx
 from support.gemm_cases import Case, GemmTensors, check_all
 from support.gemm_fuzz import random_format_case
 from support.gpu import capture
@@ -15,7 +15,7 @@ from support.tensors import assert_same_bits, bits, relative_error
 
 import octile
 from octile import Options
-from octile.scaled import E8M0
+from octile.scaled import E8M0, FP4, ceil_div
 
 B_FORMATS = tuple(FORMAT_BLOCKS)
 MX_FORMATS = ("mxfp8", "mxfp4")
@@ -206,6 +206,43 @@ def test_a_layers_zeros_under_a_scale_whose_products_overflow(device, tokens, we
     for operand in (layer.x, layer.gate_up, layer.down):
         operand.scale[..., 1::3, :] = 1
     assert result.isfinite().all() and torch.equal(result, layer.run())
+
+
+@pytest.mark.parametrize("neighbour", ["nan", "large"])
+@pytest.mark.parametrize("formats", [("mxfp8", None), ("mxfp8", "mxfp8"), ("per_row", "mxfp4")])
+def test_a_k_group_gets_nothing_of_its_neighbours(device, formats, neighbour):
+    """Groups end anywhere, and many in one block of 128. Some are empty or long."""
+    sizes = (1, 0, 46, 49, 32, 128, 3, *[0] * 40, 77, 2100, *[5] * 30, 190, 64)
+    case = Case(37, 72, 3072, "k_grouped", sizes, formats=formats, out_dtype="float32")
+    problem = GemmTensors(case, device)
+    operands = [q for q, name in zip((problem.a, problem.b), formats, strict=True) if is_mx(name)]
+    tensors = [bits(tensor) for operand in operands for tensor in operand]
+    originals, clean = [tensor.clone() for tensor in tensors], problem.run().clone()
+    problem.check()
+    for group, (start, end) in enumerate(case.spans()):
+        for data, scale in operands:
+            for others in (slice(start // 32), slice(ceil_div(end, 32), None)):
+                bits(scale)[:, others] = 255 if neighbour == "nan" else 160
+            if data.dtype != FP4:
+                for others in (slice(start), slice(end, None)):
+                    bits(data)[:, others] = 0x7F if neighbour == "nan" else 0x7E
+        assert_same_bits(problem.run()[group], clean[group], f"columns {start}:{end}")
+        for tensor, original in zip(tensors, originals, strict=True):
+            tensor.copy_(original)
+
+
+def test_a_graph_folds_for_new_k_groups():
+    case = K_GROUPED.but(k=1024, formats=MX_FORMATS)
+    problem = GemmTensors(case, "cuda")
+    graph = capture(problem.run)
+    for sizes in ((70, 500, 41), (0, 0, 1024), (1, 126, 130)):
+        problem.reroute(sizes)
+        graph.replay()
+        problem.check()
+    problem.routing.copy_(torch.tensor([200, -5, 2**31 - 1]))  # ends are clamped and kept rising
+    problem.case = case.but(sizes=(200, 0, 824))
+    graph.replay()
+    problem.check()
 
 
 @pytest.mark.parametrize("rows", [16, 1024])

@@ -51,26 +51,21 @@ def exact_values(operand):
     return values.mul_(scale)
 
 
-def folding_bound(operand):
-    """The most that folding changes each MXFP8 element, by the largest scale and the largest
-    magnitude in its 128 columns."""
+def folding_bound(operand, group=()):
+    """The most that folding changes each MXFP8 element under the index `group`, by the largest
+    scale in its 128 columns and the group's largest magnitude there."""
     data, scale = operand
     if (known := read("operand", operand)).name != "mxfp8":
-        return torch.zeros((), device=data.device).expand(known.shape)
+        return torch.zeros((), device=data.device).expand(known.shape)[group]
     byte = torch.nn.functional.pad(bits(scale), (0, -scale.shape[-1] % 4))
     largest = byte.unflatten(-1, (-1, 4)).amax(-1).repeat_interleave(4, -1)[..., : scale.shape[-1]]
     ones = torch.ones(data.shape, device=data.device).to(data.dtype)
-    magnitudes = torch.nn.functional.pad(exact_values(operand).abs(), (0, -data.shape[-1] % 128))
+    own = torch.zeros(data.shape, dtype=torch.float64, device=data.device)
+    own[group] = exact_values(operand)[group]
+    magnitudes = torch.nn.functional.pad(own.abs(), (0, -data.shape[-1] % 128))
     amax = magnitudes.unflatten(-1, (-1, 128)).amax(-1).repeat_interleave(128, -1)
     by_scale = exact_values((ones, largest.view(E8M0))) * 2**-10
-    return by_scale.minimum(amax[..., : data.shape[-1]] * 2**-15)
-
-
-def spread_nan(values):
-    """As folding does, makes all of a row's 128 columns NaN if any is."""
-    blocks = torch.nn.functional.pad(values.isnan(), (0, -values.shape[-1] % 128))
-    spread = blocks.unflatten(-1, (-1, 128)).any(-1).repeat_interleave(128, -1)
-    return values.masked_fill(spread[..., : values.shape[-1]], torch.nan)
+    return by_scale.minimum(amax[..., : data.shape[-1]] * 2**-15)[group]
 
 
 def expert(operand, index):

@@ -13,8 +13,6 @@ from support.formats import (
     describe_operand,
     exact_values,
     folding_bound,
-    is_mx,
-    spread_nan,
 )
 from support.gpu import context_is_lost
 from support.operands import Buffers
@@ -229,20 +227,14 @@ class GemmTensors(Buffers):
         """The float64 result, and the size of the terms that each element sums."""
         all_a, all_b = exact_values(self.a), exact_values(self.b)
         expected, size = self.out.new_zeros(2, *self.out.shape, dtype=torch.float64)
-        # Among values of every size, one that folding rounds away may meet a very large one.
-        # A K group of a few columns may hold only such values, and shares its neighbours' fold.
-        ragged = self.case.layout == "k_grouped" and any(size % 128 for size in self.case.sizes)
-        folds_a, folds_b = (ragged and is_mx(name) for name in self.case.formats)
-        bounded = self.case.extreme or folds_a or folds_b
-        slack = [folding_bound(q).nan_to_num() / ELEMENT_LIMIT for q in (self.a, self.b) if bounded]
-        if self.out.is_cuda:  # the reference doesn't fold
-            all_a = spread_nan(all_a) if folds_a else all_a
-            all_b = spread_nan(all_b) if folds_b else all_b
         for in_a, in_b, in_out in self._parts():
             a, b = all_a[in_a], all_b[in_b]
             expected[in_out] = a @ b.mT
-            if bounded:
-                size[in_out] = (a.abs() + slack[0][in_a]) @ (b.abs() + slack[1][in_b]).mT
+            if self.case.extreme:
+                # A value that folding rounds away may meet a very large one.
+                a = a.abs() + folding_bound(self.a, in_a) / ELEMENT_LIMIT
+                b = b.abs() + folding_bound(self.b, in_b) / ELEMENT_LIMIT
+                size[in_out] = a @ b.mT
             else:
                 size[in_out] = (a.square_() @ b.square_().mT).sqrt_()
         if self.bias is not None:

@@ -11,8 +11,9 @@ constexpr int kAlignment = 256;
 constexpr double kMostFoldedElements = 0x1p40;
 
 // An FP8 operand with a scale for each 1 x 128, at the start of what is left of the workspace.
+// Each of `k_groups` takes one more scale a row, and starts that much later (see Fold).
 octile_operand allocate(Preparation& preparation, octile_gemm_args& args, int64_t rows, int64_t k,
-                        int matrices) {
+                        int matrices, int k_groups = 0) {
   const auto take = [&](int64_t bytes) {
     bytes = round_up(bytes, kAlignment);
     preparation.workspace_bytes += bytes;
@@ -20,7 +21,7 @@ octile_operand allocate(Preparation& preparation, octile_gemm_args& args, int64_
     const uintptr_t rest = reinterpret_cast<uintptr_t>(args.workspace) + bytes;
     return std::exchange(args.workspace, reinterpret_cast<void*>(rest));
   };
-  const int64_t pitch = round_up(rows, 4), scales = pitch * ceil_div(k, 128);
+  const int64_t pitch = round_up(rows, 4), scales = pitch * (ceil_div(k, 128) + k_groups);
   octile_operand to = {};
   to.data = take(matrices * rows * k);
   to.scale = static_cast<float*>(take(matrices * scales * sizeof(float)));
@@ -28,6 +29,7 @@ octile_operand allocate(Preparation& preparation, octile_gemm_args& args, int64_
   to.scale_row_stride = 1;
   to.scale_k_stride = pitch;
   if (matrices > 1) to.batch_stride = rows * k, to.scale_batch_stride = scales;
+  if (k_groups > 0) to.scale_batch_stride = pitch;
   to.dtype = OCTILE_E4M3;
   to.block_rows = 1;
   return to;
@@ -72,13 +74,17 @@ bool folds_b(const Problem& p, const octile_options& options) {
 
 void add_folds(Preparation& preparation, octile_gemm_args& args, const Problem& p, bool with_b) {
   const int k = p.is_empty() ? 0 : p.k;
+  const int k_groups = p.layout == OCTILE_K_GROUPED && k > 0 ? p.batch : 0;
   const auto fold = [&](octile_operand& operand, octile_format& format, int rows, int matrices) {
     if (!operand.batch_stride && !operand.scale_batch_stride) matrices = smaller(matrices, 1);
-    require_support(1.0 * matrices * rows * round_up(k, 2048) <= kMostFoldedElements,
-                    "an operand to fold has over 2^40 elements, with its padding; split the call");
-    octile_operand to = allocate(preparation, args, rows, k, matrices);
+    require_support(
+        1.0 * matrices * rows * (round_up(k, 2048) + 4.0 * k_groups) <= kMostFoldedElements,
+        "an operand to fold has over 2^40 elements, with its padding; split the call");
+    octile_operand to = allocate(preparation, args, rows, k, matrices, k_groups);
     if (operand.dtype == OCTILE_E5M2) to.dtype = OCTILE_E5M2;
-    if (k > 0) preparation.folds.push_back({operand, format, rows, k, matrices, to, nullptr});
+    if (k > 0)
+      preparation.folds.push_back(
+          {operand, format, rows, k, matrices, to, nullptr, args.groups, k_groups});
     operand = to;
     format = {};
   };
@@ -95,6 +101,8 @@ Preparation prepare(octile_gemm_args& args, bool casts, bool planning) {
   Preparation preparation;
   if (planning || !args.workspace) args.workspace = nullptr, args.workspace_bytes = 0;
   if (casts) add_cast(preparation, args, planning);
+  // A caller's K groups share their scales. Only a fold gives each group its own.
+  if (args.layout == OCTILE_K_GROUPED) args.a.scale_batch_stride = args.b.scale_batch_stride = 0;
   if (is_decoded(args.a, args.a_format) || is_decoded(args.b, args.b_format)) {
     const Problem p = check_problem(args, planning);
     add_folds(preparation, args, p, folds_b(p, args.options));

@@ -13,6 +13,10 @@ struct Fold {
   // Packed rows of `from`'s FP8 type, or of e4m3. A scale_k_stride of 0 asks for one scale a row.
   octile_operand to;
   float* worst_error;  // of a row with one scale; may be null
+  // Groups along K share no scale: that of group g in K block b goes where block b + g's would.
+  // Each further part of a row raises b or g, so no two parts meet there.
+  const int32_t* ends = nullptr;
+  int groups = 0;
 };
 
 void launch_fold(const Fold& fold, bool dependent, void* stream);

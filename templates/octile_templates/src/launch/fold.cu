@@ -1,3 +1,5 @@
+#include <climits>
+
 #include "catalog/decoders.cuh"
 #include "host/device.hpp"
 #include "launch/convert.hpp"
@@ -23,6 +25,36 @@ struct Params {
 struct MxRun {
   cast::Run<uint8_t, kRun> elements = {};
   int exponent = 0;
+
+  // What the elements are multiplied by, to stand under the scale 2^(common - 127).
+  OCTILE_DEVICE float factor_under(int common) const {
+    return power_of_two(clamp(exponent - common, -126, 126));
+  }
+};
+
+using Values = float[kRun];
+
+// The K group of a column that only moves forward. Ends are kept rising, so it is the first group
+// that ends after the column. Any columns past the last end count as one more group.
+struct Group {
+  const Fold& fold;
+  int index = 0, end;
+
+  // The whole warp searches for one column.
+  OCTILE_DEVICE Group(const Fold& fold, int column) : fold(fold) {
+    unsigned later;
+    while (!(later = __ballot_sync(kAllLanes, end_of(index + lane_index()) > column))) index += 32;
+    index += __ffs(later) - 1;
+    end = end_of(index);
+  }
+
+  OCTILE_DEVICE int end_of(int group) const {
+    return group < fold.groups ? fold.ends[group] : INT_MAX;
+  }
+
+  OCTILE_DEVICE void advance_to(int column) {
+    while (end <= column) end = end_of(++index);
+  }
 };
 
 // A warp's row. Lanes take runs side by side.
@@ -45,10 +77,13 @@ struct Row {
     return run;
   }
 
-  // Returns the exponent of the smallest scale under which the run still fits FP8.
-  OCTILE_DEVICE int decode(MxRun run, float (&values)[kRun]) const {
+  OCTILE_DEVICE void decode(MxRun run, Values& values) const {
     Format::run_to_fp8(p.scales.are_packed(), run.elements.words);
     cast::decode(run.elements, is_e5m2(), values);
+  }
+
+  // The exponent of the smallest scale under which these values of the run still fit FP8.
+  OCTILE_DEVICE int needed_exponent(const MxRun& run, const Values& values) const {
     const float amax = cast::largest_magnitude(values);
     if (run.exponent == kE8m0Nan || !(amax < INFINITY)) return kNanExponent;
     // Both types' largest value is 1.75 times a power of two.
@@ -56,62 +91,93 @@ struct Row {
     return amax == 0 ? 0 : larger(run.exponent + power - 127 - (is_e5m2() ? 15 : 8), 0);
   }
 
-  // Stores the run under the scale 2^(exponent - 127). Returns the squares of its change and of
-  // itself.
-  OCTILE_DEVICE float2 store(int k, const MxRun& run, float (&values)[kRun], int exponent) const {
-    const float factor = power_of_two(clamp(run.exponent - exponent, -126, 126));
-#pragma unroll
-    for (float& value : values) value *= factor;
+  OCTILE_DEVICE void store_scale(int index, int exponent) const {
+    const octile_operand& to = p.fold.to;
+    const_cast<float*>(to.scale)[matrix * to.scale_batch_stride + row + index * to.scale_k_stride] =
+        decode_e8m0(smaller(exponent, 255));
+  }
+
+  // Returns the values as they were rounded.
+  OCTILE_DEVICE cast::Run<uint8_t, kRun> store(int k, const Values& values) const {
     const auto folded = cast::encode(values, is_e5m2());
     const octile_operand& to = p.fold.to;
-    if (k >= p.fold.k) return {};
     char* data = static_cast<char*>(const_cast<void*>(to.data)) + matrix * to.batch_stride +
                  row * to.row_stride;
-    store_words<4>(data + k, folded.words);
-    if (to.scale_k_stride ? k % 128 == 0 : k == 0) {
-      const_cast<float*>(
-          to.scale)[matrix * to.scale_batch_stride + row + k / 128 * to.scale_k_stride] =
-          decode_e8m0(smaller(exponent, 255));
+    if (k < p.fold.k) store_words<4>(data + k, folded.words);
+    return folded;
+  }
+
+  // Gives a common scale to the columns of group `group` that lie in the lane's block of 128. Bit i
+  // of `members` tells whether column k + i is among them. All lanes call this.
+  OCTILE_DEVICE void fold_part(int k, const MxRun& run, Values& values, unsigned members, int group,
+                               bool exists) const {
+    Values part;
+#pragma unroll
+    for (int i = 0; i < kRun; ++i) part[i] = members >> i & 1 ? values[i] : 0;
+    int exponent = members ? needed_exponent(run, part) : 0;
+#pragma unroll
+    for (int distance = 1; distance < 128 / kRun; distance *= 2) {
+      exponent = larger(exponent, __shfl_xor_sync(kAllLanes, exponent, distance));
     }
-    float rounded[kRun];
-    cast::decode(folded, is_e5m2(), rounded);
-    float2 squares = {};
 #pragma unroll
     for (int i = 0; i < kRun; ++i) {
-      squares.x += (rounded[i] - values[i]) * (rounded[i] - values[i]);
-      squares.y += values[i] * values[i];
+      if (members >> i & 1) values[i] *= run.factor_under(exponent);
     }
-    return squares;
+    if (exists && k % 128 == 0) store_scale(k / 128 + group, exponent);
   }
 
   OCTILE_DEVICE void fold_blocks(int first) const {
     MxRun runs[kInFlight];
 #pragma unroll
     for (int i = 0; i < kInFlight; ++i) runs[i] = load(first + i * kStep + lane_index() * kRun);
+    Group group(p.fold, first);
 #pragma unroll
     for (int i = 0; i < kInFlight; ++i) {
-      float values[kRun];
-      int exponent = decode(runs[i], values);
-#pragma unroll
-      for (int distance = 1; distance < 128 / kRun; distance *= 2) {
-        exponent = larger(exponent, __shfl_xor_sync(kAllLanes, exponent, distance));
+      const int k = first + i * kStep + lane_index() * kRun;
+      const auto columns_before = [&](int column) {
+        return (1u << clamp(column - k, 0, kRun)) - 1;
+      };
+      int begin = k / 128 * 128;
+      const int end = smaller(begin + 128, p.fold.k);
+      Values values;
+      decode(runs[i], values);
+      group.advance_to(begin);
+      if (OCTILE_UNLIKELY(__any_sync(kAllLanes, group.end < end))) {
+        while (__any_sync(kAllLanes, begin < end)) {
+          const int stop = smaller(group.end, end);
+          const unsigned members = columns_before(stop) & ~columns_before(begin);
+          fold_part(k, runs[i], values, members, group.index, begin < end);
+          group.advance_to(begin = stop);
+        }
+      } else {
+        fold_part(k, runs[i], values, ~0u, group.index, begin < end);
       }
-      store(first + i * kStep + lane_index() * kRun, runs[i], values, exponent);
+      store(k, values);
     }
   }
 
   OCTILE_DEVICE void fold_whole() const {
-    float values[kRun];
+    Values values, rounded;
     int exponent = 0;
-    for (int k = lane_index() * kRun; k < p.fold.k; k += kStep)
-      exponent = larger(exponent, decode(load(k), values));
+    for (int k = lane_index() * kRun; k < p.fold.k; k += kStep) {
+      const MxRun run = load(k);
+      decode(run, values);
+      exponent = larger(exponent, needed_exponent(run, values));
+    }
     exponent = __reduce_max_sync(kAllLanes, exponent);
+    if (lane_index() == 0) store_scale(0, exponent);
     float change = 0, size = 0;
     for (int k = lane_index() * kRun; k < p.fold.k; k += kStep) {
       const MxRun run = load(k);
       decode(run, values);
-      const float2 squares = store(k, run, values, exponent);
-      change += squares.x, size += squares.y;
+#pragma unroll
+      for (float& value : values) value *= run.factor_under(exponent);
+      cast::decode(store(k, values), is_e5m2(), rounded);
+#pragma unroll
+      for (int i = 0; i < kRun; ++i) {
+        change += (rounded[i] - values[i]) * (rounded[i] - values[i]);
+        size += values[i] * values[i];
+      }
     }
 #pragma unroll
     for (int distance = 1; distance < 32; distance *= 2) {

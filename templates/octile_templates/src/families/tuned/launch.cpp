@@ -90,8 +90,10 @@ void Family::launch(const GemmLaunch& call) const {
                  problem.groups_rows() ? 0 : s.tile_m, a_box_rows(problem, s), ahead);
   p.b = describe(maps.b, args.b, problem.n, problem.k, problem.b_matrices(),
                  epilogue.parts > 1 ? 0 : s.tile_n, b_box_rows(problem, s), ahead);
-  p.a.scales = describe_scales(args.a, args.a_format, problem.m, problem.k, problem.a_matrices());
-  p.b.scales = describe_scales(args.b, args.b_format, problem.n, problem.k, problem.b_matrices());
+  // K groups share one matrix of data, but a folded operand has scales for each group.
+  const int a_scale_matrices = problem.stacks_groups() ? 1 : problem.batch;
+  p.a.scales = describe_scales(args.a, args.a_format, problem.m, problem.k, a_scale_matrices);
+  p.b.scales = describe_scales(args.b, args.b_format, problem.n, problem.k, problem.batch);
   p.b.constant = args.options.constant_b;
   if (!epilogue.activates) p.out = describe(maps.out, args, problem, variant);
   p.out.scales_channels = problem.b.per_channel;
