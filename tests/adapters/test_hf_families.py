@@ -12,11 +12,14 @@ from support.tiny_models import (
     CAST_ERROR,
     CONFIGS,
     FP8_ERROR,
+    assert_same_model,
     assert_same_tensors,
+    dequantized_twin,
     load_plain,
     logits,
     tensors_in,
     tiny_model,
+    tiny_qwen3_vl_moe,
     write_checkpoints,
 )
 from transformers import conversion_mapping
@@ -148,6 +151,22 @@ def test_llama_4s_experts_load_one_by_one(tmp_path):
     assert not any(report.values())
     assert type(model.model.layers[0].feed_forward.experts[3].up_proj) is Linear
     assert relative_error(logits(model), logits(original)) < FP8_ERROR
+
+
+@pytest.mark.parametrize("format", ["block", "per_row"])
+@pytest.mark.parametrize("family", ["llama4_text", "qwen3_5_moe_text", "qwen3_vl_moe"])
+def test_transformers_own_loader_gets_the_values_of_stacked_experts(family, format, tmp_path):
+    original = tiny_qwen3_vl_moe() if family == "qwen3_vl_moe" else tiny_model(family)
+    original.save_pretrained(tmp_path, save_original_format=False)
+    model = load(tmp_path, format=format)
+    for folder in (tmp_path / "first", tmp_path / "second"):
+        model.save_pretrained(folder)
+        theirs, report = type(model).from_pretrained(folder, output_loading_info=True)
+        assert not any(report.values())
+        assert relative_error(logits(theirs), logits(dequantized_twin(model))) < CAST_ERROR
+        assert_same_model(again := load(folder), model)
+        model = again
+    assert_same_tensors(tmp_path / "second", tmp_path / "first")
 
 
 def test_experts_that_fit_nowhere_are_refused_and_not_left_random(tmp_path):

@@ -7,7 +7,6 @@ import importlib.util
 
 import pytest
 import torch
-import transformers
 from support.tensors import relative_error
 from support.tiny_models import (
     FAMILIES,
@@ -15,6 +14,7 @@ from support.tiny_models import (
     dequantized_twin,
     rewrite,
     tiny_model,
+    tiny_qwen3_vl_moe,
     write_checkpoints,
     write_modelopt,
 )
@@ -111,20 +111,15 @@ def test_two_ranks(family, tmp_path):
 @pytest.mark.parametrize("format", ["block", "per_row"])
 def test_experts_that_the_source_holds_stacked(format, tmp_path):
     tiny_model("qwen3_5_moe_text").save_pretrained(tmp_path, save_original_format=False)
-    assert "o_proj" in read_by_vllm(octile.hf.from_pretrained(tmp_path, format=format), tmp_path)
+    model = octile.hf.from_pretrained(tmp_path, format=format)
+    assert "routed_experts" in read_by_vllm(model, tmp_path)
 
 
 @pytest.mark.parametrize("format", ["block", "per_row"])
 def test_a_multimodal_model_whose_experts_vllm_reads_transposed(format, tmp_path):
-    text = tiny_model("qwen3_moe", moe_intermediate_size=384, head_dim=128).config.to_dict()
-    vision = {"depth": 1, "hidden_size": 64, "intermediate_size": 64, "num_heads": 2}
-    config = transformers.Qwen3VLMoeConfig(
-        text_config={key: value for key, value in text.items() if key != "model_type"},
-        vision_config=vision | {"out_hidden_size": 256, "deepstack_visual_indexes": []},
-    )
-    transformers.Qwen3VLMoeForConditionalGeneration(config).bfloat16().save_pretrained(tmp_path)
+    tiny_qwen3_vl_moe().save_pretrained(tmp_path)
     model = octile.hf.from_pretrained(tmp_path, format=format)
-    assert ("routed_experts" in read_by_vllm(model, tmp_path)) == (format == "block")
+    assert "o_proj" in read_by_vllm(model, tmp_path)
     assert_same_model(octile.hf.from_pretrained(tmp_path / "saved"), model)
 
 

@@ -227,6 +227,10 @@ def a_distributed_checkpoint_loads(mesh, case):
     other = shard(model_of(mesh, kind, seed=1).bfloat16(), mesh)
     dcp.load(other.state_dict(), checkpoint_id=folder)
     assert_same_bits(whole(other(x)), whole(expected))
+    if kind == "block":
+        plain = shard(nn.Sequential(nn.Linear(256, 512), nn.Linear(512, 128)).to(x.device), mesh)
+        with pytest.raises(dcp.CheckpointException, match="holds a quantized weight"):
+            dcp.load(plain.state_dict(), checkpoint_id=folder)
     other = shard(model_of(mesh, kind, seed=1).bfloat16(), mesh)
     saved = shard(copy.deepcopy(model), mesh).state_dict()
     for name, tensor in other.state_dict().items():

@@ -94,6 +94,16 @@ def tiny_model(family, device="cpu", **changes):
     return model.to(device).eval()
 
 
+def tiny_qwen3_vl_moe():
+    text = tiny_model("qwen3_moe", moe_intermediate_size=384, head_dim=128).config.to_dict()
+    vision = {"depth": 1, "hidden_size": 64, "intermediate_size": 64, "num_heads": 2}
+    config = transformers.Qwen3VLMoeConfig(
+        text_config={key: value for key, value in text.items() if key != "model_type"},
+        vision_config=vision | {"out_hidden_size": 256, "deepstack_visual_indexes": []},
+    )
+    return transformers.Qwen3VLMoeForConditionalGeneration(config).bfloat16()
+
+
 def dequantized_twin(model):
     """The model's own class, with the values that its layers hold."""
     config = copy.deepcopy(model.config)

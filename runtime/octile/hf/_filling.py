@@ -48,7 +48,7 @@ class Filler:
         self._format: str | None = None
         self._extras: dict[str, Quantized] = {}
         self._left: dict[str, str] = {}  # why a module gets its weights dequantized
-        self._owned: set[str] = set()  # the keys that `fill` sets, and transformers doesn't
+        self._owned = {*inventory.restacked}  # the keys that `fill` sets, and transformers doesn't
         self._offloaded: dict[str, Tensor] = {}
         self.sizes: dict[str, float] = {}
 

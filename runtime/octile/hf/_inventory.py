@@ -12,7 +12,7 @@ from transformers.quantizers.base import MODULES_TO_PATCH_FOR_QUANTIZATION
 
 from octile import formats
 from octile.errors import OctileError, UnsupportedError
-from octile.hf import _configs, _stacked
+from octile.hf import _configs, _conversions, _stacked
 from octile.hf._stored import Origin, find_stored, holds_codes, on_meta, read, stem_of
 
 # Sizes, and scales of inputs, outputs and the KV cache. None changes a weight's values.
@@ -39,6 +39,8 @@ class Inventory:
         unused: The tensors that the model has no place for.
         unexpected: Their keys as transformers reports them, but for calibration.
         converters: Those that the sources go through.
+        restacked: The keys of plain experts that the files hold in a way that transformers' loader
+            doesn't take.
     """
 
     def __init__(
@@ -55,6 +57,10 @@ class Inventory:
         strays = self._find_sources()
         if _unstack_experts(model, [key for stem, key in strays.items() if stem in self.stored]):
             strays = self._find_sources()
+        if own := _conversions.for_llama_4(model) if strays else []:
+            self._converters += own
+            strays = self._find_sources()
+        self.restacked = {key for key, each in self.sources.items() if each.converter in own}
         self.converters = [each for each in self._converters if each.was_used()]
         keys = [key for stem in strays for key in self.stored.get(stem, [stem])]
         self.unused = {key: tensors[key] for key in keys}

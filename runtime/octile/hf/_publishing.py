@@ -1,6 +1,7 @@
 """Turns what a model holds into the tensors of a checkpoint that other libraries load too."""
 
 import collections
+import copy
 import itertools
 import logging
 import math
@@ -9,9 +10,7 @@ from collections.abc import Callable
 from typing import Any
 
 from torch import Tensor
-from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import (
-    PrefixChange,
     WeightConverter,
     rename_source_key,
     revert_weight_conversion,
@@ -19,7 +18,7 @@ from transformers.core_model_loading import (
 
 from octile import formats
 from octile.formats import Quantized, rows
-from octile.hf import _configs, _readers, _stacked, _stored
+from octile.hf import _configs, _conversions, _readers, _stacked, _stored
 from octile.hf._choosing import output_heads
 from octile.hf._stored import Origin, Stored, holds_codes
 from octile.nn.weight.arrangement import Arrangement
@@ -50,11 +49,15 @@ class Checkpoint:
     """
 
     def __init__(self, model: Any, origin: Origin, held: Held, keep: Callable[[Any], Any]) -> None:
-        self._model, self._origin = model, origin
+        self._model, self._origin = copy.copy(model), origin  # it gets conversions of its own
         self._weights = {key: each for key, each in held.items() if isinstance(each, Quantized)}
         plain = {key: each for key, each in held.items() if isinstance(each, Tensor)}
-        self._renamings, self._converters = _reverse_conversions(model)
         self._choose_format()
+        conversions = _conversions.for_saving(model, self.config, not origin.config)
+        self._model._weight_conversions = conversions
+        back = [each.reverse_transform() for each in reversed(conversions)]
+        self._converters = [each for each in back if isinstance(each, WeightConverter)]
+        self._renamings = [each for each in back if each not in self._converters]
         # A quantized checkpoint is saved as it came, unless vLLM would silently get it wrong.
         by_module = {_module(key): weight for key, weight in self._weights.items()}
         self._is_as_it_came = origin.config and not _readers.misreads(by_module)
@@ -81,7 +84,7 @@ class Checkpoint:
                 plain[target] = plain[source].clone()
         stems = {stem: stored for unit in written.values() for stem, stored in unit.items()}
         self.tensors = dict(origin.unused)
-        for key, tensor in revert_weight_conversion(model, dict(plain)).items():
+        for key, tensor in revert_weight_conversion(self._model, dict(plain)).items():
             turns = _readers.wants_turned(model, key, tensor.shape)
             self.tensors[key] = tensor.mT if turns else tensor
         self.tensors |= {key: each for stored in stems.values() for key, each in stored.items()}
@@ -179,11 +182,9 @@ class Checkpoint:
             if not is_stack:
                 raise _UnfitError("gpt-oss's format has only experts")
             return _stored.named_in_blocks(stem, empty)
-        has_own_name = stem.endswith(_stacked.PROJECTIONS) and not arrangement.interleaved
-        if len(shape) == 3 and (self._kind.compressed_tensors or not has_own_name):
-            raise _UnfitError("other libraries can't read these stacked experts in this format")
-        turns = arrangement.transposed or _readers.wants_turned(self._model, stem, shape)
-        return {key: t.mT if turns else t for key, t in _stored.named(stem, empty).items()}
+        if len(shape) == 3:  # without a GPU, transformers would drop even block FP8's scales
+            raise _UnfitError("other libraries can't read stacked experts in this format")
+        return _stored.named(stem, empty)
 
     def _half_joined(self, written: dict[_Unit, dict[str, Stored]], plain: set[str]) -> set[_Unit]:
         """The linear layers that vLLM joins with unquantized ones."""
@@ -224,17 +225,6 @@ class Checkpoint:
         # vLLM asks about stacked experts as if each had its own layers, under a prefix of its own.
         tails = {re.sub(r"^\D*\.(?=\w+\.\d)", "", name) for name in stacks & modules}
         return modules | {rf"re:(.*\.)?{re.escape(tail)}\..*" for tail in tails}
-
-
-def _reverse_conversions(model: Any) -> tuple[list[Any], list[Any]]:
-    """The renamings and the converters that lead from the model's keys to the file's."""
-    conversions = getattr(model, "_weight_conversions", None)
-    if conversions is None:
-        conversions = get_model_conversion_mapping(model, add_legacy=False)
-        conversions = [each for each in conversions if not isinstance(each, PrefixChange)]
-    back = [each.reverse_transform() for each in reversed(conversions)]
-    converters = [each for each in back if isinstance(each, WeightConverter)]
-    return [each for each in back if each not in converters], converters
 
 
 def _module(key: str) -> str:

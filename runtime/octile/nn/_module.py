@@ -103,7 +103,7 @@ class QuantizedModule(torch.nn.Module):
         """Every key of the state is an attribute, which `torch.distributed.checkpoint` assumes."""
         if name not in self._stored_names and (weight := self._weight_with(name)):
             tensor = self._stored(weight)[name]  # a plain one would lose a new `data` silently
-            return Linked.of(tensor, lambda: None) if type(tensor) is Tensor else tensor
+            return Linked.of(tensor, None) if type(tensor) is Tensor else tensor
         return super().__getattr__(name)
 
     def __setattr__(self, name: str, value: Any) -> None:

@@ -13,6 +13,7 @@ from safetensors.torch import save
 from support.calls import assert_same_results
 from support.tensors import assert_same_bits, relative_error
 from torch import nn
+from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
 
 import octile
 from octile.formats import FORMATS, Quantized
@@ -190,6 +191,31 @@ def test_a_write_to_the_state_reaches_the_layer(make, format, tmp_path):
     for layer in (loaded, copied):
         assert_same_results(layer.state_dict(), saved.state_dict())
         assert_same_bits(call(layer), call(saved))
+
+
+@pytest.mark.filterwarnings("ignore:torch.distributed is")
+@pytest.mark.parametrize("format", ["block", "per_row", "mxfp8"])
+@pytest.mark.parametrize("staged", [False, True])
+def test_a_distributed_checkpoint_never_gives_data_without_its_scales(format, staged, tmp_path):
+    state, plain = linear(format).state_dict(), nn.Linear(K, N)
+    if staged and torch.__version__ < "2.9":
+        pytest.skip("async_save copies the state into plain tensors")
+    saving = (dcp.async_save if staged else dcp.save)(state, checkpoint_id=tmp_path, no_dist=True)
+    assert saving.result() if staged else saving
+    before = plain.weight.clone()
+    with pytest.raises(dcp.CheckpointException, match=r"call octile\.nn\.convert first"):
+        dcp.load(plain.state_dict(), checkpoint_id=tmp_path)
+    assert torch.equal(plain.weight, before)
+    dcp_to_torch_save(tmp_path, tmp_path / "whole.pt")
+    assert_same_results(torch.load(tmp_path / "whole.pt"), dict(state))
+
+
+@pytest.mark.filterwarnings("ignore:torch.distributed is")
+def test_a_distributed_checkpoint_of_plain_tensors_loads_as_releases_wrote_it(tmp_path):
+    saved, loaded = linear(), linear(seed=1)
+    dcp.save(copy.deepcopy(saved.state_dict()), checkpoint_id=tmp_path)
+    dcp.load(loaded.state_dict(), checkpoint_id=tmp_path)
+    assert_same_bits(call(loaded), call(saved))
 
 
 def with_a_huge_block(state):

@@ -1,5 +1,6 @@
 """A tensor that reports each write to it."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -8,23 +9,32 @@ from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from octile.errors import UnsupportedError
+from octile.nn.weight.sealed import seal
 
 
 class Linked(Tensor):
-    """A state's tensor that the layer holds in another form. It has memory, as any tensor does.
+    """A tensor of a quantized weight in a state. It has memory, as any tensor does.
 
     Its views are linked too. All else that comes from it is plain, pickles and copies included.
+
+    Attributes:
+        on_write: Passes a write on to the layer, if that holds the tensor in another form.
+        tensor_count: For a weight's data, how many tensors the weight has in the state; else 0.
     """
 
     plain: Tensor
-    on_write: Callable[[], None]
+    on_write: Callable[[], None] | None
+    tensor_count: int
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
 
     @staticmethod
-    def of(tensor: Tensor, on_write: Callable[[], None]) -> Tensor:
+    def of(tensor: Tensor, on_write: Callable[[], None] | None, tensor_count: int = 0) -> Tensor:
         with torch.inference_mode(tensor.is_inference()):
             linked = Tensor._make_subclass(Linked, tensor)
-        linked.plain, linked.on_write = tensor, on_write
+        linked.plain, linked.on_write, linked.tensor_count = tensor, on_write, tensor_count
+        if tensor_count:  # unlike a method, an attribute is copied when `async_save` stages it
+            sealed = functools.partial(seal, tensor, tensor_count, on_write)
+            vars(linked)["__get_tensor_shard__"] = sealed
         return linked
 
     @classmethod
@@ -36,12 +46,13 @@ class Linked(Tensor):
         args, kwargs = tree_map_only(cls, unlinked, (args, kwargs or {}))
         result = finished(operator, operator(*args, **kwargs))
         for each in written:
-            each.on_write()
+            if each.on_write:
+                each.on_write()
 
         def relink(tensor: Tensor) -> Tensor:
             if operator.is_view and isinstance(first, cls):
                 is_view = torch._C._is_alias_of(tensor, first.plain)  # type: ignore[attr-defined]
-                return cls.of(tensor, first.on_write) if is_view else tensor
+                return cls.of(tensor, first.on_write, first.tensor_count) if is_view else tensor
             return next((each for each in written if each.plain is tensor), tensor)
 
         return tree_map_only(Tensor, relink, result)

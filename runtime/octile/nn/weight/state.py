@@ -31,12 +31,13 @@ def lend(contents: Contents) -> list[Tensor]:
     contents.check_complete()
     memory = {tensor.untyped_storage().data_ptr() for tensor in contents.tensors}
     load = functools.partial(_load_one, weakref.ref(contents), contents.held.forms)
-    return [
-        tensor
-        if tensor.untyped_storage().data_ptr() in memory
-        else Linked.of(tensor, functools.partial(load, index, tensor))
-        for index, tensor in enumerate(contents.held.stored())
-    ]
+    lent = contents.held.stored()
+    for index, tensor in enumerate(lent):
+        is_held = tensor.untyped_storage().data_ptr() in memory
+        on_write = None if is_held else functools.partial(load, index, tensor)
+        if on_write or index == 0:
+            lent[index] = Linked.of(tensor, on_write, 0 if index else len(lent))
+    return lent
 
 
 def _load_one(owner: weakref.ref[Contents], forms: Any, index: int, tensor: Tensor) -> None:

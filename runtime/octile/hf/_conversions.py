@@ -1,0 +1,46 @@
+"""transformers' conversions between a file's keys and a model's, as Octile chooses them.
+
+Other libraries read quantized experts only if the file holds them one by one. So a new checkpoint
+does wherever transformers can stack them again, even if its source held them stacked.
+"""
+
+from typing import Any
+
+from transformers.conversion_mapping import get_model_conversion_mapping
+from transformers.core_model_loading import (
+    Concatenate,
+    MergeModulelist,
+    PrefixChange,
+    Transpose,
+    WeightConverter,
+)
+
+
+def for_saving(model: Any, config: dict[str, Any], is_new: bool) -> list[Any]:
+    """Those that will load the checkpoint. `is_new` tells whether Octile chose its format."""
+    usual = get_model_conversion_mapping(model, add_legacy=False)
+    usual = [each for each in usual if not isinstance(each, PrefixChange)]
+    used = getattr(model, "_weight_conversions", None)
+    if used is None:
+        used = usual
+    elif is_new and any(map(_stacks, usual)) and not any(map(_stacks, used)):
+        used = [each for each in used if isinstance(each, PrefixChange)] + usual
+    if config.get("quant_method") == "compressed-tensors" and not any(map(_stacks, used)):
+        return used + for_llama_4(model)
+    return list(used)
+
+
+def for_llama_4(model: Any) -> list[Any]:
+    """They stack its experts, which transformers reads only one by one from compressed-tensors."""
+    if not any(type(module).__name__ == "Llama4TextExperts" for module in model.modules()):
+        return []
+    gate, up, down = (f"experts.*.{name}_proj.weight" for name in ("gate", "up", "down"))
+    stack, turn = MergeModulelist(0), Transpose(1, 2)
+    return [
+        WeightConverter([gate, up], "experts.gate_up_proj", [stack, Concatenate(1), turn]),
+        WeightConverter(down, "experts.down_proj", [stack, turn]),
+    ]
+
+
+def _stacks(conversion: Any) -> bool:
+    return any(isinstance(each, MergeModulelist) for each in getattr(conversion, "operations", ()))
