@@ -19,6 +19,8 @@ from .errors import LibraryError as LibraryError
 from .errors import OctileError as OctileError
 from .errors import UnsupportedError as UnsupportedError
 from .formats import Packed as Packed
+from .formats.int4 import Int4 as Int4
+from .formats.nvfp4 import Nvfp4 as Nvfp4
 from .groups import Indices as Indices
 from .groups import Masked as Masked
 from .groups import Offsets as Offsets

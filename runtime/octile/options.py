@@ -24,6 +24,8 @@ class Options:
         batch_invariant: A row's bits depend neither on the other rows nor on M.
         down_kernel, down_splits: For `fused_moe` only: the instance and the parts of K of its
             second GEMM. `kernel`, `schedule` and `splits` are then its first GEMM's.
+        cast_input: Whether a 4-bit weight may be multiplied in FP8, where that is faster. `None`
+            allows it for MXFP4 on many rows, and never for INT4 and NVFP4.
     """
 
     kernel: str | None = None
@@ -37,6 +39,7 @@ class Options:
     batch_invariant: bool = False
     down_kernel: str | None = None
     down_splits: int | None = None
+    cast_input: bool | None = None
 
     def __post_init__(self) -> None:
         _check_name("kernel", self.kernel)
@@ -46,8 +49,9 @@ class Options:
         for name in ("splits", "swizzle", "sm_limit", "down_splits"):
             if getattr(self, name) is not None:
                 check_int(name, getattr(self, name), 1)
-        if self.pdl is not None:
-            check_bool("pdl", self.pdl)
+        for name in ("pdl", "cast_input"):
+            if getattr(self, name) is not None:
+                check_bool(name, getattr(self, name))
         check_bool("constant_b", self.constant_b)
         check_bool("batch_invariant", self.batch_invariant)
 
@@ -86,4 +90,5 @@ def pack_options(options: Options | None) -> abi.Options:
         pdl=abi.SWITCH_CODES[options.pdl],
         constant_b=options.constant_b,
         batch_invariant=options.batch_invariant,
+        cast_input=abi.SWITCH_CODES[options.cast_input],
     )

@@ -7,25 +7,26 @@ import ctypes
 
 import torch
 
-from octile import Activation, dispatch, reference
+from octile import Activation, Options, dispatch, reference
 from octile._native import abi, cache, launch
 from octile._native.abi import Layout
-from octile.formats import read
-from octile.formats.mxfp4 import PackedMxfp4
+from octile.formats import FORMATS, read
 from octile.ops import pack
 from octile.ops.cast.activation_reference import activation_slopes
 from octile.ops.cast.spec import Op, maxima_by_block
 from octile.ops.gemm.call import Call, GemmSpec
 from octile.ops.gemm.reference import compute
+from octile.ops.gemm.uncast import is_uncast
 from octile.ops.route import reference as routing
 from octile.ops.route.reference import RouteSpec
-from octile.scaled import E8M0, FP4, ceil_div, round_up, scale_shape
+from octile.scaled import FP4, ceil_div, round_up, scale_shape
 from support.tensors import bits
 
 DTYPES = {code: getattr(torch, name) for name, code in abi.DTYPE_CODES.items()}
 SCALE_TYPES = {code: getattr(torch, name) for name, code in abi.SCALE_TYPE_CODES.items()}
 SCALINGS = {code: name for name, code in abi.SCALING_CODES.items()}
 KINDS = {code: name for name, code in abi.ACTIVATION_CODES.items()}
+SWITCHES = {code: value for value, code in abi.SWITCH_CODES.items()}
 STREAM = 0x5EED
 
 
@@ -74,25 +75,66 @@ def _tensor_at(address, dtype, shape, strides):
 def _operand(operand, batch, rows, k, described=None):
     """With a scale for each row's every 128 columns, or 32."""
     described, dtype = described or abi.Format(), DTYPES[operand.dtype]
+    if described.scale_block_stride:
+        return _packed(operand, batch, rows, k, described)
     width, first = described.block_cols or 128, 1 - len(batch)
     assert operand.block_rows in (1, width)
     strides = (operand.batch_stride, operand.row_stride, 1)
     data = _tensor_at(
         operand.data, dtype, (*batch, rows, k // 2 if dtype == FP4 else k), strides[first:]
     )
-    index = torch.arange(ceil_div(k, width))
-    at = index * operand.scale_k_stride
-    if described.scale_block_stride:
-        strides = operand.scale_batch_stride, described.scale_block_stride, operand.scale_row_stride
-        strides = (*strides, operand.scale_k_stride)[first:]
-        shape = (*batch, ceil_div(k, 128), round_up(rows, 4), 4)
-        return tuple(PackedMxfp4(data, _tensor_at(operand.scale, E8M0, shape, strides)).unpack())
+    at = torch.arange(ceil_div(k, width)) * operand.scale_k_stride
     at = at + torch.arange(rows)[:, None] // operand.block_rows * operand.scale_row_stride
     if batch:
         at = at + torch.arange(batch[0])[:, None, None] * operand.scale_batch_stride
     span = int(at.max()) + 1 if at.numel() else 0
     memory = _tensor_at(operand.scale, SCALE_TYPES[described.scale_type], (span,), (1,))
     return data, bits(memory)[at].view(memory.dtype)
+
+
+def _packed(operand, batch, rows, k, described):
+    """A packed 4-bit weight."""
+
+    def at(address, dtype, batch_stride, shape, strides):
+        return _tensor_at(
+            address, dtype, (*batch, *shape), (batch_stride, *strides)[1 - len(batch) :]
+        )
+
+    group, is_int4 = described.block_cols, DTYPES[operand.dtype] == torch.uint4
+    published = FORMATS["int4" if is_int4 else "nvfp4" if group == 16 else "mxfp4"]
+    kind, padded_rows = published.zeros((rows, k), "meta").packed_class(), round_up(rows, 16)
+    assert operand.data % 16 == operand.row_stride % 16 == operand.batch_stride % 16 == 0
+    shape, strides = (rows, round_up(k, 32) // 2), (operand.row_stride, 1)
+    data = at(operand.data, torch.uint8, operand.batch_stride, shape, strides)
+    grid = (
+        (1, padded_rows, 1)
+        if group < 0
+        else (ceil_div(k, 128) + kind.extra_chunks, padded_rows, 128 // group)
+    )
+    strides = described.scale_block_stride, operand.scale_row_stride, operand.scale_k_stride
+    assert strides == (grid[1] * grid[2], grid[2], 1)
+    layout = operand.scale_batch_stride, grid, strides
+    tensors = [
+        data.view(kind.dtypes["data"][0]),
+        at(operand.scale, SCALE_TYPES[described.scale_type], *layout),
+    ]
+    if operand.row_exponent:
+        stride = operand.row_exponent_batch_stride
+        tensors.append(at(operand.row_exponent, torch.uint8, stride, (padded_rows,), (1,)))
+    if operand.zero_point:
+        tensors.append(at(operand.zero_point, torch.uint8, *layout))
+    if operand.global_scale:
+        stride, strides = operand.global_scale_batch_stride, (operand.global_scale_row_stride, 1)
+        tensors.append(at(operand.global_scale, torch.float32, stride, (rows, 1), strides))
+    packed = kind(*tensors).with_block((1, group))
+    if packed.data.numel():  # a kernel divides by these, so they must be this weight's
+        again = pack.pack_weight(packed.unpack())
+        assert torch.equal(packed.row_exponents(), again.row_exponents())
+    return packed
+
+
+def _options(args):
+    return Options(cast_input=SWITCHES[args.options.cast_input])
 
 
 def _multiply(args):
@@ -116,6 +158,14 @@ def _multiply(args):
 
 def _linear(args):
     x = _rows_at(args.a.data, args.a.dtype, args.m, args.k, args.a.row_stride)
+    b = read("b", _operand(args.b, (), args.n, args.k, args.b_format))
+    if b.is_packed and is_uncast(x.dtype, [b], _options(args)):
+        assert x.element_size() == 2 and x.data_ptr() % 16 == args.a.row_stride % 8 == 0
+        y = x.double() @ b.values(torch.float64).T
+        if args.bias:
+            y += _tensor_at(args.bias, DTYPES[args.bias_dtype], (args.n,), (1,))
+        _rows_at(args.out.data, args.out.dtype, args.m, args.n, args.out.row_stride).copy_(y)
+        return
     data, scale = reference.quantize(x)
     args.a = abi.Operand(data.data_ptr(), scale.data_ptr(), args.k, 0, *scale.stride(), 0)
     args.a.dtype, args.a.block_rows = abi.dtype_code(data.dtype), 1
@@ -238,6 +288,7 @@ def _layer(args):
         expert_map=args.expert_map
         and _tensor_at(args.expert_map, torch.int32, (args.all_experts,), (1,)),
         weights_on_input=bool(args.weights_on_input),
+        options=_options(args),
         out=_rows_at(args.out.data, args.out.dtype, tokens, hidden, args.out.row_stride),
     )
 

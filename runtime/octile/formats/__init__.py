@@ -14,12 +14,14 @@ from octile.formats.base import BYTES, HELD_AS_BYTES
 from octile.formats.base import CLASSES as CLASSES
 from octile.formats.base import Quantized as Quantized
 from octile.formats.fp8 import BlockFp8, PerRow, PerTensor
+from octile.formats.int4 import Int4
 from octile.formats.mxfp4 import Mxfp4, PackedMxfp4
 from octile.formats.mxfp8 import Mxfp8
-from octile.scaled import WHOLE, Block, Operand, Scaled, check_dtype, check_tensor
+from octile.formats.nvfp4 import Nvfp4
+from octile.scaled import FP4, WHOLE, Block, Operand, Scaled, check_dtype, check_tensor
 
 FORMATS: dict[str, type[Quantized]] = {
-    each.name: each for each in (BlockFp8, PerRow, PerTensor, Mxfp8, Mxfp4)
+    each.name: each for each in (BlockFp8, PerRow, PerTensor, Mxfp8, Mxfp4, Int4, Nvfp4)
 }
 # Types and shapes tell these apart, so a plain `(data, scale)` is read as the first that fits.
 PAIR_FORMATS = (BlockFp8, Mxfp8, PerRow, PerTensor, Mxfp4, PackedMxfp4)
@@ -103,13 +105,16 @@ def candidates(name: str, operand: object) -> list[Quantized]:
     kinds: Sequence[type[Quantized]]
     if isinstance(operand, Quantized):
         kinds, allowed = (type(operand),), operand.dtypes
-        tensors = [operand.data, operand.scale, *list(operand.tensors().values())[2:]]
+        tensors = [getattr(operand, part) for part in allowed]
+        if tensors[-1] is None and hasattr(type(operand), [*allowed][-1]):  # it has a default
+            tensors = tensors[:-1]
     elif isinstance(operand, (tuple, list)) and len(operand) == 2:
         kinds, allowed, tensors = PAIR_FORMATS, _PAIR_DTYPES, operand
+        _check_is_pair(name, *operand)
     else:
         raise ArgumentTypeError(
-            f"{name} must be a pair (data, scale), such as octile.quantize returns, "
-            f"not {type(operand).__name__}"
+            f"{name} must be a pair (data, scale), such as octile.quantize returns, or an "
+            f"octile.Int4 or octile.Nvfp4, not {type(operand).__name__}"
         )
     data = tensors[0]
     for (part, dtypes), tensor in zip(allowed.items(), tensors, strict=False):
@@ -133,6 +138,20 @@ def candidates(name: str, operand: object) -> list[Quantized]:
     return found
 
 
+def _check_is_pair(name: str, data: object, scale: object) -> None:
+    if not (isinstance(data, Tensor) and isinstance(scale, Tensor)):
+        return
+    if data.dtype == torch.int32:
+        raise ArgumentTypeError(
+            f"{name}'s data is torch.int32; if it is INT4, pass octile.Int4(data, scale)"
+        )
+    if data.dtype == FP4 and scale.dtype == torch.float8_e4m3fn:
+        raise ArgumentTypeError(
+            f"{name}'s scale is {scale.dtype}, as in NVFP4; pass "
+            "octile.Nvfp4(data, scale, global_scale)"
+        )
+
+
 def _check_part(name: str, tensor: object, dtypes: Sequence[torch.dtype]) -> None:
     if isinstance(tensor, Tensor) and tensor.dtype in BYTES:
         for dtype in dtypes:
@@ -153,7 +172,8 @@ def _first_fit(
         blocks = each.blocks if is_weight else sorted(each.blocks, key=lambda block: block[0] != 1)
         for block in filter(accepts, blocks):
             if each.scale.dtype in each.dtypes["scale"] and each.fits(block):
-                return each.with_block(block)
+                each.with_block(block).check_rest(name)
+                return each
             tried.append((each, block))
     first, wanted = found[0], [each.wanted_scale(b) for each, b in tried if not each.is_packed]
     kind = "" if first.for_inputs else f"{first.name.upper()} "

@@ -4,14 +4,16 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import itertools
 from collections.abc import Callable, Iterator, Sequence
-from typing import TYPE_CHECKING, Any, ClassVar
+from operator import itemgetter
+from typing import TYPE_CHECKING, Any, ClassVar, TypeVar
 
 import torch
 from torch import Tensor
 
 from octile.errors import ArgumentError
-from octile.scaled import E8M0, FP4, WHOLE, Block, scale_shape
+from octile.scaled import E8M0, FLOAT_DTYPES, FP4, WHOLE, Block, check_tensor, scale_shape
 from octile_gen.catalog.formats import Format
 
 if TYPE_CHECKING:
@@ -24,6 +26,7 @@ CLASSES: dict[str, type[Quantized]] = {}  # by their own names, which operators 
 # Writes a weight into the empty tensors of its packed form, and returns the largest relative
 # change of a row. It is either the library's kernel or the format's own `convert_into`.
 Convert = Callable[["Quantized", "Quantized"], Tensor]
+_Tensors = TypeVar("_Tensors", Tensor, tuple[Tensor, ...])
 
 
 @dataclasses.dataclass(eq=False, repr=False)
@@ -67,7 +70,8 @@ class Quantized:
         CLASSES[cls.__name__] = cls
         if record := vars(cls).get("record"):
             cls.bits, cls.k_multiple = record.element_bits, record.k_multiple
-            cls.layer_k_multiple = max(cls.k_multiple, record.block_cols if record.decodes else 1)
+            has_one_group = record.decodes and not record.other_groups
+            cls.layer_k_multiple = record.block_cols if has_one_group else 16
             scale_types = tuple(getattr(torch, name) for name in record.scale_types)
             cls.dtypes = {
                 "data": (getattr(torch, record.dtype),),
@@ -113,6 +117,20 @@ class Quantized:
         )
         return type(self)(*tensors).with_block(self.block)
 
+    def to(self, device: torch.device | str | int, *, non_blocking: bool = False) -> Self:
+        """On another device."""
+        place = torch.device(device)  # a dtype is refused here
+        return self.map(lambda tensor: tensor.to(place, non_blocking=non_blocking))
+
+    def matrices(self) -> list[Self]:
+        """Views of each of its matrices."""
+        weight, places = self.with_scale_grid(), itertools.product(*map(range, self.shape[:-2]))
+        return [weight.map(itemgetter(place)) for place in places]
+
+    def grids(self) -> list[Tensor]:
+        """The tensors with a value for each block: the scales, and any zero points."""
+        return [each for name, each in self.tensors().items() if name in ("scale", "zero_point")]
+
     def replace(self, **tensors: Any) -> Self:
         return dataclasses.replace(self, **tensors).with_block(self.block)
 
@@ -142,6 +160,11 @@ class Quantized:
         return 8 * cls.dtypes["data"][0].itemsize // cls.bits
 
     @classmethod
+    def columns_of(cls, data: Tensor) -> int:
+        """K, where the blocks lie along the rows."""
+        return data.shape[-1] * cls.values_per_item()
+
+    @classmethod
     def data_shape(cls, shape: Sequence[int], block: Block) -> tuple[int, ...]:
         """Of the data that holds values of `shape`."""
         (*leading, rows, columns), n = shape, cls.values_per_item()
@@ -150,12 +173,17 @@ class Quantized:
     def _value_shape(self, block: Block) -> tuple[int, ...]:
         if self.bits == 8:
             return tuple(self.data.shape)
-        (*leading, rows, columns), n = self.data.shape, self.values_per_item()
-        return (*leading, rows * n, columns) if block[1] == 1 else (*leading, rows, columns * n)
+        *leading, rows, columns = self.data.shape
+        if block[1] == 1:
+            return (*leading, rows * self.values_per_item(), columns)
+        return (*leading, rows, self.columns_of(self.data))
 
     def fits(self, block: Block) -> bool:
         """Whether the tensors' shapes agree under this block."""
         return tuple(self.scale.shape) == scale_shape(self._value_shape(block), block)
+
+    def check_rest(self, name: str) -> None:
+        """Raises unless the further tensors suit the data and the scale, which fit."""
 
     def wanted_scale(self, block: Block) -> str:
         """The shape that `fits` asks for, in the words of an error message."""
@@ -247,3 +275,27 @@ class Quantized:
     def restore(cls, packed: Quantized, residue: Sequence[Tensor]) -> Quantized:
         """The weight that was packed, bit for bit, though its scales may stay widened."""
         return packed.unpack()
+
+
+def check_values(values: Tensor, kind: type[Quantized]) -> None:
+    """Raises unless `kind` can quantize them."""
+    check_tensor("values", values, (*FLOAT_DTYPES, torch.float64))
+    if values.dim() < 2 or not values.numel() or values.shape[-1] % kind.k_multiple:
+        raise ArgumentError(
+            f"values has shape {tuple(values.shape)}, but must be [..., N, K], not empty, with K a "
+            f"multiple of {kind.k_multiple}"
+        )
+
+
+def for_each_matrix(function: Callable[[Tensor], _Tensors], stack: Tensor) -> _Tensors:
+    """The stacked results of `function` on each matrix. One at a time bounds the memory."""
+    if stack.dim() == 2:
+        return function(stack)
+    outputs: list[Tensor] = []
+    for place in itertools.product(*map(range, stack.shape[:-2])):
+        result = function(stack[place])
+        parts = (result,) if isinstance(result, Tensor) else result
+        outputs = outputs or [part.new_empty((*stack.shape[:-2], *part.shape)) for part in parts]
+        for output, part in zip(outputs, parts, strict=True):
+            output[place] = part
+    return outputs[0] if isinstance(result, Tensor) else tuple(outputs)

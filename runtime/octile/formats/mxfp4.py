@@ -1,33 +1,29 @@
-"""MXFP4, as it is published and in the packed layout that `formats/mxfp4.cuh` describes."""
+"""MXFP4, as it is published and packed. `formats/mxfp4.cuh` describes the packed scale words."""
 
-import itertools
-import math
 from collections.abc import Sequence
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
-from octile.formats.base import Convert, Quantized
+from octile.formats.base import Quantized
 from octile.formats.blocks import join
+from octile.formats.four_bit import FourBit, PackedFourBit
 from octile.formats.mx import E8M0_NAN, Mx
-from octile.scaled import Block, ceil_div, round_up, scale_shape
+from octile.formats.nibbles import e2m1_byte_values, e2m1_codes, retyped
+from octile.scaled import E8M0, Block
 from octile_gen.catalog.formats import FORMATS
 
-_E2M1_VALUES = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
-_E2M1_SIGN = 8
 _BLOCK_BYTES = 16
-_MAGNITUDES = 0x77777777
-_PUBLISHED_SIGNS = tuple(range(3, 32, 4))  # the bit of each of a word's eight elements
-_PACKED_SIGNS = (7, 15, 23, 31, 3, 11, 19, 27)
+_MAGNITUDES = 0x77
 _DISTANCE_SHIFTS = (0, 5, 10, 15)
 _MOST_DISTANCE = 31
 _HEADROOM = 6  # powers of two by which the elements grow as they become e4m3
 _NAN_WORD = 0x7FC00000
 
 
-class Mxfp4(Mx):
+class Mxfp4(Mx, FourBit):
     """Each byte holds two E2M1 neighbours of a block, the first in its low nibble."""
 
     record = FORMATS["mxfp4"]
@@ -41,37 +37,19 @@ class Mxfp4(Mx):
         blocks: Tensor, not_finite: Tensor, shape: Sequence[int], block: Block, dtype: torch.dtype
     ) -> Tensor:
         """E2M1 has no NaN, so a block that is not finite holds zeros."""
-        values = join(blocks.masked_fill(not_finite, 0), shape)
-        codes, magnitudes = values.signbit().to(torch.uint8) * _E2M1_SIGN, values.abs()
-        for code, (low, high) in enumerate(itertools.pairwise(_E2M1_VALUES)):
-            middle = (low + high) / 2
-            codes += magnitudes >= middle if code % 2 else magnitudes > middle  # ties go to even
+        codes = e2m1_codes(join(blocks.masked_fill(not_finite, 0), shape))
         if block[1] == 1:
             return codes[..., ::2, :] | codes[..., 1::2, :] << 4
         return codes[..., ::2] | codes[..., 1::2] << 4
 
     def _byte_values(self) -> Tensor:
-        codes = torch.arange(256, device=self.data.device)
-        magnitudes = torch.tensor(_E2M1_VALUES, device=codes.device)
-        return torch.cat([magnitudes, -magnitudes])[torch.stack([codes % 16, codes // 16], 1)]
+        return e2m1_byte_values(self.data.device)
 
-    def pack(
-        self, convert: Convert, room: float, may_synchronize: bool, like: Quantized | None
-    ) -> Quantized:
-        shape = _packed_scale_shape(self.data)
-        if self.is_packed or math.prod(shape) > room:
-            return self
-        packed = PackedMxfp4(self.data.new_empty(self.data.shape), self.scale.new_empty(shape))
-        convert(self, packed)
-        return packed
+    def packed_class(self) -> type[PackedFourBit]:
+        return PackedMxfp4
 
-    def convert_into(self, packed: Quantized) -> Tensor:
-        tensors = (*self.as_bytes(), *packed.as_bytes())
-        experts = zip(*tensors, strict=True) if self.data.dim() == 3 else [tensors]
-        for data, scale, out_data, out_scale in experts:  # one at a time bounds the memory
-            out_data.copy_(_pack_data(data))
-            out_scale.zero_()[:, : len(data)] = _pack_scales(data, scale)
-        return self.data.new_zeros((), dtype=torch.float32)
+    def chunked_grids(self) -> list[Tensor]:
+        return [_pack_scales(*self.as_bytes())]
 
     def residue(self, packed: Quantized) -> tuple[Tensor, ...] | None:
         """Packing keeps the elements, and rounds few scales, such as those of blocks of zeros."""
@@ -89,43 +67,25 @@ class Mxfp4(Mx):
         return weight
 
 
-class PackedMxfp4(Mxfp4):
-    """Its scales are `[..., ceil(K / 128), R rounded up to 4, 4]`."""
+class PackedMxfp4(PackedFourBit):
+    """A chunk's four bytes are one word. It stays a pair: the row exponents start a last chunk."""
 
+    published, record, name = Mxfp4, Mxfp4.record, Mxfp4.name
     blocks = ((1, 32),)
-    is_packed = True
+    extra_chunks = 1
 
-    def fits(self, block: Block) -> bool:
-        return tuple(self.scale.shape) == _packed_scale_shape(self.data)
+    @classmethod
+    def _allocate_rest(cls, weight: Any, grid: tuple[int, ...]) -> list[Tensor]:
+        return []
 
-    def kernel_scale(self) -> tuple[Tensor, int]:
-        scale = self.scale
-        stride = scale.stride(-3) if scale.shape[-3] > 1 else scale.shape[-2] * scale.stride(-2)
-        return scale[..., 0, :, :] if scale.numel() else scale.flatten(-3, -2), stride
+    def row_exponents(self) -> Tensor:
+        return self.scale.view(torch.uint8)[..., -1, :, :].flatten(-2)[..., : self.scale.shape[-2]]
 
-    def values(self, dtype: torch.dtype = torch.float32) -> Tensor:
-        return self.unpack().values(dtype)
+    def check_rest(self, name: str) -> None:
+        """It has no other tensors."""
 
-    def unpack(self) -> Quantized:
-        data, scale = self.as_bytes()
-        rows, blocks = scale_shape(self.shape, self.block)[-2:]
-        by_row = _unpack_scales(scale)[..., :rows, :blocks].contiguous()
-        return Mxfp4.from_bytes(_unpack_data(data), by_row)
-
-
-def _packed_scale_shape(data: Tensor) -> tuple[int, ...]:
-    *leading, rows, pairs = data.shape
-    return (*leading, ceil_div(2 * pairs, 128), round_up(rows, 4), 4)
-
-
-def _pack_data(data: Tensor) -> Tensor:
-    words = _bytes_by_block(data, (2, 4)).transpose(-3, -2).flatten(-4)
-    return _move_signs(words, _PUBLISHED_SIGNS, _PACKED_SIGNS)
-
-
-def _unpack_data(data: Tensor) -> Tensor:
-    words = _move_signs(data, _PACKED_SIGNS, _PUBLISHED_SIGNS)
-    return _bytes_by_block(words, (4, 2)).transpose(-3, -2).flatten(-4)
+    def _unpack_rest(self) -> list[Tensor]:
+        return [self._unchunked(unpack_scales(self.scale.view(torch.uint8))).view(E8M0)]
 
 
 def _pack_scales(data: Tensor, scale: Tensor) -> Tensor:
@@ -134,36 +94,19 @@ def _pack_scales(data: Tensor, scale: Tensor) -> Tensor:
     def in_fours(blocks: Tensor) -> Tensor:
         return functional.pad(blocks.int(), (0, -blocks.shape[-1] % 4)).unflatten(-1, (-1, 4))
 
-    magnitudes = (data & (_MAGNITUDES & 0xFF)).unflatten(-1, (-1, _BLOCK_BYTES)).amax(-1)
+    magnitudes = (data & _MAGNITUDES).unflatten(-1, (-1, _BLOCK_BYTES)).amax(-1)
     matters = (magnitudes > 0) | (scale == E8M0_NAN)  # a block of zeros may have any scale
     largest = in_fours(scale * matters).amax(-1).clamp_min(_HEADROOM + 1)
     words = (largest - _HEADROOM) << 23
     for block, shift in zip(in_fours(scale).unbind(-1), _DISTANCE_SHIFTS, strict=True):
         words |= (largest - block).clamp(0, _MOST_DISTANCE) << shift
     words = words.masked_fill(largest == E8M0_NAN, _NAN_WORD)
-    return _fresh(words.mT).view(torch.uint8).unflatten(-1, (-1, 4))
+    return retyped(words.mT[..., None], torch.uint8)
 
 
-def _unpack_scales(scale: Tensor) -> Tensor:
-    """The inverse of `_pack_scales`, but it leaves the padding of both dimensions."""
-    words = _fresh(scale).view(torch.int32).transpose(-3, -2)
+def unpack_scales(scale: Tensor) -> Tensor:
+    """Each word's four E8M0 bytes, in its place."""
+    words = retyped(scale, torch.int32)
     distances = torch.cat([words >> shift & _MOST_DISTANCE for shift in _DISTANCE_SHIFTS], -1)
     scale = (words >> 23) + _HEADROOM - distances
-    return scale.masked_fill(words == _NAN_WORD, E8M0_NAN).flatten(-2).to(torch.uint8)
-
-
-def _bytes_by_block(data: Tensor, quads: tuple[int, int]) -> Tensor:
-    return data.unflatten(-1, (data.shape[-1] // _BLOCK_BYTES, *quads, 2))
-
-
-def _move_signs(data: Tensor, sources: tuple[int, ...], targets: tuple[int, ...]) -> Tensor:
-    words = _fresh(data).view(torch.int32)
-    moved = words & _MAGNITUDES
-    for source, target in zip(sources, targets, strict=True):
-        moved |= (words >> source & 1) << target
-    return moved.view(torch.uint8)
-
-
-def _fresh(tensor: Tensor) -> Tensor:
-    """A copy with the strides and the offset that a view as another type needs."""
-    return tensor.clone(memory_format=torch.contiguous_format)
+    return scale.masked_fill(words == _NAN_WORD, E8M0_NAN).to(torch.uint8)

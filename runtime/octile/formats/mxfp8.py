@@ -51,7 +51,7 @@ class Mxfp8(Mx):
 
     def convert_into(self, packed: Quantized) -> Tensor:
         if self.data.dim() == 3:
-            experts = zip(_matrices(self), _matrices(packed), strict=True)
+            experts = zip(self.matrices(), packed.matrices(), strict=True)
             return torch.stack([own.convert_into(out) for own, out in experts]).max()
         k, errors = self.data.shape[-1], []
         width = k if packed.block == PER_ROW else packed.block[1]
@@ -87,10 +87,6 @@ class Mxfp8(Mx):
         return cls(data.view(packed.data.dtype), scale.view(E8M0))
 
 
-def _matrices(weight: Quantized) -> list[Quantized]:
-    return [weight.replace(data=data, scale=scale) for data, scale in zip(*weight, strict=True)]
-
-
 def _smallest_scale(amax: Tensor) -> Tensor:
     """The smallest E8M0 value that brings `amax` within e4m3's 448 = 0.875 * 2^9."""
     mantissa, exponent = amax.frexp()
@@ -102,7 +98,7 @@ def _smallest_scale(amax: Tensor) -> Tensor:
 def _unfolded(packed: Quantized, mx_scale: Tensor) -> Tensor:
     """The bytes that give the packed values under the MX scales. Every device gives the same."""
     if mx_scale.dim() > 2:  # an expert at a time, since the values pass through float32
-        return torch.stack([*map(_unfolded, _matrices(packed), mx_scale)])
+        return torch.stack([*map(_unfolded, packed.matrices(), mx_scale)])
     rows, k = packed.data.shape
 
     def spread(exponents: Tensor, block: Block) -> Tensor:

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from octile.errors import ArgumentError, OctileError
 from octile.formats import CLASSES
+from octile.formats.earlier import is_earlier_mxfp4, unpack_earlier_mxfp4
 from octile.nn.weight import sharding, state
 from octile.nn.weight.held import Held, copied
 from octile.nn.weight.tensor import QuantizedWeight, held_by, values_of
@@ -117,6 +118,10 @@ class WeightLoad:
             arrived, given = given, present | given
         if not self.assign:
             given = {i: (name, t.to(self.parameter.device)) for i, (name, t) in given.items()}
+        if given.keys() == {0, 1} and is_earlier_mxfp4(given[0][1], given[1][1]):
+            # Earlier releases saved packed MXFP4 under FSDP2.
+            published = unpack_earlier_mxfp4(given[0][1], given[1][1]).as_bytes()
+            given = {i: (given[i][0], tensor) for i, tensor in enumerate(published)}
         try:
             weight = state.read(given, shape)
         except ArgumentError:
@@ -125,7 +130,7 @@ class WeightLoad:
             self.pending = arrived
             return
         names, stored = zip(*(given[index] for index in sorted(given)), strict=True)
-        if weight.is_packed:  # earlier releases saved packed MXFP4 under FSDP2
+        if weight.is_packed:
             weight = weight.unpack()
             stored = weight.as_bytes()
         held = self._hold(type(weight).__name__, stored, names)

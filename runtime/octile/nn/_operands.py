@@ -24,7 +24,7 @@ def typed(weight: Sequence[Tensor], layout: str | None) -> Quantized:
 def features_of(data: Tensor, layout: str | None) -> int:
     """K. In a pair, anything but FP8 holds two FP4 values in a byte."""
     if layout:
-        return data.shape[-1] * CLASSES[layout].values_per_item()
+        return CLASSES[layout].columns_of(data)
     return data.shape[-1] * (1 if data.dtype == torch.float8_e4m3fn else 2)
 
 

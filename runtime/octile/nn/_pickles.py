@@ -9,8 +9,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from octile.formats import Mxfp8, from_stored
+from octile.formats import Mxfp4, Mxfp8, from_stored
+from octile.formats.earlier import is_earlier_mxfp4, unpack_earlier_mxfp4
 from octile.nn.weight.held import Held
+from octile.ops.pack import pack_weight
 from octile.scaled import scale_shape
 
 # For each module that a pickle may name: where its classes and functions are now.
@@ -71,10 +73,12 @@ def upgrade(layer: Any) -> None:
 
 
 def _held(layout: _Layout, tensors: list[Tensor], residue: Any) -> Held:
+    if is_earlier_mxfp4(*tensors):
+        tensors = [*pack_weight(unpack_earlier_mxfp4(*tensors))]
     operand = from_stored("the pickled weight", *tensors)
     format, scale = type(operand), tuple(tensors[1].shape)
     if operand.is_packed:
-        format, scale = format.__mro__[1], scale_shape(operand.shape, operand.block)
+        format, scale = Mxfp4, scale_shape(operand.shape, operand.block)
     elif residue:
         format, scale = Mxfp8, tuple(residue[0].shape)
     scale = scale if layout.scale_shape is None else layout.scale_shape

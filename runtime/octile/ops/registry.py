@@ -23,6 +23,13 @@ OPTIONS = (
     "bool? pdl, bool constant_b, bool batch_invariant"
 )
 LAYER_OPTIONS = f"{OPTIONS}, str? down_kernel, int? down_splits"
+# It ends an operator's arguments, so that graphs saved without it still load.
+CAST_INPUT = "bool? cast_input=None"
+# For an operator whose arguments end in the options, which may be left out: see `all_options`.
+ALL_OPTIONS = (
+    ", ".join(each + ("=None" if "?" in each else "=False") for each in LAYER_OPTIONS.split(", "))
+    + f", {CAST_INPUT}"
+)
 OPTION_COUNT, LAYER_OPTION_COUNT = (len(each.split(",")) for each in (OPTIONS, LAYER_OPTIONS))
 _DEFAULT_OPTIONS = Options()
 
@@ -30,13 +37,27 @@ options_from = functools.lru_cache(maxsize=256)(Options)
 
 
 def flat_options(options: Options | None, of_layer: bool = False) -> tuple[Any, ...]:
+    """The arguments for `OPTIONS`, or for `LAYER_OPTIONS`."""
+    flat = all_options(_DEFAULT_OPTIONS if options is None else options, of_layer)
+    return flat[: LAYER_OPTION_COUNT if of_layer else OPTION_COUNT]
+
+
+def all_options(options: Options | None, of_layer: bool = False) -> tuple[Any, ...]:
+    """The arguments for `ALL_OPTIONS`, which `options_from` takes too. None gives none."""
     check_options(options, of_layer=of_layer)
-    chosen = _DEFAULT_OPTIONS if options is None else options
+    if options is None:
+        return ()
     return (
-        *(chosen.kernel, chosen.schedule, chosen.splits, chosen.raster, chosen.swizzle),
-        *(chosen.sm_limit, chosen.pdl, chosen.constant_b, chosen.batch_invariant),
-        *((chosen.down_kernel, chosen.down_splits) if of_layer else ()),
+        *(options.kernel, options.schedule, options.splits, options.raster, options.swizzle),
+        *(options.sm_limit, options.pdl, options.constant_b, options.batch_invariant),
+        *(options.down_kernel, options.down_splits, options.cast_input),
     )
+
+
+def last_arguments(options: Options | None, *formats: Any) -> tuple[Any, ...]:
+    """The arguments for each `WEIGHT_REST` and for `CAST_INPUT`, unless all have their default."""
+    last = (*formats, None if options is None else options.cast_input)
+    return last if any(each is not None for each in last) else ()
 
 
 def flatten(name: str, operand: Weight) -> tuple[Tensor, Tensor, str | None, list[Tensor] | None]:

@@ -76,8 +76,8 @@ def test_formats_are_named_from_a_shell():
         assert "_mxfp4" in subprocess.check_output([*command, *layer], text=True)
     with pytest.raises(octile.ArgumentError, match="a_format is 'mxfp4'"):
         octile.explain(1, 1, 32, a_format="mxfp4")
-    with pytest.raises(octile.ArgumentError, match="weight_format is 'int4'"):
-        octile.explain_moe(1, 1, 32, 32, 1, weight_format=("mxfp4", "int4"))
+    with pytest.raises(octile.ArgumentError, match="weight_format is 'int3'"):
+        octile.explain_moe(1, 1, 32, 32, 1, weight_format=("mxfp4", "int3"))
 
 
 def test_the_library_accepts_the_forced_cases():

@@ -5,7 +5,7 @@ import torch
 from support.tensors import assert_same_bits, bits, relative_error
 
 import octile
-from octile.formats import FORMATS, from_stored, read_weight
+from octile.formats import FORMATS, PAIR_FORMATS, from_stored, read_weight
 from octile.formats.rows import by_row, share_scales
 from octile.ops.cast.api import quantize_weight
 from octile.ops.pack import pack_weight
@@ -57,7 +57,8 @@ def test_a_checkpoints_tensors_give_the_weight_back(kind):
     weight = kind.quantize(normal(N, K))
     assert len(kind.checkpoint_suffixes) == len(kind.dtypes)
     assert_same_tensors(kind.from_bytes(*weight.as_bytes()), weight)
-    assert_same_tensors(from_stored("weight", *weight.as_bytes()), weight)
+    if kind in PAIR_FORMATS:
+        assert_same_tensors(from_stored("weight", *weight.as_bytes()), weight)
 
 
 def test_packing_keeps_the_values_and_can_be_undone(kind, device):
@@ -87,7 +88,8 @@ def test_rows_can_be_moved(kind):
     rows, order = by_row(pack_weight(weight)), torch.arange(N).roll(1)
     moved = rows.map(lambda tensor: tensor[:, order])
     assert torch.equal(moved.values(), rows.values()[:, order])
-    assert_same_tensors(share_scales(by_row(weight), weight.block), weight)
+    shared = share_scales(by_row(weight), weight.block)
+    assert_same_tensors(shared, weight.with_scale_grid())
 
 
 def test_rows_with_other_scales_share_none():
@@ -96,9 +98,13 @@ def test_rows_with_other_scales_share_none():
 
 
 @pytest.mark.parametrize("form", [lambda weight: weight, octile.pack], ids=["plain", "packed"])
-def test_the_gemms_take_it(kind, form, device):
+def test_the_gemms_take_it_or_say_what_does(kind, form, device):
     experts, x = kind.quantize(normal(E, N, K, device=device)), normal(9, K, device=device)
     a, weight = octile.quantize(x), kind.quantize(normal(N, K, device=device))
+    if kind.record.needs_packing:
+        with pytest.raises(octile.UnsupportedError, match=r"use octile\.quantized_linear"):
+            octile.gemm(a, form(weight))
+        return
     exact = octile.dequantize(a, torch.float32).double()
     y = octile.gemm(a, form(weight), out_dtype=torch.float32)
     assert relative_error(y, exact @ weight.values(torch.float64).T) < 1e-3
@@ -115,7 +121,7 @@ def test_the_layers_take_it(kind, device):
     gate_up, down = normal(E, 2 * N, K, device=device), normal(E, K, N, device=device)
     experts = octile.nn.Experts.from_weights(gate_up / K**0.5, down, format=kind.name)
     weights, ids = normal(9, E, device=device).softmax(-1).topk(1)
-    quantized = kind.quantize(gate_up / K**0.5), kind.quantize(down)
+    quantized = [octile.pack(kind.quantize(each)) for each in (gate_up / K**0.5, down)]
     expected = octile.reference.fused_moe(x, *quantized, ids, weights)
     assert relative_error(octile.fused_moe(x, *quantized, ids, weights), expected) < 0.01
     assert relative_error(experts(x, ids, weights), expected) < 0.01

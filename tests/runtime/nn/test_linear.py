@@ -203,7 +203,7 @@ def test_pytorchs_encoder_calls_the_converted_layers(trainable):
     [
         (lambda: Linear(30, 8), "multiple of 16"),
         (lambda: Linear(48, 8, format="mxfp4"), "multiple of 32"),
-        (lambda: convert(nn.Linear(32, 8), format="int4"), "use one of 'block', "),
+        (lambda: convert(nn.Linear(32, 8), format="int3"), "use one of 'block', "),
         (lambda: convert(nn.Linear(32, 8), trainable=True, format="mxfp8"), "train first"),
         (lambda: Linear(32, 8)(torch.ones(4, 16)), "32 in_features"),
         (lambda: Linear(32, 8)(torch.ones(4, 32, dtype=torch.int32)), "x is torch.int32"),

@@ -1,9 +1,9 @@
 """A product with a frozen weight in any format, and its gradients.
 
-A weight is its tensors, and the name of its class or None for a plain pair: see `typed`.
+A weight is its tensors, and the name of its class or None for a plain pair: see `typed`. Where
+`options` are flat, they are an operator's last arguments: see `all_options`.
 """
 
-import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -13,7 +13,6 @@ from torch.autograd import forward_ad
 from torch.autograd.function import once_differentiable
 
 import octile
-from octile._native.abi import Layout
 from octile.nn._operands import (
     cast,
     check_input,
@@ -23,10 +22,8 @@ from octile.nn._operands import (
     typed,
 )
 from octile.nn.linear._transforms import Products, transformed_linear
-from octile.ops.cast import reference as reference_casts
-from octile.ops.gemm.launch import run
-from octile.ops.gemm.linear import OPTIONS, launch_linear, repeat_linear
-from octile.ops.registry import define, define_differentiable
+from octile.ops.gemm.linear import repeat_linear, run_linear
+from octile.ops.registry import ALL_OPTIONS, define, define_differentiable, options_from
 from octile.ops.tracing import (
     PLAIN_TYPES,
     check_unbatched,
@@ -34,13 +31,18 @@ from octile.ops.tracing import (
     is_tracing,
     is_transformed,
 )
+from octile.options import Options
 
 _is_grad_enabled = torch.is_grad_enabled
 _is_any_autocast_enabled = torch._C._is_any_autocast_enabled
 
 
 def eager_linear(
-    x: Tensor, weight: Sequence[Tensor], layout: str | None, bias: Tensor | None
+    x: Tensor,
+    weight: Sequence[Tensor],
+    layout: str | None,
+    bias: Tensor | None,
+    options: Options | None,
 ) -> Tensor | None:
     """The layer on `x [..., K]`, or None if PyTorch has to see the call.
 
@@ -55,56 +57,70 @@ def eager_linear(
     ):
         return None
     dtype = result_dtype(x) if _is_any_autocast_enabled() else x.dtype
-    if (y := repeat_linear(x, weight, bias, dtype)) is not None:
+    if (y := repeat_linear(x, weight, layout, bias, dtype, options)) is not None:
         return y
     check_input(x, weight[0], features_of(weight[0], layout))
-    return _cast_and_multiply(x, weight, layout, bias, dtype)
+    return run_linear(x, weight, layout, typed(weight, layout), bias, dtype, options)
 
 
 def frozen_linear(
-    x: Tensor, weight: list[Tensor], layout: str | None, bias: Tensor | None, dtype: torch.dtype
+    x: Tensor,
+    weight: list[Tensor],
+    layout: str | None,
+    bias: Tensor | None,
+    dtype: torch.dtype,
+    *options: Any,
 ) -> Tensor:
     """The layer on `x [M, K]`, where PyTorch may be watching."""
     if is_transformed():
-        return _transformed(x, weight, layout, bias, dtype)
+        return _transformed(x, weight, layout, bias, dtype, *options)
     multiply = torch.ops.octile.differentiable_frozen_linear if is_exporting() else _differentiable
-    y: Tensor = multiply(x, weight, layout, bias, dtype)
+    y: Tensor = multiply(x, weight, layout, bias, dtype, *options)
     return y
 
 
 def _multiply(
-    x: Tensor, weight: Sequence[Tensor], layout: str | None, bias: Tensor | None, dtype: torch.dtype
+    x: Tensor,
+    weight: Sequence[Tensor],
+    layout: str | None,
+    bias: Tensor | None,
+    dtype: torch.dtype,
+    *options: Any,
 ) -> Tensor:
     tensors = [x, *weight] if bias is None else [x, *weight, bias]
     if not is_tracing() and all(type(each) in PLAIN_TYPES for each in tensors):
-        return _cast_and_multiply(x, weight, layout, bias, dtype)
-    # One operator, so that a compiler puts nothing between the two launches.
-    y: Tensor = torch.ops.octile.frozen_linear(x, [*weight], layout, bias, dtype)
+        return _kernel(x, weight, layout, bias, dtype, *options)
+    # One operator, so that a compiler puts nothing between the cast and the GEMM.
+    y: Tensor = torch.ops.octile.frozen_linear(x, [*weight], layout, bias, dtype, *options)
     return y
 
 
-def _cast_and_multiply(
-    x: Tensor, weight: Sequence[Tensor], layout: str | None, bias: Tensor | None, dtype: torch.dtype
+def _kernel(
+    x: Tensor,
+    weight: Sequence[Tensor],
+    layout: str | None,
+    bias: Tensor | None,
+    dtype: torch.dtype,
+    *flat: Any,
 ) -> Tensor:
-    """`quantize` and `gemm`, without their repeated checks for tracers."""
-    if x.is_cuda and x.numel() and weight[0].numel():
-        if (y := repeat_linear(x, weight, bias, dtype)) is not None:
-            return y
-        return launch_linear(x, weight, typed(weight, layout), bias, dtype)
-    matrix = x.reshape(math.prod(x.shape[:-1]), x.shape[-1])
-    a = reference_casts.quantize(matrix)
-    b = typed(weight, layout)
-    y = run(Layout.DENSE, a, b, bias, None, 0, None, None, dtype, False, OPTIONS)
-    return y if x.dim() == 2 else y.view(*x.shape[:-1], weight[0].shape[0])
+    options = options_from(*flat) if flat else None
+    if (y := repeat_linear(x, weight, layout, bias, dtype, options)) is not None:
+        return y
+    return run_linear(x, weight, layout, typed(weight, layout), bias, dtype, options)
 
 
 def _differentiable(
-    x: Tensor, weight: list[Tensor], layout: str | None, bias: Tensor | None, dtype: torch.dtype
+    x: Tensor,
+    weight: list[Tensor],
+    layout: str | None,
+    bias: Tensor | None,
+    dtype: torch.dtype,
+    *options: Any,
 ) -> Tensor:
     if torch.is_grad_enabled() and (x.requires_grad or (bias is not None and bias.requires_grad)):
-        y: Tensor = _FrozenLinear.apply(x, bias, layout, dtype, *weight)
+        y: Tensor = _FrozenLinear.apply(x, bias, layout, dtype, options, *weight)
         return y
-    return _multiply(x, weight, layout, bias, dtype)
+    return _multiply(x, weight, layout, bias, dtype, *options)
 
 
 class _FrozenLinear(torch.autograd.Function):
@@ -117,11 +133,12 @@ class _FrozenLinear(torch.autograd.Function):
         bias: Tensor | None,
         layout: str | None,
         dtype: torch.dtype,
+        options: tuple[Any, ...],
         *weight: Tensor,
     ) -> Tensor:
         ctx.save_for_backward(*weight)
         ctx.layout, ctx.dtypes = layout, (x.dtype, None if bias is None else bias.dtype)
-        return _multiply(x, weight, layout, bias, dtype)
+        return _multiply(x, weight, layout, bias, dtype, *options)
 
     @staticmethod
     @once_differentiable
@@ -132,7 +149,7 @@ class _FrozenLinear(torch.autograd.Function):
             dx = _input_gradient(dy, weight, ctx.layout, x_dtype)
         if ctx.needs_input_grad[1]:
             dbias = dy.sum(0, dtype=torch.float32).to(bias_dtype)
-        return dx, dbias, None, None, *[None] * len(weight)
+        return dx, dbias, None, None, None, *[None] * len(weight)
 
 
 def _input_gradient(
@@ -153,11 +170,16 @@ def _input_gradient(
 
 
 def _transformed(
-    x: Tensor, weight: list[Tensor], layout: str | None, bias: Tensor | None, dtype: torch.dtype
+    x: Tensor,
+    weight: list[Tensor],
+    layout: str | None,
+    bias: Tensor | None,
+    dtype: torch.dtype,
+    *options: Any,
 ) -> Tensor:
     data, scale, *rest = weight
     products = Products(
-        lambda x, data, scale, *last: _multiply(x, [data, scale, *rest], layout, *last),
+        lambda x, data, scale, *last: _multiply(x, [data, scale, *rest], layout, *last, *options),
         lambda dy, data, scale, dtype: _input_gradient(dy, [data, scale, *rest], layout, dtype),
     )
     return transformed_linear(products, x, data, scale, bias, dtype)
@@ -172,11 +194,11 @@ def _empty_widened(weight: list[Tensor], layout: str | None, dtype: torch.dtype)
 
 
 def _empty_product(x: Tensor, weight: list[Tensor], *rest: Any) -> Tensor:
-    return x.new_empty((x.shape[0], weight[0].shape[0]), dtype=rest[-1])
+    return x.new_empty((x.shape[0], weight[0].shape[0]), dtype=rest[2])
 
 
 _WEIGHT = "Tensor[] weight, str? layout"
-_SCHEMA = f"(Tensor x, {_WEIGHT}, Tensor? bias, ScalarType dtype) -> Tensor"
+_SCHEMA = f"(Tensor x, {_WEIGHT}, Tensor? bias, ScalarType dtype, {ALL_OPTIONS}) -> Tensor"
 define(f"widen_weight({_WEIGHT}, ScalarType dtype) -> Tensor", _widen, _empty_widened)
-define(f"frozen_linear{_SCHEMA}", _cast_and_multiply, _empty_product)
+define(f"frozen_linear{_SCHEMA}", _kernel, _empty_product)
 define_differentiable(f"differentiable_frozen_linear{_SCHEMA}", _differentiable)

@@ -17,8 +17,9 @@ from octile.nn.linear._tensor_parallel import parallel_linear
 from octile.nn.weight import state
 from octile.nn.weight.tensor import QuantizedWeight, check_values, note_capture, operand_of
 from octile.ops.cast.api import quantize_weight
-from octile.ops.registry import flatten
+from octile.ops.registry import all_options, flatten
 from octile.ops.tracing import PLAIN_TYPES, check_local, is_distributed, is_tracing
+from octile.options import Options
 from octile.scaled import FLOAT_DTYPES, FP4, check_dtype, scale_shape
 
 INPUT_SCALE_NAMES = ("input_scale", "activation_scale")
@@ -117,7 +118,7 @@ class Linear(QuantizedModule, torch.nn.Linear):
             contents: Any = weight.contents
             if weight.extent == contents.ready_shape is not None and not weight.requires_grad:
                 held = contents.held
-                if (y := eager_linear(input, held.tensors, held.layout, bias)) is not None:
+                if (y := eager_linear(input, held.tensors, held.layout, bias, None)) is not None:
                     return y
         return _layer(input, weight, bias)
 
@@ -142,12 +143,16 @@ class Linear(QuantizedModule, torch.nn.Linear):
         return 1 if is_first and self._buffers.keys().isdisjoint(INPUT_SCALE_NAMES) else 2
 
 
-def quantized_linear(x: Tensor, weight: Weight, bias: Tensor | None = None) -> Tensor:
+def quantized_linear(
+    x: Tensor, weight: Weight, bias: Tensor | None = None, *, options: Options | None = None
+) -> Tensor:
     """What `octile.nn.Linear` computes, for a weight that the caller holds.
 
     Args:
-        x: `[..., K]` in bfloat16, float16 or float32. It is cast to e4m3 in 1x128 blocks.
-        weight: `(data, scale)` for `[N, K]`, in any weight format, or packed.
+        x: `[..., K]` in bfloat16, float16 or float32. For an FP8 weight it is cast to e4m3 in 1x128
+            blocks, and for a 4-bit one as `Options.cast_input` says.
+        weight: `[N, K]`, in any weight format, or packed. The GPU needs INT4 and NVFP4 packed.
+        options: Overrides of the dispatcher's choices.
     """
     data, scale, layout, rest = flatten("weight", weight)
     is_tensors = isinstance(data, Tensor) and isinstance(scale, Tensor)
@@ -157,11 +162,13 @@ def quantized_linear(x: Tensor, weight: Weight, bias: Tensor | None = None) -> T
         raise ArgumentError(f"weight has shape {tuple(data.shape)}, but must be [N, K]")
     tensors = [data, scale, *(rest or ())]
     if not is_tracing() and all(type(each) in PLAIN_TYPES for each in tensors):
-        y = eager_linear(x, tensors, layout, bias)
+        y = eager_linear(x, tensors, layout, bias, options)
         if y is not None:
             return y
+    if not all(isinstance(each, Tensor) for each in tensors):
+        read_weight("weight", weight)  # raises
     check_local("weight", data)
-    return _recorded(x, tensors, layout, bias)
+    return _recorded(x, tensors, layout, bias, *all_options(options))
 
 
 def _layer(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
@@ -178,8 +185,10 @@ def _layer(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     return torch.nn.functional.linear(x.to(dtype), weight.to(dtype), bias)
 
 
-def _recorded(x: Tensor, weight: list[Tensor], layout: str | None, bias: Tensor | None) -> Tensor:
+def _recorded(
+    x: Tensor, weight: list[Tensor], layout: str | None, bias: Tensor | None, *options: Any
+) -> Tensor:
     """The call for autograd, tracers and tensor subclasses."""
     matrix = as_matrix(x, weight[0], features_of(weight[0], layout))
-    y = frozen_linear(matrix, weight, layout, bias, result_dtype(x))
+    y = frozen_linear(matrix, weight, layout, bias, result_dtype(x), *options)
     return y.view(*x.shape[:-1], y.shape[-1])

@@ -53,6 +53,10 @@ class Contents:
     def __getstate__(self) -> dict[str, object]:
         return vars(self) | {"is_captured": False}
 
+    def __setstate__(self, state: dict[str, object]) -> None:
+        vars(self).update(state)
+        vars(self).update(zip(PARTS, self.tensors, strict=False))  # `held` may have repacked them
+
     @property
     def tensors(self) -> tuple[Tensor, ...]:
         if self.held:

@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from octile.formats import CLASSES, Quantized
+from octile.formats.earlier import is_earlier_mxfp4, unpack_earlier_mxfp4
 from octile.nn.weight.cut import Cut
 from octile.nn.weight.linked import unlinked
 from octile.ops.pack import pack_weight
@@ -74,6 +76,12 @@ class Held:
             *(format.__name__, type(packed).__name__, packed.as_bytes(), shape, forms),
             *(names, tuple(residue or ()), kept, cut, weight.data.is_meta),
         )
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """A pickle may hold an earlier release's packed MXFP4. Its residue suits today's too."""
+        vars(self).update(state)
+        if self.layout == "PackedMxfp4" and is_earlier_mxfp4(*self.tensors):
+            vars(self)["tensors"] = pack_weight(unpack_earlier_mxfp4(*self.tensors)).as_bytes()
 
     def with_stored(self, stored: Sequence[Tensor], cut: Cut | None, pack: bool) -> Held:
         """Other tensors of the same format and names."""

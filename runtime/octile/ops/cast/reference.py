@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Sequence
+from operator import itemgetter
 
 import torch
 from torch import Tensor
@@ -15,9 +16,11 @@ from octile.formats.blocks import join, largest_magnitudes, split
 from octile.ops.cast import spec as cast_spec
 from octile.ops.cast.activation_reference import activate
 from octile.ops.cast.spec import CastSpec, Op
-from octile.scaled import Block, Operand, Scaled, as_uint8
+from octile.scaled import Block, Operand, Scaled, as_uint8, ceil_div
 
 _RUN, _CHUNK = 16, 16384  # as in cast/norm_params.hpp
+
+_WIDENED_ELEMENTS = 2**25
 
 
 def quantize(
@@ -74,7 +77,15 @@ def rms_norm_quantize(
 def dequantize(q: Weight, dtype: torch.dtype = torch.bfloat16) -> Tensor:
     """See `octile.dequantize`."""
     (result,) = cast_spec.dequantize(q, dtype).outputs()
-    return result.copy_(read("q", q).values())
+    weight = read("q", q)
+    if weight.bits == 8 or result.dim() == 2:
+        return result.copy_(weight.values())
+    # Experts are widened a few at a time, since their float32 values take eight times their memory.
+    weight, step = weight.with_scale_grid(), ceil_div(_WIDENED_ELEMENTS, result[:1].numel() or 1)
+    for start in range(0, len(result), step):
+        some = slice(start, start + step)
+        result[some] = weight.map(itemgetter(some)).values()
+    return result
 
 
 def scale_dim0(x: Tensor, block_size: int = 32) -> tuple[Tensor, Tensor]:

@@ -19,7 +19,7 @@ _DENSE = Layout.DENSE  # reading an enum's member is slow
 _ARGUMENTS = (
     "str layout, Tensor a, Tensor a_scale, Tensor b, Tensor b_scale, Tensor? bias, Tensor? groups, "
     "int alignment, SymInt? expected_m, ScalarType? out_dtype, bool accumulate, "
-    f"{registry.OPTIONS}, {registry.WEIGHT_REST.format('b')}"
+    f"{registry.OPTIONS}, {registry.WEIGHT_REST.format('b')}, {registry.CAST_INPUT}"
 )
 
 
@@ -39,7 +39,7 @@ def gemm(
         a: `(data, scale)`: e4m3 or e5m2, with scales for 1x128 or 128x128 blocks, for each row,
             for the tensor, or as MXFP8. The data is contiguous along K, a multiple of 16, with a
             16-byte aligned address and strides. Scale strides are free.
-        b: The same in e4m3, or in any other weight format, or what `octile.pack` gives.
+        b: The same in e4m3, or in MXFP4, or what `octile.pack` gives.
         bias: `[N]`, in any of the output types.
         out: Where to write, contiguous along N.
         out_dtype: bfloat16 (the default), float16 or float32.
@@ -110,15 +110,16 @@ def _record(*fields: Any) -> Tensor:
         *(b, b_scale, call.bias, call.groups),
         *(call.alignment, call.expected_m, call.out_dtype, call.accumulate),
         *registry.flat_options(call.options),
-        *((b_format, b_rest) if b_format else ()),
+        *registry.last_arguments(call.options, b_format, b_rest),
     )
 
 
 def _kernel(out: Tensor | None, layout: str, *arguments: Any) -> Tensor:
     a, a_scale, b, b_scale, bias, groups, alignment, expected_m, *rest = arguments
     out_dtype, accumulate, *rest = rest
-    options = registry.options_from(*rest[: registry.OPTION_COUNT])
-    weight = registry.unflatten(b, b_scale, *rest[registry.OPTION_COUNT :])
+    flat, last = rest[: registry.OPTION_COUNT], rest[registry.OPTION_COUNT :]
+    options = registry.options_from(*flat, None, None, *last[2:])
+    weight = registry.unflatten(b, b_scale, *last[:2])
     settings = (alignment, expected_m, out, out_dtype, accumulate, options)
     return run(Layout[layout], (a, a_scale), weight, bias, groups, *settings)
 

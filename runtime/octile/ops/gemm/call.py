@@ -12,6 +12,7 @@ from octile.errors import ArgumentError, ArgumentTypeError
 from octile.formats import Quantized, Weight, along_k, by_rows, read_input, read_weight
 from octile.groups import INDICES_ALIGNMENTS
 from octile.ops.gemm.operands import by_field, check_k, check_memory, for_messages
+from octile.ops.gemm.uncast import check_takes_fp8
 from octile.options import Options, check_options
 from octile.scaled import FLOAT_DTYPES, INDEX_DTYPES, check_dtype, check_shaped, check_tensor
 
@@ -55,17 +56,18 @@ def check_call(call: Call) -> GemmSpec:
     layout, groups_name = call.layout, "groups"
     a = read_input("a", call.a, along_k if layout == Layout.DENSE else by_rows)
     b = read_weight("b", call.b, by_rows if layout == Layout.K_GROUPED else along_k)
+    check_options(call.options)
+    check_takes_fp8({"b": b}, call.options, "a is FP8", "use octile.quantized_linear or fused_moe")
     _check_shapes(layout, a, b)
     out_shape = (*a.shape[:-1], b.shape[-2])
     if call.bias is not None:
-        _check_vector("bias", call.bias, FLOAT_DTYPES, out_shape[-1], "row of b")
+        check_vector("bias", call.bias, FLOAT_DTYPES, out_shape[-1], "row of b")
     if layout != Layout.DENSE:
         groups_name = _GROUPED[layout][2]
         _check_groups(groups_name, call, a.shape[0], b.shape[0])
     if layout == Layout.K_GROUPED and call.groups is not None:
         out_shape = (call.groups.shape[0], *out_shape)
     spec = GemmSpec(a, b, out_shape, _check_out(call, out_shape))
-    check_options(call.options)
     named = for_messages(inputs(call, spec, groups_name))
     check_memory("a", named, {"a": a, "b": b}, call.out)
     if call.out is not None:
@@ -99,7 +101,7 @@ def _check_shapes(layout: Layout, a: Quantized, b: Quantized) -> None:
     )
 
 
-def _check_vector(
+def check_vector(
     name: str, vector: Tensor, dtypes: tuple[torch.dtype, ...], length: int, per: str
 ) -> None:
     check_shaped(name, vector, dtypes, (length,), f"one value per {per}")
@@ -112,12 +114,12 @@ def _check_groups(name: str, call: Call, rows: int, matrices: int) -> None:
     check_tensor(name, groups, INDEX_DTYPES)
     assert groups is not None
     if call.layout == Layout.INDICES:
-        _check_vector(name, groups, INDEX_DTYPES, rows, "row of a")
+        check_vector(name, groups, INDEX_DTYPES, rows, "row of a")
         check_int("alignment", call.alignment, 1)
         check_choice("alignment", call.alignment, INDICES_ALIGNMENTS)
     else:
         count = groups.numel() if call.layout == Layout.K_GROUPED else matrices
-        _check_vector(name, groups, INDEX_DTYPES, count, "group")
+        check_vector(name, groups, INDEX_DTYPES, count, "group")
     if call.layout == Layout.OFFSETS:
         check_int("alignment", call.alignment, 1, 2**20)
     if call.expected_m is not None and not isinstance(call.expected_m, torch.SymInt):

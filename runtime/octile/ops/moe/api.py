@@ -20,7 +20,8 @@ _ARGUMENTS = (
     "Tensor down_scale, Tensor expert_ids, Tensor weights, Tensor? gate_up_bias, "
     "Tensor? down_bias, Tensor? expert_map, bool weights_on_input, "
     f"str? activation, {registry.LAYER_OPTIONS}, "
-    f"{registry.WEIGHT_REST.format('gate_up')}, {registry.WEIGHT_REST.format('down')}"
+    f"{registry.WEIGHT_REST.format('gate_up')}, {registry.WEIGHT_REST.format('down')}, "
+    f"{registry.CAST_INPUT}"
 )
 
 
@@ -43,13 +44,15 @@ def fused_moe(
 
     For token t, with `e = expert_ids[t, s]`, it is the sum over slots s of
     `weights[t, s] * (down[e] @ activation(gate_up[e] @ x[t] + gate_up_bias[e]) + down_bias[e])`.
-    The input and the activation are cast to e4m3 on the way.
+    The input and the activation are cast to e4m3 on the way, unless both weights have 4 bits:
+    then `Options.cast_input` decides.
 
     Args:
         x: `[..., H]` in bfloat16, float16 or float32, which the result shares; or its cast with
             (1, 128) blocks, or one scale a row or in all, for a bfloat16 result.
         gate_up: `[E, 2 * I, H]` with the gate's rows first, in any weight format, or packed.
-        down: `[E, H, I]`, likewise. H and I are multiples of 16, or of 32 with MX weights.
+        down: `[E, H, I]`, likewise. H and I are multiples of 16, and of the weights' groups
+            in MX and INT4.
         expert_ids: `[..., top_k]`, int32 or int64. A repeated id counts each time, and an id out
             of range adds nothing.
         weights: `[..., top_k]`, in any float type.
@@ -82,18 +85,18 @@ def _record(call: MoeCall) -> Tensor:
         *(call.expert_ids, call.weights, call.gate_up_bias, call.down_bias),
         *(call.expert_map, call.weights_on_input, activation_text(call.activation)),
         *registry.flat_options(call.options, of_layer=True),
-        *((*gate_up[2:], *down[2:]) if gate_up[2] or down[2] else ()),
+        *registry.last_arguments(call.options, *gate_up[2:], *down[2:]),
     )
 
 
 def _kernel(out: Tensor | None, x: Tensor, x_scale: Tensor | None, *arguments: Any) -> Tensor:
     gate_up, gate_up_scale, down, down_scale, expert_ids, weights, *rest = arguments
     gate_up_bias, down_bias, expert_map, weights_on_input, activation, *rest = rest
-    options, formats = rest[: registry.LAYER_OPTION_COUNT], rest[registry.LAYER_OPTION_COUNT :]
+    options, last = rest[: registry.LAYER_OPTION_COUNT], rest[registry.LAYER_OPTION_COUNT :]
     call = MoeCall(
         x if x_scale is None else (x, x_scale),
-        registry.unflatten(gate_up, gate_up_scale, *formats[:2]),
-        registry.unflatten(down, down_scale, *formats[2:]),
+        registry.unflatten(gate_up, gate_up_scale, *last[:2]),
+        registry.unflatten(down, down_scale, *last[2:4]),
         expert_ids,
         weights,
         parse_activation(activation),
@@ -102,7 +105,7 @@ def _kernel(out: Tensor | None, x: Tensor, x_scale: Tensor | None, *arguments: A
         expert_map,
         weights_on_input,
         out,
-        registry.options_from(*options),
+        registry.options_from(*options, *last[4:]),
     )
     return run(call)
 

@@ -14,6 +14,7 @@ from octile.activation import Activation, check_activation
 from octile.errors import ArgumentError, ArgumentTypeError, UnsupportedError
 from octile.formats import Quantized, Weight, read_input, read_weight
 from octile.ops.gemm.operands import by_field, check_memory, for_messages
+from octile.ops.gemm.uncast import check_takes_fp8, is_uncast
 from octile.options import Options, check_options
 from octile.scaled import (
     FLOAT_DTYPES,
@@ -63,6 +64,7 @@ class MoeSpec(NamedTuple):
     down: Quantized
     activation: Activation
     out_dtype: torch.dtype
+    is_uncast: bool
 
 
 def check_call(call: MoeCall) -> MoeSpec:
@@ -80,12 +82,13 @@ def check_call(call: MoeCall) -> MoeSpec:
     activation = check_activation(call.activation)
     check_bool("weights_on_input", call.weights_on_input)
     check_options(call.options, of_layer=True)
+    uncast = _check_uncast(call, {"gate_up": gate_up, "down": down})
     if call.out is not None:
         check_shaped("out", call.out, FLOAT_DTYPES, call.x_data.shape, "that of x")
     *leading, top_k = call.expert_ids.shape
     out_dtype = x_dtype if call.out is None else call.out.dtype
     sizes = math.prod(leading), experts, hidden, inner, top_k
-    spec = MoeSpec(*sizes, gate_up, down, activation, out_dtype)
+    spec = MoeSpec(*sizes, gate_up, down, activation, out_dtype, uncast)
     _check_memory(call, spec)
     return spec
 
@@ -127,6 +130,17 @@ def _check_x(x: Tensor | Operand) -> torch.dtype:
         raise ArgumentTypeError(f"x is {x.dtype}, so pass it with its scales, as (data, scale)")
     check_tensor("x", x, FLOAT_DTYPES)
     return x.dtype
+
+
+def _check_uncast(call: MoeCall, weights: dict[str, Quantized]) -> bool:
+    """Whether the reference multiplies uncast."""
+    if not isinstance(call.x, Tensor):
+        check_takes_fp8(weights, call.options, "x is cast", "pass x in bfloat16 or float16")
+        return False
+    for name, weight in weights.items():
+        if weight.bits != 4:
+            check_takes_fp8(weights, call.options, f"{name} is FP8", "give both weights 4 bits")
+    return is_uncast(call.x.dtype, [*weights.values()], call.options)
 
 
 def _read_experts(name: str, weight: Weight) -> Quantized:

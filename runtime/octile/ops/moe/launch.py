@@ -8,9 +8,16 @@ from torch import Tensor
 
 from octile._native import abi
 from octile._native.launch import Launch, repeat
-from octile._native.memory import pitches
 from octile.dispatch.moe import ask_moe_plan, contiguous_moe_args, pack_settings
-from octile.ops.gemm.operands import NO_DIMS, describe_operand, has_even_rows, merges, set_strides
+from octile.ops.gemm.operands import (
+    NO_DIMS,
+    aligned_rows,
+    describe_operand,
+    has_even_rows,
+    merges,
+    set_strides,
+)
+from octile.ops.gemm.uncast import as_16_bits, check_packed
 from octile.ops.moe.call import MoeCall, MoeSpec, check_call, inputs, read_x, same_layout
 from octile.ops.moe.reference import compute
 from octile.scaled import FLOAT_DTYPES
@@ -25,12 +32,16 @@ def run(call: MoeCall) -> Tensor:
     if not call.x_data.is_cuda:
         if call.options and call.options.forces_a_plan():  # only the library can check those
             out = call.x_data.new_empty(call.x_data.shape, dtype=spec.out_dtype)
-            ask_moe_plan(_moe_args(_addressable(call), spec, out))
+            ask_moe_plan(_moe_args(_addressable(call, spec), spec, out))
         return compute(call, spec)
-    if call.out is not None and not has_even_rows(call.out):
-        out = call.out.new_empty(call.out.shape)
-        return call.out.copy_(_launch(_addressable(call)._replace(out=out), spec))
-    return _launch(_addressable(call), spec)
+    check_packed({"gate_up": spec.gate_up, "down": spec.down}, call.options)
+    given, readable = call.out, _addressable(call, spec)
+    is_rounded = readable.x_data.dtype != call.x_data.dtype  # a cached launch would give x's type
+    if is_rounded if given is None else not has_even_rows(given):
+        out = call.x_data.new_empty(call.x_data.shape, dtype=spec.out_dtype)
+        _launch(readable._replace(out=out), spec)
+        return out if given is None else given.copy_(out)
+    return _launch(readable, spec)
 
 
 def _key_and_tensors(call: MoeCall) -> tuple[Hashable, list[Tensor]]:
@@ -42,7 +53,7 @@ def _key_and_tensors(call: MoeCall) -> tuple[Hashable, list[Tensor]]:
             x_data = x_data.detach()
         # Routers often give slices.
         tensors = [x_data, *gate_up, *down, ids.contiguous(), weights.contiguous()]
-        kinds: Any = type(gate_up), type(down)
+        kinds: Any = type(gate_up), type(down), len(tensors)
         key = ["moe", x_data.numel(), tensors[1].numel(), kinds, activation, on_input, options]
     except (AttributeError, RuntimeError, TypeError, ValueError):
         return None, []  # the checks name the fault
@@ -72,19 +83,19 @@ def _launch(call: MoeCall, spec: MoeSpec) -> Tensor:
     ).first(key)[0]
 
 
-def _addressable(call: MoeCall) -> MoeCall:
+def _addressable(call: MoeCall, spec: MoeSpec) -> MoeCall:
     """The layer with copies of the tensors that the library cannot read as they lie.
 
     The experts are too large to copy on every call, so their checks refuse them instead.
     """
     x = call.x
     if isinstance(x, Tensor):
-        x = _aligned_rows(x)
+        x = aligned_rows(as_16_bits(x, x.dtype) if spec.is_uncast else x)
     else:
         cast = read_x(x)
         scale, _ = cast.kernel_scale()
         readable = scale.dtype == torch.float32 and merges(scale, _TOKENS)
-        x = _aligned_rows(cast.data), cast.scale if readable else scale.float().contiguous()
+        x = aligned_rows(cast.data), cast.scale if readable else scale.float().contiguous()
     weights = call.weights if call.weights.dtype in FLOAT_DTYPES else call.weights.float()
     gate_up_bias, down_bias, expert_map = (
         None if tensor is None else tensor.contiguous()
@@ -98,14 +109,6 @@ def _addressable(call: MoeCall) -> MoeCall:
         down_bias=down_bias,
         expert_map=expert_map,
     )
-
-
-def _aligned_rows(x: Tensor) -> Tensor:
-    row_bytes = x.shape[-1] * x.element_size()
-    aligned = x.data_ptr() % 16 == 0 and all(p % 16 == 0 and p >= row_bytes for p in pitches(x))
-    if x.numel() == 0 or (aligned and has_even_rows(x)):
-        return x
-    return x.detach().clone(memory_format=torch.contiguous_format)
 
 
 def _moe_args(call: MoeCall, spec: MoeSpec, out: Tensor) -> abi.MoeArgs:
