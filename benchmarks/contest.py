@@ -21,6 +21,7 @@ from octile.tune.timing_in_model import Feed
 
 _FINALISTS = 3
 _FINALIST_MARGIN = 1.1
+_FEED = "the kernels that write the inputs"
 
 _printed_failures: set[tuple[str, str]] = set()
 
@@ -52,6 +53,7 @@ class Settings:
     compiled_casts: bool = True
     tokens: tuple[int, ...] = ()  # only the layers with these numbers; empty means all
     experts: tuple[int, ...] = ()
+    formats: tuple[str, ...] = ()
     model_layers: int = 24
     device: str = "cuda"
 
@@ -71,9 +73,9 @@ class Workload(abc.ABC):
     def checked_call(self, entry: Entry) -> timing.Call | None:
         """The call to time, once its result has proved right. None if the entry doesn't apply."""
 
-    def feed_us(self, method: timing.Method) -> float:
-        """The time of the kernels that write a call's inputs, which is subtracted."""
-        return self.feed.alone_us(method) if self.feed else 0.0
+    def feed_call(self) -> timing.Call | None:
+        """The kernels that write a call's inputs, whose time is subtracted."""
+        return self.feed.write if self.feed else None
 
     def plan(self, ours: Entry) -> Row:
         """How Octile's entry runs the problem."""
@@ -125,8 +127,12 @@ def hold(workload: Workload, entries: Sequence[Entry], method: timing.Method) ->
         with attempt(str(entry), failures, worker.GPU_SECONDS):
             replays[entry] = _AnnouncedReplay(str(entry), call, workload.sets, method)
     worker.announce()
-    feed_us = workload.feed_us(method)
+    # A launch's cost drifts within a process, so what is subtracted takes turns with the entries.
+    feed = Entry(_FEED, workload.feed_call)
+    if call := workload.feed_call():
+        replays[feed] = _AnnouncedReplay("", call, workload.sets, method)
     times = _race(replays, method)
+    feed_us = times.pop(feed, 0.0)
     fastest = _fastest_of_each(times)
     return workload.facts | {
         "us": {entry.contender: times[entry] - feed_us for entry in fastest},

@@ -19,6 +19,7 @@ from benchmarks import suites, warm_up
 from benchmarks.contest import DeviceLostError, Settings, attempt
 from benchmarks.report import results, tables
 from benchmarks.suites.table import LayerTable, Table
+from octile.formats import FORMATS
 from octile.tune import timing
 from octile_gen import __version__
 
@@ -32,6 +33,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("more", nargs="*", type=_suite, metavar="SUITE", help="further suites")
     add("--json", type=Path, metavar="FILE", help="save the results, for the report command")
     add("--rounds", type=_count, default=timing.FULL.rounds, help="samples of each (default: 7)")
+    add("--rest", type=_count, default=timing.FULL.rest_ms, help="ms before each (default: 30)")
     add("--peers", nargs="+", choices=[*_PEERS, "none"], default=_PEERS, help="none: Octile alone")
     add("--warm-up", action="store_true", help="only compile the peers' kernels, in parallel")
     add("--layouts", action="store_true", help="also time Octile's padded grouped layouts")
@@ -39,27 +41,29 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--no-compiled-casts", action="store_true", help="compile only the casts' ceiling")
     add("--tokens", nargs="+", type=int, default=[], metavar="N", help="only these layers")
     add("--experts", nargs="+", type=int, default=[], metavar="N", help="likewise; 0 for linears")
+    add("--formats", nargs="+", choices=FORMATS, default=[], help="likewise")
     add("--layers", type=_count, default=Settings.model_layers, help="of a model (default: 24)")
 
 
 def run(options: argparse.Namespace) -> int:
     names = suites.tables_of([options.command, *options.more])
     settings = Settings(
-        method=dataclasses.replace(timing.FULL, rounds=options.rounds),
+        method=dataclasses.replace(timing.FULL, rounds=options.rounds, rest_ms=options.rest),
         peers=tuple(_PEERS[name] for name in options.peers if name != "none"),
         layouts=options.layouts,
         yardsticks=options.yardsticks,
         compiled_casts=not options.no_compiled_casts,
         tokens=tuple(options.tokens),
         experts=tuple(options.experts),
+        formats=tuple(options.formats),
         model_layers=options.layers,
     )
     chosen = [table for name in names if isinstance(table := suites.TABLES[name], Table)]
     has_layers = any(
         isinstance(each, LayerTable) and each.chosen_cases(settings) for each in chosen
     )
-    if (options.tokens or options.experts) and not has_layers:
-        raise ValueError("--tokens and --experts match no problem; run without them to see all")
+    if (options.tokens or options.experts or options.formats) and not has_layers:
+        raise ValueError("--tokens, --experts and --formats match no problem; run without them")
     if options.json:
         _check_writable(options.json)
     if not torch.cuda.is_available():

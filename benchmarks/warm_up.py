@@ -17,22 +17,16 @@ from benchmarks.report.results import COMPILED, OPTIONAL_PEERS
 from benchmarks.suites.table import Table
 from benchmarks.worker import Worker, WorkerLostError
 from benchmarks.workloads.layers import weights_of
+from octile.tune import timing
 
 _SPARE_CORES = 2
 _MOST_WORKERS = 14  # each holds a problem of several GB on the GPU
 
 
 def compile_peers(tables: Sequence[Table], settings: Settings) -> bool:
-    """Makes each call of the peers that compile once, and tells whether all were right."""
-    calls = [
-        (table, case, str(entry))
-        for table in tables
-        for case in table.chosen_cases(settings)
-        for entry in table.entries(case, settings)
-        if entry.contender.startswith((*OPTIONAL_PEERS, COMPILED))
-    ]
-    # Neighbouring problems often share a kernel, which they would compile twice side by side.
-    queue = collections.deque(random.Random(0).sample(calls, len(calls)))
+    """Makes each compiling peer's calls once, table by table, and tells whether all were right."""
+    calls = [(table, *call) for table in tables for call in _compiling_calls(table, settings)]
+    queue = collections.deque(calls)
 
     def work(_: int) -> int:
         worker, passed = Worker(), 0
@@ -56,9 +50,21 @@ def compile_peers(tables: Sequence[Table], settings: Settings) -> bool:
     return passed == len(calls)
 
 
+def _compiling_calls(table: Table, settings: Settings) -> list[tuple[Any, str]]:
+    calls = [
+        (case, str(entry))
+        for case in table.chosen_cases(settings)
+        for entry in table.entries(case, settings)
+        if entry.contender.startswith((*OPTIONAL_PEERS, COMPILED))
+    ]
+    # Neighbouring problems often share a kernel, which they would compile twice side by side.
+    return random.Random(0).sample(calls, len(calls))
+
+
 def _call_once(table: Table, case: Any, name: str, settings: Settings) -> str | None:
     """Returns the reason if the call fails."""
     (entry,) = (entry for entry in table.entries(case, settings) if str(entry) == name)
+    timing.COLD_BYTES = 0  # this process times nothing, so two sets of operands are enough
     failures: dict[str, str] = {}
     with attempt(name, failures):
         case.workload(settings.device).checked_call(entry)

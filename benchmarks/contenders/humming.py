@@ -14,13 +14,16 @@ from benchmarks.contenders import vllm_experts
 from benchmarks.contest import Entry
 from benchmarks.report.results import BFLOAT16, HUMMING, HUMMING_MODES, PER_128, PER_TOKEN
 from benchmarks.workloads.layers import FEW_TOKENS, Experts, ExpertsCase, Linear, LinearCase
+from octile.formats import Quantized
 from octile.tune.problems import BLOCK, Call
 
-_MX_SCALES = {"bs_dtype": "float8e8m0", "weight_scale_group_size": 32}
+_NVFP4_SCALES = {"bs_dtype": "float8e4m3", "weight_scale_2_type": "tensor"}
 # For each of Octile's formats, Humming's schema of the weight and the modes it has kernels for.
 _FORMATS: dict[str, tuple[dict[str, Any], tuple[str, ...]]] = {
-    "mxfp4": ({"b_dtype": "float4e2m1", **_MX_SCALES}, (BFLOAT16, PER_128, PER_TOKEN)),
-    "mxfp8": ({"b_dtype": "float8e4m3", **_MX_SCALES}, (BFLOAT16, PER_TOKEN)),
+    "mxfp4": ({"b_dtype": "float4e2m1", "bs_dtype": "float8e8m0"}, (BFLOAT16, PER_128, PER_TOKEN)),
+    "int4": ({"b_dtype": "uint4"}, (BFLOAT16, PER_128, PER_TOKEN)),
+    "nvfp4": ({"b_dtype": "float4e2m1", **_NVFP4_SCALES}, (BFLOAT16,)),
+    "mxfp8": ({"b_dtype": "float8e4m3", "bs_dtype": "float8e8m0"}, (BFLOAT16, PER_TOKEN)),
     "per_row": ({"b_dtype": "float8e4m3"}, (PER_TOKEN,)),
 }
 _LOCKS = 2048  # for stream-K, as many as Humming's own layer has
@@ -29,7 +32,7 @@ _ALL_ROWS = (0, 1 << 30)  # one choice of tiles for every number of rows, so tha
 
 def linear_entries(case: LinearCase) -> list[Entry]:
     """With many rows, its TMA can load scales that are stored M-major."""
-    _, modes = _FORMATS[case.format]
+    modes = _modes(case.format, case.format != "int4" or case.group == BLOCK)
     variants = [(mode, False) for mode in modes]
     if PER_128 in modes and case.tokens > FEW_TOKENS:
         variants.append((PER_128, True))
@@ -47,12 +50,17 @@ def expert_entries(case: ExpertsCase) -> list[Entry]:
         ways = [(HUMMING, PER_128, layout, layout) for layout in layouts]
         ways += [(HUMMING, BFLOAT16, "indexed", BFLOAT16)] if few else []
     else:
-        _, modes = _FORMATS[case.format]
+        modes = _modes(case.format, case.format != "int4" and case.model.hidden % BLOCK == 0)
         ways = [(HUMMING_MODES[mode], mode, each, each) for mode in modes for each in layouts]
     return [
         Entry(name, functools.partial(_experts, mode, layout), variant)
         for name, mode, layout, variant in ways
     ]
+
+
+def _modes(format: str, fits_128: bool) -> list[str]:
+    """A scale for each 128 inputs needs whole blocks, and with INT4 groups of that size."""
+    return [mode for mode in _FORMATS[format][1] if fits_128 or mode != PER_128]
 
 
 def _input_schema(mode: str) -> Any:
@@ -64,10 +72,18 @@ def _input_schema(mode: str) -> Any:
     return HummingInputSchema(a_dtype="float8e4m3", input_scale_group_size=group)
 
 
-def _weight_schema(format: str) -> Any:
+def _weight_schema(weight: Quantized) -> Any:
     from humming.schema import HummingWeightSchema
 
-    return HummingWeightSchema(**_FORMATS[format][0])
+    group = max(weight.block[1], 0)  # 0 stands for whole rows
+    return HummingWeightSchema(**_FORMATS[weight.name][0], weight_scale_group_size=group)
+
+
+def _tensors(weight: Quantized) -> dict[str, Tensor]:
+    data, scale, *rest = weight
+    scale = scale.bfloat16() if weight.name == "per_row" else scale
+    tensors = {"weight": data.view(torch.int32), "weight_scale": scale}
+    return tensors | ({"weight_scale_2": rest[0].flatten()} if weight.name == "nvfp4" else {})
 
 
 def _linear(mode: str, m_major: bool, layer: Linear) -> Call:
@@ -75,13 +91,12 @@ def _linear(mode: str, m_major: bool, layer: Linear) -> Call:
     from humming.transform import prepare_and_transform_humming_tensors
     from humming.tune import get_heuristics_config
 
-    case, x, (data, scale) = layer.case, layer.x, layer.weight
-    scale = scale.to(x.dtype) if scale.dtype == torch.float32 else scale
+    case, x = layer.case, layer.x
     config, tensors = prepare_and_transform_humming_tensors(
-        {"weight": data.view(torch.int32), "weight_scale": scale},
+        _tensors(layer.weight),
         case.n,
         case.k,
-        _weight_schema(case.format),
+        _weight_schema(layer.weight),
         _input_schema(mode),
         torch_dtype=x.dtype,
     )
@@ -141,13 +156,13 @@ def _repack(layer: Experts, mode: str) -> Any:
     weights, inputs = Fp8WeightSchema(weight_block_size=(BLOCK, BLOCK)), _input_schema(mode)
     as_checkpoint = layer.case.format == "block" and mode == BFLOAT16
     if layer.case.format != "block":
-        weights = _weight_schema(layer.case.format)
+        weights = _weight_schema(layer.weights.down)
     elif not as_checkpoint:
         weights = weights.to_humming_schema(layer.x.dtype)
-    for name, (data, scale) in (("w13", layer.weights.gate_up), ("w2", layer.weights.down)):
-        tensors = {"weight": data.view(torch.int32), "weight_scale": scale}
+    for name, (weight, bias) in vllm_experts.as_loaded(layer).items():
+        tensors = _tensors(weight) | ({} if bias is None else {"bias": bias})
         if as_checkpoint:
-            tensors = {"weight": data, "weight_scale_inv": scale}
+            tensors = {"weight": weight.data, "weight_scale_inv": weight.scale}
         for suffix, tensor in tensors.items():
             setattr(module, f"{name}_{suffix}", torch.nn.Parameter(tensor, requires_grad=False))
     convert_to_humming_moe_kernel_format(

@@ -1,12 +1,14 @@
 """Octile's public calls, with their own dispatch."""
 
+import dataclasses
 import functools
+from typing import Any
 
 import torch
 
 import octile
 from benchmarks.contest import Entry
-from benchmarks.report.results import OCTILE, OCTILE_BLOCKS
+from benchmarks.report.results import CAST_INPUT, OCTILE, OCTILE_BLOCKS
 from benchmarks.workloads.gemm import PADDED_LAYOUTS, Runner
 from benchmarks.workloads.layers import Experts, Linear
 from octile.formats import FORMATS, Quantized
@@ -39,33 +41,35 @@ def padded_entries(shape: Shape) -> list[Entry]:
     ]
 
 
-def _linear(layer: Linear, in_blocks: bool = False) -> Call:
+def _linear(
+    layer: Linear, options: octile.Options = LINEAR_OPTIONS, in_blocks: bool = False
+) -> Call:
     weight = _in_blocks(layer.weight) if in_blocks else layer.weight
-    weights = [weight.map(torch.clone) for _ in range(layer.sets)]
     if layer.case.both_sides:
+        weights = [weight.map(torch.clone) for _ in range(layer.sets)]
         return lambda i: octile.gemm(octile.quantize(layer.x, weight.block), weights[i])
-    packed = [octile.pack(each) for each in weights]
-    return lambda i: octile.gemm(octile.quantize(layer.x), packed[i], options=LINEAR_OPTIONS)
+    packed = [octile.pack(weight.map(torch.clone)) for _ in range(layer.sets)]
+    return lambda i: octile.quantized_linear(layer.x, packed[i], options=options)
 
 
-def _experts(layer: Experts, in_blocks: bool = False) -> Call:
-    weights, key = layer.weights, (OCTILE, in_blocks)
-    gate_up, down = weights.gate_up, weights.down
-    if layer.case.format != "block":
-        if key not in weights.repacked:
-            both = (_in_blocks(each) if in_blocks else each for each in (gate_up, down))
-            weights.repacked[key] = [octile.pack(each) for each in both]
-        gate_up, down = weights.repacked[key]
-    x, expert_ids, routing_weights = layer.feed.tensors
-    return lambda _: octile.fused_moe(x, gate_up, down, expert_ids, routing_weights)
+def _experts(layer: Experts, options: octile.Options | None = None) -> Call:
+    weights, (x, expert_ids, routing_weights) = layer.weights, layer.feed.tensors
+    if OCTILE not in weights.repacked:
+        weights.repacked[OCTILE] = octile.pack(weights.gate_up), octile.pack(weights.down)
+    gate_up, down = weights.repacked[OCTILE]
+    settings: dict[str, Any] = weights.biases | {"activation": layer.activation, "options": options}
+    return lambda _: octile.fused_moe(x, gate_up, down, expert_ids, routing_weights, **settings)
 
 
 def _in_blocks(weight: Quantized) -> Quantized:
-    """The weight in 128x128 blocks. Power-of-two scales keep an MX format's values as they are."""
     values = octile.dequantize(weight, torch.bfloat16)
     return FORMATS["block"](*octile.quantize(values, (128, 128), scaling="pow2"))
 
 
+_CAST = dataclasses.replace(LINEAR_OPTIONS, cast_input=True)
 LINEAR, EXPERTS = Entry(OCTILE, _linear), Entry(OCTILE, _experts)
+CAST_LINEAR = Entry(CAST_INPUT, functools.partial(_linear, options=_CAST))
+CAST_EXPERTS = Entry(
+    CAST_INPUT, functools.partial(_experts, options=octile.Options(cast_input=True))
+)
 LINEAR_IN_BLOCKS = Entry(OCTILE_BLOCKS, functools.partial(_linear, in_blocks=True))
-EXPERTS_IN_BLOCKS = Entry(OCTILE_BLOCKS, functools.partial(_experts, in_blocks=True))

@@ -17,10 +17,8 @@ MODES: dict[str, dict[str, Any]] = {
 _engine: Any = None
 
 
-def start(folder: str, mode: str, environment: dict[str, str], settings: dict[str, Any]) -> float:
-    """Returns the seconds that it took, imports included."""
+def start(folder: str, mode: str, environment: dict[str, str], settings: dict[str, Any]) -> None:
     global _engine
-    began = time.perf_counter()
     os.environ.update({"VLLM_ENABLE_V1_MULTIPROCESSING": "0", "OCTILE_VLLM": "0"} | environment)
     from vllm import LLM, ModelRegistry
 
@@ -36,7 +34,6 @@ def start(folder: str, mode: str, environment: dict[str, str], settings: dict[st
         **MODES[mode],
         **settings,
     )
-    return time.perf_counter() - began
 
 
 def kernels() -> list[str]:

@@ -13,6 +13,7 @@ from torch import Tensor
 from benchmarks.contest import Entry
 from benchmarks.report.results import VLLM
 from benchmarks.workloads.layers import Experts
+from octile.formats import Quantized
 from octile.tune.problems import BLOCK, Call
 
 _H200_TILES = (
@@ -50,12 +51,30 @@ def moe_config(layer: Experts) -> Any:
         intermediate_size=model.inner,
         num_local_experts=model.experts,
         num_logical_experts=model.experts,
-        activation=config.MoEActivation.SILU,
+        activation=config.MoEActivation["SWIGLUOAI" if model.gpt_oss else "SILU"],
+        has_bias=model.gpt_oss,
         device=layer.x.device,
         routing_method=config.RoutingMethodType.Renormalize,
         moe_parallel_config=config.FusedMoEParallelConfig.make_no_parallel(),
         in_dtype=layer.x.dtype,
     )
+
+
+def as_loaded(layer: Experts) -> dict[str, tuple[Quantized, Tensor | None]]:
+    """Each weight and its bias, by vLLM's names. It holds gpt-oss's gate and up interleaved."""
+    gate_up, biases = layer.weights.gate_up, layer.weights.biases
+    if not layer.case.model.gpt_oss:
+        return {"w13": (gate_up, None), "w2": (layer.weights.down, None)}
+
+    def interleaved(tensor: Tensor) -> Tensor:
+        if tensor.shape[1] == 1:  # NVFP4's global scale
+            return tensor
+        return torch.stack(tensor.chunk(2, 1), 2).flatten(1, 2)
+
+    return {
+        "w13": (gate_up.map(interleaved), interleaved(biases["gate_up_bias"])),
+        "w2": (layer.weights.down, biases["down_bias"]),
+    }
 
 
 def layer_call(layer: Experts, experts: Any, gate_up: Tensor, down: Tensor) -> Call:

@@ -11,6 +11,7 @@ FORMAT = 1
 
 OCTILE, OCTILE_CAST = "Octile", "octile"  # the table of casts saves it in lower case
 CONSTANT_B, OCTILE_BLOCKS = "Octile, constant_b", "Octile, 128x128"
+CAST_INPUT = "Octile, cast_input"
 OPTIONAL_PEERS = VLLM, HUMMING, DEEPGEMM = "vLLM", "Humming", "DeepGEMM"
 CUBLASLT, CUTLASS = "cuBLASLt", "CUTLASS"
 PEERS = (*OPTIONAL_PEERS, CUBLASLT, CUTLASS)
@@ -18,11 +19,13 @@ BFLOAT16, PER_128, PER_TOKEN = "bfloat16", "per-128", "per-token"
 HUMMING_MODES = {mode: f"{HUMMING}, {mode}" for mode in (BFLOAT16, PER_128, PER_TOKEN)}
 CUBLAS, SCALED_MM, COMPILED = "cuBLAS, bfloat16", "torch._scaled_mm", "torch.compile"
 TORCHAO, YARDSTICK, CEILING = "torchao", "Yardstick", "ceiling"
+MARLIN, MACHETE = f"{VLLM}, Marlin", f"{VLLM}, Machete"
+W4A8, TRITON_KERNELS = f"{VLLM}, CUTLASS W4A8", f"{VLLM}, triton_kernels"
+# The peers on MX, per-channel and 4-bit weights. The first of them leave the input in bfloat16.
+UNCAST_PEERS = (HUMMING_MODES[BFLOAT16], MARLIN, MACHETE, TRITON_KERNELS, CUBLAS)
+FORMAT_PEERS = (*UNCAST_PEERS, HUMMING_MODES[PER_128], HUMMING_MODES[PER_TOKEN], W4A8)
 # The other contenders, in the order of a table's columns.
-NOT_OURS = (
-    *(*HUMMING_MODES.values(), CUBLAS, SCALED_MM),
-    *(*PEERS, BFLOAT16, COMPILED, TORCHAO, YARDSTICK),
-)
+NOT_OURS = (*FORMAT_PEERS, SCALED_MM, *PEERS, BFLOAT16, COMPILED, TORCHAO, YARDSTICK)
 
 Row = dict[str, Any]
 Run = dict[str, Any]
@@ -33,6 +36,11 @@ def speedup(row: Row, ours: str = OCTILE, peers: Sequence[str] = PEERS) -> float
     """The best peer's time over ours, or None where either is missing."""
     times = [row["us"][peer] for peer in peers if peer in row["us"]]
     return min(times) / row["us"][ours] if times and ours in row["us"] else None
+
+
+def peers_of_default(row: Row) -> Sequence[str]:
+    """On 4-bit weights, a call that left its input uncast is held against peers that do too."""
+    return FORMAT_PEERS if OCTILE in row["cast_by"] else UNCAST_PEERS
 
 
 def own_failures(row: Row) -> list[str]:

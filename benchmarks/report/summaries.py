@@ -4,8 +4,18 @@ import statistics
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
+from tabulate import tabulate
+
 from benchmarks.report import results
-from benchmarks.report.results import CUBLAS, HUMMING_MODES, OCTILE, PEERS, Row
+from benchmarks.report.results import (
+    CAST_INPUT,
+    CUBLAS,
+    FORMAT_PEERS,
+    OCTILE,
+    PEERS,
+    UNCAST_PEERS,
+    Row,
+)
 
 _SLOWER = 0.98
 
@@ -15,12 +25,18 @@ class Summary(NamedTuple):
 
     label: str
     includes: Callable[[Row], bool] = lambda row: True
-    peers: Sequence[str] = PEERS
+    peers: Sequence[str] | Callable[[Row], Sequence[str]] = PEERS
     ours: str = OCTILE
 
+    def speedup(self, row: Row) -> float | None:
+        peers = self.peers(row) if callable(self.peers) else self.peers
+        return results.speedup(row, self.ours, peers)
+
+    def speedups(self, rows: Sequence[Row]) -> list[float | None]:
+        return [self.speedup(row) for row in rows if self.includes(row)]
+
     def line(self, rows: Sequence[Row]) -> str:
-        speedups = [results.speedup(r, self.ours, self.peers) for r in rows if self.includes(r)]
-        return _line(self.label, speedups)
+        return _line(self.label, self.speedups(rows))
 
 
 def _line(label: str, speedups: Sequence[float | None], more: str = "") -> str:
@@ -51,22 +67,11 @@ EXPERTS = (
     _tokens("16 and 128 tokens", 16, 128),
     _tokens("1,024 and 4,096 tokens", 1024, 4096),
 )
-_FORMAT_PEERS = (*HUMMING_MODES.values(), CUBLAS)
 FORMATS = (
-    Summary(
-        "MXFP4 up to 128 tokens, against the best peer",
-        lambda row: row["format"] == "MXFP4" and row["tokens"] <= 128,
-        _FORMAT_PEERS,
-    ),
-    Summary(
-        "MXFP4 at 4,096 tokens, against the best peer with bfloat16 or per-128 input",
-        lambda row: row["format"] == "MXFP4" and row["tokens"] > 128,
-        [peer for peer in _FORMAT_PEERS if peer != HUMMING_MODES[results.PER_TOKEN]],
-    ),
     Summary(
         "MXFP8, against the best peer",
         lambda row: row["format"] == "MXFP8" and not row["both_sides"],
-        _FORMAT_PEERS,
+        FORMAT_PEERS,
     ),
     Summary(
         "MXFP8 on both sides and not packed, against bfloat16 cuBLAS",
@@ -79,6 +84,44 @@ FORMATS = (
         [results.OCTILE_BLOCKS],
     ),
 )
+
+
+def _four_bit(label: str, tokens: range, kind: str = "") -> Summary:
+    def includes(row: Row) -> bool:
+        return row["tokens"] in tokens and kind in ("", "experts" if "layer" in row else "linears")
+
+    return Summary(label, includes, results.peers_of_default)
+
+
+_MANY = _four_bit("4,096 rows or tokens", range(4096, 4097))
+_FOUR_BIT = (
+    _four_bit("Linears, up to 16 rows", range(17), "linears"),
+    _four_bit("Linears, 64 and 128 rows", range(64, 129), "linears"),
+    _four_bit("Experts, 1 token", range(2), "experts"),
+    _four_bit("Experts, 16 and 128 tokens", range(16, 129), "experts"),
+    _MANY,
+    Summary(
+        "The same with `cast_input=True`, uncast peers", _MANY.includes, UNCAST_PEERS, CAST_INPUT
+    ),
+    Summary("The same with `cast_input=True`, all peers", _MANY.includes, FORMAT_PEERS, CAST_INPUT),
+)
+
+
+def four_bit(rows: Sequence[Row]) -> list[str]:
+    """A table with a column for each format."""
+    by_format = {row["format"]: [r for r in rows if r["format"] == row["format"]] for row in rows}
+    lines = [
+        [each.label, *(_mean_and_worst(each.speedups(some)) for some in by_format.values())]
+        for each in _FOUR_BIT
+    ]
+    return [tabulate(lines, ["Geometric mean (worst)", *by_format], "github") + "\n"]
+
+
+def _mean_and_worst(speedups: Sequence[float | None]) -> str:
+    if not (measured := list(filter(None, speedups))):
+        return ""
+    missing = f", {len(measured)} of {len(speedups)}" * (len(measured) < len(speedups))
+    return f"{statistics.geometric_mean(measured):.2f}x ({min(measured):.2f}x){missing}"
 
 
 def alignment_scan(rows: Sequence[Row]) -> list[str]:

@@ -45,15 +45,15 @@ def render(table: str, rows: Sequence[Row], for_terminal: bool = False) -> str:
         lines.append(layout.cells(row, times) | (_kernels(row) if for_terminal else {}))
     markdown = tabulate(lines, headers="keys", tablefmt="github", disable_numparse=True)
     notes = "\n".join(filter(None, [*layout.notes(rows), *_failures(rows)]))
-    return "\n\n".join(filter(None, [markdown, notes]))
+    return "\n\n".join(filter(None, [markdown, notes.strip()]))
 
 
 def _against_peers(classes: Sequence[Summary], more: Callable[[Row], Cells]) -> _Layout:
     """A row's speedup is against the peers of the first class that includes it."""
 
     def cells(row: Row, times: Cells) -> Cells:
-        peers = next((each.peers for each in classes if each.includes(row)), results.PEERS)
-        speedup = {"Speedup": _ratio(results.speedup(row, peers=peers))}
+        summary = next((each for each in classes if each.includes(row)), Summary(""))
+        speedup = {"Speedup": _ratio(summary.speedup(row))}
         return {"Problem": row["problem"].removesuffix(", offsets")} | times | speedup | more(row)
 
     return _Layout(cells, lambda rows: [each.line(rows) for each in classes])
@@ -91,6 +91,14 @@ def _expert_costs(row: Row) -> Cells:
         "Workspace, MB": f"{row['workspace_bytes'] / 1e6:.1f}",
         "Host, µs": f"{row['host_us']:.0f}",
     }
+
+
+def _four_bit(row: Row, times: Cells) -> Cells:
+    speedup = results.speedup(row, peers=results.peers_of_default(row))
+    with_cast = results.speedup(row, results.CAST_INPUT, results.FORMAT_PEERS)
+    cells = {"Speedup": _ratio(speedup) + " (cast)" * (OCTILE in row["cast_by"])}
+    cells["With cast_input"] = _ratio(with_cast)
+    return {"Problem": row["problem"]} | times | cells | _weights(row)
 
 
 def _engine(row: Row, times: Cells) -> Cells:
@@ -138,6 +146,8 @@ _LAYOUTS = {
     "transformers": _Layout(_engine),
     "moe-layer": _EXPERTS,
     "moe-layer-others": _EXPERTS,
+    "four-bit": _Layout(_four_bit, summaries.four_bit),
+    "four-bit-others": _Layout(_four_bit, summaries.four_bit),
     "mx": _against_peers(summaries.FORMATS, _weights),
     "inference": _ratios(_OVER_BFLOAT16),
     "training": _ratios(_OVER_BFLOAT16, ("torchao's speedup", BFLOAT16, results.TORCHAO)),

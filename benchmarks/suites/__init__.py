@@ -31,6 +31,7 @@ _SUITES = {
     "dense": ("groupwise", "decode", "batch", "prefill", "ragged", "wgrad"),
     "grouped": ("small-groups", "moe-decode", "moe-batch", "moe-prefill", "wgrad-grouped"),
     "gemm": ("dense", "grouped"),
+    "four-bit": ("four-bit", "four-bit-others"),
     "moe-layers": ("moe-layer", "moe-layer-others"),
     "all": tuple(t for t in TABLES if t not in ("vllm", "transformers")),
 }

@@ -70,7 +70,8 @@ def vllm(settings: Settings) -> Iterator[Row]:
             engines[name] = stack.enter_context(ProcessPoolExecutor(1, spawn))
             arguments = folder, "compiled", {"OCTILE_VLLM": switch}, _VLLM_SETTINGS
             starts[name] = engines[name].submit(vllm_engine.start, *arguments)
-        yield _row("Start-up, s", {name: f"{start.result():.0f}" for name, start in starts.items()})
+        for start in starts.values():
+            start.result()
 
         def on(name: str, function: Callable[..., Any], *arguments: int) -> Any:
             return engines[name].submit(function, *arguments).result()

@@ -53,6 +53,7 @@ class LayerTable(Table):
             for case in self.cases
             if case.tokens in (settings.tokens or [case.tokens])
             and case.experts in (settings.experts or [case.experts])
+            and case.format in (settings.formats or [case.format])
         ]
 
     def _measure_in_worker(self, case: Any, settings: Settings) -> Row:

@@ -51,9 +51,9 @@ class InModel(Workload):
         calls = [feed.before(_checked_call(entry, problem)) for problem, feed in self._fed]
         return lambda index: [call(index) for call in calls]
 
-    def feed_us(self, method: timing.Method) -> float:
+    def feed_call(self) -> timing.Call:
         writes = [feed.write for _, feed in self._fed]
-        return timing.measure(lambda index: [write(index) for write in writes], self.sets, method)
+        return lambda index: [write(index) for write in writes]
 
 
 @dataclass(frozen=True)

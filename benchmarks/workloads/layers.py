@@ -15,7 +15,7 @@ from torch import Tensor
 import octile
 from benchmarks import worker
 from benchmarks.contest import Entry, Workload, check_error, host_us, relative_error
-from benchmarks.report.results import OCTILE, Row
+from benchmarks.report.results import OCTILE, UNCAST_PEERS, Row
 from octile.formats import Quantized, read_weight
 from octile.scaled import as_uint8
 from octile.tune import timing
@@ -23,19 +23,26 @@ from octile.tune.problems import random_weight
 from octile.tune.timing_in_model import Feed
 
 FEW_TOKENS = 128  # up to here a layer's time is that of reading its weights
-_TOLERANCE = 0.1  # of a token's relative error; the two casts to FP8 cause about 0.05
-_HOST_BURSTS, _HOST_CALLS = 5, 50
+FOUR_BIT_FORMATS = ("mxfp4", "int4", "nvfp4")
+# Limits of a token's relative error. One cast to FP8 causes 0.026, and an expert layer's 0.05.
+_UNCAST_TOLERANCE, _TOLERANCE = 0.02, 0.1
+_HOST_BURSTS, _HOST_CALLS = 5, 12
+_GPT_OSS_ACTIVATION = octile.Activation(alpha=1.702, limit=7.0, up_offset=1.0)
 
 
 class Layer(Workload):
     """Contenders read `feed.tensors`, which a plain kernel rewrites before every call."""
 
+    case: "LinearCase | ExpertsCase"
     feed: Feed
     expected: Tensor  # for the first set of inputs, in float32 on the dequantized weights
 
     def __init__(self, input_sets: Sequence[Sequence[Tensor]]) -> None:
         self.feed, self.sets = Feed(input_sets), len(input_sets)
         self.x = self.feed.tensors[0]
+        self.facts = {"problem": str(self.case), "format": _label(self.case.format)}
+        # `cast_by` lists the contenders whose error shows that they cast to FP8.
+        self.facts |= {"tokens": self.case.tokens, "cast_by": []}
 
     def checked_call(self, entry: Entry) -> timing.Call | None:
         if not (call := entry.prepare(self)):
@@ -43,13 +50,30 @@ class Layer(Workload):
         result = call(0)
         worker.announce(str(entry), worker.GPU_SECONDS)
         torch.cuda.synchronize()  # on every stream, so that a fault is blamed on this entry
-        check_error(relative_error(result, self.expected, dim=1), _TOLERANCE)
+        error = relative_error(result, self.expected, dim=1)
+        is_uncast = entry.contender in UNCAST_PEERS
+        is_uncast |= entry.contender == OCTILE and self.case.format in ("int4", "nvfp4")
+        check_error(error, _UNCAST_TOLERANCE if is_uncast else _TOLERANCE)
+        if error > _UNCAST_TOLERANCE:
+            self.facts["cast_by"].append(entry.contender)
         result.fill_(torch.nan)  # the next entry may be given this memory
         return call
 
 
 def _label(format: str) -> str:
     return "per-channel" if format == "per_row" else format.upper()
+
+
+def _random_weight(format: str, size: Sequence[int], device: str, group: int = 32) -> Quantized:
+    """INT4 has bfloat16 scales and no zero points, and NVFP4 one global scale for each matrix."""
+    if format == "nvfp4":
+        data, scale, global_scale = random_weight(format, size, device)
+        return octile.Nvfp4(data, scale, global_scale.max().repeat(*size[:-2], 1, 1))
+    if format == "int4":
+        data, scale = random_weight(format, size, device)
+        by_32 = scale.bfloat16().repeat_interleave(size[-1] // 32 // scale.shape[-1], -1)
+        return octile.Int4(data, by_32[..., :: group // 32].contiguous())
+    return random_weight(format, size, device)
 
 
 @dataclass(frozen=True)
@@ -59,38 +83,43 @@ class LinearCase:
     n: int
     k: int
     both_sides: bool = False  # the input is cast to the format too, and the weight is not packed
+    group: int = 32  # of INT4
     experts = 0  # for `--experts`
 
     def __str__(self) -> str:
-        sides = " on both sides" * self.both_sides
-        return f"{_label(self.format)}{sides}, {self.n}x{self.k}: {self.tokens} rows"
+        more = " on both sides" * self.both_sides + f" by {self.group}" * (self.format == "int4")
+        rows = "1 row" if self.tokens == 1 else f"{self.tokens} rows"
+        return f"{_label(self.format)}{more}, {self.n}x{self.k}: {rows}"
 
     def workload(self, device: str) -> "Linear":
         return Linear(self, device)
 
 
 class Linear(Layer):
+    case: LinearCase
+
     def __init__(self, case: LinearCase, device: str) -> None:
-        self.case, self.weight = case, random_weight(case.format, (case.n, case.k), device)
+        self.case = case
+        self.weight = _random_weight(case.format, (case.n, case.k), device, case.group)
         weight_bytes = sum(tensor.nbytes for tensor in self.weight)
         sets = timing.streamed_set_count(weight_bytes + 2 * case.tokens * (case.n + case.k))
         draw = torch.Generator(device).manual_seed(case.tokens)
         inputs = torch.randn(sets, 1, case.tokens, case.k, device=device, generator=draw)
         super().__init__([each.unbind() for each in inputs.bfloat16()])
         self.expected = self.x.float() @ self.weight.values().T
-        self.facts = vars(case) | {"problem": str(case), "bytes": weight_bytes}
-        self.facts["format"] = _label(case.format)
+        self.facts |= {"both_sides": case.both_sides, "bytes": weight_bytes}
 
     def copies(self, tensor: Tensor) -> list[Tensor]:
-        """A contiguous copy for each set. FP4 and E8M0 are copied as bytes."""
-        bits = as_uint8(tensor)
-        return [bits.contiguous().clone().view(tensor.dtype) for _ in range(self.sets)]
+        """A copy for each set, with the same strides. FP4 and E8M0 are copied as bytes."""
+        return [as_uint8(tensor).clone().view(tensor.dtype) for _ in range(self.sets)]
 
     def plan(self, ours: Entry) -> Row:
-        case, a_format, b_format = self.case, self.case.format, self.case.format
-        if not case.both_sides:  # packing may convert the weight to another format
-            a_format, b_format = "block", read_weight("weight", octile.pack(self.weight)).name
-        plan = octile.explain(case.tokens, case.n, case.k, a_format=a_format, b_format=b_format)
+        case = self.case
+        packed = read_weight("weight", octile.pack(self.weight))  # it may be in another format
+        formats: dict[str, Any] = {"a_dtype": self.x.dtype, "b_format": packed.name}
+        if case.both_sides:
+            formats = {"a_format": case.format, "b_format": case.format}
+        plan = octile.explain(case.tokens, case.n, case.k, **formats)
         return {"kernel": plan.kernel, "splits": plan.splits}
 
 
@@ -100,6 +129,11 @@ class Model:
     hidden: int
     inner: int
     top_k: int
+    gpt_oss: bool = False  # with that model's clamped activation, and biases
+
+    @property
+    def sizes(self) -> dict[str, int]:
+        return {name: getattr(self, name) for name in ("experts", "hidden", "inner", "top_k")}
 
 
 @dataclass(frozen=True)
@@ -135,6 +169,7 @@ class ExpertsCase:
 class Weights:
     gate_up: Quantized
     down: Quantized
+    biases: dict[str, Tensor]  # by the names of `fused_moe`'s arguments
     repacked: dict[Hashable, Any] = field(default_factory=dict)  # in each contender's own layout
 
 
@@ -142,13 +177,21 @@ class Weights:
 def weights_of(model: Model, format: str, device: str) -> Weights:
     """All problems of a model share its weights, which are slow to draw and to repack."""
     sizes = (2 * model.inner, model.hidden), (model.hidden, model.inner)
-    gate_up, down = (random_weight(format, (model.experts, *size), device) for size in sizes)
-    return Weights(gate_up, down)
+    gate_up, down = (_random_weight(format, (model.experts, *size), device) for size in sizes)
+    biases = {
+        name: torch.randn(model.experts, rows, dtype=torch.bfloat16, device=device) / 8
+        for name, (rows, _) in zip(("gate_up_bias", "down_bias"), sizes, strict=True)
+        if model.gpt_oss
+    }
+    return Weights(gate_up, down, biases)
 
 
 class Experts(Layer):
+    case: ExpertsCase
+
     def __init__(self, case: ExpertsCase, device: str) -> None:
         self.case, self.weights = case, weights_of(case.model, case.format, device)
+        self.activation = _GPT_OSS_ACTIVATION if case.model.gpt_oss else octile.Activation()
         tensors = (*self.weights.gate_up, *self.weights.down)
         expert_bytes = sum(tensor.nbytes for tensor in tensors) // case.experts
         sets = list(_input_sets(case, expert_bytes, device))
@@ -156,32 +199,34 @@ class Experts(Layer):
         _, self.expert_ids, self.routing_weights = self.feed.tensors
         self.expected = self._reference()
         mean_experts_used = sum(len(ids.unique()) for _, ids, _ in sets) / len(sets)
-        self.facts = {
-            "problem": str(case),
-            "format": _label(case.format),
-            "tokens": case.tokens,
-            "layer": vars(case.model) | {"tokens": case.tokens, "skewed": case.skewed},
+        self.facts |= {
+            "layer": case.model.sizes | {"tokens": case.tokens, "skewed": case.skewed},
             "flops": 2 * case.choices * 3 * case.model.hidden * case.model.inner,
             "bytes": mean_experts_used * expert_bytes,
         }
 
     def plan(self, ours: Entry) -> Row:
         case = self.case
-        plan = octile.explain_moe(case.tokens, **vars(case.model), weight_format=case.format)
+        settings: dict[str, Any] = case.model.sizes | dict.fromkeys(self.weights.biases, True)
+        settings |= {"activation": self.activation, "weight_format": case.format}
+        plan = octile.explain_moe(case.tokens, **settings)
         names = ("kernel", "splits", "down_kernel", "down_splits", "launches", "workspace_bytes")
         host = host_us({OCTILE: ours.prepare(self)}, 1, _HOST_BURSTS, _HOST_CALLS)
         return {name: getattr(plan, name) for name in names} | {"host_us": host[OCTILE]}
 
     def _reference(self) -> Tensor:
         x, ids = self.x.float(), self.expert_ids.flatten()
-        weights = self.weights.gate_up, self.weights.down
+        weights, form = (self.weights.gate_up, self.weights.down), self.activation
+        limit = form.limit or torch.inf
         result = torch.zeros_like(x)
         for expert, choices in enumerate(ids.argsort().split(ids.bincount().tolist())):
             if len(choices):
                 tokens = choices // self.case.model.top_k
                 gate_up, down = (each.map(itemgetter(expert)).values() for each in weights)
-                gate, up = (x[tokens] @ gate_up.T).chunk(2, 1)
-                y = torch.nn.functional.silu(gate) * up @ down.T
+                biases: list[Any] = [b[expert] for b in self.weights.biases.values()] or [0, 0]
+                gate, up = (x[tokens] @ gate_up.T + biases[0]).chunk(2, 1)
+                gate, up = gate.clamp(max=limit), up.clamp(-limit, limit) + form.up_offset
+                y = gate * (form.alpha * gate).sigmoid() * up @ down.T + biases[1]
                 result.index_add_(0, tokens, y * self.routing_weights.flatten()[choices, None])
         return result
 

@@ -15,7 +15,6 @@ def test_a_decode_step_excludes_the_first_token(measured, monkeypatch):
 
     def start(folder, mode, environment, settings):
         switches[threading.get_ident()] = environment["OCTILE_VLLM"]
-        return 60.0
 
     def seconds(batch, prompt_tokens, new_tokens):
         return 0.5 + new_tokens * {"0": 3e-3, "1": 2e-3}[switches[threading.get_ident()]]
@@ -26,7 +25,7 @@ def test_a_decode_step_excludes_the_first_token(measured, monkeypatch):
     monkeypatch.setattr(vllm_engine, "draw_weights", lambda: None)
     monkeypatch.setattr(vllm_engine, "kernels", lambda: ["Experts", "Linear"])
     rows = measured("vllm")
-    assert rows[2]["figures"] == pytest.approx({"vLLM": 3, "Octile": 2})
+    assert rows[1]["figures"] == pytest.approx({"vLLM": 3, "Octile": 2})
     assert tables.render("vllm", rows).count("1.50x") == 2
 
 

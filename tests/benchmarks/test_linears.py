@@ -2,7 +2,9 @@
 
 import pytest
 
+from benchmarks import contest
 from benchmarks.report import tables
+from octile.tune.timing import Replay
 from octile.tune.timing_in_model import Feed
 
 
@@ -22,6 +24,15 @@ def test_a_layer_is_its_gemms_without_the_kernels_between_them(measured):
         "- 1 to 16 tokens (2 problems): 1.20x in the geometric mean, 1.20x at worst.",
         "- 64 and 256 tokens (1 problem): 1.20x in the geometric mean, 1.20x at worst.",
     ]
+
+
+def test_what_is_subtracted_takes_turns_with_the_contenders(measured, monkeypatch):
+    """Here every launch becomes slower once the contenders' samples have begun."""
+    sample, shortlist, extra = Replay.sample, contest.shortlist, []
+    monkeypatch.setattr(Replay, "sample", lambda *arguments: sample(*arguments) + sum(extra))
+    monkeypatch.setattr(contest, "shortlist", lambda times: extra.append(20) or shortlist(times))
+    row = measured("in-model-decode", peers=())[0]
+    assert (row["us"]["Octile"], row["feed_us"]) == pytest.approx((100, 50), abs=2)
 
 
 def test_each_decode_gemm_stands_beside_the_reading_of_its_weights(measured):

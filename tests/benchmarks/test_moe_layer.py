@@ -44,7 +44,7 @@ def peers(gpu, in_process, monkeypatch):
     monkeypatch.setattr(vllm_experts, "entries", lambda: entries("vLLM"))
     monkeypatch.setattr(humming, "expert_entries", lambda case: entries("Humming"))
     monkeypatch.setattr(deepgemm_experts, "entries", lambda case: entries("DeepGEMM"))
-    monkeypatch.setattr(octile, "fused_moe", lambda *a: gpu.spend(100) or FUSED_MOE(*a))
+    monkeypatch.setattr(octile, "fused_moe", lambda *a, **k: gpu.spend(100) or FUSED_MOE(*a, **k))
     monkeypatch.setattr(
         octile, "explain_moe", create_autospec(octile.explain_moe, return_value=PLAN)
     )
@@ -85,7 +85,7 @@ def test_a_peer_that_fails_costs_only_its_own_time(peers, gpu, measured, capsys)
 
 
 def test_a_wrong_result_of_ours_fails_the_run(peers, measured, monkeypatch):
-    monkeypatch.setattr(octile, "fused_moe", lambda x, *rest: x.clone())
+    monkeypatch.setattr(octile, "fused_moe", lambda x, *rest, **settings: x.clone())
     assert measured("moe-layer", succeeds=False)[0]["us"] == {}
 
 

@@ -13,22 +13,20 @@ from benchmarks.contenders import humming, pytorch
 from benchmarks.contest import Settings
 from benchmarks.report import tables
 from benchmarks.suites import layers
-from benchmarks.workloads import layers as workloads
-from benchmarks.workloads.layers import ExpertsCase, Layer, LinearCase, Model
+from benchmarks.workloads.layers import Layer, LinearCase
 
-HUMMING_US = {"bfloat16": 300, "per-128": 200, "per-token": 150}
-FUSED_MOE = octile.fused_moe
+HUMMING_US = {"bfloat16": 300, "per-token": 150}
+LINEAR = octile.quantized_linear
 CASES = [
-    *(LinearCase(name, rows, 48, 256) for name in ("mxfp4", "mxfp8") for rows in (8, 130)),
+    *(LinearCase("mxfp8", rows, 48, 256) for rows in (8, 130)),
     LinearCase("per_row", 8, 48, 256),
     LinearCase("mxfp8", 130, 48, 256, both_sides=True),
-    ExpertsCase(Model(4, 256, 128, 2), 3, format="mxfp4"),
 ]
 
 
 @pytest.fixture
 def suite(gpu, in_process, monkeypatch):
-    """Octile's linear layers take 80 us, or 100 on both sides; its experts 100; cuBLAS 400."""
+    """Octile's linear layers take 80 us, or 100 on both sides; cuBLAS 400."""
     calls = []
 
     def taking(us, layer):
@@ -44,11 +42,11 @@ def suite(gpu, in_process, monkeypatch):
         pytorch, "_bfloat16", lambda layer: lambda i: gpu.spend(400) or bfloat16(layer)(i)
     )
     monkeypatch.setattr(humming, "_linear", lambda mode, _, layer: taking(HUMMING_US[mode], layer))
-    monkeypatch.setattr(humming, "_experts", lambda mode, _, layer: taking(HUMMING_US[mode], layer))
     monkeypatch.setattr(torch, "_scaled_mm", scaled_mm)
-    monkeypatch.setattr(octile, "fused_moe", lambda *a: gpu.spend(100) or FUSED_MOE(*a))
+    monkeypatch.setattr(
+        octile, "quantized_linear", lambda *a, **k: gpu.spend(80) or LINEAR(*a, **k)
+    )
     monkeypatch.setattr(layers.TABLES["mx"], "cases", CASES)
-    monkeypatch.setattr(workloads, "_HOST_CALLS", 1)
     return calls
 
 
@@ -60,8 +58,6 @@ def summaries(rows):
 
 def test_each_class_is_held_against_its_own_peers(suite, measured):
     expected = {
-        "MXFP4 up to 128 tokens": ((150 / 80 * 1.5) ** 0.5, 1.5),
-        "MXFP4 at 4,096 tokens": (2.5, 2.5),
         "MXFP8": (150 / 80, 150 / 80),
         "MXFP8 on both sides and not packed": (4, 4),
         "Per-channel": (1, 1),
@@ -73,7 +69,7 @@ def test_each_class_is_held_against_its_own_peers(suite, measured):
 
 def test_it_runs_without_humming(suite, measured):
     rows = measured("mx", peers=("vLLM",), tokens=(8,), experts=(0,))
-    assert not suite and len(rows) == 3
+    assert not suite and len(rows) == 2
     assert summaries(rows)["MXFP8"] == pytest.approx((5, 5), rel=0.03)
 
 
@@ -83,7 +79,8 @@ def test_without_peers_only_octile_runs(suite, measured):
 
 
 def test_warming_up_calls_only_hummings_modes(suite):
-    assert warm_up.compile_peers([layers.TABLES["mx"]], Settings(tokens=(3,), device="cpu"))
+    settings = Settings(tokens=(8,), formats=("mxfp8",), device="cpu")
+    assert warm_up.compile_peers([layers.TABLES["mx"]], settings)
     assert sorted(suite) == sorted(HUMMING_US.values())
 
 

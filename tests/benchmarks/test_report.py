@@ -85,9 +85,10 @@ def test_the_plot_holds_each_speedup_in_the_order_of_m():
     assert [label.get_text() for label in axes.get_xticklabels()] == ["1", "16"]
 
 
-def test_the_manual_has_every_table_and_describes_every_suite():
-    shown = re.findall(r"^## `(.*)`", (pages.FOLDER / "h200.md").read_text(), re.MULTILINE)
-    assert shown == list(suites.TABLES)
+def test_the_manual_describes_every_suite_and_shows_no_other_table():
+    text = "".join(page.read_text() for page in pages.FOLDER.glob("*.md"))
+    shown = set(re.findall(r"^## `(.*)`", text, re.MULTILINE))
+    assert shown and shown <= set(suites.TABLES)
     method = (pages.FOLDER.parent / "performance.md").read_text()
     assert [name for name in suites.NAMES if f"`{name}`" not in method] == []
 

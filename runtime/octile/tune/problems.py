@@ -91,7 +91,7 @@ def random_weight(
 
     if format != "block":
         values = torch.randn(drawn, device=device, generator=draw) * magnitudes((drawn[0], 1))
-        return format_named(format).quantize(values).map(repeated)
+        return format_named(format).quantize(values).with_scale_grid().map(repeated)
     data = random_operand(drawn, BLOCK, device).data
     scale = magnitudes(scale_shape(size, (block_rows, BLOCK))) / _DEVIATION
     return format_named(format)(repeated(data.view(torch.uint8)).view(data.dtype), scale)
