@@ -234,7 +234,7 @@ def test_experts_with_another_activation_are_dequantized_and_named(tmp_path, cap
 @pytest.mark.parametrize(
     ("config", "change", "message"),
     [
-        ({"quant_method": "awq"}, None, "quant_method is 'awq'"),
+        ({"quant_method": "hqq"}, None, "quant_method is 'hqq'"),
         ({"weight_block_size": [64, 64]}, None, "weight_block_size is"),
         ({"transform_config": {"config_groups": {}}}, None, "rotates its weights"),
         ({}, lambda scale: None, "q_proj.weight is FP8, but has no scales"),
@@ -268,9 +268,7 @@ def _declaring(weights, folder):
     ("weights", "message"),
     [
         ({"type": "int", "num_bits": 8}, "INT8 weights"),
-        ({"type": "int"}, "INT4 weights"),
         ({"num_bits": 6}, "FP6 weights"),
-        ({"strategy": "tensor_group", "group_size": 16}, "NVFP4"),
         ({"symmetric": False}, "zero points"),
         ({"actorder": "group"}, "actorder"),
         ({"actorder": True}, "actorder"),

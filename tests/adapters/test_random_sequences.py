@@ -18,11 +18,15 @@ import octile
 from octile.formats import FORMATS
 from octile.nn import QuantizedWeight
 
-SEEDS = range(15)  # each format three times
+SEEDS = range(3 * len(FORMATS))
 STEPS = 6
 WEIGHT_ERROR = 0.01  # each merge rounds to bfloat16, once in the model and once in its twin
 FAMILIES = ("llama", "qwen2", "qwen3_moe", "mixtral", "gpt_oss")
-MOST_ROUNDING = 0.14  # that of FP4
+MOST_ROUNDING = 0.14  # that of four bits
+LAYOUTS = {
+    "int4": ["int4", "int4_zero_points", "gptq", "gptq_v2", "awq"],
+    "nvfp4": ["nvfp4", "modelopt_nvfp4"],
+}
 
 
 def quantized_weights(model):
@@ -40,7 +44,10 @@ class Walk:
         inner = "moe_intermediate_size" if family == "qwen3_moe" else "intermediate_size"
         plain = tiny_model(family, **sizes, **{inner: pick([96, 128, 160])})
         if family != "gpt_oss" and pick([False, True]):
-            quantized, wide = write_checkpoints(plain, self.format, folder)
+            layouts = LAYOUTS.get(self.format)
+            quantized, wide = write_checkpoints(
+                plain, pick(layouts) if layouts else self.format, folder
+            )
             self.model, self.twin = octile.hf.from_pretrained(quantized), load_plain(wide)
         else:
             self.model, self.twin = plain, copy.deepcopy(plain)

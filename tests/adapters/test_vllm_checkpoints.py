@@ -70,6 +70,26 @@ def test_each_format(family, format, tmp_path):
     ) in quantized
 
 
+@pytest.mark.parametrize("format", ["int4", "nvfp4"])
+@pytest.mark.parametrize(
+    ("family", "ranks"),
+    [
+        *((name, 1) for name in ("mixtral", "deepseek_v3", "gpt_oss", "phi3", "qwen3_5_moe_text")),
+        *(("llama", 2), ("qwen2_moe", 1), ("qwen3_moe", 2)),
+    ],
+)
+def test_four_bits(family, ranks, format, tmp_path):
+    """v_proj needs another global scale than q_proj, and up_proj another than gate_proj."""
+    model = tiny_model(family, **(FOR_TWO_RANKS if ranks > 1 else {}))
+    for name, parameter in model.named_parameters():
+        if name.endswith(("v_proj.weight", ".up_proj.weight")):
+            parameter.data *= 0.2
+    quantized = read_by_vllm(octile.nn.convert(model, format=format), tmp_path, ranks)
+    has_experts = family not in ("llama", "phi3", "gpt_oss")
+    assert "o_proj" in quantized and ("routed_experts" in quantized) == has_experts
+    assert family == "deepseek_v3" or "qkv_proj" in quantized
+
+
 @pytest.mark.parametrize("family", ["falcon_mamba", "zamba2"])
 def test_a_model_that_vllm_takes_only_unquantized(family, tmp_path):
     model = octile.nn.convert(tiny_model(family))
@@ -123,7 +143,9 @@ def test_a_multimodal_model_whose_experts_vllm_reads_transposed(format, tmp_path
     assert_same_model(octile.hf.from_pretrained(tmp_path / "saved"), model)
 
 
-@pytest.mark.parametrize("layout", ["block", "per_row", "mxfp4", "modelopt"])
+@pytest.mark.parametrize(
+    "layout", ["block", "per_row", "mxfp4", "modelopt", "int4_zero_points", "gptq_symmetric", "awq"]
+)
 def test_a_published_checkpoint_with_a_merged_adapter(layout, tmp_path):
     peft = pytest.importorskip("peft")
     if layout == "modelopt":

@@ -53,7 +53,7 @@ def test_embeddings(run, device):
 
 def test_perplexity(run, device):
     printed = with_a_download(run, "perplexity.py", "--tokens", "512")
-    before, after = map(float, re.findall(r"\d+\.\d+", printed))
+    before, _, after, _ = map(float, re.findall(r"\d+\.\d+", printed))
     assert before < 40 and after != before
 
 

@@ -29,7 +29,7 @@ from support.calls import assert_same_results
 from support.processes import fork_ranks, join_group, run_checks
 from support.tensors import assert_same_bits, relative_error
 
-FORMATS = ("block", "per_row", "per_tensor", "mxfp8", "mxfp4")
+FORMATS = ("block", "per_row", "per_tensor", "mxfp8", "mxfp4", "int4", "nvfp4")
 # Shards on blocks' edges have the whole's casts. Only sums differ, whose terms the GPU truncates.
 SUM_ERROR = 1e-3
 FP8_ERROR = 0.045
@@ -195,7 +195,7 @@ def fsdp(mesh, kind):
     expected = step(copy.deepcopy(model).bfloat16(), x)
     for _ in range(2):  # FSDP2 makes the gathered parameters once, and then fills them again
         actual = [tensor.bfloat16() for tensor in step(sharded, x)]
-        if kind.startswith("mx") and x.is_cuda:  # gathered unpacked, it runs on other kernels
+        if kind == "mxfp8" and x.is_cuda:  # gathered unpacked, it runs on other kernels
             assert_near(actual, expected, 10 * SUM_ERROR)
         else:
             assert_same_results(actual, expected)
@@ -237,7 +237,7 @@ def a_distributed_checkpoint_loads(mesh, case):
         tensor.copy_(saved[name])
     assert_same_bits(whole(other(x)), whole(expected))
     other = shard(model_of(mesh, kind, seed=1).bfloat16(), mesh)
-    if kind == "mxfp4" or x.is_cuda:
+    if kind in ("mxfp4", "int4") or x.is_cuda:
         options = StateDictOptions(full_state_dict=True)
         set_model_state_dict(other, model.state_dict(), options=options)
     else:  # that would scatter FP8, which gloo can't
@@ -303,14 +303,14 @@ def _call(check, value, mesh):
 
 
 _BOTH = ("trainable", "block")
-_RESHARDED = ("block-fsdp", "mxfp4-fsdp", "mxfp8-tp", "mxfp4-tp")
+_RESHARDED = ("block-fsdp", "mxfp4-fsdp", "mxfp8-tp", "mxfp4-tp", "int4-fsdp", "nvfp4-tp")
 CHECKS = {
     **_for_each(tensor_parallel, ("trainable", *FORMATS)),
     **_for_each(sequence_parallel, _BOTH),
     **_for_each(compiled_tensor_parallel, _BOTH),
-    **_for_each(a_shard_starts_inside_a_block, ("trainable", "block", "mxfp4")),
+    **_for_each(a_shard_starts_inside_a_block, ("trainable", "block", "mxfp4", "int4")),
     **_for_each(fsdp, ("trainable", *FORMATS)),
-    **_for_each(fsdp_of_experts, ("block", "per_tensor", "mxfp4")),
+    **_for_each(fsdp_of_experts, ("block", "per_tensor", "mxfp4", "int4", "nvfp4")),
     **_for_each(a_weight_is_cut_and_gathered, FORMATS),
     **_for_each(a_distributed_checkpoint_loads, _RESHARDED),
     **_for_each(fsdp_from_the_meta_device, (False, True)),

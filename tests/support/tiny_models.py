@@ -14,6 +14,7 @@ from safetensors.torch import load_file, save_file
 
 import octile
 from octile.scaled import FP4
+from support.published import FOUR_BIT_CONFIGS, compressed, publish
 from support.tensors import assert_same_bits
 
 CAST_ERROR = 0.06  # of the logits, from casting the inputs of two decoder layers
@@ -140,26 +141,15 @@ def logits(model):
         return model(torch.arange(3, 43).view(2, 20).to(model.device)).logits.float().cpu()
 
 
-def _compressed(layout, weights):
-    group = {"targets": ["Linear"], "weights": {"type": "float", "symmetric": True} | weights}
-    return {
-        "quant_method": "compressed-tensors",
-        "format": layout,
-        "quantization_status": "compressed",
-        "ignore": ["lm_head"],
-        "config_groups": {"group_0": group},
-    }
-
-
 _FP8 = {"quant_method": "fp8", "activation_scheme": "dynamic"}
 CONFIGS = {
     "block": _FP8 | {"weight_block_size": [128, 128]},
     "per_tensor": _FP8 | {"activation_scheme": "static"},
-    "per_row": _compressed("float-quantized", {"num_bits": 8, "strategy": "channel"}),
+    "per_row": compressed("float-quantized", {"num_bits": 8, "strategy": "channel"}),
     "mxfp8": _FP8 | {"quant_method": "mxfp8", "weight_block_size": [1, 32]},
-    "mxfp4": _compressed("mxfp4-pack-quantized", {"num_bits": 4, "group_size": 32}),
+    "mxfp4": compressed("mxfp4-pack-quantized", {"num_bits": 4, "group_size": 32}),
     "gpt_oss": {"quant_method": "mxfp4"},
-}
+} | FOUR_BIT_CONFIGS
 
 
 def _cast(weight, layout):
@@ -189,6 +179,11 @@ def write_checkpoints(model, layout, folder):
     for key, tensor in tensors.items():
         if not _QUANTIZED.search(key) or (layout == "gpt_oss" and tensor.dim() < 3):
             stored[key] = tensor.float() if key.endswith("correction_bias") else tensor
+            continue
+        if layout in FOUR_BIT_CONFIGS:
+            values, parts = publish(tensor, layout)
+            stored |= {key.removesuffix("weight") + name: part for name, part in parts.items()}
+            tensors[key] = values.bfloat16()
             continue
         turn = (lambda t: t.mT.contiguous()) if layout == "gpt_oss" else (lambda t: t)
         pair, parts = _cast(turn(tensor), layout)

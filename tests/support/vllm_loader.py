@@ -16,6 +16,7 @@ os.environ["VLLM_TARGET_DEVICE"] = "cpu"
 
 from vllm import config as configs
 from vllm.distributed import parallel_state
+from vllm.model_executor.layers.quantization import auto_awq, auto_gptq, modelopt  # noqa: F401
 from vllm.model_executor.layers.quantization.compressed_tensors import compressed_tensors
 from vllm.model_executor.model_loader import default_loader, utils
 from vllm.model_executor.models import registry
@@ -23,7 +24,9 @@ from vllm.utils.torch_utils import set_default_torch_dtype
 
 _FP4_VALUES = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6])
 _NEED_TORCHVISION = ("qwen2_vl.image_processing_qwen2_vl", "qwen3_vl.video_processing_qwen3_vl")
-_CHOICE_OF_KERNEL = re.compile(r"init_\w+_linear_kernel|select_\w*(fp8|fp4)_moe_backend")
+_CHOICE_OF_KERNEL = re.compile(
+    r"init_\w+_linear_kernel|choose_mp_linear_kernel|select_\w*(fp8|fp4|wna16)_moe_backend"
+)
 
 
 def _stand_ins(rank, ranks):
@@ -36,10 +39,12 @@ def _stand_ins(rank, ranks):
             rank_in_group=own, world_size=size, **{"device_group.size.return_value": size}
         )
         yield parallel_state, name, group
+    yield auto_gptq, "verify_marlin_supported", mock.Mock()
     for path, module in list(sys.modules.items()):
         if path.startswith("vllm.model_executor."):
             for name in filter(_CHOICE_OF_KERNEL.fullmatch, list(vars(module))):
-                chosen = mock.MagicMock() if "linear" in name else (None, mock.MagicMock())
+                kernel = mock.MagicMock(__name__="stand-in")
+                chosen = kernel if "linear" in name else (mock.Mock(), kernel)
                 yield module, name, mock.Mock(return_value=chosen)
 
 
@@ -76,20 +81,64 @@ def values_of(model):
     for prefix, layer in model.named_modules():
         own = dict(layer.named_parameters(recurse=False))
         for name, parameter in own.items():
-            if "scale" in name or "zero_point" in name:
+            if re.search("scale|zero|_shape|g_idx", name):
                 continue
-            stem, value = name.removesuffix("_packed"), parameter.detach()
-            if value.element_size() == 1:
-                scale = own.get(f"{stem}_scale_inv", own.get(f"{stem}_scale"))
+            stem, value = (
+                name.removesuffix("_packed").replace("qweight", "weight"),
+                parameter.detach(),
+            )
+            scale = own.get(f"{stem}_scale_inv", own.get(f"{stem}_scale"))
+            if value.dtype == torch.int32:
+                value = _int4_values(own, name, stem)
+            elif value.element_size() == 1 and scale.dtype == torch.float8_e4m3fn:
+                value = _fp4(value) * _spread(scale, 2 * value.shape[-1]) * _global_scale(own, stem)
+            elif value.element_size() == 1:
                 value = _dequantized(layer, value, scale.detach())
+            if value.dtype != parameter.dtype:
                 quantized.add(f"{prefix}.{stem}")
             values[f"{prefix}.{stem}"] = value.bfloat16()
     return values, quantized
 
 
+def _codes(words, nibbles=range(8)):
+    return (words[..., None] >> 4 * torch.tensor(nibbles) & 15).flatten(-2)
+
+
+def _fp4(data):
+    return _FP4_VALUES[_codes(data, range(2))]
+
+
+def _spread(grid, columns):
+    return grid.detach().float().repeat_interleave(columns // grid.shape[-1], -1)
+
+
+def _int4_values(own, name, stem):
+    own = {key: each.data for key, each in own.items()}
+    data, zeros = own[name], None
+    if name != "qweight":
+        codes, scale = _codes(data), own[f"{stem}_scale"]
+        if f"{stem}_zero_point" in own:
+            zeros = _codes(own[f"{stem}_zero_point"].mT).mT
+    elif data.shape[1] == own["scales"].shape[1]:  # vLLM runs only symmetric GPTQ
+        codes, scale = _codes(data.T), own["scales"].T
+    else:
+        codes, zeros = (_codes(each, (0, 4, 1, 5, 2, 6, 3, 7)).T for each in (data, own["qzeros"]))
+        scale = own["scales"].T
+    columns = codes.shape[-1]
+    return (codes - (8 if zeros is None else _spread(zeros, columns))) * _spread(scale, columns)
+
+
+def _global_scale(own, stem):
+    """Of a joined weight, vLLM keeps the largest, and of experts the gate's."""
+    divides = f"{stem}_global_scale" in own
+    given = own[f"{stem}_global_scale" if divides else f"{stem}_scale_2"].data
+    kept = given.max() if stem == "weight" else given.view(len(given), -1)[:, :1, None]
+    return 1 / kept if divides else kept
+
+
 def _dequantized(layer, data, scale):
     if data.dtype == torch.uint8:
-        data = _FP4_VALUES[torch.stack([data & 15, data >> 4], -1).flatten(-2).long()]
+        data = _fp4(data)
     rows, columns = data.shape[-2:]
     block = getattr(layer.quant_method, "moe_block_shape", None) or getattr(
         layer, "weight_block_size", None

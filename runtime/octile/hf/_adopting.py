@@ -11,9 +11,9 @@ from torch import Tensor
 from torch.nn import Module
 
 import octile
-from octile.formats import CLASSES, from_stored
+from octile.formats import CLASSES
 from octile.hf._choosing import output_heads
-from octile.hf._stored import Origin, find_stored
+from octile.hf._stored import Origin, find_stored, holds_codes, is_quantized, read
 from octile.nn._module import QuantizedModule
 from octile.nn.linear.layer import STORED_NAMES
 from octile.nn.weight.contents import Contents
@@ -104,10 +104,10 @@ def adapt_state(model: Module, state: dict[str, Any], prefix: str, *rest: Any) -
     """
     for name, head in _heads_under_peft(model, prefix).items():
         values = state.get(key := f"{name}.weight")
-        if values is not None and values.element_size() > 1 and values.shape == head.weight.shape:
+        if values is not None and not holds_codes(values) and values.shape == head.weight.shape:
             state[key] = head.weight.data.clone().copy_(values)  # its own values leave it quantized
     tensors = [each for each in state.values() if isinstance(each, Tensor)]
-    if not any(each.element_size() == 1 and each.dim() > 1 for each in tensors):
+    if not any(map(is_quantized, tensors)):
         return  # the layers refuse a checkpoint that is not quantized at all
     heads = output_heads(model)
     for name, layer in model.named_modules(prefix=prefix.removesuffix(".")):
@@ -126,6 +126,6 @@ def adapt_state(model: Module, state: dict[str, Any], prefix: str, *rest: Any) -
 
 def _dequantize(state: dict[str, Any], name: str) -> None:
     keys = [key for names in STORED_NAMES for own in names if (key := f"{name}.{own}") in state]
-    if len(keys) > 1 and state[keys[0]].element_size() == 1:
-        weight = from_stored(keys[0], *map(state.pop, keys))
+    if len(keys) > 1 and holds_codes(state[keys[0]]):
+        weight = read({key: state.pop(key) for key in keys})
         state[f"{name}.weight"] = octile.dequantize(weight, torch.bfloat16)

@@ -10,9 +10,17 @@ from torch import Tensor
 
 import octile
 from octile.errors import UnsupportedError
-from octile.formats import Quantized, rows
+from octile.formats import Int4, Quantized, rows
 from octile.hf._inventory import Inventory, Source
-from octile.hf._stored import is_turned, kind_of, only_turns, read, through
+from octile.hf._stored import (
+    is_turned,
+    kind_of,
+    only_turns,
+    read,
+    simplified,
+    through,
+    with_zero_points,
+)
 from octile.nn.weight.arrangement import Arrangement
 from octile.scaled import PER_TENSOR
 
@@ -36,7 +44,8 @@ def assemble(
     for stem, _ in source.stems:
         if stored := inventory.stored.get(stem):
             turned = keeps_rows and is_turned(stored, row_count, arrangement.transposed)
-            parts[stem] = read(stored, turned).map(lambda t: t.to(device, copy=True).contiguous())
+            moved = {key: tensor.to(device, copy=True) for key, tensor in stored.items()}
+            parts[stem] = read(moved, turned, inventory.gptq_version).map(Tensor.contiguous)
         else:
             parts[stem] = inventory.tensors[stem]
     first = next(iter(parts.values()))
@@ -44,6 +53,8 @@ def assemble(
         return _converted(model, source, parts)
     if keeps_rows:
         return {source.targets[0]: _coarsest(first, first)}
+    if any(isinstance(part, Int4) and part.zero_point is not None for part in parts.values()):
+        parts = {s: with_zero_points(p) if isinstance(p, Int4) else p for s, p in parts.items()}
     if len({kind_of(part) for part in parts.values()}) == 1:
         # Most conversions join, split or permute rows, so each row takes its scales along.
         parts = {stem: rows.by_row(parts.pop(stem)) for stem in list(parts)}
@@ -78,6 +89,8 @@ def _converted(model: Any, source: Source, tensors: dict[str, Tensor]) -> dict[s
 
 def _coarsest(weight: Quantized, stored: Quantized) -> Quantized:
     """With one scale for each matrix or for each of the stored blocks, if its rows allow that."""
+    if isinstance(weight, Int4):
+        return simplified(weight)
     if stored.block[1] == PER_TENSOR[1] and (whole := rows.share_scales(weight, PER_TENSOR)):
         return whole.replace(scale=whole.scale.view(whole.zeros(whole.shape, "meta").scale.shape))
     if weight is stored:

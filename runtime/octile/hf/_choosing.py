@@ -10,6 +10,7 @@ from torch.nn import Module, Parameter
 
 from octile.errors import ArgumentError
 from octile.hf import _stacked
+from octile.hf._stored import holds_codes
 from octile.nn._module import QuantizedModule
 from octile.nn._operands import K_MULTIPLE
 from octile.nn.experts import Experts
@@ -73,10 +74,10 @@ def matches(name: str, pattern: str) -> bool:
 
 
 def quantized_state(layer: Module) -> dict[str, torch.Tensor]:
-    """The tensors of a linear layer that another library loaded in FP8 or FP4; else none."""
+    """The tensors of a linear layer that another library loaded quantized; else none."""
     state = {name: p.detach() for name, p in layer.named_parameters(recurse=False)}
     weights = [state[name] for name in STORED_NAMES[0] if name in state]
-    is_quantized = weights and weights[0].element_size() == 1 and state.keys() & STORED_NAMES[1]
+    is_quantized = weights and holds_codes(weights[0]) and state.keys() & STORED_NAMES[1]
     if is_quantized and type(layer).__name__ in _QUANTIZED_LINEARS and state.keys() <= {*_STATE}:
         return state
     return {}

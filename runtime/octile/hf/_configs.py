@@ -1,5 +1,6 @@
 """Reads and writes the description of a checkpoint's quantization."""
 
+import re
 from collections.abc import Iterable, Iterator
 from typing import Any
 
@@ -9,10 +10,8 @@ from octile.scaled import WHOLE
 
 MODELOPT_FILE = "hf_quant_config.json"
 _FIELDS = ("quantization_config", "compression_config")
-_METHODS = ("fp8", "mxfp8", "mxfp4", "compressed-tensors", "fbgemm_fp8")
-_BLOCKS = sorted(
-    {block for kind in formats.FORMATS.values() for block in kind.blocks if block[1] > 1}
-)
+_METHODS = ("fp8", "mxfp8", "mxfp4", "compressed-tensors", "fbgemm_fp8", "gptq", "awq")
+_BLOCKS = sorted({block for kind in formats.PAIR_FORMATS for block in kind.blocks if block[1] > 1})
 
 
 def take_quantization(config: Any) -> dict[str, Any] | None:
@@ -60,6 +59,11 @@ def check(config: dict[str, Any]) -> None:
         raise UnsupportedError(
             f"the checkpoint's weight_block_size is {block}, but Octile reads only {_BLOCKS}"
         )
+    if method in ("gptq", "awq") and (lacked := _lacked_variant(config)):
+        raise UnsupportedError(
+            f"the checkpoint's {method.upper()} has {lacked}, which Octile can't run; load one "
+            "in 4 bits, in the usual layout and with its groups in order"
+        )
     if config.get("transform_config"):
         raise UnsupportedError(
             "the checkpoint's transform_config rotates its weights, which Octile's layers don't "
@@ -73,16 +77,61 @@ def check(config: dict[str, Any]) -> None:
             )
 
 
+def _lacked_variant(config: dict[str, Any]) -> str | None:
+    if (bits := config.get("bits", config.get("w_bit", 4))) != formats.Int4.bits:
+        return f"{bits} bits"
+    if (layout := _layout_name(config)) not in ("gptq", "gptq_v2", "awq", "gemm"):
+        return f"the layout {layout!r}"
+    if (
+        config.get("desc_act")
+        and not config.get("static_groups")
+        and config.get("group_size") != -1
+    ):
+        return "desc_act, whose g_idx reorders the columns"
+    return None
+
+
+def _layout_name(config: dict[str, Any]) -> str:
+    """Of a GPTQ or AWQ checkpoint. Each of their libraries has another field for it."""
+    fields = ("checkpoint_format", "format", *["version"] * (config["quant_method"] == "awq"))
+    names = (config.get(field) for field in (*fields, "quant_method"))
+    return "marlin" if config.get("is_marlin_format") else str(next(filter(None, names))).lower()
+
+
+def gptq_version(config: dict[str, Any] | None) -> int:
+    is_gptq = config is not None and config.get("quant_method") == "gptq"
+    return 2 if config and is_gptq and _layout_name(config) == "gptq_v2" else 1
+
+
+def has_zero_points(config: dict[str, Any], module: str) -> bool:
+    """Whether compressed-tensors' config gives them to this INT4 layer."""
+    groups = (config.get("config_groups") or {}).values()
+    integer = [
+        g for g in groups if isinstance(g, dict) and (g.get("weights") or {}).get("type") == "int"
+    ]
+    named = [g for g in integer if any(_targets(each, module) for each in g.get("targets", ()))]
+    by_class = [g for g in integer if "Linear" in g.get("targets", ())]
+    return any(not g["weights"].get("symmetric", True) for g in (named or by_class)[:1])
+
+
+def _targets(target: str, module: str) -> bool:
+    return bool(re.match(target[3:], module)) if target.startswith("re:") else target == module
+
+
+def matches_parts_of_names(config: dict[str, Any]) -> bool:
+    """Whether its readers exempt each module whose name contains a listed one."""
+    return is_modelopt(config) or config["quant_method"] in ("gptq", "awq")
+
+
 def _lacked_scheme(weights: dict[str, Any]) -> str | None:
     bits, block = weights.get("num_bits", 8), weights.get("block_structure")
-    if weights.get("type") == "int":
+    is_integer = weights.get("type") == "int"
+    if is_integer and bits != formats.Int4.bits:
         return f"INT{bits} weights"
     if all(bits != kind.bits for kind in formats.FORMATS.values()):
         return f"FP{bits} weights"
-    if weights.get("strategy") == "tensor_group":
-        return "scales on two levels, like NVFP4"
-    if not weights.get("symmetric", True):
-        return "weights with zero points"
+    if not is_integer and not weights.get("symmetric", True):
+        return "floating-point weights with zero points"
     if weights.get("actorder") in (True, "group", "dynamic"):
         return "groups of scattered columns, by its actorder"
     if isinstance(block, list) and tuple(block) not in _BLOCKS:
@@ -90,17 +139,26 @@ def _lacked_scheme(weights: dict[str, Any]) -> str | None:
     return None
 
 
-def config_for(kind: type[formats.Quantized]) -> dict[str, Any]:
-    """The description that transformers and vLLM both read, without the unquantized layers."""
-    block = kind.blocks[0]
+def config_for(kind: formats.Quantized, has_experts: bool) -> dict[str, Any]:
+    """The description of weights like `kind`, without the unquantized layers."""
+    block = kind.block
+    if isinstance(kind, formats.Nvfp4) and has_experts:
+        # From compressed-tensors, transformers would silently drop the experts' global scales.
+        return {"quant_method": "modelopt", "quant_algo": "W4A16_NVFP4", "group_size": block[1]}
     if kind.compressed_tensors is None:
         scheme = {"activation_scheme": "dynamic", "weight_block_size": list(block)}
         return {"quant_method": "fp8", "fmt": "e4m3"} | scheme
-    number = {"type": "float", "num_bits": kind.bits, "symmetric": True}
+    number = {
+        "type": "int" if isinstance(kind, formats.Int4) else "float",
+        "num_bits": kind.bits,
+        "symmetric": "zero_point" not in kind.tensors(),
+    }
     weights, inputs = number | {"strategy": "channel"}, number | {"strategy": "token"}
     if block[1] != WHOLE:
-        groups = {"strategy": "group", "group_size": block[1], "scale_dtype": "torch.uint8"}
-        weights = inputs = number | groups
+        strategy = "tensor_group" if isinstance(kind, formats.Nvfp4) else "group"
+        weights = inputs = number | {"strategy": strategy, "group_size": block[1]}
+        if kind.scale.element_size() == 1:
+            weights["scale_dtype"] = str(kind.as_bytes()[1].dtype)
     group = {
         "targets": ["Linear"],
         "format": kind.compressed_tensors,
@@ -117,7 +175,15 @@ def config_for(kind: type[formats.Quantized]) -> dict[str, Any]:
 
 def with_unquantized(config: dict[str, Any], modules: Iterable[str]) -> dict[str, Any]:
     """A copy that also lists these modules as unquantized, in each field that a reader asks."""
-    section = dict(_section(config))
+    section, modules = dict(_section(config)), set(modules)
+    if not modules and matches_parts_of_names(config):
+        return config
+    if config.get("quant_method") == "gptq":
+        # Without its own list, vLLM goes by the tensors' types. It asks about experts as a whole.
+        section.pop("modules_in_block_to_quantize", None)
+        layers = sorted({re.sub(r"(?<=\.experts)\.\d+\.\w+$", "", name) for name in modules})
+        skipped: dict[str, Any] = {rf"-:{re.escape(name)}(\.|$)": {} for name in layers}
+        return section | {"dynamic": skipped | (section.get("dynamic") or {})}
     if is_modelopt(config):
         fields = ["exclude_modules" if "quantization" in config else "ignore", "exclude_modules"]
     elif config["quant_method"] == "compressed-tensors":
@@ -125,6 +191,6 @@ def with_unquantized(config: dict[str, Any], modules: Iterable[str]) -> dict[str
     else:
         fields = ["modules_to_not_convert", "ignored_layers"]
     listed = dict.fromkeys(name for field in fields for name in section.get(field) or ())
-    names = [*listed, *sorted(set(modules) - listed.keys())]
+    names = [*listed, *sorted(modules - listed.keys())]
     section |= {field: names for field in fields if field in section or field == fields[0]}
     return config | {"quantization": section} if "quantization" in config else section

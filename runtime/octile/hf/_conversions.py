@@ -6,6 +6,7 @@ does wherever transformers can stack them again, even if its source held them st
 
 from typing import Any
 
+from torch import Tensor
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import (
     Concatenate,
@@ -13,6 +14,7 @@ from transformers.core_model_loading import (
     PrefixChange,
     Transpose,
     WeightConverter,
+    revert_weight_conversion,
 )
 
 
@@ -28,6 +30,19 @@ def for_saving(model: Any, config: dict[str, Any], is_new: bool) -> list[Any]:
     if config.get("quant_method") == "compressed-tensors" and not any(map(_stacks, used)):
         return used + for_llama_4(model)
     return list(used)
+
+
+def revert(model: Any, conversions: list[Any], tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+    """From the model's keys to the file's. transformers looks for the conversions on the model."""
+    own, model._weight_conversions = getattr(model, "_weight_conversions", None), conversions
+    try:
+        return revert_weight_conversion(model, tensors)
+    finally:
+        model._weight_conversions = own
+
+
+def takes_experts_one_by_one(model: Any) -> bool:
+    return any(map(_stacks, get_model_conversion_mapping(model, add_legacy=False)))
 
 
 def for_llama_4(model: Any) -> list[Any]:

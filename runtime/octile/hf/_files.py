@@ -30,7 +30,7 @@ _TOKENIZER = (
 )
 _CODE = ("configuration_*.py", "modeling_*.py", "tokenization_*.py", "*processing_*.py")
 _COMPANIONS = (*_TOKENIZER, *_CODE, "*processor_config.json", "LICENSE*", "NOTICE*")
-_EXTRAS_VERSION = 1
+_EXTRAS_VERSION = 2  # the first had no INT4 or NVFP4
 _LAYER = re.compile(r"\bmtp(?=[._])|(?:(?<=^model\.)|(?<=language_model\.))layers\.(\d+)\.")
 
 

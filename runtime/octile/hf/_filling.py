@@ -30,7 +30,7 @@ from octile.nn.weight import sharding
 from octile.ops.tracing import is_distributed
 
 _logger = logging.getLogger("octile.nn")
-_SCALE_BYTES = 1 / 16  # for each value; no format's scales take more
+_SCALE_BYTES = 3 / 32  # for each value: INT4 in groups of 32 with zero points, which takes most
 
 
 class Filler:

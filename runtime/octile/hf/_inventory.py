@@ -11,13 +11,15 @@ from transformers.core_model_loading import WeightConverter, dot_natural_key, re
 from transformers.quantizers.base import MODULES_TO_PATCH_FOR_QUANTIZATION
 
 from octile import formats
-from octile.errors import OctileError, UnsupportedError
+from octile.errors import ArgumentError, OctileError, UnsupportedError
 from octile.hf import _configs, _conversions, _stacked
-from octile.hf._stored import Origin, find_stored, holds_codes, on_meta, read, stem_of
+from octile.hf._stored import Origin, find_stored, is_quantized, read, stem_of
+from octile.nn.weight.published import outline
 
 # Sizes, and scales of inputs, outputs and the KV cache. None changes a weight's values.
 _CALIBRATION = re.compile(
-    r"[._](weight_shape|amax|scale_ub|(input|activation|output|[qkv]|kv|prob)_(scale|zero_point))$"
+    r"[._](weight_shape|amax|scale_ub|input_global_scale"
+    r"|(input|activation|output|[qkv]|kv|prob)_(scale|zero_point))$"
 )
 
 
@@ -38,6 +40,7 @@ class Inventory:
         bits: The size of each value, by the keys that are filled from quantized weights.
         unused: The tensors that the model has no place for.
         unexpected: Their keys as transformers reports them, but for calibration.
+        gptq_version: Which of GPTQ's two conventions the zero points follow.
         converters: Those that the sources go through.
         restacked: The keys of plain experts that the files hold in a way that transformers' loader
             doesn't take.
@@ -51,6 +54,7 @@ class Inventory:
         key_mapping: dict[str, str] | None,
     ) -> None:
         self._model, self.tensors, self.stored = model, tensors, find_stored(tensors)
+        self.gptq_version = _configs.gptq_version(config)
         conversions = get_model_conversion_mapping(model, key_mapping)
         self._renamings: Any = [c for c in conversions if not isinstance(c, WeightConverter)]
         self._converters = [c for c in conversions if isinstance(c, WeightConverter)]
@@ -81,7 +85,7 @@ class Inventory:
             return key.removeprefix(prefix) if renamed == prefix + own else key
 
         weights = {
-            saved(s): {saved(k): t for k, t in on_meta(self.stored[s]).items()} for s in used
+            saved(s): {saved(k): t for k, t in outline(self.stored[s]).items()} for s in used
         }
         unused = {saved(k) if _CALIBRATION.search(k) else k: t for k, t in self.unused.items()}
         repeated = self.sources.keys() & self._model.all_tied_weights_keys
@@ -126,11 +130,15 @@ class Inventory:
         """A stray is refused if the model would misread a weight without it, or draw one anew."""
         quantized = {stem.rpartition(".")[0] for stem in self.stored.keys() - strays.keys()}
         loose = [key for key in strays if key not in self.stored and not _CALIBRATION.search(key)]
-        for key in sorted(loose, key=_is_scale):  # data first, which explains more
+        # Data comes first, since it explains more.
+        for key in sorted(
+            loose, key=lambda k: (_is_scale(k), not is_quantized(self.tensors[k]), k)
+        ):
             tensor, module = self.tensors[key], key.rpartition(".")[0]
-            if key.endswith("zero_point") and not tensor.float().any():
+            # AutoGPTQ gives every layer a bias, and AutoAWQ some activations a divisor.
+            if key.endswith(("zero_point", ".bias")) and not tensor.float().any():
                 continue
-            if quantized & {module, module.rpartition(".")[0]}:
+            if quantized & {module, module.rpartition(".")[0]} or key.endswith("act.scales"):
                 raise UnsupportedError(
                     f"the checkpoint has {key} beside a quantized weight, and Octile can't tell "
                     "how it changes the values; load the unquantized checkpoint instead"
@@ -144,7 +152,7 @@ class Inventory:
                     f"the checkpoint has {key}, but its weight {state}; check that the files are "
                     "whole, and were saved with save_compressed=True"
                 )
-        lost = next((key for key, tensor in self.unused.items() if _is_quantized(tensor)), None)
+        lost = next((key for key, tensor in self.unused.items() if is_quantized(tensor)), None)
         model, tied = self._model, self._model.all_tied_weights_keys
         filled = {*self.sources, *tied, *tied.values()}
         body = {id(each) for each in model.base_model.parameters() if each.dim() > 1}
@@ -164,13 +172,6 @@ def _is_scale(key: str) -> bool:
     return "scale" in key.rpartition(".")[2]
 
 
-def _is_quantized(tensor: Tensor) -> bool:
-    """Masks and positions, which old checkpoints hold, are not."""
-    return (
-        tensor.dim() > 1 and holds_codes(tensor) and tensor.dtype not in (torch.bool, torch.int64)
-    )
-
-
 def _checked(stored: dict[str, Tensor], config: dict[str, Any] | None) -> formats.Quantized:
     key, data = next(iter(stored.items()))
     if config is None:
@@ -181,7 +182,7 @@ def _checked(stored: dict[str, Tensor], config: dict[str, Any] | None) -> format
     faults = []
     for turned in (False, True)[: data.dim() - 1]:  # only stacked experts may lie transposed
         try:
-            return read(on_meta(stored), turned)
+            return _with_zero_points_checked(key, read(outline(stored), turned), config)
         except OctileError as error:
             faults.append(error)
     raise UnsupportedError(
@@ -190,8 +191,17 @@ def _checked(stored: dict[str, Tensor], config: dict[str, Any] | None) -> format
     ) from faults[0]
 
 
+def _with_zero_points_checked(
+    key: str, weight: formats.Quantized, config: dict[str, Any]
+) -> formats.Quantized:
+    is_symmetric = isinstance(weight, formats.Int4) and weight.zero_point is None
+    if is_symmetric and _configs.has_zero_points(config, key.rpartition(".")[0]):
+        raise ArgumentError("its config says that it has zero points, but the files have none")
+    return weight
+
+
 def _check_plain(key: str, tensor: Tensor) -> None:
-    if _is_quantized(tensor):
+    if is_quantized(tensor):
         kind = "FP8" if tensor.is_floating_point() else f"packed in {tensor.dtype}"
         raise UnsupportedError(
             f"the checkpoint's {key} is {kind}, but has no scales beside it that Octile knows; "

@@ -9,6 +9,7 @@ import octile
 from octile.errors import ArgumentError, LibraryError
 from octile.hf import _configs
 from octile.hf._choosing import kept_unquantized
+from octile.options import Options, check_options
 
 # Both the config's loader and the model's need these.
 _WHERE = (
@@ -31,17 +32,19 @@ def from_pretrained(
     model_class: Any = None,
     format: str | None = None,
     skip: Iterable[str] = (),
+    options: Options | None = None,
     **kwargs: Any,
 ) -> Any:
     """transformers' `from_pretrained`, with the model's linear layers and experts on Octile.
 
-    A checkpoint in block FP8, per-channel or per-tensor FP8, MXFP8 or MXFP4 keeps its own weights,
-    and the layers that it left unquantized stay so. An unquantized one is quantized as it loads.
+    A checkpoint in FP8, MXFP8, MXFP4, INT4 or NVFP4 keeps its own weights, and the layers that it
+    left unquantized stay so. An unquantized one is quantized as it loads.
 
     Args:
         model_class: Such as `AutoModelForCausalLM`. By default, the one that the config names.
         format, skip: For an unquantized checkpoint, as in `octile.nn.convert`. Heads are always
             skipped, and so are towers for images or sound.
+        options: For the calls of all the layers, such as `cast_input`.
         kwargs: transformers' own, such as `device_map`, `distributed_config` and `dtype`.
     """
     try:
@@ -51,6 +54,7 @@ def from_pretrained(
     from octile.hf._files import fetch_companions
     from octile.hf._quantizer import OctileConfig
 
+    check_options(options)
     if "quantization_config" in kwargs:
         raise ArgumentError("quantization_config would choose other layers; pass format instead")
     where = {name: kwargs.pop(name) for name in _WHERE if name in kwargs}
@@ -73,12 +77,13 @@ def from_pretrained(
             raise ArgumentError("Octile reads quantized weights only from files; pass their folder")
         loaded = model_class.from_pretrained(name_or_path, config=config, **kwargs)
         model = loaded[0] if kwargs.get("output_loading_info") else loaded
-        octile.nn.convert(model, patterns + kept_unquantized(model), format=format or "block")
+        patterns += kept_unquantized(model)
+        octile.nn.convert(model, patterns, format=format or "block", options=options)
         return loaded
     if not os.path.exists(name_or_path):
         fetch_companions(os.fspath(name_or_path), where)
     keywords = {name: kwargs[name] for name in _FOR_QUANTIZER if name in kwargs}
     config.quantization_config = OctileConfig(
-        stored=stored, format=format, skip=patterns, keywords=keywords
+        stored=stored, format=format, skip=patterns, options=options, keywords=keywords
     )
     return model_class.from_pretrained(name_or_path, config=config, **kwargs)

@@ -1,7 +1,7 @@
 """Turns what a model holds into the tensors of a checkpoint that other libraries load too."""
 
 import collections
-import copy
+import functools
 import itertools
 import logging
 import math
@@ -9,26 +9,25 @@ import re
 from collections.abc import Callable
 from typing import Any
 
+import torch
 from torch import Tensor
-from transformers.core_model_loading import (
-    WeightConverter,
-    rename_source_key,
-    revert_weight_conversion,
-)
+from transformers.core_model_loading import WeightConverter, rename_source_key
 
 from octile import formats
-from octile.formats import Quantized, rows
+from octile.formats import Int4, Nvfp4, Quantized, rows
 from octile.hf import _configs, _conversions, _readers, _stacked, _stored
 from octile.hf._choosing import output_heads
 from octile.hf._stored import Origin, Stored, holds_codes
 from octile.nn.weight.arrangement import Arrangement
+from octile.scaled import WHOLE, scale_shape
 
 _logger = logging.getLogger("octile.nn")
 Held = dict[str, Tensor | Quantized]
+_ANY_SHAPE = (128, 128)
 _Unit = tuple[str, ...]  # the keys of weights that are saved all quantized, or none
 # Beside a weight, these serve only its quantized form.
 _CALIBRATION = re.compile(
-    r"(.*)[._]((input|activation)_scale\w*|(input|weight)_zero_point|weight_shape)"
+    r"(.*)[._]((input|activation)_(global_)?scale\w*|(input|weight)_zero_point|weight_shape)"
 )
 
 
@@ -49,12 +48,12 @@ class Checkpoint:
     """
 
     def __init__(self, model: Any, origin: Origin, held: Held, keep: Callable[[Any], Any]) -> None:
-        self._model, self._origin = copy.copy(model), origin  # it gets conversions of its own
+        self._model, self._origin = model, origin
         self._weights = {key: each for key, each in held.items() if isinstance(each, Quantized)}
         plain = {key: each for key, each in held.items() if isinstance(each, Tensor)}
         self._choose_format()
         conversions = _conversions.for_saving(model, self.config, not origin.config)
-        self._model._weight_conversions = conversions
+        self._revert = functools.partial(_conversions.revert, model, conversions)
         back = [each.reverse_transform() for each in reversed(conversions)]
         self._converters = [each for each in back if isinstance(each, WeightConverter)]
         self._renamings = [each for each in back if each not in self._converters]
@@ -70,6 +69,9 @@ class Checkpoint:
                 written[unit] = keep(self._lay_out(unit))
             except _UnfitError as reason:
                 reasons[unit] = str(reason)
+        for unit in self._share_global_scales(written, keep):
+            reasons[unit] = "vLLM joins them under one global scale, which can't hold their values"
+            del written[unit]
         # Dequantizing a layer may force that of another, which vLLM joins with it.
         while units := self._half_joined(written, {*plain, *itertools.chain(*reasons)}):
             reasons |= dict.fromkeys(sorted(units), "vLLM joins them with unquantized ones")
@@ -84,16 +86,19 @@ class Checkpoint:
                 plain[target] = plain[source].clone()
         stems = {stem: stored for unit in written.values() for stem, stored in unit.items()}
         self.tensors = dict(origin.unused)
-        for key, tensor in revert_weight_conversion(self._model, dict(plain)).items():
+        for key, tensor in self._revert(dict(plain)).items():
             turns = _readers.wants_turned(model, key, tensor.shape)
             self.tensors[key] = tensor.mT if turns else tensor
         self.tensors |= {key: each for stored in stems.values() for key, each in stored.items()}
         dropped = origin.weights.keys() - stems.keys()
         self._drop_calibration(dropped)
         self.unquantized = {_module(stem) for stem in dropped}
-        # ModelOpt's readers take a name for a part of any other, so its list gets no more names.
-        if not _configs.is_modelopt(self.config):
-            self.unquantized |= self._unquantized(plain, {key for unit in written for key in unit})
+        others = self._unquantized(plain, {key for unit in written for key in unit})
+        if not _configs.matches_parts_of_names(self.config):
+            self.unquantized |= others
+        elif dropped or not origin.config:
+            names = " ".join(stems)
+            self.unquantized |= {name for name in others - self.unquantized if name not in names}
         _report(reasons)
 
     def _choose_format(self) -> None:
@@ -103,14 +108,31 @@ class Checkpoint:
             kind = type(rows.by_row(weight.map(lambda t: t.to("meta"))))
             sizes[kind] += math.prod(weight.shape)
         self._kind = max(sizes, key=sizes.__getitem__, default=formats.format_named("block"))
+        self._int4 = [each for each in self._weights.values() if isinstance(each, Int4)]
+        has_experts = any(len(weight.shape) == 3 for weight in self._weights.values())
+        has_experts = has_experts and _conversions.takes_experts_one_by_one(self._model)
         is_gpt_oss = any(self._arrangement(key).interleaved for key in self._weights)
         self._is_in_blocks = is_gpt_oss and self._kind.name == _stored.FORMAT_IN_BLOCKS
         own = (
             {"quant_method": self._kind.name}
             if self._is_in_blocks
-            else _configs.config_for(self._kind)
+            else _configs.config_for(self._empty(_ANY_SHAPE), has_experts)
         )
         self.config: dict[str, Any] = self._origin.config or own
+        self._gptq_version = _configs.gptq_version(self.config)
+
+    def _empty(self, shape: tuple[int, ...]) -> Quantized:
+        """A weight in a new checkpoint's format. For INT4, the smallest group holds all others."""
+        empty = self._kind.zeros(shape, "meta")
+        if not isinstance(empty, Int4):
+            return empty
+        group = min((each.block[1] for each in self._int4 if each.block[1] > 0), default=WHOLE)
+        if shape[-1] % group:
+            raise _UnfitError("the checkpoint's format can't hold their values")
+        scale = self._int4[0].scale.new_empty(scale_shape(shape, (1, group)), device="meta")
+        empty = Int4(empty.data, scale).with_block((1, group))
+        has_zero_points = any(each.zero_point is not None for each in self._int4)
+        return _stored.with_zero_points(empty) if has_zero_points else empty
 
     def _arrangement(self, key: str) -> Arrangement:
         return getattr(self._model.get_submodule(_module(key)), "arrangement", Arrangement())
@@ -142,7 +164,7 @@ class Checkpoint:
             for stem, piece in self._pieces(keys, arrangement).items():
                 like = self._form(stem, piece.shape, arrangement, is_stack)
                 turned = _stored.is_turned(like, piece.shape[-2], arrangement.transposed)
-                if not (stored := _stored.lay_out(piece, like, turned)):
+                if not (stored := _stored.lay_out(piece, like, turned, self._gptq_version)):
                     raise _UnfitError("the checkpoint's format can't hold their values")
                 found[stem] = stored
         return found
@@ -158,7 +180,7 @@ class Checkpoint:
         first = spread[keys[0]]
         if len({_stored.kind_of(weight) for weight in spread.values()}) > 1:
             raise _UnfitError("the file joins them, but they are in different formats")
-        pieces = _stored.through(lambda t: revert_weight_conversion(self._model, t), spread)
+        pieces = _stored.through(self._revert, spread)
         matched = [each for each in self._converters if each.rename_source_key(keys[0])[1]]
         if len(first.shape) == 3 and all(map(_stored.only_turns, matched)):
             return dict.fromkeys(pieces, first)
@@ -177,14 +199,49 @@ class Checkpoint:
             return self._origin.weights[stem]
         if shape[-1] % self._kind.layer_k_multiple:
             raise _UnfitError("the checkpoint's format can't hold their values")
-        empty = self._kind.zeros(shape, "meta")
+        empty = self._empty(shape)
         if self._is_in_blocks:
             if not is_stack:
                 raise _UnfitError("gpt-oss's format has only experts")
             return _stored.named_in_blocks(stem, empty)
         if len(shape) == 3:  # without a GPU, transformers would drop even block FP8's scales
             raise _UnfitError("other libraries can't read stacked experts in this format")
-        return _stored.named(stem, empty)
+        if _configs.is_modelopt(self.config):
+            return _stored.named(stem, empty.replace(global_scale=torch.empty((), device="meta")))
+        return _stored.named_for_compressed_tensors(stem, empty)
+
+    def _share_global_scales(
+        self, written: dict[_Unit, dict[str, Stored]], keep: Callable[[Any], Any]
+    ) -> set[_Unit]:
+        """vLLM keeps one for the NVFP4 weights that it joins. Returns those that can't share one.
+
+        Weights whose global scales are still the source's are left as they came.
+        """
+        stems = {_module(stem): (unit, stem) for unit, each in written.items() for stem in each}
+        unfit = set()
+        for group in _readers.joined_groups(stems) if self._kind is Nvfp4 else ():
+            places = [stems[name] for name in group]
+            weights: list[Any] = [_stored.read(written[unit][stem]) for unit, stem in places]
+            if not all(isinstance(each, Nvfp4) for each in weights) or all(
+                self._came_with(stem, written[unit][stem]) for unit, stem in places
+            ):
+                continue
+            largest = max((each.global_scale for each in weights), key=float)
+            for (unit, stem), weight in zip(places, weights, strict=True):
+                if weight.global_scale.equal(largest):
+                    continue
+                moved = _stored.with_global_scale(weight, largest)
+                if stored := moved and _stored.lay_out(moved, written[unit][stem]):
+                    written[unit][stem] = keep(stored)
+                else:
+                    unfit.add(unit)
+        return unfit
+
+    def _came_with(self, stem: str, stored: Stored) -> bool:
+        """Whether the source had this very global scale."""
+        *_, (key, global_scale) = stored.items()
+        source = self._origin.weights.get(stem)
+        return source is not None and source[key].equal(global_scale)
 
     def _half_joined(self, written: dict[_Unit, dict[str, Stored]], plain: set[str]) -> set[_Unit]:
         """The linear layers that vLLM joins with unquantized ones."""
@@ -219,7 +276,7 @@ class Checkpoint:
         paths = {_module(key) for key in (*quantized, *stored)}
         above = {name.rsplit(".", up)[0] for name in paths for up in range(name.count(".") + 1)}
         modules = (heads | {_module(key) for key in matrices}) - above - {""}
-        if self.config["quant_method"] != "compressed-tensors":
+        if self.config.get("quant_method") != "compressed-tensors":
             return modules
         stacks = {_module(key) for key, dims in matrices.items() if dims == 3 and "expert" in key}
         # vLLM asks about stacked experts as if each had its own layers, under a prefix of its own.

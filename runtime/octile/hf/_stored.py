@@ -7,18 +7,20 @@ import torch
 from torch import Tensor
 
 from octile import formats
-from octile.formats import Quantized, rows
+from octile.errors import ArgumentError
+from octile.formats import Int4, Nvfp4, Quantized, rows
+from octile.nn.weight import published
+from octile.nn.weight.published import GPTQ_NAMES, INT4_SUFFIXES, NVFP4_SUFFIXES
+from octile.nn.weight.published import Stored as Stored
 from octile.scaled import as_uint8
-
-# A weight's tensors by their keys in a file, in the order of its format's fields.
-Stored = dict[str, Tensor]
 
 _SUFFIXES = [kind.checkpoint_suffixes for kind in formats.FORMATS.values()]
 FORMAT_IN_BLOCKS, _IN_BLOCKS = "mxfp4", "_blocks"  # gpt-oss holds its data as [E, N, K / 32, 16]
 _DATA = sorted({_IN_BLOCKS, *(each[0] for each in _SUFFIXES)}, key=len, reverse=True)
 _SCALE = ["_weight_scale", "_scales", *dict.fromkeys(each[1] for each in _SUFFIXES)]
-_FURTHER = [*dict.fromkeys(suffix for each in _SUFFIXES for suffix in each[2:])]
+_GLOBAL_SCALE = (Nvfp4.checkpoint_suffixes[2], NVFP4_SUFFIXES[2])
 _SCALE_NAMES = ("scale", "qscale_weight")  # these stand in the place of "weight"
+_NO_ZERO_POINT = 8
 
 
 class Origin(NamedTuple):
@@ -26,7 +28,7 @@ class Origin(NamedTuple):
 
     Attributes:
         config: The description of its quantization, if it has one.
-        weights: Its quantized weights on the meta device, by their stems.
+        weights: The outlines of its quantized weights, by their stems.
         unused: Tensors that the model has no place for, such as those of an MTP layer.
         files: The contents of its other files, such as the tokenizer's.
         repeated: Tied parameters that it holds a second copy of.
@@ -51,12 +53,19 @@ def holds_codes(tensor: Tensor) -> bool:
     return tensor.element_size() == 1 or not tensor.is_floating_point()
 
 
+def is_quantized(tensor: Tensor) -> bool:
+    """Masks and positions, which old checkpoints hold, are not."""
+    is_matrix = tensor.dim() > 1
+    return is_matrix and holds_codes(tensor) and tensor.dtype not in (torch.bool, torch.int64)
+
+
 def stem_of(key: str) -> str:
     """The key that a weight would have unquantized, from the key of any of its tensors."""
     module, _, name = key.rpartition(".")
-    if name in _SCALE_NAMES:
+    if name in (*_SCALE_NAMES, *GPTQ_NAMES):
         return f"{module}.weight"
-    return next(key.removesuffix(end) for end in (*_FURTHER, *_SCALE, *_DATA) if key.endswith(end))
+    ends = (*_GLOBAL_SCALE, INT4_SUFFIXES[2], *_SCALE, *_DATA)
+    return next(key.removesuffix(end) for end in ends if key.endswith(end))
 
 
 def find_stored(tensors: Mapping[str, Tensor]) -> dict[str, Stored]:
@@ -65,17 +74,27 @@ def find_stored(tensors: Mapping[str, Tensor]) -> dict[str, Stored]:
     for key, data in tensors.items():
         if data.dim() < 2 or not holds_codes(data):
             continue
-        stem = next(key.removesuffix(end) for end in _DATA if key.endswith(end))
-        names = [stem + suffix for suffix in _SCALE]
-        names += [stem.removesuffix("weight") + name for name in _SCALE_NAMES]
-        if scale := next((name for name in names if name in tensors and name != key), None):
-            keys = (key, scale, *(stem + suffix for suffix in _FURTHER))
-            found[stem] = {each: tensors[each] for each in keys if each in tensors}
+        module, _, name = key.rpartition(".")
+        if name == GPTQ_NAMES[0]:
+            stem, (scale, *further) = f"{module}.weight", (f"{module}.{n}" for n in GPTQ_NAMES[1:])
+        else:
+            stem = next(key.removesuffix(end) for end in _DATA if key.endswith(end))
+            names = [stem + suffix for suffix in _SCALE]
+            names += [stem.removesuffix("weight") + name for name in _SCALE_NAMES]
+            scale = next((name for name in names if name in tensors and name != key), "")
+            further = [stem + end for end in _further_suffixes(data, tensors.get(scale))]
+        if scale in tensors:
+            found[stem] = {
+                name: tensors[name] for name in (key, scale, *further) if name in tensors
+            }
     return found
 
 
-def on_meta(stored: Stored) -> Stored:
-    return {key: torch.empty_like(tensor, device="meta") for key, tensor in stored.items()}
+def _further_suffixes(data: Tensor, scale: Tensor | None) -> tuple[str, ...]:
+    """Beside any other weight, such names are calibration, or are refused."""
+    if data.dtype == torch.int32:
+        return INT4_SUFFIXES[2:]
+    return _GLOBAL_SCALE if scale is not None and scale.dtype == torch.float8_e4m3fn else ()
 
 
 def is_turned(stored: Stored, row_count: int, class_turns: bool) -> bool:
@@ -86,9 +105,9 @@ def is_turned(stored: Stored, row_count: int, class_turns: bool) -> bool:
     return class_turns if data.shape[1] == data.shape[2] else data.shape[1] != row_count
 
 
-def read(stored: Stored, turned: bool = False) -> Quantized:
+def read(stored: Stored, turned: bool = False, gptq_version: int = 1) -> Quantized:
     """The weight as `[..., N, K]`. It raises if the tensors are in none of the formats."""
-    key, (data, scale, *further) = next(iter(stored)), stored.values()
+    (key, data), (scale_key, scale), *_ = stored.items()
     if key.endswith(_IN_BLOCKS):
         data = data.flatten(-2)
     if turned:
@@ -97,36 +116,98 @@ def read(stored: Stored, turned: bool = False) -> Quantized:
         scale = scale.squeeze((-3, -1))
     if data.dim() == 3 and scale.dim() == 2:
         scale = scale[..., None]
-    return formats.from_stored(key, data, scale, *further)
+    return published.read(stored | {key: data, scale_key: scale}, gptq_version)
 
 
-def lay_out(weight: Quantized, like: Stored, turned: bool = False) -> Stored | None:
+def lay_out(
+    weight: Quantized, like: Stored, turned: bool = False, gptq_version: int = 1
+) -> Stored | None:
     """The inverse of `read`, or None if tensors like those can't hold the values exactly."""
-    wanted, weight = read(like, turned), rows.by_row(weight)
+    wanted = read(like, turned, gptq_version)
+    if weight.record is not wanted.record or weight.shape != wanted.shape:
+        return None
+    if not (fitted := _in_form_of(rows.by_row(weight), wanted)):
+        return None
+    if turned:
+        fitted = fitted.map(lambda tensor: tensor.mT if tensor.dim() == 3 else tensor)
+    try:
+        written = published.write(fitted, like, gptq_version)
+    except ArgumentError:  # the layout has no room for its zero points
+        return None
+    return {key: _fresh(tensor) for key, tensor in written.items()}
+
+
+def _in_form_of(weight: Quantized, wanted: Quantized) -> Quantized | None:
+    """The same values in tensors of the same types and sizes as `wanted`'s."""
+    if isinstance(weight, Int4) and isinstance(wanted, Int4):
+        weight = with_zero_points(weight) if wanted.zero_point is not None else simplified(weight)
+        repeats = max(wanted.scale.shape[-1] // weight.scale.shape[-1], 1)  # smaller groups
+        weight = Int4(weight.data, *(t.repeat_interleave(repeats, -1) for t in weight.grids()))
+    if isinstance(weight, Nvfp4):
+        weight = with_global_scale(weight, weight.global_scale.amax(-2, keepdim=True)) or weight
     shared = rows.share_scales(weight, (wanted.block[0], weight.block[1]))
-    if not shared or (shared.shape, shared.data.dtype) != (wanted.shape, wanted.data.dtype):
+    if not shared or shared.data.dtype != wanted.data.dtype:
         return None
     if shared.tensors().keys() != wanted.tensors().keys():
         return None
-    written = {}
-    for (key, stored), tensor, typed in zip(like.items(), shared, wanted, strict=True):
-        if tensor.dtype != typed.dtype or stored.numel() == 1:
+    tensors = []
+    for tensor, typed in zip(shared, wanted, strict=True):
+        if tensor.dtype != typed.dtype or typed.numel() == 1:
             values = tensor.float()
-            tensor = (values.flatten()[:1] if stored.numel() == 1 else values).to(typed.dtype)
+            tensor = (values.flatten()[:1] if typed.numel() == 1 else values).to(typed.dtype)
             if not torch.allclose(tensor.float().expand_as(values), values, 0, 0, equal_nan=True):
                 return None
-        if tensor.numel() != stored.numel():
+        if tensor.numel() != typed.numel():
             return None
-        tensor = as_uint8(tensor).mT if turned and tensor.dim() == 3 else as_uint8(tensor)
-        tensor = tensor.clone(memory_format=torch.contiguous_format)
-        written[key] = tensor.view(stored.dtype).view(stored.shape)
-    return written
+        tensors.append(tensor.reshape(typed.shape))
+    return type(wanted)(*tensors).with_block(wanted.block)
+
+
+def with_zero_points(weight: Int4) -> Int4:
+    absent = torch.full_like(weight.scale, _NO_ZERO_POINT, dtype=torch.uint8)
+    return weight if weight.zero_point is not None else weight.replace(zero_point=absent)
+
+
+def simplified(weight: Quantized) -> Quantized:
+    """Without zero points that say nothing."""
+    zeros = weight.tensors().get("zero_point")
+    is_idle = zeros is not None and bool((zeros == _NO_ZERO_POINT).all())
+    return weight.replace(zero_point=None) if is_idle else weight
+
+
+def with_global_scale(weight: Nvfp4, global_scale: Tensor) -> Nvfp4 | None:
+    """The same values under another global scale, or None if the e4m3 scales can't make up for it.
+
+    They can if the two differ by a power of two, as Octile's own do, and no scale underflows.
+    """
+    if (weight.global_scale == global_scale).all():
+        return weight.replace(global_scale=global_scale)
+    products = weight.scale.double() * weight.global_scale
+    scale = (products / global_scale).to(weight.scale.dtype)
+    is_exact = torch.equal(scale.double() * global_scale, products)
+    return weight.replace(scale=scale, global_scale=global_scale) if is_exact else None
+
+
+def _fresh(tensor: Tensor) -> Tensor:
+    return as_uint8(tensor).clone(memory_format=torch.contiguous_format).view(tensor.dtype)
 
 
 def named(stem: str, weight: Quantized) -> Stored:
     """Its tensors under its format's own names."""
     tensors = zip(weight.checkpoint_suffixes, weight.as_bytes(), strict=False)
     return {stem + suffix: tensor for suffix, tensor in tensors}
+
+
+def named_for_compressed_tensors(stem: str, weight: Quantized) -> Stored:
+    """The names, types and shapes that this library has for a matrix on the meta device."""
+    if isinstance(weight, Nvfp4):
+        tensors = (*weight.as_bytes()[:2], weight.global_scale.view(1))
+        return {stem + end: each for end, each in zip(NVFP4_SUFFIXES, tensors, strict=True)}
+    if not isinstance(weight, Int4):
+        return named(stem, weight)
+    parts = zip(INT4_SUFFIXES, weight.to_compressed_tensors(), strict=False)
+    shape = torch.empty(2, dtype=torch.int64, device="meta")
+    return {stem + end: each for end, each in (*parts, (INT4_SUFFIXES[3], shape))}
 
 
 def named_in_blocks(stem: str, weight: Quantized) -> Stored:
@@ -142,7 +223,9 @@ def only_turns(converter: Any) -> bool:
 
 def kind_of(weight: Tensor | Quantized) -> object:
     """Weights of one kind can be joined row by row."""
-    return None if isinstance(weight, Tensor) else (weight.block[1], *(t.dtype for t in weight))
+    if isinstance(weight, Tensor):
+        return None
+    return weight.block[1], *(tensor.dtype for tensor in weight)
 
 
 def through(

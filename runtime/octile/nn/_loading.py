@@ -4,12 +4,13 @@ import dataclasses
 from collections.abc import Mapping
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from octile.errors import ArgumentError, OctileError
 from octile.formats import CLASSES
 from octile.formats.earlier import is_earlier_mxfp4, unpack_earlier_mxfp4
-from octile.nn.weight import sharding, state
+from octile.nn.weight import published, sharding, state
 from octile.nn.weight.held import Held, copied
 from octile.nn.weight.tensor import QuantizedWeight, held_by, values_of
 from octile.ops.tracing import is_distributed
@@ -43,8 +44,8 @@ class WeightLoad:
         given = state.find(others, layer._stored_names[name])
         self.missing = [each for index, each in enumerate(own_names) if index not in given]
         if given:
-            self._read(given, version == layer._unquantized_version)
-        if is_own or len(given) > 1 or self.is_unquantized:
+            self._read(given, version >= layer._unquantized_version)
+        if is_own or state.is_whole(given) or self.is_unquantized:
             self.missing = []
         if self.weight is not None and self.contents and not assign:
             try:
@@ -84,7 +85,7 @@ class WeightLoad:
         shape = self.layer.arrangement.turned_shape(sharding.local(self.parameter).shape)
         if source.shape != shape:
             raise ArgumentError(f"{self.name} has shape {source.shape}, but must have {shape}")
-        return self._hold(source.format, source.stored(), source.names)
+        return self._hold(source.format, source.stored(), source.names, source.published)
 
     def _unquantized(self, tensor: Tensor) -> Tensor:
         if tensor.shape != self.parameter.shape:
@@ -100,47 +101,74 @@ class WeightLoad:
         if not self.held:
             raise ArgumentError(f"{self.name} is sharded unquantized; load before sharding")
         stored = self.held.stored()
+        if published.is_translated(state.in_order(given)):
+            if not state.is_whole(given):
+                raise ArgumentError(f"{self.name} is sharded, so its tensors must come together")
+            weight = state.read(given, self.parameter.shape)
+            given = {index: (given[index][0], t) for index, t in enumerate(weight.as_bytes())}
+        if max(given) >= len(stored) or (given.keys() >= {0, 1} and len(given) < len(stored)):
+            raise ArgumentError(
+                f"{self.name} comes as {len(given)} tensors, but the sharded layer holds "
+                f"{len(stored)}; load the checkpoint before sharding"
+            )
         for index, (name, tensor) in given.items():
             stored[index] = sharding.own_part(self.parameter, index, name, tensor.detach())
         return self._hold(self.held.format, stored, self.held.names)
 
     def _whole(self, given: state.Given) -> None:
         shape = self.layer.arrangement.turned_shape(self.parameter.shape)
-        is_part = len(given) == 1
-        if is_part:
-            state.check_part(given, shape)
+        is_part, pending = not state.is_whole(given), self.contents and self.contents.pending
+        if pending and (is_part or given[0][1].dtype == torch.int32):  # zero points may come first
+            given = pending | given
+        arrived = given
+        if not state.is_whole(arrived):
+            state.check_part(arrived, shape)
             if not self.held:
                 raise ArgumentError(f"{self.name} and its scales must come together in one state")
-            assert self.contents
-            given = (self.contents.pending or {}) | given
-            names = self.layer._names_of(self.name, self.held)
-            present = dict(enumerate(zip(names, self.held.stored(), strict=True)))
-            arrived, given = given, present | given
+            has_more = min(arrived) > 1 or self.layer._has_newest_format()
+            if self.held.is_blank and has_more:  # no tensor of a blank weight may stay by oversight
+                self.pending = arrived
+                return
+            own = dict(
+                zip(self.layer._names_of(self.name, self.held), self.held.state(), strict=True)
+            )
+            given = state.find(own, self.layer._stored_names[self.name]) | arrived
         if not self.assign:
             given = {i: (name, t.to(self.parameter.device)) for i, (name, t) in given.items()}
         if given.keys() == {0, 1} and is_earlier_mxfp4(given[0][1], given[1][1]):
             # Earlier releases saved packed MXFP4 under FSDP2.
-            published = unpack_earlier_mxfp4(given[0][1], given[1][1]).as_bytes()
-            given = {i: (given[i][0], tensor) for i, tensor in enumerate(published)}
+            pair = unpack_earlier_mxfp4(given[0][1], given[1][1]).as_bytes()
+            given = {i: (given[i][0], tensor) for i, tensor in enumerate(pair)}
         try:
             weight = state.read(given, shape)
         except ArgumentError:
-            if not is_part or len(arrived) > 1:
+            if state.is_whole(arrived):
                 raise
             self.pending = arrived
             return
-        names, stored = zip(*(given[index] for index in sorted(given)), strict=True)
-        if weight.is_packed:
-            weight = weight.unpack()
-            stored = weight.as_bytes()
-        held = self._hold(type(weight).__name__, stored, names)
-        is_blank = held.is_blank or (is_part and self.held.is_blank)
+        tensors = state.in_order(given)
+        if published.is_translated(tensors):
+            form: Any = weight.as_bytes(), None, published.outline(tensors)
+        else:
+            stored = [*tensors.values()]
+            if weight.is_packed:
+                weight = weight.unpack()
+                stored = [*weight.as_bytes()]
+            form = stored, tuple(tensors)
+        held = self._hold(type(weight).__name__, *form)
+        is_blank = held.is_blank or (given.keys() != arrived.keys() and self.held.is_blank)
         self.weight = dataclasses.replace(held, is_blank=is_blank)
 
-    def _hold(self, format: str, stored: Any, names: tuple[str, ...] | None) -> Held:
+    def _hold(
+        self,
+        format: str,
+        stored: Any,
+        names: tuple[str, ...] | None,
+        outline: published.Stored | None = None,
+    ) -> Held:
         cut = self.held.cut if self.held else None
         if self.contents and not self.assign:
-            return self.contents.prepare(format, stored, names, cut)
+            return self.contents.prepare(format, stored, names, cut, outline)
         if not self.assign:
             stored = [copied(each, self.parameter.device) for each in stored]
-        return Held.of(CLASSES[format], stored, names, cut)
+        return dataclasses.replace(Held.of(CLASSES[format], stored, names, cut), published=outline)

@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.nn import Parameter
 
 from octile.errors import ArgumentError, OctileError, UnsupportedError
-from octile.formats import CLASSES, Packed, Quantized
+from octile.formats import CLASSES, Int4, Nvfp4, Packed, Quantized
 from octile.nn import _offloading, _pickles
 from octile.nn._loading import WeightLoad
 from octile.nn.weight import sharding, state
@@ -20,6 +20,7 @@ from octile.nn.weight.linked import Linked
 from octile.nn.weight.tensor import held_by, values_of, wrap
 from octile.ops.pack import for_caller
 from octile.ops.tracing import is_distributed
+from octile.options import Options, check_options
 from octile.scaled import FLOAT_DTYPES
 
 _BITS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
@@ -30,13 +31,16 @@ class QuantizedModule(torch.nn.Module):
 
     Attributes:
         arrangement: The order in which the parameters show their values.
+        options: Those of each call, such as `cast_input`. The state doesn't hold them.
         _stored_names: For each weight and each of its tensors, the names that a state may use.
         _biases: The name of each weight's bias.
         _kept_names: Tensors of a checkpoint that the layer only keeps for saving.
-        _unquantized_version: That of a state with an unquantized weight. It is the newest.
+        _unquantized_version: That of a state with an unquantized weight. The next is the newest,
+            and may have INT4 and NVFP4 weights too.
     """
 
     arrangement = Arrangement()
+    options: Options | None = None
     _stored_names: ClassVar[dict[str, tuple[tuple[str, ...], ...]]]
     _biases: ClassVar[dict[str, str]]
     _kept_names: ClassVar[tuple[str, ...]] = ()
@@ -44,7 +48,7 @@ class QuantizedModule(torch.nn.Module):
 
     # `torch.jit.save` would crash on a parameter without memory, and a trace has the weight's
     # tensors as constants anyway. It heeds this list only in a module with an exported method.
-    __jit_ignored_attributes__ = ("weight", "gate_up_proj", "down_proj", "arrangement")
+    __jit_ignored_attributes__ = ("weight", "gate_up_proj", "down_proj", "arrangement", "options")
     __jit_unused_properties__: ClassVar = ["_version", "is_transposed"]
 
     @torch.jit.export
@@ -55,6 +59,8 @@ class QuantizedModule(torch.nn.Module):
         return [name + suffix for suffix in format.checkpoint_suffixes]
 
     def _names_of(self, name: str, held: Held) -> Sequence[str]:
+        if held.published:
+            return [*held.published]
         return (held.names or self._default_names(name, CLASSES[held.format]))[: len(held.forms)]
 
     def _hold(self, name: str, weight: Held | Tensor, dtype: torch.dtype) -> None:
@@ -68,6 +74,10 @@ class QuantizedModule(torch.nn.Module):
         """The weights that a merge, or another write, has left as plain values."""
         weights = self._parameters.keys() & self._stored_names.keys()
         return {name: self._parameters[name] for name in weights if not self._held(name)}
+
+    def _has_newest_format(self) -> bool:
+        held = filter(None, map(self._held, self._stored_names))
+        return any(CLASSES[each.format] in (Int4, Nvfp4) for each in held)
 
     def _format_name(self, name: str) -> str:
         return CLASSES[held.format].name if (held := self._held(name)) else "unquantized"
@@ -115,6 +125,8 @@ class QuantizedModule(torch.nn.Module):
                 f"{name} is a part of a quantized weight, and can't be replaced by itself; "
                 "load it with load_state_dict"
             )
+        if name == "options":
+            check_options(value, of_layer="weight" not in self._stored_names)
         if name == "_hf_hook":
             _offloading.assemble_weights(self, value)
         super().__setattr__(name, value)
@@ -189,7 +201,7 @@ class QuantizedModule(torch.nn.Module):
         }
         try:
             version = metadata.get("version", 1)
-            if version > self._unquantized_version:
+            if version > self._unquantized_version + 1:
                 raise ArgumentError(f"{names[0]} has layout version {version}; upgrade Octile")
             self._check_biases(given, prefix)
             assign = metadata.get("assign_to_params_buffers", False)

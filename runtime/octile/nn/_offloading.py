@@ -27,7 +27,7 @@ class _WholeWeights(Mapping[str, Tensor]):
         self._layer, self._offloaded = layer, offloaded
 
     def __getitem__(self, name: str) -> Tensor:
-        """It doesn't pack, since that would cost more than the one call that follows."""
+        """It doesn't pack on the host, which would cost more than the one call that follows."""
         own = self._layer._parameters.get(name)
         if not isinstance(own, QuantizedWeight):
             return self._offloaded[name]
@@ -35,8 +35,8 @@ class _WholeWeights(Mapping[str, Tensor]):
         if isinstance(weight, QuantizedWeight):
             return weight
         if (held := held_by(own)) and (weight is None or weight.dtype not in FLOAT_DTYPES):
-            stored = [self._offloaded[key] for key in self._layer._names_of(name, held)]
-            weight = held.with_stored(stored, None, pack=False)
+            state = [self._offloaded[key] for key in self._layer._names_of(name, held)]
+            weight = held.with_stored(held.translated(state)[0], None, pack=False)
         return wrap(Contents(weight, own.contents.arrangement), own.dtype)
 
     def __iter__(self) -> Iterator[str]:

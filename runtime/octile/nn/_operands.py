@@ -1,5 +1,6 @@
 """Turns a layer's tensors into GEMM operands."""
 
+import dataclasses
 import math
 from collections.abc import Sequence
 
@@ -9,8 +10,10 @@ from torch import Tensor
 import octile
 from octile.errors import ArgumentError
 from octile.formats import CLASSES, Quantized, from_stored
+from octile.ops.pack import pack_weight
 from octile.ops.registry import define
 from octile.ops.tracing import PLAIN_TYPES, check_local, is_tracing
+from octile.options import Options
 from octile.scaled import FLOAT_DTYPES, Scaled, ceil_div, check_tensor, round_up, scale_shape
 
 K_MULTIPLE = 16
@@ -19,6 +22,20 @@ K_MULTIPLE = 16
 def typed(weight: Sequence[Tensor], layout: str | None) -> Quantized:
     """A weight from an operator's arguments: its tensors, and its class's name unless a pair."""
     return CLASSES[layout].from_bytes(*weight) if layout else from_stored("weight", *weight)
+
+
+def runnable(weight: Sequence[Tensor], layout: str | None) -> Quantized:
+    """`typed`, packed for this one call if it is a layer's 4-bit weight that isn't packed yet.
+
+    FSDP2 and offloading deliver those. Packing costs far less than that delivery did.
+    """
+    given = typed(weight, layout)
+    return pack_weight(given) if layout and given.bits == 4 and not given.is_packed else given
+
+
+def without_promise(options: Options | None) -> Options | None:
+    """For a weight that the launch just before has packed, which is not constant."""
+    return options and dataclasses.replace(options, constant_b=False)
 
 
 def features_of(data: Tensor, layout: str | None) -> int:

@@ -1,4 +1,4 @@
-"""Replaces a model's linear and expert layers with FP8 ones."""
+"""Replaces a model's linear and expert layers with quantized ones."""
 
 import logging
 import sys
@@ -15,6 +15,7 @@ from octile.nn.linear.layer import Linear
 from octile.nn.linear.training import TrainableLinear
 from octile.nn.weight.held import Held
 from octile.nn.weight.tensor import values_of
+from octile.options import Options, check_options
 from octile.scaled import FLOAT_DTYPES
 
 _logger = logging.getLogger("octile.nn")
@@ -26,6 +27,7 @@ def convert(
     *,
     trainable: bool = False,
     format: str = "block",
+    options: Options | None = None,
 ) -> Module:
     """Replaces the model's `torch.nn.Linear` layers in place, and logs those it leaves and why.
 
@@ -39,7 +41,8 @@ def convert(
             of the dotted name, such as "lm_head", "layers.0" or "*_gate".
         trainable: Keep the same parameters, in `TrainableLinear` layers. By default the weights
             are quantized once, into `Linear` layers.
-        format: Of those weights: "block", "per_row", "per_tensor", "mxfp8" or "mxfp4".
+        format: Of those weights, as for `Linear`.
+        options: For the calls of all the model's frozen layers, such as `cast_input`.
     """
     from octile.hf._choosing import choose, matches  # octile.hf builds on this package
 
@@ -56,6 +59,9 @@ def convert(
             f"format is {format!r}, but trainable layers cast in blocks of 128; "
             "train first, then convert again with this format"
         )
+    check_options(options)
+    if trainable and options:
+        raise ArgumentError("options are for frozen layers; leave them out with trainable=True")
     chosen, left = choose(model, patterns, None if trainable else multiple)
     for pattern in patterns:
         if not any(
@@ -76,11 +82,12 @@ def convert(
         if replacement is not layer:
             _move_device_hook(layer, replacement)
         if layer is model:
-            return replacement
+            return set_options(replacement, options)
         for name in names:
             parent, _, child = name.rpartition(".")
             setattr(model.get_submodule(parent), child, replacement)
     _disable_fused_encoders(model)
+    set_options(model, options)
     if left:
         lines = [f"  {reason}: {', '.join(names)}" for reason, names in left.items()]
         count = sum(len(names) for names in left.values())
@@ -88,6 +95,14 @@ def convert(
             "octile.nn.convert converted %d layers and left %d:\n%s",
             *(len(chosen), count, "\n".join(lines)),
         )
+    return model
+
+
+def set_options(model: Module, options: Options | None) -> Module:
+    """Gives them to every frozen layer. None leaves each layer its own."""
+    for layer in model.modules() if options else ():
+        if isinstance(layer, QuantizedModule):
+            layer.options = options
     return model
 
 

@@ -66,7 +66,7 @@ def test_a_round_trip_through_safetensors_keeps_the_bits(tmp_path):
         ("weight", torch.ones(200, 576), "unquantized checkpoint"),
         ("weight_scale_inv", torch.ones(4, 9), "128x128 blocks"),
         ("weight_scale_inv", torch.ones(2, 5, dtype=torch.int32), "torch.int32"),
-        ("weight_scale_inv", torch.ones(200, 36).to(torch.float8_e4m3fn), "NVFP4"),
+        ("weight_scale_inv", torch.ones(200, 36).to(torch.float8_e4m3fn), "fits no format"),
         ("weight_scale_inv", torch.ones(200, 18), "1x32 blocks in E8M0"),
         ("weight_scale", torch.ones(2, 5), "both given"),
         ("weight", torch.ones(200, 576, dtype=torch.int8), r"needs .*e4m3.* or .*float4"),
@@ -84,8 +84,8 @@ def test_a_wrong_checkpoint_is_refused_and_changes_nothing(name, tensor, message
 
 def test_a_newer_layout_is_refused():
     state = converted().state_dict()
-    state._metadata[""]["version"] = 4
-    with pytest.raises(RuntimeError, match="layout version 4"):
+    state._metadata[""]["version"] = 5
+    with pytest.raises(RuntimeError, match="layout version 5"):
         converted().load_state_dict(state)
 
 

@@ -187,7 +187,8 @@ def test_a_write_to_the_state_reaches_the_layer(make, format, tmp_path):
     dcp.load(loaded.state_dict(), checkpoint_id=tmp_path)
     with torch.inference_mode():
         for name, tensor in copied.state_dict().items():
-            tensor[:1], tensor.data[1:] = saved.state_dict()[name].tensor_split([1])
+            parts = saved.state_dict()[name].view(-1).tensor_split([1])
+            tensor.view(-1)[:1], tensor.data.view(-1)[1:] = parts
     for layer in (loaded, copied):
         assert_same_results(layer.state_dict(), saved.state_dict())
         assert_same_bits(call(layer), call(saved))

@@ -1,6 +1,7 @@
 """`fused_moe` on frozen weights in any format, with gradients for the input and the routing."""
 
 import math
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
@@ -9,17 +10,24 @@ from torch.autograd.function import once_differentiable
 
 import octile
 from octile.activation import Activation, activation_text, parse_activation
-from octile.nn._operands import features_of, transposes_exactly, typed
+from octile.formats import CLASSES, Weight
+from octile.nn._operands import features_of, runnable, transposes_exactly, typed, without_promise
 from octile.nn.experts._casts import gather_cast
 from octile.nn.experts._gradients import (
-    ActivationGetter,
     backward,
     multiply,
     records_gradient,
     sort_choices,
 )
-from octile.ops.registry import define, define_differentiable
+from octile.ops.registry import (
+    ALL_OPTIONS,
+    all_options,
+    define,
+    define_differentiable,
+    options_from,
+)
 from octile.ops.tracing import PLAIN_TYPES, is_exporting, is_tracing
+from octile.options import Options
 from octile.scaled import FLOAT_DTYPES, Scaled, scale_shape
 
 _WIDENED_ELEMENTS = 2**27  # at a time, when a weight is cast again
@@ -36,54 +44,68 @@ class Frozen(NamedTuple):
     down_bias: Tensor | None
 
 
+class Settings(NamedTuple):
+    activation: Activation | None
+    options: Options | None
+
+    def flat(self) -> tuple[Any, ...]:
+        """As an operator's last arguments."""
+        return activation_text(self.activation), *all_options(self.options, of_layer=True)
+
+
 def frozen_experts(
-    x: Tensor, expert_ids: Tensor, weights: Tensor, frozen: Frozen, activation: Activation | None
+    x: Tensor, expert_ids: Tensor, weights: Tensor, frozen: Frozen, settings: Settings
 ) -> Tensor:
     if is_exporting():
         y: Tensor = torch.ops.octile.differentiable_frozen_experts(
-            x, expert_ids, weights, *frozen, activation_text(activation)
+            x, expert_ids, weights, *frozen, *settings.flat()
         )
         return y
-    return _differentiable(x, expert_ids, weights, frozen, activation)
+    return _differentiable(x, expert_ids, weights, frozen, settings)
 
 
 def _differentiable(
-    x: Tensor, expert_ids: Tensor, weights: Tensor, frozen: Frozen, activation: Activation | None
+    x: Tensor, expert_ids: Tensor, weights: Tensor, frozen: Frozen, settings: Settings
 ) -> Tensor:
     is_tensors = isinstance(x, Tensor) and isinstance(weights, Tensor)  # else `fused_moe` raises
     if not (is_tensors and records_gradient(x, weights)):
-        return _forward(x, expert_ids, weights, frozen, activation)
+        return _forward(x, expert_ids, weights, frozen, settings)
     layouts = frozen.gate_up_layout, frozen.down_layout
     tensors = frozen.gate_up_bias, frozen.down_bias, *frozen.gate_up, *frozen.down
     y: Tensor = _FrozenExperts.apply(
-        x, expert_ids, weights, lambda: activation, *layouts, len(frozen.gate_up), *tensors
+        x, expert_ids, weights, lambda: settings, *layouts, len(frozen.gate_up), *tensors
     )
     return y
 
 
 def _forward(
-    x: Tensor, expert_ids: Tensor, weights: Tensor, frozen: Frozen, activation: Activation | None
+    x: Tensor, expert_ids: Tensor, weights: Tensor, frozen: Frozen, settings: Settings
 ) -> Tensor:
     if is_tracing():  # so that no graph holds a view in FP4 or E8M0
         y: Tensor = torch.ops.octile.frozen_experts(
-            x, expert_ids, weights, *frozen, activation_text(activation)
+            x, expert_ids, weights, *frozen, *settings.flat()
         )
         return y
-    return _fused(x, expert_ids, weights, frozen, activation)
+    return _fused(x, expert_ids, weights, frozen, settings)
 
 
 def _fused(
-    x: Tensor, expert_ids: Tensor, weights: Tensor, frozen: Frozen, activation: Activation | None
+    x: Tensor, expert_ids: Tensor, weights: Tensor, frozen: Frozen, settings: Settings
 ) -> Tensor:
+    gate_up = runnable(frozen.gate_up, frozen.gate_up_layout)
+    down, options = runnable(frozen.down, frozen.down_layout), settings.options
+    if (type(gate_up).__name__, type(down).__name__) != (frozen.gate_up_layout, frozen.down_layout):
+        options = without_promise(options)
     return octile.fused_moe(
         x,
-        typed(frozen.gate_up, frozen.gate_up_layout),
-        typed(frozen.down, frozen.down_layout),
+        gate_up,
+        down,
         expert_ids,
         weights,
-        activation=activation,
+        activation=settings.activation,
         gate_up_bias=frozen.gate_up_bias,
         down_bias=frozen.down_bias,
+        options=options,
     )
 
 
@@ -96,15 +118,15 @@ class _FrozenExperts(torch.autograd.Function):
         x: Tensor,
         expert_ids: Tensor,
         weights: Tensor,
-        activation: ActivationGetter,
+        settings: Callable[[], Settings],  # Dynamo 2.8 would rebuild an `Activation` wrongly
         gate_up_layout: str,
         down_layout: str,
         gate_up_count: int,
         *tensors: Any,
     ) -> Tensor:
         ctx.save_for_backward(x, expert_ids, weights, *tensors)
-        ctx.activation, ctx.layouts = activation, (gate_up_layout, down_layout, gate_up_count)
-        return _forward(x, expert_ids, weights, _regrouped(*ctx.layouts, *tensors), activation())
+        ctx.settings, ctx.layouts = settings, (gate_up_layout, down_layout, gate_up_count)
+        return _forward(x, expert_ids, weights, _regrouped(*ctx.layouts, *tensors), settings())
 
     @staticmethod
     @once_differentiable
@@ -128,7 +150,9 @@ class _FrozenExperts(torch.autograd.Function):
         known = ids.clamp(0, experts - 1).long()
         if gate_up_bias is not None:
             saved[0] = (saved[0] + gate_up_bias[known.flatten()[row_choices]]).bfloat16()
-        dx, dweights, _, _ = backward(dy, matrix, weights, order, saved, ctx.activation(), needs_x)
+        dx, dweights, _, _ = backward(
+            dy, matrix, weights, order, saved, ctx.settings().activation, needs_x
+        )
         if down_bias is not None and needs_weights:
             shares = (dy.float() @ down_bias.float().T).gather(1, known)
             dweights = dweights + shares.masked_fill(rows < 0, 0)
@@ -145,35 +169,50 @@ def _regrouped(
 
 
 def _product(a: Tensor, a_scale: Tensor, weight: list[Tensor], layout: str, ends: Tensor) -> Tensor:
-    return multiply(Scaled(a, a_scale), typed(weight, layout), ends)
+    b: Weight = typed(weight, layout)
+    if CLASSES[layout].record.needs_packing:  # no GEMM takes it beside an FP8 operand
+        b = _empty_blocks(weight[0], (*weight[0].shape[:2], a.shape[1]))
+        _cast_again(weight, layout, b)
+    return multiply(Scaled(a, a_scale), b, ends)
 
 
 def _transposed(weight: list[Tensor], layout: str) -> list[Tensor]:
-    """In 128x128 blocks. Scales that are powers of two keep MX values, and round the others."""
+    """In 128x128 blocks."""
     result = data, scale = _empty_transposed(weight, layout)
     if transposes_exactly(weight):
         data.view(torch.uint8).copy_(weight[0].view(torch.uint8).mT)
         scale.copy_(weight[1].mT)
-        return result
+    else:
+        _cast_again(weight, layout, Scaled(data, scale).T)
+    return result
+
+
+def _cast_again(weight: list[Tensor], layout: str, out: Scaled) -> None:
+    """Scales that are powers of two keep MX values, and round the others."""
+    data, scale = out
     step = max(1, _WIDENED_ELEMENTS // data[0].numel())
     for start in range(0, len(data), step):
         part = slice(start, start + step)
         some = typed([each[part] if len(each) == len(data) else each for each in weight], layout)
         values = octile.dequantize(some, torch.float32)
-        octile.quantize(values, (128, 128), scaling="pow2", out=(data[part].mT, scale[part].mT))
-    return result
+        octile.quantize(values, (128, 128), scaling="pow2", out=(data[part], scale[part]))
 
 
 def _empty_transposed(weight: list[Tensor], layout: str) -> list[Tensor]:
     data = weight[0]
-    shape = (data.shape[0], features_of(data, layout), data.shape[1])
-    scale = data.new_empty(scale_shape(shape, (128, 128)), dtype=torch.float32)
-    return [data.new_empty(shape, dtype=torch.float8_e4m3fn), scale]
+    return [*_empty_blocks(data, (data.shape[0], features_of(data, layout), data.shape[1]))]
+
+
+def _empty_blocks(like: Tensor, shape: tuple[int, ...]) -> Scaled:
+    scale = like.new_empty(scale_shape(shape, (128, 128)), dtype=torch.float32)
+    return Scaled(like.new_empty(shape, dtype=torch.float8_e4m3fn), scale)
 
 
 def _from_operator(function: Any) -> Any:
     def call(x: Tensor, expert_ids: Tensor, weights: Tensor, *rest: Any) -> Tensor:
-        y: Tensor = function(x, expert_ids, weights, Frozen(*rest[:-1]), parse_activation(rest[-1]))
+        frozen, (activation, *flat) = rest[: len(Frozen._fields)], rest[len(Frozen._fields) :]
+        settings = Settings(parse_activation(activation), options_from(*flat) if flat else None)
+        y: Tensor = function(x, expert_ids, weights, Frozen(*frozen), settings)
         return y
 
     return call
@@ -185,8 +224,8 @@ def _empty_product(a: Tensor, a_scale: Tensor, weight: list[Tensor], *rest: Any)
 
 _SCHEMA = (
     "(Tensor x, Tensor expert_ids, Tensor weights, Tensor[] gate_up, str gate_up_layout,"
-    " Tensor[] down, str down_layout, Tensor? gate_up_bias, Tensor? down_bias, str? activation)"
-    " -> Tensor"
+    " Tensor[] down, str down_layout, Tensor? gate_up_bias, Tensor? down_bias, str? activation,"
+    f" {ALL_OPTIONS}) -> Tensor"
 )
 _WEIGHT = "Tensor[] weight, str layout"
 define(f"frozen_experts{_SCHEMA}", _from_operator(_fused), lambda x, *rest: x.new_empty(x.shape))

@@ -23,7 +23,7 @@ from octile.formats import (
 )
 from octile.nn._module import QuantizedModule, frozen
 from octile.nn._operands import K_MULTIPLE
-from octile.nn.experts._product import Frozen, frozen_experts
+from octile.nn.experts._product import Frozen, Settings, frozen_experts
 from octile.nn.experts._unquantized import unquantized_experts
 from octile.nn.weight import state
 from octile.nn.weight.arrangement import Arrangement
@@ -33,6 +33,7 @@ from octile.nn.weight.tensor import QuantizedWeight, check_values, held_by, oper
 from octile.ops.cast.api import quantize_weight
 from octile.ops.moe.call import check_routing, check_sizes, check_stacked
 from octile.ops.tracing import check_local, is_tracing
+from octile.options import Options
 from octile.scaled import FLOAT_DTYPES, check_dtype, check_tensor
 
 PROJECTIONS = ("gate_up_proj", "down_proj")
@@ -53,7 +54,8 @@ class Experts(QuantizedModule):
     routing weights. Its tensors and its call are named as transformers names those of its experts.
 
     Args:
-        format: "block" (128x128), "per_row", "per_tensor", "mxfp8" or "mxfp4".
+        format: "block" (128x128), "per_row", "per_tensor", "mxfp8", "mxfp4", "int4" or "nvfp4".
+        options: Those of each call, such as `cast_input`. The attribute may be set later too.
 
     Attributes:
         gate_up_proj, down_proj: `QuantizedWeight`s, which act as the values: `[E, 2 * I, H]` with
@@ -80,6 +82,7 @@ class Experts(QuantizedModule):
         *,
         activation: Activation | None = None,
         format: str = "block",
+        options: Options | None = None,
     ) -> None:
         chosen = format_named(format)
         check_int("num_experts", num_experts, 1)
@@ -96,6 +99,7 @@ class Experts(QuantizedModule):
         super().__init__()
         self.num_experts, self.activation = num_experts, check_activation(activation)
         self.hidden_size, self.intermediate_size = hidden_size, intermediate_size
+        self.options = options
         sizes = (2 * intermediate_size, hidden_size), (hidden_size, intermediate_size)
         for name, (rows, columns) in zip(PROJECTIONS, sizes, strict=True):
             self._hold(name, state.blank(chosen, (num_experts, rows, columns), device), dtype)
@@ -114,8 +118,9 @@ class Experts(QuantizedModule):
         format: str = "block",
         dtype: torch.dtype | None = None,
         arrangement: Arrangement = _OCTILES_ORDER,
+        options: Options | None = None,
     ) -> Experts:
-        """A layer on the weights' device. Tensors are quantized in `format`, and pairs are kept.
+        """A layer on the weights' device. Tensors are quantized in `format`; others are kept.
 
         Args:
             dtype: The type that the parameters show. By default, that of the first given tensor.
@@ -127,7 +132,7 @@ class Experts(QuantizedModule):
         given = [t for t in (gate_up, down, gate_up_bias, down_bias) if isinstance(t, Tensor)]
         floats = [each.dtype for each in given if each.dtype in FLOAT_DTYPES]
         layer = cls(*sizes, False, "meta", dtype or next(iter(floats), None), activation=activation)
-        layer.arrangement = arrangement
+        layer.arrangement, layer.options = arrangement, options
         for name, weight, bias in zip(PROJECTIONS, weights, (gate_up_bias, down_bias), strict=True):
             layer._hold(name, weight, getattr(layer, name).dtype)
             if bias is not None:
@@ -150,7 +155,8 @@ class Experts(QuantizedModule):
         inputs, (gate_up, down, *biases) = (hidden_states, top_k_index, top_k_weights), tensors
         first, second = operand_of(gate_up), operand_of(down)
         if first and second:
-            return frozen_experts(*inputs, Frozen(*first, *second, *biases), self.activation)
+            weights = Frozen(*first, *second, *biases)
+            return frozen_experts(*inputs, weights, Settings(self.activation, self.options))
         is_lazy = any(type(each) is LowRankSum or held_by(each) for each in (gate_up, down))
         if is_lazy and torch.is_grad_enabled():  # the backward pass computes the values again
             y: Tensor = checkpoint(self._plain_forward, *inputs, *tensors, use_reentrant=False)
@@ -171,6 +177,8 @@ class Experts(QuantizedModule):
     @property
     def _version(self) -> int:  # type: ignore[override]
         """Of the state's layout."""
+        if self._has_newest_format():
+            return self._unquantized_version + 1
         return self._unquantized_version if self._unquantized() else 1
 
     def _default_names(self, name: str, format: type[Quantized]) -> Sequence[str]:

@@ -18,8 +18,10 @@ from octile.nn._operands import (
     check_input,
     features_of,
     result_dtype,
+    runnable,
     transposes_exactly,
     typed,
+    without_promise,
 )
 from octile.nn.linear._transforms import Products, transformed_linear
 from octile.ops.gemm.linear import repeat_linear, run_linear
@@ -60,7 +62,21 @@ def eager_linear(
     if (y := repeat_linear(x, weight, layout, bias, dtype, options)) is not None:
         return y
     check_input(x, weight[0], features_of(weight[0], layout))
-    return run_linear(x, weight, layout, typed(weight, layout), bias, dtype, options)
+    return _run(x, weight, layout, bias, dtype, options)
+
+
+def _run(
+    x: Tensor,
+    weight: Sequence[Tensor],
+    layout: str | None,
+    bias: Tensor | None,
+    dtype: torch.dtype,
+    options: Options | None,
+) -> Tensor:
+    b = runnable(weight, layout)
+    if layout and layout != type(b).__name__:
+        weight, layout, options = b.as_bytes(), type(b).__name__, without_promise(options)
+    return run_linear(x, weight, layout, b, bias, dtype, options)
 
 
 def frozen_linear(
@@ -106,7 +122,7 @@ def _kernel(
     options = options_from(*flat) if flat else None
     if (y := repeat_linear(x, weight, layout, bias, dtype, options)) is not None:
         return y
-    return run_linear(x, weight, layout, typed(weight, layout), bias, dtype, options)
+    return _run(x, weight, layout, bias, dtype, options)
 
 
 def _differentiable(

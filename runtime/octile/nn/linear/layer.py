@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from typing import Any, ClassVar
 
 import torch
@@ -15,16 +16,20 @@ from octile.nn._operands import as_matrix, check_input, features_of, result_dtyp
 from octile.nn.linear._product import eager_linear, frozen_linear
 from octile.nn.linear._tensor_parallel import parallel_linear
 from octile.nn.weight import state
+from octile.nn.weight.published import GPTQ_NAMES, INT4_SUFFIXES, NVFP4_SUFFIXES
 from octile.nn.weight.tensor import QuantizedWeight, check_values, note_capture, operand_of
 from octile.ops.cast.api import quantize_weight
+from octile.ops.gemm.uncast import check_packed
 from octile.ops.registry import all_options, flatten
 from octile.ops.tracing import PLAIN_TYPES, check_local, is_distributed, is_tracing
 from octile.options import Options
-from octile.scaled import FLOAT_DTYPES, FP4, check_dtype, scale_shape
+from octile.scaled import FLOAT_DTYPES, FP4, check_dtype, check_shaped, scale_shape
 
-INPUT_SCALE_NAMES = ("input_scale", "activation_scale")
+INPUT_SCALE_NAMES = ("input_scale", "activation_scale", "input_global_scale")
 STORED_NAMES = state.names_by_tensor(
     *(["weight" + suffix for suffix in each.checkpoint_suffixes] for each in FORMATS.values()),
+    *(["weight" + end for end in ends] for ends in (INT4_SUFFIXES, NVFP4_SUFFIXES)),
+    GPTQ_NAMES,
     ["weight", "scale"],
 )
 _PAIR_DTYPES = (torch.float8_e4m3fn, FP4, torch.uint8, torch.int8)
@@ -39,7 +44,8 @@ class Linear(QuantizedModule, torch.nn.Linear):
     accept nothing else.
 
     Args:
-        format: "block" (128x128), "per_row", "per_tensor", "mxfp8" or "mxfp4".
+        format: "block" (128x128), "per_row", "per_tensor", "mxfp8", "mxfp4", "int4" or "nvfp4".
+        options: Those of each call, such as `cast_input`. The attribute may be set later too.
 
     Attributes:
         weight: A `QuantizedWeight`, which acts as the `[out_features, in_features]` values.
@@ -60,6 +66,7 @@ class Linear(QuantizedModule, torch.nn.Linear):
         dtype: torch.dtype | None = None,
         *,
         format: str = "block",
+        options: Options | None = None,
     ) -> None:
         check_int("in_features", in_features, 0)
         check_int("out_features", out_features, 0)
@@ -73,12 +80,15 @@ class Linear(QuantizedModule, torch.nn.Linear):
         check_dtype("dtype", dtype, FLOAT_DTYPES)
         torch.nn.Module.__init__(self)  # torch.nn.Linear's would allocate a weight
         self.in_features, self.out_features = in_features, out_features
+        self.options = options
         self._hold("weight", state.blank(chosen, (out_features, in_features), device), dtype)
         zeros = torch.zeros(out_features, dtype=dtype, device=device)
         self.register_parameter("bias", frozen(zeros) if bias else None)
 
     @classmethod
-    def from_linear(cls, layer: torch.nn.Linear, *, format: str = "block") -> Linear:
+    def from_linear(
+        cls, layer: torch.nn.Linear, *, format: str = "block", options: Options | None = None
+    ) -> Linear:
         """Quantizes a layer on its own device. One on the meta device gives an empty layer."""
         if not isinstance(layer, torch.nn.Linear):
             raise ArgumentTypeError(f"layer must be a torch.nn.Linear, not {type(layer).__name__}")
@@ -89,7 +99,15 @@ class Linear(QuantizedModule, torch.nn.Linear):
         weight, bias = layer.weight.detach(), layer.bias
         is_empty = weight.is_meta or not weight.numel()
         device = weight.device if is_empty else "meta"
-        result = cls(weight.shape[1], weight.shape[0], False, device, weight.dtype, format=format)
+        result = cls(
+            weight.shape[1],
+            weight.shape[0],
+            False,
+            device,
+            weight.dtype,
+            format=format,
+            options=options,
+        )
         if not is_empty:
             quantized = quantize_weight(weight, format_named(format))
             result.weight = frozen(QuantizedWeight.of(quantized, weight.dtype))
@@ -97,8 +115,37 @@ class Linear(QuantizedModule, torch.nn.Linear):
             result.bias = frozen(bias.detach().clone(memory_format=torch.contiguous_format))
         return result.train(layer.training)
 
+    @classmethod
+    def from_weight(
+        cls,
+        weight: Weight,
+        bias: Tensor | None = None,
+        *,
+        dtype: torch.dtype | None = None,
+        options: Options | None = None,
+    ) -> Linear:
+        """A layer on the device of a weight that is quantized already, such as an `octile.Int4`.
+
+        Args:
+            dtype: The type that `weight` shows. By default the bias's, or PyTorch's default one.
+        """
+        checked = read_weight("weight", weight)
+        if len(checked.shape) != 2:
+            raise ArgumentError(f"weight has shape {checked.shape}, but must be [N, K]")
+        rows, columns = checked.shape
+        if bias is not None:
+            check_shaped(
+                "bias", bias, FLOAT_DTYPES, (rows,), "one value for each row of the weight"
+            )
+        dtype = dtype or (None if bias is None else bias.dtype)
+        result = cls(columns, rows, False, "meta", dtype, options=options)
+        result.weight = frozen(QuantizedWeight.of(checked, result.weight.dtype))
+        if bias is not None:
+            result.bias = frozen(bias.detach().contiguous())
+        return result
+
     def quantized_weight(self) -> Packed | Quantized:
-        """The weight as the layer multiplies it, for `octile.gemm` or `octile.dequantize`."""
+        """The weight as the layer multiplies it, for `quantized_linear` or `dequantize`."""
         return self._operand("weight")
 
     def dequantize(self) -> Tensor:
@@ -118,9 +165,11 @@ class Linear(QuantizedModule, torch.nn.Linear):
             contents: Any = weight.contents
             if weight.extent == contents.ready_shape is not None and not weight.requires_grad:
                 held = contents.held
-                if (y := eager_linear(input, held.tensors, held.layout, bias, None)) is not None:
+                if (
+                    y := eager_linear(input, held.tensors, held.layout, bias, self.options)
+                ) is not None:
                     return y
-        return _layer(input, weight, bias)
+        return _layer(input, weight, bias, self.options)
 
     def reset_parameters(self) -> None:
         """Does nothing: a frozen weight is loaded, not drawn."""
@@ -133,6 +182,8 @@ class Linear(QuantizedModule, torch.nn.Linear):
         """Of the state's layout. The first has 128x128 blocks under DeepSeek-V3's names."""
         if not (held := self._held("weight")):
             return self._unquantized_version
+        if self._has_newest_format():
+            return self._unquantized_version + 1
         dtype, shape = held.forms[1]
         is_first = (
             [*self._names_of("weight", held)] == ["weight", "weight_scale_inv"]
@@ -160,6 +211,8 @@ def quantized_linear(
         read_weight("weight", weight)  # raises
     if data.dim() != 2:
         raise ArgumentError(f"weight has shape {tuple(data.shape)}, but must be [N, K]")
+    if isinstance(weight, Quantized) and not weight.is_packed and data.is_cuda:
+        check_packed({"weight": weight}, options)  # or each call would pack it
     tensors = [data, scale, *(rest or ())]
     if not is_tracing() and all(type(each) in PLAIN_TYPES for each in tensors):
         y = eager_linear(x, tensors, layout, bias, options)
@@ -171,12 +224,13 @@ def quantized_linear(
     return _recorded(x, tensors, layout, bias, *all_options(options))
 
 
-def _layer(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+def _layer(x: Tensor, weight: Tensor, bias: Tensor | None, options: Options | None) -> Tensor:
     """All that `forward` doesn't launch directly."""
     if is_distributed(weight) or is_distributed(x):
-        return parallel_linear(_layer, x, weight, bias, weight.shape[1])
+        multiply = functools.partial(_layer, options=options)
+        return parallel_linear(multiply, x, weight, bias, weight.shape[1])
     if operand := operand_of(weight):
-        return _recorded(x, *operand, bias)
+        return _recorded(x, *operand, bias, *all_options(options))
     # After a merge, under a parametrization, or where the weight itself needs a gradient.
     check_values(weight)
     check_input(x, weight, weight.shape[1])

@@ -16,6 +16,7 @@ from octile.formats import CLASSES
 from octile.nn.weight.arrangement import Arrangement
 from octile.nn.weight.cut import Cut
 from octile.nn.weight.held import Held, copied
+from octile.nn.weight.published import Stored
 
 PARTS = tuple(f"part{index}" for index in range(6))  # more tensors than any format has
 
@@ -91,7 +92,12 @@ class Contents:
             )
 
     def prepare(
-        self, format: str, stored: Sequence[Tensor], names: tuple[str, ...] | None, cut: Cut | None
+        self,
+        format: str,
+        stored: Sequence[Tensor],
+        names: tuple[str, ...] | None,
+        cut: Cut | None,
+        published: Stored | None = None,
     ) -> Held:
         """A copy of a stored weight for `replace`: in the present layout, if it is in this format.
 
@@ -101,9 +107,9 @@ class Contents:
         is_settled = held and (self.is_captured or not held.is_blank) and held.format == format
         sizes = [each.numel() for each in stored]
         is_alike = held and sizes == [math.prod(shape) for _, shape in held.forms]
-        return Held.of(
-            CLASSES[format], stored, names, cut, like=held if is_settled and is_alike else None
-        )
+        like = held if is_settled and is_alike else None
+        prepared = Held.of(CLASSES[format], stored, names, cut, like=like)
+        return dataclasses.replace(prepared, published=published)
 
     def check_replaceable(self, weight: Held | Tensor) -> None:
         """Raises if `replace` would leave a CUDA graph or the other ranks with the old weight."""

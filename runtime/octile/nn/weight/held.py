@@ -11,6 +11,7 @@ from torch import Tensor
 
 from octile.formats import CLASSES, Quantized
 from octile.formats.earlier import is_earlier_mxfp4, unpack_earlier_mxfp4
+from octile.nn.weight import published as layouts
 from octile.nn.weight.cut import Cut
 from octile.nn.weight.linked import unlinked
 from octile.ops.pack import pack_weight
@@ -18,6 +19,7 @@ from octile.ops.tracing import is_tracing
 from octile.scaled import E8M0, as_uint8
 
 _ALIGNMENT_BYTES = 16
+_HOST = torch.device("cpu")
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -31,9 +33,12 @@ class Held:
         forms: The type and shape of each stored tensor.
         names: The stored tensors' names, or None for the usual ones of the format.
         residue: What the format's `restore` needs.
-        kept: By their number, the stored tensors that can't be rebuilt from the others.
+        kept: By their number, the stored tensors that can't be rebuilt from the others. Beside
+            a packed weight no call reads them, so they wait in host memory.
         cut: Where this is one rank's shard, its place in the whole weight.
         is_blank: Whether no whole weight has been loaded yet, so that the layout is still open.
+        published: The outline of the tensors that were loaded, if the stored ones are a translation
+            of those. A shard has none.
     """
 
     format: str
@@ -46,6 +51,7 @@ class Held:
     kept: dict[int, Tensor] = dataclasses.field(default_factory=dict)
     cut: Cut | None = None
     is_blank: bool = False
+    published: layouts.Stored | None = None
 
     @classmethod
     def of(
@@ -70,6 +76,8 @@ class Held:
             kept = dict(enumerate(stored))
         elif residue is None:
             packed = weight
+        if packed.is_packed:
+            kept = {index: copied(tensor, _HOST) for index, tensor in kept.items()}
         forms = tuple((tensor.dtype, tuple(tensor.shape)) for tensor in stored)
         shape = tuple(map(len, cut.indices)) if cut else weight.shape
         return cls(
@@ -86,7 +94,8 @@ class Held:
     def with_stored(self, stored: Sequence[Tensor], cut: Cut | None, pack: bool) -> Held:
         """Other tensors of the same format and names."""
         held = Held.of(CLASSES[self.format], stored, self.names, cut, pack=pack)
-        return dataclasses.replace(held, is_blank=held.is_blank or self.is_blank)
+        is_blank, published = held.is_blank or self.is_blank, None if cut else self.published
+        return dataclasses.replace(held, is_blank=is_blank, published=published)
 
     @property
     def device(self) -> torch.device:
@@ -101,17 +110,38 @@ class Held:
 
     def stored(self) -> list[Tensor]:
         """The tensors that `of` was given, bit for bit. Some are views of those that it holds."""
-        if len(self.kept) == len(self.forms):
-            return [*self.kept.values()]
+        kept = self.kept
+        if self._keeps_on_host:
+            kept = {index: copied(tensor, self.device) for index, tensor in kept.items()}
+        if len(kept) == len(self.forms):
+            return [*kept.values()]
         restored = CLASSES[self.format].restore(self.operand(), self.residue).as_bytes()
         return [
-            self.kept[index] if index in self.kept else _in_form(tensor, *form)
+            kept[index] if index in kept else _in_form(tensor, *form)
             for index, (tensor, form) in enumerate(zip(restored, self.forms, strict=True))
         ]
 
+    def state(self) -> list[Tensor]:
+        """The tensors that were loaded: the stored ones, or those of the published layout."""
+        if not self.published:
+            return self.stored()
+        return [*layouts.write(self.quantized(), self.published).values()]
+
+    def translated(self, state: Sequence[Tensor]) -> tuple[Sequence[Tensor], layouts.Stored | None]:
+        """The stored tensors and `published`, for other tensors in the place of `state`'s."""
+        if not self.published:
+            return state, None
+        given = dict(zip(self.published, map(unlinked, state), strict=True))
+        return layouts.read(given).as_bytes(), layouts.outline(given)
+
     def memory(self) -> list[Tensor]:
-        """All the tensors that it holds."""
-        return [*self.tensors, *self.residue, *self.kept.values()]
+        """All the tensors that it holds on its device."""
+        return [*self.tensors, *self.residue, *(() if self._keeps_on_host else self.kept.values())]
+
+    @property
+    def _keeps_on_host(self) -> bool:
+        """A tracer's weight keeps the very tensors that the kernels read."""
+        return self.layout != self.format and CLASSES[self.layout].is_packed
 
     def has_layout_of(self, other: Held) -> bool:
         ours, theirs = ([(t.shape, t.dtype) for t in each.tensors] for each in (self, other))
@@ -127,7 +157,7 @@ class Held:
             self,
             tensors=tensors,
             residue=tuple(each.to(tensors[0].device) for each in self.residue),  # never written
-            kept={index: function(tensor) for index, tensor in self.kept.items()},
+            kept={i: t if self._keeps_on_host else function(t) for i, t in self.kept.items()},
         )
 
 

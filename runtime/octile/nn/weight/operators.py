@@ -131,7 +131,8 @@ def _copy(weight: QuantizedWeight, source: Tensor, non_blocking: bool = False) -
     if not (weight.is_whole and source.is_whole and is_alike):
         return NotImplemented
     if held := theirs.held:
-        contents.replace(contents.prepare(held.format, held.stored(), held.names, held.cut))
+        form = held.names, held.cut, held.published
+        contents.replace(contents.prepare(held.format, held.stored(), *form))
     else:
         contents.replace(theirs.tensors[0].to(weight.device, weight.dtype, copy=True))
         contents.before_merge, contents.merges = theirs.before_merge, theirs.merges

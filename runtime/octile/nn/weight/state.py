@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import dataclasses
 import functools
 import itertools
@@ -14,12 +13,13 @@ import torch
 from torch import Tensor
 
 from octile.errors import ArgumentError, OctileError
-from octile.formats import FORMATS, PAIR_FORMATS, Quantized, from_stored, read_weight
+from octile.formats import FORMATS, Quantized
 from octile.formats.base import BYTES, HELD_AS_BYTES
+from octile.nn.weight import published
 from octile.nn.weight.contents import Contents
 from octile.nn.weight.held import Held
-from octile.nn.weight.linked import Linked
-from octile.scaled import FLOAT_DTYPES
+from octile.nn.weight.linked import Linked, unlinked
+from octile.scaled import FLOAT_DTYPES, FP4
 
 # Stored tensors by their number in the format, each with its name.
 Given = dict[int, tuple[str, Tensor]]
@@ -30,8 +30,8 @@ def lend(contents: Contents) -> list[Tensor]:
     assert contents.held
     contents.check_complete()
     memory = {tensor.untyped_storage().data_ptr() for tensor in contents.tensors}
-    load = functools.partial(_load_one, weakref.ref(contents), contents.held.forms)
-    lent = contents.held.stored()
+    load = functools.partial(_load_one, weakref.ref(contents), _form(contents.held))
+    lent = contents.held.state()
     for index, tensor in enumerate(lent):
         is_held = tensor.untyped_storage().data_ptr() in memory
         on_write = None if is_held else functools.partial(load, index, tensor)
@@ -40,12 +40,19 @@ def lend(contents: Contents) -> list[Tensor]:
     return lent
 
 
-def _load_one(owner: weakref.ref[Contents], forms: Any, index: int, tensor: Tensor) -> None:
+def _load_one(owner: weakref.ref[Contents], form: Any, index: int, tensor: Tensor) -> None:
     """Unless the weight is gone, or in another format by now."""
-    if (contents := owner()) and (held := contents.held) and held.forms == forms:
-        stored = held.stored()
-        stored[index] = tensor
-        contents.replace(contents.prepare(held.format, stored, held.names, held.cut))
+    if (contents := owner()) and (held := contents.held) and _form(held) == form:
+        state = held.state()
+        state[index] = tensor
+        stored, outline = held.translated(state)
+        contents.replace(contents.prepare(held.format, stored, held.names, held.cut, outline))
+
+
+def _form(held: Held) -> object:
+    return (
+        [(n, t.dtype, t.shape) for n, t in held.published.items()] if held.published else held.forms
+    )
 
 
 def names_by_tensor(*conventions: Sequence[str]) -> tuple[tuple[str, ...], ...]:
@@ -66,31 +73,47 @@ def find(state: Mapping[str, Tensor], names: Sequence[Sequence[str]]) -> Given:
     return given
 
 
+def is_whole(given: Given) -> bool:
+    """Whether they have all the tensors that no weight of their kind lacks."""
+    if not given.keys() >= {0, 1}:
+        return False
+    (name, data), (_, scale) = given[0], given[1]
+    is_nvfp4 = scale.dtype == torch.float8_e4m3fn and data.dtype in (FP4, *BYTES)
+    return 2 in given or not (is_nvfp4 or name == published.GPTQ_NAMES[0])
+
+
+def in_order(given: Given) -> published.Stored:
+    return {name: unlinked(tensor) for _, (name, tensor) in sorted(given.items())}
+
+
 def read(given: Given, shape: Sequence[int]) -> Quantized:
     """The weight that these tensors make. Each message starts with the name of one."""
-    (name, data), *others = (given[index] for index in sorted(given))
-    check_data(name, data, shape)
-    tensors = [data, *(tensor for _, tensor in others)]
-    for format in _formats_for(shape):  # a plain pair can't be one of these
-        if format not in PAIR_FORMATS and len(tensors) <= len(format.dtypes):
-            with contextlib.suppress(OctileError, TypeError):  # TypeError: one is missing
-                return read_weight("the weight", format.from_bytes(*tensors))
-    if len(tensors) > 2:
-        raise ArgumentError(f"{' and '.join(name for name, _ in others)} fit no format together")
+    check_data(*given[0], shape)
+    name, scale = given[1]
     try:
-        return from_stored("the weight", *tensors)
+        weight = published.read(stored := in_order(given))
     except OctileError as error:
-        name, scale = others[0]
-        hint = "; NVFP4 is not supported" if scale.dtype == torch.float8_e4m3fn else ""
+        raise ArgumentError(f"{name} is {spell(scale)}, which fits no format: {error}") from None
+    if weight.shape != tuple(shape):
+        raise ArgumentError(f"{given[0][0]} holds {weight.shape} values, not {tuple(shape)}")
+    zeros = weight.tensors().get("zero_point")
+    is_gptq = "qzeros" in stored and stored["qweight"].shape[-1] == shape[0]
+    if is_gptq and zeros is not None and not zeros.is_meta and (zeros == 9).all():
         raise ArgumentError(
-            f"{name} is {spell(scale)}, which fits no format: {error}{hint}"
-        ) from None
+            "qzeros is in GPTQ's second format, which a state can't declare; use "
+            "octile.hf.from_pretrained, or Int4.from_gptq(..., version=2) and Linear.from_weight"
+        )
+    return weight
 
 
 def check_part(given: Given, shape: Sequence[int]) -> None:
-    """Raises unless a format has such tensors. The rest is in another file of the checkpoint."""
+    """Raises if no format has such tensors. The rest is in another file of the checkpoint."""
     if 0 in given:
         return check_data(*given[0], shape)
+    if given.keys() != {1} or given[1][0] == published.GPTQ_NAMES[1]:
+        return
+    if given[1][1].dtype == torch.float8_e4m3fn:
+        given = given | {2: ("weight_scale_2", torch.ones(()))}
     on_meta = {i: (name, torch.empty_like(t, device="meta")) for i, (name, t) in given.items()}
     errors = []
     for format in _formats_for(shape):
@@ -112,6 +135,9 @@ def check_data(name: str, data: Tensor, shape: Sequence[int]) -> None:
         (each.dtypes["data"][0], each.data_shape(shape, each.blocks[0])): None
         for each in _formats_for(shape)
     }
+    if name == published.GPTQ_NAMES[0]:
+        n, k = shape
+        forms = dict.fromkeys([(torch.int32, (k // 8, n)), (torch.int32, (k, n // 8))])
     for dtype, size in forms:
         is_typed = data.dtype == dtype or (dtype in HELD_AS_BYTES and data.dtype in BYTES)
         if is_typed and data.shape == size:
