@@ -26,6 +26,7 @@ PARTS = [
     "schedules",
     "families",
     "formats",
+    "four_bit",
     "casts",
     "routing",
     "fences",

@@ -37,6 +37,7 @@ from .ops.cast.api import silu_mul_quantize as silu_mul_quantize
 from .ops.gemm.api import gemm as gemm
 from .ops.gemm.api import grouped_gemm as grouped_gemm
 from .ops.gemm.api import k_grouped_gemm as k_grouped_gemm
+from .ops.mlp.api import fused_mlp as fused_mlp
 from .ops.moe.api import fused_moe as fused_moe
 from .ops.pack import pack as pack
 from .ops.route.api import Routing as Routing

@@ -10,6 +10,7 @@ from octile.ops.cast.reference import silu_mul_quantize as silu_mul_quantize
 from octile.ops.gemm.reference import gemm as gemm
 from octile.ops.gemm.reference import grouped_gemm as grouped_gemm
 from octile.ops.gemm.reference import k_grouped_gemm as k_grouped_gemm
+from octile.ops.mlp.reference import fused_mlp as fused_mlp
 from octile.ops.moe.reference import fused_moe as fused_moe
 from octile.ops.pack import reference_pack
 

@@ -2,6 +2,8 @@
 
 import pytest
 import torch
+from support.calls import CALLS as SMALL_CALLS
+from support.calls import inputs as small_inputs
 from support.tensors import assert_same_bits, bits
 from torch._dynamo.testing import CompileCounterWithBackend
 from torch.fx.experimental.proxy_tensor import make_fx
@@ -244,6 +246,8 @@ def one_call_of_each_operator(device):
         *CALLS.values(),
         layers,
         lambda x, w: octile.pack(octile.quantize(w, (1, 32))),
+        lambda x, w: (*octile.pack(octile.Int4(w[..., :16].int(), w[..., :1].detach())),),
+        lambda x, w: SMALL_CALLS["mlp"](*small_inputs(device)),
     ]
     calls = dict(call for f in functions for call in recorded_calls(f, x, w))
     # Only export records the linears. The gradients of `combine` are checked too.

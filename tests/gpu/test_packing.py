@@ -1,10 +1,12 @@
 """`octile.pack`, and the same step in C."""
 
+import math
 from ctypes import byref, c_int64
 
 import pytest
 import torch
 from support.formats import FORMAT_BLOCKS, SCALE_DTYPES, exact_values
+from support.four_bit import KINDS, make_extreme, random_weight
 from support.gpu import capture
 from support.operands import Buffers
 from support.tensors import GUARD_BYTES, Guarded, assert_same_bits, bits
@@ -12,7 +14,7 @@ from support.tensors import GUARD_BYTES, Guarded, assert_same_bits, bits
 import octile
 from octile._native import abi
 from octile.ops.pack import check_weight, pack_args
-from octile.scaled import E8M0
+from octile.scaled import E8M0, FP4, ceil_div, round_up
 
 FORMATS = [*FORMAT_BLOCKS, 1, 128]  # a number is the rows of a block of 128
 
@@ -35,7 +37,12 @@ def assert_promises(original, packed):
         new.nbytes if new.data_ptr() == old.data_ptr() else new.untyped_storage().nbytes()
         for old, new in zip(original, packed, strict=True)
     ]
-    assert sum(held) <= 1.05 * sum(tensor.nbytes for tensor in original)
+    if original.data.dtype == FP4:  # always packed: a word for each 128 columns, and one more
+        *experts, rows, pairs = original.data.shape
+        words = math.prod(experts) * round_up(rows, 16) * (ceil_div(pairs, 64) + 1)
+        assert held == [original.data.nbytes, 4 * words]
+    else:
+        assert sum(held) <= 1.05 * sum(tensor.nbytes for tensor in original)
 
 
 @pytest.mark.parametrize("name", FORMATS)
@@ -111,6 +118,40 @@ def test_the_kernel_lays_out_any_mxfp4_bytes_as_the_reference_does():
     assert packed.scale.dim() == 4
     for ours, expected in zip(packed, octile.reference.pack(original), strict=True):
         assert torch.equal(bits(ours), bits(expected))
+
+
+@pytest.mark.parametrize("name", KINDS)
+def test_the_kernel_packs_4_bits_as_the_reference_does(name):
+    for index, (*rows, k) in enumerate(
+        [(3, 70, 2880), (1, 8), (37, 400), (2, 16, 80), (130, 4104)]
+    ):
+        original = random_weight(name, (*rows, KINDS[name].k_near(k)), "cuda", index)
+        if index % 2 == 0:
+            make_extreme(original, 30)
+            bits(original.scale)[..., 1::5, :].random_()  # subnormals, infinities and NaN too
+        # Slices of wider rows are read in place, and columns are copied.
+        wide = original.map(lambda t: torch.cat([t, t], -1)[..., : t.shape[-1]] if t.dim() else t)
+        columns = original.map(lambda t: t.mT.contiguous().mT if t.dim() else t)
+        expected = octile.reference.pack(original.to("cpu"))
+        for given in (original, wide, columns):
+            packed = octile.pack(given)
+            for part, (ours, theirs) in enumerate(zip(packed, expected, strict=True)):
+                assert_same_bits(bits(ours), bits(theirs), f"tensor {part} of {given}")
+
+
+@pytest.mark.parametrize("layout", ["rows", "columns"])
+@pytest.mark.parametrize("name", ["mxfp4", "nvfp4", "int4_32_zeros"])
+def test_packing_4_bits_needs_one_experts_memory_at_most(name, layout):
+    original = random_weight(name, (8, 512, 2048), "cuda")
+    if layout == "columns":
+        original = original.map(lambda t: t.mT.contiguous().mT if t.dim() else t)
+    size = sum(tensor.nbytes for tensor in original)
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    packed = octile.pack(original)
+    after = torch.cuda.memory_allocated()
+    assert sum(tensor.nbytes for tensor in packed) <= 1.05 * size and after > before
+    assert torch.cuda.max_memory_allocated() - after <= size / 8 + 4096  # allocations are rounded
 
 
 def test_a_graph_captures_it():

@@ -1,6 +1,7 @@
 """Layers and models that users stored with a release open whole, and give its results."""
 
 import json
+from pathlib import Path
 
 import pytest
 import torch
@@ -69,6 +70,16 @@ def test_linear_and_expert_layers_in_each_format(second, source, device):
         assert_close(layers[linear](x), results[linear], ONE_PRODUCT[device])
         y = layers[experts](x[:, :128], ids, weights)
         assert_close(y, results[experts], 1e-6 if device == "cpu" else AFTER_CASTS)
+
+
+def test_layers_that_hold_an_earlier_layout_of_packed_mxfp4(device):
+    file = Path(__file__).parent / "0.2.0/packed-mxfp4.pt"
+    layers, state, (data, scale), x, y = torch.load(file, weights_only=False)
+    assert_same_state(layers.to(device).state_dict(), state)
+    loaded = octile.nn.Linear(352, 12, device=device)  # FSDP2 saved the packed tensors themselves
+    loaded.load_state_dict({"weight_packed": data, "weight_scale": scale, "bias": state["0.bias"]})
+    for layer in (layers[0], loaded, torch.compile(layers[0], backend="aot_eager")):
+        assert_close(layer(x.to(device)), y, ONE_PRODUCT[device])
 
 
 def test_other_pickled_objects(second):

@@ -11,6 +11,7 @@ from support.emulated_library import emulate
 from support.tensors import assert_same_bits
 
 TOKENS, K, N, EXPERTS = 8, 128, 256, 2
+_UNCAST = octile.Options(cast_input=False)
 
 
 @pytest.fixture(params=["cpu", "emulated", pytest.param("cuda", marks=pytest.mark.gpu)])
@@ -80,6 +81,25 @@ def _pack(x, w):
     return tuple(packed)
 
 
+def _four_bit(kind, w):
+    """Of any values, from operations that every tracer takes."""
+    if kind is octile.Nvfp4:
+        data = octile.quantize(w, (1, 32), dtype=torch.float4_e2m1fn_x2).data
+        groups = octile.quantize(w[..., ::16]).data
+        return octile.pack(kind(data, groups, w.new_full((), 2**-12, dtype=torch.float32)))
+    words = (w.detach()[..., ::8].float() * 2**28).int()
+    return octile.pack(kind(words, w.detach()[..., ::32] / 64, (words[..., ::4] & 15).byte()))
+
+
+def _four_bit_moe(x, w):
+    gate_up, down = _four_bit(octile.Int4, w), _four_bit(octile.Nvfp4, w[:, :128])
+    return octile.fused_moe(x, gate_up, down, _ids(x), x[:, :2], options=_UNCAST)
+
+
+def _mlp(x, w):
+    return octile.fused_mlp(x, _blocks(w[0]), _blocks(w[1, :128]), down_bias=w[0, 0].detach())
+
+
 def _k_grouped(x, w):
     ends = torch.tensor([0, K], dtype=torch.int32, device=x.device)
     return octile.k_grouped_gemm(octile.quantize(x), octile.quantize(w[0]), ends)
@@ -102,10 +122,13 @@ LOW_LEVEL = {
     "k_grouped": _k_grouped,
     "routed": _routed,
     "moe": _moe,
+    "four_bit_moe": _four_bit_moe,
+    "mlp": _mlp,
 }
 CALLS = {
     **LOW_LEVEL,
     "frozen": lambda x, w: frozen_linear(x, [*_blocks(w[0])], None, None, torch.bfloat16),
+    "int4": lambda x, w: octile.quantized_linear(x, _four_bit(octile.Int4, w[0]), options=_UNCAST),
     "linear": lambda x, w: octile.linear(x, w[0], w[1, :, 0]),
     "experts": _experts,
     "trainable_moe": lambda x, w: octile.trainable_moe(x, w, w[:, :128], _ids(x), x[:, :2]),

@@ -2,7 +2,7 @@
 
 import torch
 
-from octile.formats import read
+from octile.formats import Quantized, read
 from octile.scaled import E8M0, FP4, PER_ROW, PER_TENSOR, WHOLE, Scaled
 from support.tensors import bits
 
@@ -41,6 +41,8 @@ def scale_values(scale):
 def exact_values(operand):
     """In float64."""
     operand = read("operand", operand).unpack()
+    if operand.record.needs_packing:  # runtime/formats/test_four_bit.py holds these to the manual
+        return operand.values(torch.float64)
     block, values = operand.block, elements(operand.data)
     scale = scale_values(operand.scale)
     if block == PER_TENSOR:
@@ -69,11 +71,13 @@ def folding_bound(operand, group=()):
 
 
 def expert(operand, index):
+    if isinstance(operand, Quantized):
+        return operand.with_scale_grid().map(lambda tensor: tensor[index])
     return Scaled(operand[0][index], operand[1][index])
 
 
 def describe_operand(name, operand):
-    data, scale = operand
+    data, scale, *_ = operand
     return (
         f"  {name}: {data.dtype} {tuple(data.shape)} by {data.stride()}, scales {scale.dtype} "
         f"{tuple(scale.shape)} by {scale.stride()} at {scale.data_ptr() % 16} past 16 bytes"

@@ -11,6 +11,14 @@ import octile
 from octile import Activation, Options
 from octile._native import launch
 from support.formats import describe_operand, exact_values, expert, is_mx
+from support.four_bit import (
+    FAMILIES,
+    KINDS,
+    LAYER_ERROR,
+    must_be_uncast,
+    packed_between_guards,
+    random_weight,
+)
 from support.gemm_cases import Settable
 from support.operands import Buffers
 from support.tensors import GUARD_BYTES, Guarded, bits, describe_errors, runs
@@ -30,6 +38,7 @@ FLOATS = ("bfloat16", "float16", "float32")
 PRE_CAST = ("float8_e4m3fn", "float8_e5m2")
 ERROR_RATIO = 1.05  # of the step-by-step layer's error
 MOST_ERROR = 0.08  # of the step-by-step layer itself: two casts of 2.6% each, and the gate's slope
+MOST_ERROR_BY_ROWS = MOST_ERROR * math.sqrt(2)  # the weights are rounded to e4m3 too
 # With fewer activations than this, the ratio of two errors is noise of several percent.
 ENOUGH_SAMPLES = 8192
 _GATE_DEVIATION = 3  # so that the activations' limits matter
@@ -49,7 +58,8 @@ class MoeCase(Settable):
     ids_dtype: str = "int64"
     weights_dtype: str = "float32"
     block_rows: tuple = (128, 128)
-    formats: tuple = (None, None)  # of FORMAT_BLOCKS, in place of those blocks
+    formats: tuple = (None, None)  # of FORMAT_BLOCKS or KINDS, in place of those blocks
+    x_mean: float = 0
     x_format: str | None = None  # of a pre-cast input
     scale_dtype: str = "float32"  # of the weights, unless they are MX
     packed: bool = False
@@ -66,19 +76,39 @@ class MoeCase(Settable):
     seed: int = 0
 
     def plan(self):
+        names = [KINDS[name].format if name in KINDS else name or "block" for name in self.formats]
+        is_rounded = self.x_dtype == "float32" and self.rounding("cpu") == "none"
         return octile.explain_moe(
             *(self.tokens, self.experts, self.hidden, self.inner, self.top_k),
             activation=self.activation,
             options=self.options,
-            x_dtype=self.x_dtype,
+            x_dtype="bfloat16" if is_rounded else self.x_dtype,
             out_dtype=None if self.out in ("x", "new") else self.out_dtype,
             block_rows=self.block_rows,
-            weight_format=tuple((name or "block").removesuffix("_32x32") for name in self.formats),
+            weight_format=tuple(name.removesuffix("_32x32") for name in names),
             gate_up_bias=bool(self.biases[0]),
             down_bias=bool(self.biases[1]),
             all_experts=self.all_experts,
             weights_on_input=self.weights_on_input,
         )
+
+    def rounding(self, device):
+        """How the layer casts to FP8: in 1x128 "blocks", by "rows" of both operands, or "none"."""
+        if not all(name in KINDS for name in self.formats) or self.x_dtype in PRE_CAST:
+            return "blocks"
+        cast_input, only_mx = self.options.cast_input, set(self.formats) == {"mxfp4"}
+        if only_mx and cast_input is not False:
+            if self.x_dtype == "float32" or (cast_input if device == "cpu" else not self.packed):
+                return "blocks"
+            if device != "cpu":
+                plan, known = self.plan(), {each.name: each for each in octile.kernels()}
+                used = [known[name] for name in (plan.kernel, plan.down_kernel) if name]
+                if any(each.family not in FAMILIES for each in used):
+                    return "blocks"
+                return (
+                    "rows" if any(each.manifest["a_dtype"] == "e4m3" for each in used) else "none"
+                )
+        return "none" if device == "cpu" or must_be_uncast(self.formats, self.options) else "rows"
 
     def check(self, device, guard=GUARD_BYTES):
         """Runs the case and returns its checked output."""
@@ -136,6 +166,11 @@ class MoeTensors(Buffers):
         return held.tensor.copy_(values)
 
     def _experts(self, rows, k, which, gain):
+        if (name := self.case.formats[which]) in KINDS and name != "mxfp4":
+            shape, seed = (self.case.experts, rows, k), 2 * self.case.seed + which
+            return packed_between_guards(
+                random_weight(name, shape, self.device, seed, gain), self.guard
+            )
         case, gain = self.case, gain / 1.3 / math.sqrt(k)  # the values' deviation is 1.3
         format = case.block_rows[which], case.scales, case.formats[which], case.scale_dtype
         operand = self._operand((case.experts, rows, k), "float8_e4m3fn", *format)
@@ -143,6 +178,8 @@ class MoeTensors(Buffers):
             bits(operand.scale).copy_(bits(operand.scale).int() + round(math.log2(gain)))
         else:
             operand.scale.mul_(gain)
+        if case.packed and case.formats[which] == "mxfp4":
+            return packed_between_guards(operand, self.guard)
         return octile.pack(operand) if case.packed else operand
 
     def _input(self):
@@ -151,7 +188,7 @@ class MoeTensors(Buffers):
             return self._operand(shape, case.x_dtype, 1, case.scales, case.x_format)
         self._x_buffer = self._output(shape, case.x_dtype, "padded" if case.sliced else "packed")
         return self._x_buffer.tensor.copy_(
-            self._normal(*shape) * (self._uniform(shape[0], 1) + 0.5)
+            self._normal(*shape) * (self._uniform(shape[0], 1) + 0.5) + case.x_mean
         )
 
     def _draw_map(self):
@@ -227,7 +264,7 @@ class MoeTensors(Buffers):
 
         def product(rows, which):
             weight = (self.gate_up, self.down)[which]
-            parts = [rows.new_zeros(0, weight[0].shape[1])]
+            parts = [rows.new_zeros(0, weight.data.shape[1])]
             for index, part in enumerate(rows.split(counts) if len(rows) else ()):
                 if len(part):
                     parts.append(part @ exact_values(expert(weight, index)).T)
@@ -244,6 +281,7 @@ class MoeTensors(Buffers):
     def step_by_step(self):
         tensors, settings = self.arguments()
         out = self.out.new_empty(self.out.shape)
+        settings["options"] = Options(cast_input=self.case.rounding(self.device) == "blocks")
         return octile.reference.fused_moe(self.original_x, *tensors, **settings, out=out).double()
 
     def expectations(self):
@@ -251,23 +289,28 @@ class MoeTensors(Buffers):
         return *self.exact(), self.step_by_step()
 
     def check(self, expectations=None):
-        case, out = self.case, self.out.double()
+        case = self.case
         if case.out == "new":
             dtype = getattr(torch, case.x_dtype if case.x_dtype in FLOATS else "bfloat16")
-            assert (self.out.dtype, out.shape) == (dtype, (case.tokens, case.hidden))
+            assert (self.out.dtype, self.out.shape) == (dtype, (case.tokens, case.hidden))
         exact, size, stepwise = expectations or self.expectations()
-        # Tensor cores' sums move a few activations by one FP8 step. That moves a token by about
-        # 1% of its size, and by more if it has few of them; a wrong term of 16 moves it by 17%.
-        token_limit = (0.05 + 0.6 / math.sqrt(min(case.hidden, case.inner))) * size
-        difference = out - stepwise
-        wrong = ~(difference.norm(dim=1, keepdim=True) <= token_limit)
-        wrong = wrong | ~(difference.abs() <= 5 * token_limit / math.sqrt(case.hidden))
-        if wrong.any():
-            raise AssertionError(self._describe(wrong, stepwise))
         ordered = self.local_ids().sort(1).values
         distinct = (ordered >= 0) & (ordered != functional.pad(ordered, (1, 0), value=-1)[:, :-1])
         samples = min(int(distinct.sum()) * case.inner, int(distinct.any(1).sum()) * case.hidden)
-        error, baseline = (float((y - exact).norm() / size.norm()) for y in (out, stepwise))
+        if (rounding := case.rounding(self.device)) == "blocks":
+            self._check_like_the_reference(exact, size, stepwise, samples)
+        else:
+            self._check_against_float64(exact, size, samples, rounding == "rows")
+        for buffer in (self.guarded, self.workspace):
+            if buffer:
+                buffer.assert_intact()
+
+    def _check_like_the_reference(self, exact, size, stepwise, samples):
+        # Tensor cores' sums move a few activations by one FP8 step. That moves a token by about
+        # 1% of its size, and by more if it has few of them; a wrong term of 16 moves it by 17%.
+        narrowest = min(self.case.hidden, self.case.inner)
+        self._check_tokens(stepwise, (0.05 + 0.6 / math.sqrt(narrowest)) * size)
+        error, baseline = (float((y - exact).norm() / size.norm()) for y in (self.out, stepwise))
         if samples:
             limit = MOST_ERROR + 1 / math.sqrt(samples)
             assert baseline <= limit, f"the step-by-step layer errs by {baseline:.4f}"
@@ -275,9 +318,21 @@ class MoeTensors(Buffers):
             assert error <= ERROR_RATIO * baseline, (
                 f"the error is {error:.4f}, and the step-by-step layer's {baseline:.4f}"
             )
-        for buffer in (self.guarded, self.workspace):
-            if buffer:
-                buffer.assert_intact()
+
+    def _check_against_float64(self, exact, size, samples, is_cast):
+        """A token with few activations may err by more than the whole layer."""
+        limit = MOST_ERROR_BY_ROWS if is_cast else LAYER_ERROR
+        narrowest = min(self.case.hidden, self.case.inner)
+        self._check_tokens(exact, limit * (1.5 + 12 / math.sqrt(narrowest)) * size)
+        error = float((self.out - exact).norm() / size.norm())
+        assert samples < ENOUGH_SAMPLES // 4 or error <= limit, f"the error is {error:.4f}"
+
+    def _check_tokens(self, expected, limits):
+        difference = self.out.double() - expected
+        wrong = ~(difference.norm(dim=1, keepdim=True) <= limits)
+        wrong = wrong | ~(difference.abs() <= 5 * limits / math.sqrt(self.case.hidden))
+        if wrong.any():
+            raise AssertionError(self._describe(wrong, expected))
 
     def _describe(self, wrong, expected):
         ids, tokens = self.local_ids(), wrong.any(1)

@@ -17,6 +17,7 @@ from octile import Options
 from octile._native import launch
 from support.gemm_cases import Case, GemmTensors
 from support.gpu import capture
+from support.linear_cases import LinearCase, LinearTensors
 from support.moe_cases import MoeCase, MoeTensors
 from support.tensors import bits
 
@@ -29,6 +30,7 @@ print(flush=True)
 while not select.select([sys.stdin], [], [], 0.0005)[0]:
     x.add_(1), torch.cuda.synchronize()
 """
+TENSORS = {Case: GemmTensors, LinearCase: LinearTensors, MoeCase: MoeTensors}
 STREAM_K = Options(schedule="stream_k")
 
 
@@ -46,11 +48,10 @@ def neighbours(count=2):
 
 def _checked(case):
     """The call of a case whose result agrees with float64."""
-    is_layer = isinstance(case, MoeCase)
-    problem = (MoeTensors if is_layer else GemmTensors)(case, "cuda")
+    problem = TENSORS[type(case)](case, "cuda")
     problem.run()
     problem.check()
-    return problem.call if is_layer else problem.run
+    return problem.run if isinstance(case, Case) else problem.call
 
 
 def stream_k_calls():
@@ -74,11 +75,14 @@ def stream_k_calls():
 def layer_calls():
     """The first two discard several megabytes of the workspace."""
     layer = MoeCase(160, 8, 2048, 128, 8)
+    int4 = layer.but(formats=("int4_32", "int4_32"), packed=True)
     cases = {
         "expert layer": layer,
         "MXFP4 expert layer": layer.but(tokens=96, formats=("mxfp4", "mxfp4"), packed=True),
         "gathering expert layer": layer.but(tokens=64, top_k=2).using(kernel=_first("gather")),
         "direct expert layer": layer.but(tokens=1),
+        "INT4 expert layer in FP8": int4.but(tokens=600, top_k=2).using(cast_input=True),
+        "streaming expert layer": int4.but(tokens=1),
     }
     return {name: _checked(case) for name, case in cases.items()}
 
@@ -91,6 +95,7 @@ def other_calls():
         "grouped GEMM": gemm.but(m=0, layout="offsets", sizes=(5, 0, 70), formats=("mxfp8", None)),
         "K-grouped GEMM": gemm.but(layout="k_grouped", sizes=(128, 896), formats=(None, "mxfp8")),
         "gemv": gemm.but(m=2).using(kernel=_first("gemv")),
+        "NVFP4 linear in FP8": LinearCase(2048, 2048, 1024, "nvfp4").using(cast_input=True),
     }
     x = torch.randn(64, 1024, dtype=torch.bfloat16, device="cuda")
     weight = GemmTensors(gemm, "cuda").b

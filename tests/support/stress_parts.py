@@ -17,6 +17,14 @@ from support.cast_fuzz import check_random_cast
 from support.fenced import FENCES
 from support.format_instances import direct_mxfp4_cases
 from support.formats import A_FORMATS, FORMAT_BLOCKS, SCALE_DTYPES
+from support.four_bit import FAMILIES
+from support.four_bit_cases import (
+    four_bit_instances,
+    instance_cases,
+    layer,
+    random_layer_case,
+    random_linear_case,
+)
 from support.gemm_cases import Case, GemmTensors
 from support.gemm_fuzz import random_case, random_format_case
 from support.gemm_instances import (
@@ -29,6 +37,7 @@ from support.gemm_instances import (
 )
 from support.gemv_cases import gemv_instances, ragged_case, random_gemv_case
 from support.gpu import capture
+from support.linear_cases import LinearCase, LinearTensors
 from support.moe_cases import MoeCase, MoeTensors
 from support.moe_instances import (
     direct_cases,
@@ -40,7 +49,7 @@ from support.moe_instances import (
 )
 from support.norms import check_random_norm
 from support.routing import check_combine, check_random_route
-from support.shared_card import mixes, neighbours
+from support.shared_card import TENSORS, mixes, neighbours
 from support.tensors import assert_same_bits, bits
 
 REPEATS, REPEATS_PER_GRAPH = 1000, 20
@@ -62,7 +71,13 @@ def fuzz(tally, seeds):
                 check_random_route(seed)
                 check_combine(seed)
             continue
-        if seed % 8 == 5:
+        if seed % 10 == 0:
+            case = random_linear_case(seed, four_bit_instances())
+            kind, tensors = "4-bit linears", LinearTensors
+        elif seed % 20 == 9:
+            case = random_layer_case(seed, four_bit_instances())
+            kind, tensors = "4-bit layers", MoeTensors
+        elif seed % 8 == 5:
             case, kind, tensors = random_moe_case(seed, fuzzed_instances()), "layers", MoeTensors
             case = with_random_formats(case) if seed % 3 == 0 else case
         elif seed % 16 == 6:
@@ -178,17 +193,32 @@ def formats(tally, guard=0):
     _check_each(tally, "other formats", MoeTensors, layers, guard)
 
 
+def four_bit(tally, guard=0, families=FAMILIES):
+    """Each instance for packed weights: a ragged case in each of its roles, whole and split."""
+    for kernel in four_bit_instances():
+        roles = {}
+        for case in instance_cases(kernel) if kernel.family in families else ():
+            is_split = bool(case.options.splits or case.options.down_splits)
+            rows = case.m if isinstance(case, LinearCase) else case.tokens
+            if rows > 4 or kernel.family == "streaming":
+                roles.setdefault((type(case), case.options.kernel, is_split), case)
+        for case in roles.values():
+            _check_each(tally, "4-bit", TENSORS[type(case)], [case], guard)
+
+
 def families(tally):
     _check_exactly_allocated(tally, _one_of_each_family())
     _check_each(tally, "layers", MoeTensors, _kinds_of_layer(), guard=0)
     forced = [case for case in format_cases()[0] if case.options.kernel]
     _check_each(tally, "other formats", GemmTensors, forced, guard=0)
+    four_bit(tally, families=("mixed",))
 
 
 def schedules(tally, guard=0):
     _check_exactly_allocated(tally, _kinds_of_instance(), guard)
     _layers(tally, guard)
     formats(tally, guard)
+    four_bit(tally, guard, ("mixed",))
     casts(tally, guard)
     routing(tally, guard)
 
@@ -199,7 +229,7 @@ def fences(tally):
 
 
 def routing(tally, guard=0):
-    """The kernels that have no pipeline: routing, combining, and the direct and gemv instances."""
+    """The kernels that have no pipeline: routing, combining, direct, gemv and streaming."""
     for seed in range(12):
         with tally.check("routings", f"routing {seed}"):
             check_random_route(seed, guard=guard)
@@ -208,6 +238,7 @@ def routing(tally, guard=0):
     cases = [ragged_case(kernel).but(bias="float16") for kernel in gemv_instances()]
     cases += [case.but(packed=True) for case in cases if case.formats[1]]
     _check_each(tally, "gemv", GemmTensors, cases, guard)
+    four_bit(tally, guard, ("streaming",))
 
 
 def casts(tally, guard=0):
@@ -255,6 +286,13 @@ def repeats(tally):
     cases += [MoeCase(tokens, 32, 1024, 256, 8, "skewed") for tokens in (1, 16, 128, 2100)]
     cases += [MoeCase(40, 8, 1024, 512, 2, "wild").using(splits=4, down_splits=2)]
     cases += [case.but(hidden=2048).using(sm_limit=None) for case in _kinds_of_layer()]
+    for kind, cast_input in itertools.product(("mxfp4", "nvfp4", "int4_32_zeros"), (False, True)):
+        options = octile.Options(cast_input=cast_input)
+        counts = (700,) if cast_input else (2, 100)
+        cases += [LinearCase(m, 2560, 4096, kind, options=options) for m in counts]
+        cases += [
+            layer(n, 32, 1024, 256, 8, kind, routing="skewed", options=options) for n in counts
+        ]
     square = torch.randn(4096, 4096, dtype=torch.bfloat16, device="cuda")
     other, hold_sms = torch.cuda.Stream(), _sm_holder()
     conditions = {
@@ -267,9 +305,7 @@ def repeats(tally):
         for condition, neighbour in conditions.items():
             with tally.check(f"runs of {REPEATS} {condition}", f"{case} {condition}"):
                 if graph is None:
-                    problem = (MoeTensors if isinstance(case, MoeCase) else GemmTensors)(
-                        case, "cuda"
-                    )
+                    problem = TENSORS[type(case)](case, "cuda")
                     graph, changed = _repeater(problem)
                 torch.cuda.synchronize()
                 with torch.cuda.stream(other):
@@ -296,10 +332,15 @@ def threads(tally):
                 problem.check()
                 results = [problem.run().clone() for _ in range(100)]
                 assert_same_bits(torch.stack(results), first.expand(100, -1, -1), problem.case)
-            layer = MoeTensors(MoeCase(40, 8, 512, 128, 4, out="new", seed=index), "cuda")
-            results = torch.stack([layer.call() for _ in range(100)])
-            layer.check()
-            assert_same_bits(results, layer.out.expand_as(results), layer.case)
+            for case in (
+                MoeCase(40, 8, 512, 128, 4, out="new", seed=index),
+                layer(40, 8, 512, 128, 4, "nvfp4", out="new", seed=index),
+                LinearCase(40, 512, 2048, "int4_128", seed=index),
+            ):
+                problem = TENSORS[type(case)](case, "cuda")
+                results = torch.stack([problem.call() for _ in range(100)])
+                problem.check()
+                assert_same_bits(results, problem.out.expand_as(results), case)
 
     with ThreadPoolExecutor(THREADS) as pool:
         for index, future in enumerate([pool.submit(work, index) for index in range(THREADS)]):

@@ -160,7 +160,7 @@ class PackedFourBit(Quantized):
 
 
 def padding_of(weight: Quantized) -> int:
-    return -weight.shape[-1] % _BLOCK_COLUMNS
+    return -weight.columns_of(weight.data) % _BLOCK_COLUMNS
 
 
 def _scales_per_chunk(block: Block) -> int:

@@ -162,7 +162,8 @@ class Int4(FourBit):
             )
 
     def packed_class(self) -> type[PackedFourBit]:
-        return _PACKED[padding_of(self)]
+        padding = padding_of(self)  # it may be symbolic, and so no key
+        return next(kind for kind in _PACKED if kind.padding == padding)
 
     @classmethod
     def zeros(cls, shape: Sequence[int], device: torch.device | str | None = None) -> Self:
@@ -252,7 +253,7 @@ class PackedInt4Padded24(PackedInt4):
     padding = 24
 
 
-_PACKED = {kind.padding: kind for kind in (PackedInt4, *PackedInt4.__subclasses__())}
+_PACKED = (PackedInt4, PackedInt4Padded8, PackedInt4Padded16, PackedInt4Padded24)
 
 
 def _to_words(codes: Tensor) -> Tensor:

@@ -9,6 +9,7 @@ happens at run time, and no graph depends on a size.
 # A saved graph may name any operator, so all are defined together.
 import octile.ops.cast.api
 import octile.ops.gemm.api
+import octile.ops.mlp.api
 import octile.ops.moe.api
 import octile.ops.pack
 import octile.ops.route.api  # noqa: F401

@@ -110,8 +110,8 @@ def _kernel(out: Tensor | None, x: Tensor, x_scale: Tensor | None, *arguments: A
     return run(call)
 
 
-def _fake(x: Tensor, x_scale: Tensor | None, *arguments: Any) -> Tensor:
+def empty_result(x: Tensor, x_scale: Tensor | None, *arguments: Any) -> Tensor:
     return x.new_empty(x.shape, dtype=x.dtype if x_scale is None else torch.bfloat16)
 
 
-registry.define_both_forms("fused_moe", _ARGUMENTS, "Tensor", _kernel, _fake)
+registry.define_both_forms("fused_moe", _ARGUMENTS, "Tensor", _kernel, empty_result)

@@ -69,7 +69,7 @@ class MoeSpec(NamedTuple):
 
 def check_call(call: MoeCall) -> MoeSpec:
     """Raises unless the arguments fit together, and `out` can be written safely."""
-    x_dtype = _check_x(call.x)
+    x_dtype = check_x(call.x)
     gate_up, down = _read_experts("gate_up", call.gate_up), _read_experts("down", call.down)
     multiple = max(gate_up.layer_k_multiple, down.layer_k_multiple)
     experts, hidden, inner = check_sizes(call.x_data, gate_up.shape, down.shape, multiple)
@@ -121,7 +121,7 @@ def same_layout(x: Tensor, y: Tensor) -> bool:
     return x.dtype == y.dtype and all(size == 1 or one == other for size, one, other in strides)
 
 
-def _check_x(x: Tensor | Operand) -> torch.dtype:
+def check_x(x: Tensor | Operand) -> torch.dtype:
     """Returns the type of the result."""
     if isinstance(x, (tuple, list, Quantized)):
         read_x(x)
