@@ -26,9 +26,11 @@ LAYER_OPTIONS = f"{OPTIONS}, str? down_kernel, int? down_splits"
 # It ends an operator's arguments, so that graphs saved without it still load.
 CAST_INPUT = "bool? cast_input=None"
 # For an operator whose arguments end in the options, which may be left out: see `all_options`.
+# Inductor passes them by name to a function that has a `kernel` of its own.
 ALL_OPTIONS = (
-    ", ".join(each + ("=None" if "?" in each else "=False") for each in LAYER_OPTIONS.split(", "))
-    + f", {CAST_INPUT}"
+    "str? instance=None, str? schedule=None, int? splits=None, str? raster=None, "
+    "int? swizzle=None, int? sm_limit=None, bool? pdl=None, bool constant_b=False, "
+    f"bool batch_invariant=False, str? down_kernel=None, int? down_splits=None, {CAST_INPUT}"
 )
 OPTION_COUNT, LAYER_OPTION_COUNT = (len(each.split(",")) for each in (OPTIONS, LAYER_OPTIONS))
 _DEFAULT_OPTIONS = Options()

@@ -78,3 +78,24 @@ def test_activations_reach_the_kernel_call_wherever_they_are_made():
     x, traced = torch.randn(5, 256), compiled(cast)
     for activation in (None, octile.Activation(limit=0.3), octile.Activation(limit=0.7)):
         assert_same_bits(traced(x, activation).scale, cast(x, activation).scale)
+
+
+@pytest.mark.parametrize("cast_input", [None, True])
+def test_inductor_passes_on_the_options_that_end_an_operator(cast_input):
+    x, ids = torch.randn(5, 128).bfloat16(), torch.zeros(5, 1, dtype=torch.int32)
+    values = torch.randn(256, 128), torch.randn(128, 128)
+    weights = [octile.quantize(each, (1, 32), dtype=torch.float4_e2m1fn_x2) for each in values]
+    experts = [tuple(tensor[None] for tensor in weight) for weight in weights]
+    options = cast_input and octile.Options(cast_input=True)
+
+    def calls(x, scores):
+        return (
+            octile.quantized_linear(x, weights[0], options=options),
+            octile.fused_mlp(x, *weights, options=options),
+            octile.fused_moe(x, *experts, ids, scores, options=options),
+        )
+
+    torch.compiler.reset()
+    given = x, torch.rand(5, 1)
+    for pair in zip(torch.compile(calls, fullgraph=True)(*given), calls(*given), strict=True):
+        assert_same_bits(*pair)
