@@ -28,11 +28,12 @@ MOST_CHANGE = {None: 0.01, True: 0.02}  # from the dequantized weights, by `cast
 def perplexity(model: Any, batches: tuple[Tensor, ...], decodes: bool) -> float:
     losses = []
     for windows in batches:
-        cache, step = None, 1 if decodes else windows.shape[1]
+        cache: dict[str, Any] = {}
+        step = 1 if decodes else windows.shape[1]
         inputs, targets = (each.split(step, 1) for each in (windows[:, :-1], windows[:, 1:]))
         for tokens, following in zip(inputs, targets, strict=True):
-            output = model(tokens, past_key_values=cache, use_cache=decodes)
-            cache = output.past_key_values
+            output = model(tokens, use_cache=decodes, **cache)
+            cache = {"past_key_values": output.past_key_values} if decodes else {}
             for logits, own in zip(output.logits, following, strict=True):
                 losses.append(
                     torch.nn.functional.cross_entropy(logits.float(), own, reduction="none")
@@ -44,7 +45,7 @@ def compare(args: Any, format: str | None, batches: tuple[Tensor, ...]) -> tuple
     """Prints a format's perplexities. Returns the default one, and whether all are close enough."""
     model = octile.hf.from_pretrained(args.model, format=format, device_map=args.device)
     layers = [m for m in model.modules() if isinstance(m, (octile.nn.Linear, octile.nn.Experts))]
-    weight = next(p for p in model.parameters() if isinstance(p, octile.nn.QuantizedWeight))
+    weight: Any = next(p for p in model.parameters() if isinstance(p, octile.nn.QuantizedWeight))
     name, results = weight.quantized().name, {}
     for cast_input in MOST_CHANGE if name in FOUR_BITS else [None]:
         for layer in layers:

@@ -72,7 +72,7 @@ def test_flash_attention_is_not_told_to_cast_to_fp8():
 
 
 @needs_joined_qkv
-@pytest.mark.parametrize("layout", ["block", "per_row", "per_tensor", "mxfp4"])
+@pytest.mark.parametrize("layout", ["block", "per_row", "per_tensor", "mxfp4", "gptq", "nvfp4"])
 def test_weights_that_the_file_joins_load_and_are_saved_as_they_came(layout, tmp_path):
     quantized, wide = write_checkpoints(tiny_model("sarvam_moe"), layout, tmp_path)
     model, report = load(quantized, output_loading_info=True)

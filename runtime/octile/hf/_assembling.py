@@ -22,6 +22,7 @@ from octile.hf._stored import (
     with_zero_points,
 )
 from octile.nn.weight.arrangement import Arrangement
+from octile.nn.weight.held import copied
 from octile.scaled import PER_TENSOR
 
 
@@ -44,7 +45,7 @@ def assemble(
     for stem, _ in source.stems:
         if stored := inventory.stored.get(stem):
             turned = keeps_rows and is_turned(stored, row_count, arrangement.transposed)
-            moved = {key: tensor.to(device, copy=True) for key, tensor in stored.items()}
+            moved = {key: copied(tensor, device) for key, tensor in stored.items()}
             parts[stem] = read(moved, turned, inventory.gptq_version).map(Tensor.contiguous)
         else:
             parts[stem] = inventory.tensors[stem]

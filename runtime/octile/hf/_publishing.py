@@ -218,8 +218,8 @@ class Checkpoint:
         Weights whose global scales are still the source's are left as they came.
         """
         stems = {_module(stem): (unit, stem) for unit, each in written.items() for stem in each}
-        unfit = set()
-        for group in _readers.joined_groups(stems) if self._kind is Nvfp4 else ():
+        unfit, has_nvfp4 = set(), any(isinstance(each, Nvfp4) for each in self._weights.values())
+        for group in _readers.joined_groups(stems) if has_nvfp4 else ():
             places = [stems[name] for name in group]
             weights: list[Any] = [_stored.read(written[unit][stem]) for unit, stem in places]
             if not all(isinstance(each, Nvfp4) for each in weights) or all(

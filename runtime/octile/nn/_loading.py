@@ -129,9 +129,8 @@ class WeightLoad:
             if self.held.is_blank and has_more:  # no tensor of a blank weight may stay by oversight
                 self.pending = arrived
                 return
-            own = dict(
-                zip(self.layer._names_of(self.name, self.held), self.held.state(), strict=True)
-            )
+            names = self.layer._names_of(self.name, self.held)
+            own = dict(zip(names, self.held.state(), strict=True))
             given = state.find(own, self.layer._stored_names[self.name]) | arrived
         if not self.assign:
             given = {i: (name, t.to(self.parameter.device)) for i, (name, t) in given.items()}

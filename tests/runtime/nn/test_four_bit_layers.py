@@ -56,6 +56,14 @@ def test_a_published_layout_loads_runs_packed_and_is_given_back(layout, device):
         assert_same_state(layer, state)
 
 
+def test_a_pickled_layer_keeps_its_layout(tmp_path):
+    layer = loaded(state := published("nvfp4")[1])
+    torch.save(layer, tmp_path / "layer.pt")
+    torch.save(dict(layer.named_parameters()), tmp_path / "parameters.pt")
+    assert_same_state(torch.load(tmp_path / "layer.pt", weights_only=False), state)
+    assert_same_state(loaded(torch.load(tmp_path / "parameters.pt")), state)
+
+
 def test_every_divisor_is_given_back():
     """Some have the reciprocal of their neighbour."""
     _, state = published("nvfp4")
