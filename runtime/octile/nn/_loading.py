@@ -125,8 +125,7 @@ class WeightLoad:
             state.check_part(arrived, shape)
             if not self.held:
                 raise ArgumentError(f"{self.name} and its scales must come together in one state")
-            has_more = min(arrived) > 1 or self.layer._has_newest_format()
-            if self.held.is_blank and has_more:  # no tensor of a blank weight may stay by oversight
+            if self._must_wait(arrived):
                 self.pending = arrived
                 return
             names = self.layer._names_of(self.name, self.held)
@@ -157,6 +156,17 @@ class WeightLoad:
         held = self._hold(type(weight).__name__, *form)
         is_blank = held.is_blank or (given.keys() != arrived.keys() and self.held.is_blank)
         self.weight = dataclasses.replace(held, is_blank=is_blank)
+
+    def _must_wait(self, part: state.Given) -> bool:
+        """Whether a part may not be joined with the weight's present tensors, even if it fits."""
+        held = self.held
+        if held.is_blank:  # a tensor of the blank weight could stay by oversight
+            return min(part) > 1 or bool(self.layer._has_newest_format())
+        # Optional tensors complete a loaded weight that lacks them. Any others belong to data that
+        # will come later, which looks whole, and would replace them.
+        names, loaded = [name for name, _ in part.values()], held.published or held.names
+        is_optional = all(name.endswith(published.OPTIONAL) for name in names)
+        return is_optional and (not loaded or any(name in loaded for name in names))
 
     def _hold(
         self,

@@ -7,7 +7,7 @@ import pytest
 import torch
 import torch.distributed.checkpoint as dcp
 from support.calls import assert_same_results
-from support.published import FOUR_BIT_CONFIGS, publish
+from support.published import FOUR_BIT_CONFIGS, GROUP, publish
 from support.tensors import assert_same_bits, relative_error
 from torch import nn
 
@@ -75,12 +75,16 @@ def test_every_divisor_is_given_back():
 
 
 @every_layout
-@pytest.mark.parametrize("format", ["block", "int4", "nvfp4"])
-def test_the_tensors_may_come_in_two_files(layout, format):
+@pytest.mark.parametrize("start", ["block", "int4", "nvfp4", "quantized", "loaded"])
+def test_the_tensors_may_come_in_two_files(layout, start):
     values, state = published(layout)
     state.pop("input_scale", None)
+    starts = {
+        "quantized": lambda: Linear.from_weight(octile.Int4.quantize(normal(N, K), GROUP)),
+        "loaded": lambda: loaded({name: published(layout, 1)[1][name] for name in state}),
+    }
     for names in (c for count in (1, 2, 3) for c in itertools.combinations(state, count)):
-        layer = Linear(K, N, False, format=format)
+        layer = starts.get(start, lambda: Linear(K, N, False, format=start))()
         for part in (names, state.keys() - names):
             layer.load_state_dict({name: state[name] for name in part}, strict=False)
         assert_same_bits(layer.dequantize(), values, names)

@@ -25,6 +25,7 @@ GPTQ_NAMES = ("qweight", "scales", "qzeros", "g_idx")  # AWQ has the first three
 INT4_SUFFIXES = ("_packed", "_scale", "_zero_point", "_shape")
 NVFP4_SUFFIXES = ("_packed", "_scale", "_global_scale")
 _DIVISOR, _ZERO_POINT, _SHAPE = NVFP4_SUFFIXES[2], *INT4_SUFFIXES[2:]
+OPTIONAL = (_ZERO_POINT, _SHAPE, GPTQ_NAMES[3])  # a weight may be whole without these
 _MIDDLE = 8  # compressed-tensors' codes are signed, and it adds this to pack them
 
 
