@@ -38,6 +38,18 @@ OCTILE_DEVICE float value_at(const Floats& floats, int64_t index) {
   });
   return value;
 }
+
+OCTILE_DEVICE const char* address_of(const Floats& floats, int64_t index) {
+  return static_cast<const char*>(floats.data) + index * (floats.dtype == OCTILE_FLOAT32 ? 4 : 2);
+}
+
+// Writes one element of a matrix, or adds to it.
+OCTILE_DEVICE void store_output(const octile_output& out, int64_t row, int column, float value) {
+  with_type(out.dtype, [&](auto type) {
+    auto* to = static_cast<decltype(type)*>(out.data) + row * out.row_stride + column;
+    *to = out.accumulate ? value + static_cast<float>(*to) : value;
+  });
+}
 #endif
 
 }  // namespace octile

@@ -41,6 +41,14 @@ OCTILE_DEVICE uint32_t permute_bytes(uint32_t a, uint32_t b, uint32_t selectors)
   return word;
 }
 
+// Takes the bits of `a` where the mask is set, and those of `b` elsewhere, in one instruction.
+template <uint32_t kMask>
+OCTILE_DEVICE uint32_t select_bits(uint32_t a, uint32_t b) {
+  uint32_t word;
+  asm("lop3.b32 %0, %1, %2, %3, 0xe2;" : "=r"(word) : "r"(a), "n"(kMask), "r"(b));
+  return word;
+}
+
 // `exponent` is from -126 to 127.
 OCTILE_DEVICE float power_of_two(int exponent) { return __uint_as_float((127 + exponent) << 23); }
 
@@ -134,6 +142,12 @@ OCTILE_DEVICE uint32_t load_shared_word(uint32_t from) {
 OCTILE_DEVICE uint32_t load_shared_half_word(uint32_t from) {
   uint32_t word;
   asm volatile("ld.shared.u16 %0, [%1];" : "=r"(word) : "r"(from) : "memory");
+  return word;
+}
+
+OCTILE_DEVICE uint32_t load_shared_byte(uint32_t from) {
+  uint32_t word;
+  asm volatile("ld.shared.u8 %0, [%1];" : "=r"(word) : "r"(from) : "memory");
   return word;
 }
 

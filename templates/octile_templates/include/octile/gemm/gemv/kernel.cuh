@@ -37,10 +37,7 @@ OCTILE_DEVICE void store_tile(const Params& p, const Sums<C>& sums) {
     for (int warp = 0; warp < kMostWarps; ++warp) {
       if (32 * warp < blockDim.x) sum += partials[(warp * C::kTokens + token) * kPitch + row];
     }
-    with_type(p.out.dtype, [&](auto type) {
-      auto* to = static_cast<decltype(type)*>(p.out.data) + token * p.out.row_stride + n;
-      *to = decltype(type)(p.out.accumulate ? sum + static_cast<float>(*to) : sum);
-    });
+    store_output(p.out, token, n, sum);
   }
 }
 

@@ -3,22 +3,13 @@
 
 #include <cstdint>
 
+#include "octile/common/async.cuh"
 #include "octile/common/warp.cuh"
 
 namespace octile::tuned {
 
-OCTILE_DEVICE uint32_t shared_address(const void* pointer) {
-  return static_cast<uint32_t>(__cvta_generic_to_shared(pointer));
-}
-
 OCTILE_DEVICE void copy_word(uint32_t to, const void* from) {
   asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(to), "l"(from) : "memory");
-}
-
-// Arrives on the barrier once this thread's copies have landed.
-OCTILE_DEVICE void arrive_after_copies(uint64_t* barrier) {
-  asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(shared_address(barrier))
-               : "memory");
 }
 
 // The `_if` forms are predicated in PTX, where C++ would compile to branches.
@@ -34,15 +25,6 @@ OCTILE_DEVICE void arrive_expecting_if(int condition, uint64_t* barrier, int byt
   asm volatile(OCTILE_IF
                "mbarrier.arrive.expect_tx.shared::cta.b64 _, [%1], %2; }" ::"r"(condition),
                "r"(shared_address(barrier)), "r"(bytes)
-               : "memory");
-}
-
-// Copies `bytes`, 16 or 0, and fills the rest of the 16 with zeros.
-OCTILE_DEVICE void copy_vector_if(int condition, uint32_t to, const char* from, int bytes,
-                                  uint64_t cache_hint) {
-  asm volatile(OCTILE_IF "cp.async.cg.shared.global.L2::cache_hint [%1], [%2], 16, %3, %4; }" ::"r"(
-                   condition),
-               "r"(to), "l"(from), "r"(bytes), "l"(cache_hint)
                : "memory");
 }
 

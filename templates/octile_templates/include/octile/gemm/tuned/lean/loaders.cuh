@@ -102,7 +102,7 @@ OCTILE_DEVICE void run_scale_loader(const Params& p, const Work& first) {
                      from_b);
       }
       copy_row_scales<C::kTileM>(a, from_a, work.m, work.rows, C::kSwapped ? of_columns : of_rows);
-      arrive_after_copies(stage.full());
+      arrive_after_copies(shared_address(stage.full()));
       from_a += a.k_stride, from_b += b.k_stride;
     }
   });

@@ -62,7 +62,7 @@ struct GatherLoader {
       }
       if (thread < work.rows) copy_word(shared_address(stage_scales<C>(stage.index) + slot), scale);
       scale += p.a.scales.k_stride;
-      arrive_after_copies(stage.full());
+      arrive_after_copies(shared_address(stage.full()));
       stage.advance(p);
     }
   }

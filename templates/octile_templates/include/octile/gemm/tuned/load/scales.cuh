@@ -130,7 +130,7 @@ OCTILE_DEVICE void run_scale_loader(const Params& p) {
         stage.wait_until_empty();
         float* slots = stage_scales<C>(stage.index);
         copy_words(work.k_end - left, slots);
-        arrive_after_copies(stage.full());
+        arrive_after_copies(shared_address(stage.full()));
         rows.copy_bulk(slots, stage.full());
         columns.copy_bulk(slots, stage.full());
         arrive_expecting_if(lane == 0, stage.full(), rows.bulk_bytes + columns.bulk_bytes);

@@ -1,35 +1,15 @@
 // One K block of a 64 x N product, on CuTe's WGMMA atoms.
 #pragma once
 
-#define CUTE_SM90_EXTENDED_MMA_SHAPES_ENABLED
-#include <cute/arch/mma_sm90.hpp>
-#include <cute/container/tuple.hpp>
-#include <cute/int_tuple.hpp>
-#include <utility>
-
+#include "octile/common/wgmma.cuh"
 #include "octile/gemm/tuned/config.cuh"
 
 namespace octile::tuned {
-
-namespace gmma = cute::SM90::GMMA;
 
 constexpr int kStepK = 32;
 constexpr int kSteps = kBlockK / kStepK;
 
 using Fragments = uint32_t[kSteps][4];  // a thread's part of 64 rows, in registers
-
-// Describes K-major rows of 128 bytes under the 128-byte swizzle. `position` counts 16 bytes.
-OCTILE_DEVICE uint64_t descriptor(uint32_t position) {
-  constexpr uint64_t kSwizzle128 = 1ull << 62, kEightRowsApart = (8ull * kBlockK / 16) << 32;
-  return kSwizzle128 | kEightRowsApart | position;
-}
-
-// Stops the compiler from moving the values' computation or their uses across this point.
-template <class T, int kCount>
-OCTILE_DEVICE void pin(T (&values)[kCount]) {
-#pragma unroll
-  for (T& value : values) cute::warpgroup_fence_operand(value);
-}
 
 template <class C>
 struct Wgmma {
@@ -62,9 +42,8 @@ struct Wgmma {
     cute::warpgroup_arrive();
 #pragma unroll
     for (int step = 0; step < kSteps; ++step) {
-      multiply(partial, rows[step], descriptor(columns + step * kStepK / 16),
-               step == 0 ? gmma::ScaleOut::Zero : gmma::ScaleOut::One,
-               std::make_index_sequence<kValues>());
+      multiply_from_registers<Rows, Columns, C::kColumns>(
+          partial, rows[step], descriptor(columns + step * kStepK / 16), step > 0);
     }
     cute::warpgroup_commit_batch();
   }
@@ -80,14 +59,6 @@ struct Wgmma {
   static OCTILE_DEVICE void multiply(float (&partial)[kValues], uint64_t rows, uint64_t columns,
                                      gmma::ScaleOut keep, std::index_sequence<I...>) {
     Atom::fma(rows, columns, partial[I]..., keep);
-  }
-
-  template <size_t... I>
-  static OCTILE_DEVICE void multiply(float (&partial)[kValues], const uint32_t (&rows)[4],
-                                     uint64_t columns, gmma::ScaleOut keep,
-                                     std::index_sequence<I...>) {
-    using FromRegisters = decltype(gmma::rs_op_selector<Rows, Columns, float, Shape>());
-    FromRegisters::fma(rows[0], rows[1], rows[2], rows[3], columns, partial[I]..., keep);
   }
 };
 

@@ -1,0 +1,29 @@
+// Copies into shared memory by cp.async.
+#pragma once
+
+#include <cstdint>
+
+#include "octile/common/math.hpp"
+
+namespace octile {
+
+OCTILE_DEVICE uint32_t shared_address(const void* pointer) {
+  return static_cast<uint32_t>(__cvta_generic_to_shared(pointer));
+}
+
+// Arrives on the barrier once this thread's copies have landed.
+OCTILE_DEVICE void arrive_after_copies(uint32_t barrier) {
+  asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(barrier) : "memory");
+}
+
+// Copies `bytes`, 16 or 0, and fills the rest of the 16 with zeros.
+OCTILE_DEVICE void copy_vector_if(int condition, uint32_t to, const char* from, int bytes,
+                                  uint64_t cache_hint) {
+  asm volatile(
+      "{ .reg .pred p; setp.ne.b32 p, %0, 0;"
+      "@p cp.async.cg.shared.global.L2::cache_hint [%1], [%2], 16, %3, %4; }" ::"r"(condition),
+      "r"(to), "l"(from), "r"(bytes), "l"(cache_hint)
+      : "memory");
+}
+
+}  // namespace octile
