@@ -294,7 +294,7 @@ def for_each_matrix(function: Callable[[Tensor], _Tensors], stack: Tensor) -> _T
     outputs: list[Tensor] = []
     for place in itertools.product(*map(range, stack.shape[:-2])):
         result = function(stack[place])
-        parts = (result,) if isinstance(result, Tensor) else result
+        parts: Sequence[Tensor] = (result,) if isinstance(result, Tensor) else result
         outputs = outputs or [part.new_empty((*stack.shape[:-2], *part.shape)) for part in parts]
         for output, part in zip(outputs, parts, strict=True):
             output[place] = part

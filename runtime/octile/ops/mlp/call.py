@@ -49,7 +49,8 @@ def as_one_expert(call: MlpCall) -> MoeCall:
     ids = x.new_zeros((*x.shape[:-1], 1), dtype=torch.int32)
     routing = ids, torch.ones_like(ids, dtype=torch.float32)
     weights = _stacked(gate_up), _stacked(down)
-    return MoeCall(call.x, *weights, *routing, call.activation, *biases, options=call.options)
+    settings = call.activation, biases[0], biases[1]
+    return MoeCall(call.x, *weights, *routing, *settings, options=call.options)
 
 
 def _stacked(weight: Quantized) -> Quantized:

@@ -67,7 +67,7 @@ def _key(call: MlpCall) -> Hashable:
         forms = [
             each if each is None else (each.shape, each.dtype, each.device) for each in tensors
         ]
-        key = "mlp", type(gate_up), type(down), activation, options, *forms
+        key: Any = "mlp", type(gate_up), type(down), activation, options, *forms
         hash(key)
     except (AttributeError, RuntimeError, TypeError):
         return None  # the checks name the fault
