@@ -12,7 +12,7 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from support import stress_parts
+from support import stress_alone, stress_parts
 from support.gpu import why_no_gpu
 from support.tally import Tally
 
@@ -92,7 +92,7 @@ def run_part(part, first=0, count=0):
         if part == "fuzz":
             stress_parts.fuzz(tally, range(first, first + count))
         else:
-            getattr(stress_parts, part)(tally)
+            getattr(stress_alone if part in ALONE else stress_parts, part)(tally)
     return not tally.counts["failures"]
 
 
