@@ -98,7 +98,7 @@ typedef struct octile_operand {
   /* NVFP4 is element * scale * global_scale, with one of the last for each row. NULL means 1. */
   const float* global_scale;
   int64_t global_scale_row_stride, global_scale_batch_stride; /* either may be 0 */
-  /* Leave these two 0. octile_pack sets them for INT4 and NVFP4. */
+  /* Leave these two 0. octile_pack sets them for 4-bit weights. */
   const uint8_t* row_exponent;
   int64_t row_exponent_batch_stride;
 } octile_operand;

@@ -151,6 +151,12 @@ OCTILE_DEVICE uint32_t load_shared_byte(uint32_t from) {
   return word;
 }
 
+OCTILE_DEVICE uint2 load_shared_two_words(uint32_t from) {
+  uint2 to;
+  asm volatile("ld.shared.v2.u32 {%0, %1}, [%2];" : "=r"(to.x), "=r"(to.y) : "r"(from) : "memory");
+  return to;
+}
+
 OCTILE_DEVICE uint4 load_shared_vector(uint32_t from) {
   uint4 to;
   asm volatile("ld.shared.v4.u32 {%0, %1, %2, %3}, [%4];"

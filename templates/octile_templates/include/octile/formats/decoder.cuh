@@ -6,8 +6,6 @@
 //
 //   kElementBits             The size of a stored element.
 //   kDecodes                 False if WGMMA can read the stored elements as they are.
-//   kInterleaves             Whether octile_pack writes a layout of the decoder's own, through
-//                            pack_columns.
 //   load_scale_bits          Starts to load the scales of 128 columns, whatever their strides.
 //   scale_word               Turns those bits into the scale word.
 //   WarpDecoder              Decodes elements in registers, for the gemv and direct kernels.

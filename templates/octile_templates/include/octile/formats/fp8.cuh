@@ -7,7 +7,7 @@ namespace octile::formats {
 
 struct Fp8 {
   static constexpr int kElementBits = 8;
-  static constexpr bool kDecodes = false, kInterleaves = false;
+  static constexpr bool kDecodes = false;
 
   static OCTILE_DEVICE uint32_t load_scale_bits(const Scales& scales, const char* address, int) {
     return octile::load_scale_bits(scales.type, address);

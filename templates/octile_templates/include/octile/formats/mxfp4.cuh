@@ -1,10 +1,6 @@
 // MXFP4: E2M1 elements with an E8M0 scale for each 32, as published or as octile_pack lays it out.
-// The packed layout takes fewer instructions to decode. The Python class writes and reads it too.
-//
-// Packed elements: word q of a block of 32 holds what WGMMA wants from lane q of a quad. Those are
-// elements 4q to 4q + 3 (the word's low four), and the same of the block's second half (its high
-// four). Their magnitudes are the word's nibbles, in that order. Byte i holds the sign of low
-// element i in bit 7, and that of high element i in bit 3.
+// formats/packed.hpp describes that layout. The decoders here give FP8, for an `a` that is cast
+// already, so they put packed elements back into their published order.
 //
 // Packed scales: the top 12 bits of a scale word are those of a float, the scale of the FP8
 // elements that the four blocks become. Below them, five bits for each block give its distance:
@@ -31,7 +27,6 @@ class Mxfp4 : public Mx {
 
  public:
   static constexpr int kElementBits = 4;
-  static constexpr bool kInterleaves = true;
 
   // Each lane of a quad holds one block. It gives e5m2, which is the top half of a float16.
   struct WarpDecoder {
@@ -46,8 +41,8 @@ class Mxfp4 : public Mx {
       if (packed) {
 #pragma unroll
         for (int i = 0; i < 4; ++i) {
-          const uint2 halves = widen_packed(words[i], table);
-          quads[i] = halves.x, quads[i + 4] = halves.y;
+          const uint32_t nibbles = unpack_quads(words[i % 2 * 2], words[i % 2 * 2 + 1], i / 2);
+          quads[i] = e2m1::widen(nibbles, table), quads[i + 4] = e2m1::widen(nibbles >> 16, table);
         }
       } else {
 #pragma unroll
@@ -59,8 +54,8 @@ class Mxfp4 : public Mx {
 
   struct TileDecoder {
     Tables<false> tables;
-    // The offset of the 16 bytes that this lane names to ldmatrix in a strip's first two steps.
-    uint32_t line = opaque(swizzled(lane_index() % 16, lane_index() / 16));
+    // The offset of the two packed words that hold this lane's elements, in a strip's first step.
+    uint32_t line = opaque(swizzled(lane_index() / 4, 0) + lane_index() % 2 * 8);
 
     // `strip` is the address of the warp's rows, which are 64 bytes under the 64-byte swizzle.
     // `words` is the address of the scale word of the thread's upper row.
@@ -71,21 +66,18 @@ class Mxfp4 : public Mx {
 
     OCTILE_DEVICE DecodedRows decode_packed(uint32_t strip, uint32_t words) const {
       DecodedRows rows;
-      uint32_t scale_words[2], elements[2][4];
 #pragma unroll
       for (int half = 0; half < 2; ++half) {
-        scale_words[half] = load_shared_word(words + half * 8 * sizeof(uint32_t));
-        rows.scales[half] = common_scale(scale_words[half]);
-      }
+        const uint32_t word = load_shared_word(words + half * 8 * sizeof(uint32_t));
+        rows.scales[half] = common_scale(word);
 #pragma unroll
-      for (int pair = 0; pair < 2; ++pair)
-        load_matrices((strip + line) ^ 32 * pair, elements[pair]);
-#pragma unroll
-      for (int i = 0; i < 2 * kMxBlocks; ++i) {
-        const int step = i / 2, half = i % 2;
-        const uint2 widened =
-            widen_packed(elements[i / 4][i % 4], tables.of_block(scale_words[half], step));
-        rows.fragments[step][half] = widened.x, rows.fragments[step][half + 2] = widened.y;
+        for (int step = 0; step < kMxBlocks; ++step) {
+          const uint2 pair = load_shared_two_words(((strip + line) ^ 16 * step) + half * 8 * 64);
+          const uint32_t nibbles = unpack_quads(pair.x, pair.y, lane_index() / 2 % 2);
+          const uint2 table = tables.of_block(word, step);
+          rows.fragments[step][half] = e2m1::widen(nibbles, table);
+          rows.fragments[step][half + 2] = e2m1::widen(nibbles >> 16, table);
+        }
       }
       return rows;
     }
@@ -121,17 +113,16 @@ class Mxfp4 : public Mx {
   // Neighbouring lanes hold the two runs of a block.
   static OCTILE_DEVICE void run_to_fp8(bool packed, uint32_t (&words)[4]) {
     const uint2 table = e2m1::table(1);
-    const uint32_t published[] = {words[0], words[0] >> 16, words[1], words[1] >> 16};
+    uint32_t quads[] = {words[0], words[0] >> 16, words[1], words[1] >> 16};
     if (packed) {
 #pragma unroll
-      for (uint32_t& word : words) {
-        const uint2 halves = widen_packed(word, table);
-        word = lane_index() % 2 ? halves.y : halves.x;
+      for (int i = 0; i < 4; ++i) {
+        quads[i] =
+            unpack_quads(words[i % 2 * 2], words[i % 2 * 2 + 1], i / 2) >> lane_index() % 2 * 16;
       }
-    } else {
-#pragma unroll
-      for (int i = 0; i < 4; ++i) words[i] = e2m1::widen(published[i], table);
     }
+#pragma unroll
+    for (int i = 0; i < 4; ++i) words[i] = e2m1::widen(quads[i], table);
   }
 
   static OCTILE_DEVICE int run_exponent(const Scales& scales, const char* address, int block) {
@@ -141,45 +132,28 @@ class Mxfp4 : public Mx {
     return exponent == kE8m0Nan ? exponent : exponent + e2m1::kHeadroom - distance;
   }
 
-  // Packs 128 columns of a row, of which `columns` exist. Returns their packed scale word.
-  static OCTILE_DEVICE uint32_t pack_columns(const uint4* from, uint4* to, uint32_t word,
-                                             int columns) {
+  // The packed scale word of four blocks, from their elements and their four E8M0 scales.
+  static OCTILE_DEVICE uint32_t pack_scales(uint32_t published, const uint4 (&blocks)[kMxBlocks]) {
     int largest = 0;
 #pragma unroll
-    for (int i = 0; i < kMxBlocks; ++i) {
-      if (i * kMxBlock >= columns) break;
-      const uint4 block = from[i];
-      to[i] = {move_signs(__byte_perm(block.x, block.z, 0x5410)),
-               move_signs(__byte_perm(block.x, block.z, 0x7632)),
-               move_signs(__byte_perm(block.y, block.w, 0x5410)),
-               move_signs(__byte_perm(block.y, block.w, 0x7632))};
-      largest = larger(largest, needed_exponent(block, scale_byte(word, i)));
-    }
-    return pack_scales(word, largest);
+    for (int i = 0; i < kMxBlocks; ++i)
+      largest = larger(largest, needed_exponent(blocks[i], scale_byte(published, i)));
+    return pack_scales(published, largest);
   }
 
  private:
   static constexpr int kDistanceBits = 5, kMostDistance = (1 << kDistanceBits) - 1;
-  static constexpr uint32_t kSigns = 0x80808080;
 
   static OCTILE_DEVICE uint32_t swizzled(int row, int vector) {
     return 64 * row + 16 * (vector ^ row / 2 % 4);
   }
 
-  // Widens a packed word's low four elements, and its high four.
-  static OCTILE_DEVICE uint2 widen_packed(uint32_t word, const uint2& table) {
-    const uint32_t magnitudes = word & e2m1::kMagnitudes;
-    return {permute_bytes(table.x, table.y, magnitudes) | (word & kSigns),
-            permute_bytes(table.x, table.y, magnitudes >> 16) | (word * 16 & kSigns)};
-  }
-
-  // Moves the signs of eight elements from their own nibbles to their packed places.
-  static OCTILE_DEVICE uint32_t move_signs(uint32_t nibbles) {
-    uint32_t word = nibbles & e2m1::kMagnitudes;
-#pragma unroll
-    for (int i = 0; i < 8; ++i)
-      word |= (nibbles >> (4 * i + 3) & 1) << (i % 4 * 8 + (i < 4 ? 7 : 3));
-    return word;
+  // Gives elements 4q to 4q + 3 of a packed block in the low half, and the four that lie 16 later
+  // in the high half. It takes the block's words 2 * (q % 2) and the next, and `upper` is q / 2.
+  static OCTILE_DEVICE uint32_t unpack_quads(uint32_t first, uint32_t second, int upper) {
+    const uint32_t even = __byte_perm(first, second, 0x5140) >> 4 * upper;
+    const uint32_t odd = __byte_perm(first, second, 0x7362) << (4 - 4 * upper);
+    return (even & 0x0f0f0f0f) | (odd & 0xf0f0f0f0);
   }
 
   static OCTILE_DEVICE float common_scale(uint32_t word) {

@@ -7,7 +7,6 @@ namespace octile::formats {
 
 struct Mxfp8 : Mx {
   static constexpr int kElementBits = 8;
-  static constexpr bool kInterleaves = false;
 
   struct TileDecoder {
     // `strip` is the address of the warp's rows, which are 128 bytes under the 128-byte swizzle.

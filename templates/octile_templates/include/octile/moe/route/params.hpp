@@ -65,6 +65,7 @@ struct SortedRows {
   int32_t *ends, *group_experts;  // the list, padded with empty groups
   int32_t* tile_counters;         // one for each GEMM
   int groups;
+  float* row_weights;  // null, or gets each row's weight for the input
 };
 
 // The first rows of some chosen experts' weights, which are fetched into L2 during the sort.
@@ -79,7 +80,7 @@ struct PermuteParams {
   Choices choices;
   SortedRows sorted;
   Input x;
-  Floats input_weights;  // if set, these multiply each row's scales
+  Floats input_weights;  // if set, these multiply each row's scales, or go to `row_weights`
   CastRows out;
   WeightPrefetch prefetch;
   int tokens;

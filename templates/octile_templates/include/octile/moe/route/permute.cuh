@@ -1,5 +1,6 @@
 // The layer's first launch: it sorts the choices and casts each token once. The cast goes to all of
-// the token's rows, or to one place from which the first GEMM gathers it.
+// the token's rows, or to one place from which the first GEMM gathers it. If that GEMM takes the
+// tokens uncast, this only sorts.
 #pragma once
 
 #include <cfloat>
@@ -12,7 +13,8 @@
 namespace octile::route {
 
 // `own_rows`, if set, also gets the rows of the CTA's choices.
-OCTILE_DEVICE void sort_choices(const Sorter& sorter, const SortedRows& sorted, int* own_rows) {
+OCTILE_DEVICE void sort_choices(const Sorter& sorter, const PermuteParams& p, int* own_rows) {
+  const SortedRows& sorted = p.sorted;
   const auto all = [](int, int expert) { return expert; };
   if (blockIdx.x == 0 && threadIdx.x < 2) sorted.tile_counters[threadIdx.x] = 0;
   sorter.count(all);
@@ -34,6 +36,7 @@ OCTILE_DEVICE void sort_choices(const Sorter& sorter, const SortedRows& sorted, 
     if (row < 0) return;
     sorted.row_tokens[row] = sorter.choices.top_k.divide(choice);
     sorted.row_experts[row] = expert;
+    if (sorted.row_weights) sorted.row_weights[row] = value_at(p.input_weights, choice);
   });
 }
 
@@ -87,7 +90,7 @@ __global__ void __launch_bounds__(kMostThreads)
   if (caster < 0) {
     if (p.scatters) prefetch_tokens(p);
     int* own_rows = p.scatters ? sorter.end_of_memory() : nullptr;
-    sort_choices(sorter, p.sorted, own_rows);
+    sort_choices(sorter, p, own_rows);
     if (p.scatters) scatter_tokens(p, own_rows);
   } else if (prefetcher < 0) {
     cast_input(p.x, caster * blockDim.x + threadIdx.x, p.tokens * p.x.runs.value,
