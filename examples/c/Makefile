@@ -6,11 +6,12 @@ CFLAGS ?= -std=c99 -O2 -Wall
 CUDA_CFLAGS = -isystem $(CUDA_HOME)/include
 CUDA_LIBS = -L$(CUDA_HOME)/lib64 -L$(CUDA_HOME)/lib -lcudart_static -ldl -lrt -lpthread -lm
 
-all: example example_static moe
+all: example example_static moe int4
 
 example: main.c common.h
 moe: moe.c common.h
-example moe:
+int4: int4.c common.h
+example moe int4:
 	$(CC) $(CFLAGS) $(CUDA_CFLAGS) $< -o $@ $(shell pkg-config --cflags --libs octile) \
 	    -Wl,-rpath,$(shell pkg-config --variable=libdir octile) $(CUDA_LIBS)
 

@@ -14,8 +14,10 @@ include_directories(SYSTEM ${CUDA_INCLUDE})
 add_executable(example ../c/main.c)
 target_link_libraries(example PRIVATE octile::octile ${CUDART} dl rt pthread m)
 
-add_executable(moe ../c/moe.c)
-target_link_libraries(moe PRIVATE octile::octile ${CUDART} dl rt pthread m)
+foreach(name moe int4)
+  add_executable(${name} ../c/${name}.c)
+  target_link_libraries(${name} PRIVATE octile::octile ${CUDART} dl rt pthread m)
+endforeach()
 
 # The static library brings the CUDA runtime with it.
 add_executable(example_static ../c/main.c)

@@ -35,9 +35,10 @@ class Filters:
 
     def keeps(self, instance: Instance) -> bool:
         tests = [[fnmatchcase(instance.name, glob) for glob in self.globs]]
+        if isinstance(instance, GemmInstance) or instance.takes_uncast:
+            tests.append([_lies_at(instance, point) for point in _points(self.region)])
         if isinstance(instance, GemmInstance):
             tests += [
-                [_lies_at(instance, point) for point in _points(self.region)],
                 [granularity in instance.granularities for granularity in self.granularities],
                 [schedule in instance.schedules for schedule in self.schedules],
                 [instance.serves_alignment(alignment) for alignment in self.alignments],

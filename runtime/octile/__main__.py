@@ -6,14 +6,14 @@ from collections.abc import Sequence
 
 from octile import __version__
 from octile._native.doctor import FIX, diagnose
-from octile.dispatch import FORMATS, INPUT_FORMATS, explain
+from octile.dispatch import FORMATS, INPUT_DTYPES, INPUT_FORMATS, explain
 from octile.dispatch.moe import explain_moe
 from octile.errors import OctileError
 from octile.options import Options
 from octile_gen.catalog.codes import GRANULARITIES, SCHEDULES, spell
 
 _GRANULARITIES = {spell(granularity): granularity for granularity in GRANULARITIES}
-_GROUPING = ("layout", "batch", "alignment", "expected_m", "a_format")
+_GROUPING = ("layout", "batch", "alignment", "expected_m", "a_format", "a_dtype")
 _LAYER_FLAGS = ("top_k", "all_experts", "down_kernel", "down_splits")
 
 
@@ -31,6 +31,8 @@ def _parser() -> argparse.ArgumentParser:
     add("--granularity", choices=_GRANULARITIES, default="1x128")
     add("--a-format", choices=INPUT_FORMATS, default="block", help="block is --granularity's")
     add("--b-format", choices=FORMATS, default="block", help="of b, or of a layer's weights")
+    add("--a-dtype", choices=INPUT_DTYPES, help="a type of high precision asks about a linear")
+    add("--group", type=int, help="the columns that share an INT4 scale, or -1 for whole rows")
     add("--layout", default="dense", help="dense, offsets, indices, masked or k_grouped")
     add("--batch", type=int, default=1, help="the number of matrices or groups")
     add("--alignment", type=int, help="of each group's first row")
@@ -40,6 +42,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--splits", type=int)
     add("--sm-limit", type=int)
     add("--batch-invariant", action="store_true")
+    add("--cast-input", action=argparse.BooleanOptionalAction, help="for 4-bit weights")
     add = explainer.add_argument_group(
         "expert layers", "With --experts, M N K are the tokens, the hidden size and the inner size."
     ).add_argument
@@ -79,6 +82,7 @@ def _explain(given: argparse.Namespace) -> int:
         splits=given.splits,
         sm_limit=given.sm_limit,
         batch_invariant=given.batch_invariant,
+        cast_input=given.cast_input,
         down_kernel=given.down_kernel,
         down_splits=given.down_splits,
     )
@@ -86,10 +90,10 @@ def _explain(given: argparse.Namespace) -> int:
     if given.experts is not None:
         sizes = given.m, given.experts, given.n, given.k, given.top_k
         block_rows = granularity[1], granularity[1]
-        weights = {"block_rows": block_rows, "weight_format": given.b_format}
+        weights = {"block_rows": block_rows, "weight_format": given.b_format, "group": given.group}
         print(explain_moe(*sizes, all_experts=given.all_experts, options=options, **weights))
         return 0
-    grouping = {name: vars(given)[name] for name in (*_GROUPING, "b_format")}
+    grouping = {name: vars(given)[name] for name in (*_GROUPING, "b_format", "group")}
     print(explain(given.m, given.n, given.k, granularity=granularity, options=options, **grouping))
     return 0
 

@@ -15,6 +15,7 @@ PINNED = Path(__file__).with_name("pinned_plans.txt")
 # Two that the built-in rules cover, and others that go by the cost model.
 WEIGHTS = [(2112, 7168), (4096, 4096), (320, 9216), (5120, 1536), (28672, 8192), (1000, 272)]
 MX_FORMATS = ["mxfp8", "mxfp4"]
+FOUR_BITS = ["mxfp4", "int4", "nvfp4"]
 # Experts, hidden, inner and top_k: one that the built-in rules cover, and three others.
 LAYERS = [(128, 2048, 768, 8), (32, 7168, 2048, 8), (32, 2880, 2880, 4), (8, 4096, 1792, 2)]
 
@@ -35,6 +36,10 @@ def problems():
         MX_FORMATS, [1, 8, 16, 48, 128, 1000, 4096], [(4096, 4096), (1024, 2880), (28672, 8192)]
     ):
         yield {"m": m, "n": n, "k": k, "b_format": b_format}
+    for b_format, m, (n, k) in itertools.product(
+        FOUR_BITS, [1, 16, 64, 128, 4096], [(7168, 5120), (24576, 4096), (1024, 2880)]
+    ):
+        yield {"m": m, "n": n, "k": k, "a_dtype": "bfloat16", "b_format": b_format}
     for m in (16, 4096):
         yield {"m": m, "n": 4096, "k": 4096, "a_format": "mxfp8", "b_format": "mxfp8"}
     for b_format, layout, rows, (groups, n, k) in itertools.product(
@@ -47,7 +52,7 @@ def problems():
 
 def layers():
     for weight_format, (experts, hidden, inner, top_k), tokens in itertools.product(
-        ["block", "per_row", *MX_FORMATS], LAYERS, [1, 4, 16, 64, 256, 1024, 8192]
+        ["block", "per_row", "mxfp8", *FOUR_BITS], LAYERS, [1, 4, 16, 64, 256, 1024, 8192]
     ):
         sizes = {"experts": experts, "hidden": hidden, "inner": inner, "top_k": top_k}
         yield {"tokens": tokens, **sizes, "weight_format": weight_format}

@@ -14,7 +14,7 @@ from octile_gen.cli import main
 from octile_gen.errors import GeneratorError
 from support.fake_toolchain import ROOT
 
-EXAMPLES = ("example", "example_static", "moe")
+EXAMPLES = ("example", "example_static", "moe", "int4")
 
 
 def run(*command, **options):
@@ -40,7 +40,10 @@ def build_folder(scratch):
         find_toolchain()
     except GeneratorError as error:
         pytest.skip(f"cannot build the library: {error}")
-    assert main(["--out", str(scratch), "--only", "tuned*", "--only", "cast*"]) == 0
+    assert (
+        main(["--out", str(scratch), "--only", "tuned*", "--only", "cast*", "--only", "*_int4"])
+        == 0
+    )
     return scratch / "build"
 
 

@@ -11,7 +11,12 @@ from octile_gen.build.ninja import default_jobs
 
 HERE = Path(__file__).parent / "abi"
 FLAGS = ("-std=c++17", "-g1", "-fsanitize=address,undefined,float-cast-overflow")
-ROUNDS = {"careless_caller": 100_000, "careless_layer": 10_000, "careless_formats": 10_000}
+ROUNDS = {
+    "careless_caller": 100_000,
+    "careless_layer": 10_000,
+    "careless_formats": 10_000,
+    "careless_4_bits": 2_000,
+}
 PROGRAMS = (*ROUNDS, "slices")
 # Planning spends its time here. Optimizing the other files would take longer than it saves.
 HOT = {"cost", "cost_model", "selector", "schedule"}

@@ -36,5 +36,9 @@ constexpr auto kMostGemvBytes = 32000000.0;
 constexpr auto kShortestGroupedSplit = 2048;
 // With fewer rows, decoding b in each tile is faster than folding it first.
 constexpr auto kFoldFromRows = 1025;
+// By default, an MXFP4 weight takes fewer rows uncast, whatever is faster.
+constexpr auto kCastFromRows = 65;
+// The same for an expert's mean rows, which many experts exceed.
+constexpr auto kCastFromExpertRows = 33;
 
 }  // namespace octile

@@ -48,25 +48,26 @@ struct FormatRecord {
   unsigned scale_types;  // a bit for each octile_scale_type
   int groups[4];         // every block_cols that it takes, and then zeros
   bool has_zero_point, has_global_scale, needs_packing;
+  int rules_format;
 };
 
 constexpr int kDefaultFormat = 0;
 inline constexpr FormatRecord kFormats[] = {
     {"fp8", OCTILE_E4M3, 8, 128, 128, 16, false, Packing::kScales,
      0 | 1u << OCTILE_SCALES_FLOAT32 | 1u << OCTILE_SCALES_BFLOAT16 | 1u << OCTILE_SCALES_FLOAT16 | 1u << OCTILE_SCALES_E8M0,
-     {128}, false, false, false},
+     {128}, false, false, false, 1},
     {"mxfp8", OCTILE_E4M3, 8, 32, 32, 16, true, Packing::kFold,
      0 | 1u << OCTILE_SCALES_E8M0,
-     {32}, false, false, false},
+     {32}, false, false, false, 2},
     {"mxfp4", OCTILE_E2M1, 4, 32, 32, 32, true, Packing::kInterleave,
      0 | 1u << OCTILE_SCALES_E8M0,
-     {32}, false, false, false},
+     {32}, false, false, false, 2},
     {"int4", OCTILE_UINT4, 4, 128, 1, 8, true, Packing::kInterleave,
      0 | 1u << OCTILE_SCALES_BFLOAT16 | 1u << OCTILE_SCALES_FLOAT16 | 1u << OCTILE_SCALES_FLOAT32,
-     {128, 32, 64, -1}, true, false, true},
+     {128, 64, 32, -1}, true, false, true, 3},
     {"nvfp4", OCTILE_E2M1, 4, 16, 1, 16, true, Packing::kInterleave,
      0 | 1u << OCTILE_SCALES_E4M3,
-     {16}, false, true, true},
+     {16}, false, true, true, 3},
 };
 constexpr int kFormatCount = 5;
 

@@ -24,11 +24,14 @@ class Format:
         packing: What `octile_pack` does. "scales" keeps the data and reorders the scales, "fold"
             converts the weight to FP8, and "interleave" writes the decoder's own layout.
         header: The device header that defines `decoder`.
-        decoder: The C++ type through which every kernel reads it.
+        decoder: The C++ type through which kernels read it.
+        uncast_header, uncast_decoder: Those of the kernels for uncast input, if they differ.
         other_groups: The sizes that a group may have besides `block_cols`.
         third_tensor: The field of `octile_operand` that it has beside `data` and `scale`, if any.
         needs_packing: Whether it runs only packed, and on 16-bit input. Other formats also run as
             they are published, and multiply FP8 operands.
+        rules_format, shapes_format: The first version of rules files, and of shapes in JSON, that
+            may name it.
     """
 
     name: str
@@ -41,13 +44,39 @@ class Format:
     packing: Literal["scales", "fold", "interleave"]
     header: str
     decoder: str
+    uncast_header: str = ""
+    uncast_decoder: str = ""
     other_groups: tuple[int, ...] = ()
     third_tensor: Literal["zero_point", "global_scale"] | None = None
     needs_packing: bool = False
+    rules_format: int = 2
+    shapes_format: int = 2
 
     @property
     def groups(self) -> tuple[int, ...]:
         return (self.block_cols, *self.other_groups)
+
+    @property
+    def decoders(self) -> tuple[str, str]:
+        """What decodes it for uncast input: without zero points, and with them."""
+        decoder = self.uncast_decoder or self.decoder
+        if self.third_tensor != "zero_point":
+            return decoder, decoder
+        return f"{decoder}<false>", f"{decoder}<true>"
+
+    @property
+    def layer_multiple(self) -> int:
+        """An expert layer's hidden and inner sizes are multiples of this."""
+        return self.block_cols if self.decodes and not self.needs_packing else 16
+
+    def usual_group(self, k: int) -> int:
+        """The first of `groups` that suits this K, or else `block_cols`."""
+        return next((each for each in self.groups if k % each == 0), self.block_cols)
+
+    @property
+    def runs_uncast(self) -> bool:
+        """Whether, once packed, it multiplies 16-bit input in the streaming and mixed kernels."""
+        return self.packing == "interleave"
 
     @property
     def element_bits(self) -> int:
@@ -74,6 +103,8 @@ FP8 = Format(
     packing="scales",
     header="octile/formats/fp8.cuh",
     decoder="formats::Fp8",
+    rules_format=1,
+    shapes_format=1,
 )
 # MXFP8: FP8 elements, with a power-of-two scale for each 32.
 MXFP8 = Format(
@@ -100,6 +131,8 @@ MXFP4 = Format(
     packing="interleave",
     header="octile/formats/mxfp4.cuh",
     decoder="formats::Mxfp4",
+    uncast_header="octile/formats/mxfp4_scales.cuh",
+    uncast_decoder="formats::Mxfp4Fragments",
 )
 # INT4: unsigned codes, with a scale of any sign and perhaps a zero point for each group.
 INT4 = Format(
@@ -113,9 +146,11 @@ INT4 = Format(
     packing="interleave",
     header="octile/formats/int4.cuh",
     decoder="formats::Int4",
-    other_groups=(32, 64, WHOLE_ROW),
+    other_groups=(64, 32, WHOLE_ROW),
     third_tensor="zero_point",
     needs_packing=True,
+    rules_format=3,
+    shapes_format=4,
 )
 # NVFP4: e2m1 elements, with an e4m3 scale for each 16 and a float for each row or tensor.
 NVFP4 = Format(
@@ -131,8 +166,11 @@ NVFP4 = Format(
     decoder="formats::Nvfp4",
     third_tensor="global_scale",
     needs_packing=True,
+    rules_format=3,
+    shapes_format=4,
 )
 
 # The library expects the default, FP8, first.
 FORMATS = {each.name: each for each in (FP8, MXFP8, MXFP4, INT4, NVFP4)}
 DECODED_FORMATS = tuple(name for name, format in FORMATS.items() if format.decodes)
+UNCAST_FORMATS = tuple(name for name, format in FORMATS.items() if format.runs_uncast)

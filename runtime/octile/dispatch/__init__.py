@@ -20,6 +20,7 @@ FORMATS = ("block", "per_row", "per_tensor", *formats.DECODED_FORMATS)
 INPUT_FORMATS = tuple(
     name for name in FORMATS if formats.FORMATS.get(name, formats.FP8).dtype == formats.FP8.dtype
 )
+INPUT_DTYPES = (*FLOAT_DTYPES, "float8_e4m3fn", "float8_e5m2")
 _LAYOUTS = {layout.name.lower(): layout for layout in abi.Layout}
 _SCHEDULES = {code: name for name, code in abi.SCHEDULE_CODES.items() if name}
 _RASTERS = {code: name for name, code in abi.RASTER_CODES.items() if name}
@@ -75,13 +76,14 @@ def explain(
     granularity: tuple[int, int] = (1, 128),
     options: Options | None = None,
     batch: int = 1,
-    a_dtype: object = "float8_e4m3fn",
+    a_dtype: object = None,
     out_dtype: object = "bfloat16",
     layout: str = "dense",
     alignment: int | None = None,
     expected_m: int | None = None,
     a_format: str = "block",
     b_format: str = "block",
+    group: int | None = None,
 ) -> Plan:
     """The plan for operands laid out as `quantize` gives them, and a contiguous output.
 
@@ -90,11 +92,14 @@ def explain(
     Args:
         granularity: Rows per scale of `a` and of `b`. Under `k_grouped` it is always (1, 1).
         batch: The number of matrices, or of groups.
-        a_dtype, out_dtype: A torch dtype or its name.
+        a_dtype, out_dtype: A torch dtype or its name. An `a` in high precision asks for the plan
+            of `quantized_linear`. It is e4m3 by default, or bfloat16 for INT4 and NVFP4.
         layout: "dense", "offsets", "indices", "masked" or "k_grouped".
         alignment: As in `Offsets` and `Indices`, with the same defaults.
         a_format, b_format: "block" for the blocks of `granularity`, "per_row", "per_tensor",
-            "mxfp8", or for `b` any weight format.
+            "mxfp8", or for `b` any weight format. A 4-bit weight counts as packed.
+        group: The columns that share a scale of an INT4 weight, or -1 for whole rows. By default
+            it is the first of 128, 64, 32 and -1 that suits `k`.
     """
     for name, size in (("m", m), ("n", n), ("k", k), ("batch", batch)):
         check_int(name, size, 0)
@@ -102,10 +107,12 @@ def explain(
     check_choice("granularity", granularity, GRANULARITIES)
     granularity = (1, 1) if layout == "k_grouped" else (int(granularity[0]), int(granularity[1]))
     check_choice("layout", layout, _LAYOUTS)
-    check_choice("a_dtype", abi.dtype_name(a_dtype), ("float8_e4m3fn", "float8_e5m2"))
     check_choice("out_dtype", abi.dtype_name(out_dtype), FLOAT_DTYPES)
     check_choice("a_format", a_format, INPUT_FORMATS)
     check_choice("b_format", b_format, FORMATS)
+    if a_dtype is None:
+        a_dtype = "bfloat16" if _record(b_format).needs_packing else "float8_e4m3fn"
+    check_choice("a_dtype", abi.dtype_name(a_dtype), INPUT_DTYPES)
     check_options(options)
     if alignment is None:
         alignment = {"offsets": 1, "indices": 128}.get(layout, 0)
@@ -113,7 +120,7 @@ def explain(
     check_int("expected_m", 0 if expected_m is None else expected_m, 0)
     args = contiguous_args(int(m), int(n), int(k), int(batch), granularity)
     args.a_format = set_format(args.a, a_format, args.m, args.k, by_row=layout != "dense")
-    args.b_format = set_format(args.b, b_format, args.n, args.k, by_row=layout == "k_grouped")
+    args.b_format = set_format(args.b, b_format, args.n, args.k, layout == "k_grouped", group)
     args.a.dtype = abi.dtype_code(a_dtype)
     args.out.dtype = abi.dtype_code(out_dtype)
     args.layout = _LAYOUTS[layout]
@@ -121,7 +128,7 @@ def explain(
     args.expected_m = expected_m or 0
     args.options = pack_options(options)
     args.stream = stream_in_use()
-    return ask_plan(args)
+    return ask_plan(args, is_linear=abi.dtype_name(a_dtype) in FLOAT_DTYPES)
 
 
 def stream_in_use() -> int:
@@ -184,12 +191,21 @@ def contiguous_operand(rows: int, k: int, block_rows: int) -> abi.Operand:
 
 
 def set_format(
-    operand: abi.Operand, name: str, rows: int, k: int, by_row: bool = False
+    operand: abi.Operand,
+    name: str,
+    rows: int,
+    k: int,
+    by_row: bool = False,
+    group: int | None = None,
 ) -> abi.Format:
     """Changes a `contiguous_operand` to one of `FORMATS`."""
+    record = _record(name)
+    if group is not None:
+        check_choice(f"group, for {name},", group, record.groups)
     if name == "block":
         return abi.Format()
-    record = formats.FORMATS.get(name, formats.FP8)
+    if record.runs_uncast:
+        return _set_packed(operand, record, rows, k, group or record.usual_group(k))
     row_scales = {"per_row": 1, "per_tensor": 0}.get(name, -(-k // record.block_cols))
     operand.block_rows = 128 if name == "per_tensor" and not by_row else 1
     operand.scale_row_stride, operand.scale_batch_stride = row_scales, max(rows * row_scales, 1)
@@ -199,8 +215,26 @@ def set_format(
     return abi.Format(abi.SCALE_TYPE_CODES[record.scale_types[0]], record.block_cols)
 
 
-def ask_plan(args: abi.GemmArgs) -> Plan:
+def _record(name: str) -> formats.Format:
+    return formats.FORMATS.get(name, formats.FP8)
+
+
+def _set_packed(
+    operand: abi.Operand, record: formats.Format, rows: int, k: int, group: int
+) -> abi.Format:
+    """The strides that `octile.pack` gives a 4-bit weight."""
+    per_chunk = 1 if group == formats.WHOLE_ROW else 128 // group
+    chunk_stride = max(-(-rows // 16), 1) * 16 * per_chunk
+    operand.dtype, operand.block_rows = abi.DTYPE_CODES[record.dtype], 1
+    operand.row_stride = -(-k // 32) * 16
+    operand.batch_stride = rows * operand.row_stride
+    operand.scale_row_stride, operand.scale_k_stride = per_chunk, 1
+    operand.scale_batch_stride = (k // 128 + 2) * chunk_stride
+    return abi.Format(abi.SCALE_TYPE_CODES[record.scale_types[0]], group, chunk_stride)
+
+
+def ask_plan(args: abi.GemmArgs, is_linear: bool = False) -> Plan:
     """The library's plan for `args` on the current device."""
-    plan = abi.ask("octile_gemm_plan", args, abi.Plan)
+    plan = abi.ask("octile_linear_plan" if is_linear else "octile_gemm_plan", args, abi.Plan)
     plan["schedule"], plan["raster"] = _SCHEDULES[plan["schedule"]], _RASTERS[plan["raster"]]
     return Plan(**plan)

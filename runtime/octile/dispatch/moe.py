@@ -5,7 +5,14 @@ from dataclasses import dataclass
 from octile._checks import check_bool, check_choice, check_int
 from octile._native import abi
 from octile.activation import Activation, check_activation, pack_activation
-from octile.dispatch import FORMATS, contiguous_operand, set_format, show_plan, stream_in_use
+from octile.dispatch import (
+    FORMATS,
+    INPUT_DTYPES,
+    contiguous_operand,
+    set_format,
+    show_plan,
+    stream_in_use,
+)
 from octile.options import Options, check_options, pack_options
 from octile_gen.catalog.codes import FLOAT_DTYPES, GRANULARITIES
 
@@ -60,6 +67,7 @@ def explain_moe(
     all_experts: int | None = None,
     weights_on_input: bool = False,
     weight_format: str | tuple[str, str] = "block",
+    group: int | None = None,
 ) -> MoePlan:
     """The plan of `octile.fused_moe` for contiguous tensors; without a GPU, on an H100 SXM.
 
@@ -71,13 +79,14 @@ def explain_moe(
         gate_up_bias, down_bias: Whether the layer has them.
         all_experts: The length of `expert_map`, if there is one.
         weight_format: "block" for the blocks of `block_rows`, or any other weight format;
-            or a pair of those, for `gate_up` and `down`.
+            or a pair of those, for `gate_up` and `down`. 4-bit weights count as packed.
+        group: As in `explain`.
     """
     sizes = {"tokens": tokens, "experts": experts, "hidden": hidden, "inner": inner, "top_k": top_k}
     for name, size in sizes.items():
         check_int(name, size, 0)
     x_name = abi.dtype_name(x_dtype)
-    check_choice("x_dtype", x_name, (*FLOAT_DTYPES, "float8_e4m3fn", "float8_e5m2"))
+    check_choice("x_dtype", x_name, INPUT_DTYPES)
     if out_dtype is None:
         out_dtype = x_name if x_name in FLOAT_DTYPES else "bfloat16"
     check_choice("out_dtype", abi.dtype_name(out_dtype), FLOAT_DTYPES)
@@ -94,8 +103,10 @@ def explain_moe(
     args = contiguous_moe_args(
         int(tokens), int(experts), int(hidden), int(inner), int(top_k), block_rows
     )
-    args.gate_up_format = set_format(args.gate_up, str(formats[0]), 2 * args.inner, args.hidden)
-    args.down_format = set_format(args.down, str(formats[1]), args.hidden, args.inner)
+    args.gate_up_format = set_format(
+        args.gate_up, str(formats[0]), 2 * args.inner, args.hidden, group=group
+    )
+    args.down_format = set_format(args.down, str(formats[1]), args.hidden, args.inner, group=group)
     args.x.dtype, args.out.dtype = abi.dtype_code(x_dtype), abi.dtype_code(out_dtype)
     args.gate_up_bias = _SOME_ADDRESS if gate_up_bias else None
     args.down_bias = _SOME_ADDRESS if down_bias else None

@@ -52,7 +52,7 @@ def test_batch_invariant_plans_never_split_k():
 
 @pytest.mark.parametrize(
     ("tokens", "weight_format", "is_direct"),
-    [(1, "mxfp4", True), (1, ("mxfp4", "block"), True), (10, "mxfp4", False), (1, "mxfp8", False)],
+    [(1, ("mxfp4", "block"), True), (10, ("mxfp4", "block"), False), (1, "mxfp8", False)],
 )
 def test_a_few_tokens_on_mxfp4_skip_the_sort(tokens, weight_format, is_direct):
     plan = octile.explain_moe(tokens, 256, 4096, 256, 6, weight_format=weight_format)

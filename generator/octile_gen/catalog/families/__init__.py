@@ -2,12 +2,23 @@
 
 from typing import Any
 
-from octile_gen.catalog.families import cast, collective, direct, gemv, route, tuned
+from octile_gen.catalog.families import (
+    cast,
+    collective,
+    direct,
+    gemv,
+    mixed,
+    route,
+    streaming,
+    tuned,
+)
 from octile_gen.catalog.families.base import Family
 
 # The slowest to compile come first, so that a parallel build starts them first.
 FAMILIES: tuple[Family[Any], ...] = (
     collective.FAMILY,
+    mixed.FAMILY,
+    streaming.FAMILY,
     tuned.FAMILY,
     cast.FAMILY,
     gemv.FAMILY,

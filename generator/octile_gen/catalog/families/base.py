@@ -10,6 +10,7 @@ from octile_gen.catalog.epilogues import PLAIN, Epilogue
 from octile_gen.catalog.formats import FORMATS, FP8, Format
 
 PROFILES = ("default", "full")
+UNCAST = "uncast"  # as an instance's a_dtype: bfloat16 or float16, whichever the input is
 NUMBER = "([1-9][0-9]{0,3})"  # a regex group for a number in an instance's name
 
 
@@ -19,6 +20,7 @@ class Instance(ABC):
 
     family: ClassVar[str]
     variant_type: ClassVar[str] = "Variant"  # the C++ type of `symbol`
+    takes_uncast: ClassVar[bool] = False  # it multiplies 16-bit input by packed 4-bit weights
 
     @property
     @abstractmethod
@@ -41,7 +43,8 @@ class Instance(ABC):
 
     def manifest(self) -> dict[str, Any]:
         """Its entry in the manifest; families add their own keys."""
-        return {"name": self.name, "family": self.family}
+        uncast = {"takes_uncast": True} if self.takes_uncast else {}
+        return {"name": self.name, "family": self.family} | uncast
 
 
 @dataclass(frozen=True)
@@ -50,7 +53,7 @@ class GemmInstance(Instance):
 
     tile: Pair
     cluster: Pair
-    a_dtype: str  # "e4m3" or "e5m2"
+    a_dtype: str  # what it multiplies: "e4m3", "e5m2" or UNCAST
     format: Format = field(default=FP8, kw_only=True)  # of b
     epilogue: Epilogue = field(default=PLAIN, kw_only=True)
     gathers: bool = field(default=False, kw_only=True)  # it loads the rows of a through a list
@@ -117,10 +120,19 @@ class Axis:
         return {spell(each) if isinstance(each, tuple) else str(each): each for each in self.values}
 
 
+A_DTYPE_AXIS = Axis("a_dtype", ("e4m3", "e5m2", UNCAST), "the type in which a is multiplied")
+CTAS_AXIS = Axis("ctas_per_sm", range(1, 9), "CTAs that share an SM")
+WARPS_AXIS = Axis("warps", range(1, 33), "the most warps that share K, in gemv and streaming")
 FORMAT_AXIS = Axis("format", FORMATS, "b's elements and scales")
 
 # Values for some keys of the manifest, "tile" among them.
 Point = Mapping[str, Any]
+
+
+def asks_for_uncast(point: Point) -> bool:
+    """Whether only the kernels for uncast input can have an instance there."""
+    return point.get("a_dtype") == UNCAST or FORMATS[point.get("format", FP8.name)].needs_packing
+
 
 Record = TypeVar("Record", bound=Instance)
 

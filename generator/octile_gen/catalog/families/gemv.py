@@ -9,6 +9,7 @@ from octile_gen.catalog.codes import Pair, spell
 from octile_gen.catalog.families.base import (
     FORMAT_AXIS,
     NUMBER,
+    WARPS_AXIS,
     Axis,
     Family,
     GemmInstance,
@@ -86,7 +87,7 @@ MENU = (
 
 AXES = (
     Axis("batch_blocks", range(1, _MOST_BATCH_BLOCKS + 1), "K blocks that a gemv warp loads"),
-    Axis("warps", range(1, _MOST_WARPS + 1), "the most gemv warps that share K"),
+    WARPS_AXIS,
     FORMAT_AXIS,
 )
 

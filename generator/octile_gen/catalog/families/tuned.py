@@ -10,6 +10,8 @@ from typing import Any
 from octile_gen.catalog.codes import GRANULARITIES, Pair, spell
 from octile_gen.catalog.epilogues import EPILOGUES, PLAIN
 from octile_gen.catalog.families.base import (
+    A_DTYPE_AXIS,
+    CTAS_AXIS,
     FORMAT_AXIS,
     NUMBER,
     Axis,
@@ -106,6 +108,8 @@ class Tuned(GemmInstance):
     def rejection(self) -> str | None:
         if all(spec.format != self.format.name for spec in MENU):
             return f"the tuned kernel does not decode {self.format.name}"
+        if self.a_dtype not in A_DTYPES:
+            return "the tuned kernel multiplies only FP8"
         if reason := self.kernel.rejection():
             return reason
         if self.memory.stages < _FEWEST_STAGES:
@@ -283,8 +287,8 @@ def from_name(name: str) -> Tuned | None:
 AXES = (
     Axis("cluster", CLUSTERS, "CTAs along M and N"),
     Axis("form", FORMS, "b's scales, or swapped operands"),
-    Axis("a_dtype", A_DTYPES, "the FP8 type of a"),
-    Axis("ctas_per_sm", range(1, 9), "CTAs that share an SM"),
+    A_DTYPE_AXIS,
+    CTAS_AXIS,
     Axis("epilogue", EPILOGUES, "what becomes of a finished tile"),
     Axis("loader", LOADERS, "how a's rows are loaded"),
     FORMAT_AXIS,

@@ -6,7 +6,8 @@
 
 namespace octile {
 
-// The conversions to FP8 in the workspace that precede a GEMM. A linear layer casts its input. If
+// The conversions to FP8 in the workspace that precede a GEMM. A linear layer casts its input,
+// unless its instance takes that uncast. If
 // `a` needs decoding, as MX does, it is always folded. Kernels can decode `b` themselves, but do so
 // again for each tile of rows, so `b` is folded instead where there are many rows.
 struct Preparation {
@@ -17,7 +18,7 @@ struct Preparation {
 
 // Checks the operands that it converts, and rewrites `args` to the GEMM on the results. That gets
 // the rest of the workspace.
-Preparation prepare(octile_gemm_args& args, bool casts, bool planning);
+Preparation prepare(octile_gemm_args& args, bool casts, const Device& device, bool planning);
 
 // Covers the preparation at every m up to this one, and the GEMM and a fold of b at any m.
 int64_t workspace_bound(octile_gemm_args args, bool casts);

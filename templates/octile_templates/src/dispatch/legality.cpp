@@ -29,14 +29,35 @@ const char* policy_reason(const Problem& p, const GemmInstance& instance) {
 
 }  // namespace
 
+const char* casting_reason(const Request& r, const GemmInstance& instance) {
+  if (!instance.casts()) {
+    const bool always_casts = r.cast_input == OCTILE_ON && r.batch_invariant && !r.kernel;
+    return always_casts ? "with cast_input, batch_invariant casts at every size" : nullptr;
+  }
+  if (r.cast_input == OCTILE_ON) return nullptr;
+  if (r.cast_input == OCTILE_OFF) return "it casts the input to FP8, but cast_input is off";
+  if (r.problem.b.record().needs_packing)
+    return "it rounds the input and the weights to FP8, for which cast_input must be on";
+  const int many = r.problem.groups_rows() ? kCastFromExpertRows : kCastFromRows;
+  const bool has_many_rows = r.problem.rows_per_matrix() >= many && !r.batch_invariant;
+  return r.kernel || has_many_rows ? nullptr : "by default, only many rows are cast";
+}
+
 const char* unsupported_reason(const Request& request, const GemmInstance& instance) {
   const Problem& p = request.problem;
   if (most_tiles(p, instance.tile_m, instance.tile_n) > kMaxTiles) {
     return "the problem has too many of its tiles";
   }
   if (instance.format != p.b.format) return "it was built for another format of b";
-  if (const char* reason = policy_reason(p, instance)) return reason;
-  if (instance.a_dtype != p.a_dtype) return "it was built for the other FP8 type of a";
+  if (instance.takes_uncast != p.is_uncast()) {
+    return instance.takes_uncast ? kNeedsUncast : kNeedsCast;
+  }
+  if (instance.takes_uncast) {
+    if (const char* reason = casting_reason(request, instance)) return reason;
+  } else {
+    if (const char* reason = policy_reason(p, instance)) return reason;
+    if (instance.a_dtype != p.a_dtype) return "it was built for the other FP8 type of a";
+  }
   if (!(instance.granularities &
         matching_granularities(p, instance.family->traits().scales_channels))) {
     return "it was built for other scale granularities";
@@ -58,7 +79,8 @@ const char* unsupported_reason(const Request& request, const GemmInstance& insta
   if (settings.schedule == OCTILE_STREAM_K && request.problem.layout != OCTILE_DENSE) {
     return "grouped problems run only under data_parallel and split_k";
   }
-  if (const char* reason = instance.family->unsupported_settings_reason(request, settings)) {
+  if (const char* reason =
+          instance.family->unsupported_settings_reason(request, instance, settings)) {
     return reason;
   }
   if (request.avoids_workspace && settings.schedule == OCTILE_STREAM_K && !request.schedule) {

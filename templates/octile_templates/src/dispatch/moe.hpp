@@ -9,15 +9,23 @@ namespace octile {
 // share their memory.
 struct MoeWorkspace {
   int64_t rows, row_tokens, row_experts, ends, group_experts, tile_counters;
+  int64_t row_weights;  // with uncast tokens and weights_on_input
   int64_t x, x_scales;  // the cast input: a row for each choice, or each token if it is gathered
   int64_t gate_up;      // the first GEMM's bfloat16 result, unless its epilogue activates it
-  int64_t h, h_scales;  // the cast activation
+  int64_t h, h_scales;  // the activation: cast, or in bfloat16 if the tokens are uncast
+  int64_t h_cast;       // where the second GEMM casts that, if it does; the first casts into x
   int64_t y;            // the second GEMM's result
   int64_t bytes;
   int scale_pitch;  // of column-major scales
 };
 
-MoeWorkspace lay_out_workspace(const MoeProblem& problem, const MoeSteps& steps);
+// The bytes into which GEMMs on uncast input cast the tokens and the activation, if they do.
+struct CastBytes {
+  int64_t x = 0, h = 0;
+};
+
+MoeWorkspace lay_out_workspace(const MoeProblem& problem, const MoeSteps& steps,
+                               const CastBytes& casts);
 
 struct MoeGemm {
   Problem problem;
@@ -30,10 +38,17 @@ struct MoeLaunches {
   const LayerInstance* whole;
   MoeGemm gate_up, down;
 
-  MoeSteps steps() const { return {gate_up.problem.epilogue, gate_up.problem.gathers != 0}; }
+  MoeSteps steps() const {
+    return {gate_up.problem.epilogue, gate_up.problem.gathers != 0, gate_up.problem.is_uncast()};
+  }
+  bool takes_uncast() const { return whole ? whole->takes_uncast : steps().uncast; }
+  // That of the two GEMMs.
+  MoeWorkspace workspace(const MoeProblem& problem) const;
   int count() const {
     if (whole) return whole->family->launch_count();
-    return !gate_up.instance ? 1 : steps().fuses_activation() ? 4 : 5;
+    if (!gate_up.instance) return 1;
+    return (steps().fuses_activation() ? 4 : 5) + gate_up.instance->casts() +
+           down.instance->casts();
   }
 };
 

@@ -22,7 +22,7 @@ class SortedChunk : MoeCall {
       : MoeCall(call),
         launches_(launches),
         steps_(launches.steps()),
-        w_(lay_out_workspace(problem, steps_)) {}
+        w_(launches.workspace(problem)) {}
 
   void permute() const {
     route::PermuteParams params = {};
@@ -41,11 +41,11 @@ class SortedChunk : MoeCall {
       params.prefetch = {static_cast<const char*>(args.gate_up.data), args.gate_up.batch_stride,
                          bytes ? choices : 0, Divisor::of(bytes / 64)};
     }
-    route::launch_permute(params, !problem.is_cast(), queue);
+    route::launch_permute(params, !problem.is_cast() && !steps_.uncast, queue);
   }
 
   void multiply_gate_up() const {
-    const bool reads_x = steps_.gathers && problem.is_cast();
+    const bool reads_x = steps_.uncast || (steps_.gathers && problem.is_cast());
     const octile_operand a =
         reads_x ? args.x : operand(cast_input(), problem.hidden, launches_.gate_up.problem.a_dtype);
     const route::CastRows h = cast_activation();
@@ -60,7 +60,9 @@ class SortedChunk : MoeCall {
                    h.scale,
                    problem.inner,
                    w_.scale_pitch};
-    multiply(launches_.gate_up, a, w_.gate_up, false, fusion);
+    const octile_output out =
+        steps_.uncast ? result(w_.h, problem.inner) : result(w_.gate_up, 2 * problem.inner);
+    multiply(launches_.gate_up, a, out, false, fusion);
   }
 
   void activate() const {
@@ -69,8 +71,9 @@ class SortedChunk : MoeCall {
   }
 
   void multiply_down() const {
-    multiply(launches_.down, operand(cast_activation(), problem.inner, OCTILE_E4M3), w_.y, true,
-             {});
+    const int dtype = launches_.down.problem.a_dtype;
+    multiply(launches_.down, operand(cast_activation(), problem.inner, dtype),
+             result(w_.y, problem.hidden), true, {});
   }
 
   void combine() const {
@@ -99,9 +102,14 @@ class SortedChunk : MoeCall {
   }
 
   route::SortedRows sorted() const {
-    return {at<int32_t>(w_.rows),   at<int32_t>(w_.row_tokens),    at<int32_t>(w_.row_experts),
-            at<int32_t>(w_.ends),   at<int32_t>(w_.group_experts), at<int32_t>(w_.tile_counters),
-            problem.listed_groups()};
+    return {at<int32_t>(w_.rows),
+            at<int32_t>(w_.row_tokens),
+            at<int32_t>(w_.row_experts),
+            at<int32_t>(w_.ends),
+            at<int32_t>(w_.group_experts),
+            at<int32_t>(w_.tile_counters),
+            problem.listed_groups(),
+            steps_.uncast && problem.weights_on_input ? at<float>(w_.row_weights) : nullptr};
   }
 
   // Scales are row-major for the gathering loader, and column-major for the scale loader.
@@ -118,23 +126,35 @@ class SortedChunk : MoeCall {
   }
 
   static octile_operand operand(const route::CastRows& rows, int length, int dtype) {
-    return {rows.data,           rows.scale, length, 0, rows.scale_row_stride,
-            rows.scale_k_stride, 0,          dtype,  1};
+    octile_operand a = {};
+    a.data = rows.data, a.row_stride = length, a.dtype = dtype;
+    a.scale = rows.scale, a.block_rows = 1;
+    a.scale_row_stride = rows.scale_row_stride, a.scale_k_stride = rows.scale_k_stride;
+    return a;
   }
 
-  void multiply(const MoeGemm& gemm, const octile_operand& a, int64_t out, bool is_down,
-                const Fusion& fusion) const {
+  octile_output result(int64_t offset, int length) const {
+    return {at<void>(offset), length, 0, OCTILE_BFLOAT16, 0};
+  }
+
+  void multiply(const MoeGemm& gemm, const octile_operand& a, const octile_output& out,
+                bool is_down, const Fusion& fusion) const {
     octile_gemm_args part = {};
     part.a = a;
     part.b = is_down ? args.down : args.gate_up;
     part.b_format = is_down ? args.down_format : args.gate_up_format;
-    part.out = {at<void>(out), gemm.problem.n, 0, OCTILE_BFLOAT16, 0};
+    part.out = out;
+    part.workspace = at<void>(is_down ? w_.h_cast : w_.x);
     part.groups = sorted().ends;
     part.options.pdl = args.options.pdl;
     part.options.constant_b = true;  // whatever wrote the weights ended before the sort began
     part.stream = args.stream;
-    const ExpertRouting routing = {sorted().group_experts, problem.listed_groups(), is_down,
-                                   sorted().tile_counters + is_down};
+    const ExpertRouting routing = {sorted().group_experts,
+                                   problem.listed_groups(),
+                                   is_down,
+                                   sorted().tile_counters + is_down,
+                                   problem.tokens,
+                                   is_down ? nullptr : sorted().row_weights};
     gemm.instance->family->launch(
         {part, gemm.problem, *gemm.instance, gemm.settings, fusion, &routing});
   }
@@ -146,7 +166,7 @@ class SortedChunk : MoeCall {
 
 }  // namespace
 
-MoeWorkspace lay_out_workspace(const MoeProblem& p, const MoeSteps& steps) {
+MoeWorkspace lay_out_workspace(const MoeProblem& p, const MoeSteps& steps, const CastBytes& casts) {
   MoeWorkspace w = {};
   int64_t next = 0;
   const auto take = [&](int64_t bytes) {
@@ -159,10 +179,21 @@ MoeWorkspace lay_out_workspace(const MoeProblem& p, const MoeSteps& steps) {
   for (int64_t* list : {&w.ends, &w.group_experts})
     *list = take(p.listed_groups() * sizeof(int32_t));
   w.tile_counters = take(2 * sizeof(int32_t));
+  const int64_t y_bytes = choices * p.hidden * sizeof(uint16_t);
+  if (steps.uncast) {
+    w.row_weights = take(p.weights_on_input * choices * sizeof(float));
+    // The cast x is dead before h is cast or y is written. If h is cast, it is dead before y, too.
+    w.h_cast = take(casts.h);
+    w.h = take(gate_up_bytes / 2);
+    w.y = casts.h > 0 ? w.h : next;
+    w.x = casts.x <= casts.h ? w.h_cast : take(casts.x);
+    w.bytes = larger(w.bytes, w.y + y_bytes);
+    return w;
+  }
   w.scale_pitch = round_up(choices, 4);
   w.h = take(choices * p.inner);
   w.h_scales = take(block_scale_bytes(choices, p.inner));
-  w.y = take(choices * p.hidden * sizeof(uint16_t));
+  w.y = take(y_bytes);
 
   // x is dead before y is written. If the activation has its own launch, x is dead before h, too.
   next = steps.fuses_activation() ? w.y : w.h;
@@ -172,6 +203,15 @@ MoeWorkspace lay_out_workspace(const MoeProblem& p, const MoeSteps& steps) {
   next = larger(next, w.y);
   if (!steps.fuses_activation()) w.gate_up = take(gate_up_bytes);
   return w;
+}
+
+MoeWorkspace MoeLaunches::workspace(const MoeProblem& p) const {
+  if (!gate_up.instance) return {};
+  const auto cast_bytes = [](const MoeGemm& gemm, int rows) {
+    return gemm.instance->family->cast_bytes(*gemm.instance, rows, gemm.problem.k);
+  };
+  return lay_out_workspace(p, steps(),
+                           {cast_bytes(gate_up, p.tokens), cast_bytes(down, p.choices())});
 }
 
 void launch_moe(const octile_moe_args& args, const MoeRequest& r, const MoeLaunches& launches) {

@@ -42,14 +42,24 @@ int64_t moe_workspace_bound(const MoeRequest& request, const Device& device) {
   MoeProblem p = request.problem;
   if (p.is_empty() || p.gives_zeros()) return 0;
   p.tokens = smaller<int64_t>(p.tokens, kChunk);
-  find_choice(request, p.tokens, device);  // throws if nothing can run it
+  // This throws if nothing can run it. What runs uncast also does so with fewer tokens.
+  const bool uncast = find_choice(request, p.tokens, device).launches.takes_uncast();
+  const MoeSteps steps = uncast_steps();
+  const int64_t x =
+      most_cast_bytes(with_problem(request.gate_up, gate_up_problem(p, steps)), p.tokens);
+  const int64_t h =
+      most_cast_bytes(with_problem(request.down, down_problem(p, steps)), p.choices());
   int64_t bytes = 0;
-  for (int epilogue = 0; epilogue < kEpilogueCount; ++epilogue) {
-    // Scattered rows take more than gathered ones.
-    bytes = larger(bytes, lay_out_workspace(p, {epilogue, false}).bytes);
-  }
+  const auto cover = [&](const MoeSteps& steps, const CastBytes& casts) {
+    bytes = larger(bytes, lay_out_workspace(p, steps, casts).bytes);
+  };
+  if (p.path != kCastInput) cover(steps, {x, 0}), cover(steps, {x, h});
+  // Scattered rows take more than gathered ones.
+  for (int epilogue = 0; epilogue < kEpilogueCount && !uncast; ++epilogue)
+    cover({epilogue, false}, {});
   for (const LayerInstance& each : layer_instances()) {
-    bytes = larger(bytes, each.family->workspace_bytes(p));
+    if (each.takes_uncast ? p.path != kCastInput : !uncast)
+      bytes = larger(bytes, each.family->workspace_bytes(p));
   }
   return bytes;
 }

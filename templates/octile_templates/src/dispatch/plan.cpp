@@ -23,6 +23,8 @@ Plan make_plan(const octile_gemm_args& args, const Request& request, const Devic
   require_support(plan.workspace.bytes() <= kWorkspaceLimit, instance.name, " would need ",
                   plan.workspace.bytes(), " bytes of workspace, over the limit of ",
                   kWorkspaceLimit, "; leave the choice to the dispatcher");
+  plan.workspace.kernel_bytes +=
+      instance.family->cast_bytes(instance, request.problem.m, request.problem.k);
   return plan;
 }
 
@@ -54,8 +56,8 @@ void repack(octile_gemm_args& args, octile_operand& operand, octile_format& form
 }  // namespace
 
 std::pair<Choice, int64_t> plan_gemm(octile_gemm_args args, bool casts) {
-  const int64_t prepared_bytes = prepare(args, casts, true).workspace_bytes;
   const Device device = stream_device(args.stream);
+  const int64_t prepared_bytes = prepare(args, casts, device, true).workspace_bytes;
   const Plan plan = find_plan(args, check_request(args, device, true), device);
   return {plan.choice, prepared_bytes + plan.workspace.bytes()};
 }
@@ -64,7 +66,7 @@ void run_gemm(octile_gemm_args args, bool casts) {
   const Device device = stream_device(args.stream);
   void* const workspace = args.workspace;
   const int64_t workspace_bytes = args.workspace_bytes;
-  const Preparation preparation = prepare(args, casts, false);
+  const Preparation preparation = prepare(args, casts, device, false);
   // Folded operands lie in the workspace, and their check would name them instead.
   const bool folds = !preparation.folds.empty();
   require(!folds || is_aligned(workspace, 16),

@@ -2,12 +2,14 @@
 #include <utility>
 
 #include "dispatch/gemm.hpp"
+#include "dispatch/plan_cache.hpp"
 #include "problem/cast.hpp"
 
 namespace octile {
 namespace {
 
 constexpr int kAlignment = 256;
+constexpr int kRememberedPaths = 1024;
 constexpr double kMostFoldedElements = 0x1p40;
 
 // An FP8 operand with a scale for each 1 x 128, at the start of what is left of the workspace.
@@ -35,13 +37,32 @@ octile_operand allocate(Preparation& preparation, octile_gemm_args& args, int64_
   return to;
 }
 
-void add_cast(Preparation& preparation, octile_gemm_args& args, bool planning) {
+void check_linear_input(const octile_gemm_args& args, bool planning) {
   require(args.layout == OCTILE_DENSE && args.batch == 1, "layout is ", args.layout,
           " and batch is ", args.batch, "; a linear layer takes OCTILE_DENSE and 1");
   check_float_type(args.a.dtype, "a.dtype");
   const int64_t m = checked_size(args.m, "m"), k = checked_size(args.k, "k");
   check_address(args.a.data, element_bytes(args.a.dtype), !planning && m * k > 0, "a", ".data");
   check_stride(m, args.a.row_stride, 1, "a", "row_stride");
+}
+
+// Checks the type of a, and all of a linear's input. Returns whether an instance takes that uncast.
+bool stays_uncast(const octile_gemm_args& args, bool casts, const Device& device, bool planning) {
+  if (casts) check_linear_input(args, planning);
+  require(casts || is_fp8(args.a.dtype), "a.dtype is ", args.a.dtype,
+          "; use OCTILE_E4M3 or OCTILE_E5M2, or call octile_linear");
+  if (args.n == 0 || args.k == 0 || args.batch == 0) return false;  // no weight is read
+  const InputPath path = input_path(
+      args.a, "a", args.m, {{"b", args.b, args.b_format, args.n, args.k}}, args.options.cast_input);
+  if (path != kUncastIfLegal) return path == kUncastInput;
+  const Request request = check_request(args, device, planning);
+  if (request.kernel) return request.kernel->takes_uncast;
+  static PlanCache<Request, bool, kRememberedPaths> cache;
+  return cache.find(request, [&] { return has_legal_choice(request); });
+}
+
+void add_cast(Preparation& preparation, octile_gemm_args& args, bool planning) {
+  const int64_t m = args.m, k = args.k;
   const void* const workspace = args.workspace;
   const int64_t workspace_bytes = args.workspace_bytes;
   const octile_operand x = std::exchange(args.a, allocate(preparation, args, m, k, 1));
@@ -58,18 +79,18 @@ void add_cast(Preparation& preparation, octile_gemm_args& args, bool planning) {
       const_cast<float*>(args.a.scale), 1, args.a.scale_k_stride, 0, 0, OCTILE_FLOAT32, 0};
   cast.stream = args.stream;
   cast::check(cast, true);
+  args.options.constant_b = true;  // the cast waits for all earlier work, and does not write b
 }
 
 bool folds_b(const Problem& p, const octile_options& options) {
   if (p.layout != OCTILE_DENSE) return p.layout == OCTILE_K_GROUPED;
   if (const GemmInstance* forced = options.kernel ? find_instance(options.kernel) : nullptr)
     return !kFormats[forced->format].decodes;
-  const auto fits = [&](const GemmInstance& each) {
-    return each.family->traits().runs_every_size && each.format == p.b.format &&
-           each.a_dtype == p.a_dtype;
-  };
-  const bool can_decode = std::any_of(gemm_instances().begin(), gemm_instances().end(), fits);
-  return !can_decode || (p.m >= kFoldFromRows && !options.batch_invariant);
+  if (p.m >= kFoldFromRows && !options.batch_invariant) return true;
+  return std::none_of(gemm_instances().begin(), gemm_instances().end(), [&](const auto& each) {
+    return each.format == p.b.format && each.a_dtype == p.a_dtype && !each.takes_uncast &&
+           each.family->traits().runs_every_size;
+  });
 }
 
 void add_folds(Preparation& preparation, octile_gemm_args& args, const Problem& p, bool with_b) {
@@ -97,9 +118,10 @@ void add_folds(Preparation& preparation, octile_gemm_args& args, const Problem& 
 
 }  // namespace
 
-Preparation prepare(octile_gemm_args& args, bool casts, bool planning) {
+Preparation prepare(octile_gemm_args& args, bool casts, const Device& device, bool planning) {
   Preparation preparation;
   if (planning || !args.workspace) args.workspace = nullptr, args.workspace_bytes = 0;
+  if (stays_uncast(args, casts, device, planning)) return preparation;
   if (casts) add_cast(preparation, args, planning);
   // A caller's K groups share their scales. Only a fold gives each group its own.
   if (args.layout == OCTILE_K_GROUPED) args.a.scale_batch_stride = args.b.scale_batch_stride = 0;
@@ -113,8 +135,11 @@ Preparation prepare(octile_gemm_args& args, bool casts, bool planning) {
 int64_t workspace_bound(octile_gemm_args args, bool casts) {
   Preparation preparation;
   args.workspace = nullptr;
+  const Device& device = planning_device();
+  if (stays_uncast(args, casts, device, true))
+    return most_cast_bytes(check_request(args, device, true), args.m);
   if (casts) add_cast(preparation, args, true);
-  Problem p = check_request(args, planning_device(), true).problem;
+  Problem p = check_request(args, device, true).problem;
   p.m = larger(p.m, 1);
   add_folds(preparation, args, p, !p.groups_rows());
   return preparation.workspace_bytes + (p.layout == OCTILE_DENSE ? kWorkspaceLimit : 0);

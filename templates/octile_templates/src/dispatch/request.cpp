@@ -55,6 +55,8 @@ Request check_options(const octile_options& options, const Device& device) {
   r.swizzle = checked_option(options.swizzle, kMaxSetting, "options.swizzle");
   checked_option(options.pdl, OCTILE_OFF, "options.pdl");
   r.batch_invariant = options.batch_invariant != 0;
+  r.cast_input = checked_option(options.cast_input, OCTILE_OFF, "options.cast_input");
+  require(options.reserved == 0, "options.reserved is ", options.reserved, "; leave it 0");
 
   if (r.schedule == OCTILE_SCHEDULE_AUTO && r.splits > 0) {
     r.schedule = r.splits > 1 ? OCTILE_SPLIT_K : OCTILE_DATA_PARALLEL;

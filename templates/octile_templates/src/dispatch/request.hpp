@@ -18,7 +18,16 @@ MoeRequest check_moe_request(const octile_moe_args& args, const Device& device, 
 const GemmInstance* find_instance(const char* name);
 const LayerInstance* find_layer_instance(const char* name);
 
-// The selector asks the next two of every candidate, so their answers are static strings.
+// Why an instance doesn't suit the path that the input takes.
+inline constexpr char kNeedsUncast[] =
+    "it needs packed 4-bit weights, and 16-bit input to a linear or an expert layer";
+inline constexpr char kNeedsCast[] =
+    "it needs cast input, which the format or cast_input rules out";
+
+// The selector asks the next three of every candidate, so their answers are static strings.
+
+// Why cast_input rules out an instance that takes uncast input, or null.
+const char* casting_reason(const Request& request, const GemmInstance& instance);
 
 // Why the instance can't run the problem under any schedule, or null.
 const char* unsupported_reason(const Request& request, const GemmInstance& instance);

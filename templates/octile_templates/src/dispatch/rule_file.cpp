@@ -12,7 +12,7 @@
 namespace octile {
 namespace {
 
-constexpr int kFormat = 2, kFirstFormatWithLayers = 2;
+constexpr int kFormat = 3, kFirstFormatWithLayers = 2;
 // The generator's rules/files.py has the same limits. A line's length leaves out its comment.
 constexpr size_t kLargestFile = 16 << 20, kLongestLine = 1000, kMostLackingInstances = 2000;
 constexpr int kMostLines = 400'000;
@@ -114,7 +114,7 @@ LayerRule parse_layer_rule(Line& line, std::string& lacking) {
   rule.tokens = line.number("tokens", 1);
   rule.hidden = line.number("hidden", 1);
   rule.inner = line.number("inner", 1);
-  line.expect(parse_granularity(line, rule.weights) == 1,
+  line.expect(parse_granularity(line, rule.b) == 1,
               "a layer's granularity is 1x1, 1x128 or the name of a format");
   const std::string gate_up(line.word("kernel"));
   rule.gate_up_splits = line.number("splits", 1, kMaxSetting);
@@ -156,10 +156,9 @@ RuleFile parse_rules(std::string_view text, const std::string& origin) {
       std::string lacking;
       auto rule = parse(line, lacking);
       rule.line = number;
-      if constexpr (std::is_same_v<decltype(rule), Rule>) {
-        line.expect(rule.b.format == kDefaultFormat || format > 1,
-                    "an MX granularity needs a file that starts with 'octile-rules 2'");
-      }
+      const FormatRecord& weights = rule.b.record();
+      line.expect(format >= weights.rules_format, weights.name,
+                  " needs a file that starts with 'octile-rules ", weights.rules_format, "'");
       if (lacking.empty()) {
         rules.push_back(rule);
       } else if (missing.insert(lacking).second) {

@@ -23,7 +23,7 @@ struct Rule {
 // The fastest plan measured for an expert layer. It has `whole`, or the two GEMMs.
 struct LayerRule {
   int experts, top_k, tokens, hidden, inner;
-  WeightForm weights;
+  WeightForm b;  // of both weights
   const LayerInstance* whole;
   const GemmInstance *gate_up, *down;
   int gate_up_splits, down_splits;

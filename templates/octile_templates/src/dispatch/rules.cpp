@@ -86,21 +86,21 @@ bool fits(const LayerRule& rule, const MoeProblem& p) {
   };
   return tiles(tokens) == tiles(rule.tokens) && rule.experts == p.experts &&
          rule.top_k == p.top_k && rule.hidden == p.hidden && rule.inner == p.inner &&
-         serves(rule.weights, p.gate_up) && serves(rule.weights, p.down) && tokens <= rule.tokens &&
+         serves(rule.b, p.gate_up) && serves(rule.b, p.down) && tokens <= rule.tokens &&
          tokens > rule.tokens / 2;
 }
 
 // Finds the first file with a rule that fits, and returns its fitting rule of the smallest `size`.
-template <class Kind, class Call>
-Match<Kind> search(std::vector<Kind> RuleFile::* rules, int Kind::* size, const Call& call,
-                   const Device& device) {
+template <class Kind, class Fits>
+Match<Kind> search(std::vector<Kind> RuleFile::* rules, int Kind::* size, const Device& device,
+                   Fits fits) {
   Registry& all = registry();
   Match<Kind> match;
   const auto consult = [&](const File& file, bool applies) {
     if (!applies || match.rule) return;
     match.file = file;
     for (const Kind& rule : (*file).*rules) {
-      if (fits(rule, call) && (!match.rule || rule.*size < match.rule->*size)) match.rule = &rule;
+      if (fits(rule) && (!match.rule || rule.*size < match.rule->*size)) match.rule = &rule;
     }
   };
   if (const File loaded = all.loaded_file()) consult(loaded, is_for(*loaded, device));
@@ -125,11 +125,14 @@ int rules_generation() { return generation.load(); }
 
 Match<Rule> find_rule(const Request& request, const Device& device) {
   if (request.kernel || request.problem.limits_sms) return {};
-  return search(&RuleFile::rules, &Rule::m, request, device);
+  return search(&RuleFile::rules, &Rule::m, device,
+                [&](const Rule& rule) { return fits(rule, request); });
 }
 
-Match<LayerRule> find_layer_rule(const MoeProblem& problem, const Device& device) {
-  return search(&RuleFile::layer_rules, &LayerRule::tokens, problem, device);
+Match<LayerRule> find_layer_rule(const MoeProblem& problem, const Device& device,
+                                 const std::function<bool(const LayerRule&)>& allows) {
+  return search(&RuleFile::layer_rules, &LayerRule::tokens, device,
+                [&](const LayerRule& rule) { return fits(rule, problem) && allows(rule); });
 }
 
 void load_rules(const char* path) {

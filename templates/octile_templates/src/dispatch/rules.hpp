@@ -1,6 +1,7 @@
 // The measured rules in force: loaded ones first, then those built in.
 #pragma once
 
+#include <functional>
 #include <memory>
 
 #include "dispatch/request.hpp"
@@ -29,8 +30,9 @@ struct Match {
 Match<Rule> find_rule(const Request& request, const Device& device);
 
 // Of the rules for the layer's sizes, the one with the fewest tokens at or above the layer's. They
-// must be under twice as many, and fill as many tiles.
-Match<LayerRule> find_layer_rule(const MoeProblem& problem, const Device& device);
+// must be under twice as many, and fill as many tiles. Only rules that the caller `allows` count.
+Match<LayerRule> find_layer_rule(const MoeProblem& problem, const Device& device,
+                                 const std::function<bool(const LayerRule&)>& allows);
 
 // Replaces the loaded rules with those in `path`, or with none if it is null.
 void load_rules(const char* path);

@@ -79,10 +79,12 @@ std::vector<Choice> legal_choices(const Request& r, const char* option) {
   std::vector<Choice> choices;
   const GemmInstance* nearest = nullptr;  // the closest rejected instance, for the error message
   const char* refusal = nullptr;
-  bool nearest_fits = false;
+  int closeness = -1;
   const auto refuse = [&](const GemmInstance& instance, const char* reason, bool fits) {
-    if (nearest && (nearest_fits || !fits)) return;
-    nearest = &instance, refusal = reason, nearest_fits = fits;
+    const bool is_akin =
+        instance.takes_uncast == r.problem.is_uncast() && instance.format == r.problem.b.format;
+    const int own = fits ? 2 : is_akin;
+    if (own > closeness) nearest = &instance, refusal = reason, closeness = own;
   };
   for (const GemmInstance& instance : gemm_instances()) {
     if (r.kernel && &instance != r.kernel) continue;
@@ -102,6 +104,23 @@ std::vector<Choice> legal_choices(const Request& r, const char* option) {
   fail(OCTILE_UNSUPPORTED, "no GEMM instance in this library can run this",
        nearest ? join(" (", nearest->name, ": ", refusal, ")") : "",
        "; change the options or build with fewer filters");
+}
+
+bool has_legal_choice(const Request& r) {
+  try {
+    return !legal_choices(r, "options.kernel").empty();
+  } catch (const Error&) {
+    return false;
+  }
+}
+
+int64_t most_cast_bytes(const Request& r, int64_t rows) {
+  int64_t bytes = 0;
+  for (const GemmInstance& each : gemm_instances()) {
+    if (each.casts() && (!r.kernel || r.kernel == &each) && !unsupported_reason(r, each))
+      bytes = larger(bytes, each.family->cast_bytes(each, rows, r.problem.k));
+  }
+  return bytes;
 }
 
 Choice select(const Request& r, const Device& device) {

@@ -23,7 +23,13 @@ void check_forced(const char* option, const char* name, const char* reason);
 // with the reason; `option` is what the caller names an instance by.
 std::vector<Choice> legal_choices(const Request& request, const char* option);
 
-// Throws likewise.
+// Whether `legal_choices` finds any.
+bool has_legal_choice(const Request& request);
+
+// The most that an instance takes for casting this many rows of an uncast problem, or fewer.
+int64_t most_cast_bytes(const Request& request, int64_t rows);
+
+// Throws as `legal_choices` does.
 Choice select(const Request& request, const Device& device);
 
 }  // namespace octile

@@ -7,6 +7,7 @@
 #include "catalog/nominal.hpp"
 #include "host/device.hpp"
 #include "host/layer_costs.hpp"
+#include "problem/gemm.hpp"
 
 namespace octile {
 
@@ -52,9 +53,38 @@ inline double soft_maximum(double a, double b) {
   return std::sqrt(std::sqrt(a * a * a * a + b * b * b * b));
 }
 
+// The number of clusters that run at once, with `slots` CTAs on each SM. A cluster of more than two
+// CTAs must fit in one GPC.
+inline double clusters_held(int size, int slots, int sms, bool limits_sms, const Device& device) {
+  if (size <= 2 || limits_sms) return larger(sms * slots / size, 1);
+  if (device.is_slice) {
+    // A slice's GPCs are unknown, so it counts as groups of its largest cluster.
+    return larger(sms / device.max_cluster * (device.max_cluster * slots / size), 1);
+  }
+  int held = 0;
+  for (const int gpc : kGpcSms) held += gpc * slots / size;
+  return larger(std::floor(held * sms / kGpcCardSms), 1.0);
+}
+
 // The time that a kernel of an expert layer takes to move `bytes` through memory.
 inline double streaming_us(const LayerCosts& costs, double bytes, const Device& device) {
   return bytes / (costs.streamed_share * device.memory_bytes_per_us);
+}
+
+// An expert's rows in a layer's GEMM are taken as log-normal. These counts stand for equal parts of
+// that distribution.
+constexpr int kLikelyRows = 8;
+
+inline std::array<int, kLikelyRows> likely_rows(const Problem& p, int most_rows) {
+  constexpr double kQuantiles[kLikelyRows] = {-1.53, -0.89, -0.49, -0.16, 0.16, 0.49, 0.89, 1.53};
+  const double mean = 1.0 * p.m / p.batch, skew = layer_costs(p.b.format).router_skew;
+  const double spread = std::sqrt(skew * skew + 0.5 * (1 - 1 / mean) / mean);  // chance adds to it
+  std::array<int, kLikelyRows> rows;
+  for (int i = 0; i < kLikelyRows; ++i) {
+    const double factor = std::exp(spread * (kQuantiles[i] - spread / 2));
+    rows[i] = clamp<double>(std::round(mean * factor), 1, most_rows);
+  }
+  return rows;
 }
 
 }  // namespace octile

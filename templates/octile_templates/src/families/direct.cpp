@@ -108,7 +108,7 @@ class Family final : public LayerFamily {
 
 }  // namespace
 
-const LayerFamily& family() {
+const LayerFamily& layer_family() {
   static constexpr Family kFamily;
   return kFamily;
 }

@@ -23,12 +23,17 @@ struct GemmInstance {
   int tile_m, tile_n;
   int cluster_m, cluster_n;
   unsigned granularities = 0;
-  unsigned schedules = 0;  // a bit for each octile_schedule
-  int a_dtype = OCTILE_E4M3;
+  unsigned schedules = 0;       // a bit for each octile_schedule
+  int a_dtype = OCTILE_E4M3;    // what it multiplies; OCTILE_BFLOAT16 stands for both 16-bit types
   int format = kDefaultFormat;  // of b
   int epilogue = kPlainEpilogue;
   bool gathers = false;
   bool recommended_for_layers = false;
+  // It reads an `a` of 16 bits, and no other. If it runs grouped problems, it also gates and
+  // gathers where the problem asks for that.
+  bool takes_uncast = false;
+
+  bool casts() const { return takes_uncast && is_fp8(a_dtype); }
 };
 
 const std::vector<GemmInstance>& gemm_instances();
@@ -42,7 +47,7 @@ struct Request {
   Problem problem;
   int32_t device, sm_count, max_cluster;
   int32_t schedule, splits, raster, swizzle;
-  int32_t batch_invariant;
+  int32_t batch_invariant, cast_input;
   int32_t avoids_workspace;  // choose a plan without one, unless the options force another
 };
 
@@ -73,8 +78,10 @@ constexpr int64_t kWorkspaceLimit = 31'000'000;
 struct ExpertRouting {
   const int32_t* group_experts;  // args.groups lists the ends of only these
   int groups;
-  bool is_ready;          // it may be read before the previous kernel ends
-  int32_t* tile_counter;  // zeroed by the sort
+  bool is_ready;             // it may be read before the previous kernel ends
+  int32_t* tile_counter;     // zeroed by the sort
+  int tokens;                // the rows that a gathering loader reads from
+  const float* row_weights;  // null, or a factor on each uncast row
 };
 
 struct GemmLaunch {
@@ -103,7 +110,8 @@ class GemmFamily {
   virtual const char* unsupported_reason(const Request&, const GemmInstance&) const {
     return nullptr;
   }
-  virtual const char* unsupported_settings_reason(const Request&, const Settings&) const {
+  virtual const char* unsupported_settings_reason(const Request&, const GemmInstance&,
+                                                  const Settings&) const {
     return nullptr;
   }
 
@@ -118,6 +126,11 @@ class GemmFamily {
   virtual CostTerms cost_terms(const Problem&, const GemmInstance&, const Settings&,
                                const Device&) const {
     return {};
+  }
+  // A family with a model of its own gives the time, in place of terms.
+  virtual std::optional<double> own_estimate_us(const Problem&, const GemmInstance&,
+                                                const Settings&, const Device&) const {
+    return std::nullopt;
   }
   // Nothing if no trees were fitted to such launches.
   virtual std::optional<Facts> facts(const Problem&, const GemmInstance&, const Settings&) const {
@@ -139,6 +152,10 @@ class GemmFamily {
                                   const Settings&, double /*estimated_us*/) const {
     return {};
   }
+
+  // What an instance that casts needs for that many rows of a. It is part of its own workspace, and
+  // must not shrink as the rows grow.
+  virtual int64_t cast_bytes(const GemmInstance&, int64_t /*rows*/, int /*k*/) const { return 0; }
 
   // The problem is legal and not empty, and `args.workspace` is the kernel's own part.
   virtual void launch(const GemmLaunch&) const = 0;

@@ -14,6 +14,7 @@ struct LayerInstance {
   const char* name;
   const LayerFamily* family;
   const void* variant;  // the compiled kernels, in a struct that only their family knows
+  bool takes_uncast;    // as for a GEMM
 };
 
 const std::vector<LayerInstance>& layer_instances();
@@ -31,7 +32,7 @@ struct MoeRequest {
   }
 };
 
-// Each family defines `const LayerFamily& family()` in its namespace. A problem is one chunk.
+// Each family defines `const LayerFamily& layer_family()` in its namespace. A problem is one chunk.
 class LayerFamily {
  public:
   // Null, or a static text that says why the instance can't run the request.

@@ -1,4 +1,5 @@
-// The constants of the expert layer's cost model. Their values are in the generator's
+// The constants of the expert layer's cost model, and of the kernels for uncast input, whose one
+// model serves linears too. Their values are in the generator's
 // rules/measured/layer_costs.json, in this order, and `python -m benchmarks fit-costs` fits them.
 #pragma once
 
@@ -34,6 +35,27 @@ struct LayerCosts {
   double block_latency_us = 0, block_latency_us_per_token = 0, tile_latency_us = 0;
   double crowding_share = 0;  // of the memory's time, for each CTA on an SM and doubling of K
   double split_wave_us_per_part = 0;
+
+  // The streaming kernel. A chunk's times are an SM's, for a row of weights or for eight tokens.
+  double streaming_launch_us = 0, streaming_layer_us = 0, streaming_sorted_us = 0;
+  double streaming_memory_share = 0;  // of the peak rate
+  double streaming_reread_share = 0;  // of a weight's time, when another CTA reads it again
+  double streaming_chunk_us_per_row = 0, streaming_chunk_us_per_tokens = 0;
+  double streaming_chunk_us_per_product = 0;  // for each row and each eight tokens
+  double streaming_warp_us = 0;               // an SM's time to start a warp and add its sums
+  double streaming_cta_latency_us = 0, streaming_load_latency_us = 0;
+
+  // The mixed-input kernel. Names that end in `cast` are for its e4m3 instances. Rates are an SM's.
+  double mixed_launch_us = 0, mixed_layer_us = 0;
+  double mixed_memory_share = 0;
+  double mixed_products_per_us = 0, mixed_products_per_us_cast = 0;
+  double mixed_chunk_us_per_row = 0, mixed_chunk_us_per_row_cast = 0;  // to decode it
+  double mixed_loaded_bytes_per_us = 0;
+  double mixed_exposed_share = 0;  // of decoding and loading, which the products don't hide
+  double mixed_chunk_latency_us = 0, mixed_load_latency_us = 0, mixed_tile_latency_us = 0;
+  double mixed_outputs_per_us = 0;
+  double mixed_split_us = 0, mixed_split_us_per_output = 0;
+  double mixed_cast_us = 0;
 };
 
 // The generator renders it. Only the fit changes the record, in its own copy of the library.

@@ -21,9 +21,9 @@ struct Fold {
 
 void launch_fold(const Fold& fold, bool dependent, void* stream);
 
-// Brings a weight into the layout that its format's decoder reads fastest. It writes `args.data`
-// and `args.scale`, with the strides of `to`.
-void launch_interleave(const octile_pack_args& args, const octile_operand& to);
+// Brings a 4-bit weight into the packed layout, at the addresses and with the strides of `to`.
+void launch_interleave(const octile_pack_args& args, const octile_operand& to,
+                       const octile_format& format);
 
 struct ScaleShape {
   int64_t rows, k_blocks, matrices;

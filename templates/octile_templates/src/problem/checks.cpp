@@ -13,8 +13,11 @@ constexpr int64_t kMaxDecodedScaleStride = int64_t{1} << 29;
                                 const char* name) {
   std::string choices;
   for (const FormatRecord& each : kFormats) {
-    choices += join(choices.empty() ? "" : ", or ", kDTypes[each.dtype].constant, " and ",
-                    each.block_cols, " for ", each.name);
+    choices += join(choices.empty() ? "" : ", or ", kDTypes[each.dtype].constant, " and ");
+    for (const int& group : each.groups) {
+      if (group) choices += join(&group == each.groups ? "" : "/", group);
+    }
+    choices += join(" for ", each.name);
   }
   fail(OCTILE_INVALID, name, ".dtype is ", operand.dtype, ", and the block_cols of its format is ",
        format.block_cols, "; use ", choices);
@@ -25,7 +28,6 @@ const FormatRecord& check_format(const octile_operand& operand, const octile_for
   const int index = format_of(operand, format);
   if (index < 0) refuse_format(operand, format, name);
   const FormatRecord& record = kFormats[index];
-  require_support(!record.needs_packing, name, " is ", record.name, ", which no kernel runs yet");
   require(format.scale_type >= 0 && format.scale_type < kScaleTypeCount &&
               record.scale_types >> format.scale_type & 1,
           "the scale_type of ", name, "'s format is ", format.scale_type,
@@ -36,9 +38,34 @@ const FormatRecord& check_format(const octile_operand& operand, const octile_for
           "the scale_block_stride of ", name, "'s format is ", format.scale_block_stride,
           "; leave it 0, unless octile_pack has set it");
   require(operand.block_rows == 1 || operand.block_rows == record.most_block_rows, name,
-          ".block_rows is ", operand.block_rows, "; scales must cover 1 or ",
-          record.most_block_rows, " rows");
+          ".block_rows is ", operand.block_rows, "; scales must cover ",
+          record.most_block_rows > 1 ? "1 or " : "exactly ", record.most_block_rows,
+          record.most_block_rows > 1 ? " rows" : " row");
+  require(!operand.zero_point || record.has_zero_point, name, ".zero_point is set, but ",
+          record.name, " has none; leave it NULL");
+  require(!operand.global_scale || record.has_global_scale, name, ".global_scale is set, but ",
+          record.name, " has none; leave it NULL");
+  require(!operand.row_exponent || is_packed(format), name,
+          ".row_exponent is set, but the operand is not packed; leave it NULL");
   return record;
+}
+
+// Kernels copy a packed operand's scales in runs of 16 bytes.
+void check_packed(const octile_operand& operand, const octile_format& format, const char* name,
+                  int rows, int k, int64_t matrices, bool planning) {
+  const PackedShape shape = packed_shape(format, rows, k);
+  const bool needs_exponents = format.scale_type != OCTILE_SCALES_E8M0 && !planning;
+  check_address(operand.scale, 16, false, name, ".scale");
+  check_address(operand.zero_point, 16, false, name, ".zero_point");
+  check_address(operand.row_exponent, 16, needs_exponents, name, ".row_exponent");
+  check_stride(matrices, operand.scale_batch_stride, 16, name, "scale_batch_stride");
+  check_stride(matrices, operand.row_exponent_batch_stride, 16, name, "row_exponent_batch_stride");
+  require(operand.scale_row_stride == shape.per_chunk &&
+              (shape.per_chunk == 1 || operand.scale_k_stride == 1) &&
+              format.scale_block_stride >= shape.chunk_scales() &&
+              format.scale_block_stride % 16 == 0,
+          name, " is marked as packed, but its scales lack the strides of a packed ", rows, " x ",
+          k, "; pass the operand and the format as octile_pack gave them");
 }
 
 }  // namespace
@@ -68,16 +95,26 @@ void check_address(const void* address, int bytes, bool required, const char* ow
 void check_operand(const octile_operand& operand, const octile_format& format, const char* name,
                    int64_t rows, int64_t k, int64_t matrices, bool planning) {
   const FormatRecord& record = check_format(operand, format, name);
-  require(!(k & (record.k_multiple - 1)), name, " is ", record.name, " with a k of ", k,
-          "; that must be a multiple of ", record.k_multiple, ", so pad both operands");
+  const int k_multiple =
+      larger(record.k_multiple, record.needs_packing ? block_cols_of(format) : 1);
+  require(k % k_multiple == 0, name, " is ", record.name, " with a k of ", k,
+          "; that must be a multiple of ", k_multiple, ", so pad both operands");
   if (rows == 0 || k == 0 || matrices == 0) return;
-  check_address(operand.data, 16, !planning, name, ".data");
+  // Only octile_pack reads such a weight, a word at a time.
+  const int alignment = record.needs_packing && !is_packed(format) ? 4 : 16;
+  check_address(operand.data, alignment, !planning, name, ".data");
   check_address(operand.scale, scale_bytes(format.scale_type), !planning, name, ".scale");
-  check_stride(rows, operand.row_stride, 16, name, "row_stride");
-  check_stride(matrices, operand.batch_stride, 16, name, "batch_stride");
+  check_stride(rows, operand.row_stride, alignment, name, "row_stride");
+  check_stride(matrices, operand.batch_stride, alignment, name, "batch_stride");
   check_stride(ceil_div(rows, operand.block_rows), operand.scale_row_stride, 1, name,
                "scale_row_stride");
-  const int64_t scale_columns = is_packed(format) ? 4 : ceil_div(k, record.block_cols);
+  if (operand.global_scale) {
+    check_address(operand.global_scale, sizeof(float), false, name, ".global_scale");
+    check_stride(rows, operand.global_scale_row_stride, 1, name, "global_scale_row_stride");
+    check_stride(matrices, operand.global_scale_batch_stride, 1, name, "global_scale_batch_stride");
+  }
+  if (is_packed(format)) return check_packed(operand, format, name, rows, k, matrices, planning);
+  const int64_t scale_columns = ceil_div(k, group_size(format, k));
   check_stride(scale_columns, operand.scale_k_stride, 1, name, "scale_k_stride");
   check_stride(matrices, operand.scale_batch_stride, 1, name, "scale_batch_stride");
   require(!record.decodes || scale_columns == 1 || operand.scale_k_stride <= kMaxDecodedScaleStride,

@@ -5,6 +5,7 @@
 #include <functional>
 #include <initializer_list>
 #include <map>
+#include <utility>
 
 #include "host/error.hpp"
 #include "problem/format.hpp"
@@ -97,17 +98,48 @@ inline Footprint data_of(const char* name, const octile_operand& operand, int ma
            {k / elements_per_byte(operand.dtype)}}};
 }
 
+// An array that is laid out as the operand's scales are.
+inline Footprint like_scales(const char* name, const void* data, int element_bytes,
+                             const octile_operand& operand, const octile_format& format,
+                             int matrices, int rows, int k) {
+  const Footprint::Dimension batch = {matrices, operand.scale_batch_stride};
+  if (is_packed(format)) {
+    const PackedShape shape = packed_shape(format, rows, k);
+    return {name,
+            data,
+            element_bytes,
+            {batch, {shape.chunks, format.scale_block_stride}, {shape.chunk_scales()}}};
+  }
+  return {name,
+          data,
+          element_bytes,
+          {batch,
+           {ceil_div(rows, operand.block_rows), operand.scale_row_stride},
+           {ceil_div(k, group_size(format, k)), operand.scale_k_stride}}};
+}
+
 inline Footprint scales_of(const char* name, const octile_operand& operand,
                            const octile_format& format, int matrices, int rows, int k) {
-  const bool tiled = is_packed(format);
-  const int64_t scales = ceil_div(k, tiled ? 128 : block_cols_of(format));
-  return {name,
-          operand.scale,
-          scale_bytes(format.scale_type),
-          {{matrices, operand.scale_batch_stride},
-           {ceil_div(rows, operand.block_rows), operand.scale_row_stride},
-           {scales, tiled ? format.scale_block_stride : operand.scale_k_stride},
-           {tiled ? 4 : 1}}};
+  return like_scales(name, operand.scale, scale_bytes(format.scale_type), operand, format, matrices,
+                     rows, k);
+}
+
+// Throws if anything in `written` overlaps a tensor of the weight. `names` are those of the weight
+// and of its scales, as which its further tensors count.
+inline void check_apart_from_weight(std::initializer_list<Footprint> written,
+                                    std::pair<const char*, const char*> names, octile_operand w,
+                                    const octile_format& format, int matrices, int rows, int k) {
+  const auto [name, scales] = names;
+  if (is_packed(format)) w = with_row_exponents(w, format, k);
+  check_apart(written,
+              {data_of(name, w, matrices, rows, is_packed(format) ? round_up(k, 32) : k),
+               scales_of(scales, w, format, matrices, rows, k),
+               like_scales(scales, w.zero_point, 1, w, format, matrices, rows, k),
+               {scales, w.row_exponent, 1, {{matrices, w.row_exponent_batch_stride}, {rows}}},
+               {scales,
+                w.global_scale,
+                sizeof(float),
+                {{matrices, w.global_scale_batch_stride}, {rows, w.global_scale_row_stride}}}});
 }
 
 }  // namespace octile

@@ -19,9 +19,29 @@ bool lie_along_rows(const Scales& s, int64_t scale_rows) {
 WeightForm weight_form(const octile_operand& operand, const octile_format& format, int64_t rows,
                        int64_t k) {
   const int index = format_of(operand, format);
+  if (is_packed(format)) {
+    // The four MX scales of a chunk are one word. Other entries serve at least 32 columns.
+    const int scales = packed_shape(format, rows, k).per_chunk;
+    const int entries = has_mx_scales(format) ? 1 : smaller(scales, 4);
+    return {index,
+            1,
+            false,
+            scales / entries * scale_bytes(format.scale_type),
+            __builtin_ctz(4 / entries),
+            operand.zero_point != nullptr};
+  }
   if (kFormats[index].decodes) return {index, 1, false};
   return {index, operand.block_rows,
           operand.block_rows == 1 && rows > 1 && k > 128 && operand.scale_k_stride == 0};
+}
+
+octile_operand with_row_exponents(octile_operand operand, const octile_format& format, int k) {
+  if (operand.row_exponent) return operand;
+  const int64_t offset = packed_shape(format, 0, k).chunks * format.scale_block_stride;
+  operand.row_exponent =
+      reinterpret_cast<const uint8_t*>(reinterpret_cast<uintptr_t>(operand.scale) + offset);
+  operand.row_exponent_batch_stride = operand.scale_batch_stride;
+  return operand;
 }
 
 Scales describe_scales(const octile_operand& operand, const octile_format& format, int64_t rows,

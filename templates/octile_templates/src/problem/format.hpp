@@ -36,8 +36,33 @@ inline bool is_decoded(const octile_operand& operand, const octile_format& forma
 // Whether octile_pack has interleaved the operand.
 inline bool is_packed(const octile_format& format) { return format.scale_block_stride != 0; }
 
+constexpr int kWholeRow = -1;  // as block_cols
+
+// The columns that share a scale.
+inline int64_t group_size(const octile_format& format, int64_t k) {
+  return format.block_cols == kWholeRow ? larger<int64_t>(k, 1) : block_cols_of(format);
+}
+
+// The scales of a packed matrix are [chunks, rows, per_chunk], where a chunk has 128 columns.
+struct PackedShape {
+  int chunks, rows, per_chunk;  // the rows include their padding
+
+  int64_t chunk_scales() const { return int64_t{rows} * per_chunk; }
+};
+
+inline PackedShape packed_shape(const octile_format& format, int rows, int k) {
+  if (format.block_cols == kWholeRow) return {1, round_up(rows, 16), 1};
+  return {ceil_div(k, 128), round_up(rows, 16), 128 / block_cols_of(format)};
+}
+
+// A packed operand with its row exponents set. By default, those of MX follow its last scales.
+octile_operand with_row_exponents(octile_operand operand, const octile_format& format, int k);
+
+constexpr bool is_fp8(int dtype) { return dtype == OCTILE_E4M3 || dtype == OCTILE_E5M2; }
+constexpr bool is_16_bit(int dtype) { return dtype == OCTILE_BFLOAT16 || dtype == OCTILE_FLOAT16; }
+
 constexpr int element_bytes(int dtype) {
-  return dtype == OCTILE_FLOAT32 ? 4 : dtype == OCTILE_BFLOAT16 || dtype == OCTILE_FLOAT16 ? 2 : 1;
+  return dtype == OCTILE_FLOAT32 ? 4 : is_16_bit(dtype) ? 2 : 1;
 }
 
 constexpr int id_bytes(int dtype) { return dtype == OCTILE_INT64 ? 8 : 4; }
@@ -60,9 +85,13 @@ struct WeightForm {
   int32_t format;       // an index into kFormats
   int32_t block_rows;   // 1 if the format is decoded
   int32_t per_channel;  // each row has one scale, which an epilogue can apply
+  // If it is packed: its entries of scales, as formats/packed.hpp describes them.
+  int32_t entry_bytes = 0, entry_shift = 0, has_zero_points = 0;
 
   const FormatRecord& record() const { return kFormats[format]; }
   double bytes_per_element() const { return record().element_bits / 8.0; }
+  // If it is packed: what a kernel reads for 128 columns of a row.
+  int chunk_bytes() const { return 64 + (4 >> entry_shift) * (entry_bytes + has_zero_points); }
   // The scale block height used to look up rules.
   int rule_block_rows() const { return per_channel ? 128 : block_rows; }
 };

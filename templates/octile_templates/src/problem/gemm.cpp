@@ -59,21 +59,22 @@ Problem check_problem(const octile_gemm_args& args, bool planning) {
   p.n = checked_size(args.n, "n");
   p.k = checked_size(args.k, "k");
   p.batch = checked_size(args.batch, "batch");
-  require(p.k % 16 == 0, "k is ", p.k, "; it must be a multiple of 16, so pad both operands");
-  require(args.a.dtype == OCTILE_E4M3 || args.a.dtype == OCTILE_E5M2, "a.dtype is ", args.a.dtype,
-          "; use OCTILE_E4M3 or OCTILE_E5M2");
+  p.a_dtype = args.a.dtype;
+  p.a_block_rows = 1;
   const int64_t k = p.is_empty() ? 0 : p.k;
-  check_operand(args.a, args.a_format, "a", p.m, k, p.a_matrices(), planning);
+  if (!p.is_uncast()) {
+    require(p.k % 16 == 0, "k is ", p.k, "; it must be a multiple of 16, so pad both operands");
+    check_operand(args.a, args.a_format, "a", p.m, k, p.a_matrices(), planning);
+    p.a_block_rows = args.a.block_rows;
+    p.a_scale_order = scale_order(args.a, args.a_format, p.m, k, p.a_matrices());
+  }
   check_weights(args.b, args.b_format, "b", p.n, k, p.b_matrices(), planning);
   p.out_aligned = check_output(args.out, p, planning);
   if (args.bias) check_floats(args.bias, args.bias_dtype, false, "bias");
   p.alignment = 1;
   if (p.layout != OCTILE_DENSE) check_groups(args, p, planning);
-  p.a_block_rows = args.a.block_rows;
   p.b = weight_form(args.b, args.b_format, p.n, k);
-  p.a_scale_order = scale_order(args.a, args.a_format, p.m, k, p.a_matrices());
   p.b_scale_order = scale_order(args.b, args.b_format, p.n, k, p.b_matrices());
-  p.a_dtype = args.a.dtype;
   p.out_dtype = args.out.dtype;
   p.accumulate = args.out.accumulate != 0;
   p.has_bias = args.bias != nullptr;

@@ -21,6 +21,7 @@ struct Problem {
   int32_t epilogue;    // an index into kEpilogues
   int32_t gathers;     // the rows of a are loaded through a list
 
+  bool is_uncast() const { return is_16_bit(a_dtype); }
   bool is_empty() const { return m == 0 || n == 0 || batch == 0; }
   bool stacks_groups() const { return layout == OCTILE_OFFSETS || layout == OCTILE_INDICES; }
   bool groups_rows() const { return stacks_groups() || layout == OCTILE_MASKED; }
@@ -38,7 +39,8 @@ struct Problem {
   }
 };
 
-// Throws on arguments that break the interface's rules. Only planning accepts NULL pointers.
+// Throws on arguments that break the interface's rules. Only planning accepts NULL pointers. An
+// `a` of 16 bits is a linear layer's input, which its caller has checked.
 Problem check_problem(const octile_gemm_args& args, bool planning);
 
 // A bound on the tiles of this size, whatever the routing.

@@ -95,6 +95,12 @@ MoeProblem check_moe(const octile_moe_args& args, bool planning) {
   check_token_output(args.out, p.tokens, p.hidden, planning);
   p.gate_up = weight_form(args.gate_up, args.gate_up_format, 2 * p.inner, p.hidden);
   p.down = weight_form(args.down, args.down_format, p.hidden, p.inner);
+  if (reads) {
+    p.path = input_path(args.x, "x", p.tokens,
+                        {{"gate_up", args.gate_up, args.gate_up_format, 2 * p.inner, p.hidden},
+                         {"down", args.down, args.down_format, p.hidden, p.inner}},
+                        args.options.cast_input);
+  }
   p.weights_on_input = args.weights_on_input != 0;
   p.narrow_x =
       (p.is_cast() ? 1.0 * args.x.row_stride : p.hidden) * OCTILE_MOE_CHUNK_TOKENS < 0x1p31;
@@ -113,14 +119,14 @@ void check_overlaps(const octile_moe_args& a, const MoeProblem& p, int64_t works
   const bool in_place = a.out.data == a.x.data && a.out.dtype == a.x.dtype &&
                         (p.tokens == 1 || a.out.row_stride == a.x.row_stride);
   const int64_t choices = int64_t{p.tokens} * p.top_k, experts = p.experts;
+  check_apart_from_weight({workspace, out}, {"gate_up", "gate_up.scale"}, a.gate_up,
+                          a.gate_up_format, experts, 2 * p.inner, p.hidden);
+  check_apart_from_weight({workspace, out}, {"down", "down.scale"}, a.down, a.down_format, experts,
+                          p.hidden, p.inner);
   check_apart(
       {workspace, out},
       {in_place ? Footprint() : data_of("x", a.x, 1, p.tokens, p.hidden),
        p.is_cast() ? scales_of("x.scale", a.x, {}, 1, p.tokens, p.hidden) : Footprint(),
-       data_of("gate_up", a.gate_up, experts, 2 * p.inner, p.hidden),
-       scales_of("gate_up.scale", a.gate_up, a.gate_up_format, experts, 2 * p.inner, p.hidden),
-       data_of("down", a.down, experts, p.hidden, p.inner),
-       scales_of("down.scale", a.down, a.down_format, experts, p.hidden, p.inner),
        {"expert_ids", a.expert_ids, id_bytes(a.ids_dtype), {{choices}}},
        {"weights", a.weights, element_bytes(a.weights_dtype), {{choices}}},
        {"expert_map", a.expert_map, sizeof(int32_t), {{p.all_experts}}},
@@ -131,16 +137,24 @@ void check_overlaps(const octile_moe_args& a, const MoeProblem& p, int64_t works
        {"down_bias", a.down_bias, element_bytes(a.down_bias_dtype), {{experts * p.hidden}}}});
 }
 
+MoeSteps uncast_steps() {
+  int epilogue = 0;
+  while (!MoeSteps{epilogue, true, true}.takes_gate_and_up()) ++epilogue;
+  return {epilogue, true, true};
+}
+
 Problem gate_up_problem(const MoeProblem& layer, const MoeSteps& steps) {
   Problem p = grouped_problem(layer, 2 * layer.inner, layer.hidden, layer.gate_up);
-  if (layer.is_cast()) p.a_dtype = layer.x_dtype;
+  if (layer.is_cast() || steps.uncast) p.a_dtype = layer.x_dtype;
   p.epilogue = steps.epilogue;
   p.gathers = steps.gathers;
   return p;
 }
 
-Problem down_problem(const MoeProblem& layer) {
-  return grouped_problem(layer, layer.hidden, layer.inner, layer.down);
+Problem down_problem(const MoeProblem& layer, const MoeSteps& steps) {
+  Problem p = grouped_problem(layer, layer.hidden, layer.inner, layer.down);
+  if (steps.uncast) p.a_dtype = OCTILE_BFLOAT16;
+  return p;
 }
 
 }  // namespace octile

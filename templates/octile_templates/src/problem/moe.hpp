@@ -2,11 +2,13 @@
 #pragma once
 
 #include "problem/gemm.hpp"
+#include "problem/uncast.hpp"
 
 namespace octile {
 
 // Holds no padding, so equal problems have equal bytes.
 struct MoeProblem {
+  InputPath path;
   int32_t tokens, top_k, experts, all_experts;
   int32_t hidden, inner;
   int32_t x_dtype;
@@ -16,7 +18,7 @@ struct MoeProblem {
 
   bool is_empty() const { return tokens == 0 || hidden == 0; }
   bool gives_zeros() const { return top_k == 0 || experts == 0 || all_experts == 0; }
-  bool is_cast() const { return x_dtype == OCTILE_E4M3 || x_dtype == OCTILE_E5M2; }
+  bool is_cast() const { return is_fp8(x_dtype); }
   int choices() const { return tokens * top_k; }  // the (token, expert) pairs of a chunk
   int listed_groups() const { return smaller(experts, choices()); }
 
@@ -35,12 +37,17 @@ void check_overlaps(const octile_moe_args& args, const MoeProblem& layer, int64_
 struct MoeSteps {
   int epilogue;
   bool gathers;
+  bool uncast = false;  // it takes the tokens as they are, and writes the activation in bfloat16
 
   bool fuses_activation() const { return kEpilogues[epilogue].activates; }
+  bool takes_gate_and_up() const { return fuses_activation() && kEpilogues[epilogue].parts == 2; }
 };
+
+// The one way in which uncast tokens run.
+MoeSteps uncast_steps();
 
 // The two grouped GEMMs of one chunk.
 Problem gate_up_problem(const MoeProblem& layer, const MoeSteps& steps);
-Problem down_problem(const MoeProblem& layer);
+Problem down_problem(const MoeProblem& layer, const MoeSteps& steps);
 
 }  // namespace octile

@@ -44,19 +44,6 @@ Rows measure_rows(const Problem& p, const GemmInstance& instance) {
   return mean;
 }
 
-// The number of clusters that run at once, with `slots` CTAs on each SM. A cluster of more than two
-// CTAs must fit in one GPC.
-double clusters_held(int size, int slots, int sms, bool limits_sms, const Device& device) {
-  if (size <= 2 || limits_sms) return larger(sms * slots / size, 1);
-  if (device.is_slice) {
-    // A slice's GPCs are unknown, so it counts as groups of its largest cluster.
-    return larger(sms / device.max_cluster * (device.max_cluster * slots / size), 1);
-  }
-  int held = 0;
-  for (const int gpc : kGpcSms) held += gpc * slots / size;
-  return larger(std::floor(held * sms / kGpcCardSms), 1.0);
-}
-
 // The rows of both operands that a tile loads, averaged over a CTA's `turns` tiles.
 double loaded_rows(const Schedule& s, double m, double turns) {
   double a = smaller<double>(m, s.tile_m) / s.cluster_n, b = s.tile_n / s.cluster_m;

@@ -1,15 +1,11 @@
 // The time of a tuned instance in an expert layer. cost.cpp doesn't apply, since a layer's GEMMs
 // draw their tiles from a counter, start behind the sort, and meet a router's uneven groups.
 #include <cmath>
-#include <iterator>
 
 #include "families/tuned/tuned.hpp"
 
 namespace octile::tuned {
 namespace {
-
-// Rows per expert are taken as log-normal, and stand for equal parts of that distribution here.
-constexpr double kNormalQuantiles[] = {-1.53, -0.89, -0.49, -0.16, 0.16, 0.49, 0.89, 1.53};
 
 // The time of one tile that has `rows` valid rows.
 double tile_us(const LayerCosts& c, const GemmInstance& instance, int rows, int k_blocks) {
@@ -33,19 +29,14 @@ struct Column {
 
 Column mean_column(const Problem& p, const GemmInstance& instance, int k_blocks, int most_rows) {
   const LayerCosts& c = layer_costs(p.b.format);
-  const double mean = 1.0 * p.m / p.batch;
-  // Chance adds to the router's skew.
-  const double spread = std::sqrt(c.router_skew * c.router_skew + 0.5 * (1 - 1 / mean) / mean);
   const int height = instance.tile_m * instance.cluster_m;
   Column column;
-  for (const double quantile : kNormalQuantiles) {
-    const int rows =
-        clamp<double>(std::round(mean * std::exp(spread * (quantile - spread / 2))), 1, most_rows);
+  for (const int rows : likely_rows(p, most_rows)) {
     const int whole = (rows - 1) / height, last = smaller(rows - whole * height, instance.tile_m);
-    column.tiles += (whole + 1.0) / std::size(kNormalQuantiles);
+    column.tiles += (whole + 1.0) / kLikelyRows;
     column.us += (whole * tile_us(c, instance, instance.tile_m, k_blocks) +
                   tile_us(c, instance, last, k_blocks)) /
-                 std::size(kNormalQuantiles);
+                 kLikelyRows;
   }
   return column;
 }
@@ -84,7 +75,7 @@ double decoding_gemm_us(const MoeProblem& layer, const Problem& p, const GemmIns
        c.tile_latency_us + epilogue);
   const double memory = memory_us(layer, p, instance, column_tiles, device);
 
-  const double all = std::pow(std::pow(busy, 4) + std::pow(chain, 4) + std::pow(memory, 4), 0.25);
+  const double all = soft_maximum(soft_maximum(busy, chain), memory);
   const double split_wave = c.split_wave_us + settings.splits * c.split_wave_us_per_part;
   return all + c.crowding_share * memory * ctas_per_sm * std::log2(larger(k_blocks, 1)) +
          (settings.splits > 1) * std::ceil(waves) * split_wave;

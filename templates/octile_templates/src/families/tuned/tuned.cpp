@@ -13,7 +13,8 @@ constexpr int64_t kRepackLimit = 12'000'000;  // leaves stream-K a 256x128 tile 
 
 }  // namespace
 
-const char* Family::unsupported_settings_reason(const Request& r, const Settings& s) const {
+const char* Family::unsupported_settings_reason(const Request& r, const GemmInstance&,
+                                                const Settings& s) const {
   if (s.schedule != OCTILE_SPLIT_K) return nullptr;
   if (s.splits > kMaxSplits) {
     return "split_k takes at most 8 splits, the size of a cluster, though stream_k takes more";

@@ -30,7 +30,8 @@ class Family final : public GemmFamily {
             .searches_schedules = true,
             .scales_channels = true};
   }
-  const char* unsupported_settings_reason(const Request&, const Settings&) const override;
+  const char* unsupported_settings_reason(const Request&, const GemmInstance&,
+                                          const Settings&) const override;
   bool is_modelled(const Request&) const override { return true; }
   CostTerms cost_terms(const Problem&, const GemmInstance&, const Settings&,
                        const Device&) const override;

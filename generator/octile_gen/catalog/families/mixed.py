@@ -1,0 +1,175 @@
+"""The mixed family: WGMMA on 4-bit weights that are decoded in registers, for any number of rows.
+
+An instance serves linears and both GEMMs of an expert layer. Its tile is a run-time value, so the
+instances of a format and an operand type share a few compiled kernels.
+"""
+
+import itertools
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from octile_gen.catalog.codes import Pair, spell
+from octile_gen.catalog.families.base import (
+    A_DTYPE_AXIS,
+    CTAS_AXIS,
+    FORMAT_AXIS,
+    NUMBER,
+    UNCAST,
+    Family,
+    GemmInstance,
+    Point,
+    Source,
+    asks_for_uncast,
+)
+from octile_gen.catalog.formats import FORMATS, FP8, UNCAST_FORMATS
+
+_STRIP_ROWS = 64
+_SM_REGISTERS = 65536
+# The C++ types of the kernels that an instance runs on bfloat16 and on float16 input.
+_OPERANDS = {UNCAST: ("__nv_bfloat16", "__half"), "e4m3": ("__nv_fp8_e4m3", "__nv_fp8_e4m3")}
+
+
+class Kernel(NamedTuple):
+    """The constants of a compiled kernel, as `gemm/mixed/kernel.cuh` takes them."""
+
+    warpgroups: int  # the most that multiply
+    strips: int  # of 64 rows of the weight, in each of those
+    tokens: int  # the widest WGMMA
+    first_width: int  # the narrowest
+    width_step: int  # between those that it has
+    loader_warps: int
+    registers: int  # of a thread at the launch; then the loaders hand some to the math warps
+    math_registers: int
+    loader_registers: int
+    batch: int  # WGMMAs that are issued together
+    pending: int  # batches that may still run while the next is decoded
+
+    def reach(self) -> str:
+        widths, rows = (
+            range(self.first_width, self.tokens + 1, self.width_step),
+            self.strips * _STRIP_ROWS,
+        )
+        return f"an M in {list(widths)} and an N of up to {self.warpgroups} times {rows}"
+
+    def runs(self, tile: Pair, ctas_per_sm: int) -> bool:
+        warpgroups, rest = divmod(tile[1], self.strips * _STRIP_ROWS)
+        threads = 128 * warpgroups + 32 * self.loader_warps
+        return (
+            not rest
+            and warpgroups <= self.warpgroups
+            and tile[0] in range(self.first_width, self.tokens + 1, self.width_step)
+            and ctas_per_sm * threads * self.registers <= _SM_REGISTERS
+        )
+
+
+# An instance takes the first that can run it.
+KERNELS = (
+    Kernel(4, 1, 32, 16, 16, 2, 80, 80, 80, 8, 0),
+    Kernel(4, 1, 128, 64, 32, 4, 96, 112, 32, 4, 0),
+    Kernel(2, 1, 256, 128, 64, 4, 168, 232, 40, 4, 1),
+)
+
+# A tile's tokens and rows of the weight, and the CTAs that share an SM.
+MENU = (
+    ((16, 64), 4),
+    ((16, 128), 2),
+    ((16, 256), 1),
+    ((32, 64), 3),
+    ((32, 128), 2),
+    ((32, 256), 1),
+    ((64, 64), 2),
+    ((64, 128), 1),
+    ((64, 192), 1),
+    ((64, 256), 1),
+    ((96, 256), 1),
+    ((128, 64), 1),
+    ((128, 128), 1),
+    ((128, 192), 1),
+    ((128, 256), 1),
+    ((192, 128), 1),
+    ((256, 128), 1),
+)
+_FEWEST_CAST_TOKENS = 32  # on the menu: with fewer, the cast costs more than it gains
+
+
+@dataclass(frozen=True)
+class Mixed(GemmInstance):
+    family = "mixed"
+    takes_uncast = True
+
+    ctas_per_sm: int
+
+    @property
+    def name(self) -> str:
+        return f"mixed_{spell(self.tile)}_{self.a_dtype}_r{self.ctas_per_sm}{self.format.suffix}"
+
+    @property
+    def kernel(self) -> Kernel:
+        return next(each for each in KERNELS if each.runs(self.tile, self.ctas_per_sm))
+
+    @property
+    def spec(self) -> str:
+        """The template of its kernels' constants, which takes a decoder and an operand's type."""
+        return f"mixed_{KERNELS.index(self.kernel)}"
+
+    @property
+    def operands(self) -> tuple[str, str]:
+        return _OPERANDS[self.a_dtype]
+
+    @property
+    def kernel_signature(self) -> str:
+        return f"{self.spec}<"
+
+    @property
+    def schedules(self) -> tuple[str, ...]:
+        return "data_parallel", "split_k"
+
+    def rejection(self) -> str | None:
+        if not self.format.runs_uncast:
+            return f"the mixed kernel does not decode {self.format.name}"
+        if self.a_dtype not in _OPERANDS:
+            return "the mixed kernel multiplies uncast input, or casts it to e4m3"
+        if not any(each.runs(self.tile, 1) for each in KERNELS):
+            return f"a mixed tile has {'; or '.join(each.reach() for each in KERNELS)}"
+        if not any(each.runs(self.tile, self.ctas_per_sm) for each in KERNELS):
+            return f"the registers of {self.ctas_per_sm} such CTAs don't fit an SM"
+        return None
+
+    def manifest(self) -> dict[str, Any]:
+        return super().manifest() | {"ctas_per_sm": self.ctas_per_sm, "format": self.format.name}
+
+
+def _instance_at(tile: Pair, a_dtype: str, ctas_per_sm: int, format: str) -> Mixed:
+    return Mixed(tile, (1, 1), a_dtype, ctas_per_sm, format=FORMATS[format])
+
+
+def candidates(profile: str) -> Iterator[Mixed]:
+    for format, a_dtype, (tile, ctas) in itertools.product(UNCAST_FORMATS, _OPERANDS, MENU):
+        if a_dtype == UNCAST or tile[0] >= _FEWEST_CAST_TOKENS:
+            yield _instance_at(tile, a_dtype, ctas, format)
+
+
+def construct(point: Point, granularity: Pair) -> Iterator[Mixed]:
+    if asks_for_uncast(point):
+        format, ctas = point.get("format", FP8.name), point.get("ctas_per_sm", 1)
+        for a_dtype in (point["a_dtype"],) if "a_dtype" in point else _OPERANDS:
+            yield _instance_at(point["tile"], a_dtype, ctas, format)
+
+
+def from_name(name: str) -> Mixed | None:
+    pattern = f"mixed_{NUMBER}x{NUMBER}_({'|'.join(_OPERANDS)})_r{NUMBER}_({'|'.join(FORMATS)})"
+    if not (match := re.fullmatch(pattern, name)):
+        return None
+    return _instance_at((int(match[1]), int(match[2])), match[3], int(match[4]), match[5])
+
+
+def sources(instances: Sequence[Mixed]) -> Iterator[Source]:
+    for format in UNCAST_FORMATS:
+        if own := [each for each in instances if each.format.name == format]:
+            yield Source(f"mixed_{format}.cu", "mixed.cu.j2", own)
+
+
+AXES = (A_DTYPE_AXIS, CTAS_AXIS, FORMAT_AXIS)
+FAMILY = Family("mixed", candidates, sources, axes=AXES, construct=construct, from_name=from_name)
