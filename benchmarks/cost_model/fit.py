@@ -1,21 +1,22 @@
 """Fits the dispatcher's cost models to samples, and rewrites the generator's measured constants.
 
-The result depends only on the samples and on the prior. GEMMs and expert layers are fitted apart,
-for each format. A part's fit replaces its prior only if it chooses clearly better on shapes that
-were left out of the fit.
+The result depends only on the samples and on the prior. GEMMs, expert layers and the kernels for
+uncast input are fitted apart, for each format. A part's fit replaces its prior only if it chooses
+clearly better on shapes that were left out of the fit.
 """
 
 import argparse
 import dataclasses
+import functools
 import importlib.util
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
 import numpy as np
 
 from benchmarks.cost_model.gemm_model import GemmModel
-from benchmarks.cost_model.layer_model import LayerModel
+from benchmarks.cost_model.layer_model import UNCAST_FAMILIES, LayerModel
 from benchmarks.cost_model.probe import compile_probe
 from benchmarks.cost_model.samples import Array, read_samples
 from octile_gen.catalog.formats import FORMATS
@@ -32,12 +33,17 @@ _SMALLEST_GAIN = 0.01  # a smaller one moves many plans both ways, and may not h
 _POOR = 1.15  # a choice that takes this long, over the best
 
 Model = GemmModel | LayerModel
+_KINDS: dict[str, Callable[..., Model]] = {
+    "GEMMs": GemmModel.of,
+    "layers": LayerModel,
+    "uncast": functools.partial(LayerModel, uncast=True),
+}
 
 
 def models(files: Sequence[RuleFile], build: Path) -> Iterator[tuple[str, Model]]:
     """One for each part that has samples."""
     library = compile_probe(build)
-    for kind, model in (("GEMMs", GemmModel.of), ("layers", LayerModel)):
+    for kind, model in _KINDS.items():
         for format in FORMATS:
             own = [
                 dataclasses.replace(file, rules=rules)
@@ -52,6 +58,8 @@ def _part(rule: Rule) -> tuple[str, str] | None:
     """None for a sample without a time, or with a raster, which the cost model doesn't choose."""
     if rule.us <= 0 or getattr(rule.choice, "raster", "heuristic") != "heuristic":
         return None
+    if rule.choice.kernel.startswith(UNCAST_FAMILIES):
+        return "uncast", rule.shape.format
     return "layers" if isinstance(rule.shape, ExpertLayer) else "GEMMs", rule.shape.format
 
 

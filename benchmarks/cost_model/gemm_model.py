@@ -17,8 +17,8 @@ from octile_gen.rules.files import RuleFile
 
 _FEWEST_SHAPES_FOR_TREES = 2000
 _TREES = 100
-# A weight's prior counts as the square of this many samples. Measured instances have the stronger.
-_PULLS = (0.3, 3.0)
+# A weight's prior counts as the square of this many samples, by where the weight comes from.
+_MEASURED_PULL, _BORROWED_PULL = 3.0, 0.3
 
 
 @dataclasses.dataclass(frozen=True)
@@ -86,10 +86,11 @@ class GemmModel:
             typical = np.sqrt((rows[kin] ** 2).sum(0) / np.maximum((rows[kin] > 0).sum(0), 1))
             pull = np.diag(np.where(typical > 0, typical, 1))
             left = targets[kin] - (rows[kin] * starts[kin]).sum(axis=1)
-            system = np.vstack([rows[kin], _PULLS[1] * pull])
+            system = np.vstack([rows[kin], _MEASURED_PULL * pull])
             shift = np.linalg.lstsq(system, np.concatenate([left, np.zeros(len(pull))]))[0]
             for kernel in map(str, np.unique(self.kernels[kin])):
-                own, own_pull = self.kernels == kernel, _PULLS[kernel in prior.weights] * pull
+                strength = _MEASURED_PULL if kernel in prior.weights else _BORROWED_PULL
+                own, own_pull = self.kernels == kernel, strength * pull
                 wanted = np.concatenate([targets[own], own_pull @ (starts[own][0] + shift)])
                 weights[kernel] = (
                     nnls(np.vstack([rows[own], own_pull]), wanted)[0].round(4).tolist()

@@ -1,4 +1,4 @@
-"""Fits the constants of the expert layer's cost model, for one format of the weights."""
+"""Fits the constants in `layer_costs.json` for one format of the weights."""
 
 import ctypes
 import dataclasses
@@ -11,6 +11,8 @@ from benchmarks.cost_model.samples import Array, Mask, Times
 from octile_gen.rules.costs import Costs
 from octile_gen.rules.files import RuleFile
 
+# The constants of these families start with their names, and serve linears as well as layers.
+UNCAST_FAMILIES = ("streaming_", "mixed_")
 # One describes users' routers and the other is a policy, so no timing here can tell them.
 _KEPT = ("router_skew", "others_margin")
 # An error that all of a layer's plans share changes no choice, so most of it is forgiven.
@@ -21,8 +23,12 @@ _MOST_STEPS = 10
 
 
 class LayerModel:
-    def __init__(self, library: ctypes.CDLL, files: Sequence[RuleFile], format: str) -> None:
-        self._format = format
+    """With `uncast`, the constants of the kernels for uncast input; without, all the others."""
+
+    def __init__(
+        self, library: ctypes.CDLL, files: Sequence[RuleFile], format: str, uncast: bool = False
+    ) -> None:
+        self._format, self._uncast = format, uncast
         self._probes = [Probe(library, file) for file in files]
         self._legal = np.isfinite(self._estimates(Costs.read().layer_costs_of(format)))
         self.times = Times.of(files).where(self._legal)
@@ -35,7 +41,8 @@ class LayerModel:
         from scipy.optimize import least_squares
 
         start, times = prior.layer_costs_of(self._format), self.times.where(keep)
-        names, weights = [name for name in start if name not in _KEPT], times.importance()
+        own = (name for name in start if name.startswith(UNCAST_FAMILIES) == self._uncast)
+        names, weights = [name for name in own if name not in _KEPT], times.importance()
         total_weights = np.bincount(times.shapes, weights)
         no_margin = {"others_margin": 1.0} if "others_margin" in start else {}
 

@@ -21,7 +21,18 @@ struct Samples {
 Request forcing(const GemmInstance* instance, int splits, const Device& device) {
   octile_options options = {};
   if (instance) options.kernel = instance->name, options.splits = splits;
+  options.cast_input = instance && instance->casts() ? OCTILE_ON : OCTILE_AUTO;
   return check_options(options, device);
+}
+
+// A 4-bit weight as the tuner packs it. Its scales are bfloat16 if the format has a choice.
+WeightForm packed(const WeightForm& form, int k) {
+  const FormatRecord& record = form.record();
+  const auto group = std::find_if(record.groups, std::end(record.groups) - 1,
+                                  [&](int each) { return each && k % each == 0; });
+  octile_operand weight = {};
+  weight.dtype = record.dtype;
+  return weight_form(weight, {__builtin_ctz(record.scale_types & ~1u), *group, 1}, 1, k);
 }
 
 }  // namespace
@@ -58,7 +69,14 @@ void gemm_terms(const Samples* samples, CostTerms* terms, Features* features) {
   }
 }
 
+// The estimates that depend on the constants of LayerCosts.
 void layer_estimates(const Samples* samples, double* us) {
+  for (const Rule& rule : samples->file.rules) {
+    Problem p = {OCTILE_DENSE, rule.m, rule.n, rule.k, 1, 1, rule.m, 1, packed(rule.b, rule.k)};
+    Settings settings = rule.settings;
+    settings.sm_count = samples->device.sm_count;
+    us[rule.line] = estimate_us(p, *rule.instance, settings, samples->device);
+  }
   for (const LayerRule& rule : samples->file.layer_rules) {
     MoeRequest r = {};
     MoeProblem& p = r.problem;
@@ -66,7 +84,11 @@ void layer_estimates(const Samples* samples, double* us) {
     p.top_k = rule.top_k, p.experts = p.all_experts = rule.experts;
     p.hidden = rule.hidden, p.inner = rule.inner;
     p.x_dtype = OCTILE_BFLOAT16;
-    p.gate_up = p.down = rule.weights;
+    p.gate_up = p.down = rule.b;
+    if (rule.whole ? rule.whole->takes_uncast : rule.gate_up->takes_uncast) {
+      p.path = kUncastInput;
+      p.gate_up = packed(rule.b, rule.hidden), p.down = packed(rule.b, rule.inner);
+    }
     p.narrow_x = p.narrow_weights = true;
     guarded([&] {
       r.gate_up = forcing(rule.gate_up, rule.gate_up_splits, samples->device);

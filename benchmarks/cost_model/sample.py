@@ -27,8 +27,9 @@ import octile
 from benchmarks.cost_model.shapes import KINDS, random_shapes
 from octile.tune import layer_search, search, timing
 from octile.tune.layer_problem import LayerProblem, weight_copies
+from octile.tune.linear_problem import LinearProblem
 from octile.tune.problems import Problem
-from octile.tune.rounds import HEAVY_FLOPS, AnyChoice, options_of
+from octile.tune.rounds import HEAVY_FLOPS, AnyChoice, AnyProblem, GemmProblem, options_of
 from octile.tune.timing_in_model import Feed
 from octile_gen.catalog.formats import FORMATS
 from octile_gen.rules.files import Choice, LayerChoice, Rule, RuleFile
@@ -40,6 +41,7 @@ _WITHIN = 1.7  # of the shortest estimate
 _GEMM_CHOICES, _LAYER_CHOICES = (30, 16), (7, 5)  # the best estimates, and a draw from the others
 _CHOICE_US, _MOST_CALLS = 200, 20
 _REST_CYCLES_PER_US = 3000
+_CAST_SHARE = 0.5  # of the shapes with 4-bit weights, whose calls allow the cast to FP8
 _SKEWS = (0, 0.2)  # with the second, the rows of the experts deviate by about a third
 
 _card: AbstractContextManager[object] = nullcontext()
@@ -56,11 +58,11 @@ def promising(
 
 
 def layer_choices(problem: LayerProblem, draw: random.Random) -> list[LayerChoice]:
-    """The dispatcher's plan, the direct ones, and plans that differ in one GEMM or in both."""
+    """The dispatcher's plan, the whole-layer ones, and plans that differ in one GEMM or in both."""
     layer, own = problem.shape, problem.plan()
-    names = layer_search.tuned_instances(layer)
+    names = layer_search.gemm_instances(layer)
     start = dispatched = layer_search.choice_of(own)
-    chosen = [dispatched, *layer_search.legal_plans(problem, layer_search.direct_choices())]
+    chosen = [dispatched, *layer_search.legal_plans(problem, layer_search.whole_choices(layer))]
     allowance = max(layer_search.workspace_allowance(layer), own.workspace_bytes)
     if dispatched.kernel not in names:
         unsplit = layer_search.legal_plans(problem, layer_search.twice(names))
@@ -77,8 +79,12 @@ def layer_choices(problem: LayerProblem, draw: random.Random) -> list[LayerChoic
 
 
 def _time_gemm(shape: Shape, draw: random.Random, device: str) -> dict[Choice, float]:
+    problem: GemmProblem
     with _card:
-        problem, feed = Problem(shape, device=device).fed()
+        if shape.is_uncast:
+            problem, feed = LinearProblem(shape, draw.random() < _CAST_SHARE, device).fed()
+        else:
+            problem, feed = Problem(shape, device=device).fed()
         torch.cuda.synchronize()
     estimates = dict(search.legal_choices(problem))
     choices = promising(estimates, _GEMM_CHOICES, draw)
@@ -89,8 +95,9 @@ def _time_gemm(shape: Shape, draw: random.Random, device: str) -> dict[Choice, f
 def _time_layer(layer: ExpertLayer, draw: random.Random, device: str) -> dict[LayerChoice, float]:
     # The dispatcher plans weights with a scale for each row like 128x128 blocks, and so do rules.
     per_row = layer.format == "fp8" and layer.granularity == (1, 128) and draw.random() < 0.4
+    cast_input = layer.is_uncast and draw.random() < _CAST_SHARE
     with _card:
-        problem = LayerProblem(layer, device, per_row, draw.choice(_SKEWS))
+        problem = LayerProblem(layer, device, per_row, draw.choice(_SKEWS), cast_input)
         torch.cuda.synchronize()
     choices = layer_choices(problem, draw)
     draw.shuffle(choices)
@@ -114,7 +121,7 @@ def sample(shape: AnyShape, deadline: float = math.inf, device: str = "cuda") ->
 
 
 def time_choices(
-    problem: Problem | LayerProblem, choices: Sequence[AnyChoice], feed: Feed, rough_us: float
+    problem: AnyProblem, choices: Sequence[AnyChoice], feed: Feed, rough_us: float
 ) -> dict[AnyChoice, float]:
     """Each choice's microseconds behind the feed, which alone takes a time that is subtracted."""
     repeats = min(max(round(_CHOICE_US / rough_us), 2), _MOST_CALLS)

@@ -37,7 +37,7 @@ def _gemm(draw: random.Random, format: str) -> Shape | None:
     size = functools.partial(_size, draw)
     m = size(1, 16384, 1) if draw.random() < 0.7 else size(32, 8192, 32)
     n, k = size(256, 32768, draw.choice([8, 64, 64, 128, 512])), size(128, 20000, 128)
-    kind = draw.random()
+    kind = draw.random() * (0.75 if FORMATS[format].needs_packing else 1)  # those are only dense
     if kind < 0.84:
         shape = Shape(m, n, k, (1, 128) if kind < 0.75 else (1, 1), format=format)
     elif kind < 0.98:

@@ -12,7 +12,7 @@ from octile_gen.build.ninja import build
 from octile_gen.build.render import render_project
 from octile_gen.build.toolchain import find_toolchain
 from octile_gen.catalog.codes import Pair
-from octile_gen.catalog.families.base import GemmInstance, Instance
+from octile_gen.catalog.families.base import UNCAST, GemmInstance, Instance
 from octile_gen.nominal import NOMINAL
 from octile_gen.shapes import AnyShape, ExpertLayer, Shape
 
@@ -55,12 +55,19 @@ def _tiles(shape: Shape) -> Iterator[tuple[Pair, tuple[int, ...]]]:
 
 
 def _ranked(
-    shape: Shape, granularity: Pair, sms: int, menu: Sequence[Instance]
+    shape: Shape, whole: AnyShape, sms: int, menu: Sequence[Instance]
 ) -> list[list[GemmInstance]]:
-    """The legal instances of each tile that the menu lacks, the most promising tile first."""
-    filters = space.Filters(granularities=[granularity])
+    """The legal instances of each tile that the menu lacks, the most promising tile first.
+
+    `whole` is the shape itself, or the expert layer that it is a GEMM of.
+    """
+    filters = space.Filters(granularities=[whole.granularity])
     plain = (each for each in menu if isinstance(each, GemmInstance) and not each.only_in_layers)
-    alike = (each for each in plain if each.format.name == shape.format)
+    alike = (
+        each
+        for each in plain
+        if (each.format.name, each.takes_uncast) == (shape.format, whole.is_uncast)
+    )
     taken = {each.tile for each in alike if filters.keeps(each)}
     tiles = []
     for tile, ctas_per_sm in _tiles(shape):
@@ -68,6 +75,7 @@ def _ranked(
             "tile": [tile],
             "ctas_per_sm": ctas_per_sm,
             "format": [shape.format],
+            **({"a_dtype": [UNCAST]} if whole.is_uncast else {}),
         }
         made = space.construct(region, filters, ())
         legal = [each for each in made if isinstance(each, GemmInstance) and not each.rejection()]
@@ -80,7 +88,7 @@ def propose(shapes: Sequence[AnyShape], sms: int, per_shape: int) -> list[GemmIn
     """Each GEMM's first choice of tile, then each one's second, and so on up to MOST_TILES."""
     menu = _menu()
     rankings = (
-        _ranked(gemm, shape.granularity, sms, menu)[:per_shape]
+        _ranked(gemm, shape, sms, menu)[:per_shape]
         for shape in shapes
         for gemm in (shape.gemms() if isinstance(shape, ExpertLayer) else [shape])
     )

@@ -13,12 +13,11 @@ import torch
 import octile
 from benchmarks.cost_model import boosting, fit, gemm_model, probe, sample, samples
 from benchmarks.cost_model.gemm_model import GemmModel
-from benchmarks.cost_model.layer_model import LayerModel
 from benchmarks.cost_model.shapes import random_shapes
 from benchmarks.suites.gemms import TABLES
 from octile._native import library
 from octile.tune import rounds
-from octile.tune.problems import format_name, group_sizes
+from octile.tune.problems import format_name, group_sizes, served_options
 from octile_gen.catalog.formats import FORMATS
 from octile_gen.rules import MEASURED
 from octile_gen.rules.built_in import default_rules
@@ -58,10 +57,11 @@ def gemm_estimates(shape):
         sizes["k" if shape.layout == "k_grouped" else "m"] *= shape.groups
     problem = {"granularity": shape.granularity, "batch": shape.groups, "layout": shape.layout}
     schedules = [("data_parallel", 1), ("split_k", 2), ("stream_k", 3)]
-    names = [each.name for each in rounds.kernels_for(shape.format)]
+    problem |= {"a_dtype": "bfloat16"} if shape.is_uncast else {}
+    names = [each.name for each in rounds.kernels_for(shape)]
     for name, (schedule, splits) in itertools.product(names, schedules):
         try:
-            options = octile.Options(name, schedule, splits)
+            options = octile.Options(name, schedule, splits, cast_input=True)
             plan = octile.explain(**sizes, **problem, options=options)
         except octile.OctileError:
             continue
@@ -74,6 +74,7 @@ def layer_estimates(layer):
         def plan(self, options=None):
             sizes = layer.tokens, layer.experts, layer.hidden, layer.inner, layer.top_k
             rows, format = (layer.granularity[1],) * 2, format_name(layer.format)
+            options = served_options(options, cast_input=True)
             return octile.explain_moe(
                 *sizes, options=options, block_rows=rows, weight_format=format
             )
@@ -91,29 +92,35 @@ def estimated(kind, format, count):
 
 @without_a_gpu
 @pytest.mark.parametrize("format", FORMATS)
-@pytest.mark.parametrize(("kind", "model"), [("gemm", GemmModel.of), ("layer", LayerModel)])
-def test_the_fit_predicts_what_the_library_estimates(compiled, kind, model, format):
+@pytest.mark.parametrize("kind", ["gemm", "layer"])
+def test_the_fit_predicts_what_the_library_estimates(compiled, kind, format, monkeypatch):
+    monkeypatch.setattr(fit, "compile_probe", lambda build: compiled)
     file = estimated(kind, format, 30 if kind == "gemm" else 8)
-    estimates = model(compiled, [file], format).estimates(Costs.read())
-    np.testing.assert_allclose(estimates, [rule.us for rule in file.rules], rtol=1e-5)
+    models = [model for _, model in fit.models([file], None)]
+    assert sum(len(model.times.us) for model in models) == len(file.rules)
+    for model in models:
+        np.testing.assert_allclose(model.estimates(Costs.read()), model.times.us, rtol=1e-5)
 
 
 @without_a_gpu
+@pytest.mark.parametrize(
+    ("kind", "format", "constant"),
+    [("layer", "fp8", "products_per_us"), ("gemm", "int4", "mixed_products_per_us")],
+)
 def test_the_command_mends_a_wrong_constant_and_leaves_the_other_parts(
-    compiled, tmp_path, monkeypatch
+    compiled, tmp_path, monkeypatch, kind, format, constant
 ):
     monkeypatch.setattr(fit, "compile_probe", lambda build: compiled)
-    text = str(estimated("layer", "mxfp4", 40))
+    text = str(estimated(kind, format, 40))
     (tmp_path / "h100.samples.xz").write_bytes(lzma.compress(text.encode()))
     right, wrong = Costs.read(), Costs.read()
-    wrong.layers["mxfp4"]["block_latency_us"] *= 4
+    wrong.layers[format][constant] *= 4
     wrong.write(tmp_path)
     fit.add_arguments(parser := argparse.ArgumentParser())
     assert fit.run(parser.parse_args([f"--data={tmp_path}", f"--out={tmp_path}"])) == 0
     found = Costs.read(tmp_path)
-    latency = found.layers["mxfp4"]["block_latency_us"]
-    assert latency == pytest.approx(right.layers["mxfp4"]["block_latency_us"], rel=0.3)
-    found.layers["mxfp4"] = right.layers["mxfp4"]
+    assert found.layers[format][constant] == pytest.approx(right.layers[format][constant], rel=0.3)
+    found.layers[format] = right.layers[format]
     assert found == right
 
 
@@ -164,7 +171,7 @@ def made_up(factor):
 
 
 def test_each_instance_gets_its_own_weights_and_none_is_negative(monkeypatch):
-    monkeypatch.setattr(gemm_model, "_PULLS", (0.1, 0.1))
+    monkeypatch.setattr(gemm_model, "_MEASURED_PULL", 0.1)
     weights = made_up(lambda features: 1).fit(PRIOR, np.ones(1600, bool)).weights
     np.testing.assert_allclose([weights[A], weights[B]], [[2, 0, 1], [1, 0, 2]], atol=0.02)
     assert min(map(min, weights.values())) >= 0

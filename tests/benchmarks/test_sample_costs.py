@@ -47,7 +47,8 @@ def test_each_choice_gets_its_own_time(kind, format, monkeypatch):
     def timed(*operands, options, **others):
         gpu.spend(len(options.kernel))
 
-    monkeypatch.setattr(octile, "gemm" if kind == "gemm" else "fused_moe", timed)
+    for call in ("gemm", "quantized_linear", "fused_moe"):
+        monkeypatch.setattr(octile, call, timed)
     layer = ExpertLayer(2, 8, 2, 256, 128, format=format)
     rules = sample.sample(
         Shape(8, 256, 512, format=format) if kind == "gemm" else layer, device="cpu"

@@ -64,7 +64,7 @@ def test_flags_construct_what_the_menu_lacks(gemms, arguments, names):
 @pytest.mark.parametrize(
     ("arguments", "names"),
     [
-        ("--tile 8x32", [f"gemv_8x32_b1_w{warps}" for warps in (4, 8, 16)]),
+        ("--tile 8x32 --format fp8", [f"gemv_8x32_b1_w{warps}" for warps in (4, 8, 16)]),
         ("--tile 8x16 --batch-blocks 2 --warps 6", ["gemv_8x16_b2_w6"]),
         ("--tile 24x16 --warps 8 --format mxfp4", ["gemv_24x16_b1_w8_mxfp4"]),
         ("--tile 8x16 --batch-blocks 2 --format fp8", ["gemv_8x16_b2_w16"]),  # on the menu

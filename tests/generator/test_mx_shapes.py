@@ -68,7 +68,7 @@ def test_a_build_keeps_the_instances_of_its_shapes_format(shape):
 def test_a_build_for_many_rows_keeps_what_runs_the_folded_weight():
     sizes, menu = (4 * FOLDED_FROM_ROWS, 4096, 7168), space.legal()
     folded = built_in.instances_for([Shape(*sizes, (1, 1))], menu)
-    assert set(folded) < set(built_in.instances_for([Shape(*sizes, format="mxfp4")], menu))
+    assert set(folded) < set(built_in.instances_for([Shape(*sizes, format="mxfp8")], menu))
 
 
 @pytest.mark.parametrize("format", ["fp8", "mxfp8", "mxfp4"])

@@ -121,10 +121,10 @@ def test_a_cards_name_reads_as_the_library_reads_it():
             "rules 1",
             "x:9: an expert layer needs a file that starts with 'octile-rules 2'",
         ),
-        ("rules 2", "rules 3", "update Octile"),
+        ("rules 2", "rules 4", "update Octile"),
         (" tuned_b 3", "", "x:9: a layer's rule has the columns"),
         ("768 1x128", "768 128x128", "x:9: granularity is '128x128'"),
-        ("direct_moe 1 15", "tuned_b 1 15", "x:10: a direct instance must be both"),
+        ("direct_moe 1 15", "tuned_b 1 15", "x:10: an instance for the whole layer must be both"),
     ],
 )
 def test_a_bad_layer_rule_is_refused(old, new, message):

@@ -139,7 +139,7 @@ def test_optional_columns_and_their_defaults(read):
         ('[[1, 16, 16], {"m": 1.024, "n": 16, "k": 16}]', "shape 2: m is 1.024"),
         ("[[true, 16, 16]]", "shape 1: m is True"),
         ('[{"m": 1, "m": 2, "n": 16, "k": 16}]', "two values for 'm'"),
-        ('{"format": 4, "shapes": []}', "format is 4"),
+        ('{"format": 5, "shapes": []}', "format is 5"),
         (json.dumps([vars(LAYERS[0])]), "shape 1: an expert layer needs format 2"),
         ('{"format": 2, "shapes": [[1, 16, 16]], "layers": []}', 'list them under "shapes"'),
         ('{"format": 2, "shapes": [{"tokens": 1, "experts": 2}]}', "shape 1: top_k is missing"),

@@ -56,7 +56,7 @@ def instances_for(
     """The winners of each shape or of its nearest measured ones, the fallbacks, and all but GEMMs.
 
     An expert layer also keeps the gated instances, and the winners near each of its GEMMs.
-    An MX shape keeps every instance of its format.
+    A shape in any format but FP8 keeps every instance of that format, which no other shape does.
     """
     files = [*default_rules().values(), *([read_rules(path)] if path else [])]
     rules = [rule for file in files for rule in file.rules]
@@ -64,14 +64,17 @@ def instances_for(
     wanted = set(FALLBACKS)
     formats = {shape.format for shape in shapes} - {"fp8"}
     gemms = [each for each in instances if isinstance(each, GemmInstance)]
-    wanted.update(each.name for each in gemms if each.format.name in formats)
+    wanted.update(each.name for each in instances if each.manifest().get("format") in formats)
     problems: set[AnyShape] = {each.as_dispatched() for each in shapes if isinstance(each, Shape)}
     problems.update(layers, *map(_gemms_like, layers))
     for shape in problems:
         wanted.update(name for rule in _nearest(shape, rules) for name in rule.choice.kernels)
     if any(spell_granularity(layer) == "1x128" for layer in layers):
         wanted.update(each.name for each in gemms if each.epilogue.activates)
-    return [each for each in instances if each.name in wanted or not isinstance(each, GemmInstance)]
+    optional = {
+        each.name for each in instances if isinstance(each, GemmInstance) or each.takes_uncast
+    }
+    return [each for each in instances if each.name in wanted or each.name not in optional]
 
 
 def _gemms_like(layer: ExpertLayer) -> Iterator[Shape]:

@@ -6,18 +6,18 @@ from dataclasses import astuple, dataclass, field
 from pathlib import Path
 
 from octile_gen.catalog.codes import GRANULARITIES, RASTERS, SCHEDULES, Pair, spell
-from octile_gen.catalog.formats import DECODED_FORMATS
+from octile_gen.catalog.formats import DECODED_FORMATS, FORMATS
 from octile_gen.errors import GeneratorError
 from octile_gen.shapes import (
     LAYER_GRANULARITIES,
     AnyShape,
     ExpertLayer,
     Shape,
-    added_in_format_2,
+    newest_feature,
     spell_granularity,
 )
 
-FORMAT = 2  # the first has no rules for expert layers or MX weights
+FORMAT = 3  # 2 added expert layers and MX weights, and 3 added INT4 and NVFP4
 COLUMNS = "layout groups m n k granularity kernel schedule splits raster swizzle us"
 LAYER_COLUMNS = (
     "experts top_k tokens hidden inner granularity kernel splits down_kernel down_splits us"
@@ -57,7 +57,7 @@ class Choice:
 
 @dataclass(frozen=True)
 class LayerChoice:
-    """The instance and the parts of K of an expert layer's two GEMMs. A direct one runs both."""
+    """The instance and the parts of K of an expert layer's two GEMMs. Some run both."""
 
     kernel: str
     splits: int
@@ -100,8 +100,13 @@ class RuleFile:
         """The instances that its rules name, each once."""
         return list(dict.fromkeys(name for rule in self.rules for name in rule.choice.kernels))
 
+    @property
+    def version(self) -> int:
+        """Format 2 unless its rules need a later one, so that older libraries can read it."""
+        return max([2, *(FORMATS[rule.shape.format].rules_format for rule in self.rules)])
+
     def __str__(self) -> str:
-        head = [f"octile-rules {FORMAT}", f"card {self.card}", f"sms {self.sms}"]
+        head = [f"octile-rules {self.version}", f"card {self.card}", f"sms {self.sms}"]
         head += [f"library {self.library}", f"# gemm {COLUMNS}", f"# moe {LAYER_COLUMNS}"]
         return "".join(f"{line}\n" for line in (*head, *self.rules))
 
@@ -153,8 +158,8 @@ def _parse_layer_rule(words: Sequence[str], line: int) -> Rule:
     *sizes, granularity, kernel, splits, down, down_splits, us = words
     experts, top_k, tokens, hidden, inner = map(_integer, sizes, columns)
     scales = _granularity(granularity, LAYER_GRANULARITIES)
-    if kernel != down and any(name.startswith("direct") for name in (kernel, down)):
-        raise ValueError("a direct instance must be both kernel and down_kernel")
+    if kernel != down and any("_moe" in name for name in (kernel, down)):
+        raise ValueError("an instance for the whole layer must be both kernel and down_kernel")
     choice = LayerChoice(
         kernel,
         _integer(splits, "splits", most=_LARGEST_SETTING),
@@ -203,6 +208,12 @@ def checked_lines(data: bytes, origin: str) -> list[str]:
     return text.split("\n")
 
 
+def _check_version(shape: AnyShape, version: int) -> None:
+    needed, feature = newest_feature(shape, FORMATS[shape.format].rules_format)
+    if version < needed:
+        raise ValueError(f"{feature} needs a file that starts with 'octile-rules {needed}'")
+
+
 def parse_rules(data: bytes, origin: str) -> RuleFile:
     stamps: dict[str, str] = {}
     rules: list[Rule] = []
@@ -221,8 +232,7 @@ def parse_rules(data: bytes, origin: str) -> RuleFile:
                 stamps[keyword] = str(_integer(rest, "sms")) if keyword == "sms" else rest
             else:
                 rules.append(parse_rule(keyword, rest, number))
-                if version == 1 and (feature := added_in_format_2(rules[-1].shape)):
-                    raise ValueError(f"{feature} needs a file that starts with 'octile-rules 2'")
+                _check_version(rules[-1].shape, version)
         except ValueError as error:
             raise RulesError(
                 f"{origin}:{number}: {error}; mend the line or name another file"

@@ -8,7 +8,6 @@ from pathlib import Path
 
 from octile_gen.files import write_atomically
 from octile_gen.rules.files import (
-    FORMAT,
     MOST_BYTES,
     Rule,
     RuleFile,
@@ -69,8 +68,8 @@ def _edited(data: bytes, new: RuleFile, outranked: Container[Rule], replace: boo
     lines = []
     for line in (each.decode(errors="surrogateescape") for each in data.splitlines(keepends=True)):
         keyword, rest = split_line(line)
-        if keyword == "octile-rules" and rest == "1":
-            line = line.replace("1", str(FORMAT), 1)
+        if keyword == "octile-rules" and rest.isdecimal() and int(rest) < new.version:
+            line = line.replace(rest, str(new.version), 1)
         elif keyword == "library":
             line = re.sub(r"library[^#\r\n]*(?<![ \t])", f"library {new.library}", line, count=1)
         elif outranked and _rule_of(keyword, rest) in outranked:
@@ -90,8 +89,19 @@ def _rule_of(keyword: str, rest: str) -> Rule | None:
     return None
 
 
+def _version_of(path: Path) -> int:
+    """The format that the file states, or 0."""
+    with contextlib.suppress(OSError), path.open(errors="replace") as stream:
+        keyword, rest = next((each for each in map(split_line, stream) if each[0]), ("", ""))
+        return int(rest) if keyword == "octile-rules" and rest.isdecimal() else 0
+    return 0
+
+
 def append_samples(path: Path, new: RuleFile) -> None:
-    """Samples are many, so their file is only ever appended to."""
+    """Samples are many, so their file is only appended to, unless they need a later format."""
+    if new.version > _version_of(path) > 0:
+        add_rules(path, new)
+        return
     lines = "".join(f"{rule}\n" for rule in new.rules)
     with path.open("a+b") as stream:
         if stream.tell() and os.pread(stream.fileno(), 1, stream.tell() - 1) not in b"\r\n":

@@ -50,7 +50,7 @@ def _check_format(format: str, granularity: Pair) -> None:
 
 
 def spell_granularity(shape: "AnyShape") -> str:
-    """As files write it. An MX format stands in its place."""
+    """As files write it. Any format but FP8 stands in its place."""
     return spell(shape.granularity) if shape.format == "fp8" else shape.format
 
 
@@ -84,9 +84,15 @@ class Shape:
             text = f"{text}, {spell(self.granularity)} scales"
         return text if self.format == "fp8" else f"{text}, {self.format}"
 
+    @property
+    def is_uncast(self) -> bool:
+        """A dense shape with a 4-bit `b` stands for a linear, whose input is not cast."""
+        return self.layout == "dense" and FORMATS[self.format].runs_uncast
+
     def as_dispatched(self) -> "Shape":
-        """With many rows, the library folds an MX `b` into FP8 with 1x128 scales beforehand."""
-        if self.format == "fp8" or self.layout != "dense" or self.m < FOLDED_FROM_ROWS:
+        """With many rows, the library folds an MXFP8 `b` into FP8 with 1x128 scales beforehand."""
+        folds = self.layout == "dense" and FORMATS[self.format].packing == "fold"
+        if not folds or self.m < FOLDED_FROM_ROWS:
             return self
         return replace(self, granularity=(1, 1), format="fp8")
 
@@ -138,7 +144,7 @@ class ExpertLayer:
         _check_range("top_k", self.top_k, MOST_TOP_K)
         for name, size in (("hidden", self.hidden), ("inner", self.inner)):
             _check_range(name, size, MAX_SIZE // 2)
-            if size % (multiple := 16 if self.format == "fp8" else FORMATS[self.format].block_cols):
+            if size % (multiple := FORMATS[self.format].layer_multiple):
                 raise ShapeError(f"{name} is {size}; it must be a multiple of {multiple}")
         if self.granularity not in LAYER_GRANULARITIES:
             raise ShapeError(
@@ -158,6 +164,10 @@ class ExpertLayer:
             f"of {self.hidden}x{self.inner}{scales}"
         )
 
+    @property
+    def is_uncast(self) -> bool:
+        return FORMATS[self.format].runs_uncast
+
     def gemms(self) -> tuple[Shape, Shape]:
         """The sizes of its two GEMMs in one chunk, over the experts that even routing reaches."""
         tokens = min(self.tokens, MOE_CHUNK_TOKENS)
@@ -171,8 +181,8 @@ class ExpertLayer:
 AnyShape = Shape | ExpertLayer
 
 
-def added_in_format_2(shape: AnyShape) -> str | None:
-    """The feature of this shape that format 1 of shapes files and of rules lacks, if any."""
-    if isinstance(shape, ExpertLayer):
-        return "an expert layer"
-    return None if shape.format == "fp8" else shape.format
+def newest_feature(shape: AnyShape, version_of_format: int) -> tuple[int, str]:
+    """The first version of a file that may hold this shape, and what needs that version."""
+    if isinstance(shape, ExpertLayer) and version_of_format <= 2:
+        return 2, "an expert layer"
+    return version_of_format, shape.format

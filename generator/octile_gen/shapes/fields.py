@@ -6,7 +6,7 @@ import re
 from collections.abc import Mapping, Sequence
 
 from octile_gen.catalog.codes import MOE_CHUNK_TOKENS, Pair
-from octile_gen.catalog.formats import DECODED_FORMATS
+from octile_gen.catalog.formats import DECODED_FORMATS, FORMATS
 from octile_gen.shapes import MAX_SIZE, AnyShape, ExpertLayer, Shape, ShapeError
 from octile_gen.shapes.user_files import excerpt
 
@@ -81,6 +81,11 @@ def _gemm(given: Mapping[str, object]) -> Shape:
     granularity, format = _granularity(
         given.get("granularity", "1x1" if layout == "k_grouped" else "1x128")
     )
+    if layout != "dense" and FORMATS[format].needs_packing:
+        raise ShapeError(
+            f"{format} runs in linears and expert layers, not in the {layout} layout; "
+            "list the layer, with tokens, experts, top_k, hidden and inner"
+        )
     sizes = given.get("tune_group_sizes", "")
     sizes = sizes if isinstance(sizes, list) else _plain(str(sizes)).split()
     group_sizes = tuple(whole_number("tune_group_sizes", size) for size in sizes[: groups + 1])
@@ -154,7 +159,7 @@ def _granularity(value: object) -> tuple[Pair, str]:
     if (name := re.sub("[_ -]", "", _plain(str(value)).lower())) in DECODED_FORMATS:
         return (1, 128), name
     parts = value if isinstance(value, list) else TIMES.split(str(value))
-    if len(parts) != 2 or name.startswith("mx"):
+    if len(parts) != 2 or name.startswith(("mx", "nv", "int")):
         raise ShapeError(
             f"granularity is {excerpt(value)}; write it as MxN, such as 1x128, "
             f"or as {' or '.join(DECODED_FORMATS)}"

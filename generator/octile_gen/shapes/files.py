@@ -6,7 +6,8 @@ from collections.abc import Iterator, Sized
 from pathlib import Path
 from typing import NamedTuple
 
-from octile_gen.shapes import AnyShape, Shape, ShapeError, added_in_format_2, located
+from octile_gen.catalog.formats import FORMATS
+from octile_gen.shapes import AnyShape, Shape, ShapeError, located, newest_feature
 from octile_gen.shapes.fields import (
     SIZES,
     TIMES,
@@ -18,7 +19,8 @@ from octile_gen.shapes.fields import (
 )
 from octile_gen.shapes.user_files import excerpt, parse_json, read_text
 
-FORMAT = 3  # of JSON. 2 added expert layers and MX weights, and 3 the fields for the tuner.
+# Of JSON. 2 added expert layers and MX weights, 3 the fields for the tuner, and 4 INT4 and NVFP4.
+FORMAT = 4
 MAX_ENTRIES = 10_000
 MAX_LINES = 100_000  # of a table, with its blank ones
 MAX_COLUMNS = 16_384
@@ -71,10 +73,10 @@ def _json_format(stated: object) -> int:
 
 
 def _check_version(shape: AnyShape, version: int) -> None:
-    feature, needed = added_in_format_2(shape), 2
-    if isinstance(shape, Shape) and (shape.group_sizes or shape.back_to_back):
+    needed, feature = newest_feature(shape, FORMATS[shape.format].shapes_format)
+    if needed < 3 and isinstance(shape, Shape) and (shape.group_sizes or shape.back_to_back):
         feature, needed = "tune_group_sizes or tune_timing", 3
-    if feature and version < needed:
+    if version < needed:
         raise ShapeError(
             f'{feature} needs format {needed}; write {{"format": {needed}, "shapes": [...]}}'
         )

@@ -45,7 +45,7 @@ class _Layer(NamedTuple):
 
     def shape(self, tokens: int) -> AnyShape:
         if not self.experts:
-            return Shape(tokens, self.n, self.k)
+            return Shape(tokens, self.n, self.k, format=self.format)
         if self.fused:
             return ExpertLayer(tokens, self.experts, self.top_k, self.n, self.k, format=self.format)
         rows = -(-tokens * self.top_k // self.experts)
@@ -72,12 +72,12 @@ def read_model_shapes(path: Path, tp: int = 1) -> ModelShapes:
 
 
 def _layers(config: Config) -> Iterator[_Layer]:
-    kinds = config.kinds_of_layer()
+    kinds, format = config.kinds_of_layer(), _format_of_all_layers(config)
     layers = (layer for kind in kinds for part in (_mixers, _feed_forward) for layer in part(kind))
     for count, layer in enumerate(layers, 1):
         if count > _MOST_WEIGHTS:
             raise ShapeError(f"its kinds of layer have over {_MOST_WEIGHTS} weights, the limit")
-        yield layer
+        yield layer._replace(format=format) if format else layer
 
 
 def _unaccounted(config: Config) -> list[str]:
@@ -94,7 +94,7 @@ def _unaccounted(config: Config) -> list[str]:
             found.append(f"layers of type {kind}")
     if config.optional("num_local_experts") > 1 and not _is_gated(config):
         found.append("experts without a gate as one call, which fused_moe does not run")
-    whole = _layers(Config(config.values, tp=1))
+    whole = _layers(Config(config.values | {"quantization_config": None}, tp=1))
     if missed := missed_weights(config, {Weight(each.n, each.k, each.experts) for each in whole}):
         found.append(f"these weights, as NxK before any split: {', '.join(missed)}")
     return found
@@ -199,9 +199,32 @@ def _experts(config: Config, inner_key: str) -> Iterator[_Layer]:
         layer._replace(experts=count, top_k=top_k, format=format)
         for layer in _mlp(config, "expert", inner)
     )
-    yield from (up, down)
+    if not _format_of_all_layers(config):  # no grouped GEMM takes those
+        yield from (up, down)
     if _is_gated(config):
         yield down._replace(name="fused expert", fused=True)
+
+
+def _format_of_all_layers(config: Config) -> str | None:
+    """INT4 or NVFP4, as AWQ, GPTQ, compressed-tensors and ModelOpt describe them."""
+    stored = config.get("quantization_config")
+    if not isinstance(stored, dict):
+        return None
+    names = " ".join(
+        str(stored.get(key)) for key in ("quant_method", "format", "quant_algo")
+    ).lower()
+    groups = stored.get("config_groups")
+    schemes = groups.values() if isinstance(groups, dict) else ()
+    weights = [each.get("weights") for each in schemes if isinstance(each, dict)]
+    kinds = [
+        (w.get("num_bits"), w.get("type"), w.get("group_size"))
+        for w in weights
+        if isinstance(w, dict)
+    ]
+    if "nvfp4" in names or (4, "float", 16) in kinds:
+        return "nvfp4"
+    is_awq_or_gptq = re.search("awq|gptq", names) and stored.get("bits", stored.get("w_bit")) == 4
+    return "int4" if is_awq_or_gptq or any(kind[:2] == (4, "int") for kind in kinds) else None
 
 
 def _has_mxfp4_experts(config: Config) -> bool:

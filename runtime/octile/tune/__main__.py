@@ -120,15 +120,23 @@ def _order(shape: AnyShape) -> tuple[object, ...]:
     return ()
 
 
-def _search(shape: AnyShape, within: float, beyond: set[str]) -> "Outcome[Any]":
+def _search(shape: AnyShape, within: float, beyond: set[str]) -> "list[Outcome[Any]]":
+    """If an instance that casts the input wins, a second search serves the calls that forbid it."""
     from octile.tune.layer_problem import LayerProblem
     from octile.tune.layer_search import search_layer
+    from octile.tune.linear_problem import LinearProblem
     from octile.tune.problems import Problem
+    from octile.tune.rounds import casts_input
     from octile.tune.search import search
 
-    if isinstance(shape, ExpertLayer):
-        return search_layer(LayerProblem(shape), within, beyond)
-    return search(Problem(shape), within, beyond)
+    def outcome(cast_input: bool) -> "Outcome[Any]":
+        if isinstance(shape, ExpertLayer):
+            return search_layer(LayerProblem(shape, cast_input=cast_input), within, beyond)
+        problem = LinearProblem(shape, cast_input) if shape.is_uncast else Problem(shape)
+        return search(problem, within, beyond)
+
+    first = outcome(cast_input=shape.is_uncast)
+    return [first, outcome(cast_input=False)] if casts_input(first.menu_best) else [first]
 
 
 def _show(choice: Choice | LayerChoice) -> str:
@@ -164,21 +172,23 @@ def _tune(options: argparse.Namespace, shapes: Sequence[AnyShape]) -> int:
     gains, faults = [], 0
     for shape in tqdm(todo, unit="shape", disable=None):
         try:
-            outcome = _search(shape, options.within, beyond)
+            outcomes = _search(shape, options.within, beyond)
         except (torch.OutOfMemoryError, octile.UnsupportedError) as error:
             tqdm.write(f"{shape}: skipped: {str(error).splitlines()[0]}", file=sys.stderr)
             faults += 1
             continue
-        for choice in outcome.wrong:
+        outcome = outcomes[0]
+        for choice in (wrong := dict.fromkeys(c for each in outcomes for c in each.wrong)):
             tqdm.write(f"{shape}: {choice} gave a wrong result; please report it", file=sys.stderr)
-        faults += len(outcome.wrong)
+        faults += len(wrong)
         best, menu_best = outcome.best, outcome.menu_best
         # The menu's best follows a new winner, and serves the libraries that lack it.
-        winners = {choice: outcome.times[choice] for choice in (best, menu_best)}
+        winners = {c: each.times[c] for each in outcomes for c in (each.best, each.menu_best)}
         if options.retune or [*winners] != [rule.choice for rule in usable[shape][: len(winners)]]:
             add_rules(options.out, _stamped(stamp, shape, winners), usable[shape], options.retune)
         if options.samples:
-            append_samples(options.samples, _stamped(stamp, shape, outcome.samples))
+            samples = {choice: us for each in outcomes for choice, us in each.samples.items()}
+            append_samples(options.samples, _stamped(stamp, shape, samples))
         if best != menu_best:
             new_winners.add(shape)
         rival, rival_us = "dispatcher's choice", outcome.dispatched_us

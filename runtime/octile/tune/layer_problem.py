@@ -9,23 +9,27 @@ from torch import Tensor
 
 import octile
 from octile import reference
-from octile.scaled import Scaled
+from octile.formats import Weight
 from octile.tune import timing
-from octile.tune.problems import Call, as_served, format_name, random_weight
+from octile.tune.problems import Call, as_served, format_name, random_weight, served_options
 from octile.tune.timing_in_model import Feed
 from octile_gen.shapes import ExpertLayer
 
 _CHECKED_TOKENS = 8
 _MOST_SETS = 32
+# Sums in another order move a few activations by an FP8 step, which errs by about 1e-2 in all.
+# Rounding 4-bit weights and their inputs to e4m3 errs by up to 7e-2, and a wrong scale, tile or
+# expert by 1e-1 or more.
+_TOLERANCE, _CAST_TOLERANCE = 4e-2, 9e-2
 _COPIED_PER_COLD_BYTE = 16  # random routings overlap, so the copies far outsize what a pass reads
 
 
 @functools.lru_cache(maxsize=1)
-def weight_copies(layer: ExpertLayer, format: str, device: str) -> list[tuple[Scaled, Scaled]]:
+def weight_copies(layer: ExpertLayer, format: str, device: str) -> list[tuple[Weight, Weight]]:
     """Pairs of `gate_up` and `down`. They are cached, so that a model's token counts share them."""
     experts, hidden, inner = layer.experts, layer.hidden, layer.inner
 
-    def weight(n: int, k: int) -> Scaled:
+    def weight(n: int, k: int) -> Weight:
         return as_served(random_weight(format, (experts, n, k), device, layer.granularity[1]))
 
     count = _COPIED_PER_COLD_BYTE * timing.COLD_BYTES // (3 * experts * hidden * inner) + 1
@@ -38,17 +42,20 @@ class LayerProblem:
     """Sets of routed tokens in `feed`, enough to find the experts' weights cold.
 
     With `per_row` FP8 weights have one scale for each row. `skew` is the deviation of the experts'
-    popularity, which is added to scores of deviation 1; at 0 the routing is even.
+    popularity, which is added to scores of deviation 1; at 0 the routing is even. Calls on 4-bit
+    weights have this `cast_input`.
     """
 
-    # Sums in another order move a few activations by an FP8 step, which errs by about 1e-2 in all.
-    # A wrong scale, tile or expert errs by 1e-1 or more.
-    tolerance = 4e-2
-
     def __init__(
-        self, layer: ExpertLayer, device: str = "cuda", per_row: bool = False, skew: float = 0
+        self,
+        layer: ExpertLayer,
+        device: str = "cuda",
+        per_row: bool = False,
+        skew: float = 0,
+        cast_input: bool = False,
     ) -> None:
-        self.shape = layer
+        self.shape, self.cast_input = layer, cast_input
+        self.tolerance = _CAST_TOLERANCE if cast_input else _TOLERANCE
         self._format = "per_row" if per_row else format_name(layer.format)
         expert_elements = 3 * layer.hidden * layer.inner
         self.flops = 2 * layer.tokens * layer.top_k * expert_elements
@@ -64,6 +71,7 @@ class LayerProblem:
     def call(self, options: octile.Options | None = None) -> Call:
         """Octile's public call on what `feed` holds, with set `i`'s copy of the weights."""
         (x, ids, weights), copies, out = self.feed.tensors, self._weights, self._out
+        options = self._served(options)
         return lambda i: octile.fused_moe(
             x, *copies[i % len(copies)], ids, weights, out=out, options=options
         )
@@ -72,7 +80,7 @@ class LayerProblem:
         layer, block_rows = self.shape, (self.shape.granularity[1], self.shape.granularity[1])
         sizes = layer.tokens, layer.experts, layer.hidden, layer.inner, layer.top_k
         return octile.explain_moe(
-            *sizes, options=options, block_rows=block_rows, weight_format=self._format
+            *sizes, options=self._served(options), block_rows=block_rows, weight_format=self._format
         )
 
     def error(self, call: Call) -> float:
@@ -85,6 +93,9 @@ class LayerProblem:
         error = (self._out[rows].float() - expected).norm() / expected.norm()
         value = float(error + 0 * self._out.sum(dtype=torch.float32))
         return value if math.isfinite(value) else math.inf
+
+    def _served(self, options: octile.Options | None) -> octile.Options | None:
+        return served_options(options, self.cast_input) if self.shape.is_uncast else options
 
     @functools.cached_property
     def _expected(self) -> tuple[Tensor, Tensor]:

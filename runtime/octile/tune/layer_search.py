@@ -33,16 +33,19 @@ def twice(names: Iterable[str]) -> list[LayerChoice]:
     return [LayerChoice(name, 1, name, 1) for name in names]
 
 
-def tuned_instances(layer: ExpertLayer) -> list[str]:
-    return [each.name for each in kernels_for(layer.format) if each.family == "tuned"]
+def gemm_instances(layer: ExpertLayer) -> list[str]:
+    return [each.name for each in kernels_for(layer) if each.family in ("tuned", "mixed")]
 
 
-def direct_choices() -> list[LayerChoice]:
-    return twice(each.name for each in octile.kernels() if each.family == "direct")
+def whole_choices(layer: ExpertLayer) -> list[LayerChoice]:
+    """The instances that run the whole layer, with no sort."""
+    return twice(each.name for each in kernels_for(layer) if "_moe" in each.name)
 
 
-def workspace_allowance(layer: ExpertLayer) -> int:
+def workspace_allowance(layer: ExpertLayer) -> float:
     """The bytes that the dispatcher keeps a workspace within, if some plan allows it."""
+    if layer.is_uncast:
+        return math.inf
     choices = layer.tokens * layer.top_k
     output = 2 * choices * layer.hidden
     return max(output + output // 10 + layer.tokens * layer.hidden + choices * layer.inner, 1 << 20)
@@ -56,7 +59,7 @@ def search_layer(
     The instances `beyond` the menu are screened apart, and must beat the menu's best clearly.
     """
     layer, plan = problem.shape, problem.plan()
-    menu = [name for name in tuned_instances(layer) if name not in beyond]
+    menu = [name for name in gemm_instances(layer) if name not in beyond]
     dispatched = choice_of(plan)
 
     # The second GEMM starts out with its shortest estimate.
@@ -64,9 +67,9 @@ def search_layer(
     downs = legal_plans(problem, second_gemms(layer, next(iter(unsplit), dispatched), menu))
     start = min(downs, key=lambda choice: downs[choice].estimated_us, default=dispatched)
     firsts = legal_plans(problem, first_gemms(layer, start, menu))
-    directs = legal_plans(problem, direct_choices())
+    wholes = legal_plans(problem, whole_choices(layer))
     allowance = workspace_allowance(layer)
-    if all(each.workspace_bytes > allowance for each in (firsts | directs).values()):
+    if all(each.workspace_bytes > allowance for each in (firsts | wholes).values()):
         allowance = max((each.workspace_bytes for each in firsts.values()), default=allowance)
 
     screening = Screening[LayerChoice](problem, problem.feed, problem.sets)
@@ -76,7 +79,7 @@ def search_layer(
         choices = _promising(fitting, within, problem.sets, screening.method.rest_ms)
         return screening.time(choices)[:_FINALISTS]
 
-    finalists = screening.time([dispatched]) + fastest_few(directs)
+    finalists = screening.time([dispatched]) + fastest_few(wholes)
     if leaders := fastest_few(firsts):
         seconds = fastest_few(legal_plans(problem, second_gemms(layer, leaders[0], menu)))
         leader = next(iter(seconds), leaders[0])
@@ -85,7 +88,7 @@ def search_layer(
             dataclasses.replace(leader, kernel=each.kernel, splits=each.splits) for each in leaders
         )
         for vary in (first_gemms, second_gemms):
-            new = vary(layer, leader, (name for name in tuned_instances(layer) if name in beyond))
+            new = vary(layer, leader, (name for name in gemm_instances(layer) if name in beyond))
             finalists += (leaders := fastest_few(legal_plans(problem, new)))
             leader = min([leader, *leaders], key=screening.samples.__getitem__)
 

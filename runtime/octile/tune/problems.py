@@ -12,7 +12,7 @@ from collections.abc import Callable, Sequence
 import torch
 
 import octile
-from octile.formats import Quantized, format_named, read, read_weight
+from octile.formats import Quantized, Weight, format_named, read, read_weight
 from octile.scaled import E8M0, FP4, Scaled, ceil_div, round_up, scale_shape
 from octile.tune import timing
 from octile.tune.timing_in_model import Feed
@@ -23,7 +23,7 @@ from octile_gen.shapes import ROW_GROUPED_LAYOUTS, Shape
 TOLERANCE = 5e-3
 BLOCK = 128
 _SPREAD = 0.3
-_MAX_SETS = 1024
+MOST_SETS = 1024
 _MOST_STREAMING_ROWS = 512  # the tallest cluster of tiles
 _CHECKED_GROUPS = 4
 _CHECKED_ROWS = 32
@@ -97,9 +97,14 @@ def random_weight(
     return format_named(format)(repeated(data.view(torch.uint8)).view(data.dtype), scale)
 
 
-def as_served(weight: Quantized) -> Scaled:
+def as_served(weight: Quantized) -> Weight:
     """The weight as its format's own instances read it, which for some formats means packed."""
-    return Scaled(*(octile.pack(weight) if weight.record.packing == "interleave" else weight))
+    return octile.pack(weight) if weight.record.runs_uncast else Scaled(*weight)
+
+
+def served_options(options: octile.Options | None, cast_input: bool) -> octile.Options:
+    """The options of a call on 4-bit weights, which in a model nothing writes."""
+    return dataclasses.replace(options or octile.Options(), cast_input=cast_input, constant_b=True)
 
 
 def operand_copies(operand: Scaled, count: int) -> list[Scaled]:
@@ -130,7 +135,7 @@ class Problem:
         self.sizes = group_sizes(shape)
         streams = shape.layout == "dense" and shape.m <= _MOST_STREAMING_ROWS
         count = timing.streamed_set_count if streams else timing.set_count
-        self.sets = min(count(self.bytes), _MAX_SETS)
+        self.sets = min(count(self.bytes), MOST_SETS)
         b_size: tuple[int, ...] = (shape.n, shape.k)
         if shape.layout in ROW_GROUPED_LAYOUTS:
             b_size = (shape.groups, *b_size)
@@ -139,7 +144,7 @@ class Problem:
         if shape.format == "fp8":
             b = random_operand(b_size, shape.granularity[1], device)
         else:
-            b = as_served(random_weight(shape.format, b_size, device))
+            b = Scaled(*as_served(random_weight(shape.format, b_size, device)))
         self.b = operand_copies(b, self.sets)
         self._lay_out(None)
 
@@ -273,9 +278,9 @@ class Problem:
         if shape.layout == "k_grouped":
             spans = [(group * shape.m, shape.m) for group in range(shape.groups)]
         sampled, expected = [], []
-        for group in _sample(shape.groups, _CHECKED_GROUPS):
+        for group in sample_of(shape.groups, _CHECKED_GROUPS):
             start, count = spans[group]
-            rows = torch.tensor(_sample(count, _CHECKED_ROWS), device=self.device)
+            rows = torch.tensor(sample_of(count, _CHECKED_ROWS), device=self.device)
             sampled.append(start + rows)
             expected.append(self._product(group, rows))
         valid = torch.cat([torch.arange(start, start + count) for start, count in spans])
@@ -298,6 +303,6 @@ class Problem:
         return left[:, columns] @ read_weight("b", b).values(torch.float64)[:, columns].T
 
 
-def _sample(count: int, most: int) -> list[int]:
+def sample_of(count: int, most: int) -> list[int]:
     """The first and last of `range(count)`, and seeded picks between."""
     return sorted({0, count - 1, *random.Random(count).sample(range(count), min(count, most - 2))})

@@ -11,9 +11,11 @@ from typing import Generic, TypeVar
 import octile
 from octile.tune import timing
 from octile.tune.layer_problem import LayerProblem
+from octile.tune.linear_problem import LinearProblem
 from octile.tune.problems import Problem
 from octile.tune.timing_in_model import Feed
 from octile_gen.rules.files import Choice, LayerChoice
+from octile_gen.shapes import AnyShape
 
 SCREENING = timing.Method(rounds=1, rest_ms=0, warm_ms=0.1, timed_ms=0.3, graph_calls=8)
 FINAL = timing.Method(rounds=3, rest_ms=0, warm_ms=0.3, timed_ms=0.8, graph_calls=32)
@@ -23,6 +25,8 @@ _REST_PER_BUSY = 3
 _FLOPS_PER_MS = 1.2e12
 _SMALLEST_GAIN = 0.01  # below this, a difference is noise
 
+GemmProblem = Problem | LinearProblem
+AnyProblem = GemmProblem | LayerProblem
 AnyChoice = TypeVar("AnyChoice", Choice, LayerChoice)
 
 
@@ -41,7 +45,7 @@ class Outcome(Generic[AnyChoice]):
 class Screening(Generic[AnyChoice]):
     """Checks and quickly times choices, each once. Without a feed, calls run back to back."""
 
-    def __init__(self, problem: Problem | LayerProblem, feed: Feed | None, sets: int) -> None:
+    def __init__(self, problem: AnyProblem, feed: Feed | None, sets: int) -> None:
         self.samples: dict[AnyChoice, float] = {}
         self.wrong: list[AnyChoice] = []
         self.problem, self.method = problem, rested(SCREENING, problem.flops, sets)
@@ -85,9 +89,20 @@ def options_of(choice: Choice | LayerChoice) -> octile.Options:
     return octile.Options(**{name: value for name, value in vars(choice).items() if value})
 
 
-def kernels_for(format: str) -> list[octile.KernelInfo]:
-    """Those built for this format. Others can be forced to fold the weight, but not by a rule."""
-    return [each for each in octile.kernels() if each.manifest.get("format", "fp8") == format]
+def kernels_for(shape: AnyShape) -> list[octile.KernelInfo]:
+    """Those for its format and its input. Others can be forced to run it, but not by a rule."""
+    return [
+        each
+        for each in octile.kernels()
+        if shape.format in each.manifest.get("formats", [each.manifest.get("format", "fp8")])
+        and each.manifest.get("takes_uncast", False) == shape.is_uncast
+    ]
+
+
+def casts_input(choice: Choice | LayerChoice) -> bool:
+    """Whether it has an instance for 4-bit weights that `cast_input` must allow."""
+    named = (each.manifest for each in octile.kernels() if each.name in choice.kernels)
+    return any(each.get("takes_uncast") and each.get("a_dtype") == "e4m3" for each in named)
 
 
 def rested(method: timing.Method, flops: int, sets: int) -> timing.Method:

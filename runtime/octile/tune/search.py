@@ -8,8 +8,16 @@ from collections.abc import Container, Iterator, Mapping
 import octile
 from octile.scaled import ceil_div
 from octile.tune import timing, timing_in_model
-from octile.tune.problems import BLOCK, Problem
-from octile.tune.rounds import FINAL, Outcome, Screening, kernels_for, options_of, rested
+from octile.tune.problems import BLOCK
+from octile.tune.rounds import (
+    FINAL,
+    GemmProblem,
+    Outcome,
+    Screening,
+    kernels_for,
+    options_of,
+    rested,
+)
 from octile_gen.rules.files import Choice
 
 _SPLITS = {"data_parallel": (1,), "split_k": range(2, 9), "stream_k": (2, 3, 4, 6, 8, 16)}
@@ -28,7 +36,7 @@ _L2_BYTES = 30_000_000  # the raster matters only to tensors that outsize the ca
 
 
 def search(
-    problem: Problem, within: float = math.inf, beyond: Container[str] = ()
+    problem: GemmProblem, within: float = math.inf, beyond: Container[str] = ()
 ) -> Outcome[Choice]:
     """Tries every legal choice whose estimate is at most `within` times the menu's lowest.
 
@@ -74,23 +82,24 @@ def scores(
     }
 
 
-def _rasters(problem: Problem, finalists: list[Choice]) -> Iterator[Choice]:
+def _rasters(problem: GemmProblem, finalists: list[Choice]) -> Iterator[Choice]:
     shape = problem.shape
     if min(shape.m, shape.n) <= 512 or problem.bytes <= _L2_BYTES:
         return
-    trials = [(finalists[0], raster) for raster in _RASTERS]
-    if shape.layout == "dense" and shape.k <= _LONGEST_KEPT_K:
+    # The instances for uncast input have bands of any width, but only one direction.
+    trials = [(finalists[0], each) for each in _RASTERS if not shape.is_uncast or "along_n" in each]
+    if shape.layout == "dense" and shape.k <= _LONGEST_KEPT_K and not shape.is_uncast:
         trials += itertools.product(finalists, _KEEPING_RASTERS)
     for choice, (raster, band) in trials:
         yield dataclasses.replace(choice, raster=raster, swizzle=band)
 
 
-def legal_choices(problem: Problem) -> Iterator[tuple[Choice, float]]:
+def legal_choices(problem: GemmProblem) -> Iterator[tuple[Choice, float]]:
     """Each with its estimate, leaving out those that only repeat another's launch.
 
     The library refuses the instances that gate or gather, and the schedules that a layout lacks.
     """
-    for kernel in kernels_for(problem.shape.format):
+    for kernel in kernels_for(problem.shape):
         launches = set()
         for schedule in kernel.manifest.get("schedules", ()):
             for splits in _SPLITS[schedule]:

@@ -72,8 +72,8 @@ def test_the_fastest_choice_becomes_the_rule(card, tune, tmp_path):
     }
 
 
-@pytest.mark.parametrize("format", ["mxfp8", "mxfp4"])
-def test_an_mx_shape_gets_a_rule_that_the_library_follows(card, tune, tmp_path, format):
+def test_an_mxfp8_shape_gets_a_rule_that_the_library_follows(card, tune, tmp_path):
+    format = "mxfp8"
     rows = FOLDED_FROM_ROWS - 1, FOLDED_FROM_ROWS
     lines = ["m,n,k,granularity", *(f"{m},136,256,{format}" for m in rows)]
     (tmp_path / "shapes.csv").write_text("\n".join(lines))
@@ -194,7 +194,7 @@ def test_a_small_gain_does_not_pay_for_a_loss_back_to_back(in_model, back_to_bac
     ("text", "message"),
     [
         ("my notes\n", "my.rules:1"),
-        ("octile-rules 3\n", "update Octile"),
+        ("octile-rules 4\n", "update Octile"),
         ("octile-rules 1\ncard Other\nsms 132\n", "was measured on Other"),
     ],
 )
