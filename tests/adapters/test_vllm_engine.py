@@ -20,7 +20,7 @@ pytestmark = [
 ]
 ON = {"OCTILE_VLLM": "1"}
 SPAWN = multiprocessing.get_context("spawn")
-BOTH = ["OctileExperts", "OctileLinearKernel"]
+BOTH = ["OctileExperts", "OctileFp8Kernel"]
 QWEN = {"hidden_size": 512, "num_experts": 16, "moe_intermediate_size": 256, "norm_topk_prob": True}
 ENGINES = {
     "stock": ("block", "eager", {}),
@@ -87,15 +87,11 @@ def engines(tmp_path_factory):
         yield lambda name: futures[name].result(), references
 
 
-@torch.no_grad()
 def errors(engines, name):
     """The mean distance from transformers' log-probabilities, in prefill and in decode."""
     results, references = engines
     result = results(name)
-    logits = references[ENGINES[name][0]](result.tokens).logits[:, :-1]
-    expected = logits.log_softmax(-1).gather(2, result.tokens[:, 1:, None])[..., 0]
-    distances = (expected - result.values).abs()
-    found = float(distances[:, :63].mean()), float(distances[:, 63:].mean())
+    found = engine_process.distances(result, references[ENGINES[name][0]])
     print(f"{name}: {found[0]:.4f} in prefill and {found[1]:.4f} in decode, on {result.kernels}")
     return found
 
@@ -109,16 +105,16 @@ def test_octile_is_as_close_to_transformers_as_vllms_own_kernels(engines):
         assert all(a < 1.1 * b for a, b in zip(errors(engines, name), stock, strict=True))
     assert results("invariant").is_batch_invariant
     assert results("gpt_oss").kernels == ["OctileExperts"]
-    assert not any("Octile" in name for name in results("per_row").kernels)
+    assert "OctileExperts" in results("per_row").kernels
     for name in ("gpt_oss", "per_row"):  # other checkpoints, but with casts of the same precision
         assert all(a < 2 * b for a, b in zip(errors(engines, name), stock, strict=True))
 
 
 def test_an_engine_logs_one_line(engines):
     results, _ = engines
-    (taken,), (left,) = results("eager").log, results("per_row").log
-    assert taken.startswith("Octile runs 9") and taken.endswith("% is not quantized")
-    assert left.startswith("Octile runs 0.0%") and "a scale for each channel" in left
+    for name in ("eager", "per_row"):
+        (line,) = results(name).log
+        assert line.startswith("Octile runs 9") and line.endswith("% is not quantized")
     assert results("stock").log == []
 
 

@@ -2,16 +2,29 @@
 
 import pytest
 import torch
-from support.tensors import relative_error
-from support.vllm_layers import CONFIGS, EXPERTS, HIDDEN, TOP_K, experts_layer, set_rank
+from support.served_checkpoints import LAYOUTS
+from support.tensors import assert_same_bits, relative_error
+from support.vllm_layers import (
+    CONFIGS,
+    EXPERTS,
+    HIDDEN,
+    TOP_K,
+    config_of,
+    experts_layer,
+    poisoned_reload,
+    set_rank,
+)
 from support.vllm_layers import plugin as plugin
+from support.vllm_layers import plugin_on as plugin_on
 
 # isort: split
-from vllm.model_executor.layers.quantization.mxfp4 import GptOssMxfp4Config
+from vllm.model_executor.layers.fused_moe import modular_kernel
+from vllm.model_executor.layers.quantization.mxfp4 import GptOssMxfp4Config, Mxfp4MoEMethod
 from vllm.model_executor.model_loader import reload
 from vllm.model_executor.models.gpt_oss import GptOssRoutedExperts
 
 import octile
+from octile.vllm._moe_methods import OctileMoEMethod
 
 pytestmark = pytest.mark.usefixtures("plugin")
 SUM_ERROR = 0.02  # shards round their sums apart
@@ -81,31 +94,21 @@ def load_first(layer, load):
 
 
 def reload_weights(layer, load):
-    """As vLLM's `reload_weights`. The memory that it leaves uninitialized holds NaN."""
-    empty = torch.empty_strided
-
-    def poisoned(*args, **kwargs):
-        tensor = empty(*args, **kwargs)
-        tensor.view(torch.uint8).fill_(255)
-        return tensor
-
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(torch, "empty_strided", poisoned)
-        reload.initialize_layerwise_reload(layer)
+    with poisoned_reload(layer):
         load(layer)
-        reload.finalize_layerwise_reload(layer, None)
 
 
 @pytest.mark.parametrize(
     ("format", "inner", "ranks", "by_expert"),
     [
-        *((format, 256, 1, False) for format in CONFIGS if format != "per_channel"),
+        *((format, 256, 1, False) for format in CONFIGS),
         *((format, 256, 2, ep) for format in ("block", "mxfp4") for ep in (False, True)),
         ("mxfp4", 384, 4, False),
         ("mxfp4", 1408, 8, False),  # from here on, even shards would end inside blocks
         ("mxfp4", 160, 4, False),  # the last rank gets nothing
         ("compressed_mxfp4", 352, 2, False),
         ("block", 384, 8, False),
+        ("compressed_block", 384, 2, False),
     ],
 )
 def test_the_ranks_experts_sum_to_the_whole_layer(format, inner, ranks, by_expert, monkeypatch):
@@ -150,6 +153,45 @@ def test_gpt_oss_loads_expert_by_expert_and_again(inner, ranks, monkeypatch):
     assert relative_error(after, second.expected) < SUM_ERROR
 
 
+def test_gpt_oss_in_nvfp4_has_one_global_scale_for_gate_and_up():
+    activation = {"alpha": 1.702, "limit": 7.0, "up_offset": 1.0}
+    problem = Problem("mxfp4", 128, **activation)
+    weights = [octile.Nvfp4.quantize(octile.dequantize(pair)) for pair in problem.pairs]
+    layer = experts_layer(config_of(LAYOUTS["nvfp4"].config), 128, **GPT_OSS | {"has_bias": False})
+    layer.w13_weight_global_scale.data.fill_(torch.nan)
+    for stem, weight in zip(("w13", "w2"), weights, strict=True):
+        data, scale = (each.view(torch.uint8) for each in (weight.data, weight.scale))
+        if stem == "w13":
+            data, scale = (torch.stack(t.chunk(2, 1), 2).flatten(1, 2) for t in (data, scale))
+        getattr(layer, f"{stem}_weight_packed").data.copy_(data)
+        getattr(layer, f"{stem}_weight_scale").data.view(torch.uint8).copy_(scale)
+        first = getattr(layer, f"{stem}_weight_global_scale").data.view(EXPERTS, -1)[:, 0]
+        first.copy_(1 / weight.global_scale.flatten())
+    layer.quant_method.process_weights_after_loading(layer)
+    expected = octile.fused_moe(
+        *(problem.x, *map(octile.pack, weights), problem.ids, problem.weights),
+        activation=octile.Activation(**activation),
+    )
+    assert_same_bits(problem.call(layer), expected.float())
+
+
+@pytest.mark.parametrize("has_bias", [False, True])
+def test_shards_with_a_partial_block_load_again(has_bias, monkeypatch):
+    problems, totals = [Problem("block", 384, seed, has_bias) for seed in range(3)], [0, 0, 0]
+    for rank in range(2):
+        set_rank(rank, 2, monkeypatch)
+        layer = experts_layer(CONFIGS["block"](), 384, has_bias=has_bias)
+        assert layer.w2_weight.shape[-1] == 192
+        totals[0] += problems[0].call(load_first(layer, problems[0].load))
+        reload_weights(layer, problems[1].load)
+        totals[1] += problems[1].call(layer)
+        problems[2].load(layer)
+        totals[2] += problems[2].call(layer)
+        assert len(layer.get_expert_weights()) == 4 + 2 * has_bias
+    for problem, total in zip(problems, totals, strict=True):
+        assert relative_error(total, problem.expected) < RECAST_ERROR
+
+
 @pytest.mark.parametrize("format", ["block", "compressed_block", "mxfp4", "compressed_mxfp4"])
 def test_results_follow_the_weights_after_a_reload(format):
     first, second, third = (Problem(format, 128, seed) for seed in range(3))
@@ -175,23 +217,41 @@ def test_results_follow_the_weights_after_a_reload(format):
 
 
 @pytest.mark.parametrize(
-    ("format", "inner", "hidden", "ranks"),
+    ("layout", "inner", "hidden", "ranks"),
     [
-        ("block", 1536, 4096, 8),
-        ("block", 768, 2048, 4),
+        ("block", 1536, 4096, 8),  # Qwen3-235B
         ("block", 2048, 7168, 8),
+        ("channel", 704, 2816, 1),
+        ("mxfp8", 768, 2048, 1),
         ("mxfp4", 1536, 4096, 8),
         ("mxfp4", 2880, 2880, 8),
         ("mxfp4", 1408, 2048, 8),
+        ("int4", 2048, 7168, 8),  # Kimi-K2.5
+        ("awq", 768, 2048, 2),
+        ("gptq", 768, 2048, 2),
+        ("modelopt_nvfp4", 768, 2048, 1),
     ],
 )
-def test_experts_take_the_memory_of_their_values(format, inner, hidden, ranks, monkeypatch):
-    """The first is Qwen3-235B. Stock vLLM pads MXFP4 shards to 64 or more, and FP8 not at all."""
+def test_packing_adds_little_to_the_memory_of_experts(layout, inner, hidden, ranks, monkeypatch):
+    """Stock vLLM holds at least the loaded tensors. Humming and Marlin pad MXFP4 shards to 128."""
     set_rank(0, ranks, monkeypatch)
     with torch.device("meta"):
-        layer = experts_layer(CONFIGS[format](), inner, hidden)
+        layer = experts_layer(config_of(LAYOUTS[layout].config), inner, hidden)
+        stock = sum(parameter.nbytes for parameter in layer.parameters())
         layer.quant_method.process_weights_after_loading(layer)
-    shard = inner // ranks
-    bytes_a_row = (shard + -shard % 64) * 17 / 32 if format == "mxfp4" else shard
-    size = sum(parameter.nbytes for parameter in layer.parameters())
-    assert size <= 1.02 * EXPERTS * 3 * hidden * bytes_a_row
+    if layout == "mxfp4":
+        shard = inner // ranks
+        stock = EXPERTS * 3 * hidden * (shard + -shard % 128) * 17 / 32
+    assert isinstance(layer.quant_method, OctileMoEMethod)
+    assert sum(parameter.nbytes for parameter in layer.parameters()) <= 1.02 * stock
+
+
+def test_experts_without_an_exchange_reserve_none_of_vllms_workspace(monkeypatch):
+    problem = Problem("mxfp4", 128)
+    layer = load_first(experts_layer(CONFIGS["mxfp4"](), 128), problem.load)
+    with monkeypatch.context() as patch:
+        patch.setattr(modular_kernel, "current_workspace_manager", None)
+        direct = problem.call(layer)
+    # With an exchange, vLLM's modular kernel calls the same layer.
+    arguments = problem.x, problem.weights, problem.ids, None, None
+    assert_same_bits(Mxfp4MoEMethod.apply(layer.quant_method, layer, *arguments).float(), direct)

@@ -5,6 +5,7 @@ import torch
 from support.tensors import assert_same_bits, relative_error
 from support.vllm_layers import CONFIGS, fp8_config
 from support.vllm_layers import plugin as plugin
+from support.vllm_layers import plugin_on as plugin_on
 
 # isort: split
 from vllm.model_executor.layers.linear import ColumnParallelLinear
@@ -34,7 +35,7 @@ def test_linears_run_on_octile_at_every_m(format, invariant, monkeypatch):
     weight, bias = load(layer, torch.randn(384, 4096)), torch.randn(384)
     layer.quant_method.process_weights_after_loading(layer)
     kernel = getattr(layer, "scheme", layer.quant_method).fp8_linear
-    assert type(kernel).__name__ == "OctileLinearKernel"
+    assert type(kernel).__name__ == "OctileFp8Kernel"
     x = torch.randn(300, 4096)
     whole = layer.quant_method.apply(layer, x, bias)
     expected = octile.reference.gemm(octile.quantize(x), weight, bias=bias)

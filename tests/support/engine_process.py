@@ -54,27 +54,37 @@ def after_changes(folder, environment):
     original = [
         item for path in Path(folder).glob("*.safetensors") for item in load_file(path).items()
     ]
-    doubled = [
-        (
-            name,
-            tensor
-            if "scale" not in name
-            else 2 * tensor
-            if tensor.is_floating_point()
-            else tensor + 1,
-        )
-        for name, tensor in original
-    ]
-    for level, name, weights in ((1, "sleep", None), (2, "other", doubled), (2, "back", original)):
+    halved = [(name, _halved(t) if "scale" in name and t.dim() > 1 else t) for name, t in original]
+    for level, name, weights in ((1, "sleep", None), (2, "other", halved), (2, "back", original)):
         engine.sleep(level)
         engine.wake_up()
         if weights:
             engine.collective_rpc("reload_weights", kwargs={"weights_iterator": iter(weights)})
         results[name] = run()[1]
-    if not any(tensor.dtype == torch.uint8 for _, tensor in original):  # MXFP4 refuses this
-        engine.apply_model(lambda model: model.load_weights(iter(doubled)))
+    if all(tensor.is_floating_point() for _, tensor in original):  # packed weights refuse this
+        engine.apply_model(lambda model: model.load_weights(iter(halved)))
         results["loaded"] = run()[1]
     return results
+
+
+def _halved(scale):
+    return (scale.float() / 2).to(scale.dtype) if scale.is_floating_point() else scale - 1
+
+
+def peak_memory(folder, environment):
+    """The most bytes that PyTorch held, from the start through a batch of 8,128 tokens."""
+    log = start(folder, "graphs", environment, load_format="dummy", max_num_batched_tokens=8192)
+    vllm_engine.generate([(prompt * 4)[:-2] for prompt in PROMPTS], 2)
+    return types.SimpleNamespace(peak=torch.cuda.max_memory_allocated(), log=log)
+
+
+@torch.no_grad()
+def distances(result, reference):
+    """The mean distance from a model's log-probabilities, in prefill and in decode."""
+    logits = reference(result.tokens).logits[:, :-1]
+    expected = logits.log_softmax(-1).gather(2, result.tokens[:, 1:, None])[..., 0]
+    errors, prompt = (expected - result.values).abs(), len(PROMPTS[0]) - 1
+    return float(errors[:, :prompt].mean()), float(errors[:, prompt:].mean())
 
 
 def deepseek_v4(folder, environment):

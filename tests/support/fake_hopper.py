@@ -11,6 +11,12 @@ from unittest import mock
 import torch
 
 
+def scaled_fp8_quant(x, scale=None, use_per_token_if_dynamic=False):
+    """Stands in for the kernel with which vLLM quantizes weights."""
+    scale = x.float().abs().amax(-1, keepdim=True) / 448 if scale is None else scale
+    return (x.float() / scale).clamp(-448, 448).to(torch.float8_e4m3fn), scale
+
+
 def install():
     """Call it before anything else imports vLLM's layers."""
     os.environ["VLLM_TARGET_DEVICE"] = "cpu"
@@ -53,7 +59,12 @@ def install():
     from vllm.model_executor.layers.quantization.utils import fp8_utils
     from vllm.utils import deep_gemm
 
+    vllm._custom_ops.scaled_fp8_quant = scaled_fp8_quant
+    from vllm.model_executor.layers.quantization.utils import mxfp8_utils
+
+    torch.library.impl("vllm::mxfp8_quantize", "cpu", mxfp8_utils._mxfp8_e4m3_quantize_torch)
     torch.accelerator.empty_cache = lambda: None
+    torch.accelerator.max_memory_allocated = lambda: 0
     deep_gemm.has_deep_gemm = lambda: True
     deep_gemm._lazy_init = lambda: None
     fp8_utils.transform_sf_into_required_layout = lambda sf, **_: sf  # as DeepGEMM on Hopper

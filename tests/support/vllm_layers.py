@@ -3,6 +3,8 @@
 Importing this module skips a test module where vLLM is not installed.
 """
 
+import contextlib
+import copy
 import importlib.util
 import sys
 import types
@@ -12,6 +14,7 @@ import torch
 
 import octile.vllm
 from support import fake_hopper
+from support.served_checkpoints import LAYOUTS
 
 if not importlib.util.find_spec("vllm"):
     pytest.skip("vLLM is not installed; .ci/check-vllm installs it", allow_module_level=True)
@@ -25,17 +28,22 @@ from vllm.distributed import parallel_state
 from vllm.model_executor.layers import fused_moe
 from vllm.model_executor.layers.fused_moe import layer as moe_layer
 from vllm.model_executor.layers.quantization import get_quantization_config
+from vllm.model_executor.model_loader import reload
 from vllm.utils.torch_utils import set_default_torch_dtype
 from vllm.v1.worker import workspace
+
+from octile.vllm._common import logger
 
 EXPERTS, HIDDEN, TOP_K = 8, 256, 3
 
 
+def config_of(settings):
+    name = "modelopt_fp4" if settings.get("quant_algo") == "NVFP4" else settings["quant_method"]
+    return get_quantization_config(name).from_config(copy.deepcopy(settings))
+
+
 def fp8_config(block=128):
-    settings = {"quant_method": "fp8", "activation_scheme": "dynamic"}
-    return get_quantization_config("fp8").from_config(
-        settings | {"weight_block_size": block and [block, block]}
-    )
+    return config_of(LAYOUTS["block"].config | {"weight_block_size": [block, block]})
 
 
 def compressed_config(format, weights, inputs):
@@ -43,7 +51,7 @@ def compressed_config(format, weights, inputs):
     group = {
         "targets": ["Linear", "RoutedExperts"],
         "weights": scheme | {"dynamic": False} | weights,
-        "input_activations": scheme | {"dynamic": True} | inputs,
+        "input_activations": inputs and scheme | {"dynamic": True} | inputs,
     }
     return get_quantization_config("compressed-tensors").from_config(
         {"format": format, "config_groups": {"group_0": group}}
@@ -60,22 +68,34 @@ CONFIGS = {
         {"num_bits": 8, "strategy": "group", "group_size": 128},
     ),
     "compressed_mxfp4": lambda: compressed_config("mxfp4-pack-quantized", _MX, _MX),
-    "per_channel": lambda: compressed_config(
-        "float-quantized",
-        {"num_bits": 8, "strategy": "channel"},
-        {"num_bits": 8, "strategy": "token"},
-    ),
 }
 
 
 @pytest.fixture
-def plugin(device, monkeypatch, tmp_path):
-    """The config of an engine with the plugin on. The plugin stays in this process's vLLM."""
+def logged(monkeypatch):
+    lines = []
+
+    def note(message, *arguments):
+        lines.append(message % arguments)
+
+    for level in ("info_once", "warning_once", "warning"):
+        monkeypatch.setattr(logger, level, note)
+    return lines
+
+
+@pytest.fixture
+def plugin_on(device, monkeypatch):
+    """The plugin then stays in this process's vLLM."""
     if (device == "cuda") != torch.cuda.is_available():
         pytest.skip("a process has one platform")
     monkeypatch.setenv("OCTILE_VLLM", "1")
     octile.vllm.register()
     workspace.init_workspace_manager(torch.device(device))
+
+
+@pytest.fixture
+def plugin(plugin_on, device, monkeypatch):
+    """The config of an engine with the plugin on, for layers without a model."""
     set_rank(0, 1, monkeypatch)
     config = vllm_config.VllmConfig()
     config.model_config = types.SimpleNamespace(
@@ -87,6 +107,23 @@ def plugin(device, monkeypatch, tmp_path):
         torch.device(device),
     ):
         yield config
+
+
+@contextlib.contextmanager
+def poisoned_reload(model):
+    """As in vLLM's `reload_weights`. The memory that it leaves uninitialized holds NaN."""
+    empty = torch.empty_strided
+
+    def poisoned(*args, **kwargs):
+        tensor = empty(*args, **kwargs)
+        torch.as_strided(tensor, (tensor.numel(),), (1,)).view(torch.uint8).fill_(255)
+        return tensor
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(torch, "empty_strided", poisoned)
+        reload.initialize_layerwise_reload(model)
+        yield
+        reload.finalize_layerwise_reload(model, vllm_config.get_current_vllm_config().model_config)
 
 
 def set_rank(rank, ranks, monkeypatch, by_expert=False, **settings):

@@ -1,26 +1,35 @@
 """Builds vLLM's model classes on the meta device, with the plugin off and on, and compares them.
 
-    python -m support.vllm_sweep [ARCHITECTURE ...]     # by default, all that vLLM registers
+    python -m support.vllm_sweep [ARCHITECTURE ...] [--formats NAME ...]
 
 It prints a line of JSON for each architecture and weight format. A model gets the default settings
 of its config class, with fewer layers. It is skipped if stock vLLM cannot build it from those.
 """
 
+import argparse
 import contextlib
 import json
 import os
 import re
-import sys
 import tempfile
 from pathlib import Path
 from unittest import mock
 
 import torch
+from torch._subclasses import FakeTensorMode
 
 import octile.vllm
+from octile.formats import read_weight
 from support import fake_hopper
+from support.served_checkpoints import LAYOUTS
+from support.vllm_models import engine_config
 
-FP8 = {"quant_method": "fp8", "activation_scheme": "dynamic", "weight_block_size": [128, 128]}
+FORMATS = {
+    name: LAYOUTS[name].config for name in ("block", "channel", "mxfp8", "int4", "modelopt_nvfp4")
+}
+FORMATS["mxfp4"] = {"quant_method": "mxfp4"}
+# Without a list, vLLM would look into the checkpoint for the layers that are quantized.
+FORMATS["awq"] = LAYOUTS["awq"].config | {"modules_to_not_convert": ["lm_head"]}
 LAYERS = 4
 
 
@@ -63,95 +72,95 @@ class CudaAsMeta(torch.overrides.TorchFunctionMode):
 
 
 def build(config):
-    """The model, with its linear layers and experts as after loading."""
-    from vllm import ModelRegistry
-    from vllm.config import KernelConfig, ModelConfig, VllmConfig, set_current_vllm_config
-    from vllm.distributed import parallel_state
-    from vllm.model_executor.layers.fused_moe import RoutedExperts
-    from vllm.model_executor.layers.linear import LinearBase
-    from vllm.model_executor.model_loader.utils import initialize_model
-    from vllm.utils.torch_utils import set_default_torch_dtype
+    """The model, and its summary with the linear layers and experts as after loading.
 
-    (name,) = config["architectures"]
-    # Given the class itself, vLLM starts no second interpreter to inspect it.
-    ModelRegistry.register_model(name, ModelRegistry.models[name].load_model_cls())
+    vLLM repacks some formats with compiled kernels, so their summary is from before that. The bytes
+    of Octile's layers are always those after packing.
+    """
+    from vllm.model_executor.model_loader.utils import initialize_model
+
+    is_repacked = config["quantization_config"] not in (FORMATS["block"], FORMATS["channel"])
     with tempfile.TemporaryDirectory() as folder, mock.patch.dict(os.environ):  # models set some
         Path(folder, "config.json").write_text(json.dumps(config))
-        settings = {"skip_tokenizer_init": True, "enforce_eager": True, "dtype": "bfloat16"}
-        whole = VllmConfig(
-            model_config=ModelConfig(folder, **settings),
-            kernel_config=KernelConfig(enable_jit_warmup=False),
-        )
-        with set_current_vllm_config(whole), set_default_torch_dtype(torch.bfloat16):
-            if not parallel_state.model_parallel_is_initialized():
-                for group in ("_WORLD", "_TP", "_PP", "_DP", "_EP", "_PCP", "_DCP"):
-                    alone = mock.MagicMock(world_size=1, rank=0, rank_in_group=0, local_rank=0)
-                    alone.device_group.size.return_value = 1
-                    alone.device_group.rank.return_value = 0
-                    setattr(parallel_state, group, alone)
-            with torch.device("meta"), CudaAsMeta():
-                model = initialize_model(whole)
-                for layer in model.modules():
-                    method = getattr(layer, "quant_method", None)
-                    # vLLM's MXFP4 backends repack with compiled kernels, to about the same size.
-                    repacks = getattr(getattr(method, "mxfp4_backend", None), "name", "NONE")
-                    if isinstance(layer, (LinearBase, RoutedExperts)) and repacks == "NONE":
-                        method.process_weights_after_loading(layer)
-    return model
+        with engine_config(folder) as whole, torch.device("meta"), CudaAsMeta():
+            model = initialize_model(whole)
+            facts = facts_of(model)
+            for layer in quantized_layers(model):
+                has_mxfp4 = hasattr(layer.quant_method, "mxfp4_backend")  # as in DeepSeek-V4
+                if not (is_repacked or has_mxfp4) or runs_on_octile(layer):
+                    layer.quant_method.process_weights_after_loading(layer)
+    size = sum(parameter.nbytes for parameter in model.parameters())
+    return model, (facts if is_repacked else facts_of(model), size)
 
 
-def summary(model):
-    """What a model or a loader finds in a layer's parameters and its method, and their bytes."""
+def quantized_layers(model):
+    from vllm.model_executor.layers.fused_moe import RoutedExperts
+    from vllm.model_executor.layers.linear import LinearBase
+
+    return [layer for layer in model.modules() if isinstance(layer, (LinearBase, RoutedExperts))]
+
+
+def runs_on_octile(layer):
+    from octile.vllm._report import left_to_vllm
+
+    return os.environ["OCTILE_VLLM"] == "1" and left_to_vllm(layer) is None
+
+
+def facts_of(model):
+    """What a model or a loader finds in a layer's parameters and its method."""
     facts = set()
     for name, layer in model.named_modules():
         method = getattr(layer, "quant_method", None)
         facts |= {f"{name} has a {kind.__name__}" for kind in type(method).__mro__}
         facts |= {f"{name}'s method has {key}" for key in getattr(method, "__dict__", ())}
-        if not hasattr(method, "mxfp4_backend"):  # every backend lays those out in its own way
+        if not hasattr(method, "mxfp4_backend"):  # every backend pads those in its own way
             for key, tensor in layer.named_parameters(recurse=False):
                 facts.add(f"{name}.{key} is {tensor.dtype} {tensor.shape} {tensor.stride()}")
-    return facts, sum(parameter.nbytes for parameter in model.parameters())
+    return facts
 
 
 def run_octile_layers(model):
     """Has Octile check the tensors of each layer that it runs, and counts those layers."""
-    count = 0
-    for layer in model.modules():
-        method = getattr(layer, "quant_method", None)
-        kernels = getattr(method, "fp8_linear", None), getattr(method, "experts_cls", None)
-        if "OctileLinear" in repr(kernels) and layer.weight.dim() == 2:
-            x = torch.empty(3, layer.weight.shape[1], dtype=torch.bfloat16, device="meta")
-            assert method.apply(layer, x).shape == (3, len(layer.weight))
-        elif "OctileExperts" in repr(kernels):
-            gate_up, down, *_ = method.moe_kernel.fused_experts.quant_config.read_weights()
-            rows = [octile.pack(weight).data.shape[1] for weight in (gate_up, down)]
-            assert rows == [2 * layer.intermediate_size_per_partition, layer.hidden_size]
+    layers = [layer for layer in quantized_layers(model) if runs_on_octile(layer)]
+    for layer in layers:
+        method = layer.quant_method
+        if hasattr(layer, "moe_config"):
+            shapes = [
+                read_weight("w", held.typed(layer)).shape[1:] for held in method._held.values()
+            ]
+            inner, hidden = layer.intermediate_size_per_partition, layer.hidden_size
+            assert shapes == [(2 * inner, hidden), (hidden, inner)]
         else:
-            continue
-        count += 1
-    return count
+            columns = getattr(layer, "input_size_per_partition", layer.input_size)
+            with FakeTensorMode(allow_non_fake_inputs=True), torch.device("meta"):
+                x = torch.empty(3, columns, dtype=torch.bfloat16)
+                assert method.apply(layer, x, None).shape == (3, sum(layer.output_partition_sizes))
+    return len(layers)
 
 
-def stock_cases(architecture):
-    """Each config that stock vLLM builds, in block FP8 and with MXFP4 experts, and its summary."""
-    errors = []
+def stock_cases(architecture, formats):
+    """Each format in which stock vLLM builds the architecture, with the config and its summary."""
     for config in default_configs(architecture):
-        config |= {"architectures": [architecture], "quantization_config": FP8}
-        try:
-            model = build(config)
-        except Exception as error:
-            errors.append(repr(error)[:200])
-            continue
-        yield config, summary(model)
-        if any(name.endswith("w13_weight") for name, _ in model.named_parameters()):
-            config = config | {"quantization_config": {"quant_method": "mxfp4"}}
-            with contextlib.suppress(Exception):
-                yield config, summary(build(config))
-        return
-    print(json.dumps({"model": architecture, "skipped": errors}), flush=True)
+        cases, errors = [], {}
+        for name in formats:
+            quantized = config | {"architectures": [architecture]}
+            quantized["quantization_config"] = FORMATS[name]
+            try:
+                cases.append((name, quantized, build(quantized)[1]))
+            except Exception as error:
+                errors[name] = repr(error)[:200]
+        if cases:
+            break
+    if errors:
+        print(json.dumps({"model": architecture, "skipped": errors}), flush=True)
+    return cases
 
 
-def main(architectures):
+def main():
+    parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
+    parser.add_argument("architectures", nargs="*", help="by default, all that vLLM registers")
+    parser.add_argument("--formats", nargs="+", choices=FORMATS, default=[*FORMATS])
+    arguments = parser.parse_args()
     os.environ |= {"OCTILE_VLLM": "0", "HF_HUB_OFFLINE": "1", "VLLM_LOGGING_LEVEL": "ERROR"}
     fake_hopper.install()
     from vllm import ModelRegistry
@@ -160,16 +169,14 @@ def main(architectures):
     init_workspace_manager(torch.device("meta"))
     torch.cuda.Stream = torch.cuda.Event = torch.Event = mock.MagicMock
     torch.cuda.current_device = torch.accelerator.current_device_index = lambda: 0
-    names = architectures or sorted(ModelRegistry.get_supported_archs())
-    cases = [case for name in names for case in stock_cases(name)]
+    names = arguments.architectures or sorted(ModelRegistry.get_supported_archs())
+    cases = [case for name in names for case in stock_cases(name, arguments.formats)]
     os.environ["OCTILE_VLLM"] = "1"
     octile.vllm.register()
-    for config, (stock_facts, stock_bytes) in cases:
-        result = {"model": config["architectures"][0]}
-        result["format"] = config["quantization_config"]["quant_method"]
+    for format, config, (stock_facts, stock_bytes) in cases:
+        result = {"model": config["architectures"][0], "format": format}
         try:
-            model = build(config)
-            facts, size = summary(model)
+            model, (facts, size) = build(config)
             result |= {"differences": sorted(stock_facts - facts), "memory": size / stock_bytes}
             result["octile_layers"] = run_octile_layers(model)
         except Exception as error:
@@ -178,4 +185,4 @@ def main(architectures):
 
 
 if __name__ == "__main__":
-    main(sys.argv[1:])
+    main()

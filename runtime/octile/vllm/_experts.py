@@ -8,7 +8,7 @@ from vllm.model_executor.layers.fused_moe import modular_kernel
 from vllm.model_executor.layers.fused_moe.topk_weight_and_reduce import TopKWeightAndReduceNoOP
 
 import octile
-from octile.vllm._common import options, unsupported_device_reason
+from octile.vllm._common import unsupported_device_reason
 
 INTERLEAVED = "swigluoai"  # gpt-oss's activation, whose gate and up rows alternate
 ACTIVATIONS = ("silu", "gelu", "gelu_tanh", "situ", "swigluoai_uninterleave", INTERLEAVED)
@@ -16,7 +16,7 @@ ACTIVATIONS = ("silu", "gelu", "gelu_tanh", "situ", "swigluoai_uninterleave", IN
 ALL2ALL_BACKENDS = ("allgather_reducescatter", "deepep_high_throughput", "deepep_v2")
 
 
-def _activation(name: str, config: Any) -> octile.Activation:
+def translate_activation(name: str, config: Any) -> octile.Activation:
     """Translates an activation, with the constants that vLLM's `apply_moe_activation` uses."""
     if name == "silu":
         return octile.Activation(limit=config.clamp_limit or None)
@@ -32,12 +32,7 @@ def _activation(name: str, config: Any) -> octile.Activation:
 
 
 class OctileExperts(modular_kernel.FusedMoEExpertsModular):
-    """Its `quant_config` comes from an `OctileMoEMethod`, which adds `read_weights` to it."""
-
-    def __init__(self, moe_config: Any, quant_config: Any) -> None:
-        super().__init__(moe_config, quant_config)
-        self._activation = _activation(moe_config.activation.value, self.activation_config)
-        self._options = options()
+    """Its `quant_config` comes from an `OctileMoEMethod`, and has `run`, which does the work."""
 
     @property
     def expects_unquantized_inputs(self) -> bool:
@@ -57,7 +52,7 @@ class OctileExperts(modular_kernel.FusedMoEExpertsModular):
 
     @staticmethod
     def _supports_quant_scheme(weight_key: Any, activation_key: Any) -> bool:
-        return True  # `take_over` has checked the format
+        return True  # `take_over_experts` has checked the format
 
     @staticmethod
     def _supports_activation(activation: Any) -> bool:
@@ -98,18 +93,6 @@ class OctileExperts(modular_kernel.FusedMoEExpertsModular):
         expert_tokens_meta: Any,
         apply_router_weight_on_input: bool,
     ) -> None:
-        gate_up, down, gate_up_bias, down_bias = self.quant_config.read_weights()
-        octile.fused_moe(
-            hidden_states,
-            gate_up,
-            down,
-            topk_ids.view(torch.int32) if topk_ids.dtype == torch.uint32 else topk_ids,
-            # With this flag, vLLM has multiplied the input by the weights already.
-            torch.ones_like(topk_weights) if apply_router_weight_on_input else topk_weights,
-            activation=self._activation,
-            gate_up_bias=gate_up_bias,
-            down_bias=down_bias,
-            expert_map=expert_map,
-            out=output,
-            options=self._options,
-        )
+        # With this flag, vLLM has multiplied the input by the weights already.
+        weights = torch.ones_like(topk_weights) if apply_router_weight_on_input else topk_weights
+        self.quant_config.run(hidden_states, topk_ids, weights, expert_map, output)

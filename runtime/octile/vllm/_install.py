@@ -9,7 +9,7 @@ from typing import Any
 import vllm
 
 import octile
-from octile.vllm import SWITCH
+from octile.vllm import CAST_SWITCH, SWITCH, read_switch
 from octile.vllm._common import logger
 
 TESTED_VERSIONS = ("0.33",)
@@ -34,24 +34,42 @@ def install() -> None:
 def _hook() -> None:
     """Looks up every name that it needs first, so that a failure leaves vLLM unchanged."""
     from vllm import envs
-    from vllm.model_executor.kernels.linear import _POSSIBLE_FP8_BLOCK_KERNELS
+    from vllm.model_executor.kernels import linear as kernels
     from vllm.model_executor.layers.fused_moe import RoutedExperts
     from vllm.model_executor.model_loader import base_loader, utils
     from vllm.model_executor.model_loader.weight_cache import ipc_loader
     from vllm.platforms import PlatformEnum
 
+    from octile.vllm import _linear
     from octile.vllm._experts import OctileExperts
-    from octile.vllm._linear import OctileLinearKernel
-    from octile.vllm._methods import take_over
+    from octile.vllm._moe_choice import take_over_experts
+    from octile.vllm._moe_methods import OctileMoEMethod
     from octile.vllm._report import log_share
 
+    first_kernels = [
+        (kernels._POSSIBLE_FP8_BLOCK_KERNELS[PlatformEnum.CUDA], _linear.OctileFp8Kernel),
+        (kernels._POSSIBLE_FP8_KERNELS[PlatformEnum.CUDA], _linear.OctileFp8Kernel),
+        (kernels._POSSIBLE_MXFP8_KERNELS[PlatformEnum.CUDA], _linear.OctileMxfp8Kernel),
+        (kernels._POSSIBLE_MXFP4_KERNELS[PlatformEnum.CUDA], _linear.OctileMxfp4Kernel),
+        (kernels._POSSIBLE_WFP8A16_KERNELS[PlatformEnum.CUDA], _linear.OctileWeightOnlyFp8Kernel),
+    ]
+    for _, kernel in first_kernels:
+        _check_complete(kernel)
+        _check_override(kernel, "apply_weights")
+    _check_complete(OctileExperts)
     _check_override(OctileExperts, "apply")
-    _check_override(OctileLinearKernel, "apply_weights")
-    kernels = _POSSIBLE_FP8_BLOCK_KERNELS[PlatformEnum.CUDA]
+    _check_override(OctileMoEMethod, "apply")
+    invariant_kernel = kernels.CutlassFP8ScaledMMLinearKernel
+    record_metadata = utils.record_metadata_for_reloading
     choose_method = RoutedExperts._get_quant_method
     process_weights = utils.process_weights_after_loading
     make_cache_key = ipc_loader.WeightCacheKey.from_model_config
     variables: dict[str, Callable[[], Any]] = envs.environment_variables
+
+    def take_over_and_record(model: Any) -> None:
+        """vLLM calls this as soon as it has built a model."""
+        _linear.take_over_linears(model)
+        record_metadata(model)
 
     def log_and_process(model: Any, *args: Any, **kwargs: Any) -> None:
         log_share(model)  # before processing, every weight is still a parameter
@@ -61,19 +79,29 @@ def _hook() -> None:
         key = make_cache_key(*args, **kwargs)
         return dataclasses.replace(key, moe_backend=f"{key.moe_backend} with Octile")
 
-    kernels.insert(0, OctileLinearKernel)
-    RoutedExperts._get_quant_method = lambda *args, **kw: take_over(choose_method(*args, **kw))
+    for candidates, kernel in first_kernels:
+        candidates.insert(0, kernel)
+    # Under VLLM_BATCH_INVARIANT, vLLM dequantizes FP8 weights on every call, except for this class.
+    invariant_kernel.register(_linear.OctileFp8Kernel)
+    utils.record_metadata_for_reloading = take_over_and_record
+    RoutedExperts._get_quant_method = lambda *a, **kw: take_over_experts(choose_method(*a, **kw))
     for module in (utils, base_loader, ipc_loader):
         module.process_weights_after_loading = log_and_process
     # vLLM's caches must not hand out weights or compiled graphs that were made for other kernels.
     ipc_loader.WeightCacheKey.from_model_config = staticmethod(cache_key)
     variables[SWITCH] = lambda: octile.__version__
+    variables[CAST_SWITCH] = lambda: read_switch(CAST_SWITCH)
+
+
+def _check_complete(kind: type) -> None:
+    """Raises if vLLM's base class has gained an abstract method."""
+    if missing := sorted(getattr(kind, "__abstractmethods__", ())):
+        raise TypeError(f"the base of {kind.__name__} also asks for {', '.join(missing)}")
 
 
 def _check_override(kind: type, name: str) -> None:
-    """Raises if the base class has gained an abstract method, or `name` other arguments."""
-    if missing := sorted(getattr(kind, "__abstractmethods__", ())):
-        raise TypeError(f"{kind.__base__} also asks for {', '.join(missing)}")
-    ours, theirs = (inspect.signature(getattr(each, name)) for each in (kind, kind.__base__))
+    """Raises if vLLM's base class has other arguments for the method `name`."""
+    base = next(each for each in kind.__mro__ if each.__module__.startswith("vllm."))
+    ours, theirs = (inspect.signature(getattr(each, name)) for each in (kind, base))
     if list(ours.parameters) != list(theirs.parameters):
-        raise TypeError(f"{name} of {kind.__base__} takes {', '.join(theirs.parameters)}")
+        raise TypeError(f"{name} of {base} takes {', '.join(theirs.parameters)}")
