@@ -16,7 +16,7 @@ from octile.ops.cast.activation_reference import activate, activation_slopes
 device = also_emulated
 # Each operand's rounding errs by 2.7%, and a gradient passes up to seven of them.
 FP8_ERROR = 0.085
-FORMATS = ("block", "per_row", "per_tensor", "mxfp8", "mxfp4")
+FORMATS = ("block", "per_row", "per_tensor", "mxfp8", "mxfp4", "int4", "nvfp4")
 ACTIVATIONS = [
     Activation(),
     Activation(alpha=1.702, limit=2.5, up_offset=1.0),

@@ -198,10 +198,10 @@ def test_the_layers_options_reach_their_calls(how):
     x, ids, shares = routed("cpu")
     x.requires_grad_(how == "gradient")
     lacked = octile.Options(kernel="no_such_kernel", cast_input=True)
-    linear = octile.nn.convert(nn.Linear(K, N), format="mxfp4", options=lacked)
+    linear = octile.nn.convert(nn.Linear(K, N), format="int4", options=lacked)
     for layer, inputs in (
         (linear, (x,)),
-        (experts_of("mxfp4", "cpu", options=lacked), (x, ids, shares)),
+        (experts_of("nvfp4", "cpu", options=lacked), (x, ids, shares)),
     ):
         torch.compiler.reset()
         if how == "compiled":
