@@ -24,6 +24,8 @@ from vllm.model_executor.model_loader import reload
 from vllm.model_executor.models.gpt_oss import GptOssRoutedExperts
 
 import octile
+from octile.vllm._common import options_for
+from octile.vllm._formats import MXFP4, NVFP4, Format
 from octile.vllm._moe_methods import OctileMoEMethod
 
 pytestmark = pytest.mark.usefixtures("plugin")
@@ -255,3 +257,16 @@ def test_experts_without_an_exchange_reserve_none_of_vllms_workspace(monkeypatch
     # With an exchange, vLLM's modular kernel calls the same layer.
     arguments = problem.x, problem.weights, problem.ids, None, None
     assert_same_bits(Mxfp4MoEMethod.apply(layer.quant_method, layer, *arguments).float(), direct)
+
+
+@pytest.mark.parametrize("cast", ["", "0", "1"])
+@pytest.mark.parametrize("format", [MXFP4, NVFP4, Format("int4", 32)])
+def test_the_workspace_is_no_larger_than_that_of_vllms_leanest_kernel(format, cast, monkeypatch):
+    """That is gpt-oss's, which holds the activation and the second product in bfloat16."""
+    monkeypatch.setenv("OCTILE_VLLM_CAST_INPUT", cast)
+    settings = {"weight_format": format.name, "options": options_for(format)}
+    for experts, hidden, inner, top_k in ((32, 2880, 2880, 4), (384, 7168, 256, 8)):
+        for tokens in (1, 64, 8192):
+            sizes = tokens, experts, hidden, inner, top_k
+            plan = octile.explain_moe(*sizes, group=format.group, **settings)
+            assert plan.workspace_bytes <= 1.002 * tokens * top_k * (inner + hidden) * 2 + 2**20

@@ -18,9 +18,8 @@ def take_over_experts(method: Any) -> Any:
         if isinstance(method, OnlineMoEMethodBase):
             add_mixin(method, OnlineMoEMethod)
         elif format == BLOCK_FP8:
-            add_mixin(
-                method, PartialBlockMoEMethod if _has_partial_block(method) else BlockMoEMethod
-            )
+            is_partial = _has_partial_block(method)
+            add_mixin(method, PartialBlockMoEMethod if is_partial else BlockMoEMethod)
         else:
             add_mixin(method, OctileMoEMethod if format.group == WHOLE else GroupsMoEMethod)
         method.configure(format)

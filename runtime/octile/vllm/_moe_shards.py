@@ -8,9 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 from vllm.model_executor.layers.fused_moe import FusedMoEMethodBase
-from vllm.model_executor.layers.fused_moe.oracle.fp8 import (
-    pad_tp_shard_to_weight_blocks,
-)
+from vllm.model_executor.layers.fused_moe.oracle.fp8 import pad_tp_shard_to_weight_blocks
 from vllm.model_executor.layers.fused_moe.oracle.mxfp4 import Mxfp4MoeBackend
 
 import octile

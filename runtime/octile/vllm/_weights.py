@@ -99,7 +99,8 @@ def keep(prefix: str, loaded: Loaded) -> Held:
 def pack(layer: torch.nn.Module, prefix: str, loaded: Loaded, before: Held | None) -> Held:
     """Replaces the parameters with the packed weight's tensors.
 
-    `before` is the earlier result, in a reload. vLLM then copies the new tensors into the old ones.
+    `before` is the earlier result, in a reload. It stays true, since vLLM then copies the new
+    tensors into the old ones, where one scale a row fills all of that row's blocks.
     """
     packed = octile.pack(loaded.kind(*loaded.tensors.values()))
     if before and before.has_row_scales and packed.scale.shape[-1] > 1:
@@ -118,7 +119,8 @@ def pack(layer: torch.nn.Module, prefix: str, loaded: Loaded, before: Held | Non
         if name != "bias":  # a linear layer's bias keeps its loader through a reload
             parameter.weight_loader = _refuse_to_load
     has_row_scales = packed.data.dtype == torch.float8_e4m3fn and packed.scale.shape[-1] == 1
-    return Held(type(packed), names, tuple(tensor.dtype for tensor in packed), has_row_scales)
+    dtypes = tuple(tensor.dtype for tensor in packed)
+    return before or Held(type(packed), names, dtypes, has_row_scales)
 
 
 def is_packed(layer: torch.nn.Module) -> bool:
