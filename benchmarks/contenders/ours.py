@@ -15,7 +15,7 @@ from octile.formats import FORMATS, Quantized
 from octile.tune.problems import Call, Problem
 from octile_gen.shapes import ROW_GROUPED_LAYOUTS, Shape
 
-LINEAR_OPTIONS = octile.Options(constant_b=True)  # as in octile.nn.Linear
+LINEAR_OPTIONS = octile.Options(constant_b=True)  # as in the vLLM plugin
 
 
 def entry(name: str = OCTILE, options: octile.Options | None = None) -> Entry:

@@ -26,6 +26,7 @@ FEW_TOKENS = 128  # up to here a layer's time is that of reading its weights
 FOUR_BIT_FORMATS = ("mxfp4", "int4", "nvfp4")
 # Limits of a token's relative error. One cast to FP8 causes 0.026, and an expert layer's 0.05.
 _UNCAST_TOLERANCE, _TOLERANCE = 0.02, 0.1
+_ROUNDED_TOLERANCE = _TOLERANCE * 2**0.5  # where the weights are rounded to FP8 as well
 _HOST_BURSTS, _HOST_CALLS = 5, 12
 _GPT_OSS_ACTIVATION = octile.Activation(alpha=1.702, limit=7.0, up_offset=1.0)
 
@@ -51,17 +52,27 @@ class Layer(Workload):
         worker.announce(str(entry), worker.GPU_SECONDS)
         torch.cuda.synchronize()  # on every stream, so that a fault is blamed on this entry
         error = relative_error(result, self.expected, dim=1)
-        is_uncast = entry.contender in UNCAST_PEERS
-        is_uncast |= entry.contender == OCTILE and self.case.format in ("int4", "nvfp4")
-        check_error(error, _UNCAST_TOLERANCE if is_uncast else _TOLERANCE)
+        check_error(error, self._tolerance(entry.contender))
         if error > _UNCAST_TOLERANCE:
             self.facts["cast_by"].append(entry.contender)
         result.fill_(torch.nan)  # the next entry may be given this memory
         return call
 
+    def _tolerance(self, contender: str) -> float:
+        if contender in UNCAST_PEERS:
+            return _UNCAST_TOLERANCE
+        if self.case.format in ("int4", "nvfp4"):  # FP8 can't hold their values
+            return _UNCAST_TOLERANCE if contender == OCTILE else _ROUNDED_TOLERANCE
+        return _TOLERANCE
+
 
 def _label(format: str) -> str:
     return "per-channel" if format == "per_row" else format.upper()
+
+
+def _group_of(weight: Quantized) -> dict[str, Any]:
+    """The argument that the plan of an INT4 weight needs."""
+    return {"group": weight.block[1]} if weight.name == "int4" else {}
 
 
 def _random_weight(format: str, size: Sequence[int], device: str, group: int = 32) -> Quantized:
@@ -117,6 +128,7 @@ class Linear(Layer):
         case = self.case
         packed = read_weight("weight", octile.pack(self.weight))  # it may be in another format
         formats: dict[str, Any] = {"a_dtype": self.x.dtype, "b_format": packed.name}
+        formats |= _group_of(packed)
         if case.both_sides:
             formats = {"a_format": case.format, "b_format": case.format}
         plan = octile.explain(case.tokens, case.n, case.k, **formats)
@@ -209,7 +221,7 @@ class Experts(Layer):
         case = self.case
         settings: dict[str, Any] = case.model.sizes | dict.fromkeys(self.weights.biases, True)
         settings |= {"activation": self.activation, "weight_format": case.format}
-        plan = octile.explain_moe(case.tokens, **settings)
+        plan = octile.explain_moe(case.tokens, **settings | _group_of(self.weights.down))
         names = ("kernel", "splits", "down_kernel", "down_splits", "launches", "workspace_bytes")
         host = host_us({OCTILE: ours.prepare(self)}, 1, _HOST_BURSTS, _HOST_CALLS)
         return {name: getattr(plan, name) for name in names} | {"host_us": host[OCTILE]}
