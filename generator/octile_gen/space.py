@@ -9,7 +9,7 @@ from typing import Any
 
 from octile_gen.catalog.codes import Pair
 from octile_gen.catalog.families import FAMILIES
-from octile_gen.catalog.families.base import GemmInstance, Instance, Point
+from octile_gen.catalog.families.base import GemmInstance, Instance, Point, asks_for_uncast
 from octile_gen.catalog.formats import FP8
 
 AXES = tuple({axis.key: axis for family in FAMILIES for axis in family.axes}.values())
@@ -101,7 +101,8 @@ def construct(region: Region, filters: Filters, present: Sequence[Instance]) -> 
     gemms = [each for each in present if isinstance(each, GemmInstance)]
     for point in _points(region) if "tile" in region else ():
         for_layers = "epilogue" in point or "loader" in point
-        alike = (each for each in gemms if each.format.name == point.get("format", FP8.name))
+        kind = point.get("format", FP8.name), asks_for_uncast(point)
+        alike = (each for each in gemms if (each.format.name, each.takes_uncast) == kind)
         if any(_lies_at(each, point) for each in alike if for_layers or not each.only_in_layers):
             continue
         for granularity in filters.granularities or (_USUAL_GRANULARITY,):

@@ -105,7 +105,7 @@ def test_the_fit_predicts_what_the_library_estimates(compiled, kind, format, mon
 @without_a_gpu
 @pytest.mark.parametrize(
     ("kind", "format", "constant"),
-    [("layer", "fp8", "products_per_us"), ("gemm", "int4", "mixed_products_per_us")],
+    [("layer", "mxfp8", "block_us_per_row"), ("gemm", "int4", "mixed_products_per_us")],
 )
 def test_the_command_mends_a_wrong_constant_and_leaves_the_other_parts(
     compiled, tmp_path, monkeypatch, kind, format, constant
@@ -114,7 +114,7 @@ def test_the_command_mends_a_wrong_constant_and_leaves_the_other_parts(
     text = str(estimated(kind, format, 40))
     (tmp_path / "h100.samples.xz").write_bytes(lzma.compress(text.encode()))
     right, wrong = Costs.read(), Costs.read()
-    wrong.layers[format][constant] *= 4
+    wrong.layers[format][constant] *= 8
     wrong.write(tmp_path)
     fit.add_arguments(parser := argparse.ArgumentParser())
     assert fit.run(parser.parse_args([f"--data={tmp_path}", f"--out={tmp_path}"])) == 0
