@@ -97,13 +97,17 @@ def propose(shapes: Sequence[AnyShape], sms: int, per_shape: int) -> list[GemmIn
     return [instance for tile in list(tiles)[:MOST_TILES] for instance in tile]
 
 
-def build_candidates(proposed: Sequence[Instance], folder: Path) -> tuple[Path, set[str]]:
+def build_candidates(
+    proposed: Sequence[Instance], folder: Path, uncast: bool = False
+) -> tuple[Path, set[str]]:
     """A library of the tuned menu and those of `proposed` that compile well, and their names.
 
+    The menu's instances for uncast input are slow to compile, so it has them only with `uncast`.
     The caller holds the folder's `lock` until it has loaded the library.
     """
     toolchain = find_toolchain()
-    project = render_project([*_menu(), *proposed])
+    menu = [each for each in _menu() if uncast or not each.takes_uncast]
+    project = render_project([*menu, *proposed])
     library = build(project, folder, toolchain)
     names = {each.name for each in proposed}
     faults = [fault for fault in slow_kernels(project, folder) if fault.split()[0] in names]
@@ -112,5 +116,5 @@ def build_candidates(proposed: Sequence[Instance], folder: Path) -> tuple[Path, 
         names.discard(fault.split()[0])
     if faults:  # links again, so that the dispatcher can't choose them either
         kept = [each for each in proposed if each.name in names]
-        build(render_project([*_menu(), *kept]), folder, toolchain)
+        build(render_project([*menu, *kept]), folder, toolchain)
     return library, names

@@ -91,7 +91,7 @@ def _load_candidates(
     tiles = ", ".join(dict.fromkeys(spell(each.tile) for each in proposed))
     print(f"Building the menu and {len(proposed)} more instances in {folder}: {tiles}", flush=True)
     with lock(folder):
-        library, names = search.build_candidates(proposed, folder)
+        library, names = search.build_candidates(proposed, folder, any(s.is_uncast for s in shapes))
         os.environ["OCTILE_LIBRARY"] = str(library)
         loaded = {kernel.name for kernel in octile.kernels()}
     if not names <= loaded:

@@ -222,7 +222,7 @@ def built(monkeypatch):
     """Stands for the build of `--search`: the names in this set count as beyond the menu."""
     names, path = set(), Path(load()._name)
     monkeypatch.setenv("OCTILE_LIBRARY", str(path))
-    monkeypatch.setattr(search, "build_candidates", lambda proposed, folder: (path, names))
+    monkeypatch.setattr(search, "build_candidates", lambda *arguments: (path, names))
     return names
 
 

@@ -167,11 +167,20 @@ void check_one_buffer() {
   EXPECT(octile_pack(&args, &weight.operand, &weight.format) == OCTILE_INVALID);
 }
 
+void check_in_place() {
+  octile_gemm_args args = valid_gemm(4, 256, 256);
+  const Weight b = packed(published(1, 1, args.n, args.k, 10), false);
+  args.b = b.operand, args.b_format = b.format;
+  args.a.dtype = OCTILE_BFLOAT16, args.out.data = address(1);
+  EXPECT(octile_linear(&args) != OCTILE_SUCCESS && pretend::launches == 0);
+}
+
 }  // namespace
 
 // Takes the number of rounds.
 int main(int, char** arguments) {
   check_one_buffer();
+  check_in_place();
   bool has_instances = false;  // a build may have left them out
   for (int64_t i = 0; i < octile_kernel_count(); ++i)
     has_instances |= std::string(octile_kernel_family(i)) == "mixed";

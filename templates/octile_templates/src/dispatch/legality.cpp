@@ -34,6 +34,7 @@ const char* casting_reason(const Request& r, const GemmInstance& instance) {
     const bool always_casts = r.cast_input == OCTILE_ON && r.batch_invariant && !r.kernel;
     return always_casts ? "with cast_input, batch_invariant casts at every size" : nullptr;
   }
+  if (r.avoids_workspace && !r.kernel && !r.batch_invariant) return "its cast needs a workspace";
   if (r.cast_input == OCTILE_ON) return nullptr;
   if (r.cast_input == OCTILE_OFF) return "it casts the input to FP8, but cast_input is off";
   if (r.problem.b.record().needs_packing)

@@ -53,6 +53,14 @@ void repack(octile_gemm_args& args, octile_operand& operand, octile_format& form
   args.workspace = static_cast<char*>(args.workspace) + copy.bytes;
 }
 
+// An uncast input is read in place, while the result is being written.
+void check_input_apart(const octile_gemm_args& args, const Problem& p, int64_t workspace_bytes) {
+  check_apart(
+      {{"out", args.out.data, element_bytes(p.out_dtype), {{p.m, args.out.row_stride}, {p.n}}},
+       {"workspace", args.workspace, 1, {{workspace_bytes}}}},
+      {data_of("a", args.a, 1, p.m, p.k)});
+}
+
 }  // namespace
 
 std::pair<Choice, int64_t> plan_gemm(octile_gemm_args args, bool casts) {
@@ -83,6 +91,7 @@ void run_gemm(octile_gemm_args args, bool casts) {
   const GemmInstance& instance = *plan.choice.instance;
   check_workspace(workspace, workspace_bytes, preparation.workspace_bytes + plan.workspace.bytes(),
                   instance.name, casts ? "octile_linear" : "octile_gemm");
+  if (p.is_uncast()) check_input_apart(args, p, plan.workspace.bytes());
 
   if (preparation.cast) cast::plan(*preparation.cast, device).run();
   for (const Fold& fold : preparation.folds)
