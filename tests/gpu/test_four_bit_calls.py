@@ -4,7 +4,7 @@ import math
 
 import pytest
 import torch
-from support.calls import also_emulated
+from support.calls import also_emulated, not_emulated
 from support.four_bit import KINDS, LAYER_ERROR, LINEAR_ERROR, random_weight
 from support.four_bit_cases import (
     layer,
@@ -90,10 +90,10 @@ def test_inputs_of_any_layout_and_type(device, kind):
         wide = linear(x.float())
         assert wide.dtype == torch.float32 and relative_error(wide, expected) < LINEAR_ERROR
         assert_same_bits(linear(x), expected)
-        with torch.autocast("cuda" if x.is_cuda else "cpu", torch.float16):
-            narrow, is_on = linear(x), torch.is_autocast_enabled("cuda" if x.is_cuda else "cpu")
-        assert narrow.dtype == (torch.float16 if is_on else x.dtype)  # emulation can't turn it on
-        assert relative_error(narrow, expected) < LINEAR_ERROR
+        if x.is_cuda == (device == "cuda"):  # the emulation has no autocast
+            with torch.autocast(device, torch.float16):
+                narrow = linear(x)
+            assert narrow.dtype == torch.float16 and relative_error(narrow, expected) < LINEAR_ERROR
     experts = layer(3, 2, 128, 64, 2, kind, out="new", options=case.options)
     check_all([experts.but(x_dtype=each) for each in ("float32", "bfloat16", "float32")], device)
 
@@ -163,6 +163,7 @@ def test_a_graph_packs_and_multiplies_new_values(kind, rows):
             assert_same_bits(replayed, eager, f"result {index}")
 
 
+@not_emulated
 @pytest.mark.parametrize("kind", ["mxfp4", "nvfp4", "int4_row_zeros"])
 def test_calls_compile_for_any_number_of_tokens(device, kind):
     options = Options(cast_input=False)

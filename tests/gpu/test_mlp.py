@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from support.calls import also_emulated
+from support.calls import also_emulated, not_emulated
 from support.formats import expert
 from support.four_bit_cases import layer
 from support.gpu import capture
@@ -68,6 +68,7 @@ def test_leading_dimensions_and_invariance(device, name, monkeypatch):
         assert_same_bits(actual, part(whole))
 
 
+@not_emulated
 @pytest.mark.parametrize("name", ["block, cast already", "int4"])
 def test_it_compiles(device, name):
     problem = MlpTensors(LAYERS[name].but(tokens=5, biases=("float32", None)), device)

@@ -11,7 +11,7 @@ from torch.utils._pytree import tree_leaves
 
 import octile
 from octile import deep_gemm
-from octile.nn.experts._product import Frozen, frozen_experts
+from octile.nn.experts._product import Frozen, Settings, frozen_experts
 
 K, N, GROUPS = 384, 272, 3
 E5M2 = torch.float8_e5m2
@@ -232,7 +232,10 @@ def expert_layers(x, w):
     x, (gate_up, down, *routing) = x.detach().requires_grad_(), experts_and_choices(x, w)
     return torch.autograd.grad(
         frozen_experts(
-            x, *routing, Frozen([*gate_up], "BlockFp8", [*down], "BlockFp8", None, None), None
+            x,
+            *routing,
+            Frozen([*gate_up], "BlockFp8", [*down], "BlockFp8", None, None),
+            Settings(None, None),
         ),
         x,
         x,

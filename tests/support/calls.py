@@ -5,7 +5,7 @@ import torch
 from torch.utils._pytree import tree_leaves
 
 import octile
-from octile.nn.experts._product import Frozen, frozen_experts
+from octile.nn.experts._product import Frozen, Settings, frozen_experts
 from octile.nn.linear._product import frozen_linear
 from support.emulated_library import emulate
 from support.tensors import assert_same_bits
@@ -21,6 +21,12 @@ def also_emulated(request, monkeypatch):
         return request.param
     emulate(monkeypatch)
     return "cpu"
+
+
+# For a test in a module that takes `also_emulated` as `device`. Dynamo can't trace the emulation.
+not_emulated = pytest.mark.parametrize(
+    "device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
+)
 
 
 def inputs(device, seed=0):
@@ -72,7 +78,7 @@ def _moe(x, w):
 def _experts(x, w):
     gate_up, down = [*_blocks(w)], [*_blocks(w[:, :128].contiguous())]
     held = Frozen(gate_up, "BlockFp8", down, "BlockFp8", None, None)
-    return frozen_experts(x, _ids(x), x[:, :2], held, None)
+    return frozen_experts(x, _ids(x), x[:, :2], held, Settings(None, None))
 
 
 def _pack(x, w):

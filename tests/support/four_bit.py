@@ -12,7 +12,6 @@ from support.tensors import Guarded, bits
 
 # Relative L2 errors against float64.
 LINEAR_ERROR, CAST_LINEAR_ERROR, LAYER_ERROR = 4e-3, 4.5e-2, 1.2e-2
-FAMILIES = ("streaming", "mixed")
 
 
 class Kind(NamedTuple):

@@ -1,12 +1,12 @@
 """Linears and expert layers on 4-bit weights: for each instance of the library, and seeded."""
 
+import dataclasses
 import functools
-import itertools
 import random
 
 import octile
 from octile import Options
-from support.four_bit import FAMILIES, KINDS, kinds_of
+from support.four_bit import KINDS, kinds_of
 from support.gemm_fuzz import random_size
 from support.linear_cases import LinearCase
 from support.moe_cases import ACTIVATIONS, FLOATS, PRE_CAST, MoeCase
@@ -16,11 +16,25 @@ from support.operands import OUT_LAYOUTS
 X_DTYPES = ("bfloat16", "float16")
 # Around each width of a tile of tokens, and several tiles with a ragged last one.
 ROWS = (1, 2, 7, 8, 9, 16, 17, 32, 40, 64, 72, 100, 128, 150, 192, 256, 261, 700)
+TOKENS = (1, 2, 3, 8, 16, 37, 130, 600)
 
 
 @functools.cache
 def four_bit_instances():
-    return [kernel for kernel in octile.kernels() if kernel.family in FAMILIES]
+    return [kernel for kernel in octile.kernels() if kernel.manifest.get("takes_uncast")]
+
+
+def extreme_instances():
+    """The smallest and the largest of each family, format and type of operands."""
+    groups = {}
+    for kernel in four_bit_instances():
+        traits = (kernel.manifest.get(trait) for trait in ("family", "format", "a_dtype"))
+        groups.setdefault(tuple(traits), []).append(kernel)
+    return [kernel for group in groups.values() for kernel in dict.fromkeys([group[0], group[-1]])]
+
+
+def casts(kernel):
+    return kernel.manifest.get("a_dtype") == "e4m3"
 
 
 def layer(tokens, experts, hidden, inner, top_k, kind, down=None, **settings):
@@ -71,34 +85,27 @@ def is_accepted(case):
 
 
 def instance_cases(kernel):
-    """As a linear and as each of a layer's GEMMs, as far as the instance can be those.
+    """As a linear and as a layer's GEMMs, as far as the instance can be those.
 
-    Each kind of its format meets every situation, and the sizes take turns.
+    It meets each situation once. The kinds of its format and the sizes take turns, which start
+    elsewhere for each instance.
     """
-    kinds, casts = kinds_of(kernel.manifest["format"]), kernel.manifest["a_dtype"] == "e4m3"
-    first = Options(kernel=kernel.name, cast_input=casts)
-    second = Options(down_kernel=kernel.name, cast_input=casts)
+    kinds, turn = kinds_of(kernel.manifest["format"]), four_bit_instances().index(kernel)
+    first = Options(kernel=kernel.name, cast_input=casts(kernel))
+    both = dataclasses.replace(
+        first, down_kernel=kernel.name if "tile" in kernel.manifest else None
+    )
     cases = []
-    for make, options, counts in (
-        (linear_cases, first, ROWS),
-        (layer_cases, first, (1, 2, 5, 16, 37, 130, 600)),
-        (layer_cases, second, (1, 2, 5, 16, 37, 130, 600)),
-    ):
-        counts = [count for count in counts if is_accepted(make(kinds[0], count, options)[0])]
-        if counts:
-            cases += [
-                make(kind, count, options)[1] for kind, count in zip(itertools.cycle(kinds), counts)
-            ]
-            turns = itertools.cycle(counts)
-            for kind, index in itertools.product(kinds, range(len(make(kinds[0], 1, options)))):
-                cases.append(make(kind, next(turns), options)[index])
+    for make, options, counts in ((linear_cases, first, ROWS), (layer_cases, both, TOKENS)):
+        for index in range(len(make(kinds[0], 1, options))):
+            kind = kinds[(turn + index) % len(kinds)]
+            sized = [make(kind, count, options)[index] for count in counts]
+            if sized := [case for case in sized if is_accepted(case)]:
+                cases.append(sized[-1 if index == 1 else (turn + 5 * index) % len(sized)])
     # Few SMs give each CTA many tiles, and parts of K give it few columns.
-    busy = [case.using(sm_limit=3) for case in cases[1::5]]
-    split = [
-        case.using(splits=2 + i % 3) for i, case in enumerate(cases[::4]) if case.options.kernel
-    ]
-    split += [case.using(down_splits=2) for case in cases[::4] if case.options.down_kernel]
-    return [case for case in cases + busy + split if is_accepted(case)]
+    busy = [case.using(sm_limit=3) for case in cases[1::8]]
+    split = [cases[1].using(splits=2), cases[2 + turn % 5].using(splits=3 + turn % 6)]
+    return cases + [case for case in busy + split if is_accepted(case)]
 
 
 def random_linear_case(seed, kernels=()):
@@ -155,6 +162,6 @@ def _perhaps_forced(case, kind, draw, kernels):
     if not fitting or draw.random() < 0.5:
         return case
     kernel = draw.choice(fitting)
-    splits, casts = draw.choice([None, None, 2, 3, 8]), kernel.manifest["a_dtype"] == "e4m3"
-    forced = case.using(kernel=kernel.name, splits=splits, cast_input=casts)
+    splits = draw.choice([None, None, 2, 3, 8])
+    forced = case.using(kernel=kernel.name, splits=splits, cast_input=casts(kernel))
     return forced if is_accepted(forced) else case

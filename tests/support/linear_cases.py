@@ -25,7 +25,7 @@ from support.gemm_cases import Settable
 from support.operands import Buffers
 from support.tensors import GUARD_BYTES, Guarded, bits, describe_errors
 
-FEW_ROWS = 16  # which MXFP4 multiplies uncast by default
+FEW_ROWS = 64  # which MXFP4 multiplies uncast by default
 # Of the root of the sum of an element's squared terms. Rounding both a weight and its scale to
 # bfloat16 errs by 0.24% of that, and rounding both operands to e4m3 by 3.7%.
 ELEMENT_LIMIT, CAST_ELEMENT_LIMIT = 2.0**-6, 2.0**-2
@@ -62,7 +62,9 @@ class LinearCase(Settable):
     def plan(self):
         kind = KINDS[self.kind]
         sizes, options = (self.m, self.n, kind.k_near(self.k)), self.options
-        return octile.explain(*sizes, a_dtype=self.x_dtype, b_format=kind.format, options=options)
+        return octile.explain(
+            *sizes, a_dtype=self.x_dtype, b_format=kind.format, group=kind.group, options=options
+        )
 
     def check(self, device, guard=GUARD_BYTES):
         """Runs the case and returns its checked output."""

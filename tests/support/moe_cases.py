@@ -12,7 +12,6 @@ from octile import Activation, Options
 from octile._native import launch
 from support.formats import describe_operand, exact_values, expert, is_mx
 from support.four_bit import (
-    FAMILIES,
     KINDS,
     LAYER_ERROR,
     must_be_uncast,
@@ -102,12 +101,10 @@ class MoeCase(Settable):
                 return "blocks"
             if device != "cpu":
                 plan, known = self.plan(), {each.name: each for each in octile.kernels()}
-                used = [known[name] for name in (plan.kernel, plan.down_kernel) if name]
-                if any(each.family not in FAMILIES for each in used):
+                used = [known[name].manifest for name in (plan.kernel, plan.down_kernel) if name]
+                if not all(each.get("takes_uncast") for each in used):
                     return "blocks"
-                return (
-                    "rows" if any(each.manifest["a_dtype"] == "e4m3" for each in used) else "none"
-                )
+                return "rows" if any(each.get("a_dtype") == "e4m3" for each in used) else "none"
         return "none" if device == "cpu" or must_be_uncast(self.formats, self.options) else "rows"
 
     def check(self, device, guard=GUARD_BYTES):

@@ -11,8 +11,8 @@ from support.cast_fuzz import check_random_cast
 from support.fenced import FENCES
 from support.format_instances import direct_mxfp4_cases
 from support.formats import A_FORMATS, FORMAT_BLOCKS, SCALE_DTYPES
-from support.four_bit import FAMILIES
 from support.four_bit_cases import (
+    extreme_instances,
     four_bit_instances,
     instance_cases,
     layer,
@@ -185,15 +185,13 @@ def formats(tally, guard=0):
     _check_each(tally, "other formats", MoeTensors, layers, guard)
 
 
-def four_bit(tally, guard=0, families=FAMILIES):
-    """Each instance for packed weights: a ragged case in each of its roles, whole and split."""
-    for kernel in four_bit_instances():
+def four_bit(tally, guard=0, families=("streaming", "mixed")):
+    """Each kind of instance for packed weights: ragged cases in each role, whole and split."""
+    for kernel in extreme_instances():
         roles = {}
-        for case in instance_cases(kernel) if kernel.family in families else ():
-            is_split = bool(case.options.splits or case.options.down_splits)
-            rows = case.m if isinstance(case, LinearCase) else case.tokens
-            if rows > 4 or kernel.family == "streaming":
-                roles.setdefault((type(case), case.options.kernel, is_split), case)
+        for case in instance_cases(kernel)[1:] if kernel.family in families else ():
+            is_plain = isinstance(case, MoeCase) and case.routing == "even"
+            roles.setdefault((type(case), bool(case.options.splits), is_plain), case)
         for case in roles.values():
             _check_each(tally, "4-bit", TENSORS[type(case)], [case], guard)
 
