@@ -295,7 +295,7 @@ def for_each_matrix(function: Callable[[Tensor], _Tensors], stack: Tensor) -> _T
     for place in itertools.product(*map(range, stack.shape[:-2])):
         result = function(stack[place])
         parts: Sequence[Tensor] = (result,) if isinstance(result, Tensor) else result
-        outputs = outputs or [part.new_empty((*stack.shape[:-2], *part.shape)) for part in parts]
+        outputs = outputs or [each.new_empty((*stack.shape[:-2], *each.shape)) for each in parts]
         for output, part in zip(outputs, parts, strict=True):
             output[place] = part
     return outputs[0] if isinstance(result, Tensor) else tuple(outputs)

@@ -47,10 +47,9 @@ def as_one_expert(call: MlpCall) -> MoeCall:
     if x.shape[-1:] != down.shape[:1]:
         raise ArgumentError(f"x has shape {tuple(x.shape)}, but must end in H = {down.shape[0]}")
     ids = x.new_zeros((*x.shape[:-1], 1), dtype=torch.int32)
-    routing = ids, torch.ones_like(ids, dtype=torch.float32)
-    weights = _stacked(gate_up), _stacked(down)
-    settings = call.activation, biases[0], biases[1]
-    return MoeCall(call.x, *weights, *routing, *settings, options=call.options)
+    ones = torch.ones_like(ids, dtype=torch.float32)
+    layer = MoeCall(call.x, _stacked(gate_up), _stacked(down), ids, ones, call.activation)
+    return layer._replace(gate_up_bias=biases[0], down_bias=biases[1], options=call.options)
 
 
 def _stacked(weight: Quantized) -> Quantized:
