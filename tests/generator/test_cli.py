@@ -51,6 +51,8 @@ def test_each_rejected_instance_has_a_reason_and_is_not_listed(listed):
 def test_a_filter_narrows_the_gemms_and_keeps_the_casts(listed, flag, value, holds):
     everything = space.legal("full")
     kept = [each.name for each in everything if not isinstance(each, GemmInstance) or holds(each)]
+    if flag not in ("--granularity", "--schedule"):  # these instances have no value for the others
+        kept = [name for name in kept if not name.startswith("streaming_moe")]
     assert listed("--profile", "full", flag, value) == kept
     assert len(kept) < len(everything)
 
@@ -68,7 +70,7 @@ def test_a_filter_narrows_the_gemms_and_keeps_the_casts(listed, flag, value, hol
     ],
 )
 def test_an_alignment_keeps_what_serves_it(listed, alignment, tuned_rows, collective_kinds):
-    patterns = ["cast_", "direct_", "gemv_", *(f"tuned_{rows}x" for rows in tuned_rows)]
+    patterns = ["cast_|direct_|gemv_|mixed_|streaming_", *(f"tuned_{rows}x" for rows in tuned_rows)]
     patterns += [f"collective_.*_{kind}" for kind in collective_kinds]
     kept = [name for name in listed("--profile", "full") if re.match("|".join(patterns), name)]
     assert listed("--profile", "full", "--alignment", str(alignment)) == kept

@@ -5,15 +5,25 @@
 #include "octile/formats/fp8.cuh"
 #include "octile/formats/mxfp8.cuh"
 #include "octile/formats/mxfp4.cuh"
+#include "octile/formats/int4.cuh"
+#include "octile/formats/nvfp4.cuh"
 
 namespace octile {
 
-// Calls `body` with a value of the decoder's type. `format` indexes kFormats.
+// Calls `body` with a value of the decoder's type, for cast input. `format` indexes kFormats.
 template <class Body>
 void with_decoder(int format, Body&& body) {
   if (format == 0) body(formats::Fp8{});
   if (format == 1) body(formats::Mxfp8{});
   if (format == 2) body(formats::Mxfp4{});
+}
+
+// The same for a packed 4-bit weight, as the kernels for uncast input read it.
+template <class Body>
+void with_packed_decoder(int format, bool has_zero_points, Body&& body) {
+  if (format == 2) has_zero_points ? body(formats::Mxfp4{}) : body(formats::Mxfp4{});
+  if (format == 3) has_zero_points ? body(formats::Int4<true>{}) : body(formats::Int4<false>{});
+  if (format == 4) has_zero_points ? body(formats::Nvfp4{}) : body(formats::Nvfp4{});
 }
 
 }  // namespace octile

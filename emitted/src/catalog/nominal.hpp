@@ -36,6 +36,12 @@ constexpr auto kMostGemvBytes = 32000000.0;
 constexpr auto kShortestGroupedSplit = 2048;
 // With fewer rows, decoding b in each tile is faster than folding it first.
 constexpr auto kFoldFromRows = 1025;
+// With fewer rows, widening a 4-bit weight into the workspace never pays.
+constexpr auto kWidenFromRows = 512;
+// The most of a weight that is widened at a time.
+constexpr auto kWidenedSlabBytes = 67108864;
+// What a cast or a widening takes beyond its bytes.
+constexpr auto kConversionLaunchUs = 2.5;
 // By default, an MXFP4 weight takes fewer rows uncast, whatever is faster.
 constexpr auto kCastFromRows = 65;
 // The same for an expert's mean rows, which many experts exceed.

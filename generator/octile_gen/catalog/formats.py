@@ -24,8 +24,7 @@ class Format:
         packing: What `octile_pack` does. "scales" keeps the data and reorders the scales, "fold"
             converts the weight to FP8, and "interleave" writes the decoder's own layout.
         header: The device header that defines `decoder`.
-        decoder: The C++ type through which kernels read it.
-        uncast_header, uncast_decoder: Those of the kernels for uncast input, if they differ.
+        decoder: The C++ type through which every kernel reads it.
         other_groups: The sizes that a group may have besides `block_cols`.
         third_tensor: The field of `octile_operand` that it has beside `data` and `scale`, if any.
         needs_packing: Whether it runs only packed, and on 16-bit input. Other formats also run as
@@ -44,8 +43,6 @@ class Format:
     packing: Literal["scales", "fold", "interleave"]
     header: str
     decoder: str
-    uncast_header: str = ""
-    uncast_decoder: str = ""
     other_groups: tuple[int, ...] = ()
     third_tensor: Literal["zero_point", "global_scale"] | None = None
     needs_packing: bool = False
@@ -59,10 +56,9 @@ class Format:
     @property
     def decoders(self) -> tuple[str, str]:
         """What decodes it for uncast input: without zero points, and with them."""
-        decoder = self.uncast_decoder or self.decoder
         if self.third_tensor != "zero_point":
-            return decoder, decoder
-        return f"{decoder}<false>", f"{decoder}<true>"
+            return self.decoder, self.decoder
+        return f"{self.decoder}<false>", f"{self.decoder}<true>"
 
     @property
     def layer_multiple(self) -> int:
@@ -131,8 +127,6 @@ MXFP4 = Format(
     packing="interleave",
     header="octile/formats/mxfp4.cuh",
     decoder="formats::Mxfp4",
-    uncast_header="octile/formats/mxfp4_scales.cuh",
-    uncast_decoder="formats::Mxfp4Fragments",
 )
 # INT4: unsigned codes, with a scale of any sign and perhaps a zero point for each group.
 INT4 = Format(

@@ -103,6 +103,10 @@ def _load_candidates(
 
 
 def _stamped(stamp: RuleFile, shape: AnyShape, times: Mapping[Any, float]) -> RuleFile:
+    if shape.is_uncast:
+        # The dispatcher widens a weight for FP8 instances by its estimates, and never by a rule.
+        own = {each.name for each in octile.kernels() if each.manifest.get("takes_uncast")}
+        times = {choice: us for choice, us in times.items() if choice.kernel in own}
     # The feed's time is subtracted, so noise can make a very short one negative.
     rules = tuple(Rule(shape, choice, max(us, 0)) for choice, us in times.items())
     return dataclasses.replace(stamp, rules=rules)
@@ -136,7 +140,11 @@ def _search(shape: AnyShape, within: float, beyond: set[str]) -> "list[Outcome[A
         return search(problem, within, beyond)
 
     first = outcome(cast_input=shape.is_uncast)
-    return [first, outcome(cast_input=False)] if casts_input(first.menu_best) else [first]
+    return (
+        [first, outcome(cast_input=False)]
+        if shape.is_uncast and casts_input(first.menu_best)
+        else [first]
+    )
 
 
 def _show(choice: Choice | LayerChoice) -> str:

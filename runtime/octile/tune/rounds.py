@@ -100,9 +100,9 @@ def kernels_for(shape: AnyShape) -> list[octile.KernelInfo]:
 
 
 def casts_input(choice: Choice | LayerChoice) -> bool:
-    """Whether it has an instance for 4-bit weights that `cast_input` must allow."""
+    """Whether, on 4-bit weights, it has an instance that `cast_input` must allow."""
     named = (each.manifest for each in octile.kernels() if each.name in choice.kernels)
-    return any(each.get("takes_uncast") and each.get("a_dtype") == "e4m3" for each in named)
+    return any(each.get("a_dtype") == "e4m3" for each in named)
 
 
 def rested(method: timing.Method, flops: int, sets: int) -> timing.Method:

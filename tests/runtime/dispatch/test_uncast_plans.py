@@ -68,6 +68,23 @@ def test_a_layers_workspace_is_at_most_both_results_in_bfloat16(cast_input):
         assert plan.workspace_bytes <= tokens * top_k * (2 * (hidden + inner) + 32) + 2**13
 
 
+@pytest.mark.parametrize("format", FORMATS)
+def test_very_many_rows_widen_the_weight_in_slabs(format):
+    m, k = 16384, 4096
+    for n in (7168, 100_000):
+        plan = linear(m, format, n, k, cast_input=True)
+        assert plan.kernel.startswith("tuned") and "widened" in plan.reason
+        assert m * k < plan.workspace_bytes < 1.04 * (m * k + min(n * k, 2**26))
+    assert linear(m, format, cast_input=True, batch_invariant=True).kernel.startswith("mixed")
+
+
+def test_a_forced_fp8_instance_widens_the_weight_if_cast_input_allows_it():
+    name = "tuned_128x128_block_e4m3_c1x1_r1"
+    assert linear(8, "nvfp4", kernel=name, cast_input=True).kernel == name
+    with pytest.raises(octile.UnsupportedError, match="cast_input must be on"):
+        linear(8, "nvfp4", kernel=name)
+
+
 def test_every_instance_can_be_forced():
     for kernel in (each for each in octile.kernels() if each.manifest.get("takes_uncast")):
         format, name = kernel.manifest["format"], kernel.name

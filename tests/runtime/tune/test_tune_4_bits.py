@@ -11,6 +11,7 @@ import octile
 from octile import Options
 from octile.tune import layer_problem, linear_problem, timing
 from octile.tune.__main__ import main
+from octile.tune.rounds import casts_input
 from octile_gen.rules.files import read_rules
 
 CARD = SimpleNamespace(name="NVIDIA H100 80GB HBM3", multi_processor_count=132)
@@ -66,4 +67,4 @@ def test_a_layer_does_too(tune):
         options = Options(cast_input=cast_input)
         plan = octile.explain_moe(3, 4, 128, 64, 2, weight_format="int4", options=options)
         assert (plan.kernel, plan.down_kernel) == rule.choice.kernels and "my.rules" in plan.rule
-        assert ("e4m3" in plan.kernel + plan.down_kernel) == bool(cast_input)
+        assert casts_input(rule.choice) == bool(cast_input)

@@ -70,7 +70,7 @@ void vary(octile_options& args, bool is_careless) {
   args.cast_input = generator() % 3, args.batch_invariant = generator() % 8 == 0;
   if (generator() % 8 == 0) args.sm_limit = generator() % 20;
   if (!is_careless) return;
-  if (generator() % 4 == 0) args.kernel = uncast_kernel();
+  if (generator() % 4 == 0) args.kernel = generator() % 4 ? uncast_kernel() : random_kernel();
   if (generator() % 4 == 0) change_options(args), CHANGE(cast_input), CHANGE(reserved);
 }
 
@@ -81,7 +81,7 @@ int64_t size(std::initializer_list<int64_t> usual, bool is_careless) {
 // A careful call must run, in a workspace of just the bound for the most rows.
 void call_linear(bool is_careless) {
   octile_gemm_args args =
-      valid_gemm(size({1, 7, 20, 130, 4097}, is_careless), size({8, 264, 7168}, is_careless),
+      valid_gemm(size({1, 7, 20, 130, 9001}, is_careless), size({8, 264, 7168, 28680}, is_careless),
                  size({128, 384, 5120}, is_careless));
   context = " linear " + std::to_string(args.m) + "x" + std::to_string(args.n) + "x" +
             std::to_string(args.k);

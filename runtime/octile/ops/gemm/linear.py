@@ -117,8 +117,6 @@ def _args(
     if bias is not None:
         args.bias, args.bias_dtype = bias.data_ptr(), abi.dtype_code(bias.dtype)
     args.options = pack_options(options)
-    # A cast just before the GEMM waits for all earlier work, and does not write the weight.
-    args.options.constant_b |= not b.is_packed
     return args
 
 

@@ -22,6 +22,10 @@ void describe_plan(const octile_gemm_args& args, bool casts, octile_plan* result
   result->estimated_us = choice.estimated_us;
   explain(*result, choice.basis, choice.match,
           [](const Rule& rule) { return join(rule.m, "x", rule.n, "x", rule.k); });
+  if (choice.widens) {
+    const std::string reason = join("the weight is widened to FP8 first; ", result->reason);
+    std::snprintf(result->reason, sizeof result->reason, "%s", reason.c_str());
+  }
 }
 
 }  // namespace

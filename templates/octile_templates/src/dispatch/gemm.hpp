@@ -13,6 +13,7 @@ namespace octile {
 struct Preparation {
   std::optional<octile_cast_args> cast;
   std::vector<Fold> folds;
+  std::optional<Widening> widening;  // of a linear's packed 4-bit weight, if it has very many rows
   int64_t workspace_bytes = 0;
 };
 

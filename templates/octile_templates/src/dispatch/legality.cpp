@@ -29,11 +29,7 @@ const char* policy_reason(const Problem& p, const GemmInstance& instance) {
 
 }  // namespace
 
-const char* casting_reason(const Request& r, const GemmInstance& instance) {
-  if (!instance.casts()) {
-    const bool always_casts = r.cast_input == OCTILE_ON && r.batch_invariant && !r.kernel;
-    return always_casts ? "with cast_input, batch_invariant casts at every size" : nullptr;
-  }
+const char* cast_refusal(const Request& r) {
   if (r.avoids_workspace && !r.kernel && !r.batch_invariant) return "its cast needs a workspace";
   if (r.cast_input == OCTILE_ON) return nullptr;
   if (r.cast_input == OCTILE_OFF) return "it casts the input to FP8, but cast_input is off";
@@ -44,10 +40,19 @@ const char* casting_reason(const Request& r, const GemmInstance& instance) {
   return r.kernel || has_many_rows ? nullptr : "by default, only many rows are cast";
 }
 
+const char* casting_reason(const Request& r, const GemmInstance& instance) {
+  if (instance.casts()) return cast_refusal(r);
+  const bool always_casts = r.cast_input == OCTILE_ON && r.batch_invariant && !r.kernel;
+  return always_casts ? "with cast_input, batch_invariant casts at every size" : nullptr;
+}
+
 const char* unsupported_reason(const Request& request, const GemmInstance& instance) {
   const Problem& p = request.problem;
   if (most_tiles(p, instance.tile_m, instance.tile_n) > kMaxTiles) {
     return "the problem has too many of its tiles";
+  }
+  if (p.is_uncast() && instance.format == kDefaultFormat && request.kernel) {
+    if (const char* reason = cast_refusal(request)) return reason;
   }
   if (instance.format != p.b.format) return "it was built for another format of b";
   if (instance.takes_uncast != p.is_uncast()) {

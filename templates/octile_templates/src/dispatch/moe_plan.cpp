@@ -14,11 +14,6 @@ MoeChoice find_choice(MoeRequest request, int tokens, const Device& device) {
   return cache.find(request, [&] { return select_moe(request, device); });
 }
 
-template <class T>
-void advance(T*& address, int64_t bytes) {
-  address = reinterpret_cast<T*>(reinterpret_cast<uintptr_t>(address) + bytes);
-}
-
 void skip_chunk(octile_moe_args& args, const MoeProblem& p) {
   advance(args.x.data, kChunk * args.x.row_stride * element_bytes(args.x.dtype));
   if (p.is_cast()) advance(args.x.scale, kChunk * args.x.scale_row_stride * sizeof(float));

@@ -1,5 +1,6 @@
 // Plans and launches a GEMM.
 #include "dispatch/gemm.hpp"
+#include "dispatch/input.hpp"
 #include "dispatch/plan_cache.hpp"
 #include "families/cast.hpp"
 
@@ -61,13 +62,62 @@ void check_input_apart(const octile_gemm_args& args, const Problem& p, int64_t w
       {data_of("a", args.a, 1, p.m, p.k)});
 }
 
+// One launch of a GEMM instance.
+struct Step {
+  octile_gemm_args args;
+  Problem problem;
+  Plan plan;
+  int first_row;  // of b
+};
+
+// The whole GEMM, or one for each slab of a widened weight. Unless `planning`, none is empty.
+std::vector<Step> plan_steps(const octile_gemm_args& whole, const Preparation& preparation,
+                             const Device& device, bool planning) {
+  const std::optional<Widening>& widening = preparation.widening;
+  std::vector<Step> steps;
+  int first_row = 0;
+  do {
+    octile_gemm_args args = whole;
+    if (widening) {
+      args.n = smaller(widening->slab_rows, widening->rows - first_row);
+      advance(args.out.data, int64_t{first_row} * element_bytes(args.out.dtype));
+      if (args.bias) advance(args.bias, int64_t{first_row} * element_bytes(args.bias_dtype));
+    }
+    // Converted operands lie in the workspace, and their check would name them instead.
+    Request request =
+        check_request(args, device, planning || widening || !preparation.folds.empty());
+    if (!planning && request.problem.is_empty()) break;
+    request.avoids_workspace = widening && !request.kernel;
+    Plan plan = find_plan(args, request, planning ? device : require_card(device));
+    // On a slice of the card, the caller may have sized the workspace for another stream.
+    if (!planning && device.is_slice && plan.workspace.bytes() > args.workspace_bytes) {
+      request.avoids_workspace = true;
+      plan = find_plan(args, request, device);
+    }
+    steps.push_back({args, request.problem, plan, first_row});
+  } while (widening && (first_row += widening->slab_rows) < widening->rows);
+  return steps;
+}
+
+int64_t workspace_of(const Preparation& preparation, const std::vector<Step>& steps) {
+  int64_t most = 0;
+  for (const Step& step : steps) most = larger(most, step.plan.workspace.bytes());
+  return preparation.workspace_bytes + most;
+}
+
 }  // namespace
 
 std::pair<Choice, int64_t> plan_gemm(octile_gemm_args args, bool casts) {
   const Device device = stream_device(args.stream);
-  const int64_t prepared_bytes = prepare(args, casts, device, true).workspace_bytes;
-  const Plan plan = find_plan(args, check_request(args, device, true), device);
-  return {plan.choice, prepared_bytes + plan.workspace.bytes()};
+  const Preparation preparation = prepare(args, casts, device, true);
+  const std::vector<Step> steps = plan_steps(args, preparation, device, true);
+  Choice choice = steps.front().plan.choice;
+  if (preparation.widening) {
+    choice.widens = true;
+    choice.estimated_us = conversions_us(args.m, args.n, args.k, device);
+    for (const Step& step : steps) choice.estimated_us += step.plan.choice.estimated_us;
+  }
+  return {choice, workspace_of(preparation, steps)};
 }
 
 void run_gemm(octile_gemm_args args, bool casts) {
@@ -75,30 +125,25 @@ void run_gemm(octile_gemm_args args, bool casts) {
   void* const workspace = args.workspace;
   const int64_t workspace_bytes = args.workspace_bytes;
   const Preparation preparation = prepare(args, casts, device, false);
-  // Folded operands lie in the workspace, and their check would name them instead.
-  const bool folds = !preparation.folds.empty();
-  require(!folds || is_aligned(workspace, 16),
+  require(preparation.folds.empty() || is_aligned(workspace, 16),
           "workspace is not aligned to 16 bytes; pass an aligned address");
-  Request request = check_request(args, device, folds);
-  const Problem& p = request.problem;
-  if (p.is_empty()) return;
-  Plan plan = find_plan(args, request, require_card(device));
-  // On a slice of the card, the caller may have sized the workspace for another stream.
-  if (device.is_slice && plan.workspace.bytes() > args.workspace_bytes) {
-    request.avoids_workspace = true;
-    plan = find_plan(args, request, device);
-  }
-  const GemmInstance& instance = *plan.choice.instance;
-  check_workspace(workspace, workspace_bytes, preparation.workspace_bytes + plan.workspace.bytes(),
-                  instance.name, casts ? "octile_linear" : "octile_gemm");
-  if (p.is_uncast()) check_input_apart(args, p, plan.workspace.bytes());
+  std::vector<Step> steps = plan_steps(args, preparation, device, false);
+  if (steps.empty()) return;
+  const int64_t needed = workspace_of(preparation, steps);
+  check_workspace(workspace, workspace_bytes, needed, steps.front().plan.choice.instance->name,
+                  casts ? "octile_linear" : "octile_gemm");
+  if (steps.front().problem.is_uncast()) check_input_apart(args, steps.front().problem, needed);
 
+  const bool dependent = args.options.pdl != OCTILE_OFF;
   if (preparation.cast) cast::plan(*preparation.cast, device).run();
-  for (const Fold& fold : preparation.folds)
-    launch_fold(fold, args.options.pdl != OCTILE_OFF, args.stream);
-  repack(args, args.a, args.a_format, a_scale_shape(p), plan.workspace.a_scales);
-  repack(args, args.b, args.b_format, b_scale_shape(p), plan.workspace.b_scales);
-  instance.family->launch({args, p, instance, plan.choice.settings});
+  for (const Fold& fold : preparation.folds) launch_fold(fold, dependent, args.stream);
+  for (auto& [part, p, plan, first_row] : steps) {
+    if (preparation.widening)
+      launch_widening(*preparation.widening, first_row, dependent, args.stream);
+    repack(part, part.a, part.a_format, a_scale_shape(p), plan.workspace.a_scales);
+    repack(part, part.b, part.b_format, b_scale_shape(p), plan.workspace.b_scales);
+    plan.choice.instance->family->launch({part, p, *plan.choice.instance, plan.choice.settings});
+  }
 }
 
 }  // namespace octile

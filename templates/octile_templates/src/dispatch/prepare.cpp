@@ -2,14 +2,13 @@
 #include <utility>
 
 #include "dispatch/gemm.hpp"
-#include "dispatch/plan_cache.hpp"
+#include "dispatch/input.hpp"
 #include "problem/cast.hpp"
 
 namespace octile {
 namespace {
 
 constexpr int kAlignment = 256;
-constexpr int kRememberedPaths = 1024;
 constexpr double kMostFoldedElements = 0x1p40;
 
 // An FP8 operand with a scale for each 1 x 128, at the start of what is left of the workspace.
@@ -37,30 +36,6 @@ octile_operand allocate(Preparation& preparation, octile_gemm_args& args, int64_
   return to;
 }
 
-void check_linear_input(const octile_gemm_args& args, bool planning) {
-  require(args.layout == OCTILE_DENSE && args.batch == 1, "layout is ", args.layout,
-          " and batch is ", args.batch, "; a linear layer takes OCTILE_DENSE and 1");
-  check_float_type(args.a.dtype, "a.dtype");
-  const int64_t m = checked_size(args.m, "m"), k = checked_size(args.k, "k");
-  check_address(args.a.data, element_bytes(args.a.dtype), !planning && m * k > 0, "a", ".data");
-  check_stride(m, args.a.row_stride, 1, "a", "row_stride");
-}
-
-// Checks the type of a, and all of a linear's input. Returns whether an instance takes that uncast.
-bool stays_uncast(const octile_gemm_args& args, bool casts, const Device& device, bool planning) {
-  if (casts) check_linear_input(args, planning);
-  require(casts || is_fp8(args.a.dtype), "a.dtype is ", args.a.dtype,
-          "; use OCTILE_E4M3 or OCTILE_E5M2, or call octile_linear");
-  if (args.n == 0 || args.k == 0 || args.batch == 0) return false;  // no weight is read
-  const InputPath path = input_path(
-      args.a, "a", args.m, {{"b", args.b, args.b_format, args.n, args.k}}, args.options.cast_input);
-  if (path != kUncastIfLegal) return path == kUncastInput;
-  const Request request = check_request(args, device, planning);
-  if (request.kernel) return request.kernel->takes_uncast;
-  static PlanCache<Request, bool, kRememberedPaths> cache;
-  return cache.find(request, [&] { return has_legal_choice(request); });
-}
-
 void add_cast(Preparation& preparation, octile_gemm_args& args, bool planning) {
   const int64_t m = args.m, k = args.k;
   const void* const workspace = args.workspace;
@@ -70,16 +45,21 @@ void add_cast(Preparation& preparation, octile_gemm_args& args, bool planning) {
   if (planning || m * k == 0) return;
   check_workspace(workspace, workspace_bytes, preparation.workspace_bytes, "the cast",
                   "octile_linear");
-  octile_cast_args& cast = preparation.cast.emplace();
-  cast.rows = m, cast.cols = k, cast.batch = 1;
-  cast.block_rows = 1, cast.block_cols = 128;
-  cast.x = {const_cast<void*>(x.data), m > 1 ? x.row_stride : k, 1, 0, 0, x.dtype, 0};
-  cast.data = {const_cast<void*>(args.a.data), k, 1, 0, 0, OCTILE_E4M3, 0};
-  cast.scale = {
-      const_cast<float*>(args.a.scale), 1, args.a.scale_k_stride, 0, 0, OCTILE_FLOAT32, 0};
+  octile_cast_args& cast = preparation.cast.emplace(input_cast(x, args.a, m, k));
   cast.stream = args.stream;
   cast::check(cast, true);
   args.options.constant_b = true;  // the cast waits for all earlier work, and does not write b
+}
+
+// Follows add_cast. The arguments keep their n, but b then holds only a slab of rows at a time.
+void add_widening(Preparation& preparation, octile_gemm_args& args) {
+  const int n = args.n, k = args.k, rows = slab_rows(n, k);
+  octile_operand to = allocate(preparation, args, rows, k, 1);
+  to.scale_k_stride = 0;
+  preparation.widening = {args.b, args.b_format, n, k, rows, to};
+  args.b = to;
+  args.b_format = {};
+  args.options.constant_b = false;
 }
 
 bool folds_b(const Problem& p, const octile_options& options) {
@@ -121,8 +101,10 @@ void add_folds(Preparation& preparation, octile_gemm_args& args, const Problem& 
 Preparation prepare(octile_gemm_args& args, bool casts, const Device& device, bool planning) {
   Preparation preparation;
   if (planning || !args.workspace) args.workspace = nullptr, args.workspace_bytes = 0;
-  if (stays_uncast(args, casts, device, planning)) return preparation;
+  const Route route = choose_route(args, casts, device, planning);
+  if (route == Route::kUncast) return preparation;
   if (casts) add_cast(preparation, args, planning);
+  if (route == Route::kWidened) add_widening(preparation, args);
   // A caller's K groups share their scales. Only a fold gives each group its own.
   if (args.layout == OCTILE_K_GROUPED) args.a.scale_batch_stride = args.b.scale_batch_stride = 0;
   if (is_decoded(args.a, args.a_format) || is_decoded(args.b, args.b_format)) {
@@ -136,8 +118,13 @@ int64_t workspace_bound(octile_gemm_args args, bool casts) {
   Preparation preparation;
   args.workspace = nullptr;
   const Device& device = planning_device();
-  if (stays_uncast(args, casts, device, true))
-    return most_cast_bytes(check_request(args, device, true), args.m);
+  if (choose_route(args, casts, device, true) != Route::kCast) {
+    const Request uncast = check_request(args, device, true);
+    if (may_widen(uncast)) add_cast(preparation, args, true), add_widening(preparation, args);
+    // Only a forced instance takes workspace of its own behind a widening.
+    const int64_t own = preparation.widening && uncast.kernel ? kWorkspaceLimit : 0;
+    return larger(most_cast_bytes(uncast, args.m), preparation.workspace_bytes + own);
+  }
   if (casts) add_cast(preparation, args, true);
   Problem p = check_request(args, device, true).problem;
   p.m = larger(p.m, 1);

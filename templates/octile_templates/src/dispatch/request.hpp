@@ -24,7 +24,10 @@ inline constexpr char kNeedsUncast[] =
 inline constexpr char kNeedsCast[] =
     "it needs cast input, which the format or cast_input rules out";
 
-// The selector asks the next three of every candidate, so their answers are static strings.
+// The selector asks the next four of every candidate, so their answers are static strings.
+
+// Why an uncast request's input may not be cast to FP8, or null.
+const char* cast_refusal(const Request& request);
 
 // Why cast_input rules out an instance that takes uncast input, or null.
 const char* casting_reason(const Request& request, const GemmInstance& instance);

@@ -106,14 +106,6 @@ std::vector<Choice> legal_choices(const Request& r, const char* option) {
        "; change the options or build with fewer filters");
 }
 
-bool has_legal_choice(const Request& r) {
-  try {
-    return !legal_choices(r, "options.kernel").empty();
-  } catch (const Error&) {
-    return false;
-  }
-}
-
 int64_t most_cast_bytes(const Request& r, int64_t rows) {
   int64_t bytes = 0;
   for (const GemmInstance& each : gemm_instances()) {

@@ -14,6 +14,7 @@ struct Choice {
   double estimated_us = 0;
   Basis basis = Basis::kCostModel;
   Match<Rule> match = {};  // under Basis::kRule
+  bool widens = false;     // the instance runs on a 4-bit weight that is widened to FP8 first
 };
 
 // Throws if there is a `reason` why the instance that `option` names can't run.
@@ -22,9 +23,6 @@ void check_forced(const char* option, const char* name, const char* reason);
 // Every instance and schedule that the request allows, with no estimates. Throws if there is none,
 // with the reason; `option` is what the caller names an instance by.
 std::vector<Choice> legal_choices(const Request& request, const char* option);
-
-// Whether `legal_choices` finds any.
-bool has_legal_choice(const Request& request);
 
 // The most that an instance takes for casting this many rows of an uncast problem, or fewer.
 int64_t most_cast_bytes(const Request& request, int64_t rows);

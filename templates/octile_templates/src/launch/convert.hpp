@@ -1,4 +1,5 @@
-// The small kernels that prepare memory for a GEMM: they fold, interleave, copy scales and clear.
+// The small kernels that prepare memory for a GEMM: they fold, widen, interleave, copy scales and
+// clear.
 #pragma once
 
 #include "problem/gemm.hpp"
@@ -20,6 +21,19 @@ struct Fold {
 };
 
 void launch_fold(const Fold& fold, bool dependent, void* stream);
+
+// Rounds a packed 4-bit matrix to e4m3 with one float scale a row, as the mixed-input kernel does.
+struct Widening {
+  octile_operand from;
+  octile_format format;
+  int rows, k;    // K is a multiple of 16
+  int slab_rows;  // those that `to` holds at a time; a multiple of 16, unless it is all of them
+  octile_operand to;
+};
+
+// Writes the slab that starts at `first_row`. It may read the weight before the previous kernel
+// ends.
+void launch_widening(const Widening& widening, int first_row, bool dependent, void* stream);
 
 // Brings a 4-bit weight into the packed layout, at the addresses and with the strides of `to`.
 void launch_interleave(const octile_pack_args& args, const octile_operand& to,

@@ -11,6 +11,12 @@ inline bool is_aligned(const void* address, int bytes) {
   return reinterpret_cast<uintptr_t>(address) % bytes == 0;
 }
 
+// Plans may have NULL addresses, to which nothing may be added as to a pointer.
+template <class T>
+void advance(T*& address, int64_t bytes) {
+  address = reinterpret_cast<T*>(reinterpret_cast<uintptr_t>(address) + bytes);
+}
+
 int32_t checked_size(int64_t size, const char* name, int64_t most = kMaxSize);
 
 // The stride of a dimension of size 1 may be anything.

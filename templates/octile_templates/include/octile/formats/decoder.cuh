@@ -1,4 +1,5 @@
-// What a format's decoder offers. Every kernel reads weights through one of these structs.
+// What a format's decoder offers to the kernels whose input is cast to FP8 already. For uncast
+// input, fragments.cuh lists the members. A format is one struct, with either set or both.
 //
 // Hopper's tensor cores take FP8, and kernels apply one scale for each 128 columns of a row. So a
 // decoder turns such 128 columns into FP8 elements with one float scale. Its input is the stored

@@ -1,6 +1,6 @@
 // MXFP4: E2M1 elements with an E8M0 scale for each 32, as published or as octile_pack lays it out.
-// formats/packed.hpp describes that layout. The decoders here give FP8, for an `a` that is cast
-// already, so they put packed elements back into their published order.
+// formats/packed.hpp describes that layout. The kernels for an `a` that is cast already want the
+// published order, so their decoders undo the packed one.
 //
 // Packed scales: the top 12 bits of a scale word are those of a float, the scale of the FP8
 // elements that the four blocks become. Below them, five bits for each block give its distance:
@@ -8,7 +8,7 @@
 #pragma once
 
 #include "octile/formats/decoder.cuh"
-#include "octile/formats/e2m1.cuh"
+#include "octile/formats/e2m1_fragments.cuh"
 
 namespace octile::formats {
 
@@ -26,6 +26,28 @@ class Mxfp4 : public Mx {
   };
 
  public:
+  // For uncast input: the members that formats/fragments.cuh lists.
+  static constexpr int kBlockScales = 1, kScaleShift = e2m1::kHeadroom;
+  static constexpr bool kHasZeroPoints = false;
+
+  struct Scales {
+    // This moves the distance of the lane's block into a float's exponent.
+    int shift = opaque(23 - lane_index() % 4 * kDistanceBits);
+
+    OCTILE_DEVICE Scales(const PackedWeight&, uint32_t) {}
+
+    OCTILE_DEVICE float times(uint32_t word, int, float factor) const {
+      const float below = __uint_as_float(select_bits<31u << 23>(~(word << shift), 127u << 23));
+      return __uint_as_float(word & 0x7f800000) * factor * below;
+    }
+  };
+
+  template <class Half>
+  using Widening = e2m1::Widening<Half>;
+  // The largest magnitude is 1 or 1.5 times a power of two, and e4m3 holds 1.5 * 2^8.
+  using Narrowing = e2m1::Narrowing<Mxfp4, 8>;
+
+  // For cast input: those of formats/decoder.cuh.
   static constexpr int kElementBits = 4;
 
   // Each lane of a quad holds one block. It gives e5m2, which is the top half of a float16.
@@ -125,7 +147,8 @@ class Mxfp4 : public Mx {
     for (int i = 0; i < 4; ++i) words[i] = e2m1::widen(quads[i], table);
   }
 
-  static OCTILE_DEVICE int run_exponent(const Scales& scales, const char* address, int block) {
+  static OCTILE_DEVICE int run_exponent(const octile::Scales& scales, const char* address,
+                                        int block) {
     if (!scales.are_packed()) return Mx::run_exponent(scales, address, block);
     const uint32_t word = load_scale_bits(scales, address, 128);
     const int exponent = word >> 23, distance = word >> block * kDistanceBits & kMostDistance;
