@@ -14,17 +14,17 @@ from octile import Options
 from octile.ops.mlp import launch
 
 device = also_emulated
-FP8 = MoeCase(0, 1, 160, 128, 1, out="new")
+FP8 = MoeCase(0, 1, 160, 192, 1, out="new")
 LAYERS = {
     "block": FP8,
     "block, cast already": FP8.but(x_dtype="float8_e4m3fn", sliced=True),
     "per row and mxfp8": FP8.but(formats=("per_row", "mxfp8"), x_dtype="float32"),
     "per tensor": FP8.but(formats=("per_tensor", "per_tensor"), x_dtype="float16"),
     "mxfp4 and block": FP8.but(formats=("mxfp4", None)),
-    "mxfp4": layer(0, 1, 160, 128, 1, "mxfp4", out="new").using(cast_input=False),
-    "nvfp4": layer(0, 1, 144, 128, 1, "nvfp4", out="new", x_dtype="float16"),
-    "int4": layer(0, 1, 192, 128, 1, "int4_64_zeros", out="new", x_dtype="float32"),
-    "int4, cast": layer(0, 1, 160, 128, 1, "int4_32", out="new").using(cast_input=True),
+    "mxfp4": layer(0, 1, 160, 192, 1, "mxfp4", out="new").using(cast_input=False),
+    "nvfp4": layer(0, 1, 144, 192, 1, "nvfp4", out="new", x_dtype="float16"),
+    "int4": layer(0, 1, 192, 192, 1, "int4_64_zeros", out="new", x_dtype="float32"),
+    "int4, cast": layer(0, 1, 160, 192, 1, "int4_32", out="new").using(cast_input=True),
 }
 
 

@@ -7,7 +7,7 @@ import functools
 import itertools
 from collections.abc import Callable, Iterator, Sequence
 from operator import itemgetter
-from typing import TYPE_CHECKING, Any, ClassVar, TypeVar
+from typing import TYPE_CHECKING, Any, ClassVar
 
 import torch
 from torch import Tensor
@@ -26,7 +26,6 @@ CLASSES: dict[str, type[Quantized]] = {}  # by their own names, which operators 
 # Writes a weight into the empty tensors of its packed form, and returns the largest relative
 # change of a row. It is either the library's kernel or the format's own `convert_into`.
 Convert = Callable[["Quantized", "Quantized"], Tensor]
-_Tensors = TypeVar("_Tensors", Tensor, tuple[Tensor, ...])
 
 
 @dataclasses.dataclass(eq=False, repr=False)
@@ -287,15 +286,19 @@ def check_values(values: Tensor, kind: type[Quantized]) -> None:
         )
 
 
-def for_each_matrix(function: Callable[[Tensor], _Tensors], stack: Tensor) -> _Tensors:
+def for_each_matrix(
+    function: Callable[[Tensor], Sequence[Tensor]], stack: Tensor
+) -> Sequence[Tensor]:
     """The stacked results of `function` on each matrix. One at a time bounds the memory."""
     if stack.dim() == 2:
         return function(stack)
-    outputs: list[Tensor] = []
-    for place in itertools.product(*map(range, stack.shape[:-2])):
-        result = function(stack[place])
-        parts: Sequence[Tensor] = (result,) if isinstance(result, Tensor) else result
-        outputs = outputs or [each.new_empty((*stack.shape[:-2], *each.shape)) for each in parts]
+    leading, outputs = stack.shape[:-2], list[Tensor]()
+    for place in itertools.product(*map(range, leading)):
+        parts = function(stack[place])
+        outputs = outputs or [part.new_empty((*leading, *part.shape)) for part in parts]
         for output, part in zip(outputs, parts, strict=True):
             output[place] = part
-    return outputs[0] if isinstance(result, Tensor) else tuple(outputs)
+    if not outputs:  # there are no matrices
+        parts = function(stack.new_zeros(stack.shape[-2:]))
+        outputs = [part.new_empty((*leading, *part.shape)) for part in parts]
+    return outputs

@@ -63,7 +63,7 @@ class Int4(FourBit):
         All may be stacks of experts.
         """
         _check_stored(qweight, qzeros, scales, (1, 8))
-        data = for_each_matrix(lambda words: _to_words(_awq_codes(words).T), qweight)
+        (data,) = for_each_matrix(lambda words: [_to_words(_awq_codes(words).T)], qweight)
         return cls(data, fresh(scales.mT), fresh(_awq_codes(qzeros).mT))
 
     @classmethod
@@ -107,7 +107,7 @@ class Int4(FourBit):
     def to_awq(self) -> tuple[Tensor, Tensor, Tensor]:
         """The arguments of `from_awq`."""
         qzeros = _awq_words(self._stored_zeros("AWQ", 0, 8).mT)
-        qweight = for_each_matrix(lambda words: _awq_words(split_nibbles(words).T), self.data)
+        (qweight,) = for_each_matrix(lambda words: [_awq_words(split_nibbles(words).T)], self.data)
         return qweight, qzeros, fresh(self.scale.mT)
 
     def to_gptq(self, *, version: int = 1) -> tuple[Tensor, Tensor, Tensor, Tensor]:

@@ -106,7 +106,7 @@ def test_empty_weights(kind, shape):
         assert y.shape == (2, shape[0]) and (y == 1).all()
 
 
-@pytest.mark.parametrize("leading", [(), (2,)], ids=str)
+@pytest.mark.parametrize("leading", [(), (2,), (0,)], ids=str)
 @pytest.mark.parametrize("group", [32, 128, 256])
 def test_published_layouts_load_and_save(leading, group):
     codes = torch.randint(16, (*leading, 24, 256))

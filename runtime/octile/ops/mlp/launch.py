@@ -1,7 +1,8 @@
 """Runs a feed-forward layer: as two dense GEMMs, or as an expert layer with one expert.
 
 The expert layer activates in its first GEMM's epilogue, which spares writing and reading that
-GEMM's result. It pays with a sort and a sum, so it is the faster only on many tokens.
+GEMM's result. It pays with a sort, and a sum that rewrites the output. So it is the faster only on
+many tokens, and where I is not below H.
 """
 
 from collections.abc import Hashable
@@ -13,7 +14,7 @@ from torch import Tensor
 from octile._native import cache
 from octile._native.abi import Layout
 from octile.activation import Activation
-from octile.formats import Quantized, Weight
+from octile.formats import Quantized, Weight, read_weight
 from octile.ops.cast import launch as casts
 from octile.ops.cast.activation_reference import activate
 from octile.ops.cast.spec import silu_mul_quantize
@@ -23,10 +24,10 @@ from octile.ops.gemm.operands import aligned_rows
 from octile.ops.gemm.uncast import check_packed
 from octile.ops.mlp.call import MlpCall, as_one_expert
 from octile.ops.moe import launch as experts
-from octile.ops.moe.call import check_call
+from octile.ops.moe.call import MoeCall, check_call
 from octile.options import Options
 
-FUSED_TOKENS = 1024  # from here on, the expert layer runs it
+FUSED_TOKENS = 1024  # from here on, the expert layer may run it
 
 
 class _Dense(NamedTuple):
@@ -41,7 +42,7 @@ def run(call: MlpCall) -> Tensor:
     key = _key(call)
     if (dense := cache.planned_calls.get(key)) is None:
         layer = as_one_expert(call)
-        if not layer.x_data.is_cuda or _runs_as_expert(layer.expert_ids.numel(), call.options):
+        if not layer.x_data.is_cuda or _runs_as_expert(layer):
             return experts.run(layer)
         spec = check_call(layer)
         check_packed({"gate_up": spec.gate_up, "down": spec.down}, call.options)
@@ -52,11 +53,13 @@ def run(call: MlpCall) -> Tensor:
     return _run_dense(call, dense)
 
 
-def _runs_as_expert(tokens: int, options: Options | None) -> bool:
+def _runs_as_expert(layer: MoeCall) -> bool:
     """A forced plan is the expert layer's. The two ways round apart, so invariance keeps one."""
+    tokens, options = layer.expert_ids.numel(), layer.options
+    hidden, inner = read_weight("down", layer.down).shape[-2:]
     if tokens == 0 or (options and options.forces_a_plan()):
         return True
-    return tokens >= FUSED_TOKENS and not (options and options.batch_invariant)
+    return tokens >= FUSED_TOKENS and inner >= hidden and not (options and options.batch_invariant)
 
 
 def _key(call: MlpCall) -> Hashable:
