@@ -30,94 +30,85 @@ extern const Variant gemv_16x16_b1_w16_mxfp4;
 namespace mixed {
 const GemmFamily& family();
 struct Variant;
+extern const Variant mixed_8x64_uncast_r4_mxfp4;
 extern const Variant mixed_16x64_uncast_r4_mxfp4;
-extern const Variant mixed_16x128_uncast_r2_mxfp4;
-extern const Variant mixed_16x256_uncast_r1_mxfp4;
+extern const Variant mixed_8x128_uncast_r3_mxfp4;
+extern const Variant mixed_16x128_uncast_r3_mxfp4;
+extern const Variant mixed_8x256_uncast_r2_mxfp4;
+extern const Variant mixed_16x256_uncast_r2_mxfp4;
+extern const Variant mixed_16x192_uncast_r1_mxfp4;
 extern const Variant mixed_32x64_uncast_r3_mxfp4;
 extern const Variant mixed_32x128_uncast_r2_mxfp4;
+extern const Variant mixed_32x192_uncast_r1_mxfp4;
 extern const Variant mixed_32x256_uncast_r1_mxfp4;
-extern const Variant mixed_64x64_uncast_r2_mxfp4;
+extern const Variant mixed_64x64_uncast_r1_mxfp4;
 extern const Variant mixed_64x128_uncast_r1_mxfp4;
 extern const Variant mixed_64x192_uncast_r1_mxfp4;
 extern const Variant mixed_64x256_uncast_r1_mxfp4;
-extern const Variant mixed_96x256_uncast_r1_mxfp4;
 extern const Variant mixed_128x64_uncast_r1_mxfp4;
 extern const Variant mixed_128x128_uncast_r1_mxfp4;
 extern const Variant mixed_128x192_uncast_r1_mxfp4;
 extern const Variant mixed_128x256_uncast_r1_mxfp4;
-extern const Variant mixed_192x128_uncast_r1_mxfp4;
-extern const Variant mixed_256x128_uncast_r1_mxfp4;
-extern const Variant mixed_32x64_e4m3_r3_mxfp4;
-extern const Variant mixed_32x128_e4m3_r2_mxfp4;
-extern const Variant mixed_32x256_e4m3_r1_mxfp4;
-extern const Variant mixed_64x64_e4m3_r2_mxfp4;
+extern const Variant mixed_96x256_uncast_r1_mxfp4;
 extern const Variant mixed_64x128_e4m3_r1_mxfp4;
 extern const Variant mixed_64x192_e4m3_r1_mxfp4;
 extern const Variant mixed_64x256_e4m3_r1_mxfp4;
-extern const Variant mixed_96x256_e4m3_r1_mxfp4;
-extern const Variant mixed_128x64_e4m3_r1_mxfp4;
 extern const Variant mixed_128x128_e4m3_r1_mxfp4;
 extern const Variant mixed_128x192_e4m3_r1_mxfp4;
 extern const Variant mixed_128x256_e4m3_r1_mxfp4;
 extern const Variant mixed_192x128_e4m3_r1_mxfp4;
 extern const Variant mixed_256x128_e4m3_r1_mxfp4;
+extern const Variant mixed_8x64_uncast_r4_int4;
 extern const Variant mixed_16x64_uncast_r4_int4;
-extern const Variant mixed_16x128_uncast_r2_int4;
-extern const Variant mixed_16x256_uncast_r1_int4;
+extern const Variant mixed_8x128_uncast_r3_int4;
+extern const Variant mixed_16x128_uncast_r3_int4;
+extern const Variant mixed_8x256_uncast_r2_int4;
+extern const Variant mixed_16x256_uncast_r2_int4;
+extern const Variant mixed_16x192_uncast_r1_int4;
 extern const Variant mixed_32x64_uncast_r3_int4;
 extern const Variant mixed_32x128_uncast_r2_int4;
+extern const Variant mixed_32x192_uncast_r1_int4;
 extern const Variant mixed_32x256_uncast_r1_int4;
-extern const Variant mixed_64x64_uncast_r2_int4;
+extern const Variant mixed_64x64_uncast_r1_int4;
 extern const Variant mixed_64x128_uncast_r1_int4;
 extern const Variant mixed_64x192_uncast_r1_int4;
 extern const Variant mixed_64x256_uncast_r1_int4;
-extern const Variant mixed_96x256_uncast_r1_int4;
 extern const Variant mixed_128x64_uncast_r1_int4;
 extern const Variant mixed_128x128_uncast_r1_int4;
 extern const Variant mixed_128x192_uncast_r1_int4;
 extern const Variant mixed_128x256_uncast_r1_int4;
-extern const Variant mixed_192x128_uncast_r1_int4;
-extern const Variant mixed_256x128_uncast_r1_int4;
-extern const Variant mixed_32x64_e4m3_r3_int4;
-extern const Variant mixed_32x128_e4m3_r2_int4;
-extern const Variant mixed_32x256_e4m3_r1_int4;
-extern const Variant mixed_64x64_e4m3_r2_int4;
+extern const Variant mixed_96x256_uncast_r1_int4;
 extern const Variant mixed_64x128_e4m3_r1_int4;
 extern const Variant mixed_64x192_e4m3_r1_int4;
 extern const Variant mixed_64x256_e4m3_r1_int4;
-extern const Variant mixed_96x256_e4m3_r1_int4;
-extern const Variant mixed_128x64_e4m3_r1_int4;
 extern const Variant mixed_128x128_e4m3_r1_int4;
 extern const Variant mixed_128x192_e4m3_r1_int4;
 extern const Variant mixed_128x256_e4m3_r1_int4;
 extern const Variant mixed_192x128_e4m3_r1_int4;
 extern const Variant mixed_256x128_e4m3_r1_int4;
+extern const Variant mixed_8x64_uncast_r4_nvfp4;
 extern const Variant mixed_16x64_uncast_r4_nvfp4;
-extern const Variant mixed_16x128_uncast_r2_nvfp4;
-extern const Variant mixed_16x256_uncast_r1_nvfp4;
+extern const Variant mixed_8x128_uncast_r3_nvfp4;
+extern const Variant mixed_16x128_uncast_r3_nvfp4;
+extern const Variant mixed_8x256_uncast_r2_nvfp4;
+extern const Variant mixed_16x256_uncast_r2_nvfp4;
+extern const Variant mixed_16x192_uncast_r1_nvfp4;
 extern const Variant mixed_32x64_uncast_r3_nvfp4;
 extern const Variant mixed_32x128_uncast_r2_nvfp4;
+extern const Variant mixed_32x192_uncast_r1_nvfp4;
 extern const Variant mixed_32x256_uncast_r1_nvfp4;
-extern const Variant mixed_64x64_uncast_r2_nvfp4;
+extern const Variant mixed_64x64_uncast_r1_nvfp4;
 extern const Variant mixed_64x128_uncast_r1_nvfp4;
 extern const Variant mixed_64x192_uncast_r1_nvfp4;
 extern const Variant mixed_64x256_uncast_r1_nvfp4;
-extern const Variant mixed_96x256_uncast_r1_nvfp4;
 extern const Variant mixed_128x64_uncast_r1_nvfp4;
 extern const Variant mixed_128x128_uncast_r1_nvfp4;
 extern const Variant mixed_128x192_uncast_r1_nvfp4;
 extern const Variant mixed_128x256_uncast_r1_nvfp4;
-extern const Variant mixed_192x128_uncast_r1_nvfp4;
-extern const Variant mixed_256x128_uncast_r1_nvfp4;
-extern const Variant mixed_32x64_e4m3_r3_nvfp4;
-extern const Variant mixed_32x128_e4m3_r2_nvfp4;
-extern const Variant mixed_32x256_e4m3_r1_nvfp4;
-extern const Variant mixed_64x64_e4m3_r2_nvfp4;
+extern const Variant mixed_96x256_uncast_r1_nvfp4;
 extern const Variant mixed_64x128_e4m3_r1_nvfp4;
 extern const Variant mixed_64x192_e4m3_r1_nvfp4;
 extern const Variant mixed_64x256_e4m3_r1_nvfp4;
-extern const Variant mixed_96x256_e4m3_r1_nvfp4;
-extern const Variant mixed_128x64_e4m3_r1_nvfp4;
 extern const Variant mixed_128x128_e4m3_r1_nvfp4;
 extern const Variant mixed_128x192_e4m3_r1_nvfp4;
 extern const Variant mixed_128x256_e4m3_r1_nvfp4;
@@ -128,42 +119,51 @@ extern const Variant mixed_256x128_e4m3_r1_nvfp4;
 namespace streaming {
 const GemmFamily& family();
 struct Variant;
-extern const Variant streaming_8x16_w2_mxfp4;
-extern const Variant streaming_8x16_w4_mxfp4;
-extern const Variant streaming_8x16_w8_mxfp4;
-extern const Variant streaming_8x16_w16_mxfp4;
-extern const Variant streaming_8x32_w2_mxfp4;
-extern const Variant streaming_8x32_w4_mxfp4;
-extern const Variant streaming_8x32_w8_mxfp4;
-extern const Variant streaming_8x32_w16_mxfp4;
-extern const Variant streaming_16x32_w2_mxfp4;
-extern const Variant streaming_16x32_w4_mxfp4;
-extern const Variant streaming_16x32_w8_mxfp4;
-extern const Variant streaming_16x32_w16_mxfp4;
-extern const Variant streaming_8x16_w2_int4;
-extern const Variant streaming_8x16_w4_int4;
-extern const Variant streaming_8x16_w8_int4;
-extern const Variant streaming_8x16_w16_int4;
-extern const Variant streaming_8x32_w2_int4;
-extern const Variant streaming_8x32_w4_int4;
-extern const Variant streaming_8x32_w8_int4;
-extern const Variant streaming_8x32_w16_int4;
-extern const Variant streaming_16x32_w2_int4;
-extern const Variant streaming_16x32_w4_int4;
-extern const Variant streaming_16x32_w8_int4;
-extern const Variant streaming_16x32_w16_int4;
-extern const Variant streaming_8x16_w2_nvfp4;
-extern const Variant streaming_8x16_w4_nvfp4;
-extern const Variant streaming_8x16_w8_nvfp4;
-extern const Variant streaming_8x16_w16_nvfp4;
-extern const Variant streaming_8x32_w2_nvfp4;
-extern const Variant streaming_8x32_w4_nvfp4;
-extern const Variant streaming_8x32_w8_nvfp4;
-extern const Variant streaming_8x32_w16_nvfp4;
-extern const Variant streaming_16x32_w2_nvfp4;
-extern const Variant streaming_16x32_w4_nvfp4;
-extern const Variant streaming_16x32_w8_nvfp4;
-extern const Variant streaming_16x32_w16_nvfp4;
+extern const Variant streaming_8x16_d2_w2_mxfp4;
+extern const Variant streaming_8x16_d2_w4_mxfp4;
+extern const Variant streaming_8x16_d2_w6_mxfp4;
+extern const Variant streaming_8x16_d2_w8_mxfp4;
+extern const Variant streaming_8x16_d2_w12_mxfp4;
+extern const Variant streaming_8x16_d2_w16_mxfp4;
+extern const Variant streaming_8x32_d1_w2_mxfp4;
+extern const Variant streaming_8x32_d1_w3_mxfp4;
+extern const Variant streaming_8x32_d1_w4_mxfp4;
+extern const Variant streaming_8x32_d1_w6_mxfp4;
+extern const Variant streaming_8x32_d1_w10_mxfp4;
+extern const Variant streaming_8x32_d2_w2_mxfp4;
+extern const Variant streaming_8x32_d2_w4_mxfp4;
+extern const Variant streaming_8x32_d2_w8_mxfp4;
+extern const Variant streaming_8x32_d2_w16_mxfp4;
+extern const Variant streaming_8x16_d2_w2_int4;
+extern const Variant streaming_8x16_d2_w4_int4;
+extern const Variant streaming_8x16_d2_w6_int4;
+extern const Variant streaming_8x16_d2_w8_int4;
+extern const Variant streaming_8x16_d2_w12_int4;
+extern const Variant streaming_8x16_d2_w16_int4;
+extern const Variant streaming_8x32_d1_w2_int4;
+extern const Variant streaming_8x32_d1_w3_int4;
+extern const Variant streaming_8x32_d1_w4_int4;
+extern const Variant streaming_8x32_d1_w6_int4;
+extern const Variant streaming_8x32_d1_w10_int4;
+extern const Variant streaming_8x32_d2_w2_int4;
+extern const Variant streaming_8x32_d2_w4_int4;
+extern const Variant streaming_8x32_d2_w8_int4;
+extern const Variant streaming_8x32_d2_w16_int4;
+extern const Variant streaming_8x16_d2_w2_nvfp4;
+extern const Variant streaming_8x16_d2_w4_nvfp4;
+extern const Variant streaming_8x16_d2_w6_nvfp4;
+extern const Variant streaming_8x16_d2_w8_nvfp4;
+extern const Variant streaming_8x16_d2_w12_nvfp4;
+extern const Variant streaming_8x16_d2_w16_nvfp4;
+extern const Variant streaming_8x32_d1_w2_nvfp4;
+extern const Variant streaming_8x32_d1_w3_nvfp4;
+extern const Variant streaming_8x32_d1_w4_nvfp4;
+extern const Variant streaming_8x32_d1_w6_nvfp4;
+extern const Variant streaming_8x32_d1_w10_nvfp4;
+extern const Variant streaming_8x32_d2_w2_nvfp4;
+extern const Variant streaming_8x32_d2_w4_nvfp4;
+extern const Variant streaming_8x32_d2_w8_nvfp4;
+extern const Variant streaming_8x32_d2_w16_nvfp4;
 }  // namespace streaming
 
 namespace tuned {
@@ -270,24 +270,66 @@ extern const Variant direct_moe;
 namespace streaming {
 const LayerFamily& layer_family();
 struct LayerVariant;
-extern const LayerVariant streaming_moe_n16_w4_mxfp4;
-extern const LayerVariant streaming_moe_n16_w8_mxfp4;
-extern const LayerVariant streaming_moe_n16_w16_mxfp4;
-extern const LayerVariant streaming_moe_n32_w4_mxfp4;
-extern const LayerVariant streaming_moe_n32_w8_mxfp4;
-extern const LayerVariant streaming_moe_n32_w16_mxfp4;
-extern const LayerVariant streaming_moe_n16_w4_int4;
-extern const LayerVariant streaming_moe_n16_w8_int4;
-extern const LayerVariant streaming_moe_n16_w16_int4;
-extern const LayerVariant streaming_moe_n32_w4_int4;
-extern const LayerVariant streaming_moe_n32_w8_int4;
-extern const LayerVariant streaming_moe_n32_w16_int4;
-extern const LayerVariant streaming_moe_n16_w4_nvfp4;
-extern const LayerVariant streaming_moe_n16_w8_nvfp4;
-extern const LayerVariant streaming_moe_n16_w16_nvfp4;
-extern const LayerVariant streaming_moe_n32_w4_nvfp4;
-extern const LayerVariant streaming_moe_n32_w8_nvfp4;
-extern const LayerVariant streaming_moe_n32_w16_nvfp4;
+extern const LayerVariant streaming_moe_n16_w4_n16_w12_mxfp4;
+extern const LayerVariant streaming_moe_n16_w4_n16_w24_mxfp4;
+extern const LayerVariant streaming_moe_n16_w4_n32_w8_mxfp4;
+extern const LayerVariant streaming_moe_n16_w4_n32_w16_mxfp4;
+extern const LayerVariant streaming_moe_n16_w12_n16_w12_mxfp4;
+extern const LayerVariant streaming_moe_n16_w12_n16_w24_mxfp4;
+extern const LayerVariant streaming_moe_n16_w12_n32_w8_mxfp4;
+extern const LayerVariant streaming_moe_n16_w12_n32_w16_mxfp4;
+extern const LayerVariant streaming_moe_n32_w2_n16_w12_mxfp4;
+extern const LayerVariant streaming_moe_n32_w2_n16_w24_mxfp4;
+extern const LayerVariant streaming_moe_n32_w2_n32_w8_mxfp4;
+extern const LayerVariant streaming_moe_n32_w2_n32_w16_mxfp4;
+extern const LayerVariant streaming_moe_n32_w4_n16_w12_mxfp4;
+extern const LayerVariant streaming_moe_n32_w4_n16_w24_mxfp4;
+extern const LayerVariant streaming_moe_n32_w4_n32_w8_mxfp4;
+extern const LayerVariant streaming_moe_n32_w4_n32_w16_mxfp4;
+extern const LayerVariant streaming_moe_n32_w8_n16_w12_mxfp4;
+extern const LayerVariant streaming_moe_n32_w8_n16_w24_mxfp4;
+extern const LayerVariant streaming_moe_n32_w8_n32_w8_mxfp4;
+extern const LayerVariant streaming_moe_n32_w8_n32_w16_mxfp4;
+extern const LayerVariant streaming_moe_n16_w4_n16_w12_int4;
+extern const LayerVariant streaming_moe_n16_w4_n16_w24_int4;
+extern const LayerVariant streaming_moe_n16_w4_n32_w8_int4;
+extern const LayerVariant streaming_moe_n16_w4_n32_w16_int4;
+extern const LayerVariant streaming_moe_n16_w12_n16_w12_int4;
+extern const LayerVariant streaming_moe_n16_w12_n16_w24_int4;
+extern const LayerVariant streaming_moe_n16_w12_n32_w8_int4;
+extern const LayerVariant streaming_moe_n16_w12_n32_w16_int4;
+extern const LayerVariant streaming_moe_n32_w2_n16_w12_int4;
+extern const LayerVariant streaming_moe_n32_w2_n16_w24_int4;
+extern const LayerVariant streaming_moe_n32_w2_n32_w8_int4;
+extern const LayerVariant streaming_moe_n32_w2_n32_w16_int4;
+extern const LayerVariant streaming_moe_n32_w4_n16_w12_int4;
+extern const LayerVariant streaming_moe_n32_w4_n16_w24_int4;
+extern const LayerVariant streaming_moe_n32_w4_n32_w8_int4;
+extern const LayerVariant streaming_moe_n32_w4_n32_w16_int4;
+extern const LayerVariant streaming_moe_n32_w8_n16_w12_int4;
+extern const LayerVariant streaming_moe_n32_w8_n16_w24_int4;
+extern const LayerVariant streaming_moe_n32_w8_n32_w8_int4;
+extern const LayerVariant streaming_moe_n32_w8_n32_w16_int4;
+extern const LayerVariant streaming_moe_n16_w4_n16_w12_nvfp4;
+extern const LayerVariant streaming_moe_n16_w4_n16_w24_nvfp4;
+extern const LayerVariant streaming_moe_n16_w4_n32_w8_nvfp4;
+extern const LayerVariant streaming_moe_n16_w4_n32_w16_nvfp4;
+extern const LayerVariant streaming_moe_n16_w12_n16_w12_nvfp4;
+extern const LayerVariant streaming_moe_n16_w12_n16_w24_nvfp4;
+extern const LayerVariant streaming_moe_n16_w12_n32_w8_nvfp4;
+extern const LayerVariant streaming_moe_n16_w12_n32_w16_nvfp4;
+extern const LayerVariant streaming_moe_n32_w2_n16_w12_nvfp4;
+extern const LayerVariant streaming_moe_n32_w2_n16_w24_nvfp4;
+extern const LayerVariant streaming_moe_n32_w2_n32_w8_nvfp4;
+extern const LayerVariant streaming_moe_n32_w2_n32_w16_nvfp4;
+extern const LayerVariant streaming_moe_n32_w4_n16_w12_nvfp4;
+extern const LayerVariant streaming_moe_n32_w4_n16_w24_nvfp4;
+extern const LayerVariant streaming_moe_n32_w4_n32_w8_nvfp4;
+extern const LayerVariant streaming_moe_n32_w4_n32_w16_nvfp4;
+extern const LayerVariant streaming_moe_n32_w8_n16_w12_nvfp4;
+extern const LayerVariant streaming_moe_n32_w8_n16_w24_nvfp4;
+extern const LayerVariant streaming_moe_n32_w8_n32_w8_nvfp4;
+extern const LayerVariant streaming_moe_n32_w8_n32_w16_nvfp4;
 }  // namespace streaming
 
 const std::vector<GemmInstance>& gemm_instances() {
@@ -304,14 +346,26 @@ const std::vector<GemmInstance>& gemm_instances() {
       {"collective_128x128x128_c1x2_g128x128_o8_s1", &collective::family(), &collective::collective_128x128x128_c1x2_g128x128_o8_s1_kernel,
        128, 128, 1, 2, k128x128, 1u << OCTILE_DATA_PARALLEL | 1u << OCTILE_SPLIT_K | 1u << OCTILE_STREAM_K,
        OCTILE_E4M3, 0, 0, false, false, false},
+      {"mixed_8x64_uncast_r4_mxfp4", &mixed::family(), &mixed::mixed_8x64_uncast_r4_mxfp4,
+       8, 64, 1, 1, k1x1 | k1x128 | k128x1 | k128x128, 1u << OCTILE_DATA_PARALLEL | 1u << OCTILE_SPLIT_K,
+       OCTILE_BFLOAT16, 2, 0, false, false, true},
       {"mixed_16x64_uncast_r4_mxfp4", &mixed::family(), &mixed::mixed_16x64_uncast_r4_mxfp4,
        16, 64, 1, 1, k1x1 | k1x128 | k128x1 | k128x128, 1u << OCTILE_DATA_PARALLEL | 1u << OCTILE_SPLIT_K,
        OCTILE_BFLOAT16, 2, 0, false, false, true},
-      {"mixed_16x128_uncast_r2_mxfp4", &mixed::family(), &mixed::mixed_16x128_uncast_r2_mxfp4,
+      {"mixed_8x128_uncast_r3_mxfp4", &mixed::family(), &mixed::mixed_8x128_uncast_r3_mxfp4,
+       8, 128, 1, 1, k1x1 | k1x128 | k128x1 | k128x128, 1u << OCTILE_DATA_PARALLEL | 1u << OCTILE_SPLIT_K,
+       OCTILE_BFLOAT16, 2, 0, false, false, true},
+      {"mixed_16x128_uncast_r3_mxfp4", &mixed::family(), &mixed::mixed_16x128_uncast_r3_mxfp4,
        16, 128, 1, 1, k1x1 | k1x128 | k128x1 | k128x128, 1u << OCTILE_DATA_PARALLEL | 1u << OCTILE_SPLIT_K,
        OCTILE_BFLOAT16, 2, 0, false, false, true},
-      {"mixed_16x256_uncast_r1_mxfp4", &mixed::family(), &mixed::mixed_16x256_uncast_r1_mxfp4,
+      {"mixed_8x256_uncast_r2_mxfp4", &mixed::family(), &mixed::mixed_8x256_uncast_r2_mxfp4,
+       8, 256, 1, 1, k1x1 | k1x128 | k128x1 | k128x128, 1u << OCTILE_DATA_PARALLEL | 1u << OCTILE_SPLIT_K,
+       OCTILE_BFLOAT16, 2, 0, false, false, true},
+      {"mixed_16x256_uncast_r2_mxfp4", &mixed::family(), &mixed::mixed_16x256_uncast_r2_mxfp4,
        16, 256, 1, 1, k1x1 | k1x128 | k128x1 | k128x128, 1u << OCTILE_DATA_PARALLEL | 1u << OCTILE_SPLIT_K,
+       OCTILE_BFLOAT16, 2, 0, false, false, true},
+      {"mixed_16x192_uncast_r1_mxfp4", &mixed::family(), &mixed::mixed_16x192_uncast_r1_mxfp4,
+       16, 192, 1, 1, k1x1 | k1x128 | k128x1 | k128x128, 1u << OCTILE_DATA_PARALLEL | 1u << OCTILE_SPLIT_K,
        OCTILE_BFLOAT16, 2, 0, false, false, true},
       {"mixed_32x64_uncast_r3_mxfp4", &mixed::family(), &mixed::mixed_32x64_uncast_r3_mxfp4,
        32, 64, 1, 1, k1x1 | k1x128 | k128x1 | k128x128, 1u << OCTILE_DATA_PARALLEL | 1u << OCTILE_SPLIT_K,
@@ -319,10 +373,13 @@ const std::vector<GemmInstance>& gemm_instances() {
       {"mixed_32x128_uncast_r2_mxfp4", &mixed::family(), &mixed::mixed_32x128_uncast_r2_mxfp4,
        32, 128, 1, 1, k1x1 | k1x128 | k128x1 | k128x128, 1u << OCTILE_DATA_PARALLEL | 1u << OCTILE_SPLIT_K,
        OCTILE_BFLOAT16, 2, 0, false, false, true},
+      {"mixed_32x192_uncast_r1_mxfp4", &mixed::family(), &mixed::mixed_32x192_uncast_r1_mxfp4,
+       32, 192, 1, 1, k1x1 | k1x128 | k128x1 | k128x128, 1u << OCTILE_DATA_PARALLEL | 1u << OCTILE_SPLIT_K,
+       OCTILE_BFLOAT16, 2, 0, false, false, true},
       {"mixed_32x256_uncast_r1_mxfp4", &mixed::family(), &mixed::mixed_32x256_uncast_r1_mxfp4,
        32, 256, 1, 1, k1x1 | k1x128 | k128x1 | k128x128, 1u << OCTILE_DATA_PARALLEL | 1u << OCTILE_SPLIT_K,
        OCTILE_BFLOAT16, 2, 0, false, false, true},
-      {"mixed_64x64_uncast_r2_mxfp4", &mixed::family(), &mixed::mixed_64x64_uncast_r2_mxfp4,
+      {"mixed_64x64_uncast_r1_mxfp4", &mixed::family(), &mixed::mixed_64x64_uncast_r1_mxfp4,
        64, 64, 1, 1, k1x1 | k1x128 | k128x1 | k128x128, 1u << OCTILE_DATA_PARALLEL | 1u << OCTILE_SPLIT_K,
        OCTILE_BFLOAT16, 2, 0, false, false, true},
       {"mixed_64x128_uncast_r1_mxfp4", &mixed::family(), &mixed::mixed_64x128_uncast_r1_mxfp4,
@@ -333,9 +390,6 @@ const std::vector<GemmInstance>& gemm_instances() {
        OCTILE_BFLOAT16, 2, 0, false, false, true},
       {"mixed_64x256_uncast_r1_mxfp4", &mixed::family(), &mixed::mixed_64x256_uncast_r1_mxfp4,
        64, 256, 1, 1, k1x1 | k1x128 | k128x1 | k128x128, 1u << OCTILE_DATA_PARALLEL | 1u << OCTILE_SPLIT_K,
-       OCTILE_BFLOAT16, 2, 0, false, false, true},
-      {"mixed_96x256_uncast_r1_mxfp4", &mixed::family(), &mixed::mixed_96x256_uncast_r1_mxfp4,
-       96, 256, 1, 1, k1x1 | k1x128 | k128x1 | k128x128, 1u << OCTILE_DATA_PARALLEL | 1u << OCTILE_SPLIT_K,
        OCTILE_BFLOAT16, 2, 0, false, false, true},
       {"mixed_128x64_uncast_r1_mxfp4", &mixed::family(), &mixed::mixed_128x64_uncast_r1_mxfp4,
        128, 64, 1, 1, k1x1 | k1x128 | k128x1 | k128x128, 1u << OCTILE_DATA_PARALLEL | 1u << OCTILE_SPLIT_K,
@@ -349,24 +403,9 @@ const std::vector<GemmInstance>& gemm_instances() {
       {"mixed_128x256_uncast_r1_mxfp4", &mixed::family(), &mixed::mixed_128x256_uncast_r1_mxfp4,
        128, 256, 1, 1, k1x1 | k1x128 | k128x1 | k128x128, 1u << OCTILE_DATA_PARALLEL | 1u << OCTILE_SPLIT_K,
        OCTILE_BFLOAT16, 2, 0, false, false, true},
-      {"mixed_192x128_uncast_r1_mxfp4", &mixed::family(), &mixed::mixed_192x128_uncast_r1_mxfp4,
-       192, 128, 1, 1, k1x1 | k1x128 | k128x1 | k128x128, 1u << OCTILE_DATA_PARALLEL | 1u << OCTILE_SPLIT_K,
+      {"mixed_96x256_uncast_r1_mxfp4", &mixed::family(), &mixed::mixed_96x256_uncast_r1_mxfp4,
+       96, 256, 1, 1, k1x1 | k1x128 | k128x1 | k128x128, 1u << OCTILE_DATA_PARALLEL | 1u << OCTILE_SPLIT_K,
        OCTILE_BFLOAT16, 2, 0, false, false, true},
-      {"mixed_256x128_uncast_r1_mxfp4", &mixed::family(), &mixed::mixed_256x128_uncast_r1_mxfp4,
-       256, 128, 1, 1, k1x1 | k1x128 | k128x1 | k128x128, 1u << OCTILE_DATA_PARALLEL | 1u << OCTILE_SPLIT_K,
-       OCTILE_BFLOAT16, 2, 0, false, false, true},
-      {"mixed_32x64_e4m3_r3_mxfp4", &mixed::family(), &mixed::mixed_32x64_e4m3_r3_mxfp4,
-       32, 64, 1, 1, k1x1 | k1x128 | k128x1 | k128x128, 1u << OCTILE_DATA_PARALLEL | 1u << OCTILE_SPLIT_K,
-       OCTILE_E4M3, 2, 0, false, false, true},
-      {"mixed_32x128_e4m3_r2_mxfp4", &mixed::family(), &mixed::mixed_32x128_e4m3_r2_mxfp4,
-       32, 128, 1, 1, k1x1 | k1x128 | k128x1 | k128x128, 1u << OCTILE_DATA_PARALLEL | 1u << OCTILE_SPLIT_K,
-       OCTILE_E4M3, 2, 0, false, false, true},
-      {"mixed_32x256_e4m3_r1_mxfp4", &mixed::family(), &mixed::mixed_32x256_e4m3_r1_mxfp4,
-       32, 256, 1, 1, k1x1 | k1x128 | k128x1 | k128x128, 1u << OCTILE_DATA_PARALLEL | 1u << OCTILE_SPLIT_K,
-       OCTILE_E4M3, 2, 0, false, false, true},
-      {"mixed_64x64_e4m3_r2_mxfp4", &mixed::family(), &mixed::mixed_64x64_e4m3_r2_mxfp4,
-       64, 64, 1, 1, k1x1 | k1x128 | k128x1 | k128x128, 1u << OCTILE_DATA_PARALLEL | 1u << OCTILE_SPLIT_K,
-       OCTILE_E4M3, 2, 0, false, false, true},
       {"mixed_64x128_e4m3_r1_mxfp4", &mixed::family(), &mixed::mixed_64x128_e4m3_r1_mxfp4,
        64, 128, 1, 1, k1x1 | k1x128 | k128x1 | k128x128, 1u << OCTILE_DATA_PARALLEL | 1u << OCTILE_SPLIT_K,
        OCTILE_E4M3, 2, 0, false, false, true},
@@ -375,12 +414,6 @@ const std::vector<GemmInstance>& gemm_instances() {
        OCTILE_E4M3, 2, 0, false, false, true},
       {"mixed_64x256_e4m3_r1_mxfp4", &mixed::family(), &mixed::mixed_64x256_e4m3_r1_mxfp4,
        64, 256, 1, 1, k1x1 | k1x128 | k128x1 | k128x128, 1u << OCTILE_DATA_PARALLEL | 1u << OCTILE_SPLIT_K,
-       OCTILE_E4M3, 2, 0, false, false, true},
-      {"mixed_96x256_e4m3_r1_mxfp4", &mixed::family(), &mixed::mixed_96x256_e4m3_r1_mxfp4,
-       96, 256, 1, 1, k1x1 | k1x128 | k128x1 | k128x128, 1u << OCTILE_DATA_PARALLEL | 1u << OCTILE_SPLIT_K,
-       OCTILE_E4M3, 2, 0, false, false, true},
-      {"mixed_128x64_e4m3_r1_mxfp4", &mixed::family(), &mixed::mixed_128x64_e4m3_r1_mxfp4,
-       128, 64, 1, 1, k1x1 | k1x128 | k128x1 | k128x128, 1u << OCTILE_DATA_PARALLEL | 1u << OCTILE_SPLIT_K,
        OCTILE_E4M3, 2, 0, false, false, true},
       {"mixed_128x128_e4m3_r1_mxfp4", &mixed::family(), &mixed::mixed_128x128_e4m3_r1_mxfp4,
        128, 128, 1, 1, k1x1 | k1x128 | k128x1 | k128x128, 1u << OCTILE_DATA_PARALLEL | 1u << OCTILE_SPLIT_K,
@@ -397,14 +430,26 @@ const std::vector<GemmInstance>& gemm_instances() {
       {"mixed_256x128_e4m3_r1_mxfp4", &mixed::family(), &mixed::mixed_256x128_e4m3_r1_mxfp4,
        256, 128, 1, 1, k1x1 | k1x128 | k128x1 | k128x128, 1u << OCTILE_DATA_PARALLEL | 1u << OCTILE_SPLIT_K,
        OCTILE_E4M3, 2, 0, false, false, true},
+      {"mixed_8x64_uncast_r4_int4", &mixed::family(), &mixed::mixed_8x64_uncast_r4_int4,
+       8, 64, 1, 1, k1x1 | k1x128 | k128x1 | k128x128, 1u << OCTILE_DATA_PARALLEL | 1u << OCTILE_SPLIT_K,
+       OCTILE_BFLOAT16, 3, 0, false, false, true},
       {"mixed_16x64_uncast_r4_int4", &mixed::family(), &mixed::mixed_16x64_uncast_r4_int4,
        16, 64, 1, 1, k1x1 | k1x128 | k128x1 | k128x128, 1u << OCTILE_DATA_PARALLEL | 1u << OCTILE_SPLIT_K,
        OCTILE_BFLOAT16, 3, 0, false, false, true},
-      {"mixed_16x128_uncast_r2_int4", &mixed::family(), &mixed::mixed_16x128_uncast_r2_int4,
+      {"mixed_8x128_uncast_r3_int4", &mixed::family(), &mixed::mixed_8x128_uncast_r3_int4,
+       8, 128, 1, 1, k1x1 | k1x128 | k128x1 | k128x128, 1u << OCTILE_DATA_PARALLEL | 1u << OCTILE_SPLIT_K,
+       OCTILE_BFLOAT16, 3, 0, false, false, true},
+      {"mixed_16x128_uncast_r3_int4", &mixed::family(), &mixed::mixed_16x128_uncast_r3_int4,
        16, 128, 1, 1, k1x1 | k1x128 | k128x1 | k128x128, 1u << OCTILE_DATA_PARALLEL | 1u << OCTILE_SPLIT_K,
        OCTILE_BFLOAT16, 3, 0, false, false, true},
-      {"mixed_16x256_uncast_r1_int4", &mixed::family(), &mixed::mixed_16x256_uncast_r1_int4,
+      {"mixed_8x256_uncast_r2_int4", &mixed::family(), &mixed::mixed_8x256_uncast_r2_int4,
+       8, 256, 1, 1, k1x1 | k1x128 | k128x1 | k128x128, 1u << OCTILE_DATA_PARALLEL | 1u << OCTILE_SPLIT_K,
+       OCTILE_BFLOAT16, 3, 0, false, false, true},
+      {"mixed_16x256_uncast_r2_int4", &mixed::family(), &mixed::mixed_16x256_uncast_r2_int4,
        16, 256, 1, 1, k1x1 | k1x128 | k128x1 | k128x128, 1u << OCTILE_DATA_PARALLEL | 1u << OCTILE_SPLIT_K,
+       OCTILE_BFLOAT16, 3, 0, false, false, true},
+      {"mixed_16x192_uncast_r1_int4", &mixed::family(), &mixed::mixed_16x192_uncast_r1_int4,
+       16, 192, 1, 1, k1x1 | k1x128 | k128x1 | k128x128, 1u << OCTILE_DATA_PARALLEL | 1u << OCTILE_SPLIT_K,
        OCTILE_BFLOAT16, 3, 0, false, false, true},
       {"mixed_32x64_uncast_r3_int4", &mixed::family(), &mixed::mixed_32x64_uncast_r3_int4,
        32, 64, 1, 1, k1x1 | k1x128 | k128x1 | k128x128, 1u << OCTILE_DATA_PARALLEL | 1u << OCTILE_SPLIT_K,
@@ -412,10 +457,13 @@ const std::vector<GemmInstance>& gemm_instances() {
       {"mixed_32x128_uncast_r2_int4", &mixed::family(), &mixed::mixed_32x128_uncast_r2_int4,
        32, 128, 1, 1, k1x1 | k1x128 | k128x1 | k128x128, 1u << OCTILE_DATA_PARALLEL | 1u << OCTILE_SPLIT_K,
        OCTILE_BFLOAT16, 3, 0, false, false, true},
+      {"mixed_32x192_uncast_r1_int4", &mixed::family(), &mixed::mixed_32x192_uncast_r1_int4,
+       32, 192, 1, 1, k1x1 | k1x128 | k128x1 | k128x128, 1u << OCTILE_DATA_PARALLEL | 1u << OCTILE_SPLIT_K,
+       OCTILE_BFLOAT16, 3, 0, false, false, true},
       {"mixed_32x256_uncast_r1_int4", &mixed::family(), &mixed::mixed_32x256_uncast_r1_int4,
        32, 256, 1, 1, k1x1 | k1x128 | k128x1 | k128x128, 1u << OCTILE_DATA_PARALLEL | 1u << OCTILE_SPLIT_K,
        OCTILE_BFLOAT16, 3, 0, false, false, true},
-      {"mixed_64x64_uncast_r2_int4", &mixed::family(), &mixed::mixed_64x64_uncast_r2_int4,
+      {"mixed_64x64_uncast_r1_int4", &mixed::family(), &mixed::mixed_64x64_uncast_r1_int4,
        64, 64, 1, 1, k1x1 | k1x128 | k128x1 | k128x128, 1u << OCTILE_DATA_PARALLEL | 1u << OCTILE_SPLIT_K,
        OCTILE_BFLOAT16, 3, 0, false, false, true},
       {"mixed_64x128_uncast_r1_int4", &mixed::family(), &mixed::mixed_64x128_uncast_r1_int4,
@@ -426,9 +474,6 @@ const std::vector<GemmInstance>& gemm_instances() {
        OCTILE_BFLOAT16, 3, 0, false, false, true},
       {"mixed_64x256_uncast_r1_int4", &mixed::family(), &mixed::mixed_64x256_uncast_r1_int4,
        64, 256, 1, 1, k1x1 | k1x128 | k128x1 | k128x128, 1u << OCTILE_DATA_PARALLEL | 1u << OCTILE_SPLIT_K,
-       OCTILE_BFLOAT16, 3, 0, false, false, true},
-      {"mixed_96x256_uncast_r1_int4", &mixed::family(), &mixed::mixed_96x256_uncast_r1_int4,
-       96, 256, 1, 1, k1x1 | k1x128 | k128x1 | k128x128, 1u << OCTILE_DATA_PARALLEL | 1u << OCTILE_SPLIT_K,
        OCTILE_BFLOAT16, 3, 0, false, false, true},
       {"mixed_128x64_uncast_r1_int4", &mixed::family(), &mixed::mixed_128x64_uncast_r1_int4,
        128, 64, 1, 1, k1x1 | k1x128 | k128x1 | k128x128, 1u << OCTILE_DATA_PARALLEL | 1u << OCTILE_SPLIT_K,
@@ -442,24 +487,9 @@ const std::vector<GemmInstance>& gemm_instances() {
       {"mixed_128x256_uncast_r1_int4", &mixed::family(), &mixed::mixed_128x256_uncast_r1_int4,
        128, 256, 1, 1, k1x1 | k1x128 | k128x1 | k128x128, 1u << OCTILE_DATA_PARALLEL | 1u << OCTILE_SPLIT_K,
        OCTILE_BFLOAT16, 3, 0, false, false, true},
-      {"mixed_192x128_uncast_r1_int4", &mixed::family(), &mixed::mixed_192x128_uncast_r1_int4,
-       192, 128, 1, 1, k1x1 | k1x128 | k128x1 | k128x128, 1u << OCTILE_DATA_PARALLEL | 1u << OCTILE_SPLIT_K,
+      {"mixed_96x256_uncast_r1_int4", &mixed::family(), &mixed::mixed_96x256_uncast_r1_int4,
+       96, 256, 1, 1, k1x1 | k1x128 | k128x1 | k128x128, 1u << OCTILE_DATA_PARALLEL | 1u << OCTILE_SPLIT_K,
        OCTILE_BFLOAT16, 3, 0, false, false, true},
-      {"mixed_256x128_uncast_r1_int4", &mixed::family(), &mixed::mixed_256x128_uncast_r1_int4,
-       256, 128, 1, 1, k1x1 | k1x128 | k128x1 | k128x128, 1u << OCTILE_DATA_PARALLEL | 1u << OCTILE_SPLIT_K,
-       OCTILE_BFLOAT16, 3, 0, false, false, true},
-      {"mixed_32x64_e4m3_r3_int4", &mixed::family(), &mixed::mixed_32x64_e4m3_r3_int4,
-       32, 64, 1, 1, k1x1 | k1x128 | k128x1 | k128x128, 1u << OCTILE_DATA_PARALLEL | 1u << OCTILE_SPLIT_K,
-       OCTILE_E4M3, 3, 0, false, false, true},
-      {"mixed_32x128_e4m3_r2_int4", &mixed::family(), &mixed::mixed_32x128_e4m3_r2_int4,
-       32, 128, 1, 1, k1x1 | k1x128 | k128x1 | k128x128, 1u << OCTILE_DATA_PARALLEL | 1u << OCTILE_SPLIT_K,
-       OCTILE_E4M3, 3, 0, false, false, true},
-      {"mixed_32x256_e4m3_r1_int4", &mixed::family(), &mixed::mixed_32x256_e4m3_r1_int4,
-       32, 256, 1, 1, k1x1 | k1x128 | k128x1 | k128x128, 1u << OCTILE_DATA_PARALLEL | 1u << OCTILE_SPLIT_K,
-       OCTILE_E4M3, 3, 0, false, false, true},
-      {"mixed_64x64_e4m3_r2_int4", &mixed::family(), &mixed::mixed_64x64_e4m3_r2_int4,
-       64, 64, 1, 1, k1x1 | k1x128 | k128x1 | k128x128, 1u << OCTILE_DATA_PARALLEL | 1u << OCTILE_SPLIT_K,
-       OCTILE_E4M3, 3, 0, false, false, true},
       {"mixed_64x128_e4m3_r1_int4", &mixed::family(), &mixed::mixed_64x128_e4m3_r1_int4,
        64, 128, 1, 1, k1x1 | k1x128 | k128x1 | k128x128, 1u << OCTILE_DATA_PARALLEL | 1u << OCTILE_SPLIT_K,
        OCTILE_E4M3, 3, 0, false, false, true},
@@ -468,12 +498,6 @@ const std::vector<GemmInstance>& gemm_instances() {
        OCTILE_E4M3, 3, 0, false, false, true},
       {"mixed_64x256_e4m3_r1_int4", &mixed::family(), &mixed::mixed_64x256_e4m3_r1_int4,
        64, 256, 1, 1, k1x1 | k1x128 | k128x1 | k128x128, 1u << OCTILE_DATA_PARALLEL | 1u << OCTILE_SPLIT_K,
-       OCTILE_E4M3, 3, 0, false, false, true},
-      {"mixed_96x256_e4m3_r1_int4", &mixed::family(), &mixed::mixed_96x256_e4m3_r1_int4,
-       96, 256, 1, 1, k1x1 | k1x128 | k128x1 | k128x128, 1u << OCTILE_DATA_PARALLEL | 1u << OCTILE_SPLIT_K,
-       OCTILE_E4M3, 3, 0, false, false, true},
-      {"mixed_128x64_e4m3_r1_int4", &mixed::family(), &mixed::mixed_128x64_e4m3_r1_int4,
-       128, 64, 1, 1, k1x1 | k1x128 | k128x1 | k128x128, 1u << OCTILE_DATA_PARALLEL | 1u << OCTILE_SPLIT_K,
        OCTILE_E4M3, 3, 0, false, false, true},
       {"mixed_128x128_e4m3_r1_int4", &mixed::family(), &mixed::mixed_128x128_e4m3_r1_int4,
        128, 128, 1, 1, k1x1 | k1x128 | k128x1 | k128x128, 1u << OCTILE_DATA_PARALLEL | 1u << OCTILE_SPLIT_K,
@@ -490,14 +514,26 @@ const std::vector<GemmInstance>& gemm_instances() {
       {"mixed_256x128_e4m3_r1_int4", &mixed::family(), &mixed::mixed_256x128_e4m3_r1_int4,
        256, 128, 1, 1, k1x1 | k1x128 | k128x1 | k128x128, 1u << OCTILE_DATA_PARALLEL | 1u << OCTILE_SPLIT_K,
        OCTILE_E4M3, 3, 0, false, false, true},
+      {"mixed_8x64_uncast_r4_nvfp4", &mixed::family(), &mixed::mixed_8x64_uncast_r4_nvfp4,
+       8, 64, 1, 1, k1x1 | k1x128 | k128x1 | k128x128, 1u << OCTILE_DATA_PARALLEL | 1u << OCTILE_SPLIT_K,
+       OCTILE_BFLOAT16, 4, 0, false, false, true},
       {"mixed_16x64_uncast_r4_nvfp4", &mixed::family(), &mixed::mixed_16x64_uncast_r4_nvfp4,
        16, 64, 1, 1, k1x1 | k1x128 | k128x1 | k128x128, 1u << OCTILE_DATA_PARALLEL | 1u << OCTILE_SPLIT_K,
        OCTILE_BFLOAT16, 4, 0, false, false, true},
-      {"mixed_16x128_uncast_r2_nvfp4", &mixed::family(), &mixed::mixed_16x128_uncast_r2_nvfp4,
+      {"mixed_8x128_uncast_r3_nvfp4", &mixed::family(), &mixed::mixed_8x128_uncast_r3_nvfp4,
+       8, 128, 1, 1, k1x1 | k1x128 | k128x1 | k128x128, 1u << OCTILE_DATA_PARALLEL | 1u << OCTILE_SPLIT_K,
+       OCTILE_BFLOAT16, 4, 0, false, false, true},
+      {"mixed_16x128_uncast_r3_nvfp4", &mixed::family(), &mixed::mixed_16x128_uncast_r3_nvfp4,
        16, 128, 1, 1, k1x1 | k1x128 | k128x1 | k128x128, 1u << OCTILE_DATA_PARALLEL | 1u << OCTILE_SPLIT_K,
        OCTILE_BFLOAT16, 4, 0, false, false, true},
-      {"mixed_16x256_uncast_r1_nvfp4", &mixed::family(), &mixed::mixed_16x256_uncast_r1_nvfp4,
+      {"mixed_8x256_uncast_r2_nvfp4", &mixed::family(), &mixed::mixed_8x256_uncast_r2_nvfp4,
+       8, 256, 1, 1, k1x1 | k1x128 | k128x1 | k128x128, 1u << OCTILE_DATA_PARALLEL | 1u << OCTILE_SPLIT_K,
+       OCTILE_BFLOAT16, 4, 0, false, false, true},
+      {"mixed_16x256_uncast_r2_nvfp4", &mixed::family(), &mixed::mixed_16x256_uncast_r2_nvfp4,
        16, 256, 1, 1, k1x1 | k1x128 | k128x1 | k128x128, 1u << OCTILE_DATA_PARALLEL | 1u << OCTILE_SPLIT_K,
+       OCTILE_BFLOAT16, 4, 0, false, false, true},
+      {"mixed_16x192_uncast_r1_nvfp4", &mixed::family(), &mixed::mixed_16x192_uncast_r1_nvfp4,
+       16, 192, 1, 1, k1x1 | k1x128 | k128x1 | k128x128, 1u << OCTILE_DATA_PARALLEL | 1u << OCTILE_SPLIT_K,
        OCTILE_BFLOAT16, 4, 0, false, false, true},
       {"mixed_32x64_uncast_r3_nvfp4", &mixed::family(), &mixed::mixed_32x64_uncast_r3_nvfp4,
        32, 64, 1, 1, k1x1 | k1x128 | k128x1 | k128x128, 1u << OCTILE_DATA_PARALLEL | 1u << OCTILE_SPLIT_K,
@@ -505,10 +541,13 @@ const std::vector<GemmInstance>& gemm_instances() {
       {"mixed_32x128_uncast_r2_nvfp4", &mixed::family(), &mixed::mixed_32x128_uncast_r2_nvfp4,
        32, 128, 1, 1, k1x1 | k1x128 | k128x1 | k128x128, 1u << OCTILE_DATA_PARALLEL | 1u << OCTILE_SPLIT_K,
        OCTILE_BFLOAT16, 4, 0, false, false, true},
+      {"mixed_32x192_uncast_r1_nvfp4", &mixed::family(), &mixed::mixed_32x192_uncast_r1_nvfp4,
+       32, 192, 1, 1, k1x1 | k1x128 | k128x1 | k128x128, 1u << OCTILE_DATA_PARALLEL | 1u << OCTILE_SPLIT_K,
+       OCTILE_BFLOAT16, 4, 0, false, false, true},
       {"mixed_32x256_uncast_r1_nvfp4", &mixed::family(), &mixed::mixed_32x256_uncast_r1_nvfp4,
        32, 256, 1, 1, k1x1 | k1x128 | k128x1 | k128x128, 1u << OCTILE_DATA_PARALLEL | 1u << OCTILE_SPLIT_K,
        OCTILE_BFLOAT16, 4, 0, false, false, true},
-      {"mixed_64x64_uncast_r2_nvfp4", &mixed::family(), &mixed::mixed_64x64_uncast_r2_nvfp4,
+      {"mixed_64x64_uncast_r1_nvfp4", &mixed::family(), &mixed::mixed_64x64_uncast_r1_nvfp4,
        64, 64, 1, 1, k1x1 | k1x128 | k128x1 | k128x128, 1u << OCTILE_DATA_PARALLEL | 1u << OCTILE_SPLIT_K,
        OCTILE_BFLOAT16, 4, 0, false, false, true},
       {"mixed_64x128_uncast_r1_nvfp4", &mixed::family(), &mixed::mixed_64x128_uncast_r1_nvfp4,
@@ -519,9 +558,6 @@ const std::vector<GemmInstance>& gemm_instances() {
        OCTILE_BFLOAT16, 4, 0, false, false, true},
       {"mixed_64x256_uncast_r1_nvfp4", &mixed::family(), &mixed::mixed_64x256_uncast_r1_nvfp4,
        64, 256, 1, 1, k1x1 | k1x128 | k128x1 | k128x128, 1u << OCTILE_DATA_PARALLEL | 1u << OCTILE_SPLIT_K,
-       OCTILE_BFLOAT16, 4, 0, false, false, true},
-      {"mixed_96x256_uncast_r1_nvfp4", &mixed::family(), &mixed::mixed_96x256_uncast_r1_nvfp4,
-       96, 256, 1, 1, k1x1 | k1x128 | k128x1 | k128x128, 1u << OCTILE_DATA_PARALLEL | 1u << OCTILE_SPLIT_K,
        OCTILE_BFLOAT16, 4, 0, false, false, true},
       {"mixed_128x64_uncast_r1_nvfp4", &mixed::family(), &mixed::mixed_128x64_uncast_r1_nvfp4,
        128, 64, 1, 1, k1x1 | k1x128 | k128x1 | k128x128, 1u << OCTILE_DATA_PARALLEL | 1u << OCTILE_SPLIT_K,
@@ -535,24 +571,9 @@ const std::vector<GemmInstance>& gemm_instances() {
       {"mixed_128x256_uncast_r1_nvfp4", &mixed::family(), &mixed::mixed_128x256_uncast_r1_nvfp4,
        128, 256, 1, 1, k1x1 | k1x128 | k128x1 | k128x128, 1u << OCTILE_DATA_PARALLEL | 1u << OCTILE_SPLIT_K,
        OCTILE_BFLOAT16, 4, 0, false, false, true},
-      {"mixed_192x128_uncast_r1_nvfp4", &mixed::family(), &mixed::mixed_192x128_uncast_r1_nvfp4,
-       192, 128, 1, 1, k1x1 | k1x128 | k128x1 | k128x128, 1u << OCTILE_DATA_PARALLEL | 1u << OCTILE_SPLIT_K,
+      {"mixed_96x256_uncast_r1_nvfp4", &mixed::family(), &mixed::mixed_96x256_uncast_r1_nvfp4,
+       96, 256, 1, 1, k1x1 | k1x128 | k128x1 | k128x128, 1u << OCTILE_DATA_PARALLEL | 1u << OCTILE_SPLIT_K,
        OCTILE_BFLOAT16, 4, 0, false, false, true},
-      {"mixed_256x128_uncast_r1_nvfp4", &mixed::family(), &mixed::mixed_256x128_uncast_r1_nvfp4,
-       256, 128, 1, 1, k1x1 | k1x128 | k128x1 | k128x128, 1u << OCTILE_DATA_PARALLEL | 1u << OCTILE_SPLIT_K,
-       OCTILE_BFLOAT16, 4, 0, false, false, true},
-      {"mixed_32x64_e4m3_r3_nvfp4", &mixed::family(), &mixed::mixed_32x64_e4m3_r3_nvfp4,
-       32, 64, 1, 1, k1x1 | k1x128 | k128x1 | k128x128, 1u << OCTILE_DATA_PARALLEL | 1u << OCTILE_SPLIT_K,
-       OCTILE_E4M3, 4, 0, false, false, true},
-      {"mixed_32x128_e4m3_r2_nvfp4", &mixed::family(), &mixed::mixed_32x128_e4m3_r2_nvfp4,
-       32, 128, 1, 1, k1x1 | k1x128 | k128x1 | k128x128, 1u << OCTILE_DATA_PARALLEL | 1u << OCTILE_SPLIT_K,
-       OCTILE_E4M3, 4, 0, false, false, true},
-      {"mixed_32x256_e4m3_r1_nvfp4", &mixed::family(), &mixed::mixed_32x256_e4m3_r1_nvfp4,
-       32, 256, 1, 1, k1x1 | k1x128 | k128x1 | k128x128, 1u << OCTILE_DATA_PARALLEL | 1u << OCTILE_SPLIT_K,
-       OCTILE_E4M3, 4, 0, false, false, true},
-      {"mixed_64x64_e4m3_r2_nvfp4", &mixed::family(), &mixed::mixed_64x64_e4m3_r2_nvfp4,
-       64, 64, 1, 1, k1x1 | k1x128 | k128x1 | k128x128, 1u << OCTILE_DATA_PARALLEL | 1u << OCTILE_SPLIT_K,
-       OCTILE_E4M3, 4, 0, false, false, true},
       {"mixed_64x128_e4m3_r1_nvfp4", &mixed::family(), &mixed::mixed_64x128_e4m3_r1_nvfp4,
        64, 128, 1, 1, k1x1 | k1x128 | k128x1 | k128x128, 1u << OCTILE_DATA_PARALLEL | 1u << OCTILE_SPLIT_K,
        OCTILE_E4M3, 4, 0, false, false, true},
@@ -561,12 +582,6 @@ const std::vector<GemmInstance>& gemm_instances() {
        OCTILE_E4M3, 4, 0, false, false, true},
       {"mixed_64x256_e4m3_r1_nvfp4", &mixed::family(), &mixed::mixed_64x256_e4m3_r1_nvfp4,
        64, 256, 1, 1, k1x1 | k1x128 | k128x1 | k128x128, 1u << OCTILE_DATA_PARALLEL | 1u << OCTILE_SPLIT_K,
-       OCTILE_E4M3, 4, 0, false, false, true},
-      {"mixed_96x256_e4m3_r1_nvfp4", &mixed::family(), &mixed::mixed_96x256_e4m3_r1_nvfp4,
-       96, 256, 1, 1, k1x1 | k1x128 | k128x1 | k128x128, 1u << OCTILE_DATA_PARALLEL | 1u << OCTILE_SPLIT_K,
-       OCTILE_E4M3, 4, 0, false, false, true},
-      {"mixed_128x64_e4m3_r1_nvfp4", &mixed::family(), &mixed::mixed_128x64_e4m3_r1_nvfp4,
-       128, 64, 1, 1, k1x1 | k1x128 | k128x1 | k128x128, 1u << OCTILE_DATA_PARALLEL | 1u << OCTILE_SPLIT_K,
        OCTILE_E4M3, 4, 0, false, false, true},
       {"mixed_128x128_e4m3_r1_nvfp4", &mixed::family(), &mixed::mixed_128x128_e4m3_r1_nvfp4,
        128, 128, 1, 1, k1x1 | k1x128 | k128x1 | k128x128, 1u << OCTILE_DATA_PARALLEL | 1u << OCTILE_SPLIT_K,
@@ -583,113 +598,140 @@ const std::vector<GemmInstance>& gemm_instances() {
       {"mixed_256x128_e4m3_r1_nvfp4", &mixed::family(), &mixed::mixed_256x128_e4m3_r1_nvfp4,
        256, 128, 1, 1, k1x1 | k1x128 | k128x1 | k128x128, 1u << OCTILE_DATA_PARALLEL | 1u << OCTILE_SPLIT_K,
        OCTILE_E4M3, 4, 0, false, false, true},
-      {"streaming_8x16_w2_mxfp4", &streaming::family(), &streaming::streaming_8x16_w2_mxfp4,
+      {"streaming_8x16_d2_w2_mxfp4", &streaming::family(), &streaming::streaming_8x16_d2_w2_mxfp4,
        8, 16, 1, 1, k1x1 | k1x128 | k128x1 | k128x128, 1u << OCTILE_DATA_PARALLEL,
        OCTILE_BFLOAT16, 2, 0, false, false, true},
-      {"streaming_8x16_w4_mxfp4", &streaming::family(), &streaming::streaming_8x16_w4_mxfp4,
+      {"streaming_8x16_d2_w4_mxfp4", &streaming::family(), &streaming::streaming_8x16_d2_w4_mxfp4,
        8, 16, 1, 1, k1x1 | k1x128 | k128x1 | k128x128, 1u << OCTILE_DATA_PARALLEL,
        OCTILE_BFLOAT16, 2, 0, false, false, true},
-      {"streaming_8x16_w8_mxfp4", &streaming::family(), &streaming::streaming_8x16_w8_mxfp4,
+      {"streaming_8x16_d2_w6_mxfp4", &streaming::family(), &streaming::streaming_8x16_d2_w6_mxfp4,
        8, 16, 1, 1, k1x1 | k1x128 | k128x1 | k128x128, 1u << OCTILE_DATA_PARALLEL,
        OCTILE_BFLOAT16, 2, 0, false, false, true},
-      {"streaming_8x16_w16_mxfp4", &streaming::family(), &streaming::streaming_8x16_w16_mxfp4,
+      {"streaming_8x16_d2_w8_mxfp4", &streaming::family(), &streaming::streaming_8x16_d2_w8_mxfp4,
        8, 16, 1, 1, k1x1 | k1x128 | k128x1 | k128x128, 1u << OCTILE_DATA_PARALLEL,
        OCTILE_BFLOAT16, 2, 0, false, false, true},
-      {"streaming_8x32_w2_mxfp4", &streaming::family(), &streaming::streaming_8x32_w2_mxfp4,
+      {"streaming_8x16_d2_w12_mxfp4", &streaming::family(), &streaming::streaming_8x16_d2_w12_mxfp4,
+       8, 16, 1, 1, k1x1 | k1x128 | k128x1 | k128x128, 1u << OCTILE_DATA_PARALLEL,
+       OCTILE_BFLOAT16, 2, 0, false, false, true},
+      {"streaming_8x16_d2_w16_mxfp4", &streaming::family(), &streaming::streaming_8x16_d2_w16_mxfp4,
+       8, 16, 1, 1, k1x1 | k1x128 | k128x1 | k128x128, 1u << OCTILE_DATA_PARALLEL,
+       OCTILE_BFLOAT16, 2, 0, false, false, true},
+      {"streaming_8x32_d1_w2_mxfp4", &streaming::family(), &streaming::streaming_8x32_d1_w2_mxfp4,
        8, 32, 1, 1, k1x1 | k1x128 | k128x1 | k128x128, 1u << OCTILE_DATA_PARALLEL,
        OCTILE_BFLOAT16, 2, 0, false, false, true},
-      {"streaming_8x32_w4_mxfp4", &streaming::family(), &streaming::streaming_8x32_w4_mxfp4,
+      {"streaming_8x32_d1_w3_mxfp4", &streaming::family(), &streaming::streaming_8x32_d1_w3_mxfp4,
        8, 32, 1, 1, k1x1 | k1x128 | k128x1 | k128x128, 1u << OCTILE_DATA_PARALLEL,
        OCTILE_BFLOAT16, 2, 0, false, false, true},
-      {"streaming_8x32_w8_mxfp4", &streaming::family(), &streaming::streaming_8x32_w8_mxfp4,
+      {"streaming_8x32_d1_w4_mxfp4", &streaming::family(), &streaming::streaming_8x32_d1_w4_mxfp4,
        8, 32, 1, 1, k1x1 | k1x128 | k128x1 | k128x128, 1u << OCTILE_DATA_PARALLEL,
        OCTILE_BFLOAT16, 2, 0, false, false, true},
-      {"streaming_8x32_w16_mxfp4", &streaming::family(), &streaming::streaming_8x32_w16_mxfp4,
+      {"streaming_8x32_d1_w6_mxfp4", &streaming::family(), &streaming::streaming_8x32_d1_w6_mxfp4,
        8, 32, 1, 1, k1x1 | k1x128 | k128x1 | k128x128, 1u << OCTILE_DATA_PARALLEL,
        OCTILE_BFLOAT16, 2, 0, false, false, true},
-      {"streaming_16x32_w2_mxfp4", &streaming::family(), &streaming::streaming_16x32_w2_mxfp4,
-       16, 32, 1, 1, k1x1 | k1x128 | k128x1 | k128x128, 1u << OCTILE_DATA_PARALLEL,
+      {"streaming_8x32_d1_w10_mxfp4", &streaming::family(), &streaming::streaming_8x32_d1_w10_mxfp4,
+       8, 32, 1, 1, k1x1 | k1x128 | k128x1 | k128x128, 1u << OCTILE_DATA_PARALLEL,
        OCTILE_BFLOAT16, 2, 0, false, false, true},
-      {"streaming_16x32_w4_mxfp4", &streaming::family(), &streaming::streaming_16x32_w4_mxfp4,
-       16, 32, 1, 1, k1x1 | k1x128 | k128x1 | k128x128, 1u << OCTILE_DATA_PARALLEL,
+      {"streaming_8x32_d2_w2_mxfp4", &streaming::family(), &streaming::streaming_8x32_d2_w2_mxfp4,
+       8, 32, 1, 1, k1x1 | k1x128 | k128x1 | k128x128, 1u << OCTILE_DATA_PARALLEL,
        OCTILE_BFLOAT16, 2, 0, false, false, true},
-      {"streaming_16x32_w8_mxfp4", &streaming::family(), &streaming::streaming_16x32_w8_mxfp4,
-       16, 32, 1, 1, k1x1 | k1x128 | k128x1 | k128x128, 1u << OCTILE_DATA_PARALLEL,
+      {"streaming_8x32_d2_w4_mxfp4", &streaming::family(), &streaming::streaming_8x32_d2_w4_mxfp4,
+       8, 32, 1, 1, k1x1 | k1x128 | k128x1 | k128x128, 1u << OCTILE_DATA_PARALLEL,
        OCTILE_BFLOAT16, 2, 0, false, false, true},
-      {"streaming_16x32_w16_mxfp4", &streaming::family(), &streaming::streaming_16x32_w16_mxfp4,
-       16, 32, 1, 1, k1x1 | k1x128 | k128x1 | k128x128, 1u << OCTILE_DATA_PARALLEL,
+      {"streaming_8x32_d2_w8_mxfp4", &streaming::family(), &streaming::streaming_8x32_d2_w8_mxfp4,
+       8, 32, 1, 1, k1x1 | k1x128 | k128x1 | k128x128, 1u << OCTILE_DATA_PARALLEL,
        OCTILE_BFLOAT16, 2, 0, false, false, true},
-      {"streaming_8x16_w2_int4", &streaming::family(), &streaming::streaming_8x16_w2_int4,
+      {"streaming_8x32_d2_w16_mxfp4", &streaming::family(), &streaming::streaming_8x32_d2_w16_mxfp4,
+       8, 32, 1, 1, k1x1 | k1x128 | k128x1 | k128x128, 1u << OCTILE_DATA_PARALLEL,
+       OCTILE_BFLOAT16, 2, 0, false, false, true},
+      {"streaming_8x16_d2_w2_int4", &streaming::family(), &streaming::streaming_8x16_d2_w2_int4,
        8, 16, 1, 1, k1x1 | k1x128 | k128x1 | k128x128, 1u << OCTILE_DATA_PARALLEL,
        OCTILE_BFLOAT16, 3, 0, false, false, true},
-      {"streaming_8x16_w4_int4", &streaming::family(), &streaming::streaming_8x16_w4_int4,
+      {"streaming_8x16_d2_w4_int4", &streaming::family(), &streaming::streaming_8x16_d2_w4_int4,
        8, 16, 1, 1, k1x1 | k1x128 | k128x1 | k128x128, 1u << OCTILE_DATA_PARALLEL,
        OCTILE_BFLOAT16, 3, 0, false, false, true},
-      {"streaming_8x16_w8_int4", &streaming::family(), &streaming::streaming_8x16_w8_int4,
+      {"streaming_8x16_d2_w6_int4", &streaming::family(), &streaming::streaming_8x16_d2_w6_int4,
        8, 16, 1, 1, k1x1 | k1x128 | k128x1 | k128x128, 1u << OCTILE_DATA_PARALLEL,
        OCTILE_BFLOAT16, 3, 0, false, false, true},
-      {"streaming_8x16_w16_int4", &streaming::family(), &streaming::streaming_8x16_w16_int4,
+      {"streaming_8x16_d2_w8_int4", &streaming::family(), &streaming::streaming_8x16_d2_w8_int4,
        8, 16, 1, 1, k1x1 | k1x128 | k128x1 | k128x128, 1u << OCTILE_DATA_PARALLEL,
        OCTILE_BFLOAT16, 3, 0, false, false, true},
-      {"streaming_8x32_w2_int4", &streaming::family(), &streaming::streaming_8x32_w2_int4,
+      {"streaming_8x16_d2_w12_int4", &streaming::family(), &streaming::streaming_8x16_d2_w12_int4,
+       8, 16, 1, 1, k1x1 | k1x128 | k128x1 | k128x128, 1u << OCTILE_DATA_PARALLEL,
+       OCTILE_BFLOAT16, 3, 0, false, false, true},
+      {"streaming_8x16_d2_w16_int4", &streaming::family(), &streaming::streaming_8x16_d2_w16_int4,
+       8, 16, 1, 1, k1x1 | k1x128 | k128x1 | k128x128, 1u << OCTILE_DATA_PARALLEL,
+       OCTILE_BFLOAT16, 3, 0, false, false, true},
+      {"streaming_8x32_d1_w2_int4", &streaming::family(), &streaming::streaming_8x32_d1_w2_int4,
        8, 32, 1, 1, k1x1 | k1x128 | k128x1 | k128x128, 1u << OCTILE_DATA_PARALLEL,
        OCTILE_BFLOAT16, 3, 0, false, false, true},
-      {"streaming_8x32_w4_int4", &streaming::family(), &streaming::streaming_8x32_w4_int4,
+      {"streaming_8x32_d1_w3_int4", &streaming::family(), &streaming::streaming_8x32_d1_w3_int4,
        8, 32, 1, 1, k1x1 | k1x128 | k128x1 | k128x128, 1u << OCTILE_DATA_PARALLEL,
        OCTILE_BFLOAT16, 3, 0, false, false, true},
-      {"streaming_8x32_w8_int4", &streaming::family(), &streaming::streaming_8x32_w8_int4,
+      {"streaming_8x32_d1_w4_int4", &streaming::family(), &streaming::streaming_8x32_d1_w4_int4,
        8, 32, 1, 1, k1x1 | k1x128 | k128x1 | k128x128, 1u << OCTILE_DATA_PARALLEL,
        OCTILE_BFLOAT16, 3, 0, false, false, true},
-      {"streaming_8x32_w16_int4", &streaming::family(), &streaming::streaming_8x32_w16_int4,
+      {"streaming_8x32_d1_w6_int4", &streaming::family(), &streaming::streaming_8x32_d1_w6_int4,
        8, 32, 1, 1, k1x1 | k1x128 | k128x1 | k128x128, 1u << OCTILE_DATA_PARALLEL,
        OCTILE_BFLOAT16, 3, 0, false, false, true},
-      {"streaming_16x32_w2_int4", &streaming::family(), &streaming::streaming_16x32_w2_int4,
-       16, 32, 1, 1, k1x1 | k1x128 | k128x1 | k128x128, 1u << OCTILE_DATA_PARALLEL,
+      {"streaming_8x32_d1_w10_int4", &streaming::family(), &streaming::streaming_8x32_d1_w10_int4,
+       8, 32, 1, 1, k1x1 | k1x128 | k128x1 | k128x128, 1u << OCTILE_DATA_PARALLEL,
        OCTILE_BFLOAT16, 3, 0, false, false, true},
-      {"streaming_16x32_w4_int4", &streaming::family(), &streaming::streaming_16x32_w4_int4,
-       16, 32, 1, 1, k1x1 | k1x128 | k128x1 | k128x128, 1u << OCTILE_DATA_PARALLEL,
+      {"streaming_8x32_d2_w2_int4", &streaming::family(), &streaming::streaming_8x32_d2_w2_int4,
+       8, 32, 1, 1, k1x1 | k1x128 | k128x1 | k128x128, 1u << OCTILE_DATA_PARALLEL,
        OCTILE_BFLOAT16, 3, 0, false, false, true},
-      {"streaming_16x32_w8_int4", &streaming::family(), &streaming::streaming_16x32_w8_int4,
-       16, 32, 1, 1, k1x1 | k1x128 | k128x1 | k128x128, 1u << OCTILE_DATA_PARALLEL,
+      {"streaming_8x32_d2_w4_int4", &streaming::family(), &streaming::streaming_8x32_d2_w4_int4,
+       8, 32, 1, 1, k1x1 | k1x128 | k128x1 | k128x128, 1u << OCTILE_DATA_PARALLEL,
        OCTILE_BFLOAT16, 3, 0, false, false, true},
-      {"streaming_16x32_w16_int4", &streaming::family(), &streaming::streaming_16x32_w16_int4,
-       16, 32, 1, 1, k1x1 | k1x128 | k128x1 | k128x128, 1u << OCTILE_DATA_PARALLEL,
+      {"streaming_8x32_d2_w8_int4", &streaming::family(), &streaming::streaming_8x32_d2_w8_int4,
+       8, 32, 1, 1, k1x1 | k1x128 | k128x1 | k128x128, 1u << OCTILE_DATA_PARALLEL,
        OCTILE_BFLOAT16, 3, 0, false, false, true},
-      {"streaming_8x16_w2_nvfp4", &streaming::family(), &streaming::streaming_8x16_w2_nvfp4,
+      {"streaming_8x32_d2_w16_int4", &streaming::family(), &streaming::streaming_8x32_d2_w16_int4,
+       8, 32, 1, 1, k1x1 | k1x128 | k128x1 | k128x128, 1u << OCTILE_DATA_PARALLEL,
+       OCTILE_BFLOAT16, 3, 0, false, false, true},
+      {"streaming_8x16_d2_w2_nvfp4", &streaming::family(), &streaming::streaming_8x16_d2_w2_nvfp4,
        8, 16, 1, 1, k1x1 | k1x128 | k128x1 | k128x128, 1u << OCTILE_DATA_PARALLEL,
        OCTILE_BFLOAT16, 4, 0, false, false, true},
-      {"streaming_8x16_w4_nvfp4", &streaming::family(), &streaming::streaming_8x16_w4_nvfp4,
+      {"streaming_8x16_d2_w4_nvfp4", &streaming::family(), &streaming::streaming_8x16_d2_w4_nvfp4,
        8, 16, 1, 1, k1x1 | k1x128 | k128x1 | k128x128, 1u << OCTILE_DATA_PARALLEL,
        OCTILE_BFLOAT16, 4, 0, false, false, true},
-      {"streaming_8x16_w8_nvfp4", &streaming::family(), &streaming::streaming_8x16_w8_nvfp4,
+      {"streaming_8x16_d2_w6_nvfp4", &streaming::family(), &streaming::streaming_8x16_d2_w6_nvfp4,
        8, 16, 1, 1, k1x1 | k1x128 | k128x1 | k128x128, 1u << OCTILE_DATA_PARALLEL,
        OCTILE_BFLOAT16, 4, 0, false, false, true},
-      {"streaming_8x16_w16_nvfp4", &streaming::family(), &streaming::streaming_8x16_w16_nvfp4,
+      {"streaming_8x16_d2_w8_nvfp4", &streaming::family(), &streaming::streaming_8x16_d2_w8_nvfp4,
        8, 16, 1, 1, k1x1 | k1x128 | k128x1 | k128x128, 1u << OCTILE_DATA_PARALLEL,
        OCTILE_BFLOAT16, 4, 0, false, false, true},
-      {"streaming_8x32_w2_nvfp4", &streaming::family(), &streaming::streaming_8x32_w2_nvfp4,
+      {"streaming_8x16_d2_w12_nvfp4", &streaming::family(), &streaming::streaming_8x16_d2_w12_nvfp4,
+       8, 16, 1, 1, k1x1 | k1x128 | k128x1 | k128x128, 1u << OCTILE_DATA_PARALLEL,
+       OCTILE_BFLOAT16, 4, 0, false, false, true},
+      {"streaming_8x16_d2_w16_nvfp4", &streaming::family(), &streaming::streaming_8x16_d2_w16_nvfp4,
+       8, 16, 1, 1, k1x1 | k1x128 | k128x1 | k128x128, 1u << OCTILE_DATA_PARALLEL,
+       OCTILE_BFLOAT16, 4, 0, false, false, true},
+      {"streaming_8x32_d1_w2_nvfp4", &streaming::family(), &streaming::streaming_8x32_d1_w2_nvfp4,
        8, 32, 1, 1, k1x1 | k1x128 | k128x1 | k128x128, 1u << OCTILE_DATA_PARALLEL,
        OCTILE_BFLOAT16, 4, 0, false, false, true},
-      {"streaming_8x32_w4_nvfp4", &streaming::family(), &streaming::streaming_8x32_w4_nvfp4,
+      {"streaming_8x32_d1_w3_nvfp4", &streaming::family(), &streaming::streaming_8x32_d1_w3_nvfp4,
        8, 32, 1, 1, k1x1 | k1x128 | k128x1 | k128x128, 1u << OCTILE_DATA_PARALLEL,
        OCTILE_BFLOAT16, 4, 0, false, false, true},
-      {"streaming_8x32_w8_nvfp4", &streaming::family(), &streaming::streaming_8x32_w8_nvfp4,
+      {"streaming_8x32_d1_w4_nvfp4", &streaming::family(), &streaming::streaming_8x32_d1_w4_nvfp4,
        8, 32, 1, 1, k1x1 | k1x128 | k128x1 | k128x128, 1u << OCTILE_DATA_PARALLEL,
        OCTILE_BFLOAT16, 4, 0, false, false, true},
-      {"streaming_8x32_w16_nvfp4", &streaming::family(), &streaming::streaming_8x32_w16_nvfp4,
+      {"streaming_8x32_d1_w6_nvfp4", &streaming::family(), &streaming::streaming_8x32_d1_w6_nvfp4,
        8, 32, 1, 1, k1x1 | k1x128 | k128x1 | k128x128, 1u << OCTILE_DATA_PARALLEL,
        OCTILE_BFLOAT16, 4, 0, false, false, true},
-      {"streaming_16x32_w2_nvfp4", &streaming::family(), &streaming::streaming_16x32_w2_nvfp4,
-       16, 32, 1, 1, k1x1 | k1x128 | k128x1 | k128x128, 1u << OCTILE_DATA_PARALLEL,
+      {"streaming_8x32_d1_w10_nvfp4", &streaming::family(), &streaming::streaming_8x32_d1_w10_nvfp4,
+       8, 32, 1, 1, k1x1 | k1x128 | k128x1 | k128x128, 1u << OCTILE_DATA_PARALLEL,
        OCTILE_BFLOAT16, 4, 0, false, false, true},
-      {"streaming_16x32_w4_nvfp4", &streaming::family(), &streaming::streaming_16x32_w4_nvfp4,
-       16, 32, 1, 1, k1x1 | k1x128 | k128x1 | k128x128, 1u << OCTILE_DATA_PARALLEL,
+      {"streaming_8x32_d2_w2_nvfp4", &streaming::family(), &streaming::streaming_8x32_d2_w2_nvfp4,
+       8, 32, 1, 1, k1x1 | k1x128 | k128x1 | k128x128, 1u << OCTILE_DATA_PARALLEL,
        OCTILE_BFLOAT16, 4, 0, false, false, true},
-      {"streaming_16x32_w8_nvfp4", &streaming::family(), &streaming::streaming_16x32_w8_nvfp4,
-       16, 32, 1, 1, k1x1 | k1x128 | k128x1 | k128x128, 1u << OCTILE_DATA_PARALLEL,
+      {"streaming_8x32_d2_w4_nvfp4", &streaming::family(), &streaming::streaming_8x32_d2_w4_nvfp4,
+       8, 32, 1, 1, k1x1 | k1x128 | k128x1 | k128x128, 1u << OCTILE_DATA_PARALLEL,
        OCTILE_BFLOAT16, 4, 0, false, false, true},
-      {"streaming_16x32_w16_nvfp4", &streaming::family(), &streaming::streaming_16x32_w16_nvfp4,
-       16, 32, 1, 1, k1x1 | k1x128 | k128x1 | k128x128, 1u << OCTILE_DATA_PARALLEL,
+      {"streaming_8x32_d2_w8_nvfp4", &streaming::family(), &streaming::streaming_8x32_d2_w8_nvfp4,
+       8, 32, 1, 1, k1x1 | k1x128 | k128x1 | k128x128, 1u << OCTILE_DATA_PARALLEL,
+       OCTILE_BFLOAT16, 4, 0, false, false, true},
+      {"streaming_8x32_d2_w16_nvfp4", &streaming::family(), &streaming::streaming_8x32_d2_w16_nvfp4,
+       8, 32, 1, 1, k1x1 | k1x128 | k128x1 | k128x128, 1u << OCTILE_DATA_PARALLEL,
        OCTILE_BFLOAT16, 4, 0, false, false, true},
       {"tuned_256x128_block_e4m3_c1x1_r1", &tuned::family(), &tuned::tuned_256x128_block_e4m3_c1x1_r1,
        256, 128, 1, 1, k1x128 | k128x128, 1u << OCTILE_DATA_PARALLEL | 1u << OCTILE_STREAM_K,
@@ -994,24 +1036,66 @@ const std::vector<GemmInstance>& gemm_instances() {
 
 const std::vector<LayerInstance>& layer_instances() {
   static const std::vector<LayerInstance> instances = {
-      {"streaming_moe_n16_w4_mxfp4", &streaming::layer_family(), &streaming::streaming_moe_n16_w4_mxfp4, true},
-      {"streaming_moe_n16_w8_mxfp4", &streaming::layer_family(), &streaming::streaming_moe_n16_w8_mxfp4, true},
-      {"streaming_moe_n16_w16_mxfp4", &streaming::layer_family(), &streaming::streaming_moe_n16_w16_mxfp4, true},
-      {"streaming_moe_n32_w4_mxfp4", &streaming::layer_family(), &streaming::streaming_moe_n32_w4_mxfp4, true},
-      {"streaming_moe_n32_w8_mxfp4", &streaming::layer_family(), &streaming::streaming_moe_n32_w8_mxfp4, true},
-      {"streaming_moe_n32_w16_mxfp4", &streaming::layer_family(), &streaming::streaming_moe_n32_w16_mxfp4, true},
-      {"streaming_moe_n16_w4_int4", &streaming::layer_family(), &streaming::streaming_moe_n16_w4_int4, true},
-      {"streaming_moe_n16_w8_int4", &streaming::layer_family(), &streaming::streaming_moe_n16_w8_int4, true},
-      {"streaming_moe_n16_w16_int4", &streaming::layer_family(), &streaming::streaming_moe_n16_w16_int4, true},
-      {"streaming_moe_n32_w4_int4", &streaming::layer_family(), &streaming::streaming_moe_n32_w4_int4, true},
-      {"streaming_moe_n32_w8_int4", &streaming::layer_family(), &streaming::streaming_moe_n32_w8_int4, true},
-      {"streaming_moe_n32_w16_int4", &streaming::layer_family(), &streaming::streaming_moe_n32_w16_int4, true},
-      {"streaming_moe_n16_w4_nvfp4", &streaming::layer_family(), &streaming::streaming_moe_n16_w4_nvfp4, true},
-      {"streaming_moe_n16_w8_nvfp4", &streaming::layer_family(), &streaming::streaming_moe_n16_w8_nvfp4, true},
-      {"streaming_moe_n16_w16_nvfp4", &streaming::layer_family(), &streaming::streaming_moe_n16_w16_nvfp4, true},
-      {"streaming_moe_n32_w4_nvfp4", &streaming::layer_family(), &streaming::streaming_moe_n32_w4_nvfp4, true},
-      {"streaming_moe_n32_w8_nvfp4", &streaming::layer_family(), &streaming::streaming_moe_n32_w8_nvfp4, true},
-      {"streaming_moe_n32_w16_nvfp4", &streaming::layer_family(), &streaming::streaming_moe_n32_w16_nvfp4, true},
+      {"streaming_moe_n16_w4_n16_w12_mxfp4", &streaming::layer_family(), &streaming::streaming_moe_n16_w4_n16_w12_mxfp4, true},
+      {"streaming_moe_n16_w4_n16_w24_mxfp4", &streaming::layer_family(), &streaming::streaming_moe_n16_w4_n16_w24_mxfp4, true},
+      {"streaming_moe_n16_w4_n32_w8_mxfp4", &streaming::layer_family(), &streaming::streaming_moe_n16_w4_n32_w8_mxfp4, true},
+      {"streaming_moe_n16_w4_n32_w16_mxfp4", &streaming::layer_family(), &streaming::streaming_moe_n16_w4_n32_w16_mxfp4, true},
+      {"streaming_moe_n16_w12_n16_w12_mxfp4", &streaming::layer_family(), &streaming::streaming_moe_n16_w12_n16_w12_mxfp4, true},
+      {"streaming_moe_n16_w12_n16_w24_mxfp4", &streaming::layer_family(), &streaming::streaming_moe_n16_w12_n16_w24_mxfp4, true},
+      {"streaming_moe_n16_w12_n32_w8_mxfp4", &streaming::layer_family(), &streaming::streaming_moe_n16_w12_n32_w8_mxfp4, true},
+      {"streaming_moe_n16_w12_n32_w16_mxfp4", &streaming::layer_family(), &streaming::streaming_moe_n16_w12_n32_w16_mxfp4, true},
+      {"streaming_moe_n32_w2_n16_w12_mxfp4", &streaming::layer_family(), &streaming::streaming_moe_n32_w2_n16_w12_mxfp4, true},
+      {"streaming_moe_n32_w2_n16_w24_mxfp4", &streaming::layer_family(), &streaming::streaming_moe_n32_w2_n16_w24_mxfp4, true},
+      {"streaming_moe_n32_w2_n32_w8_mxfp4", &streaming::layer_family(), &streaming::streaming_moe_n32_w2_n32_w8_mxfp4, true},
+      {"streaming_moe_n32_w2_n32_w16_mxfp4", &streaming::layer_family(), &streaming::streaming_moe_n32_w2_n32_w16_mxfp4, true},
+      {"streaming_moe_n32_w4_n16_w12_mxfp4", &streaming::layer_family(), &streaming::streaming_moe_n32_w4_n16_w12_mxfp4, true},
+      {"streaming_moe_n32_w4_n16_w24_mxfp4", &streaming::layer_family(), &streaming::streaming_moe_n32_w4_n16_w24_mxfp4, true},
+      {"streaming_moe_n32_w4_n32_w8_mxfp4", &streaming::layer_family(), &streaming::streaming_moe_n32_w4_n32_w8_mxfp4, true},
+      {"streaming_moe_n32_w4_n32_w16_mxfp4", &streaming::layer_family(), &streaming::streaming_moe_n32_w4_n32_w16_mxfp4, true},
+      {"streaming_moe_n32_w8_n16_w12_mxfp4", &streaming::layer_family(), &streaming::streaming_moe_n32_w8_n16_w12_mxfp4, true},
+      {"streaming_moe_n32_w8_n16_w24_mxfp4", &streaming::layer_family(), &streaming::streaming_moe_n32_w8_n16_w24_mxfp4, true},
+      {"streaming_moe_n32_w8_n32_w8_mxfp4", &streaming::layer_family(), &streaming::streaming_moe_n32_w8_n32_w8_mxfp4, true},
+      {"streaming_moe_n32_w8_n32_w16_mxfp4", &streaming::layer_family(), &streaming::streaming_moe_n32_w8_n32_w16_mxfp4, true},
+      {"streaming_moe_n16_w4_n16_w12_int4", &streaming::layer_family(), &streaming::streaming_moe_n16_w4_n16_w12_int4, true},
+      {"streaming_moe_n16_w4_n16_w24_int4", &streaming::layer_family(), &streaming::streaming_moe_n16_w4_n16_w24_int4, true},
+      {"streaming_moe_n16_w4_n32_w8_int4", &streaming::layer_family(), &streaming::streaming_moe_n16_w4_n32_w8_int4, true},
+      {"streaming_moe_n16_w4_n32_w16_int4", &streaming::layer_family(), &streaming::streaming_moe_n16_w4_n32_w16_int4, true},
+      {"streaming_moe_n16_w12_n16_w12_int4", &streaming::layer_family(), &streaming::streaming_moe_n16_w12_n16_w12_int4, true},
+      {"streaming_moe_n16_w12_n16_w24_int4", &streaming::layer_family(), &streaming::streaming_moe_n16_w12_n16_w24_int4, true},
+      {"streaming_moe_n16_w12_n32_w8_int4", &streaming::layer_family(), &streaming::streaming_moe_n16_w12_n32_w8_int4, true},
+      {"streaming_moe_n16_w12_n32_w16_int4", &streaming::layer_family(), &streaming::streaming_moe_n16_w12_n32_w16_int4, true},
+      {"streaming_moe_n32_w2_n16_w12_int4", &streaming::layer_family(), &streaming::streaming_moe_n32_w2_n16_w12_int4, true},
+      {"streaming_moe_n32_w2_n16_w24_int4", &streaming::layer_family(), &streaming::streaming_moe_n32_w2_n16_w24_int4, true},
+      {"streaming_moe_n32_w2_n32_w8_int4", &streaming::layer_family(), &streaming::streaming_moe_n32_w2_n32_w8_int4, true},
+      {"streaming_moe_n32_w2_n32_w16_int4", &streaming::layer_family(), &streaming::streaming_moe_n32_w2_n32_w16_int4, true},
+      {"streaming_moe_n32_w4_n16_w12_int4", &streaming::layer_family(), &streaming::streaming_moe_n32_w4_n16_w12_int4, true},
+      {"streaming_moe_n32_w4_n16_w24_int4", &streaming::layer_family(), &streaming::streaming_moe_n32_w4_n16_w24_int4, true},
+      {"streaming_moe_n32_w4_n32_w8_int4", &streaming::layer_family(), &streaming::streaming_moe_n32_w4_n32_w8_int4, true},
+      {"streaming_moe_n32_w4_n32_w16_int4", &streaming::layer_family(), &streaming::streaming_moe_n32_w4_n32_w16_int4, true},
+      {"streaming_moe_n32_w8_n16_w12_int4", &streaming::layer_family(), &streaming::streaming_moe_n32_w8_n16_w12_int4, true},
+      {"streaming_moe_n32_w8_n16_w24_int4", &streaming::layer_family(), &streaming::streaming_moe_n32_w8_n16_w24_int4, true},
+      {"streaming_moe_n32_w8_n32_w8_int4", &streaming::layer_family(), &streaming::streaming_moe_n32_w8_n32_w8_int4, true},
+      {"streaming_moe_n32_w8_n32_w16_int4", &streaming::layer_family(), &streaming::streaming_moe_n32_w8_n32_w16_int4, true},
+      {"streaming_moe_n16_w4_n16_w12_nvfp4", &streaming::layer_family(), &streaming::streaming_moe_n16_w4_n16_w12_nvfp4, true},
+      {"streaming_moe_n16_w4_n16_w24_nvfp4", &streaming::layer_family(), &streaming::streaming_moe_n16_w4_n16_w24_nvfp4, true},
+      {"streaming_moe_n16_w4_n32_w8_nvfp4", &streaming::layer_family(), &streaming::streaming_moe_n16_w4_n32_w8_nvfp4, true},
+      {"streaming_moe_n16_w4_n32_w16_nvfp4", &streaming::layer_family(), &streaming::streaming_moe_n16_w4_n32_w16_nvfp4, true},
+      {"streaming_moe_n16_w12_n16_w12_nvfp4", &streaming::layer_family(), &streaming::streaming_moe_n16_w12_n16_w12_nvfp4, true},
+      {"streaming_moe_n16_w12_n16_w24_nvfp4", &streaming::layer_family(), &streaming::streaming_moe_n16_w12_n16_w24_nvfp4, true},
+      {"streaming_moe_n16_w12_n32_w8_nvfp4", &streaming::layer_family(), &streaming::streaming_moe_n16_w12_n32_w8_nvfp4, true},
+      {"streaming_moe_n16_w12_n32_w16_nvfp4", &streaming::layer_family(), &streaming::streaming_moe_n16_w12_n32_w16_nvfp4, true},
+      {"streaming_moe_n32_w2_n16_w12_nvfp4", &streaming::layer_family(), &streaming::streaming_moe_n32_w2_n16_w12_nvfp4, true},
+      {"streaming_moe_n32_w2_n16_w24_nvfp4", &streaming::layer_family(), &streaming::streaming_moe_n32_w2_n16_w24_nvfp4, true},
+      {"streaming_moe_n32_w2_n32_w8_nvfp4", &streaming::layer_family(), &streaming::streaming_moe_n32_w2_n32_w8_nvfp4, true},
+      {"streaming_moe_n32_w2_n32_w16_nvfp4", &streaming::layer_family(), &streaming::streaming_moe_n32_w2_n32_w16_nvfp4, true},
+      {"streaming_moe_n32_w4_n16_w12_nvfp4", &streaming::layer_family(), &streaming::streaming_moe_n32_w4_n16_w12_nvfp4, true},
+      {"streaming_moe_n32_w4_n16_w24_nvfp4", &streaming::layer_family(), &streaming::streaming_moe_n32_w4_n16_w24_nvfp4, true},
+      {"streaming_moe_n32_w4_n32_w8_nvfp4", &streaming::layer_family(), &streaming::streaming_moe_n32_w4_n32_w8_nvfp4, true},
+      {"streaming_moe_n32_w4_n32_w16_nvfp4", &streaming::layer_family(), &streaming::streaming_moe_n32_w4_n32_w16_nvfp4, true},
+      {"streaming_moe_n32_w8_n16_w12_nvfp4", &streaming::layer_family(), &streaming::streaming_moe_n32_w8_n16_w12_nvfp4, true},
+      {"streaming_moe_n32_w8_n16_w24_nvfp4", &streaming::layer_family(), &streaming::streaming_moe_n32_w8_n16_w24_nvfp4, true},
+      {"streaming_moe_n32_w8_n32_w8_nvfp4", &streaming::layer_family(), &streaming::streaming_moe_n32_w8_n32_w8_nvfp4, true},
+      {"streaming_moe_n32_w8_n32_w16_nvfp4", &streaming::layer_family(), &streaming::streaming_moe_n32_w8_n32_w16_nvfp4, true},
       {"direct_moe", &direct::layer_family(), &direct::direct_moe, false},
   };
   return instances;

@@ -354,135 +354,135 @@ const std::vector<CostTerms>& cost_weights() {
       {},  // collective_128x128x128_c1x2_g1x128_o8_s4
       {},  // collective_128x128x128_c1x2_g128x1_o8_s4
       {},  // collective_128x128x128_c1x2_g128x128_o8_s1
+      {},  // mixed_8x64_uncast_r4_mxfp4
       {},  // mixed_16x64_uncast_r4_mxfp4
-      {},  // mixed_16x128_uncast_r2_mxfp4
-      {},  // mixed_16x256_uncast_r1_mxfp4
+      {},  // mixed_8x128_uncast_r3_mxfp4
+      {},  // mixed_16x128_uncast_r3_mxfp4
+      {},  // mixed_8x256_uncast_r2_mxfp4
+      {},  // mixed_16x256_uncast_r2_mxfp4
+      {},  // mixed_16x192_uncast_r1_mxfp4
       {},  // mixed_32x64_uncast_r3_mxfp4
       {},  // mixed_32x128_uncast_r2_mxfp4
+      {},  // mixed_32x192_uncast_r1_mxfp4
       {},  // mixed_32x256_uncast_r1_mxfp4
-      {},  // mixed_64x64_uncast_r2_mxfp4
+      {},  // mixed_64x64_uncast_r1_mxfp4
       {},  // mixed_64x128_uncast_r1_mxfp4
       {},  // mixed_64x192_uncast_r1_mxfp4
       {},  // mixed_64x256_uncast_r1_mxfp4
-      {},  // mixed_96x256_uncast_r1_mxfp4
       {},  // mixed_128x64_uncast_r1_mxfp4
       {},  // mixed_128x128_uncast_r1_mxfp4
       {},  // mixed_128x192_uncast_r1_mxfp4
       {},  // mixed_128x256_uncast_r1_mxfp4
-      {},  // mixed_192x128_uncast_r1_mxfp4
-      {},  // mixed_256x128_uncast_r1_mxfp4
-      {},  // mixed_32x64_e4m3_r3_mxfp4
-      {},  // mixed_32x128_e4m3_r2_mxfp4
-      {},  // mixed_32x256_e4m3_r1_mxfp4
-      {},  // mixed_64x64_e4m3_r2_mxfp4
+      {},  // mixed_96x256_uncast_r1_mxfp4
       {},  // mixed_64x128_e4m3_r1_mxfp4
       {},  // mixed_64x192_e4m3_r1_mxfp4
       {},  // mixed_64x256_e4m3_r1_mxfp4
-      {},  // mixed_96x256_e4m3_r1_mxfp4
-      {},  // mixed_128x64_e4m3_r1_mxfp4
       {},  // mixed_128x128_e4m3_r1_mxfp4
       {},  // mixed_128x192_e4m3_r1_mxfp4
       {},  // mixed_128x256_e4m3_r1_mxfp4
       {},  // mixed_192x128_e4m3_r1_mxfp4
       {},  // mixed_256x128_e4m3_r1_mxfp4
+      {},  // mixed_8x64_uncast_r4_int4
       {},  // mixed_16x64_uncast_r4_int4
-      {},  // mixed_16x128_uncast_r2_int4
-      {},  // mixed_16x256_uncast_r1_int4
+      {},  // mixed_8x128_uncast_r3_int4
+      {},  // mixed_16x128_uncast_r3_int4
+      {},  // mixed_8x256_uncast_r2_int4
+      {},  // mixed_16x256_uncast_r2_int4
+      {},  // mixed_16x192_uncast_r1_int4
       {},  // mixed_32x64_uncast_r3_int4
       {},  // mixed_32x128_uncast_r2_int4
+      {},  // mixed_32x192_uncast_r1_int4
       {},  // mixed_32x256_uncast_r1_int4
-      {},  // mixed_64x64_uncast_r2_int4
+      {},  // mixed_64x64_uncast_r1_int4
       {},  // mixed_64x128_uncast_r1_int4
       {},  // mixed_64x192_uncast_r1_int4
       {},  // mixed_64x256_uncast_r1_int4
-      {},  // mixed_96x256_uncast_r1_int4
       {},  // mixed_128x64_uncast_r1_int4
       {},  // mixed_128x128_uncast_r1_int4
       {},  // mixed_128x192_uncast_r1_int4
       {},  // mixed_128x256_uncast_r1_int4
-      {},  // mixed_192x128_uncast_r1_int4
-      {},  // mixed_256x128_uncast_r1_int4
-      {},  // mixed_32x64_e4m3_r3_int4
-      {},  // mixed_32x128_e4m3_r2_int4
-      {},  // mixed_32x256_e4m3_r1_int4
-      {},  // mixed_64x64_e4m3_r2_int4
+      {},  // mixed_96x256_uncast_r1_int4
       {},  // mixed_64x128_e4m3_r1_int4
       {},  // mixed_64x192_e4m3_r1_int4
       {},  // mixed_64x256_e4m3_r1_int4
-      {},  // mixed_96x256_e4m3_r1_int4
-      {},  // mixed_128x64_e4m3_r1_int4
       {},  // mixed_128x128_e4m3_r1_int4
       {},  // mixed_128x192_e4m3_r1_int4
       {},  // mixed_128x256_e4m3_r1_int4
       {},  // mixed_192x128_e4m3_r1_int4
       {},  // mixed_256x128_e4m3_r1_int4
+      {},  // mixed_8x64_uncast_r4_nvfp4
       {},  // mixed_16x64_uncast_r4_nvfp4
-      {},  // mixed_16x128_uncast_r2_nvfp4
-      {},  // mixed_16x256_uncast_r1_nvfp4
+      {},  // mixed_8x128_uncast_r3_nvfp4
+      {},  // mixed_16x128_uncast_r3_nvfp4
+      {},  // mixed_8x256_uncast_r2_nvfp4
+      {},  // mixed_16x256_uncast_r2_nvfp4
+      {},  // mixed_16x192_uncast_r1_nvfp4
       {},  // mixed_32x64_uncast_r3_nvfp4
       {},  // mixed_32x128_uncast_r2_nvfp4
+      {},  // mixed_32x192_uncast_r1_nvfp4
       {},  // mixed_32x256_uncast_r1_nvfp4
-      {},  // mixed_64x64_uncast_r2_nvfp4
+      {},  // mixed_64x64_uncast_r1_nvfp4
       {},  // mixed_64x128_uncast_r1_nvfp4
       {},  // mixed_64x192_uncast_r1_nvfp4
       {},  // mixed_64x256_uncast_r1_nvfp4
-      {},  // mixed_96x256_uncast_r1_nvfp4
       {},  // mixed_128x64_uncast_r1_nvfp4
       {},  // mixed_128x128_uncast_r1_nvfp4
       {},  // mixed_128x192_uncast_r1_nvfp4
       {},  // mixed_128x256_uncast_r1_nvfp4
-      {},  // mixed_192x128_uncast_r1_nvfp4
-      {},  // mixed_256x128_uncast_r1_nvfp4
-      {},  // mixed_32x64_e4m3_r3_nvfp4
-      {},  // mixed_32x128_e4m3_r2_nvfp4
-      {},  // mixed_32x256_e4m3_r1_nvfp4
-      {},  // mixed_64x64_e4m3_r2_nvfp4
+      {},  // mixed_96x256_uncast_r1_nvfp4
       {},  // mixed_64x128_e4m3_r1_nvfp4
       {},  // mixed_64x192_e4m3_r1_nvfp4
       {},  // mixed_64x256_e4m3_r1_nvfp4
-      {},  // mixed_96x256_e4m3_r1_nvfp4
-      {},  // mixed_128x64_e4m3_r1_nvfp4
       {},  // mixed_128x128_e4m3_r1_nvfp4
       {},  // mixed_128x192_e4m3_r1_nvfp4
       {},  // mixed_128x256_e4m3_r1_nvfp4
       {},  // mixed_192x128_e4m3_r1_nvfp4
       {},  // mixed_256x128_e4m3_r1_nvfp4
-      {},  // streaming_8x16_w2_mxfp4
-      {},  // streaming_8x16_w4_mxfp4
-      {},  // streaming_8x16_w8_mxfp4
-      {},  // streaming_8x16_w16_mxfp4
-      {},  // streaming_8x32_w2_mxfp4
-      {},  // streaming_8x32_w4_mxfp4
-      {},  // streaming_8x32_w8_mxfp4
-      {},  // streaming_8x32_w16_mxfp4
-      {},  // streaming_16x32_w2_mxfp4
-      {},  // streaming_16x32_w4_mxfp4
-      {},  // streaming_16x32_w8_mxfp4
-      {},  // streaming_16x32_w16_mxfp4
-      {},  // streaming_8x16_w2_int4
-      {},  // streaming_8x16_w4_int4
-      {},  // streaming_8x16_w8_int4
-      {},  // streaming_8x16_w16_int4
-      {},  // streaming_8x32_w2_int4
-      {},  // streaming_8x32_w4_int4
-      {},  // streaming_8x32_w8_int4
-      {},  // streaming_8x32_w16_int4
-      {},  // streaming_16x32_w2_int4
-      {},  // streaming_16x32_w4_int4
-      {},  // streaming_16x32_w8_int4
-      {},  // streaming_16x32_w16_int4
-      {},  // streaming_8x16_w2_nvfp4
-      {},  // streaming_8x16_w4_nvfp4
-      {},  // streaming_8x16_w8_nvfp4
-      {},  // streaming_8x16_w16_nvfp4
-      {},  // streaming_8x32_w2_nvfp4
-      {},  // streaming_8x32_w4_nvfp4
-      {},  // streaming_8x32_w8_nvfp4
-      {},  // streaming_8x32_w16_nvfp4
-      {},  // streaming_16x32_w2_nvfp4
-      {},  // streaming_16x32_w4_nvfp4
-      {},  // streaming_16x32_w8_nvfp4
-      {},  // streaming_16x32_w16_nvfp4
+      {},  // streaming_8x16_d2_w2_mxfp4
+      {},  // streaming_8x16_d2_w4_mxfp4
+      {},  // streaming_8x16_d2_w6_mxfp4
+      {},  // streaming_8x16_d2_w8_mxfp4
+      {},  // streaming_8x16_d2_w12_mxfp4
+      {},  // streaming_8x16_d2_w16_mxfp4
+      {},  // streaming_8x32_d1_w2_mxfp4
+      {},  // streaming_8x32_d1_w3_mxfp4
+      {},  // streaming_8x32_d1_w4_mxfp4
+      {},  // streaming_8x32_d1_w6_mxfp4
+      {},  // streaming_8x32_d1_w10_mxfp4
+      {},  // streaming_8x32_d2_w2_mxfp4
+      {},  // streaming_8x32_d2_w4_mxfp4
+      {},  // streaming_8x32_d2_w8_mxfp4
+      {},  // streaming_8x32_d2_w16_mxfp4
+      {},  // streaming_8x16_d2_w2_int4
+      {},  // streaming_8x16_d2_w4_int4
+      {},  // streaming_8x16_d2_w6_int4
+      {},  // streaming_8x16_d2_w8_int4
+      {},  // streaming_8x16_d2_w12_int4
+      {},  // streaming_8x16_d2_w16_int4
+      {},  // streaming_8x32_d1_w2_int4
+      {},  // streaming_8x32_d1_w3_int4
+      {},  // streaming_8x32_d1_w4_int4
+      {},  // streaming_8x32_d1_w6_int4
+      {},  // streaming_8x32_d1_w10_int4
+      {},  // streaming_8x32_d2_w2_int4
+      {},  // streaming_8x32_d2_w4_int4
+      {},  // streaming_8x32_d2_w8_int4
+      {},  // streaming_8x32_d2_w16_int4
+      {},  // streaming_8x16_d2_w2_nvfp4
+      {},  // streaming_8x16_d2_w4_nvfp4
+      {},  // streaming_8x16_d2_w6_nvfp4
+      {},  // streaming_8x16_d2_w8_nvfp4
+      {},  // streaming_8x16_d2_w12_nvfp4
+      {},  // streaming_8x16_d2_w16_nvfp4
+      {},  // streaming_8x32_d1_w2_nvfp4
+      {},  // streaming_8x32_d1_w3_nvfp4
+      {},  // streaming_8x32_d1_w4_nvfp4
+      {},  // streaming_8x32_d1_w6_nvfp4
+      {},  // streaming_8x32_d1_w10_nvfp4
+      {},  // streaming_8x32_d2_w2_nvfp4
+      {},  // streaming_8x32_d2_w4_nvfp4
+      {},  // streaming_8x32_d2_w8_nvfp4
+      {},  // streaming_8x32_d2_w16_nvfp4
       {0.1724, 0.4113, 2.4609, 0.2655, 0.0, 0.0, 0.5264, 0.1418, 0.0, 0.1702, 0.2074, 0.2071, 0.1882, 0.0, 0.0006, 1.7221, 0.3234, 0.0692, 6.8388, 2.1245, 0.7446, 0.1935, 0.0, 0.3848, 0.0593},  // tuned_256x128_block_e4m3_c1x1_r1
       {0.2638, 0.29, 2.6089, 0.1344, 0.0, 0.0, 0.5775, 0.1131, 0.0, 0.2582, 0.3133, 0.1953, 0.1359, 0.0, 0.0, 1.4959, 0.3234, 0.0692, 6.8388, 2.2157, 0.7281, 0.0, 0.0401, 0.8806, 0.0265},  // tuned_256x128_block_e4m3_c1x2_r1
       {0.2874, 0.392, 2.4846, 0.0923, 0.0, 0.1778, 0.2624, 0.0746, 0.0, 0.0398, 0.1741, 0.3163, 0.2561, 0.0, 0.0, 1.7128, 0.3234, 0.0692, 6.8388, 1.2638, 0.6487, 1.4041, 0.0, 0.229, 0.112},  // tuned_192x128_block_e4m3_c1x1_r1
@@ -766,12 +766,10 @@ LayerCosts& layer_costs(int format) {
           .split_wave_us_per_part = 0.13,
           .streaming_launch_us = 1.6,
           .streaming_layer_us = 3.0,
-          .streaming_sorted_us = 3.5,
           .streaming_memory_share = 0.88,
           .streaming_reread_share = 0.6,
           .streaming_chunk_us_per_row = 0.0017,
           .streaming_chunk_us_per_tokens = 0.012,
-          .streaming_chunk_us_per_product = 0.0003,
           .streaming_warp_us = 0.03,
           .streaming_cta_latency_us = 0.7,
           .streaming_load_latency_us = 0.7,
@@ -797,12 +795,10 @@ LayerCosts& layer_costs(int format) {
           .streamed_share = 0.948,
           .streaming_launch_us = 1.6,
           .streaming_layer_us = 3.0,
-          .streaming_sorted_us = 3.5,
           .streaming_memory_share = 0.88,
           .streaming_reread_share = 0.6,
           .streaming_chunk_us_per_row = 0.0015,
           .streaming_chunk_us_per_tokens = 0.012,
-          .streaming_chunk_us_per_product = 0.0003,
           .streaming_warp_us = 0.03,
           .streaming_cta_latency_us = 0.7,
           .streaming_load_latency_us = 0.7,
@@ -828,12 +824,10 @@ LayerCosts& layer_costs(int format) {
           .streamed_share = 0.948,
           .streaming_launch_us = 1.6,
           .streaming_layer_us = 3.0,
-          .streaming_sorted_us = 3.5,
           .streaming_memory_share = 0.88,
           .streaming_reread_share = 0.6,
           .streaming_chunk_us_per_row = 0.0019,
           .streaming_chunk_us_per_tokens = 0.012,
-          .streaming_chunk_us_per_product = 0.0003,
           .streaming_warp_us = 0.03,
           .streaming_cta_latency_us = 0.7,
           .streaming_load_latency_us = 0.7,

@@ -6,67 +6,144 @@
 namespace octile::streaming {
 
 template <class Decoder, class Type>
-struct streaming_8x16 {
+struct streaming_dense_16_d2 {
   using Format = Decoder;
   using Operand = Type;
-  static constexpr int kTokens = 8;
+  static constexpr int kStep = 0;
   static constexpr int kStrips = 1;
   static constexpr int kDepth = 2;
   static constexpr int kWarps = 24;
 };
 
-const Kernels streaming_8x16_kernels = {
-    {{(const void*)kernel<streaming_8x16<formats::Mxfp4, __nv_bfloat16>>, (const void*)kernel<streaming_8x16<formats::Mxfp4, __half>>},
-     {(const void*)kernel<streaming_8x16<formats::Mxfp4, __nv_bfloat16>>, (const void*)kernel<streaming_8x16<formats::Mxfp4, __half>>}},
-    8, 16, 2, 24};
+const Kernels streaming_dense_16_d2_kernels = {
+    {{(const void*)kernel<streaming_dense_16_d2<formats::Mxfp4, __nv_bfloat16>>, (const void*)kernel<streaming_dense_16_d2<formats::Mxfp4, __half>>},
+     {(const void*)kernel<streaming_dense_16_d2<formats::Mxfp4, __nv_bfloat16>>, (const void*)kernel<streaming_dense_16_d2<formats::Mxfp4, __half>>}},
+    16, 2, 24};
 
 template <class Decoder, class Type>
-struct streaming_8x32 {
+struct streaming_dense_32_d1 {
   using Format = Decoder;
   using Operand = Type;
-  static constexpr int kTokens = 8;
+  static constexpr int kStep = 0;
+  static constexpr int kStrips = 2;
+  static constexpr int kDepth = 1;
+  static constexpr int kWarps = 24;
+};
+
+const Kernels streaming_dense_32_d1_kernels = {
+    {{(const void*)kernel<streaming_dense_32_d1<formats::Mxfp4, __nv_bfloat16>>, (const void*)kernel<streaming_dense_32_d1<formats::Mxfp4, __half>>},
+     {(const void*)kernel<streaming_dense_32_d1<formats::Mxfp4, __nv_bfloat16>>, (const void*)kernel<streaming_dense_32_d1<formats::Mxfp4, __half>>}},
+    32, 1, 24};
+
+template <class Decoder, class Type>
+struct streaming_dense_32_d2 {
+  using Format = Decoder;
+  using Operand = Type;
+  static constexpr int kStep = 0;
   static constexpr int kStrips = 2;
   static constexpr int kDepth = 2;
   static constexpr int kWarps = 16;
 };
 
-const Kernels streaming_8x32_kernels = {
-    {{(const void*)kernel<streaming_8x32<formats::Mxfp4, __nv_bfloat16>>, (const void*)kernel<streaming_8x32<formats::Mxfp4, __half>>},
-     {(const void*)kernel<streaming_8x32<formats::Mxfp4, __nv_bfloat16>>, (const void*)kernel<streaming_8x32<formats::Mxfp4, __half>>}},
-    8, 32, 2, 16};
+const Kernels streaming_dense_32_d2_kernels = {
+    {{(const void*)kernel<streaming_dense_32_d2<formats::Mxfp4, __nv_bfloat16>>, (const void*)kernel<streaming_dense_32_d2<formats::Mxfp4, __half>>},
+     {(const void*)kernel<streaming_dense_32_d2<formats::Mxfp4, __nv_bfloat16>>, (const void*)kernel<streaming_dense_32_d2<formats::Mxfp4, __half>>}},
+    32, 2, 16};
 
 template <class Decoder, class Type>
-struct streaming_16x32 {
+struct streaming_gate_up_16_d2 {
   using Format = Decoder;
   using Operand = Type;
-  static constexpr int kTokens = 16;
+  static constexpr int kStep = 1;
+  static constexpr int kStrips = 1;
+  static constexpr int kDepth = 2;
+  static constexpr int kWarps = 24;
+};
+
+const Kernels streaming_gate_up_16_d2_kernels = {
+    {{(const void*)kernel<streaming_gate_up_16_d2<formats::Mxfp4, __nv_bfloat16>>, (const void*)kernel<streaming_gate_up_16_d2<formats::Mxfp4, __half>>},
+     {(const void*)kernel<streaming_gate_up_16_d2<formats::Mxfp4, __nv_bfloat16>>, (const void*)kernel<streaming_gate_up_16_d2<formats::Mxfp4, __half>>}},
+    16, 2, 24};
+
+template <class Decoder, class Type>
+struct streaming_down_16_d2 {
+  using Format = Decoder;
+  using Operand = Type;
+  static constexpr int kStep = 2;
+  static constexpr int kStrips = 1;
+  static constexpr int kDepth = 2;
+  static constexpr int kWarps = 24;
+};
+
+const Kernels streaming_down_16_d2_kernels = {
+    {{(const void*)kernel<streaming_down_16_d2<formats::Mxfp4, __nv_bfloat16>>, (const void*)kernel<streaming_down_16_d2<formats::Mxfp4, __nv_bfloat16>>},
+     {(const void*)kernel<streaming_down_16_d2<formats::Mxfp4, __nv_bfloat16>>, (const void*)kernel<streaming_down_16_d2<formats::Mxfp4, __nv_bfloat16>>}},
+    16, 2, 24};
+
+template <class Decoder, class Type>
+struct streaming_down_32_d2 {
+  using Format = Decoder;
+  using Operand = Type;
+  static constexpr int kStep = 2;
   static constexpr int kStrips = 2;
-  static constexpr int kDepth = 1;
+  static constexpr int kDepth = 2;
   static constexpr int kWarps = 16;
 };
 
-const Kernels streaming_16x32_kernels = {
-    {{(const void*)kernel<streaming_16x32<formats::Mxfp4, __nv_bfloat16>>, (const void*)kernel<streaming_16x32<formats::Mxfp4, __half>>},
-     {(const void*)kernel<streaming_16x32<formats::Mxfp4, __nv_bfloat16>>, (const void*)kernel<streaming_16x32<formats::Mxfp4, __half>>}},
-    16, 32, 1, 16};
+const Kernels streaming_down_32_d2_kernels = {
+    {{(const void*)kernel<streaming_down_32_d2<formats::Mxfp4, __nv_bfloat16>>, (const void*)kernel<streaming_down_32_d2<formats::Mxfp4, __nv_bfloat16>>},
+     {(const void*)kernel<streaming_down_32_d2<formats::Mxfp4, __nv_bfloat16>>, (const void*)kernel<streaming_down_32_d2<formats::Mxfp4, __nv_bfloat16>>}},
+    32, 2, 16};
 
-extern const Variant streaming_8x16_w2_mxfp4 = {streaming_8x16_kernels, 2};
-extern const Variant streaming_8x16_w4_mxfp4 = {streaming_8x16_kernels, 4};
-extern const Variant streaming_8x16_w8_mxfp4 = {streaming_8x16_kernels, 8};
-extern const Variant streaming_8x16_w16_mxfp4 = {streaming_8x16_kernels, 16};
-extern const Variant streaming_8x32_w2_mxfp4 = {streaming_8x32_kernels, 2};
-extern const Variant streaming_8x32_w4_mxfp4 = {streaming_8x32_kernels, 4};
-extern const Variant streaming_8x32_w8_mxfp4 = {streaming_8x32_kernels, 8};
-extern const Variant streaming_8x32_w16_mxfp4 = {streaming_8x32_kernels, 16};
-extern const Variant streaming_16x32_w2_mxfp4 = {streaming_16x32_kernels, 2};
-extern const Variant streaming_16x32_w4_mxfp4 = {streaming_16x32_kernels, 4};
-extern const Variant streaming_16x32_w8_mxfp4 = {streaming_16x32_kernels, 8};
-extern const Variant streaming_16x32_w16_mxfp4 = {streaming_16x32_kernels, 16};
-extern const LayerVariant streaming_moe_n16_w4_mxfp4 = {2, {streaming_8x16_kernels, 4}};
-extern const LayerVariant streaming_moe_n16_w8_mxfp4 = {2, {streaming_8x16_kernels, 8}};
-extern const LayerVariant streaming_moe_n16_w16_mxfp4 = {2, {streaming_8x16_kernels, 16}};
-extern const LayerVariant streaming_moe_n32_w4_mxfp4 = {2, {streaming_8x32_kernels, 4}};
-extern const LayerVariant streaming_moe_n32_w8_mxfp4 = {2, {streaming_8x32_kernels, 8}};
-extern const LayerVariant streaming_moe_n32_w16_mxfp4 = {2, {streaming_8x32_kernels, 16}};
+template <class Decoder, class Type>
+struct streaming_gate_up_32_d1 {
+  using Format = Decoder;
+  using Operand = Type;
+  static constexpr int kStep = 1;
+  static constexpr int kStrips = 2;
+  static constexpr int kDepth = 1;
+  static constexpr int kWarps = 24;
+};
+
+const Kernels streaming_gate_up_32_d1_kernels = {
+    {{(const void*)kernel<streaming_gate_up_32_d1<formats::Mxfp4, __nv_bfloat16>>, (const void*)kernel<streaming_gate_up_32_d1<formats::Mxfp4, __half>>},
+     {(const void*)kernel<streaming_gate_up_32_d1<formats::Mxfp4, __nv_bfloat16>>, (const void*)kernel<streaming_gate_up_32_d1<formats::Mxfp4, __half>>}},
+    32, 1, 24};
+
+extern const Variant streaming_8x16_d2_w2_mxfp4 = {streaming_dense_16_d2_kernels, 2};
+extern const Variant streaming_8x16_d2_w4_mxfp4 = {streaming_dense_16_d2_kernels, 4};
+extern const Variant streaming_8x16_d2_w6_mxfp4 = {streaming_dense_16_d2_kernels, 6};
+extern const Variant streaming_8x16_d2_w8_mxfp4 = {streaming_dense_16_d2_kernels, 8};
+extern const Variant streaming_8x16_d2_w12_mxfp4 = {streaming_dense_16_d2_kernels, 12};
+extern const Variant streaming_8x16_d2_w16_mxfp4 = {streaming_dense_16_d2_kernels, 16};
+extern const Variant streaming_8x32_d1_w2_mxfp4 = {streaming_dense_32_d1_kernels, 2};
+extern const Variant streaming_8x32_d1_w3_mxfp4 = {streaming_dense_32_d1_kernels, 3};
+extern const Variant streaming_8x32_d1_w4_mxfp4 = {streaming_dense_32_d1_kernels, 4};
+extern const Variant streaming_8x32_d1_w6_mxfp4 = {streaming_dense_32_d1_kernels, 6};
+extern const Variant streaming_8x32_d1_w10_mxfp4 = {streaming_dense_32_d1_kernels, 10};
+extern const Variant streaming_8x32_d2_w2_mxfp4 = {streaming_dense_32_d2_kernels, 2};
+extern const Variant streaming_8x32_d2_w4_mxfp4 = {streaming_dense_32_d2_kernels, 4};
+extern const Variant streaming_8x32_d2_w8_mxfp4 = {streaming_dense_32_d2_kernels, 8};
+extern const Variant streaming_8x32_d2_w16_mxfp4 = {streaming_dense_32_d2_kernels, 16};
+extern const LayerVariant streaming_moe_n16_w4_n16_w12_mxfp4 = {2, {streaming_gate_up_16_d2_kernels, 4}, {streaming_down_16_d2_kernels, 12}};
+extern const LayerVariant streaming_moe_n16_w4_n16_w24_mxfp4 = {2, {streaming_gate_up_16_d2_kernels, 4}, {streaming_down_16_d2_kernels, 24}};
+extern const LayerVariant streaming_moe_n16_w4_n32_w8_mxfp4 = {2, {streaming_gate_up_16_d2_kernels, 4}, {streaming_down_32_d2_kernels, 8}};
+extern const LayerVariant streaming_moe_n16_w4_n32_w16_mxfp4 = {2, {streaming_gate_up_16_d2_kernels, 4}, {streaming_down_32_d2_kernels, 16}};
+extern const LayerVariant streaming_moe_n16_w12_n16_w12_mxfp4 = {2, {streaming_gate_up_16_d2_kernels, 12}, {streaming_down_16_d2_kernels, 12}};
+extern const LayerVariant streaming_moe_n16_w12_n16_w24_mxfp4 = {2, {streaming_gate_up_16_d2_kernels, 12}, {streaming_down_16_d2_kernels, 24}};
+extern const LayerVariant streaming_moe_n16_w12_n32_w8_mxfp4 = {2, {streaming_gate_up_16_d2_kernels, 12}, {streaming_down_32_d2_kernels, 8}};
+extern const LayerVariant streaming_moe_n16_w12_n32_w16_mxfp4 = {2, {streaming_gate_up_16_d2_kernels, 12}, {streaming_down_32_d2_kernels, 16}};
+extern const LayerVariant streaming_moe_n32_w2_n16_w12_mxfp4 = {2, {streaming_gate_up_32_d1_kernels, 2}, {streaming_down_16_d2_kernels, 12}};
+extern const LayerVariant streaming_moe_n32_w2_n16_w24_mxfp4 = {2, {streaming_gate_up_32_d1_kernels, 2}, {streaming_down_16_d2_kernels, 24}};
+extern const LayerVariant streaming_moe_n32_w2_n32_w8_mxfp4 = {2, {streaming_gate_up_32_d1_kernels, 2}, {streaming_down_32_d2_kernels, 8}};
+extern const LayerVariant streaming_moe_n32_w2_n32_w16_mxfp4 = {2, {streaming_gate_up_32_d1_kernels, 2}, {streaming_down_32_d2_kernels, 16}};
+extern const LayerVariant streaming_moe_n32_w4_n16_w12_mxfp4 = {2, {streaming_gate_up_32_d1_kernels, 4}, {streaming_down_16_d2_kernels, 12}};
+extern const LayerVariant streaming_moe_n32_w4_n16_w24_mxfp4 = {2, {streaming_gate_up_32_d1_kernels, 4}, {streaming_down_16_d2_kernels, 24}};
+extern const LayerVariant streaming_moe_n32_w4_n32_w8_mxfp4 = {2, {streaming_gate_up_32_d1_kernels, 4}, {streaming_down_32_d2_kernels, 8}};
+extern const LayerVariant streaming_moe_n32_w4_n32_w16_mxfp4 = {2, {streaming_gate_up_32_d1_kernels, 4}, {streaming_down_32_d2_kernels, 16}};
+extern const LayerVariant streaming_moe_n32_w8_n16_w12_mxfp4 = {2, {streaming_gate_up_32_d1_kernels, 8}, {streaming_down_16_d2_kernels, 12}};
+extern const LayerVariant streaming_moe_n32_w8_n16_w24_mxfp4 = {2, {streaming_gate_up_32_d1_kernels, 8}, {streaming_down_16_d2_kernels, 24}};
+extern const LayerVariant streaming_moe_n32_w8_n32_w8_mxfp4 = {2, {streaming_gate_up_32_d1_kernels, 8}, {streaming_down_32_d2_kernels, 8}};
+extern const LayerVariant streaming_moe_n32_w8_n32_w16_mxfp4 = {2, {streaming_gate_up_32_d1_kernels, 8}, {streaming_down_32_d2_kernels, 16}};
 
 }  // namespace octile::streaming

@@ -15,7 +15,7 @@ from octile_gen.shapes.models import read_model_shapes
 
 LINEAR = Shape(8, 4096, 200, format="int4")
 LAYER = ExpertLayer(16, 256, 6, 4096, 48, format="nvfp4")
-RULES = RuleFile("H100", 132, "0", (Rule(LINEAR, Choice("streaming_8x16_w4_int4"), 5),))
+RULES = RuleFile("H100", 132, "0", (Rule(LINEAR, Choice("streaming_8x16_d2_w4_int4"), 5),))
 CONFIG = {
     "hidden_size": 2048,
     "num_attention_heads": 16,
@@ -94,7 +94,7 @@ def test_a_search_proposes_tiles_for_uncast_input():
 
 @pytest.mark.parametrize(
     ("tile", "name"),
-    [((96, 128), "mixed_96x128_uncast_r1_int4"), ((8, 16), "streaming_8x16_w4_int4")],
+    [((96, 128), "mixed_96x128_uncast_r1_int4"), ((8, 16), "streaming_8x16_d2_w4_int4")],
 )
 def test_a_tile_is_constructed_by_the_family_that_can_have_it(tile, name):
     made = space.construct({"tile": [tile], "format": ["int4"]}, space.Filters(), [])

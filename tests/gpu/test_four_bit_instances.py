@@ -44,5 +44,7 @@ def test_the_library_takes_each_instances_cases(device):
     for kernel in four_bit_instances():
         cases = instance_cases(kernel)
         linears = sum(isinstance(case, LinearCase) for case in cases)
-        assert len(cases) - linears >= 7 and (linears >= 8 or "tile" not in kernel.manifest), kernel
+        runs_linears = "tile" in kernel.manifest
+        runs_layers = kernel.family == "mixed" or not runs_linears
+        assert linears >= 8 * runs_linears and len(cases) - linears >= 7 * runs_layers, kernel
     check_all(instance_cases(four_bit_instances()[0])[::5], device)

@@ -36,9 +36,10 @@ class Kernel(NamedTuple):
 
     warpgroups: int  # the most that multiply
     strips: int  # of 64 rows of the weight, in each of those
-    tokens: int  # the widest WGMMA
+    tokens: int  # the widest product
     first_width: int  # the narrowest
-    width_step: int  # between those that it has
+    width_step: int  # widths double until they reach this, and then grow by it
+    mma_tokens: int  # the widest that mma.sync multiplies; WGMMA takes the others
     loader_warps: int
     registers: int  # of a thread at the launch; then the loaders hand some to the math warps
     math_registers: int
@@ -46,12 +47,16 @@ class Kernel(NamedTuple):
     batch: int  # WGMMAs that are issued together
     pending: int  # batches that may still run while the next is decoded
 
+    @property
+    def widths(self) -> list[int]:
+        widths = [self.first_width]
+        while widths[-1] < self.tokens:
+            widths.append(widths[-1] + min(widths[-1], self.width_step))
+        return widths
+
     def reach(self) -> str:
-        widths, rows = (
-            range(self.first_width, self.tokens + 1, self.width_step),
-            self.strips * _STRIP_ROWS,
-        )
-        return f"an M in {list(widths)} and an N of up to {self.warpgroups} times {rows}"
+        rows = self.strips * _STRIP_ROWS
+        return f"an M in {self.widths} and an N of up to {self.warpgroups} times {rows}"
 
     def runs(self, tile: Pair, ctas_per_sm: int) -> bool:
         warpgroups, rest = divmod(tile[1], self.strips * _STRIP_ROWS)
@@ -59,39 +64,43 @@ class Kernel(NamedTuple):
         return (
             not rest
             and warpgroups <= self.warpgroups
-            and tile[0] in range(self.first_width, self.tokens + 1, self.width_step)
-            and ctas_per_sm * threads * self.registers <= _SM_REGISTERS
+            and tile[0] in self.widths
+            and -(-ctas_per_sm * threads // 128) * 128 * self.registers <= _SM_REGISTERS
         )
 
 
-# An instance takes the first that can run it.
-KERNELS = (
-    Kernel(4, 1, 32, 16, 16, 2, 80, 80, 80, 8, 0),
-    Kernel(4, 1, 128, 64, 32, 4, 96, 112, 32, 4, 0),
-    Kernel(2, 1, 256, 128, 64, 4, 168, 232, 40, 4, 1),
-)
+_FOUR_WARPGROUPS = Kernel(4, 1, 128, 64, 32, 0, 4, 96, 112, 32, 4, 0)
+# By what they multiply. An instance takes the first that can run it.
+KERNELS = {
+    UNCAST: (
+        Kernel(2, 2, 16, 8, 16, 16, 2, 96, 96, 96, 8, 0),
+        Kernel(4, 1, 32, 8, 16, 16, 2, 80, 80, 80, 8, 0),
+        Kernel(3, 1, 128, 64, 32, 0, 4, 128, 152, 56, 2, 1),
+        _FOUR_WARPGROUPS,
+    ),
+    "e4m3": (Kernel(2, 1, 256, 128, 64, 0, 4, 168, 232, 40, 4, 1), _FOUR_WARPGROUPS),
+}
 
 # A tile's tokens and rows of the weight, and the CTAs that share an SM.
-MENU = (
-    ((16, 64), 4),
-    ((16, 128), 2),
-    ((16, 256), 1),
-    ((32, 64), 3),
-    ((32, 128), 2),
-    ((32, 256), 1),
-    ((64, 64), 2),
-    ((64, 128), 1),
-    ((64, 192), 1),
-    ((64, 256), 1),
-    ((96, 256), 1),
-    ((128, 64), 1),
-    ((128, 128), 1),
-    ((128, 192), 1),
-    ((128, 256), 1),
-    ((192, 128), 1),
-    ((256, 128), 1),
-)
-_FEWEST_CAST_TOKENS = 32  # on the menu: with fewer, the cast costs more than it gains
+MENU = {
+    UNCAST: (
+        *(((tokens, 64), 4) for tokens in (8, 16)),
+        *(((tokens, 128), 3) for tokens in (8, 16)),
+        *(((tokens, 256), 2) for tokens in (8, 16)),
+        ((16, 192), 1),
+        ((32, 64), 3),
+        ((32, 128), 2),
+        ((32, 192), 1),
+        ((32, 256), 1),
+        *((tile, 1) for tile in itertools.product((64, 128), (64, 128, 192, 256))),
+        ((96, 256), 1),
+    ),
+    "e4m3": (
+        *((tile, 1) for tile in itertools.product((64, 128), (128, 192, 256))),
+        ((192, 128), 1),
+        ((256, 128), 1),
+    ),
+}
 
 
 @dataclass(frozen=True)
@@ -107,12 +116,14 @@ class Mixed(GemmInstance):
 
     @property
     def kernel(self) -> Kernel:
-        return next(each for each in KERNELS if each.runs(self.tile, self.ctas_per_sm))
+        return next(
+            each for each in KERNELS[self.a_dtype] if each.runs(self.tile, self.ctas_per_sm)
+        )
 
     @property
     def spec(self) -> str:
         """The template of its kernels' constants, which takes a decoder and an operand's type."""
-        return f"mixed_{KERNELS.index(self.kernel)}"
+        return f"mixed_{self.a_dtype}_{KERNELS[self.a_dtype].index(self.kernel)}"
 
     @property
     def operands(self) -> tuple[str, str]:
@@ -131,9 +142,10 @@ class Mixed(GemmInstance):
             return f"the mixed kernel does not decode {self.format.name}"
         if self.a_dtype not in _OPERANDS:
             return "the mixed kernel multiplies uncast input, or casts it to e4m3"
-        if not any(each.runs(self.tile, 1) for each in KERNELS):
-            return f"a mixed tile has {'; or '.join(each.reach() for each in KERNELS)}"
-        if not any(each.runs(self.tile, self.ctas_per_sm) for each in KERNELS):
+        kernels = KERNELS[self.a_dtype]
+        if not any(each.runs(self.tile, 1) for each in kernels):
+            return f"a mixed tile has {'; or '.join(each.reach() for each in kernels)}"
+        if not any(each.runs(self.tile, self.ctas_per_sm) for each in kernels):
             return f"the registers of {self.ctas_per_sm} such CTAs don't fit an SM"
         return None
 
@@ -146,9 +158,8 @@ def _instance_at(tile: Pair, a_dtype: str, ctas_per_sm: int, format: str) -> Mix
 
 
 def candidates(profile: str) -> Iterator[Mixed]:
-    for format, a_dtype, (tile, ctas) in itertools.product(UNCAST_FORMATS, _OPERANDS, MENU):
-        if a_dtype == UNCAST or tile[0] >= _FEWEST_CAST_TOKENS:
-            yield _instance_at(tile, a_dtype, ctas, format)
+    for format, (a_dtype, menu) in itertools.product(UNCAST_FORMATS, MENU.items()):
+        yield from (_instance_at(tile, a_dtype, ctas, format) for tile, ctas in menu)
 
 
 def construct(point: Point, granularity: Pair) -> Iterator[Mixed]:
@@ -167,8 +178,9 @@ def from_name(name: str) -> Mixed | None:
 
 def sources(instances: Sequence[Mixed]) -> Iterator[Source]:
     for format in UNCAST_FORMATS:
-        if own := [each for each in instances if each.format.name == format]:
-            yield Source(f"mixed_{format}.cu", "mixed.cu.j2", own)
+        for a_dtype in _OPERANDS:
+            if own := [i for i in instances if (i.format.name, i.a_dtype) == (format, a_dtype)]:
+                yield Source(f"mixed_{format}_{a_dtype}.cu", "mixed.cu.j2", own)
 
 
 AXES = (A_DTYPE_AXIS, CTAS_AXIS, FORMAT_AXIS)

@@ -1,7 +1,6 @@
 """The streaming family: a few rows of uncast input, whose 4-bit weights go straight into registers.
 
-Its instances are GEMMs, for linears and sorted experts, or whole expert layers. Both kinds
- launch the same compiled kernels.
+Its instances are linears, or whole expert layers of two launches.
 """
 
 import itertools
@@ -27,26 +26,69 @@ from octile_gen.catalog.families.base import (
 from octile_gen.catalog.formats import FORMATS, FP8, UNCAST_FORMATS, Format
 
 _STRIP_ROWS = 16
-_LAYER_TOKENS = 8  # a layer's tiles hold one token, so it takes the narrowest kernels
+_TOKENS = 8  # of a linear's tile
+_DENSE, _GATE_UP, _DOWN = range(3)  # as `streaming::Step`
 
 
 class Kernel(NamedTuple):
     """The constants of a compiled kernel, as `gemm/streaming/kernel.cuh` takes them."""
 
-    tokens: int
+    step: int
     strips: int
     depth: int  # the chunks of K that a warp has in flight
     warps: int  # those whose registers fit an SM
 
 
-KERNELS = {
-    (each.tokens, each.strips * _STRIP_ROWS): each
-    for each in (Kernel(8, 1, 2, 24), Kernel(8, 2, 2, 16), Kernel(16, 2, 1, 16))
-}
+# By a tile's rows of the weight, and the depth.
+_RESIDENT_WARPS = {(16, 2): 24, (32, 1): 24, (32, 2): 16}
 
-# A tile's tokens and rows of the weight, and the most warps that share it.
-MENU = tuple(itertools.product(KERNELS, (2, 4, 8, 16)))
-LAYER_MENU = tuple(itertools.product((16, 32), (4, 8, 16)))
+
+class Launch(NamedTuple):
+    """A kernel, and the most warps that share one of its tiles, which is a run-time value."""
+
+    step: int
+    rows: int
+    depth: int
+    warps: int
+
+    @property
+    def kernel(self) -> Kernel:
+        resident = _RESIDENT_WARPS[self.rows, self.depth]
+        return Kernel(self.step, self.rows // _STRIP_ROWS, self.depth, resident)
+
+    @property
+    def spec(self) -> str:
+        """The template of its kernels' constants, which takes a decoder and an operand's type."""
+        return f"streaming_{('dense', 'gate_up', 'down')[self.step]}_{self.rows}_d{self.depth}"
+
+    @property
+    def operands(self) -> tuple[str, str]:
+        """A layer's activations are bfloat16, whatever its input is."""
+        return "__nv_bfloat16", "__nv_bfloat16" if self.step == _DOWN else "__half"
+
+    def rejection(self, format: Format) -> str | None:
+        if not format.runs_uncast:
+            return f"the streaming kernel does not decode {format.name}"
+        if (self.rows, self.depth) not in _RESIDENT_WARPS:
+            known = ", ".join(f"{rows} rows at depth {depth}" for rows, depth in _RESIDENT_WARPS)
+            return f"a streaming tile has {_TOKENS} tokens, and {known}"
+        if self.warps > self.kernel.warps:
+            return f"the registers of more than {self.kernel.warps} such warps don't fit an SM"
+        return None
+
+
+# A tile's rows of the weight, the depth, and the most warps that share it.
+MENU = (
+    *((16, 2, warps) for warps in (2, 4, 6, 8, 12, 16)),
+    *((32, 1, warps) for warps in (2, 3, 4, 6, 10)),
+    *((32, 2, warps) for warps in (2, 4, 8, 16)),
+)
+# The rows and the warps of a layer's first launch, and of its second.
+LAYER_MENU = tuple(
+    itertools.product(
+        ((16, 4), (16, 12), (32, 2), (32, 4), (32, 8)), ((16, 12), (16, 24), (32, 8), (32, 16))
+    )
+)
 
 
 @dataclass(frozen=True)
@@ -54,36 +96,28 @@ class Streaming(GemmInstance):
     family = "streaming"
     takes_uncast = True
 
-    warps: int  # the most that share K; a run-time value
+    depth: int
+    warps: int
 
     @property
     def name(self) -> str:
-        return f"streaming_{spell(self.tile)}_w{self.warps}{self.format.suffix}"
+        return f"streaming_{spell(self.tile)}_d{self.depth}_w{self.warps}{self.format.suffix}"
 
     @property
-    def kernel(self) -> Kernel:
-        return KERNELS[self.tile]
-
-    @property
-    def spec(self) -> str:
-        """The template of its kernels' constants, which takes a decoder and an operand's type."""
-        return f"streaming_{spell(self.tile)}"
+    def launches(self) -> tuple[Launch]:
+        rows = self.tile[1] if self.tile[0] == _TOKENS else 0
+        return (Launch(_DENSE, rows, self.depth, self.warps),)
 
     @property
     def kernel_signature(self) -> str:
-        return f"{self.spec}<"
+        return f"{self.launches[0].spec}<"
 
     def rejection(self) -> str | None:
-        if not self.format.runs_uncast:
-            return f"the streaming kernel does not decode {self.format.name}"
-        if self.tile not in KERNELS:
-            return f"a streaming tile is one of {', '.join(map(spell, KERNELS))}"
-        if self.warps > self.kernel.warps:
-            return f"the registers of more than {self.kernel.warps} such warps don't fit an SM"
-        return None
+        return self.launches[0].rejection(self.format)
 
     def manifest(self) -> dict[str, Any]:
-        return super().manifest() | {"warps": self.warps, "format": self.format.name}
+        own = {"depth": self.depth, "warps": self.warps, "format": self.format.name}
+        return super().manifest() | own
 
 
 @dataclass(frozen=True)
@@ -92,66 +126,69 @@ class StreamingLayer(LayerInstance):
     variant_type = "LayerVariant"
     takes_uncast = True
 
-    linear: Streaming  # each of its two launches has this one's tile and warps
-
-    @property
-    def format(self) -> Format:
-        return self.linear.format
+    gate_up: Pair  # a tile's rows of the weight, and the most warps that share it
+    down: Pair
+    format: Format
 
     @property
     def name(self) -> str:
-        return f"streaming_moe_n{self.linear.tile[1]}_w{self.linear.warps}{self.format.suffix}"
+        steps = (f"n{rows}_w{warps}" for rows, warps in (self.gate_up, self.down))
+        return f"streaming_moe_{'_'.join(steps)}{self.format.suffix}"
+
+    @property
+    def launches(self) -> tuple[Launch, Launch]:
+        """The first has long rows, and more warps on an SM serve it better than more depth."""
+        rows, warps = self.gate_up
+        first = Launch(_GATE_UP, rows, 2 if rows == _STRIP_ROWS else 1, warps)
+        return first, Launch(_DOWN, self.down[0], 2, self.down[1])
 
     @property
     def kernel_signature(self) -> str:
-        return self.linear.kernel_signature
+        return f"{self.launches[0].spec}<"
 
     def rejection(self) -> str | None:
-        return self.linear.rejection()
+        return next(filter(None, (each.rejection(self.format) for each in self.launches)), None)
 
     def manifest(self) -> dict[str, Any]:
-        own = {"rows": self.linear.tile[1], "warps": self.linear.warps, "format": self.format.name}
+        own = {"gate_up": self.gate_up, "down": self.down, "format": self.format.name}
         return super().manifest() | own
 
 
 AnyStreaming = Streaming | StreamingLayer
 
 
-def _instance_at(tile: Pair, warps: int, format: str) -> Streaming:
-    return Streaming(tile, (1, 1), UNCAST, warps, format=FORMATS[format])
-
-
-def _layer_at(rows: int, warps: int, format: str) -> StreamingLayer:
-    return StreamingLayer(_instance_at((_LAYER_TOKENS, rows), warps, format))
+def _instance_at(tile: Pair, depth: int, warps: int, format: str) -> Streaming:
+    return Streaming(tile, (1, 1), UNCAST, depth, warps, format=FORMATS[format])
 
 
 def candidates(profile: str) -> Iterator[AnyStreaming]:
     for format in UNCAST_FORMATS:
-        yield from (_instance_at(tile, warps, format) for tile, warps in MENU)
-        yield from (_layer_at(rows, warps, format) for rows, warps in LAYER_MENU)
+        for rows, depth, warps in MENU:
+            yield _instance_at((_TOKENS, rows), depth, warps, format)
+        yield from (StreamingLayer(*steps, FORMATS[format]) for steps in LAYER_MENU)
 
 
 def construct(point: Point, granularity: Pair) -> Iterator[Streaming]:
     if asks_for_uncast(point) and point.get("a_dtype", UNCAST) == UNCAST:
         for warps in (point["warps"],) if "warps" in point else (4, 8, 16):
-            yield _instance_at(point["tile"], warps, point.get("format", FP8.name))
+            yield _instance_at(point["tile"], 2, warps, point.get("format", FP8.name))
 
 
 def from_name(name: str) -> AnyStreaming | None:
-    pattern = f"streaming_(?:moe_n|{NUMBER}x){NUMBER}_w{NUMBER}_({'|'.join(FORMATS)})"
-    if not (match := re.fullmatch(pattern, name)):
+    linear, layer = f"{NUMBER}x{NUMBER}_d{NUMBER}_w{NUMBER}", f"moe{f'_n{NUMBER}_w{NUMBER}' * 2}"
+    if not (match := re.fullmatch(f"streaming_(?:{linear}|{layer})_({'|'.join(FORMATS)})", name)):
         return None
-    tokens, rows, warps, format = match.groups()
-    if tokens is None:
-        return _layer_at(int(rows), int(warps), format)
-    return _instance_at((int(tokens), int(rows)), int(warps), format)
+    *numbers, format = match.groups()
+    a, b, c, d = map(int, filter(None, numbers))
+    if match[1]:
+        return _instance_at((a, b), c, d, format)
+    return StreamingLayer((a, b), (c, d), FORMATS[format])
 
 
 def sources(instances: Sequence[AnyStreaming]) -> Iterator[Source]:
     for index, format in enumerate(FORMATS.values()):
         if own := [each for each in instances if each.format == format]:
-            linears = [each if isinstance(each, Streaming) else each.linear for each in own]
-            context = {"linears": linears, "format": format, "format_index": index}
+            context = {"format": format, "format_index": index}
             yield Source(f"streaming_{format.name}.cu", "streaming.cu.j2", own, context)
 
 

@@ -208,7 +208,7 @@ MoeWorkspace lay_out_workspace(const MoeProblem& p, const MoeSteps& steps, const
 MoeWorkspace MoeLaunches::workspace(const MoeProblem& p) const {
   if (!gate_up.instance) return {};
   const auto cast_bytes = [](const MoeGemm& gemm, int rows) {
-    return gemm.instance->family->cast_bytes(*gemm.instance, rows, gemm.problem.k);
+    return gemm.instance->family->cast_bytes(*gemm.instance, gemm.problem, rows);
   };
   return lay_out_workspace(p, steps(),
                            {cast_bytes(gate_up, p.tokens), cast_bytes(down, p.choices())});

@@ -25,7 +25,7 @@ Plan make_plan(const octile_gemm_args& args, const Request& request, const Devic
                   plan.workspace.bytes(), " bytes of workspace, over the limit of ",
                   kWorkspaceLimit, "; leave the choice to the dispatcher");
   plan.workspace.kernel_bytes +=
-      instance.family->cast_bytes(instance, request.problem.m, request.problem.k);
+      instance.family->cast_bytes(instance, request.problem, request.problem.m);
   return plan;
 }
 

@@ -110,7 +110,7 @@ int64_t most_cast_bytes(const Request& r, int64_t rows) {
   int64_t bytes = 0;
   for (const GemmInstance& each : gemm_instances()) {
     if (each.casts() && (!r.kernel || r.kernel == &each) && !unsupported_reason(r, each))
-      bytes = larger(bytes, each.family->cast_bytes(each, rows, r.problem.k));
+      bytes = larger(bytes, each.family->cast_bytes(each, r.problem, rows));
   }
   return bytes;
 }

@@ -155,7 +155,9 @@ class GemmFamily {
 
   // What an instance that casts needs for that many rows of a. It is part of its own workspace, and
   // must not shrink as the rows grow.
-  virtual int64_t cast_bytes(const GemmInstance&, int64_t /*rows*/, int /*k*/) const { return 0; }
+  virtual int64_t cast_bytes(const GemmInstance&, const Problem&, int64_t /*rows*/) const {
+    return 0;
+  }
 
   // The problem is legal and not empty, and `args.workspace` is the kernel's own part.
   virtual void launch(const GemmLaunch&) const = 0;

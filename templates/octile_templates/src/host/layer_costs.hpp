@@ -37,11 +37,10 @@ struct LayerCosts {
   double split_wave_us_per_part = 0;
 
   // The streaming kernel. A chunk's times are an SM's, for a row of weights or for eight tokens.
-  double streaming_launch_us = 0, streaming_layer_us = 0, streaming_sorted_us = 0;
+  double streaming_launch_us = 0, streaming_layer_us = 0;
   double streaming_memory_share = 0;  // of the peak rate
   double streaming_reread_share = 0;  // of a weight's time, when another CTA reads it again
   double streaming_chunk_us_per_row = 0, streaming_chunk_us_per_tokens = 0;
-  double streaming_chunk_us_per_product = 0;  // for each row and each eight tokens
   double streaming_warp_us = 0;               // an SM's time to start a warp and add its sums
   double streaming_cta_latency_us = 0, streaming_load_latency_us = 0;
 

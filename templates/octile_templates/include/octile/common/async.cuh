@@ -1,4 +1,4 @@
-// Copies into shared memory by cp.async.
+// Asynchronous writes to shared memory.
 #pragma once
 
 #include <cstdint>
@@ -23,6 +23,15 @@ OCTILE_DEVICE void copy_vector_if(int condition, uint32_t to, const char* from, 
       "{ .reg .pred p; setp.ne.b32 p, %0, 0;"
       "@p cp.async.cg.shared.global.L2::cache_hint [%1], [%2], 16, %3, %4; }" ::"r"(condition),
       "r"(to), "l"(from), "r"(bytes), "l"(cache_hint)
+      : "memory");
+}
+
+// Stores four values in another CTA's shared memory and counts them on its barrier.
+OCTILE_DEVICE void send_quad(uint32_t to, uint32_t barrier, const float4& quad) {
+  asm volatile(
+      "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.f32"
+      " [%0], {%2, %3, %4, %5}, [%1];" ::"r"(to),
+      "r"(barrier), "f"(quad.x), "f"(quad.y), "f"(quad.z), "f"(quad.w)
       : "memory");
 }
 

@@ -1,8 +1,6 @@
 // The device side of programmatic dependent launch.
 #pragma once
 
-#include <cstdint>
-
 #include "octile/common/math.hpp"
 
 namespace octile {
@@ -14,11 +12,6 @@ OCTILE_DEVICE void wait_for_previous_kernel() { asm volatile("griddepcontrol.wai
 // Fetches into L2. Nothing returns to the thread, so it is safe while the previous kernel writes.
 OCTILE_DEVICE void prefetch_line(const void* address) {
   asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
-}
-
-// The same for a run that starts and ends on 16 bytes.
-OCTILE_DEVICE void prefetch_bytes(const void* address, uint32_t bytes) {
-  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(address), "r"(bytes));
 }
 
 // Fetches into L1, so it is safe only after the wait.

@@ -19,7 +19,7 @@ OCTILE_DEVICE uint2 to_halves(uint32_t quad) {
 
 // Computes sums += a * b, for 16 x 16 and 16 x 8 values of bfloat16 or float16.
 template <class Half>
-OCTILE_DEVICE void multiply_halves(float (&sums)[4], uint4 a, uint2 b) {
+OCTILE_DEVICE void multiply_halves(float* sums, uint4 a, uint2 b) {
 #define OCTILE_MMA(type)                                                     \
   asm("mma.sync.aligned.m16n8k16.row.col.f32." type "." type                 \
       ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};" \

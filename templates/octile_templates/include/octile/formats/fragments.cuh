@@ -4,7 +4,8 @@
 // A format gives these members:
 //
 //   kBlockScales       How many scales a block of 32 has: 1 or 2.
-//   kHasZeroPoints     Whether it has them.
+//   kHasZeroPoints,    Whether it has them.
+//   kHasGlobalScale
 //   kScaleShift        Its scales are read 2^this times too small.
 //   Scales             Turns the aligned word that holds a lane's entry into floats.
 //   Widening<Half>     `widen` turns a packed word into four scaled pairs. It reads the elements

@@ -8,7 +8,7 @@ namespace octile::formats {
 template <bool kZeroPoints>
 struct Int4 {
   static constexpr int kBlockScales = 1, kScaleShift = 0;
-  static constexpr bool kHasZeroPoints = kZeroPoints;
+  static constexpr bool kHasZeroPoints = kZeroPoints, kHasGlobalScale = false;
 
   struct Scales {
     uint32_t selector;  // moves a 16-bit entry to the top of its word

@@ -28,7 +28,7 @@ class Mxfp4 : public Mx {
  public:
   // For uncast input: the members that formats/fragments.cuh lists.
   static constexpr int kBlockScales = 1, kScaleShift = e2m1::kHeadroom;
-  static constexpr bool kHasZeroPoints = false;
+  static constexpr bool kHasZeroPoints = false, kHasGlobalScale = false;
 
   struct Scales {
     // This moves the distance of the lane's block into a float's exponent.

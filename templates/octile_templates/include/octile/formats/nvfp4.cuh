@@ -7,7 +7,7 @@ namespace octile::formats {
 
 struct Nvfp4 {
   static constexpr int kBlockScales = 2, kScaleShift = 0;
-  static constexpr bool kHasZeroPoints = false;
+  static constexpr bool kHasZeroPoints = false, kHasGlobalScale = true;
 
   struct Scales {
     int shift;

@@ -14,8 +14,7 @@ TileTime tile_time(const Problem& p, const GemmInstance& instance, int tokens, i
   const bool casts = instance.casts();
   const Variant& variant = variant_of(instance);
   const double rows = instance.tile_n;
-  const double width =
-      variant.first_width + round_up(larger(tokens - variant.first_width, 0), variant.width_step);
+  const double width = variant.width_for(tokens);
   const double multiply = rows * width * formats::kChunk /
                           (casts ? c.mixed_products_per_us_cast : c.mixed_products_per_us);
   const double decode = rows * (casts ? c.mixed_chunk_us_per_row_cast : c.mixed_chunk_us_per_row);

@@ -10,7 +10,8 @@ namespace octile::mixed {
 namespace {
 
 // With a band of this many tokens, the tiles in flight share the most through L2.
-constexpr int kBandTokens = 2048;
+constexpr int kBandTokens = 1024;
+constexpr int kRowsToGatherInCast = 2048;  // of the weight
 
 // The rows that the kernel multiplies or gathers from.
 struct Tokens {
@@ -20,7 +21,15 @@ struct Tokens {
 
 int64_t cast_row_bytes(int k) { return round_up<int64_t>(k, formats::kChunk); }
 
-Tokens cast_tokens(const GemmLaunch& call, const Matrices& x) {
+// Gathering slows every tile of e4m3 products down. So where many tiles read a token, the cast
+// writes it once for each of its rows.
+bool gathers_in_cast(const Problem& p, const GemmInstance& instance) {
+  return p.gathers && instance.casts() && p.n >= kRowsToGatherInCast;
+}
+
+Tokens cast_tokens(const GemmLaunch& call, Matrices x) {
+  const bool gathers = gathers_in_cast(call.problem, call.instance);
+  if (gathers) x.rows = call.problem.m;
   const int64_t row_bytes = cast_row_bytes(x.columns);
   CastParams p = {};
   p.x = static_cast<const char*>(x.data);
@@ -28,7 +37,9 @@ Tokens cast_tokens(const GemmLaunch& call, const Matrices& x) {
   p.x_dtype = call.problem.a_dtype;
   p.k = x.columns, p.rows = x.rows;
   p.row_threads = cast_row_threads(p.k);
-  if (call.routing && !call.problem.gathers) p.count = call.args.groups + call.routing->groups - 1;
+  if (gathers) p.row_tokens = call.fusion.gather.row_tokens;
+  if (call.routing && gathers == bool(call.problem.gathers))
+    p.count = call.args.groups + call.routing->groups - 1;
   p.data = static_cast<char*>(call.args.workspace);
   p.scales = reinterpret_cast<float*>(p.data + x.rows * row_bytes);
   launch_kernel(variant_of(call.instance).cast_kernel,
@@ -57,8 +68,9 @@ int band_tiles(int token_tiles, int wanted) {
 
 }  // namespace
 
-int64_t Family::cast_bytes(const GemmInstance& instance, int64_t rows, int k) const {
-  return instance.casts() ? round_up(rows * (cast_row_bytes(k) + sizeof(float)), 16) : 0;
+int64_t Family::cast_bytes(const GemmInstance& instance, const Problem& p, int64_t rows) const {
+  if (gathers_in_cast(p, instance)) rows = p.m;
+  return instance.casts() ? round_up(rows * (cast_row_bytes(p.k) + sizeof(float)), 16) : 0;
 }
 
 void Family::launch(const GemmLaunch& call) const {
@@ -90,24 +102,24 @@ void Family::launch(const GemmLaunch& call) const {
     p.groups = {args.groups, routing->group_experts, routing->groups, routing->tile_counter};
     p.row_weights = routing->row_weights;
   }
+  p.is_plain = p.out_aligned && !p.gated && !p.row_weights;
   const int64_t row_bytes = data_bytes(args.b.dtype, round_up(problem.k, formats::kPackedBlock));
   p.weight_map = make_tensor_map(
       {args.b.data, 1, row_bytes, problem.n, problem.batch, args.b.row_stride, args.b.batch_stride},
-      formats::kChunkBytes, instance.tile_n >> p.gated, true);
+      formats::kChunkBytes, instance.tile_n >> p.gated, false);
 
   const int x_rows = problem.gathers ? routing->tokens : problem.m;
   Tokens x = {{args.a.data, 2, problem.k, x_rows, 1, x_rows > 1 ? args.a.row_stride : 0, 0}};
   if (instance.casts()) x = cast_tokens(call, x.rows);
   p.token_scales = x.scales;
-  if (problem.gathers) {
-    p.fences = true;
+  if (problem.gathers && !gathers_in_cast(problem, instance)) {
     p.row_tokens = fusion.gather.row_tokens;
     p.x = static_cast<const char*>(x.rows.data);
     p.x_row_stride = x.rows.row_stride * x.rows.element_bytes;
     p.x_row_bytes = x.rows.columns * x.rows.element_bytes;
   } else {
     p.token_box = token_box(problem, instance.tile_m);
-    p.token_map = make_tensor_map(x.rows, kLineBytes / x.rows.element_bytes, p.token_box, true);
+    p.token_map = make_tensor_map(x.rows, kLineBytes / x.rows.element_bytes, p.token_box, false);
   }
 
   // Under a limit every CTA counts as an SM, because the card spreads them before it stacks them.

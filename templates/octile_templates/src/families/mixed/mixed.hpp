@@ -31,7 +31,7 @@ class Family final : public GemmFamily {
                                         const Device&) const override;
   double layer_us(const MoeProblem&, const Problem&, const GemmInstance&, const Settings&,
                   const Device&) const override;
-  int64_t cast_bytes(const GemmInstance&, int64_t rows, int k) const override;
+  int64_t cast_bytes(const GemmInstance&, const Problem&, int64_t rows) const override;
   void launch(const GemmLaunch&) const override;
 };
 

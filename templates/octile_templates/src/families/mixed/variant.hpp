@@ -8,7 +8,14 @@ struct Kernels {
   const void* cast_kernel;    // null unless they multiply e4m3
   int strips;                 // of each math warpgroup
   int loader_warps;
-  int first_width, width_step;  // of the WGMMAs; a tile's tokens take the narrowest that fits
+  int first_width, width_step;  // of the products; a tile's tokens take the narrowest that fits
+  int mma_tokens;               // widths up to this one are multiplied by mma.sync
+
+  int width_for(int tokens) const {
+    int width = first_width;
+    while (width < tokens) width += width < width_step ? width : width_step;
+    return width;
+  }
 };
 
 struct Variant : Kernels {

@@ -29,24 +29,22 @@ struct Grid {
     warps = side_by_side * slot_warps;
   }
 
-  // A CTA multiplies each of its slots `passes` times in the mean: less than once if choices are
-  // dropped, and more if an expert's rows outnumber a tile's. They read `matrices` different ones.
+  // A CTA multiplies each of its slots `passes` times in the mean, which is less than once if
+  // choices are dropped. They read `matrices` different ones.
   double estimate_us(const WeightForm& weight, double passes, double matrices, int sm_count,
                      const Device& device) const {
     const LayerCosts& c = layer_costs(weight.format);
     const double ctas_per_sm = 1.0 * row_tiles * token_tiles / sm_count;
-    const double groups = ceil_div(tokens, 8), rows = variant.tile_rows;
-    const double chunk_us = rows * (c.streaming_chunk_us_per_row +
-                                    variant.tile_tokens / 8 * c.streaming_chunk_us_per_product) +
-                            (groups + tokens / 8.0) / 2 * c.streaming_chunk_us_per_tokens;
+    const double rows = variant.tile_rows;
+    const double chunk_us =
+        rows * c.streaming_chunk_us_per_row + tokens / 8.0 * c.streaming_chunk_us_per_tokens;
     const double busy =
-        std::ceil(ctas_per_sm) *
-        (passes * slots * chunks * chunk_us + larger(passes, 1.0) * warps * c.streaming_warp_us);
+        std::ceil(ctas_per_sm) * (passes * slots * chunks * chunk_us + warps * c.streaming_warp_us);
     // A warp waits for memory once for each `depth` chunks, and an SM has only so many warps.
     const double waves = ctas_per_sm / (variant.resident_warps / warps);
     const double waits = ceil_div(slots, warps / slot_warps) *
                          larger(1.0 * ceil_div(chunks, slot_warps) / variant.depth, 1.0);
-    const double chain = (waves + std::ceil(waves)) / 2 * larger(passes, 1.0) *
+    const double chain = (waves + std::ceil(waves)) / 2 *
                          (c.streaming_cta_latency_us + waits * c.streaming_load_latency_us);
     const double rereads = larger(passes * token_tiles * slots - matrices, 0.0);
     const double bytes = row_tiles * rows * chunks * weight.chunk_bytes() *

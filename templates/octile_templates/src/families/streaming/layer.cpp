@@ -15,11 +15,11 @@ const LayerVariant& variant_of(const LayerInstance& instance) {
 }
 
 Grid gate_up_grid(const MoeProblem& p, const LayerInstance& instance) {
-  return {variant_of(instance).both, 2 * p.inner, p.hidden, p.choices()};
+  return {variant_of(instance).gate_up, 2 * p.inner, p.hidden, p.choices()};
 }
 
 Grid down_grid(const MoeProblem& p, const LayerInstance& instance) {
-  return {variant_of(instance).both, p.hidden, p.inner, p.tokens, 1, p.top_k};
+  return {variant_of(instance).down, p.hidden, p.inner, p.tokens, 1, p.top_k};
 }
 
 class Family final : public LayerFamily {
@@ -57,21 +57,19 @@ class Family final : public LayerFamily {
     Params first = {}, second = {};
     first.choices = second.choices = call.choices();
 
-    first.step = kGateUp, first.gated = true;
     first.weight = describe_packed(args.gate_up, args.gate_up_format, 2 * p.inner, p.hidden);
     first.x = call.input().data;
     first.x_row_stride = call.input().row_stride;
-    first.input_weights = call.weights(true);
+    first.choice_weights = call.weights(true);
     first.bias = {args.gate_up_bias, args.gate_up_bias_dtype};
     first.activation = with_defaults(args.activation);
     first.out = {args.workspace, p.inner, 0, OCTILE_BFLOAT16, 0};
 
-    second.step = kDown;
     second.weight = describe_packed(args.down, args.down_format, p.hidden, p.inner);
     second.x = static_cast<const char*>(args.workspace);
     second.x_row_stride = p.inner * sizeof(uint16_t);
     second.reads_early = true;  // the first launch releases it only after its own wait
-    second.output_weights = call.weights(false);
+    second.choice_weights = call.weights(false);
     second.bias = {args.down_bias, args.down_bias_dtype};
     second.out = args.out;
 

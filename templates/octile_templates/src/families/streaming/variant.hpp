@@ -5,7 +5,7 @@ namespace octile::streaming {
 
 struct Kernels {
   const void* kernels[2][2];  // by whether the weight has zero points, and then by x's octile_dtype
-  int tile_tokens, tile_rows;
+  int tile_rows;
   int depth;           // the chunks that a warp has in flight
   int resident_warps;  // those that an SM's registers hold
 };
@@ -16,7 +16,7 @@ struct Variant : Kernels {
 
 struct LayerVariant {
   int format;  // an index into kFormats
-  Variant both;
+  Variant gate_up, down;
 };
 
 }  // namespace octile::streaming

@@ -57,7 +57,8 @@ __global__ void __launch_bounds__(kCastThreads) cast_kernel(const __grid_constan
       (int64_t{blockIdx.x} * kCastThreads + threadIdx.x) >> (__ffs(p.row_threads) - 1);
   const int chunks = ceil_div(p.k, formats::kChunk), first = threadIdx.x & (p.row_threads - 1);
   const int halves = token < (p.count ? *p.count : p.rows) ? 2 * chunks : 0;
-  const char* row = p.x + token * p.x_row_stride;
+  const char* row =
+      p.x + (p.row_tokens && halves > 0 ? p.row_tokens[token] : token) * p.x_row_stride;
   const cast::E4m3Block block(row_maximum(p, row, halves));
   if (first == 0 && halves > 0) p.scales[token] = block.scale;
   for (int index = first; index < halves; index += p.row_threads) {

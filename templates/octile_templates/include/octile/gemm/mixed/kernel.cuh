@@ -6,6 +6,7 @@
 #include <cutlass/arch/reg_reconfig.h>
 
 #include "octile/gemm/mixed/loaders.cuh"
+#include "octile/gemm/mixed/reduction.cuh"
 #include "octile/gemm/mixed/store.cuh"
 
 namespace octile::mixed {
@@ -25,24 +26,27 @@ struct Config : Spec {
 // Takes the narrowest WGMMA that covers the tile's tokens. Each width has its own copy of the
 // store, since ptxas spills sums that it must merge.
 template <class C, int kWidth = C::kFirstWidth>
-OCTILE_DEVICE void multiply_tile(const Params& p, const Work& work, Mainloop<C>& mainloop) {
+OCTILE_DEVICE void multiply_tile(const Params& p, const Work& work, int warpgroup,
+                                 Mainloop<C>& mainloop) {
   if constexpr (kWidth < C::kTokens) {
-    if (work.tokens > kWidth) return multiply_tile<C, kWidth + C::kWidthStep>(p, work, mainloop);
+    if (work.tokens > kWidth)
+      return multiply_tile<C, kWidth + smaller(kWidth, C::kWidthStep)>(p, work, warpgroup,
+                                                                       mainloop);
   }
   Sums<C::kStrips, kWidth> sums;
   mainloop.multiply(sums);
-  const uint32_t strips = p.splits.value > 1 ? add_across_cluster(p, sums) : ~0u;
-  if (strips) TileStore<C>(p, work).store(sums, strips);
+  const uint32_t strips = p.splits.value > 1 ? add_across_cluster(p, warpgroup, sums) : ~0u;
+  if (strips) TileStore<C>(p, work, warpgroup).store(sums, strips);
 }
 
 template <class C>
-OCTILE_DEVICE void multiply_tiles(const Params& p) {
+OCTILE_DEVICE void multiply_tiles(const Params& p, int warpgroup) {
   Mainloop<C> mainloop(p);
   do {
     const Work work = mainloop.next_tile();
     if (work.tokens == 0) return;
-    TileStore<C>(p, work).prefetch();
-    multiply_tile(p, work, mainloop);
+    TileStore<C>(p, work, warpgroup).prefetch();
+    multiply_tile(p, work, warpgroup, mainloop);
   } while (p.splits.value == 1);
 }
 
@@ -51,10 +55,11 @@ __global__ void __maxnreg__(C::kRegisters) kernel(const __grid_constant__ Params
   const int warp = uniform(threadIdx.x / 32), loader = warp - 4 * p.warpgroups;
   if (loader >= 0 && loader < 2 && lane_index() == 0 && !(loader && p.row_tokens))
     cute::prefetch_tma_descriptor(loader ? &p.token_map : &p.weight_map);
-  if (threadIdx.x < p.memory.stages) {
+  if (threadIdx.x < kMostStages) {
     const uint32_t full = memory_start() + p.memory.barriers + 16 * threadIdx.x;
     init_barrier(full, 1 + (p.row_tokens ? 32 * token_warps<C>(p) : 1));
     init_barrier(full + 8, 4 * p.warpgroups);
+    if (threadIdx.x < C::kWarpgroups) init_barrier(sums_barrier(p, threadIdx.x), 1);
     cutlass::arch::fence_barrier_init();
   }
   __syncthreads();
@@ -65,7 +70,7 @@ __global__ void __maxnreg__(C::kRegisters) kernel(const __grid_constant__ Params
   } else {
     if constexpr (C::kMathRegisters > C::kRegisters)
       cutlass::arch::warpgroup_reg_alloc<C::kMathRegisters>();
-    multiply_tiles<C>(p);
+    multiply_tiles<C>(p, warp / 4);
   }
 }
 

@@ -38,35 +38,54 @@ OCTILE_DEVICE void for_each_tile(const Params& p, bool draws, Load load) {
   }
 }
 
-// Loads one chunk of a tile's rows, or of its gate rows and its up rows.
-template <class C>
-OCTILE_DEVICE void load_weight_chunk(const Params& p, const Work& work, int chunk, bool is_first,
-                                     const Stage& stage) {
+// Loads a tile's rows, which are one box, or a box of gate rows and a box of up rows. One thread
+// runs this, and takes issue slots from the math warps, so the loop does little but copy.
+template <class C, int kParts>
+OCTILE_DEVICE void load_weight_tile(const Params& p, const Work& work, const ChunkRange& chunks,
+                                    Stage& stage) {
   const formats::PackedWeight& w = p.weight;
-  const uint32_t to = stage.start, full = stage.full;
-  const int box_rows = p.tile_rows >> p.gated;
-  if (is_first) shared<Work>(to + p.memory.work) = work;
-  int bytes = 0;
+  const int box_rows = p.tile_rows / unsigned(kParts), apart = w.rows >> 1;
+  const int padded_rows = round_up(unsigned(w.rows), formats::kPackedRowMultiple);
+  // Only the last part can pass the end of the scales, zero points and exponents.
+  const int last_rows = smaller(box_rows, padded_rows - work.first_row - (kParts - 1) * apart);
+  const auto copy_plane = [&](int offset, const char* from, auto bytes_of) {
+#pragma unroll
+    for (int part = 0; part < kParts; ++part) {
+      load_bytes(stage.start + offset + bytes_of(part * box_rows), from + bytes_of(part * apart),
+                 bytes_of(part == kParts - 1 ? last_rows : box_rows), stage.full, p.weight_hint);
+    }
+  };
+  const auto row_bytes = [](uint32_t rows) { return rows; };
+  const auto point_bytes = [&](uint32_t rows) { return w.entry(rows, 0); };
+  const auto scale_bytes = [&](uint32_t rows) { return w.entry(rows, 0) * w.entry_bytes; };
+  const int rows = (kParts - 1) * box_rows + last_rows;
+  const int bytes = p.tile_rows * formats::kChunkBytes + scale_bytes(rows) +
+                    C::Format::kHasZeroPoints * point_bytes(rows);
+  const uint32_t entry = chunks.begin * w.chunk_entries + w.entry(work.first_row, 0);
+  const char* scales = w.scales.of(work.matrix) + entry * w.entry_bytes;
+  const char* zero_points = w.zero_points.of(work.matrix) + entry;
 #pragma unroll 1
-  for (int part = 0; part <= p.gated; ++part) {
-    const int row = work.first_row + part * (w.rows >> 1), slot = part * box_rows;
-    load_box(to + p.memory.elements + slot * formats::kChunkBytes, &p.weight_map,
-             chunk * formats::kChunkBytes, row, work.matrix, full, p.weight_hint);
-    bytes += box_rows * formats::kChunkBytes;
-    const auto copy = [&](int offset, const formats::PackedTensor& from, uint32_t first, int size) {
-      load_bytes(to + offset, from.of(work.matrix) + first, size, full, p.weight_hint);
-      bytes += size;
-    };
-    const int rows =
-        smaller<int>(box_rows, round_up(unsigned(w.rows), formats::kPackedRowMultiple) - row);
-    const uint32_t entry = chunk * w.chunk_entries + w.entry(row, 0);
-    copy(p.memory.scales + w.entry(slot, 0) * w.entry_bytes, w.scales, entry * w.entry_bytes,
-         w.entry(rows, 0) * w.entry_bytes);
-    if constexpr (C::Format::kHasZeroPoints)
-      copy(p.memory.zero_points + w.entry(slot, 0), w.zero_points, entry, w.entry(rows, 0));
-    if (is_first) copy(p.memory.row_exponents + slot, w.row_exponents, row, rows);
+  for (int chunk = chunks.begin; chunk < chunks.end; ++chunk, stage.advance(p)) {
+    stage.wait_until_empty();
+    if (cute::elect_one_sync()) {
+#pragma unroll
+      for (int part = 0; part < kParts; ++part) {
+        load_box(stage.start + p.memory.elements + part * box_rows * formats::kChunkBytes,
+                 &p.weight_map, chunk * formats::kChunkBytes, work.first_row + part * apart,
+                 work.matrix, stage.full, p.weight_hint);
+      }
+      copy_plane(p.memory.scales, scales, scale_bytes);
+      if constexpr (C::Format::kHasZeroPoints)
+        copy_plane(p.memory.zero_points, zero_points, point_bytes);
+      if (chunk == chunks.begin) {
+        copy_plane(p.memory.row_exponents, w.row_exponents.of(work.matrix) + work.first_row,
+                   row_bytes);
+        shared<Work>(stage.start + p.memory.work) = work;
+      }
+      arrive_expecting(stage.full, bytes + (chunk == chunks.begin ? rows : 0));
+    }
+    scales += w.chunk_entries * w.entry_bytes, zero_points += w.chunk_entries;
   }
-  arrive_expecting(full, bytes);
 }
 
 template <class C>
@@ -75,12 +94,8 @@ OCTILE_DEVICE void load_weight(const Params& p) {
   const ChunkRange chunks(p);
   Stage stage(p);
   for_each_tile<C>(p, lane_index() == 0, [&](const Work& work) {
-#pragma unroll 1
-    for (int chunk = chunks.begin; chunk < chunks.end; ++chunk, stage.advance(p)) {
-      stage.wait_until_empty();
-      if (cute::elect_one_sync())
-        load_weight_chunk<C>(p, work, chunk, chunk == chunks.begin, stage);
-    }
+    p.gated ? load_weight_tile<C, 2>(p, work, chunks, stage)
+            : load_weight_tile<C, 1>(p, work, chunks, stage);
   });
   if (p.splits.value > 1) return;
   stage.wait_until_empty();
@@ -108,31 +123,42 @@ OCTILE_DEVICE void copy_token_chunk(const Params& p, const Work& work, int chunk
   arrive_expecting(stage.full, token * C::kLines * kLineBytes);
 }
 
-// Hopper's TMA can't gather, so threads copy by cp.async, and swizzle as TMA would. Each warp keeps
-// the sources of its own tokens in shared memory.
+// Hopper's TMA can't gather, so threads copy by cp.async, and swizzle as TMA would. Eight threads
+// take a token's line, and four tokens in each pass. They keep those tokens' rows in shared memory.
 template <class C>
 OCTILE_DEVICE void gather_tokens(const Params& p, const Work& work, int warp, Stage& stage) {
-  constexpr int kVectors = 8 * C::kLines, kWarpTokens = 32 / kVectors;
-  constexpr int kStep = kWarpTokens * (C::kLoaderWarps - 1);
-  const uint32_t sources = memory_start() + p.memory.sources;
-  const int vector = lane_index() % kVectors, first = warp * kWarpTokens + lane_index() / kVectors;
+  constexpr int kStep = 4 * (C::kLoaderWarps - 1), kPass = 4 * kStep;
+  static_assert(kGatheredTokens % kPass == 0);
+  const int vector = lane_index() % 8, first = 4 * warp + lane_index() / 8;
+  const uint32_t sources = memory_start() + p.memory.sources + 16 * first;
   __syncwarp();
-  for (int token = first + vector * kStep; token < work.tokens; token += kVectors * kStep)
-    shared<uint32_t>(sources + 4 * token) = p.row_tokens[work.first_token + token];
+  for (int i = vector; first + i * kStep < work.tokens; i += 8) {
+    shared<uint32_t>(sources + i / 4 * 4 * kPass + i % 4 * 4) =
+        p.row_tokens[work.first_token + first + i * kStep];
+  }
   __syncwarp();
   const ChunkRange chunks(p);
 #pragma unroll 1
   for (int chunk = chunks.begin; chunk < chunks.end; ++chunk, stage.advance(p)) {
     stage.wait_until_empty();
-    const uint32_t offset = 16 * (chunk * kVectors + vector);
-    const int bytes = offset < p.x_row_bytes ? 16 : 0;
-    const char* from = p.x + (bytes ? offset : 0);
-    const uint32_t to = stage.start + vector / 8 * p.tile_tokens.value * kLineBytes;
-#pragma unroll 4
-    for (int token = first; token < work.tokens; token += kStep) {
-      const uint64_t row = shared<uint32_t>(sources + 4 * token);
-      copy_vector_if(true, to + token * kLineBytes + 16 * ((vector ^ token) & 7),
-                     from + row * p.x_row_stride, bytes, p.token_hint);
+    const uint32_t offset = chunk * C::kLines * kLineBytes + 16 * vector;
+    uint32_t to = stage.start + first * kLineBytes + 16 * (vector ^ first % 8), from = sources;
+#pragma unroll 1
+    for (int left = work.tokens - first; left > 0; left -= kPass) {
+      const uint4 rows = load_shared_vector(from);
+#pragma unroll
+      for (int i = 0; i < 4; ++i) {
+        const char* source = p.x + offset + uint64_t{(&rows.x)[i]} * p.x_row_stride;
+#pragma unroll
+        for (int line = 0; line < C::kLines; ++line) {
+          const bool is_inside = C::kIsFp8 || offset + line * kLineBytes < p.x_row_bytes;
+          const uint32_t place =
+              (to ^ i * kStep % 8 * 16) + line * p.tile_tokens.value * kLineBytes;
+          copy_vector_if(i * kStep < left, place + i * kStep * kLineBytes,
+                         source + line * kLineBytes, is_inside ? 16 : 0, p.token_hint);
+        }
+      }
+      to += kPass * kLineBytes, from += 4 * kPass;
     }
     arrive_after_copies(stage.full);
   }

@@ -4,6 +4,7 @@
 
 #include <cutlass/arch/barrier.h>
 
+#include "octile/common/half_mma.cuh"
 #include "octile/common/wgmma.cuh"
 #include "octile/formats/fragments.cuh"
 #include "octile/gemm/mixed/pipeline.cuh"
@@ -49,6 +50,8 @@ class Mainloop {
         elements_(opaque(p.memory.elements + first_block_offset(p))),
         scales_(opaque(p.memory.scales + (own_entry() * p.weight.entry_bytes & ~3u))),
         zero_points_(opaque(p.memory.zero_points + own_entry())),
+        tokens_(opaque(lane_index() % 8 * kLineBytes + 16 * (lane_index() / 8 ^ lane_index() % 8))),
+        chunks_(uniform(ChunkRange(p).end - ChunkRange(p).begin)),
         stage_(p) {}
 
   // Waits for the next tile's first stage, and reads its Work there.
@@ -67,25 +70,13 @@ class Mainloop {
       normalizers[i / 2][i % 2] =
           Decoder::normalizer(load_shared_byte(exponents + rows_.offset(i / 2, i % 2)));
     }
-    const ChunkRange chunks(p_);
-    int left = uniform(chunks.end - chunks.begin);
-    uint32_t previous = 0;  // the barrier that frees the stage before, once there is one
-#pragma unroll
-    for (auto& strip : sums.values) pin(strip);
-#pragma unroll 1
-    do {
-      stage_.wait_until_full();
-      // cp.async writes through the generic proxy, and WGMMA reads through the async proxy.
-      if (p_.fences) cutlass::arch::fence_view_async_shared();
-      multiply_chunk<kWidth>(sums.values, normalizers, previous);
-      previous = stage_.empty();
-      stage_.advance(p_);
-    } while (--left > 0);
-    cute::warpgroup_wait<0>();
-    arrive_once(previous);
+    if constexpr (kWidth <= C::kMmaTokens) {
+      multiply_by_warps<kWidth>(sums.values, normalizers);
+    } else {
+      multiply_by_warpgroups<kWidth>(sums.values, normalizers);
+    }
 #pragma unroll
     for (int strip = 0; strip < kStrips; ++strip) {
-      pin(sums.values[strip]);
 #pragma unroll
       for (int half = 0; half < 2; ++half)
         sums.factors[strip][half] = Decoder::restorer(normalizers[strip][half]);
@@ -155,6 +146,73 @@ class Mainloop {
     }
   }
 
+  // For a few tokens, mma.sync is faster: even the narrowest WGMMA keeps the warps from decoding
+  // for about as long as the decoding takes.
+  template <int kWidth>
+  OCTILE_DEVICE void multiply_by_warps(float (&sums)[kStrips][kWidth / 2],
+                                       const float (&normalizers)[kStrips][2]) {
+    int left = chunks_;
+#pragma unroll 1
+    do {
+      stage_.wait_until_full();
+      uint32_t words[kStrips][2][4];
+      formats::Factors<Format, typename C::Operand> factors[kStrips];
+#pragma unroll
+      for (int strip = 0; strip < kStrips; ++strip) {
+        factors[strip] = decoder_.factors(load_scales(strip), normalizers[strip]);
+        load_elements(strip, words[strip]);
+      }
+#pragma unroll
+      for (int block = 0; block < 4; ++block) {
+        const uint32_t line = stage_.start + block / 2 * p_.tile_tokens.value * kLineBytes;
+        uint32_t tokens[kWidth / 8][4];
+#pragma unroll
+        for (int group = 0; group < kWidth / 8; ++group)
+          load_matrices(line + (tokens_ ^ block % 2 * 64) + group * 8 * kLineBytes, tokens[group]);
+#pragma unroll
+        for (int strip = 0; strip < kStrips; ++strip) {
+          uint32_t fragments[2][4];
+          decode(words[strip], factors[strip], block, fragments);
+#pragma unroll
+          for (int i = 0; i < kWidth / 4; ++i) {
+            const int step = i / (kWidth / 8), group = i % (kWidth / 8);
+            const uint32_t *a = fragments[step], *b = tokens[group] + 2 * step;
+            multiply_halves<typename C::Operand>(sums[strip] + 4 * group, {a[0], a[1], a[2], a[3]},
+                                                 {b[0], b[1]});
+          }
+        }
+      }
+      uint32_t results = 0;
+#pragma unroll
+      for (int i = 0; i < kStrips * kWidth / 8; ++i)
+        results |= __float_as_uint(sums[i % kStrips][i / kStrips * 4]);
+      arrive_once(stage_.empty(), results);
+      stage_.advance(p_);
+    } while (--left > 0);
+  }
+
+  template <int kWidth>
+  OCTILE_DEVICE void multiply_by_warpgroups(float (&sums)[kStrips][kWidth / 2],
+                                            const float (&normalizers)[kStrips][2]) {
+    int left = chunks_;
+    uint32_t previous = 0;  // the barrier that frees the stage before, if its WGMMAs may still run
+#pragma unroll
+    for (auto& strip : sums) pin(strip);
+#pragma unroll 1
+    do {
+      stage_.wait_until_full();
+      // cp.async writes through the generic proxy, and WGMMA reads through the async proxy.
+      if (p_.row_tokens) cutlass::arch::fence_view_async_shared();
+      multiply_chunk<kWidth>(sums, normalizers, previous);
+      previous = stage_.empty();
+      if constexpr (C::kPending == 0) arrive_once(previous);
+      stage_.advance(p_);
+    } while (--left > 0);
+    if constexpr (C::kPending > 0) cute::warpgroup_wait<0>(), arrive_once(previous);
+#pragma unroll
+    for (auto& strip : sums) pin(strip);
+  }
+
   // WGMMAs go in batches, and the next is decoded while one runs. So the stage before is free once
   // this stage's first batch has started.
   template <int kWidth>
@@ -189,7 +247,7 @@ class Mainloop {
         }
         cute::warpgroup_commit_batch();
         cute::warpgroup_wait<C::kPending>();
-        if (strip == 0 && first == 0) arrive_once(previous);
+        if (C::kPending > 0 && strip == 0 && first == 0) arrive_once(previous);
       }
     }
   }
@@ -197,7 +255,8 @@ class Mainloop {
   const Params& p_;
   const LaneRows<C> rows_;
   const Decoder decoder_;
-  const uint32_t elements_, scales_, zero_points_;  // the lane's offsets in a stage
+  const uint32_t elements_, scales_, zero_points_, tokens_;  // the lane's offsets in a stage
+  const int chunks_;
   Stage stage_;
 };
 

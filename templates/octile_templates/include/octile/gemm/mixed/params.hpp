@@ -16,6 +16,7 @@ constexpr int kLineBytes =
     128;  // of a token in shared memory; 16-bit tokens take two lines a chunk
 constexpr int kRoundTokens = 32;  // a warpgroup stores this many tokens at a time
 constexpr int kStagingBytes = kRoundTokens * kStripRows * 2;
+constexpr int kGatheredTokens = 48;  // the most that the gathering warps take in one pass
 constexpr int kMostStages = 16;
 
 // A tile. It travels from the weight's loader to the math warps in its first stage.
@@ -41,11 +42,11 @@ struct Memory {
     m.row_exponents = m.zero_points + (weight.zero_points.data ? entries : 0);
     m.work = m.row_exponents + rows;
     m.stage_bytes = round_up(m.work + int(sizeof(Work)), 1024);
-    m.next_tile = 2 * kMostStages * 8;
-    m.staging = m.next_tile + 128;
+    m.next_tile = 2 * kMostStages * 8 + 64;  // two barriers a stage, and one a warpgroup
+    m.staging = m.next_tile + 64;
     m.token_factors = m.staging + warpgroups * kStagingBytes;
     m.sources = m.token_factors + warpgroups * round_up(tile_tokens, kRoundTokens) * 4;
-    m.bytes = m.sources + tile_tokens * 4;
+    m.bytes = m.sources + round_up(tile_tokens, kGatheredTokens) * 4;
     m.stages = smaller((limit - m.bytes) / m.stage_bytes, kMostStages);
     for (int* offset :
          {&m.staging, &m.token_factors, &m.sources, &m.barriers, &m.next_tile, &m.bytes})
@@ -86,9 +87,9 @@ struct Params {
   // The CTAs of a cluster, which share K: at most its chunks. Above 1, each cluster has one tile.
   Divisor splits;
   bool reads_early;  // the weight and the groups may be read before the previous kernel ends
-  bool fences;
   bool gated;        // the weight's halves are the gate and up, and `out` gets their activation
   bool out_aligned;  // out has 16-bit values and no `accumulate`; rows start and end on 16 bytes
+  bool is_plain;     // out_aligned, and neither gated nor with row_weights
   uint64_t weight_hint, token_hint;  // L2 eviction policies
 
   // If row_tokens is set, row r is row row_tokens[r] of x, and token_map is unused.
@@ -110,6 +111,7 @@ struct CastParams {
   int64_t x_row_stride;  // in bytes; rows start on 16 bytes, and hold a multiple of 8 values
   int x_dtype, k;        // bfloat16 or float16
   int rows, row_threads;
+  const int32_t* row_tokens;  // if set, row r is row row_tokens[r] of x
   const int32_t* count;  // if set, rows from here on are left out; it may be read after the wait
   char* data;
   float* scales;

@@ -35,6 +35,11 @@ struct Stage {
   }
 };
 
+// Under split-K, it counts the bytes that the other CTAs send to a warpgroup.
+OCTILE_DEVICE uint32_t sums_barrier(const Params& p, int warpgroup) {
+  return memory_start() + p.memory.barriers + 16 * kMostStages + 8 * warpgroup;
+}
+
 // The chunks of K that this CTA multiplies.
 struct ChunkRange {
   int begin = 0, end;

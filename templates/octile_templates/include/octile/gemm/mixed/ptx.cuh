@@ -26,11 +26,13 @@ OCTILE_DEVICE void arrive_if(int condition, uint32_t barrier) {
       : "memory");
 }
 
-// One lane of the warp arrives, unless the barrier's address is 0.
-OCTILE_DEVICE void arrive_once(uint32_t barrier) {
+// One lane of the warp arrives, unless the barrier's address is 0. An arrival can overtake reads of
+// shared memory, but waits for `after`, which should come from them.
+OCTILE_DEVICE void arrive_once(uint32_t barrier, uint32_t after = 0) {
   asm volatile(
-      "{ .reg .pred p; elect.sync _|p, 0xffffffff; setp.ne.and.b32 p, %0, 0, p;"
-      "@p mbarrier.arrive.shared::cta.b64 _, [%0]; }" ::"r"(barrier)
+      "{ .reg .pred p; elect.sync _|p, 0xffffffff; setp.ne.and.b32 p, %1, 0, p;"
+      "@p mbarrier.arrive.shared::cta.b64 _, [%0]; }" ::"r"(barrier),
+      "r"(barrier | after)
       : "memory");
 }
 
@@ -61,9 +63,10 @@ OCTILE_DEVICE void sync_threads(int barrier, int threads) {
   asm volatile("bar.sync %0, %1;" ::"r"(barrier), "r"(threads) : "memory");
 }
 
-// Waits for all threads of the cluster that haven't ended.
+// Waits for all threads of the cluster that haven't ended. It publishes no writes.
 OCTILE_DEVICE void sync_cluster() {
-  asm volatile("barrier.cluster.arrive.aligned; barrier.cluster.wait.aligned;" ::: "memory");
+  asm volatile("barrier.cluster.arrive.relaxed.aligned; barrier.cluster.wait.aligned;" ::
+                   : "memory");
 }
 
 OCTILE_DEVICE int cluster_rank() {
@@ -77,10 +80,12 @@ OCTILE_DEVICE uint32_t in_cta(int rank, uint32_t address) {
   return address;
 }
 
-OCTILE_DEVICE void store_in_cluster(uint32_t to, const float* values) {
-  asm volatile("st.shared::cluster.v4.f32 [%0], {%1, %2, %3, %4};" ::"r"(to), "f"(values[0]),
-               "f"(values[1]), "f"(values[2]), "f"(values[3])
-               : "memory");
+OCTILE_DEVICE void store_vector_if(int condition, char* to, const uint4& vector) {
+  asm volatile(
+      "{ .reg .pred p; setp.ne.b32 p, %0, 0; @p st.global.v4.b32 [%1], {%2, %3, %4, %5}; }" ::"r"(
+          condition),
+      "l"(to), "r"(vector.x), "r"(vector.y), "r"(vector.z), "r"(vector.w)
+      : "memory");
 }
 
 // Stores four 8 x 8 matrices of 16-bit values, each transposed.

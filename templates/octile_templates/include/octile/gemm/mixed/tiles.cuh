@@ -23,42 +23,48 @@ class TileFinder {
     return {0, first_row(p, row_tile), first, clamp<int>(p.tokens - first, 0, p.tile_tokens.value)};
   }
 
-  // Each lane looks at one of 32 groups. A group's tiles of tokens are equally large, and
-  // neighbours in the order, so that they read the same rows of the weight at about the same time.
+  // A group's tiles of tokens are equally large, and neighbours in the order, so that they read the
+  // same rows of the weight at about the same time.
   OCTILE_DEVICE Work find_in_groups(const Params& p, uint32_t tile) {
     const uint32_t wanted = p.row_tiles.divide(tile);
-    for (; first_group_ < p.groups.count; first_group_ += 32) {
-      const int group = first_group_ + lane_index(), last = p.groups.count - 1;
-      const int begin = group > 0 ? p.groups.ends[smaller(group - 1, last)] : 0;
-      const int rows = p.groups.ends[smaller(group, last)] - begin;
-      const int matrix = p.groups.matrices[smaller(group, last)];
-      const uint32_t own = p.tile_tokens.divide(rows + p.tile_tokens.value - 1);
-      uint32_t through = own;
-#pragma unroll
-      for (int distance = 1; distance < 32; distance *= 2) {
-        const uint32_t below = __shfl_up_sync(kAllLanes, through, distance);
-        if (lane_index() >= distance) through += below;
-      }
-      through += earlier_token_tiles_;
-      const int lane = __ffs(__ballot_sync(kAllLanes, wanted < through)) - 1;
-      const auto of_lane = [&](auto value) { return __shfl_sync(kAllLanes, value, lane); };
-      if (lane < 0) {
-        earlier_token_tiles_ = of_lane(through);  // lane -1 is lane 31
-        continue;
-      }
-      const uint32_t token_tiles = of_lane(own), group_rows = of_lane(rows);
-      const uint32_t index = tile - of_lane(through - own) * p.row_tiles.value;
-      if (token_tiles == 1)
-        return {of_lane(matrix), first_row(p, index), of_lane(begin), int(group_rows)};
-      const uint32_t share = ceil_div(group_rows, token_tiles), first = index % token_tiles * share;
-      return {of_lane(matrix), first_row(p, index / token_tiles), int(of_lane(begin) + first),
-              int(smaller(share, group_rows - first))};
+    int lane;
+    while ((lane = __ffs(__ballot_sync(kAllLanes, wanted < through_)) - 1) < 0) {
+      if (next_group_ >= p.groups.count) return {};
+      read_groups(p);
     }
-    return {};
+    const auto of_lane = [&](auto value) { return __shfl_sync(kAllLanes, value, lane); };
+    const uint32_t rows = of_lane(rows_), token_tiles = tiles_of(p, rows);
+    const uint32_t index = tile - (of_lane(through_) - token_tiles) * p.row_tiles.value;
+    const int matrix = of_lane(matrix_), begin = of_lane(begin_);
+    if (token_tiles == 1) return {matrix, first_row(p, index), begin, int(rows)};
+    const uint32_t share = ceil_div(rows, token_tiles), first = index % token_tiles * share;
+    return {matrix, first_row(p, index / token_tiles), int(begin + first),
+            int(smaller(share, rows - first))};
   }
 
-  int first_group_ = 0;
-  uint32_t earlier_token_tiles_ = 0;
+  static OCTILE_DEVICE uint32_t tiles_of(const Params& p, uint32_t rows) {
+    return p.tile_tokens.divide(rows + p.tile_tokens.value - 1);
+  }
+
+  // Gives each lane one of the next 32 groups. Those past the last have no rows.
+  OCTILE_DEVICE void read_groups(const Params& p) {
+    const int group = next_group_ + lane_index(), last = p.groups.count - 1;
+    begin_ = group > 0 ? p.groups.ends[smaller(group - 1, last)] : 0;
+    rows_ = p.groups.ends[smaller(group, last)] - begin_;
+    matrix_ = p.groups.matrices[smaller(group, last)];
+    uint32_t through = tiles_of(p, rows_);
+#pragma unroll
+    for (int distance = 1; distance < 32; distance *= 2) {
+      const uint32_t below = __shfl_up_sync(kAllLanes, through, distance);
+      if (lane_index() >= distance) through += below;
+    }
+    through_ = through + __shfl_sync(kAllLanes, through_, 31);
+    next_group_ += 32;
+  }
+
+  int next_group_ = 0;
+  int begin_ = 0, rows_ = 0, matrix_ = 0;  // of the lane's group
+  uint32_t through_ = 0;                   // the tiles of tokens in it and in all before it
 };
 
 }  // namespace octile::mixed

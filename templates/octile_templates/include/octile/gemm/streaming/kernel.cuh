@@ -11,12 +11,6 @@
 
 namespace octile::streaming {
 
-// Fetches this CTA's piece of an expert's tensor into L2.
-OCTILE_DEVICE void prefetch_piece(const char* data, uint32_t bytes, uint32_t piece) {
-  const uint32_t first = blockIdx.x * piece;
-  if (first < bytes) prefetch_bytes(data + first, smaller(piece, bytes - first));
-}
-
 // Adds up the warps' sums, and writes the tile's outputs.
 template <class C>
 OCTILE_DEVICE void finish(const Params& p, const Tile<C>& tile, const float* sums, int first_row,
@@ -33,7 +27,7 @@ OCTILE_DEVICE void finish(const Params& p, const Tile<C>& tile, const float* sum
     const int token = index / Tile<C>::kRows, column = index % Tile<C>::kRows;
     if (column >= tile.columns) continue;
     float value[1];
-    if (p.gated) {
+    if constexpr (Tile<C>::kGated) {
       const int gate = column / 8 * kStripRows + column % 8;
       float up[] = {total(token, gate + 8)};
       value[0] = total(token, gate);
@@ -49,52 +43,43 @@ template <class C>
 __global__ void __launch_bounds__(32 * C::kWarps, 1) kernel(const __grid_constant__ Params p) {
   extern __shared__ float sums[];
   const Tile<C> tile(p);
-  const int warp = uniform(threadIdx.x / 32), warps = blockDim.x / 32;
+  const int warp = uniform(threadIdx.x / 32);
   // The release follows the wait, since a layer's second launch reads the choices without waiting.
   bool has_waited = false;
   const auto wait = [&] {
     if (!has_waited) wait_for_previous_kernel(), release_next_kernel();
     has_waited = true;
   };
-  if (p.step == kDense && p.prefetches && threadIdx.x == 0) tile.prefetch(p.weight, 0);
-  if (!p.reads_early) wait();
+  if (C::kStep == kGateUp || !p.reads_early) wait();
 
-  // The CTA writes the output's rows from `row` to `end`.
-  int row = blockIdx.y, end = row + 1, matrix = 0;
-  if (p.step == kDense) row *= C::kTokens, end = smaller(row + C::kTokens, p.tokens);
-  if (p.step == kSorted)
-    matrix = p.matrices[row], end = p.ends[row], row = row ? p.ends[row - 1] : 0;
-  const int slots = p.step == kDown ? p.choices.top_k.value : 1;
-  const int first_slot = p.slot_warps.divide(warp), part = warp - first_slot * p.slot_warps.value;
-  for (; row < end; row += C::kTokens) {
-    const int tokens = smaller(end - row, C::kTokens);
-    float* const own_sums = sums + warp * tokens * (Tile<C>::kRows + kSumsPadding);
-    bool has_sums = false;
-    for (int slot = first_slot; slot < slots; slot += p.slot_warps.divide(warps)) {
-      const int choice = row * slots + slot;
-      if (p.step >= kGateUp) matrix = route::expert_of(p.choices, choice);
-      if (matrix < 0) continue;
-      Product<C> product(p, tile, uniform(matrix), choice, tokens, part);
-      if (p.step != kDense && p.prefetches && part == 0 && lane_index() == 0)
-        tile.prefetch(p.weight, matrix);
-      wait();
-      product.multiply();
-      if (p.step == kGateUp && threadIdx.x == 0) {
-        prefetch_piece(p.next.elements.of(matrix), p.next.element_bytes, p.next.element_piece);
-        prefetch_piece(p.next.scales.of(matrix), p.next.scale_bytes, p.next.scale_piece);
-      }
-      product.add_to(own_sums, has_sums);
-      has_sums = true;
-    }
+  const int row = blockIdx.y * (C::kStep == kDense ? kTileTokens : 1);  // the output's first
+  const int tokens = C::kStep == kDense ? smaller(p.tokens - row, kTileTokens) : 1;
+  float* const own_sums = sums + warp * tokens * (Tile<C>::kRows + kSumsPadding);
+  bool has_sums = false;
+  // `index` is the first token under kDense, and otherwise the choice.
+  const auto add_product = [&](int index, int part) {
+    const int matrix = C::kStep == kDense ? 0 : uniform(route::expert_of(p.choices, index));
+    if (matrix < 0) return;
+    Product<C> product(p, tile, matrix, index, tokens, part);
     wait();
-    if (!has_sums) {
-      for (int column = lane_index(); column < Tile<C>::kRows; column += 32) own_sums[column] = 0;
-    }
-    __syncthreads();
-    finish<C>(p, tile, sums, row, tokens);
-    if (row + C::kTokens < end) __syncthreads();
+    product.multiply();
+    product.add_to(own_sums, has_sums);
+    has_sums = true;
+  };
+  if constexpr (C::kStep == kDown) {
+    uint32_t slot = warp;
+    const int part = p.slot_warps.take(slot), slots = p.choices.top_k.value;
+    for (; slot < slots; slot += p.slot_warps.divide(blockDim.x / 32))
+      add_product(row * slots + slot, part);
+  } else {
+    add_product(row, warp);
   }
   wait();
+  if (!has_sums) {
+    for (int column = lane_index(); column < Tile<C>::kRows; column += 32) own_sums[column] = 0;
+  }
+  __syncthreads();
+  finish<C>(p, tile, sums, row, tokens);
 }
 
 }  // namespace octile::streaming

@@ -88,15 +88,6 @@ OCTILE_DEVICE void store_pair(uint32_t to, const float* accumulators) {
                : "memory");
 }
 
-// Stores four values in another CTA's shared memory and counts them on its barrier.
-OCTILE_DEVICE void send_quad(uint32_t to, uint32_t barrier, const float4& quad) {
-  asm volatile(
-      "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.f32"
-      " [%0], {%2, %3, %4, %5}, [%1];" ::"r"(to),
-      "r"(barrier), "f"(quad.x), "f"(quad.y), "f"(quad.z), "f"(quad.w)
-      : "memory");
-}
-
 OCTILE_DEVICE void store_release(uint32_t* address, uint32_t value) {
   asm volatile("st.release.gpu.global.u32 [%0], %1;" ::"l"(address), "r"(value) : "memory");
 }
