@@ -28,7 +28,7 @@ const Kernels mixed_uncast_0_kernels = {
     {{(const void*)kernel<Config<mixed_uncast_0<formats::Mxfp4, __nv_bfloat16>>>, (const void*)kernel<Config<mixed_uncast_0<formats::Mxfp4, __half>>>},
      {(const void*)kernel<Config<mixed_uncast_0<formats::Mxfp4, __nv_bfloat16>>>, (const void*)kernel<Config<mixed_uncast_0<formats::Mxfp4, __half>>>}},
     nullptr,
-    2, 2, 8, 16, 16};
+    2, 2, 8, 16, 16, 0};
 extern const Variant mixed_8x128_uncast_r3_mxfp4 = {mixed_uncast_0_kernels, 3};
 extern const Variant mixed_16x128_uncast_r3_mxfp4 = {mixed_uncast_0_kernels, 3};
 extern const Variant mixed_8x256_uncast_r2_mxfp4 = {mixed_uncast_0_kernels, 2};
@@ -56,7 +56,7 @@ const Kernels mixed_uncast_1_kernels = {
     {{(const void*)kernel<Config<mixed_uncast_1<formats::Mxfp4, __nv_bfloat16>>>, (const void*)kernel<Config<mixed_uncast_1<formats::Mxfp4, __half>>>},
      {(const void*)kernel<Config<mixed_uncast_1<formats::Mxfp4, __nv_bfloat16>>>, (const void*)kernel<Config<mixed_uncast_1<formats::Mxfp4, __half>>>}},
     nullptr,
-    1, 2, 8, 16, 16};
+    1, 2, 8, 16, 16, 0};
 extern const Variant mixed_8x64_uncast_r4_mxfp4 = {mixed_uncast_1_kernels, 4};
 extern const Variant mixed_16x64_uncast_r4_mxfp4 = {mixed_uncast_1_kernels, 4};
 extern const Variant mixed_16x192_uncast_r1_mxfp4 = {mixed_uncast_1_kernels, 1};
@@ -87,7 +87,7 @@ const Kernels mixed_uncast_2_kernels = {
     {{(const void*)kernel<Config<mixed_uncast_2<formats::Mxfp4, __nv_bfloat16>>>, (const void*)kernel<Config<mixed_uncast_2<formats::Mxfp4, __half>>>},
      {(const void*)kernel<Config<mixed_uncast_2<formats::Mxfp4, __nv_bfloat16>>>, (const void*)kernel<Config<mixed_uncast_2<formats::Mxfp4, __half>>>}},
     nullptr,
-    1, 4, 64, 32, 0};
+    1, 4, 64, 32, 0, 1};
 extern const Variant mixed_64x64_uncast_r1_mxfp4 = {mixed_uncast_2_kernels, 1};
 extern const Variant mixed_64x128_uncast_r1_mxfp4 = {mixed_uncast_2_kernels, 1};
 extern const Variant mixed_64x192_uncast_r1_mxfp4 = {mixed_uncast_2_kernels, 1};
@@ -117,7 +117,7 @@ const Kernels mixed_uncast_3_kernels = {
     {{(const void*)kernel<Config<mixed_uncast_3<formats::Mxfp4, __nv_bfloat16>>>, (const void*)kernel<Config<mixed_uncast_3<formats::Mxfp4, __half>>>},
      {(const void*)kernel<Config<mixed_uncast_3<formats::Mxfp4, __nv_bfloat16>>>, (const void*)kernel<Config<mixed_uncast_3<formats::Mxfp4, __half>>>}},
     nullptr,
-    1, 4, 64, 32, 0};
+    1, 4, 64, 32, 0, 0};
 extern const Variant mixed_64x256_uncast_r1_mxfp4 = {mixed_uncast_3_kernels, 1};
 extern const Variant mixed_128x256_uncast_r1_mxfp4 = {mixed_uncast_3_kernels, 1};
 extern const Variant mixed_96x256_uncast_r1_mxfp4 = {mixed_uncast_3_kernels, 1};

@@ -88,9 +88,13 @@ def test_a_forced_fp8_instance_widens_the_weight_if_cast_input_allows_it():
 def test_every_instance_can_be_forced():
     for kernel in (each for each in octile.kernels() if each.manifest.get("takes_uncast")):
         format, name = kernel.manifest["format"], kernel.name
-        down = None if "_moe" in name else name
-        assert layer(4, format, kernel=name, down_kernel=down, cast_input=True).down_kernel == name
-        assert not down or linear(4, format, kernel=name, cast_input=True).kernel == name
+        options = {"kernel": name, "cast_input": True}
+        if "_moe" in name:
+            assert layer(4, format, **options).down_kernel == name
+            continue
+        assert linear(4, format, **options).kernel == name
+        if kernel.family == "mixed":
+            assert layer(4, format, down_kernel=name, **options).down_kernel == name
 
 
 @pytest.mark.parametrize(("k", "group"), [(5120, 32), (192, 64), (200, -1)])

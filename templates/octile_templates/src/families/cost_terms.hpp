@@ -53,6 +53,11 @@ inline double soft_maximum(double a, double b) {
   return std::sqrt(std::sqrt(a * a * a * a + b * b * b * b));
 }
 
+// The same for an SM's work, one CTA's waits and memory's time, with a rounder corner.
+inline double combined_us(double busy, double chain, double memory) {
+  return std::cbrt(busy * busy * busy + chain * chain * chain + memory * memory * memory);
+}
+
 // The number of clusters that run at once, with `slots` CTAs on each SM. A cluster of more than two
 // CTAs must fit in one GPC.
 inline double clusters_held(int size, int slots, int sms, bool limits_sms, const Device& device) {

@@ -41,20 +41,37 @@ struct LayerCosts {
   double streaming_memory_share = 0;  // of the peak rate
   double streaming_reread_share = 0;  // of a weight's time, when another CTA reads it again
   double streaming_chunk_us_per_row = 0, streaming_chunk_us_per_tokens = 0;
-  double streaming_warp_us = 0;               // an SM's time to start a warp and add its sums
+  double streaming_zero_point_slowdown = 0;  // of decoding
+  double streaming_warp_us = 0;              // an SM's time to start a warp and add its sums
+  // A CTA's own waits: once, for a load, and to decode a row of a chunk.
   double streaming_cta_latency_us = 0, streaming_load_latency_us = 0;
+  double streaming_latency_us_per_row = 0;
 
   // The mixed-input kernel. Names that end in `cast` are for its e4m3 instances. Rates are an SM's.
   double mixed_launch_us = 0, mixed_layer_us = 0;
   double mixed_memory_share = 0;
-  double mixed_products_per_us = 0, mixed_products_per_us_cast = 0;
+  double mixed_penalty_per_row = 0;  // on memory's time, for each row in an SM's stages
+  double mixed_products_per_us = 0, mixed_products_per_us_cast = 0, mixed_mma_products_per_us = 0;
   double mixed_chunk_us_per_row = 0, mixed_chunk_us_per_row_cast = 0;  // to decode it
+  double mixed_zero_point_slowdown = 0;                                // of decoding
+  double mixed_chunk_us_per_warpgroup = 0;
+  double mixed_hold_us_per_row =
+      0;  // WGMMAs stall the decoding, for each byte of a token's element
   double mixed_loaded_bytes_per_us = 0;
-  double mixed_exposed_share = 0;  // of decoding and loading, which the products don't hide
+  double mixed_exposed_share = 0;  // of the shorter two of multiplying, decoding and loading
+  double mixed_tile_us_per_warpgroup = 0;
+  double mixed_outputs_per_us = 0, mixed_outputs_per_us_cast = 0, mixed_gated_outputs_per_us = 0;
+  double mixed_penalty_per_spare_token = 0;  // that a stage has room for, beyond the width
+  // A CTA's own waits. The shares are of a warpgroup's products, and of its decoding.
   double mixed_chunk_latency_us = 0, mixed_load_latency_us = 0, mixed_tile_latency_us = 0;
-  double mixed_outputs_per_us = 0;
-  double mixed_split_us = 0, mixed_split_us_per_output = 0;
-  double mixed_cast_us = 0;
+  double mixed_awaited_share = 0, mixed_awaited_share_pending = 0, mixed_awaited_decoding_share = 0;
+  double mixed_gather_us_per_token = 0, mixed_gather_us_per_token_cast = 0;
+  double mixed_split_us = 0, mixed_split_us_per_part = 0, mixed_split_us_per_output = 0;
+  double mixed_cast_us = 0, mixed_cast_memory_share = 0;
+  // In an expert layer.
+  double mixed_stacked_tiles = 0;      // on the busiest SM in the last wave, beyond an even share
+  double mixed_spilled_share = 0;      // of the rows, which take tiles of their own
+  double mixed_tile_count_spread = 0;  // the deviation of its logarithm
 };
 
 // The generator renders it. Only the fit changes the record, in its own copy of the library.

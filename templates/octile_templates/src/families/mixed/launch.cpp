@@ -11,7 +11,6 @@ namespace {
 
 // With a band of this many tokens, the tiles in flight share the most through L2.
 constexpr int kBandTokens = 1024;
-constexpr int kRowsToGatherInCast = 2048;  // of the weight
 
 // The rows that the kernel multiplies or gathers from.
 struct Tokens {
@@ -20,12 +19,6 @@ struct Tokens {
 };
 
 int64_t cast_row_bytes(int k) { return round_up<int64_t>(k, formats::kChunk); }
-
-// Gathering slows every tile of e4m3 products down. So where many tiles read a token, the cast
-// writes it once for each of its rows.
-bool gathers_in_cast(const Problem& p, const GemmInstance& instance) {
-  return p.gathers && instance.casts() && p.n >= kRowsToGatherInCast;
-}
 
 Tokens cast_tokens(const GemmLaunch& call, Matrices x) {
   const bool gathers = gathers_in_cast(call.problem, call.instance);

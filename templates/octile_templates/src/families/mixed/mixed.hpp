@@ -16,6 +16,13 @@ inline int warpgroups_of(const GemmInstance& instance) {
   return instance.tile_n / (kStripRows * variant_of(instance).strips);
 }
 
+// Gathering slows every tile of e4m3 products down. So where many tiles read a token, the cast
+// writes it once for each of its rows.
+inline bool gathers_in_cast(const Problem& p, const GemmInstance& instance) {
+  constexpr int kRowsToGatherInCast = 2048;  // of the weight
+  return p.gathers && instance.casts() && p.n >= kRowsToGatherInCast;
+}
+
 // A CTA's shared memory, with as many stages as fit.
 Memory memory_of(const GemmInstance& instance, const WeightForm& weight);
 

@@ -15,7 +15,7 @@ Grid grid_of(const Problem& p, const GemmInstance& instance) {
 }
 
 class Family final : public GemmFamily {
-  const char* unsupported_reason(const Request& r, const GemmInstance& instance) const override {
+  const char* unsupported_reason(const Request& r, const GemmInstance&) const override {
     const Problem& p = r.problem;
     if (p.layout != OCTILE_DENSE) return "it runs linears; streaming_moe instances run layers";
     if (p.m > kMostTokenTiles * kTileTokens) return "it takes at most twice its tile's rows";

@@ -36,21 +36,22 @@ struct Grid {
     const LayerCosts& c = layer_costs(weight.format);
     const double ctas_per_sm = 1.0 * row_tiles * token_tiles / sm_count;
     const double rows = variant.tile_rows;
+    const double decoded = rows * (weight.has_zero_points ? c.streaming_zero_point_slowdown : 1);
     const double chunk_us =
-        rows * c.streaming_chunk_us_per_row + tokens / 8.0 * c.streaming_chunk_us_per_tokens;
+        decoded * c.streaming_chunk_us_per_row + tokens / 8.0 * c.streaming_chunk_us_per_tokens;
     const double busy =
         std::ceil(ctas_per_sm) * (passes * slots * chunks * chunk_us + warps * c.streaming_warp_us);
     // A warp waits for memory once for each `depth` chunks, and an SM has only so many warps.
-    const double waves = ctas_per_sm / (variant.resident_warps / warps);
-    const double waits = ceil_div(slots, warps / slot_warps) *
-                         larger(1.0 * ceil_div(chunks, slot_warps) / variant.depth, 1.0);
-    const double chain = (waves + std::ceil(waves)) / 2 *
-                         (c.streaming_cta_latency_us + waits * c.streaming_load_latency_us);
+    const double waves = std::ceil(ctas_per_sm / (variant.resident_warps / warps));
+    const double turns = ceil_div(slots, warps / slot_warps) * ceil_div(chunks, slot_warps);
+    const double turn_us =
+        c.streaming_load_latency_us / variant.depth + decoded * c.streaming_latency_us_per_row;
+    const double chain = waves * (c.streaming_cta_latency_us + turns * turn_us);
     const double rereads = larger(passes * token_tiles * slots - matrices, 0.0);
     const double bytes = row_tiles * rows * chunks * weight.chunk_bytes() *
                          (matrices + rereads * c.streaming_reread_share);
     const double memory = bytes / (c.streaming_memory_share * device.memory_bytes_per_us);
-    return soft_maximum(soft_maximum(busy, chain), memory);
+    return combined_us(busy, chain, memory);
   }
 
   void launch(Params params, int x_dtype, bool dependent, void* stream) const {
