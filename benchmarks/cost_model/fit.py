@@ -18,7 +18,7 @@ import numpy as np
 from benchmarks.cost_model.gemm_model import GemmModel
 from benchmarks.cost_model.layer_model import UNCAST_FAMILIES, LayerModel
 from benchmarks.cost_model.probe import compile_probe
-from benchmarks.cost_model.samples import Array, read_samples
+from benchmarks.cost_model.samples import Array, is_widened, read_samples
 from octile_gen.catalog.formats import FORMATS
 from octile_gen.rules import MEASURED
 from octile_gen.rules.costs import Costs
@@ -55,11 +55,13 @@ def models(files: Sequence[RuleFile], build: Path) -> Iterator[tuple[str, Model]
 
 
 def _part(rule: Rule) -> tuple[str, str] | None:
-    """None for a sample without a time, or with a raster, which the cost model doesn't choose."""
+    """None for a sample that tells nothing: one without a time, with a raster, or widened."""
     if rule.us <= 0 or getattr(rule.choice, "raster", "heuristic") != "heuristic":
         return None
     if rule.choice.kernel.startswith(UNCAST_FAMILIES):
         return "uncast", rule.shape.format
+    if is_widened(rule):
+        return None
     return "layers" if isinstance(rule.shape, ExpertLayer) else "GEMMs", rule.shape.format
 
 

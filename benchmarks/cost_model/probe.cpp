@@ -16,6 +16,7 @@ namespace {
 struct Samples {
   RuleFile file;
   Device device;
+  bool has_zero_points;
 };
 
 Request forcing(const GemmInstance* instance, int splits, const Device& device) {
@@ -26,13 +27,16 @@ Request forcing(const GemmInstance* instance, int splits, const Device& device) 
 }
 
 // A 4-bit weight as the tuner packs it. Its scales are bfloat16 if the format has a choice.
-WeightForm packed(const WeightForm& form, int k) {
+WeightForm packed(const WeightForm& form, int k, const Samples& samples) {
   const FormatRecord& record = form.record();
   const auto group = std::find_if(record.groups, std::end(record.groups) - 1,
                                   [&](int each) { return each && k % each == 0; });
   octile_operand weight = {};
   weight.dtype = record.dtype;
-  return weight_form(weight, {__builtin_ctz(record.scale_types & ~1u), *group, 1}, 1, k);
+  WeightForm result =
+      weight_form(weight, {__builtin_ctz(record.scale_types & ~1u), *group, 1}, 1, k);
+  result.has_zero_points = samples.has_zero_points;
+  return result;
 }
 
 }  // namespace
@@ -43,9 +47,9 @@ extern "C" {
 
 extern const int term_count = kCostTerms, feature_count = std::tuple_size_v<Features>;
 
-Samples* open_samples(const char* text, double memory_bytes_per_us) {
+Samples* open_samples(const char* text, double memory_bytes_per_us, int has_zero_points) {
   const RuleFile file = parse_rules(text, "samples");
-  return new Samples{file, {0, file.sm_count, memory_bytes_per_us, ""}};
+  return new Samples{file, {0, file.sm_count, memory_bytes_per_us, ""}, has_zero_points != 0};
 }
 
 void close_samples(Samples* samples) { delete samples; }
@@ -72,7 +76,8 @@ void gemm_terms(const Samples* samples, CostTerms* terms, Features* features) {
 // The estimates that depend on the constants of LayerCosts.
 void layer_estimates(const Samples* samples, double* us) {
   for (const Rule& rule : samples->file.rules) {
-    Problem p = {OCTILE_DENSE, rule.m, rule.n, rule.k, 1, 1, rule.m, 1, packed(rule.b, rule.k)};
+    Problem p = {
+        OCTILE_DENSE, rule.m, rule.n, rule.k, 1, 1, rule.m, 1, packed(rule.b, rule.k, *samples)};
     Settings settings = rule.settings;
     settings.sm_count = samples->device.sm_count;
     us[rule.line] = estimate_us(p, *rule.instance, settings, samples->device);
@@ -87,7 +92,8 @@ void layer_estimates(const Samples* samples, double* us) {
     p.gate_up = p.down = rule.b;
     if (rule.whole ? rule.whole->takes_uncast : rule.gate_up->takes_uncast) {
       p.path = kUncastInput;
-      p.gate_up = packed(rule.b, rule.hidden), p.down = packed(rule.b, rule.inner);
+      p.gate_up = packed(rule.b, rule.hidden, *samples),
+      p.down = packed(rule.b, rule.inner, *samples);
     }
     p.narrow_x = p.narrow_weights = true;
     guarded([&] {

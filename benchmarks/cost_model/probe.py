@@ -10,7 +10,7 @@ from pathlib import Path
 
 import numpy as np
 
-from benchmarks.cost_model.samples import PEAK_BYTES_PER_US, Array
+from benchmarks.cost_model.samples import PEAK_BYTES_PER_US, ZERO_POINTS, Array
 from octile_gen.catalog.formats import FORMATS
 from octile_gen.locations import STATIC_LIBRARY
 from octile_gen.rules.costs import Costs
@@ -43,7 +43,9 @@ class Probe:
     def __init__(self, library: ctypes.CDLL, file: RuleFile) -> None:
         text, rate = str(file), ctypes.c_double(PEAK_BYTES_PER_US[file.card])
         self._library = library
-        self._samples = ctypes.c_void_p(library.open_samples(text.encode(), rate))
+        self._samples = ctypes.c_void_p(
+            library.open_samples(text.encode(), rate, ZERO_POINTS in file.library)
+        )
         self._rows = text.count("\n") + 1
         self._rules = slice(self._rows - len(file.rules), None)
         weakref.finalize(self, library.close_samples, self._samples)

@@ -15,118 +15,127 @@ import random
 import signal
 import sys
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Sequence
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
+from typing import Any
 
 import torch
 from tqdm import tqdm
 
 import octile
+from benchmarks.cost_model.choices import gemm_choices, layer_choices
+from benchmarks.cost_model.samples import ZERO_POINTS
 from benchmarks.cost_model.shapes import KINDS, random_shapes
-from octile.tune import layer_search, search, timing
+from octile.tune import timing
 from octile.tune.layer_problem import LayerProblem, weight_copies
 from octile.tune.linear_problem import LinearProblem
 from octile.tune.problems import Problem
-from octile.tune.rounds import HEAVY_FLOPS, AnyChoice, AnyProblem, GemmProblem, options_of
+from octile.tune.rounds import HEAVY_FLOPS, AnyChoice, AnyProblem, options_of
 from octile.tune.timing_in_model import Feed
 from octile_gen.catalog.formats import FORMATS
-from octile_gen.rules.files import Choice, LayerChoice, Rule, RuleFile
+from octile_gen.rules.files import Rule, RuleFile
 from octile_gen.rules.writing import append_samples
-from octile_gen.shapes import AnyShape, ExpertLayer, Shape
+from octile_gen.shapes import AnyShape, ExpertLayer
+from octile_gen.shapes.files import read_shape_file
 
 _MOST_WORKERS, _BYTES_PER_WORKER = 12, 9e9
-_WITHIN = 1.7  # of the shortest estimate
-_GEMM_CHOICES, _LAYER_CHOICES = (30, 16), (7, 5)  # the best estimates, and a draw from the others
 _CHOICE_US, _MOST_CALLS = 200, 20
-_REST_CYCLES_PER_US = 3000
+_TRIAL_US, _FEWEST_CHOICES = 20_000, 7  # a slow shape has only as many choices as fit that time
+_REST_PER_BUSY, _CYCLES_PER_US = 1.5, 2000
 _CAST_SHARE = 0.5  # of the shapes with 4-bit weights, whose calls allow the cast to FP8
-_SKEWS = (0, 0.2)  # with the second, the rows of the experts deviate by about a third
+_ZERO_POINT_SHARE = 0.3  # of the shapes with INT4 weights
+_SKEWS = (0, 0.2, 0.5)  # with the second, the rows of the experts deviate by about a third
+_NAMED_SKEW = 0.2
 
 _card: AbstractContextManager[object] = nullcontext()
 
 
-def promising(
-    estimates: Mapping[timing.Key, float], counts: tuple[int, int], draw: random.Random
-) -> list[timing.Key]:
-    """The choices worth timing. An estimate of 0 marks one that the cost model doesn't cover."""
-    ranked = sorted((each for each, us in estimates.items() if us), key=estimates.__getitem__)
-    near = [each for each in ranked if estimates[each] <= _WITHIN * estimates[ranked[0]]]
-    best, others = near[: counts[0]], near[counts[0] :]
-    return best + draw.sample(others, min(len(others), counts[1]))
+@dataclasses.dataclass(frozen=True)
+class Trial:
+    """A shape, and what its rules don't record. It has the choices under each of `cast_inputs`."""
+
+    shape: AnyShape
+    cast_inputs: tuple[bool, ...] = (False,)
+    skew: float = 0
+    per_row: bool = False
+    zero_points: bool = False
+
+    @classmethod
+    def named(cls, shape: AnyShape) -> "Trial":
+        return cls(shape, (False, True) if shape.is_uncast else (False,), _NAMED_SKEW)
+
+    @classmethod
+    def drawn(cls, shape: AnyShape) -> "Trial":
+        draw = random.Random(str(shape))
+        return cls(
+            shape,
+            (shape.is_uncast and draw.random() < _CAST_SHARE,),
+            draw.choice(_SKEWS),
+            # The dispatcher plans a scale for each row like 128x128 blocks, and so do rules.
+            (shape.format, shape.granularity) == ("fp8", (1, 128)) and draw.random() < 0.4,
+            shape.format == "int4" and draw.random() < _ZERO_POINT_SHARE,
+        )
 
 
-def layer_choices(problem: LayerProblem, draw: random.Random) -> list[LayerChoice]:
-    """The dispatcher's plan, the whole-layer ones, and plans that differ in one GEMM or in both."""
-    layer, own = problem.shape, problem.plan()
-    names = layer_search.gemm_instances(layer)
-    start = dispatched = layer_search.choice_of(own)
-    chosen = [dispatched, *layer_search.legal_plans(problem, layer_search.whole_choices(layer))]
-    allowance = max(layer_search.workspace_allowance(layer), own.workspace_bytes)
-    if dispatched.kernel not in names:
-        unsplit = layer_search.legal_plans(problem, layer_search.twice(names))
-        start = min(unsplit, key=lambda each: unsplit[each].estimated_us)
-    for choices in (
-        layer_search.first_gemms(layer, start, names),
-        layer_search.second_gemms(layer, start, names),
-        layer_search.twice(names),
-    ):
-        plans = layer_search.legal_plans(problem, choices).items()
-        estimates = {c: plan.estimated_us for c, plan in plans if plan.workspace_bytes <= allowance}
-        chosen += promising(estimates, _LAYER_CHOICES, draw)
-    return list(dict.fromkeys(chosen))
-
-
-def _time_gemm(shape: Shape, draw: random.Random, device: str) -> dict[Choice, float]:
-    problem: GemmProblem
+def _time_trial(trial: Trial, device: str) -> dict[Any, float]:
+    shape, draw = trial.shape, random.Random(str(trial.shape))
+    problem: Any
     with _card:
-        if shape.is_uncast:
-            problem, feed = LinearProblem(shape, draw.random() < _CAST_SHARE, device).fed()
+        if isinstance(shape, ExpertLayer):
+            problem = LayerProblem(
+                shape, device, trial.per_row, trial.skew, zero_points=trial.zero_points
+            )
+            feed = problem.feed
+        elif shape.is_uncast:
+            problem, feed = LinearProblem(shape, False, device, trial.zero_points).fed()
         else:
             problem, feed = Problem(shape, device=device).fed()
         torch.cuda.synchronize()
-    estimates = dict(search.legal_choices(problem))
-    choices = promising(estimates, _GEMM_CHOICES, draw)
-    draw.shuffle(choices)
-    return time_choices(problem, choices, feed, min(map(estimates.__getitem__, choices)))
+    ranked: Any = layer_choices if isinstance(shape, ExpertLayer) else gemm_choices
+    choices: dict[Any, None] = {}
+    for cast_input in trial.cast_inputs:
+        if shape.is_uncast:
+            problem.cast_input = cast_input
+        own = ranked(problem, draw)
+        rough_us = problem.plan(options_of(own[0])).estimated_us
+        busy_us = _repeats(problem, feed, rough_us) * rough_us
+        affordable = _TRIAL_US / (busy_us + _rest_us(problem, busy_us))
+        choices |= dict.fromkeys(own[: max(round(affordable), _FEWEST_CHOICES)])
+    return time_choices(problem, draw.sample([*choices], len(choices)), feed, rough_us)
 
 
-def _time_layer(layer: ExpertLayer, draw: random.Random, device: str) -> dict[LayerChoice, float]:
-    # The dispatcher plans weights with a scale for each row like 128x128 blocks, and so do rules.
-    per_row = layer.format == "fp8" and layer.granularity == (1, 128) and draw.random() < 0.4
-    cast_input = layer.is_uncast and draw.random() < _CAST_SHARE
-    with _card:
-        problem = LayerProblem(layer, device, per_row, draw.choice(_SKEWS), cast_input)
-        torch.cuda.synchronize()
-    choices = layer_choices(problem, draw)
-    draw.shuffle(choices)
-    return time_choices(problem, choices, problem.feed, problem.plan().estimated_us)
-
-
-def sample(shape: AnyShape, deadline: float = math.inf, device: str = "cuda") -> list[Rule]:
+def sample(trial: Trial, deadline: float = math.inf, device: str = "cuda") -> list[Rule]:
     if time.monotonic() > deadline:
         return []
-    measure: Callable[..., dict] = _time_layer if isinstance(shape, ExpertLayer) else _time_gemm
     try:
-        times = measure(shape, random.Random(str(shape)), device)
+        times = _time_trial(trial, device)
     except (torch.OutOfMemoryError, octile.UnsupportedError) as error:
-        print(f"{shape}: skipped: {str(error).splitlines()[0]}", file=sys.stderr)
+        print(f"{trial.shape}: skipped: {str(error).splitlines()[0]}", file=sys.stderr)
         times = {}
     weight_copies.cache_clear()
     if torch.cuda.memory_reserved() > _BYTES_PER_WORKER / 2:
         with _card:
             torch.cuda.empty_cache()
-    return [Rule(shape, choice, us) for choice, us in times.items() if us > 0]
+    return [Rule(trial.shape, choice, us) for choice, us in times.items() if us > 0]
+
+
+def _repeats(problem: AnyProblem, feed: Feed, rough_us: float) -> int:
+    """The calls of each choice. All of a layer's choices must see the same routings."""
+    repeats = min(max(round(_CHOICE_US / rough_us), 2), _MOST_CALLS)
+    return repeats + -repeats % feed.sets if isinstance(problem, LayerProblem) else repeats
+
+
+def _rest_us(problem: AnyProblem, busy_us: float) -> float:
+    return _REST_PER_BUSY * busy_us if problem.flops >= HEAVY_FLOPS else 0
 
 
 def time_choices(
     problem: AnyProblem, choices: Sequence[AnyChoice], feed: Feed, rough_us: float
 ) -> dict[AnyChoice, float]:
     """Each choice's microseconds behind the feed, which alone takes a time that is subtracted."""
-    repeats = min(max(round(_CHOICE_US / rough_us), 2), _MOST_CALLS)
-    if isinstance(problem, LayerProblem):  # every choice must see the same routings
-        repeats += -repeats % feed.sets
+    repeats = _repeats(problem, feed, rough_us)
     mark = functools.partial(torch.cuda.Event, enable_timing=True, external=True)
     runs = [*(feed.before(problem.call(options_of(each))) for each in choices), feed.write]
     spans = [(mark(), mark()) for _ in runs]
@@ -136,8 +145,8 @@ def time_choices(
         graph.capture_begin(pool_owner.pool(), capture_error_mode="relaxed")
         try:
             for index, (call, (start, end)) in enumerate(zip(runs, spans, strict=True)):
-                if problem.flops >= HEAVY_FLOPS:
-                    torch.cuda._sleep(round(_REST_CYCLES_PER_US * repeats * rough_us))
+                if rest_us := _rest_us(problem, repeats * rough_us):
+                    torch.cuda._sleep(round(_CYCLES_PER_US * rest_us))
                 start.record()
                 for turn in range(index * repeats, (index + 1) * repeats):
                     call(turn % feed.sets)
@@ -164,6 +173,7 @@ def _share_card(lock: AbstractContextManager[object]) -> None:
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("out", type=Path, help="a new file, in the format of rules")
+    add("--shapes", type=Path, metavar="FILE", help="shapes to sample before the random ones")
     add("--kinds", nargs="+", choices=KINDS, default=[*KINDS], help="default: both")
     add("--formats", nargs="+", choices=FORMATS, default=[*FORMATS], help="default: all")
     add("--count", type=int, default=500, help="shapes of each kind and format (default: 500)")
@@ -173,8 +183,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(options: argparse.Namespace) -> int:
     deadline = time.monotonic() + options.seconds
-    if os.path.lexists(options.out):
-        raise ValueError(f"{options.out} exists; name a new file")
+    outs = {False: options.out, True: options.out.with_name(f"{ZERO_POINTS}.{options.out.name}")}
+    for out in filter(os.path.lexists, outs.values()):
+        raise ValueError(f"{out} exists; name a new file")
+    trials = [*map(Trial.named, read_shape_file(options.shapes) if options.shapes else ())]
     if not torch.cuda.is_available():
         raise ValueError("the sampler needs a Hopper GPU, but PyTorch sees no CUDA device")
     card = torch.cuda.get_device_properties(torch.cuda.current_device())
@@ -183,16 +195,21 @@ def run(options: argparse.Namespace) -> int:
     # The kinds and formats take turns, so that a run that is cut short has some of each.
     kinds = itertools.product(dict.fromkeys(options.kinds), dict.fromkeys(options.formats))
     turns = zip(*(random_shapes(*each, options.seed) for each in kinds), strict=False)
-    shapes = [shape for turn in itertools.islice(turns, options.count) for shape in turn]
+    trials += map(Trial.drawn, itertools.chain(*itertools.islice(turns, options.count)))
     room = max(int(card.total_memory // _BYTES_PER_WORKER), 1)
     context = multiprocessing.get_context("spawn")
     workers, count = min(len(os.sched_getaffinity(0)), _MOST_WORKERS, room), 0
     with ProcessPoolExecutor(workers, context, _share_card, (context.Lock(),)) as pool:
-        results = pool.map(sample, shapes, itertools.repeat(deadline))
+        results = zip(trials, pool.map(sample, trials, itertools.repeat(deadline)), strict=True)
         try:
-            for rules in tqdm(results, total=len(shapes), unit="shape", disable=None):
-                append_samples(options.out, dataclasses.replace(stamp, rules=tuple(rules)))
-                count += bool(rules)
+            for trial, rules in tqdm(results, total=len(trials), unit="shape", disable=None):
+                if rules:
+                    library = (
+                        f"{stamp.library} {ZERO_POINTS}" if trial.zero_points else stamp.library
+                    )
+                    file = dataclasses.replace(stamp, library=library, rules=tuple(rules))
+                    append_samples(outs[trial.zero_points], file)
+                    count += 1
         finally:
             pool.shutdown(cancel_futures=True)
     print(f"Wrote the samples of {count} shapes to {options.out}")

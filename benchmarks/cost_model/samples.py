@@ -8,9 +8,12 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
-from octile_gen.rules.files import MOST_BYTES, RuleFile, parse_rules, read_rules
+from octile_gen.rules.files import MOST_BYTES, Rule, RuleFile, parse_rules, read_rules
+from octile_gen.shapes import Shape
 
 PEAK_BYTES_PER_US = {"NVIDIA H100 80GB HBM3": 3.352e6, "NVIDIA H200": 4.814e6}
+# Rules don't tell weights with zero points, so their samples have this on the `library` line.
+ZERO_POINTS = "zero-points"
 _NEAR = 0.3  # a sample this much slower than its shape's best counts half
 
 Array = NDArray[np.float64]
@@ -33,6 +36,12 @@ def read_samples(path: Path) -> RuleFile:
             f"add it to PEAK_BYTES_PER_US in {__file__}"
         )
     return file
+
+
+def is_widened(rule: Rule) -> bool:
+    """Whether an FP8 instance ran a 4-bit linear."""
+    shape = rule.shape
+    return isinstance(shape, Shape) and shape.is_uncast and shape.format not in rule.choice.kernel
 
 
 @dataclasses.dataclass(frozen=True)

@@ -11,7 +11,7 @@ import pytest
 import torch
 
 import octile
-from benchmarks.cost_model import boosting, fit, gemm_model, probe, sample, samples
+from benchmarks.cost_model import boosting, choices, fit, gemm_model, probe, samples
 from benchmarks.cost_model.gemm_model import GemmModel
 from benchmarks.cost_model.shapes import random_shapes
 from benchmarks.suites.gemms import TABLES
@@ -80,7 +80,7 @@ def layer_estimates(layer):
             )
 
     (problem := Planned()).shape = layer
-    for choice in sample.layer_choices(problem, random.Random(0)):
+    for choice in choices.layer_choices(problem, random.Random(0)):
         yield Rule(layer, choice, problem.plan(rounds.options_of(choice)).estimated_us)
 
 

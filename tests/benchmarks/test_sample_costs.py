@@ -1,6 +1,7 @@
 """The sampler, on a simulated clock."""
 
 import argparse
+import dataclasses
 import random
 from itertools import islice
 
@@ -8,7 +9,7 @@ import pytest
 from support.fake_cuda import FakeGpu
 
 import octile
-from benchmarks.cost_model import sample
+from benchmarks.cost_model import choices, sample
 from benchmarks.cost_model import shapes as cost_shapes
 from benchmarks.cost_model.shapes import random_shapes
 from octile.tune import timing
@@ -33,7 +34,7 @@ def test_every_format_has_layers_of_few_and_of_many_tokens(format):
 
 def test_the_likeliest_choices_always_enter_and_hopeless_ones_never():
     estimates = {100 + i: 100.0 + i for i in range(200)} | {"unmodelled": 0}
-    times = sorted(sample.promising(estimates, (30, 16), random.Random(0)))
+    times = sorted(choices.promising(estimates, (30, 16), random.Random(0)))
     assert times[:30] == list(range(100, 130))
     assert len(times) == 46 and times[-1] <= 170
 
@@ -50,9 +51,9 @@ def test_each_choice_gets_its_own_time(kind, format, monkeypatch):
     for call in ("gemm", "quantized_linear", "fused_moe"):
         monkeypatch.setattr(octile, call, timed)
     layer = ExpertLayer(2, 8, 2, 256, 128, format=format)
-    rules = sample.sample(
-        Shape(8, 256, 512, format=format) if kind == "gemm" else layer, device="cpu"
-    )
+    shape = Shape(8, 256, 512, format=format) if kind == "gemm" else layer
+    trial = dataclasses.replace(sample.Trial.named(shape), zero_points=format == "int4")
+    rules = sample.sample(trial, device="cpu")
     assert len({rule.choice for rule in rules}) == len(rules) > 5
     assert [round(rule.us) for rule in rules] == [len(rule.choice.kernel) for rule in rules]
 

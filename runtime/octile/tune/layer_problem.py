@@ -13,6 +13,7 @@ from octile.formats import Weight
 from octile.tune import timing
 from octile.tune.problems import Call, as_served, format_name, random_weight, served_options
 from octile.tune.timing_in_model import Feed
+from octile_gen.catalog.formats import FORMATS
 from octile_gen.shapes import ExpertLayer
 
 _CHECKED_TOKENS = 8
@@ -25,17 +26,20 @@ _COPIED_PER_COLD_BYTE = 16  # random routings overlap, so the copies far outsize
 
 
 @functools.lru_cache(maxsize=1)
-def weight_copies(layer: ExpertLayer, format: str, device: str) -> list[tuple[Weight, Weight]]:
+def weight_copies(
+    layer: ExpertLayer, format: str, device: str, zero_points: bool = False
+) -> list[tuple[Weight, Weight]]:
     """Pairs of `gate_up` and `down`. They are cached, so that a model's token counts share them."""
     experts, hidden, inner = layer.experts, layer.hidden, layer.inner
 
-    def weight(n: int, k: int) -> Weight:
-        return as_served(random_weight(format, (experts, n, k), device, layer.granularity[1]))
-
     count = _COPIED_PER_COLD_BYTE * timing.COLD_BYTES // (3 * experts * hidden * inner) + 1
-    return [
-        (weight(2 * inner, hidden), weight(hidden, inner)) for _ in range(min(count, _MOST_SETS))
-    ]
+
+    def copies(n: int, k: int) -> list[Weight]:
+        weight = random_weight(format, (experts, n, k), device, layer.granularity[1], zero_points)
+        others = (weight.map(torch.clone) for _ in range(1, min(count, _MOST_SETS)))
+        return [as_served(weight), *map(as_served, others)]
+
+    return list(zip(copies(2 * inner, hidden), copies(hidden, inner), strict=True))
 
 
 class LayerProblem:
@@ -53,14 +57,18 @@ class LayerProblem:
         per_row: bool = False,
         skew: float = 0,
         cast_input: bool = False,
+        zero_points: bool = False,
     ) -> None:
         self.shape, self.cast_input = layer, cast_input
         self.tolerance = _CAST_TOLERANCE if cast_input else _TOLERANCE
         self._format = "per_row" if per_row else format_name(layer.format)
         expert_elements = 3 * layer.hidden * layer.inner
         self.flops = 2 * layer.tokens * layer.top_k * expert_elements
-        self.sets = min(timing.set_count(layer.gemms()[0].groups * expert_elements), _MOST_SETS)
-        self._weights = weight_copies(dataclasses.replace(layer, tokens=1), self._format, device)
+        read_bytes = FORMATS[layer.format].data_bytes(layer.gemms()[0].groups * expert_elements)
+        self.sets = min(timing.set_count(read_bytes), _MOST_SETS)
+        self._weights = weight_copies(
+            dataclasses.replace(layer, tokens=1), self._format, device, zero_points
+        )
         generator = torch.Generator(device).manual_seed(layer.tokens)
         # One rank's experts may be fewer than top_k.
         columns = max(layer.experts, layer.top_k)

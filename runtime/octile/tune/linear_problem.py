@@ -30,15 +30,21 @@ _CHECKED_ROWS = 32
 class LinearProblem:
     """Equal copies of the weight, enough to keep L2 cold. Calls have this `cast_input`."""
 
-    def __init__(self, shape: Shape, cast_input: bool = False, device: str = "cuda") -> None:
+    def __init__(
+        self,
+        shape: Shape,
+        cast_input: bool = False,
+        device: str = "cuda",
+        zero_points: bool = False,
+    ) -> None:
         self.shape, self.cast_input = shape, cast_input
         self.tolerance = _CAST_TOLERANCE if cast_input else TOLERANCE
         self.flops = 2 * shape.m * shape.n * shape.k
         weight_bytes = shape.n * FORMATS[shape.format].data_bytes(shape.k)
         self.bytes = weight_bytes + 2 * shape.m * (shape.k + shape.n)
         self.sets = min(timing.set_count(weight_bytes), MOST_SETS)
-        weight = as_served(random_weight(shape.format, (shape.n, shape.k), device))
-        self._weight = read_weight("weight", weight)
+        weight = random_weight(shape.format, (shape.n, shape.k), device, zero_points=zero_points)
+        self._weight = read_weight("weight", as_served(weight))
         self._copies = [self._weight.map(torch.clone) for _ in range(self.sets)]
         draw = torch.Generator(device).manual_seed(shape.m)
         self._x = torch.randn(shape.m, shape.k, generator=draw, device=device).bfloat16()

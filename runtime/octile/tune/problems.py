@@ -72,12 +72,16 @@ def random_operand(size: Sequence[int], block_rows: int, device: torch.device | 
 
 
 def random_weight(
-    format: str, size: Sequence[int], device: torch.device | str, block_rows: int = BLOCK
+    format: str,
+    size: Sequence[int],
+    device: torch.device | str,
+    block_rows: int = BLOCK,
+    zero_points: bool = False,
 ) -> Quantized:
     """A weight as a checkpoint would hold it, which keeps its input's deviation on average.
 
     Rows, or blocks of `block_rows`, differ in size. The data repeats after `_DRAWN_ROWS` rows,
-    which is many times faster than drawing and casting gigabytes.
+    which is many times faster than drawing and casting gigabytes. Only INT4 has `zero_points`.
     """
     draw = torch.Generator(device).manual_seed(sum(size))
     rows, k = torch.arange(math.prod(size[:-1]), device=device), size[-1]
@@ -91,6 +95,8 @@ def random_weight(
 
     if format != "block":
         values = torch.randn(drawn, device=device, generator=draw) * magnitudes((drawn[0], 1))
+        if zero_points:
+            return octile.Int4.quantize(values, symmetric=False).map(repeated)
         return format_named(format).quantize(values).with_scale_grid().map(repeated)
     data = random_operand(drawn, BLOCK, device).data
     scale = magnitudes(scale_shape(size, (block_rows, BLOCK))) / _DEVIATION
