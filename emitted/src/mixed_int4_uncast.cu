@@ -43,7 +43,7 @@ struct mixed_uncast_1 {
   static constexpr int kTokens = 32;
   static constexpr int kFirstWidth = 8;
   static constexpr int kWidthStep = 16;
-  static constexpr int kMmaTokens = 16;
+  static constexpr int kMmaTokens = 8;
   static constexpr int kLoaderWarps = 2;
   static constexpr int kRegisters = 80;
   static constexpr int kMathRegisters = 80;
@@ -56,7 +56,7 @@ const Kernels mixed_uncast_1_kernels = {
     {{(const void*)kernel<Config<mixed_uncast_1<formats::Int4<false>, __nv_bfloat16>>>, (const void*)kernel<Config<mixed_uncast_1<formats::Int4<false>, __half>>>},
      {(const void*)kernel<Config<mixed_uncast_1<formats::Int4<true>, __nv_bfloat16>>>, (const void*)kernel<Config<mixed_uncast_1<formats::Int4<true>, __half>>>}},
     nullptr,
-    1, 2, 8, 16, 16, 0};
+    1, 2, 8, 16, 8, 0};
 extern const Variant mixed_8x64_uncast_r4_int4 = {mixed_uncast_1_kernels, 4};
 extern const Variant mixed_16x64_uncast_r4_int4 = {mixed_uncast_1_kernels, 4};
 extern const Variant mixed_16x192_uncast_r1_int4 = {mixed_uncast_1_kernels, 1};

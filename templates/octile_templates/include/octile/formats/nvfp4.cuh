@@ -10,9 +10,9 @@ struct Nvfp4 {
   static constexpr bool kHasZeroPoints = false, kHasGlobalScale = true;
 
   struct Scales {
-    int shift;
+    int shift = lane_index() % 2 * 16;  // a word holds the entries of two neighbouring lanes
 
-    OCTILE_DEVICE Scales(const PackedWeight&, uint32_t entry) : shift(opaque(entry % 2 * 16)) {}
+    OCTILE_DEVICE Scales(const PackedWeight&, uint32_t) {}
 
     OCTILE_DEVICE float times(uint32_t word, int index, float factor) const {
       const __half2 both = Halves<__half>::of(decode_pair(word >> shift, false));

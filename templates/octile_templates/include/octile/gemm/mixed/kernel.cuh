@@ -50,18 +50,35 @@ OCTILE_DEVICE void multiply_tiles(const Params& p, int warpgroup) {
   } while (p.splits.value == 1);
 }
 
+// While the loaders make their way to the first copy, the math warps fetch the first line of each
+// of a dense tile's rows into L2. Fetching more delays that copy.
+OCTILE_DEVICE void prefetch_first_tile(const Params& p) {
+  const int row = TileFinder::find_dense(p, p.splits.divide(blockIdx.x)).first_row + threadIdx.x;
+  if (threadIdx.x >= p.tile_rows || row >= p.weight.rows) return;
+  prefetch_line(p.weight.elements.data + uint64_t{p.weight.row_stride} * row +
+                ChunkRange(p).begin * formats::kChunkBytes);
+}
+
+// A warp initializes one barrier at a time, however many lanes ask, so the warps share the work.
+template <class C>
+OCTILE_DEVICE void init_barriers(const Params& p, int warp) {
+  if (!cute::elect_one_sync()) return;
+#pragma unroll 1
+  for (int stage = warp; stage < p.memory.stages; stage += blockDim.x / 32) {
+    const uint32_t full = memory_start() + p.memory.barriers + 16 * stage;
+    init_barrier(full, 1 + (p.row_tokens ? 32 * token_warps<C>(p) : 1));
+    init_barrier(full + 8, 4 * p.warpgroups);
+  }
+  if (p.splits.value > 1 && warp % 4 == 3) init_barrier(sums_barrier(p, warp / 4), 1);
+  cutlass::arch::fence_barrier_init();
+}
+
 template <class C>
 __global__ void __maxnreg__(C::kRegisters) kernel(const __grid_constant__ Params p) {
   const int warp = uniform(threadIdx.x / 32), loader = warp - 4 * p.warpgroups;
   if (loader >= 0 && loader < 2 && lane_index() == 0 && !(loader && p.row_tokens))
     cute::prefetch_tma_descriptor(loader ? &p.token_map : &p.weight_map);
-  if (threadIdx.x < kMostStages) {
-    const uint32_t full = memory_start() + p.memory.barriers + 16 * threadIdx.x;
-    init_barrier(full, 1 + (p.row_tokens ? 32 * token_warps<C>(p) : 1));
-    init_barrier(full + 8, 4 * p.warpgroups);
-    if (threadIdx.x < C::kWarpgroups) init_barrier(sums_barrier(p, threadIdx.x), 1);
-    cutlass::arch::fence_barrier_init();
-  }
+  init_barriers<C>(p, warp);
   __syncthreads();
   if (loader >= 0) {
     if constexpr (C::kMathRegisters > C::kRegisters)
@@ -70,6 +87,7 @@ __global__ void __maxnreg__(C::kRegisters) kernel(const __grid_constant__ Params
   } else {
     if constexpr (C::kMathRegisters > C::kRegisters)
       cutlass::arch::warpgroup_reg_alloc<C::kMathRegisters>();
+    if (!p.groups.ends) prefetch_first_tile(p);
     multiply_tiles<C>(p, warp / 4);
   }
 }

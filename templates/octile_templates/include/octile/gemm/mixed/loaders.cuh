@@ -15,7 +15,9 @@ OCTILE_DEVICE int token_warps(const Params& p) {
   return p.row_tokens ? C::kLoaderWarps - 1 : 1;
 }
 
-// Calls `load` with each of the CTA's tiles. Each loader warp finds them for itself.
+// Calls `load` with each of the CTA's tiles. Each loader warp finds them for itself. Dense
+// tiles go round the CTAs, and grouped ones are drawn from a counter by the one thread that
+// `draws`.
 template <class C, class Load>
 OCTILE_DEVICE void for_each_tile(const Params& p, bool draws, Load load) {
   TileFinder finder;
@@ -23,11 +25,15 @@ OCTILE_DEVICE void for_each_tile(const Params& p, bool draws, Load load) {
   for (int turn = 0;; turn ^= 1) {
     const Work work = finder.find(p, tile);
     if (work.tokens == 0) return;
+    // The later the next tile is drawn, the more evenly the CTAs end. But only a long tile has
+    // enough stages in flight to hide the wait for the counter.
+    const bool draws_late = p.weight.chunks() > p.memory.stages;
     uint32_t drawn = 0;
-    if (draws && p.groups.tile_counter) drawn = atomicAdd(p.groups.tile_counter, 1);
+    if (draws && !draws_late) drawn = atomicAdd(p.groups.tile_counter, 1);
     load(work);
+    if (draws && draws_late) drawn = atomicAdd(p.groups.tile_counter, 1);
     if (p.splits.value > 1) return;
-    if (!p.groups.tile_counter) {
+    if (!p.groups.ends) {
       tile += gridDim.x;
       continue;
     }
@@ -93,7 +99,7 @@ OCTILE_DEVICE void load_weight(const Params& p) {
   if (!p.reads_early) wait_for_previous_kernel();
   const ChunkRange chunks(p);
   Stage stage(p);
-  for_each_tile<C>(p, lane_index() == 0, [&](const Work& work) {
+  for_each_tile<C>(p, p.groups.ends && lane_index() == 0, [&](const Work& work) {
     p.gated ? load_weight_tile<C, 2>(p, work, chunks, stage)
             : load_weight_tile<C, 1>(p, work, chunks, stage);
   });

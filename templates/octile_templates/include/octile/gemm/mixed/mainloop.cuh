@@ -48,8 +48,7 @@ class Mainloop {
         rows_(p, lane_index() / 4),
         decoder_(p.weight, own_entry()),
         elements_(opaque(p.memory.elements + first_block_offset(p))),
-        scales_(opaque(p.memory.scales + (own_entry() * p.weight.entry_bytes & ~3u))),
-        zero_points_(opaque(p.memory.zero_points + own_entry())),
+        entry_(opaque(own_entry())),
         tokens_(opaque(lane_index() % 8 * kLineBytes + 16 * (lane_index() / 8 ^ lane_index() % 8))),
         chunks_(uniform(ChunkRange(p).end - ChunkRange(p).begin)),
         stage_(p) {}
@@ -117,9 +116,11 @@ class Mainloop {
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       const uint32_t apart = w.entry(rows_.offset(strip, half), 0);
-      stored.entries[half] = load_shared_word(stage_.start + apart * w.entry_bytes + scales_);
+      stored.entries[half] = load_shared_word(
+          stage_.start + p_.memory.scales + apart * w.entry_bytes + (entry_ * w.entry_bytes & ~3u));
       if constexpr (Format::kHasZeroPoints)
-        stored.zero_points[half] = load_shared_byte(stage_.start + apart + zero_points_);
+        stored.zero_points[half] =
+            load_shared_byte(stage_.start + p_.memory.zero_points + apart + entry_);
     }
     return stored;
   }
@@ -255,7 +256,7 @@ class Mainloop {
   const Params& p_;
   const LaneRows<C> rows_;
   const Decoder decoder_;
-  const uint32_t elements_, scales_, zero_points_, tokens_;  // the lane's offsets in a stage
+  const uint32_t elements_, entry_, tokens_;  // the lane's places in a stage
   const int chunks_;
   Stage stage_;
 };

@@ -17,7 +17,7 @@ constexpr int kLineBytes =
 constexpr int kRoundTokens = 32;  // a warpgroup stores this many tokens at a time
 constexpr int kStagingBytes = kRoundTokens * kStripRows * 2;
 constexpr int kGatheredTokens = 48;  // the most that the gathering warps take in one pass
-constexpr int kMostStages = 16;
+constexpr int kMostStages = 8;
 
 // A tile. It travels from the weight's loader to the math warps in its first stage.
 struct alignas(16) Work {
@@ -65,7 +65,7 @@ struct Memory {
 struct Groups {
   const int32_t *ends, *matrices;
   int count;
-  int32_t* tile_counter;  // if set, tiles after a CTA's first are drawn from it; it starts at 0
+  int32_t* tile_counter;  // tiles after a CTA's first are drawn from it; it starts at 0
 };
 
 struct Params {

@@ -69,6 +69,14 @@ OCTILE_DEVICE void sync_cluster() {
                    : "memory");
 }
 
+// A thread's index in its warpgroup. Being volatile keeps what follows from it out of the registers
+// that the K loop needs.
+OCTILE_DEVICE uint32_t thread_in_warpgroup() {
+  uint32_t thread;
+  asm volatile("mov.u32 %0, %%tid.x;" : "=r"(thread));
+  return thread % 128;
+}
+
 OCTILE_DEVICE int cluster_rank() {
   int rank;
   asm("mov.u32 %0, %%cluster_ctarank;" : "=r"(rank));

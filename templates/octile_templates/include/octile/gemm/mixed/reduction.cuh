@@ -17,7 +17,7 @@ OCTILE_DEVICE uint32_t add_across_cluster(const Params& p, int warpgroup,
     for (int strip = 0; strip < kStrips; ++strip) {
       uint32_t turn = warpgroup * kStrips + strip;
       const int owner = p.splits.take(turn);
-      visit(strip, owner, memory_start() + turn * others * slot_bytes + threadIdx.x % 128 * 16);
+      visit(strip, owner, memory_start() + turn * others * slot_bytes + thread_in_warpgroup() * 16);
     }
   };
   const auto for_each_quad = [&](int strip, auto visit) {
@@ -36,7 +36,7 @@ OCTILE_DEVICE uint32_t add_across_cluster(const Params& p, int warpgroup,
     });
   });
   if (!owned) return 0;
-  if (threadIdx.x % 128 == 0) arrive_expecting(barrier, __popc(owned) * others * slot_bytes);
+  if (thread_in_warpgroup() == 0) arrive_expecting(barrier, __popc(owned) * others * slot_bytes);
   wait_for_phase(barrier, 0);
   for_each_strip([&](int strip, int owner, uint32_t slots) {
     if (rank != owner) return;

@@ -21,7 +21,7 @@ class Staging {
   // A gated strip is half as wide, and has only upper rows.
   OCTILE_DEVICE Staging(const Params& p, const Work& work, int warpgroup, int strip, bool gated)
       : p_(p), warpgroup_(warpgroup), gated_(gated) {
-    const int thread = threadIdx.x % 128, token = thread / 8, vector = thread % 8;
+    const int thread = thread_in_warpgroup(), token = thread / 8, vector = thread % 8;
     const uint32_t start = memory_start() + p.memory.staging + warpgroup * kStagingBytes;
     write_ = start + lane_index() * 128 + 16 * (thread / 32 * (2 >> gated) ^ vector);
     read_ = start + token * 128 + 16 * (vector ^ token % 8);

@@ -20,7 +20,7 @@ class TileStore {
     const int strip = lane_index() % 4 / 2 % C::kStrips, half = lane_index() % 2;
     if (OCTILE_UNLIKELY(p_.bias.data)) prefetch_near(address_of(p_.bias, bias_index(strip, half)));
     if (has_global_scale()) prefetch_near(global_scale(strip, half));
-    const int token = threadIdx.x % 128;
+    const int token = thread_in_warpgroup();
     if (C::kIsFp8 && !p_.row_tokens && token < work_.tokens)
       prefetch_near(p_.token_scales + work_.first_token + token);
   }
@@ -53,16 +53,16 @@ class TileStore {
   template <int kWidth>
   OCTILE_DEVICE void store_plain(int strip, const float (&sums)[kWidth / 2],
                                  const float (&factors)[2], const float (&biases)[2]) const {
-    Staging staging(p_, work_, warpgroup_, warpgroup_ * C::kStrips + strip, false);
+    Staging rounds = staging(strip, 0, false);
 #pragma unroll
-    for (int round = 0; round * kRoundTokens < kWidth; ++round) {
+    for (int first = 0; first < kWidth; first += kRoundTokens) {
       Round<kWidth> values;
       for_each_value(values, [&](float& value, int half, int index) {
-        value = sums[round * kRoundTokens / 2 + index];
+        value = sums[first / 2 + index];
         value = C::kIsFp8 ? value * factors[half] : fmaf(value, factors[half], biases[half]);
       });
-      if constexpr (C::kIsFp8) scale_by_token(round, values, biases);
-      staging.store_next(values);
+      if constexpr (C::kIsFp8) scale_by_token(first, values, biases);
+      rounds.store_next(values);
     }
   }
 
@@ -70,24 +70,37 @@ class TileStore {
   template <int kWidth>
   OCTILE_DEVICE void store_any(int strip, const float (&sums)[kWidth / 2],
                                const float (&factors)[2], const float (&biases)[2]) const {
-    Staging staging(p_, work_, warpgroup_, warpgroup_ * C::kStrips + strip, p_.gated);
-    const float early_biases[] = {scales_tokens() ? 0 : biases[0], scales_tokens() ? 0 : biases[1]};
+    // Where the sums leave few registers, a round is half as long.
+    constexpr int kStep = smaller(kWidth, kRoundTokens >> (C::kMathRegisters - kWidth / 2 < 56));
 #pragma unroll 1
-    for (int round = 0; round * kRoundTokens < smaller(kWidth, work_.tokens); ++round) {
-      Round<kWidth> values;
-      with_constant<0, ceil_div(kWidth, kRoundTokens)>(round, [&](auto known) {
+    for (int first = 0; first < smaller(kWidth, work_.tokens); first += kStep) {
+      Round<kStep> values;
+      with_constant<0, kWidth / kStep>(first / unsigned(kStep), [&](auto known) {
         for_each_value(values, [&](float& value, int half, int index) {
           // Being volatile keeps this in its branch.
-          asm volatile("fma.rn.f32 %0, %1, %2, %3;"
+          asm volatile("mul.rn.f32 %0, %1, %2;"
                        : "=f"(value)
-                       : "f"(sums[known * kRoundTokens / 2 + index]), "f"(factors[half]),
-                         "f"(early_biases[half]));
+                       : "f"(sums[known * kStep / 2 + index]), "f"(factors[half]));
         });
       });
-      if (scales_tokens()) scale_by_token(round, values, biases);
+      if (scales_tokens()) {
+        scale_by_token(first, values, biases);
+      } else {
+        for_each_value(values, [&](float& value, int half, int) { value += biases[half]; });
+      }
       if (p_.gated) activate(values);
-      p_.out_aligned ? staging.store_next(values) : store_each(strip, round, values);
+      if (p_.out_aligned) {
+        staging(strip, first, p_.gated).store_next(values);
+      } else {
+        store_each(strip, first, values);
+      }
     }
+  }
+
+  OCTILE_DEVICE Staging staging(int strip, int first, bool gated) const {
+    Work rest = work_;
+    rest.first_token += first, rest.tokens -= first;
+    return {p_, rest, warpgroup_, warpgroup_ * C::kStrips + strip, gated};
   }
 
   // Calls `visit` with each value, its row, and its index among the round's sums.
@@ -136,7 +149,7 @@ class TileStore {
     if (!p_.out_aligned) sync_warpgroup(warpgroup_);
 #pragma unroll
     for (int first = 0; first < C::kTokens; first += 128) {
-      const int token = first + threadIdx.x % 128, row = work_.first_token + token;
+      const int token = first + thread_in_warpgroup(), row = work_.first_token + token;
       if (token >= work_.tokens) break;
       float factor = C::kIsFp8 ? p_.token_scales[p_.row_tokens ? p_.row_tokens[row] : row] : 1;
       if (p_.row_weights) factor *= p_.row_weights[row];
@@ -145,16 +158,17 @@ class TileStore {
     sync_warpgroup(warpgroup_);
   }
 
-  static OCTILE_DEVICE int token_of(int round, int index) {
-    return round * kRoundTokens + index / 2 * 8 + lane_index() % 4 * 2 + index % 2;
+  // `first` is the round's first token, here and below.
+  static OCTILE_DEVICE int token_of(int first, int index) {
+    return first + index / 2 * 8 + lane_index() % 4 * 2 + index % 2;
   }
 
   template <int kCount>
-  OCTILE_DEVICE void scale_by_token(int round, float (&values)[2][kCount],
+  OCTILE_DEVICE void scale_by_token(int first, float (&values)[2][kCount],
                                     const float (&biases)[2]) const {
 #pragma unroll
     for (int i = 0; i < kCount; i += 2) {
-      const float2 two = shared<float2>(token_factors() + 4 * token_of(round, i));
+      const float2 two = shared<float2>(token_factors() + 4 * token_of(first, i));
 #pragma unroll
       for (int half = 0; half < 2; ++half) {
         values[half][i] = fmaf(values[half][i], two.x, biases[half]);
@@ -187,13 +201,13 @@ class TileStore {
   }
 
   template <int kCount>
-  OCTILE_DEVICE void store_each(int strip, int round, float (&values)[2][kCount]) const {
-    const int first = column(strip, 0);
+  OCTILE_DEVICE void store_each(int strip, int first, float (&values)[2][kCount]) const {
+    const int left = column(strip, 0);
     in_turn(values, [&](int index, auto& upper, auto& lower) {
-      const int token = token_of(round, index), row = work_.first_token + token;
+      const int token = token_of(first, index), row = work_.first_token + token;
       if (token >= work_.tokens) return;
-      if (first < columns_) store_output(p_.out, row, first, upper[0]);
-      if (first + 8 < columns_ && !p_.gated) store_output(p_.out, row, first + 8, lower[0]);
+      if (left < columns_) store_output(p_.out, row, left, upper[0]);
+      if (left + 8 < columns_ && !p_.gated) store_output(p_.out, row, left + 8, lower[0]);
     });
   }
 

@@ -12,15 +12,15 @@ class TileFinder {
     return p.groups.ends ? find_in_groups(p, tile) : find_dense(p, tile);
   }
 
- private:
-  static OCTILE_DEVICE int first_row(const Params& p, int row_tile) {
-    return row_tile * (p.tile_rows >> p.gated);
-  }
-
   static OCTILE_DEVICE Work find_dense(const Params& p, uint32_t tile) {
     const uint32_t in_band = p.band_tiles.take(tile), row_tile = p.row_tiles.take(tile);
     const int first = (tile * p.band_tiles.value + in_band) * p.tile_tokens.value;
     return {0, first_row(p, row_tile), first, clamp<int>(p.tokens - first, 0, p.tile_tokens.value)};
+  }
+
+ private:
+  static OCTILE_DEVICE int first_row(const Params& p, int row_tile) {
+    return row_tile * (p.tile_rows >> p.gated);
   }
 
   // A group's tiles of tokens are equally large, and neighbours in the order, so that they read the
