@@ -120,10 +120,10 @@ class Loader {
 
   const formats::PackedWeight& w_;
   const Tile<C>& tile_;
-  const uint32_t step_;                                 // in chunks
+  const uint32_t step_;                            // in chunks
   const char *elements_, *scales_, *zero_points_;  // of the lane's next block
-  const char* x_;  // the start of its token
-  int weight_columns_, token_columns_;                  // from those blocks' chunk to the row's end
+  const char* x_;                                  // the start of its token
+  int weight_columns_, token_columns_;             // from those blocks' chunk to the row's end
 };
 
 }  // namespace octile::streaming
