@@ -107,7 +107,8 @@ def test_a_rows_bits_do_not_depend_on_the_others(device, kind, cast_input):
     experts = MoeTensors(layer(rows, 4, 512, 128, 2, kind, options=options), device)
     whole = [problem.run().clone() for problem in (linear, experts)]
     linear.check(), experts.check()
-    for some in (slice(0, 1), slice(5, 21), slice(1, 38), slice(30, 330)):
+    for count in (1, 8, 16, 17, 40, 300):
+        some = slice(count % 7, count % 7 + count)
         part = octile.quantized_linear(linear.x[some], linear.weight, options=options)
         assert_same_bits(part, whole[0][some], f"rows {some}")
         x, ids, weights = (each[some] for each in (experts.x, experts.ids, experts.weights))

@@ -53,6 +53,21 @@ def exact_values(operand):
     return values.mul_(scale)
 
 
+def cast_by_rows(x):
+    """The float64 values of a cast to e4m3 with one scale a row."""
+    scale = x.abs().amax(-1, keepdim=True).clamp_min(1e-30) / 448
+    return (x / scale).float().to(torch.float8_e4m3fn).double() * scale
+
+
+def narrowed_values(weight):
+    """A 4-bit weight's, rounded to e4m3 under a power of two for each row."""
+    weight = read("weight", weight).unpack()
+    values = Quantized.values(weight, torch.float64)  # without a global scale
+    unit = 2 ** values.abs().amax(-1, keepdim=True).clamp_min(1e-30).log2().floor() / 128
+    rounded = (values / unit).float().to(torch.float8_e4m3fn).double()
+    return rounded * unit * getattr(weight, "global_scale", 1)
+
+
 def folding_bound(operand, group=()):
     """The most that folding changes each MXFP8 element under the index `group`, by the largest
     scale in its 128 columns and the group's largest magnitude there."""

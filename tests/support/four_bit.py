@@ -49,7 +49,7 @@ def kinds_of(format):
 def must_be_uncast(names, options):
     """Whatever the size, for weights of these kinds."""
     if options.cast_input is None:
-        return options.batch_invariant or any(name != "mxfp4" for name in names)
+        return options.batch_invariant or "mxfp4" not in names
     return not options.cast_input
 
 

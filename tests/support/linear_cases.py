@@ -1,6 +1,7 @@
 """A 4-bit linear as a value, which builds its tensors and checks its result in float64."""
 
 import dataclasses
+import functools
 import math
 from unittest import mock
 
@@ -60,11 +61,10 @@ class LinearCase(Settable):
         return not must_be_uncast([self.kind], self.options)
 
     def plan(self):
-        kind = KINDS[self.kind]
-        sizes, options = (self.m, self.n, kind.k_near(self.k)), self.options
-        return octile.explain(
-            *sizes, a_dtype=self.x_dtype, b_format=kind.format, group=kind.group, options=options
-        )
+        """`explain` would not know the scales' type, which decides how many splits fit."""
+        weight = _unwritten(self.kind, self.n, KINDS[self.kind].k_near(self.k))
+        x = torch.empty(self.m, weight.shape[1], dtype=getattr(torch, self.x_dtype))
+        return linear._plan(linear._args(x, weight, None, x.dtype, self.options))
 
     def check(self, device, guard=GUARD_BYTES):
         """Runs the case and returns its checked output."""
@@ -72,6 +72,13 @@ class LinearCase(Settable):
         problem.run()
         problem.check()
         return problem.out
+
+
+@functools.lru_cache(maxsize=256)
+def _unwritten(kind, n, k):
+    row = random_weight(kind, (1, k))
+    weight = row.map(lambda tensor: tensor.expand(n, -1) if tensor.dim() else tensor)
+    return weight.packed_class().allocate_for(weight)
 
 
 class LinearTensors(Buffers):
@@ -149,7 +156,8 @@ class LinearTensors(Buffers):
         limit = (CAST_ELEMENT_LIMIT if case.may_cast() else ELEMENT_LIMIT) * spread
         info = torch.finfo(self.out.dtype)
         error = (self.out - expected).abs()
-        close = error <= limit + info.eps * (expected.abs() + info.tiny)
+        eps = max(info.eps, 2.0**-20)  # a float32 sum of up to 16 warps' parts rounds each time
+        close = error <= limit + eps * (expected.abs() + info.tiny)
         wrong = ~(close | (expected.isnan() & self.out.isnan()))
         if wrong.any():
             actual = self.out.double() - (0 if self.bias is None else self.bias)

@@ -10,7 +10,14 @@ from torch.nn import functional
 import octile
 from octile import Activation, Options
 from octile._native import launch
-from support.formats import describe_operand, exact_values, expert, is_mx
+from support.formats import (
+    cast_by_rows,
+    describe_operand,
+    exact_values,
+    expert,
+    is_mx,
+    narrowed_values,
+)
 from support.four_bit import (
     KINDS,
     LAYER_ERROR,
@@ -250,8 +257,11 @@ class MoeTensors(Buffers):
             ]
         return ids.masked_fill((ids < 0) | (ids >= self.case.experts), -1)
 
-    def exact(self):
-        """The float64 layer, and the norm of the terms that each token sums."""
+    def exact(self, in_fp8=()):
+        """The float64 layer, and the norm of the terms that each token sums.
+
+        The GEMMs whose numbers are `in_fp8` round each row of both operands to e4m3.
+        """
         case, x = self.case, self.original_x
         x = x.double() if case.x_dtype in FLOATS else exact_values(x)
         ids, choices = self.local_ids().flatten().sort(stable=True)
@@ -261,10 +271,12 @@ class MoeTensors(Buffers):
 
         def product(rows, which):
             weight = (self.gate_up, self.down)[which]
+            values = narrowed_values if which in in_fp8 else exact_values
+            rows = cast_by_rows(rows) if which in in_fp8 else rows
             parts = [rows.new_zeros(0, weight.data.shape[1])]
             for index, part in enumerate(rows.split(counts) if len(rows) else ()):
                 if len(part):
-                    parts.append(part @ exact_values(expert(weight, index)).T)
+                    parts.append(part @ values(expert(weight, index)).T)
             return torch.cat(parts) + (0 if self.biases[which] is None else self.biases[which][ids])
 
         inner = product(x[tokens] * weights if case.weights_on_input else x[tokens], 0)
@@ -317,18 +329,27 @@ class MoeTensors(Buffers):
             )
 
     def _check_against_float64(self, exact, size, samples, is_cast):
-        """A token with few activations may err by more than the whole layer."""
+        """A token with few activations may err by more than the whole layer.
+
+        So may one whose terms cancel. In FP8, that rounding must then explain its result.
+        """
         limit = MOST_ERROR_BY_ROWS if is_cast else LAYER_ERROR
         narrowest = min(self.case.hidden, self.case.inner)
-        self._check_tokens(exact, limit * (1.5 + 12 / math.sqrt(narrowest)) * size)
+        limits, expected = limit * (1.5 + 12 / math.sqrt(narrowest)) * size, exact
+        for in_fp8 in ((0, 1), (0,), (1,)) if is_cast else ():
+            if (wrong := self._wrong(expected, limits).any(1, keepdim=True)).any():
+                expected = torch.where(wrong, self.exact(in_fp8)[0], expected)
+        self._check_tokens(expected, limits)
         error = float((self.out - exact).norm() / size.norm())
         assert samples < ENOUGH_SAMPLES // 4 or error <= limit, f"the error is {error:.4f}"
 
-    def _check_tokens(self, expected, limits):
+    def _wrong(self, expected, limits):
         difference = self.out.double() - expected
         wrong = ~(difference.norm(dim=1, keepdim=True) <= limits)
-        wrong = wrong | ~(difference.abs() <= 5 * limits / math.sqrt(self.case.hidden))
-        if wrong.any():
+        return wrong | ~(difference.abs() <= 5 * limits / math.sqrt(self.case.hidden))
+
+    def _check_tokens(self, expected, limits):
+        if (wrong := self._wrong(expected, limits)).any():
             raise AssertionError(self._describe(wrong, expected))
 
     def _describe(self, wrong, expected):
