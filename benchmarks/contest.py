@@ -55,6 +55,7 @@ class Settings:
     experts: tuple[int, ...] = ()
     formats: tuple[str, ...] = ()
     model_layers: int = 24
+    models: tuple[str, ...] = ()  # only these in vLLM; empty means all
     device: str = "cuda"
 
     def admitted(self, entries: Sequence[Entry]) -> list[Entry]:

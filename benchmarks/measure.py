@@ -19,13 +19,22 @@ from benchmarks import suites, warm_up
 from benchmarks.contest import DeviceLostError, Settings, attempt
 from benchmarks.report import results, tables
 from benchmarks.suites.table import LayerTable, Table
+from benchmarks.workloads.models import SERVED
 from octile.formats import FORMATS
 from octile.tune import timing
 from octile_gen import __version__
 
 _SAVE_EVERY_SECONDS = 2.0
 _PEERS = {name.lower(): name for name in results.OPTIONAL_PEERS}
-_PACKAGES = ("sgl-deep-gemm", "deep_gemm", "vllm", "humming-kernels", "triton", "transformers")
+_PACKAGES = (
+    "sgl-deep-gemm",
+    "deep_gemm",
+    "vllm",
+    "flashinfer-python",
+    "humming-kernels",
+    "triton",
+    "transformers",
+)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -43,6 +52,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--experts", nargs="+", type=int, default=[], metavar="N", help="likewise; 0 for linears")
     add("--formats", nargs="+", choices=FORMATS, default=[], help="likewise")
     add("--layers", type=_count, default=Settings.model_layers, help="of a model (default: 24)")
+    add("--models", nargs="+", choices=SERVED, default=[], help="only these, in vllm-layers")
 
 
 def run(options: argparse.Namespace) -> int:
@@ -57,6 +67,7 @@ def run(options: argparse.Namespace) -> int:
         experts=tuple(options.experts),
         formats=tuple(options.formats),
         model_layers=options.layers,
+        models=tuple(options.models),
     )
     chosen = [table for name in names if isinstance(table := suites.TABLES[name], Table)]
     has_layers = any(

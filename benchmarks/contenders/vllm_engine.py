@@ -8,6 +8,8 @@ from typing import Any
 
 import torch
 
+from benchmarks.workloads.models import SMALL_VOCABULARY
+
 _SIZES = {"cudagraph_capture_sizes": [1, 32]}
 MODES: dict[str, dict[str, Any]] = {
     "eager": {"enforce_eager": True},
@@ -17,9 +19,14 @@ MODES: dict[str, dict[str, Any]] = {
 _engine: Any = None
 
 
+def prepare(environment: dict[str, str]) -> None:
+    """Call it before anything imports vLLM."""
+    os.environ.update({"VLLM_ENABLE_V1_MULTIPROCESSING": "0", "OCTILE_VLLM": "0"} | environment)
+
+
 def start(folder: str, mode: str, environment: dict[str, str], settings: dict[str, Any]) -> None:
     global _engine
-    os.environ.update({"VLLM_ENABLE_V1_MULTIPROCESSING": "0", "OCTILE_VLLM": "0"} | environment)
+    prepare(environment)
     from vllm import LLM, ModelRegistry
 
     # Given the class itself, vLLM starts no second interpreter to inspect it.
@@ -29,10 +36,8 @@ def start(folder: str, mode: str, environment: dict[str, str], settings: dict[st
         folder,
         skip_tokenizer_init=True,
         enable_prefix_caching=False,
-        max_num_seqs=32,
         gpu_memory_utilization=0.02,  # only a check at the start, since the cache's size is given
-        **MODES[mode],
-        **settings,
+        **{"max_num_seqs": 32} | MODES[mode] | settings,
     )
 
 
@@ -49,38 +54,18 @@ def kernels() -> list[str]:
     return sorted(_engine.apply_model(classes)[0])
 
 
-def draw_weights() -> None:
-    """vLLM's dummy weights are so small that every activation vanishes."""
-
-    @torch.no_grad()
-    def draw(model: torch.nn.Module) -> None:
-        for index, (name, parameter) in enumerate(sorted(model.named_parameters())):
-            torch.manual_seed(index)
-            if parameter.dtype == torch.float8_e4m3fn:
-                parameter.copy_(torch.empty_like(parameter, dtype=torch.bfloat16).normal_(0, 64))
-            elif "scale_inv" in name:
-                parameter.fill_(2.0**-12)
-            elif "norm" in name:
-                parameter.fill_(1)
-            elif parameter.dim() > 1:
-                parameter.normal_(0, 1 if "embed" in name else 0.02)
-
-    _engine.apply_model(draw)
-
-
 def generate(prompts: list[list[int]], new_tokens: int, **settings: Any) -> Any:
     from vllm import SamplingParams
 
-    sampling = SamplingParams(
-        temperature=0, max_tokens=new_tokens, ignore_eos=True, detokenize=False, **settings
-    )
+    settings = {"temperature": 0} | settings
+    sampling = SamplingParams(max_tokens=new_tokens, ignore_eos=True, detokenize=False, **settings)
     requests = [{"prompt_token_ids": prompt} for prompt in prompts]
     return _engine.generate(requests, sampling, use_tqdm=False)
 
 
-def seconds(batch: int, prompt_tokens: int, new_tokens: int) -> float:
+def seconds(batch: int, prompt_tokens: int, new_tokens: int, **settings: Any) -> float:
     draw = torch.Generator().manual_seed(batch)
-    prompts = torch.randint(4096, (batch, prompt_tokens), generator=draw).tolist()
+    prompts = torch.randint(SMALL_VOCABULARY, (batch, prompt_tokens), generator=draw).tolist()
     began = time.perf_counter()
-    generate(prompts, new_tokens)
+    generate(prompts, new_tokens, **settings)
     return time.perf_counter() - began

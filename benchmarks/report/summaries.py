@@ -86,6 +86,11 @@ FORMATS = (
 )
 
 
+def decoder_layers(rows: Sequence[Row]) -> list[str]:
+    steps = dict.fromkeys(row["step"] for row in rows)
+    return [_line(step, [results.speedup(r) for r in rows if r["step"] == step]) for step in steps]
+
+
 def _four_bit(label: str, tokens: range, kind: str = "") -> Summary:
     def includes(row: Row) -> bool:
         return row["tokens"] in tokens and kind in ("", "experts" if "layer" in row else "linears")

@@ -109,6 +109,11 @@ def _engine(row: Row, times: Cells) -> Cells:
     return {"Measure": row["problem"]} | cells | {"Ratio": _ratio(baseline / ours)}
 
 
+def _decoder_layer(row: Row, times: Cells) -> Cells:
+    speedup = {"Speedup": _ratio(results.speedup(row))}
+    return {"Model": row["problem"], "Step": row["step"]} | times | speedup
+
+
 def _alignment(row: Row, times: Cells) -> Cells:
     cells = {"Problem": row["problem"].removesuffix(", offsets"), "Layout": row["layout"]}
     cells |= {f"At {title}": time for title, time in times.items()}
@@ -142,6 +147,7 @@ _GEMMS = _against_peers(summaries.GEMMS, _rates)
 _EXPERTS = _against_peers(summaries.EXPERTS, _expert_costs)
 _OVER_BFLOAT16 = ("Speedup", BFLOAT16, OCTILE)
 _LAYOUTS = {
+    "vllm-layers": _Layout(_decoder_layer, summaries.decoder_layers),
     "vllm": _Layout(_engine),
     "transformers": _Layout(_engine),
     "moe-layer": _EXPERTS,

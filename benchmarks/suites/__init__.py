@@ -4,10 +4,11 @@ from collections.abc import Callable, Iterable, Sequence
 
 from benchmarks.contest import Settings
 from benchmarks.report.results import Row
-from benchmarks.suites import alignments, casts, engines, gemms, host, layers, modules
+from benchmarks.suites import alignments, casts, engines, gemms, host, layers, modules, vllm
 
 TABLES: dict[str, Callable[[Settings], Iterable[Row]]] = {
-    "vllm": engines.vllm,
+    "vllm-layers": vllm.decoder_layers,
+    "vllm": vllm.whole_model,
     "transformers": engines.transformers,
     **layers.TABLES,
     "inference": modules.inference,
@@ -33,7 +34,7 @@ _SUITES = {
     "gemm": ("dense", "grouped"),
     "four-bit": ("four-bit", "four-bit-others"),
     "moe-layers": ("moe-layer", "moe-layer-others"),
-    "all": tuple(t for t in TABLES if t not in ("vllm", "transformers")),
+    "all": tuple(t for t in TABLES if t not in ("vllm-layers", "vllm", "transformers")),
 }
 NAMES = tuple({**TABLES, **_SUITES})
 

@@ -1,32 +1,8 @@
-"""The suites of whole models, on a tiny model and with a stand-in for vLLM's engine."""
-
-import threading
-from concurrent.futures import ThreadPoolExecutor
+"""The suite of whole models in transformers, on a tiny model."""
 
 import pytest
 
-from benchmarks.contenders import vllm_engine
-from benchmarks.report import tables
 from benchmarks.suites import engines
-
-
-def test_a_decode_step_excludes_the_first_token(measured, monkeypatch):
-    switches = {}  # each engine has a thread of its own, in place of a process
-
-    def start(folder, mode, environment, settings):
-        switches[threading.get_ident()] = environment["OCTILE_VLLM"]
-
-    def seconds(batch, prompt_tokens, new_tokens):
-        return 0.5 + new_tokens * {"0": 3e-3, "1": 2e-3}[switches[threading.get_ident()]]
-
-    monkeypatch.setattr(engines, "ProcessPoolExecutor", lambda *_: ThreadPoolExecutor(1))
-    monkeypatch.setattr(vllm_engine, "start", start)
-    monkeypatch.setattr(vllm_engine, "seconds", seconds)
-    monkeypatch.setattr(vllm_engine, "draw_weights", lambda: None)
-    monkeypatch.setattr(vllm_engine, "kernels", lambda: ["Experts", "Linear"])
-    rows = measured("vllm")
-    assert rows[1]["figures"] == pytest.approx({"vLLM": 3, "Octile": 2})
-    assert tables.render("vllm", rows).count("1.50x") == 2
 
 
 @pytest.fixture
