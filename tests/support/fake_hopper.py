@@ -17,6 +17,12 @@ def scaled_fp8_quant(x, scale=None, use_per_token_if_dynamic=False):
     return (x.float() / scale).clamp(-448, 448).to(torch.float8_e4m3fn), scale
 
 
+def per_token_group_quant_fp8(x, group, **_):
+    """Stands in for the kernel with which vLLM quantizes tokens before an exchange."""
+    data, scale = scaled_fp8_quant(x.unflatten(-1, (-1, group)))
+    return data.flatten(-2), scale[..., 0]
+
+
 def install():
     """Call it before anything else imports vLLM's layers."""
     os.environ["VLLM_TARGET_DEVICE"] = "cpu"
@@ -60,6 +66,7 @@ def install():
     from vllm.utils import deep_gemm
 
     vllm._custom_ops.scaled_fp8_quant = scaled_fp8_quant
+    fp8_utils.per_token_group_quant_fp8 = per_token_group_quant_fp8
     from vllm.model_executor.layers.quantization.utils import mxfp8_utils
 
     torch.library.impl("vllm::mxfp8_quantize", "cpu", mxfp8_utils._mxfp8_e4m3_quantize_torch)

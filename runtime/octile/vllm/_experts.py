@@ -12,8 +12,12 @@ from octile.vllm._common import unsupported_device_reason
 
 INTERLEAVED = "swigluoai"  # gpt-oss's activation, whose gate and up rows alternate
 ACTIVATIONS = ("silu", "gelu", "gelu_tanh", "situ", "swigluoai_uninterleave", INTERLEAVED)
-# The all-to-all backends that deliver unquantized tokens as the rows of one matrix.
-ALL2ALL_BACKENDS = ("allgather_reducescatter", "deepep_high_throughput", "deepep_v2")
+ALL2ALL_BACKENDS = (
+    "allgather_reducescatter",
+    "deepep_high_throughput",
+    "deepep_low_latency",
+    "deepep_v2",
+)
 
 
 def translate_activation(name: str, config: Any) -> octile.Activation:
@@ -32,11 +36,7 @@ def translate_activation(name: str, config: Any) -> octile.Activation:
 
 
 class OctileExperts(modular_kernel.FusedMoEExpertsModular):
-    """Its `quant_config` comes from an `OctileMoEMethod`, and has `run`, which does the work."""
-
-    @property
-    def expects_unquantized_inputs(self) -> bool:
-        return True
+    """Its `quant_config` comes from an `OctileMoEMethod`, and holds that method and its layer."""
 
     @staticmethod
     def activation_format() -> Any:
@@ -95,4 +95,10 @@ class OctileExperts(modular_kernel.FusedMoEExpertsModular):
     ) -> None:
         # With this flag, vLLM has multiplied the input by the weights already.
         weights = torch.ones_like(topk_weights) if apply_router_weight_on_input else topk_weights
-        self.quant_config.run(hidden_states, topk_ids, weights, expert_map, output)
+        x = hidden_states if a1q_scale is None else (hidden_states, a1q_scale)
+        self.run(x, topk_ids, weights, expert_map, output, workspace2, expert_tokens_meta)
+
+    def run(
+        self, x: Any, ids: Tensor, weights: Tensor, expert_map: Any, out: Tensor, *rest: Any
+    ) -> None:
+        self.quant_config.method.run(self.quant_config.layer, x, ids, weights, expert_map, out)

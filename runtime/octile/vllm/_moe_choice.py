@@ -8,8 +8,8 @@ from octile.scaled import WHOLE
 from octile.vllm._common import add_mixin, unsupported_input_reason
 from octile.vllm._experts import INTERLEAVED, OctileExperts
 from octile.vllm._formats import BLOCK_FP8, Format, format_of
-from octile.vllm._moe_methods import OctileMoEMethod, OnlineMoEMethod
-from octile.vllm._moe_shards import BLOCK, BlockMoEMethod, GroupsMoEMethod, PartialBlockMoEMethod
+from octile.vllm._moe_methods import BLOCK, OctileMoEMethod, OnlineMoEMethod
+from octile.vllm._moe_shards import BlockMoEMethod, GroupsMoEMethod, PartialBlockMoEMethod
 
 
 def take_over_experts(method: Any) -> Any:

@@ -1,6 +1,5 @@
 """The mixins that make one of vLLM's methods for experts run on Octile."""
 
-import functools
 from typing import Any
 
 import torch
@@ -14,12 +13,14 @@ from vllm.model_executor.layers.fused_moe.prepare_finalize.no_dp_ep import (
 from vllm.model_executor.utils import is_weights_pre_processed, replace_parameter
 
 import octile
-from octile.scaled import as_uint8
+from octile.scaled import Operand, as_uint8
 from octile.vllm import _weights
+from octile.vllm._batched_experts import OctileBatchedExperts
 from octile.vllm._common import options_for
 from octile.vllm._experts import INTERLEAVED, OctileExperts, translate_activation
 from octile.vllm._formats import BLOCK_FP8, FP8, Format
 
+BLOCK = BLOCK_FP8.group
 GATE_UP, DOWN = PREFIXES = "w13_", "w2_"
 
 
@@ -30,7 +31,9 @@ class OctileMoEMethod(FusedMoEMethodBase):
 
     def configure(self, format: Format) -> None:
         """Changes the method's settings, before it creates the weights."""
-        self.experts_cls, self._format, self._options = OctileExperts, format, options_for(format)
+        self._format, self.options = format, options_for(format)
+        is_batched = self.moe.moe_parallel_config.use_batched_activation_format
+        self.experts_cls = OctileBatchedExperts if is_batched else OctileExperts
         self._held: dict[str, _weights.Held] = {}
         if format not in (FP8, BLOCK_FP8):  # vLLM's cache of weights would skip the packing
             self.supports_pre_processed_weights = False
@@ -41,16 +44,25 @@ class OctileMoEMethod(FusedMoEMethodBase):
         self.moe_quant_config = config = self.get_fused_moe_quant_config(layer)
         # The backend only tells vLLM that the tokens need no special treatment.
         self.moe_kernel = make_fp8_moe_kernel(
-            config, self.moe, OctileExperts, Fp8MoeBackend.TRITON, layer._expert_routing_tables()
+            config, self.moe, self.experts_cls, Fp8MoeBackend.TRITON, layer._expert_routing_tables()
         )
         constants = self.moe_kernel.fused_experts.activation_config
-        self._activation = translate_activation(layer.activation.value, constants)
+        self.activation = translate_activation(layer.activation.value, constants)
 
     def get_fused_moe_quant_config(self, layer: Any) -> Any:
         """It holds no tensors: a reload builds it from temporary ones, which no change reaches."""
-        config = FusedMoEQuantConfig.make()
-        config.run = functools.partial(self._run, layer)
+        cast = {"quant_dtype": torch.float8_e4m3fn, "block_shape": [BLOCK, BLOCK]}
+        config = FusedMoEQuantConfig.make(**cast if self._exchanges_fp8() else {})
+        config.method, config.layer = self, layer
         return config
+
+    def _exchanges_fp8(self) -> bool:
+        """Whether the tokens travel between ranks in the 1x128 cast that Octile would give them."""
+        parallel = self.moe.moe_parallel_config
+        if parallel.use_batched_activation_format and self.moe.has_bias:
+            return False  # a grouped GEMM adds no bias
+        has_exchange = parallel.use_all2all_kernels or parallel.dp_size > 1
+        return has_exchange and not self._format.is_4_bit and self.moe.hidden_dim % BLOCK == 0
 
     def _hold_weights(self, layer: Any) -> None:
         is_as_loaded = is_weights_pre_processed() or self._runs_as_loaded(layer)
@@ -95,16 +107,19 @@ class OctileMoEMethod(FusedMoEMethodBase):
         is_local = isinstance(self.moe_kernel.prepare_finalize, MoEPrepareAndFinalizeNoDPEPModular)
         if is_local and not layer.apply_router_weight_on_input:
             # vLLM's modular kernel would only reserve a second output, and never use it.
-            return self._run(layer, x, topk_ids, topk_weights, layer.expert_map, None)
+            return self.run(layer, x, topk_ids, topk_weights, layer.expert_map, None)
         output: Tensor = super().apply(
             layer, x, topk_weights, topk_ids, shared_experts, shared_experts_input
         )
         return output
 
-    def _run(
+    def weights(self, layer: Any) -> tuple[Any, Any]:
+        return self._held[GATE_UP].typed(layer), self._held[DOWN].typed(layer)
+
+    def run(
         self,
         layer: Any,
-        x: Tensor,
+        x: Tensor | Operand,
         ids: Tensor,
         weights: Tensor,
         expert_map: Tensor | None,
@@ -112,16 +127,15 @@ class OctileMoEMethod(FusedMoEMethodBase):
     ) -> Tensor:
         return octile.fused_moe(
             x,
-            self._held[GATE_UP].typed(layer),
-            self._held[DOWN].typed(layer),
+            *self.weights(layer),
             ids.view(torch.int32) if ids.dtype == torch.uint32 else ids,
             weights,
-            activation=self._activation,
+            activation=self.activation,
             gate_up_bias=getattr(layer, "w13_bias", None),
             down_bias=getattr(layer, "w2_bias", None),
             expert_map=expert_map,
             out=out,
-            options=self._options,
+            options=self.options,
         )
 
 

@@ -14,10 +14,8 @@ from vllm.model_executor.layers.fused_moe.oracle.mxfp4 import Mxfp4MoeBackend
 import octile
 from octile.scaled import as_uint8, ceil_div, round_up
 from octile.vllm._experts import INTERLEAVED
-from octile.vllm._formats import BLOCK_FP8, MXFP4, NVFP4, Format
-from octile.vllm._moe_methods import GATE_UP, OctileMoEMethod
-
-BLOCK = BLOCK_FP8.group
+from octile.vllm._formats import MXFP4, NVFP4, Format
+from octile.vllm._moe_methods import BLOCK, GATE_UP, OctileMoEMethod
 
 
 class GroupsMoEMethod(OctileMoEMethod):
