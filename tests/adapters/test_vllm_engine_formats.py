@@ -1,14 +1,16 @@
-"""Real vLLM engines on the GPU, each in its own process, on checkpoints in the served formats."""
+"""Real vLLM engines on the GPU, each in its own process, on checkpoints in the served formats.
+
+Starting an engine takes a minute, so run these tests side by side, with `-n 4`.
+"""
 
 import importlib.util
 import json
-import multiprocessing
-from concurrent.futures import ProcessPoolExecutor
 
 import pytest
 from support import engine_process, served_checkpoints
+from support.engine_process import log_probabilities, side_by_side
 from support.tensors import assert_same_bits
-from support.tiny_models import load_plain, tiny_model
+from support.tiny_models import load_plain, tiny_model, write_checkpoints
 
 pytestmark = [
     pytest.mark.gpu,
@@ -16,15 +18,7 @@ pytestmark = [
 ]
 ON = {"OCTILE_VLLM": "1"}
 QWEN = {"hidden_size": 512, "moe_intermediate_size": 256, "norm_topk_prob": True}
-# The checkpoint's layout, or one for each of its two layers, and the mode of Octile's engine.
-COMPARED = {
-    "awq": ("awq", "compiled"),
-    "gptq": ("gptq", "eager"),
-    "int4": (("int4", "int4_zero_points"), "graphs"),
-    "nvfp4": ("modelopt_nvfp4", "compiled"),
-    "fp8": (("channel", "tensor"), "compiled"),
-}
-OTHERS = {"mx": ("mxfp8", "mxfp4"), "uncast": ("int4_zero_points", "nvfp4")}
+MLA = {"kv_lora_rank": 512, "qk_nope_head_dim": 128, "qk_rope_head_dim": 64, "v_head_dim": 128}
 GPT_OSS = {  # four layers of gpt-oss-20b: so few that the experts' workspace counts
     "architectures": ["GptOssForCausalLM"],
     "model_type": "gpt_oss",
@@ -39,69 +33,83 @@ GPT_OSS = {  # four layers of gpt-oss-20b: so few that the experts' workspace co
 }
 
 
-@pytest.fixture(scope="module")
-def engines(tmp_path_factory):
-    """A function that waits for an engine's results, and each checkpoint's twin in bfloat16."""
-    gpt_oss, run = tmp_path_factory.mktemp("gpt_oss"), engine_process.log_probabilities
-    (gpt_oss / "config.json").write_text(json.dumps(GPT_OSS))
-    folders, twins = {}, {}
-    for name, layouts in ({name: pair[0] for name, pair in COMPARED.items()} | OTHERS).items():
-        model, folder = tiny_model("qwen3_moe", **QWEN), tmp_path_factory.mktemp(name)
-        quantized, twins[name] = served_checkpoints.write(model, layouts, folder, share_scales=True)
-        folders[name] = str(quantized)
-    jobs = {name: (run, folders[name], mode, ON) for name, (_, mode) in COMPARED.items()}
-    jobs |= {f"{name}_stock": (run, folders[name], "eager", {}) for name in COMPARED}
-    jobs |= {
-        "mx": (run, folders["mx"], "compiled", ON),
-        "uncast": (run, folders["uncast"], "eager", ON | {"VLLM_BATCH_INVARIANT": "1"}),
-        "changes": (engine_process.after_changes, folders["uncast"], ON),
-        "memory": (engine_process.peak_memory, str(gpt_oss), ON),
-        "memory_stock": (engine_process.peak_memory, str(gpt_oss), {}),
-    }
-    with ProcessPoolExecutor(len(jobs), multiprocessing.get_context("spawn")) as pool:
-        futures = {name: pool.submit(*job) for name, job in jobs.items()}
-        yield lambda name: futures[name].result(), twins
+def qwen(folder, layouts):
+    """A checkpoint in this layout, or in one for each of its layers, and its twin in bfloat16."""
+    model = tiny_model("qwen3_moe", **QWEN)
+    return served_checkpoints.write(model, layouts, folder, share_scales=True)
 
 
-def errors(engines, name):
-    """The mean distance from transformers' log-probabilities, in prefill and in decode."""
-    result, twin = engines[0](name), engines[1][name.removesuffix("_stock")]
-    found = engine_process.distances(result, load_plain(twin).float())
-    print(f"{name}: {found[0]:.4f} in prefill and {found[1]:.4f} in decode; {result.log}")
-    if not name.endswith("_stock"):
-        assert result.log[0].startswith("Octile runs") and "because" not in result.log[0]
-    return found
+def assert_as_close(checkpoint, mode, environment=ON, control=None, factor=1.1):
+    """Octile is as close to transformers as stock vLLM is, on the same checkpoint or a control.
+
+    The means of 2,000 and of 1,000 random errors themselves vary by a few percent.
+    """
+    checkpoints = checkpoint, control or checkpoint
+    ours, _ = results = side_by_side(
+        (log_probabilities, str(checkpoint[0]), mode, environment),
+        (log_probabilities, str(checkpoints[1][0]), "eager", {}),
+    )
+    found, stock = (
+        engine_process.distances(result, load_plain(twin).float())
+        for result, (_, twin) in zip(results, checkpoints, strict=True)
+    )
+    print("in prefill and decode: {:.4f}, {:.4f}; stock {:.4f}, {:.4f}".format(*found, *stock))
+    print(ours.log, sorted(ours.operators))
+    assert ours.log[0].startswith("Octile runs") and "because" not in ours.log[0]
+    assert all(a < factor * b for a, b in zip(found, stock, strict=True))
+    return ours
 
 
-def assert_as_close(engines, name, control, factor):
-    pairs = zip(errors(engines, name), errors(engines, control), strict=True)
-    assert all(ours < factor * stock for ours, stock in pairs)
+@pytest.mark.parametrize(
+    ("layouts", "mode"),
+    [
+        pytest.param("awq", "compiled", id="awq"),
+        pytest.param("gptq", "eager", id="gptq"),
+        pytest.param(("int4", "int4_zero_points"), "graphs", id="int4"),
+        pytest.param("modelopt_nvfp4", "compiled", id="nvfp4"),
+        pytest.param(("channel", "tensor"), "compiled", id="fp8"),
+    ],
+)
+def test_octile_is_as_close_to_transformers_as_vllms_own_kernels(layouts, mode, tmp_path):
+    assert_as_close(qwen(tmp_path, layouts), mode)
 
 
-def test_a_small_gpt_oss_takes_no_more_memory_than_on_stock_vllm(engines):
-    ours, stock = engines[0]("memory"), engines[0]("memory_stock")
-    print(f"gpt-oss: {ours.peak / 2**20:.0f} MiB at the peak, stock {stock.peak / 2**20:.0f}")
-    assert "because" not in ours.log[0] and stock.log == []
-    assert ours.peak <= 1.02 * stock.peak
+def test_mx_is_as_close_as_fp8_whose_inputs_stock_vllm_casts_too(tmp_path):
+    control = qwen(tmp_path / "fp8", ("channel", "tensor"))
+    assert_as_close(qwen(tmp_path, ("mxfp8", "mxfp4")), "compiled", control=control)
 
 
-@pytest.mark.parametrize("name", ["gptq", "int4", "awq", "nvfp4", "fp8"])
-def test_octile_is_as_close_to_transformers_as_vllms_own_kernels(engines, name):
-    # The means of 2,000 and of 1,000 random errors themselves vary by a few percent.
-    assert_as_close(engines, name, f"{name}_stock", 1.1)
+def test_4_bit_results_are_batch_invariant(tmp_path):
+    control = qwen(tmp_path / "int4", ("int4", "int4_zero_points"))  # also uncast
+    checkpoint = qwen(tmp_path, ("int4_zero_points", "nvfp4"))
+    ours = assert_as_close(checkpoint, "eager", ON | {"VLLM_BATCH_INVARIANT": "1"}, control, 1.5)
+    assert ours.is_batch_invariant
 
 
-def test_mx_is_as_close_as_fp8_whose_inputs_stock_vllm_casts_too(engines):
-    assert_as_close(engines, "mx", "fp8_stock", 1.1)
+@pytest.mark.parametrize(
+    ("family", "sizes", "layout", "operators"),
+    [
+        ("deepseek_v3", MLA | {"num_hidden_layers": 3}, "block", {"norm_linear", "norm_mlp"}),
+    ],
+    ids=["deepseek_v3"],
+)
+def test_fused_steps_are_as_close_as_vllms_own(family, sizes, layout, operators, tmp_path):
+    model = tiny_model(family, hidden_size=512, **sizes)
+    ours = assert_as_close(write_checkpoints(model, layout, tmp_path), "compiled")
+    assert operators <= ours.operators
 
 
-def test_4_bit_results_are_batch_invariant(engines):
-    assert engines[0]("uncast").is_batch_invariant
-    assert_as_close(engines, "uncast", "int4_stock", 1.5)  # another checkpoint, also uncast
-
-
-def test_4_bit_results_follow_the_weights_through_sleep_and_reloads(engines):
-    after = engines[0]("changes")
+def test_4_bit_results_follow_the_weights_through_sleep_and_reloads(tmp_path):
+    folder, _ = qwen(tmp_path, ("int4_zero_points", "nvfp4"))
+    (after,) = side_by_side((engine_process.after_changes, str(folder), ON))
     assert (after["other"] - after["start"]).abs().mean() > 0.05
     assert_same_bits(after["sleep"], after["start"])
     assert_same_bits(after["back"], after["start"])
+
+
+def test_a_small_gpt_oss_takes_no_more_memory_than_on_stock_vllm(tmp_path):
+    (tmp_path / "config.json").write_text(json.dumps(GPT_OSS))
+    ours, stock = side_by_side(*((engine_process.peak_memory, str(tmp_path), e) for e in (ON, {})))
+    print(f"gpt-oss: {ours.peak / 2**20:.0f} MiB at the peak, stock {stock.peak / 2**20:.0f}")
+    assert "because" not in ours.log[0] and stock.log == []
+    assert ours.peak <= 1.02 * stock.peak

@@ -3,8 +3,10 @@
 import importlib.util
 import itertools
 import logging
+import multiprocessing
 import os
 import types
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 import torch
@@ -14,6 +16,12 @@ from benchmarks.contenders import vllm_engine
 
 SETTINGS = {"max_model_len": 256, "max_num_batched_tokens": 2048, "kv_cache_memory_bytes": 2**27}
 PROMPTS = torch.randint(3, 256, (32, 64), generator=torch.Generator().manual_seed(0)).tolist()
+
+
+def side_by_side(*jobs):
+    """Each job is a function and its arguments, and gets a new process. Returns their results."""
+    with ProcessPoolExecutor(len(jobs), multiprocessing.get_context("spawn")) as pool:
+        return [future.result() for future in [pool.submit(*job) for job in jobs]]
 
 
 def start(folder, mode, environment, **settings):
@@ -37,8 +45,12 @@ def run(prompts=PROMPTS):
 def log_probabilities(folder, mode, environment, **settings):
     log = start(folder, mode, environment, **settings)
     tokens, values = run()
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+        vllm_engine.generate(PROMPTS[:2], 1)  # too many tokens for a CUDA graph
+    names = {event.name for event in profile.events()}
     return types.SimpleNamespace(
         kernels=vllm_engine.kernels(),
+        operators={name.removeprefix("octile::") for name in names if name.startswith("octile::")},
         log=log,
         tokens=tokens,
         values=values,

@@ -31,11 +31,15 @@ def unsupported_input_reason(format: Format, dtype: torch.dtype) -> str | None:
 def options_for(format: Format) -> octile.Options | None:
     """Call it when a layer is built: it also loads the library, which a CUDA graph could not."""
     octile.kernels()
+    if format.is_4_bit:
+        return constant_options(read_switch(CAST_SWITCH))
+    return octile.Options(batch_invariant=True) if envs.VLLM_BATCH_INVARIANT else None
+
+
+def constant_options(cast_input: bool | None = None) -> octile.Options:
+    """vLLM changes weights only between steps, so they count as constant."""
     is_invariant = bool(envs.VLLM_BATCH_INVARIANT)
-    if format.is_4_bit:  # vLLM changes weights only between steps, so they count as constant
-        cast = read_switch(CAST_SWITCH)
-        return octile.Options(constant_b=True, batch_invariant=is_invariant, cast_input=cast)
-    return octile.Options(batch_invariant=True) if is_invariant else None
+    return octile.Options(constant_b=True, batch_invariant=is_invariant, cast_input=cast_input)
 
 
 def add_mixin(method: Any, mixin: type) -> None:

@@ -34,6 +34,7 @@ def install() -> None:
 def _hook() -> None:
     """Looks up every name that it needs first, so that a failure leaves vLLM unchanged."""
     from vllm import envs
+    from vllm.compilation.backends import VllmBackend
     from vllm.model_executor.kernels import linear as kernels
     from vllm.model_executor.layers.fused_moe import RoutedExperts
     from vllm.model_executor.model_loader import base_loader, utils
@@ -42,8 +43,10 @@ def _hook() -> None:
 
     from octile.vllm import _linear
     from octile.vllm._experts import OctileExperts
+    from octile.vllm._mlp import take_over_mlps
     from octile.vllm._moe_choice import take_over_experts
     from octile.vllm._moe_methods import OctileMoEMethod
+    from octile.vllm._norm_pass import NormFusion
     from octile.vllm._report import log_share
 
     first_kernels = [
@@ -64,12 +67,20 @@ def _hook() -> None:
     choose_method = RoutedExperts._get_quant_method
     process_weights = utils.process_weights_after_loading
     make_cache_key = ipc_loader.WeightCacheKey.from_model_config
+    configure_passes = VllmBackend.configure_post_pass
     variables: dict[str, Callable[[], Any]] = envs.environment_variables
 
     def take_over_and_record(model: Any) -> None:
         """vLLM calls this as soon as it has built a model."""
         _linear.take_over_linears(model)
+        take_over_mlps(model)
         record_metadata(model)
+
+    def configure_and_add_pass(backend: Any) -> None:
+        """vLLM's config has room for one custom pass, which is left to the user."""
+        configure_passes(backend)
+        if not envs.VLLM_BATCH_INVARIANT:  # the order of the norm's sum depends on the batch
+            backend.pass_manager.add(NormFusion())
 
     def log_and_process(model: Any, *args: Any, **kwargs: Any) -> None:
         log_share(model)  # before processing, every weight is still a parameter
@@ -84,6 +95,7 @@ def _hook() -> None:
     # Under VLLM_BATCH_INVARIANT, vLLM dequantizes FP8 weights on every call, except for this class.
     invariant_kernel.register(_linear.OctileFp8Kernel)
     utils.record_metadata_for_reloading = take_over_and_record
+    VllmBackend.configure_post_pass = configure_and_add_pass
     RoutedExperts._get_quant_method = lambda *a, **kw: take_over_experts(choose_method(*a, **kw))
     for module in (utils, base_loader, ipc_loader):
         module.process_weights_after_loading = log_and_process

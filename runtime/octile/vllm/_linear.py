@@ -154,11 +154,14 @@ class OctileFp8Kernel(_Kernel, Fp8BlockScaledMMLinearKernel):
     def apply_weights(
         self, layer: torch.nn.Module, x: Tensor, bias: Tensor | None = None, **kwargs: Any
     ) -> Tensor:
+        y = self._linear(x, self.weight_of(layer), bias, options=self._options)
+        return y.to(self.config.out_dtype)
+
+    def weight_of(self, layer: torch.nn.Module) -> tuple[Tensor, Tensor]:
         params = self._get_layer_params(layer)
-        weight = params.weight, params.block_scale
-        if not self._is_in_blocks:  # vLLM holds those as [K, N]
-            weight = params.weight.t(), params.block_scale.view(-1, 1)
-        return self._linear(x, weight, bias, options=self._options).to(self.config.out_dtype)
+        if self._is_in_blocks:
+            return params.weight, params.block_scale
+        return params.weight.t(), params.block_scale.view(-1, 1)  # vLLM holds those as [K, N]
 
     def apply_block_scaled_mm(self, A: Tensor, B: Tensor, As: Tensor, Bs: Tensor) -> Tensor:
         a = octile.quantize(A) if A.dtype in DTYPES else (A, As)

@@ -1,0 +1,168 @@
+"""The steps between the GEMMs, in vLLM's own modules and under its own compiler passes."""
+
+import types
+
+import pytest
+import torch
+from support.served_checkpoints import LAYOUTS
+from support.tensors import assert_same_bits, relative_error
+from support.vllm_layers import HIDDEN, config_of, set_rank
+from support.vllm_layers import plugin as plugin
+from support.vllm_layers import plugin_on as plugin_on
+from torch._inductor.compile_fx import compile_fx
+
+# isort: split
+from vllm.compilation.backends import VllmBackend
+from vllm.compilation.passes.inductor_pass import pass_context
+from vllm.config.utils import Range
+from vllm.model_executor.layers import activation, layernorm, linear
+from vllm.model_executor.models.llama import LlamaMLP
+
+from octile.vllm import _linear, _mlp
+
+pytestmark = pytest.mark.usefixtures("plugin")
+RECAST_ERROR = 0.03  # one side rounds to bfloat16 before a cast, and so to other FP8 values
+
+
+def loaded(model, layout):
+    """The model after the plugin's steps, with the same random weights on every rank."""
+    _linear.take_over_linears(model)
+    _mlp.take_over_mlps(model)
+    torch.manual_seed(0)
+    for layer in model.modules():
+        if isinstance(layer, (layernorm.RMSNorm, layernorm.GemmaRMSNorm)):
+            layer.weight.data.uniform_(0.5, 1.5)
+        if isinstance(layer, linear.LinearBase):
+            values = torch.randn(layer.output_size, layer.input_size) / 16
+            parts = LAYOUTS[layout].cast(values)[1] | {"bias": torch.randn(layer.output_size)}
+            for name, parameter in layer.named_parameters():
+                parameter.weight_loader(parameter, parts[name])
+            layer.quant_method.process_weights_after_loading(layer)
+    return model
+
+
+def mlp(layout="block", kind=LlamaMLP, act_fn=None, **settings):
+    block = kind(HIDDEN, 512, "silu", config_of(LAYOUTS[layout].config), prefix="a", **settings)
+    block.act_fn = act_fn or block.act_fn
+    return block
+
+
+def unfused(block, x):
+    return block.down_proj(block.act_fn.forward_native(block.gate_up_proj(x)[0]))[0]
+
+
+@pytest.mark.parametrize(
+    ("layout", "make_activation"),
+    [
+        ("block", activation.SiluAndMul),
+        ("channel", activation.SiluAndMul),
+        ("block", lambda: activation.GeluAndMul("tanh")),
+        ("block", lambda: activation.SiluAndMulWithClamp(1.0, 1.702, 1.0)),
+        ("block", lambda: activation.SituAndMul(0.5, 0.75)),
+    ],
+)
+def test_a_feed_forward_block_is_one_call(layout, make_activation):
+    block = loaded(mlp(layout, act_fn=make_activation(), bias=True), layout)
+    x = torch.randn(7, HIDDEN)
+    assert isinstance(block, _mlp.FusedMlp)
+    assert relative_error(block(x), unfused(block, x)) < RECAST_ERROR
+
+
+def test_the_ranks_blocks_are_summed_with_one_bias(monkeypatch):
+    x, shares = torch.randn(7, HIDDEN), []
+    expected = loaded(mlp(bias=True), "block")(x)
+    monkeypatch.setattr(_mlp, "tensor_model_parallel_all_reduce", shares.append)
+    for rank in range(2):
+        set_rank(rank, 2, monkeypatch)
+        loaded(mlp(bias=True), "block")(x)
+    assert relative_error(sum(shares), expected) < 0.01
+
+
+class Scaled(LlamaMLP):
+    def forward(self, x):
+        return super().forward(x) * 2
+
+
+class WithResidual(LlamaMLP):
+    def forward(self, x):
+        return x.add_(super().forward(x))
+
+
+class Branching(LlamaMLP):
+    def forward(self, x):
+        return super().forward(x) if x.shape[0] else x
+
+
+@pytest.mark.parametrize(
+    ("layout", "settings"),
+    [
+        *(("block", {"kind": kind}) for kind in (Scaled, WithResidual, Branching)),
+        ("block", {"act_fn": torch.nn.GLU()}),
+        ("mxfp4", {}),
+    ],
+)
+def test_other_blocks_keep_their_own_forward(layout, settings):
+    assert not isinstance(loaded(mlp(layout, **settings), layout), _mlp.FusedMlp)
+
+
+def test_blocks_stay_apart_for_lora(plugin):
+    plugin.lora_config = types.SimpleNamespace(max_loras=1)
+    assert not isinstance(loaded(mlp(), "block"), _mlp.FusedMlp)
+
+
+def compiled(function, config, *inputs):
+    """Its results under vLLM's passes and Inductor, and the Octile operators that then ran."""
+    config.model_config.using_transformers_backend = lambda: False
+    backend = VllmBackend(config)
+    backend.configure_post_pass()
+
+    def compile_graph(graph, examples):
+        with pass_context(Range(1, 64)):
+            settings = backend.inductor_config | {"force_disable_caches": True}
+            return compile_fx(graph, examples, config_patches=settings)
+
+    for each in inputs:
+        torch._dynamo.mark_dynamic(each, 0)
+    function = torch.compile(function, backend=compile_graph, fullgraph=True)
+    # As in an engine, no default device is set: Dynamo cannot trace vLLM's parameters under one.
+    with torch.no_grad(), torch.overrides._pop_mode_temporarily():
+        function(*inputs)
+        with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+            results = function(*inputs)
+    names = [event.name for event in profile.events() if event.name.startswith("octile::")]
+    return results, [name.removeprefix("octile::") for name in names]
+
+
+def test_norms_join_the_layers_that_alone_read_them(plugin):
+    def projection(layout):
+        config = config_of(LAYOUTS[layout].config)
+        layer = linear.ColumnParallelLinear(
+            HIDDEN, HIDDEN, quant_config=config, prefix="a", return_bias=False
+        )
+        return loaded(layer, layout)
+
+    block, channel, mxfp4 = map(projection, ("block", "channel", "mxfp4"))
+    feed_forward = loaded(mlp(), "block")
+    norm, gemma = layernorm.RMSNorm(HIDDEN), layernorm.GemmaRMSNorm(HIDDEN)
+    head = layernorm.RMSNorm(64)
+    loaded(torch.nn.Sequential(norm, gemma, head), None)
+
+    def layers(x, residual):
+        y = block(norm.forward_native(x))
+        y, total = gemma.forward_native(y, residual)
+        y, total = norm.forward_native(channel(y), total)
+        y = feed_forward(y.view(-1, HIDDEN))
+        # None of these may be fused.
+        shared = norm.forward_native(x)
+        by_head = block(head.forward_native(x.view(-1, 4, 64)).view(-1, HIDDEN))
+        return y, total, block(shared), shared, by_head, mxfp4(norm.forward_native(residual))
+
+    inputs = torch.randn(7, HIDDEN), torch.randn(7, HIDDEN)
+    before = [each.clone() for each in inputs]
+    results, names = compiled(layers, plugin, *inputs)
+    assert [names.count(each) for each in ("norm_linear", "norm_mlp", "frozen_linear")] == [2, 1, 3]
+    for given, copy in zip(inputs, before, strict=True):
+        assert_same_bits(given, copy)
+    with torch.no_grad():
+        for result, expected in zip(results, layers(*before), strict=True):
+            assert relative_error(result, expected) < 3 * RECAST_ERROR  # over four casts
