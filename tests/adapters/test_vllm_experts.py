@@ -51,7 +51,8 @@ class Problem:
         self.weights, self.ids = torch.rand(37, EXPERTS, dtype=torch.float32).topk(TOP_K)
         self.x = torch.randn(37, HIDDEN)
         self.expected = octile.fused_moe(
-            *(self.x, *self.pairs, self.ids, self.weights),
+            # As in the plugin, MXFP4 is packed. Only then does the GPU leave few tokens uncast.
+            *(self.x, *map(octile.pack, self.pairs), self.ids, self.weights),
             activation=octile.Activation(**activation),
             gate_up_bias=self.biases[0],
             down_bias=self.biases[1],

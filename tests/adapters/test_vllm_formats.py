@@ -26,6 +26,7 @@ from vllm.model_executor.layers.linear import LinearBase
 from vllm.model_executor.layers.quantization.online import mxfp4 as online_mxfp4
 from vllm.model_executor.layers.quantization.utils.quant_utils import get_and_maybe_dequant_weights
 from vllm.model_executor.model_loader import default_loader, utils
+from vllm.utils.import_utils import has_humming
 
 import octile
 from octile.scaled import FP4
@@ -38,6 +39,8 @@ SMALL = {"num_experts": 4, "num_experts_per_tok": 2, "mlp_only_layers": [0]}
 
 
 def checkpoint(folder, layout, family="qwen3_moe", seed=0, **changes):
+    if layout == "int4_channel" and has_humming():  # vLLM itself then refuses such experts
+        changes["mlp_only_layers"] = [0, 1]
     model = tiny_model(family, **(SMALL if family == "qwen3_moe" else {}) | changes)
     torch.manual_seed(seed)
     for name, parameter in model.named_parameters():  # joined projections' global scales differ
@@ -120,15 +123,17 @@ def test_each_layout_loads_and_reloads(layout, tmp_path, logged):
         assert_close(run_layers(model), after, limits_of(layout))
         assert addresses == [parameter.data_ptr() for parameter in model.parameters()]
 
-        experts = model.model.layers[1].mlp.experts.routed_experts
-        for shift in (1, -1):  # as the expert load balancer moves them
-            for tensor in experts.get_expert_weights():
-                tensor.data.view(torch.uint8).copy_(tensor.data.view(torch.uint8).roll(shift, 0))
-            if shift == 1:
-                x = torch.randn(5, 256, device=experts.w2_weight.device)
-                ids = torch.tensor([[0, 2]] * 5, device=x.device)
-                moved = experts.forward_modular(x, x[:, :2].float(), ids + 1)
-        assert_same_bits(experts.forward_modular(x, x[:, :2].float(), ids), moved)
+        for experts in (each for each in model.modules() if isinstance(each, RoutedExperts)):
+            for shift in (1, -1):  # as the expert load balancer moves them
+                for tensor in experts.get_expert_weights():
+                    tensor.data.view(torch.uint8).copy_(
+                        tensor.data.view(torch.uint8).roll(shift, 0)
+                    )
+                if shift == 1:
+                    x = torch.randn(5, 256, device=experts.w2_weight.device)
+                    ids = torch.tensor([[0, 2]] * 5, device=x.device)
+                    moved = experts.forward_modular(x, x[:, :2].float(), ids + 1)
+            assert_same_bits(experts.forward_modular(x, x[:, :2].float(), ids), moved)
 
         if layout.startswith(("awq", "int4", "nvfp4", "modelopt_nvfp4", "mxfp8")):
             with pytest.raises(octile.UnsupportedError, match=r"packed.*reload_weights"):
