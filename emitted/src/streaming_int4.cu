@@ -12,13 +12,13 @@ struct streaming_dense_16_d2 {
   static constexpr int kStep = 0;
   static constexpr int kStrips = 1;
   static constexpr int kDepth = 2;
-  static constexpr int kWarps = 24;
+  static constexpr int kWarps = 20;
 };
 
 const Kernels streaming_dense_16_d2_kernels = {
     {{(const void*)kernel<streaming_dense_16_d2<formats::Int4<false>, __nv_bfloat16>>, (const void*)kernel<streaming_dense_16_d2<formats::Int4<false>, __half>>},
      {(const void*)kernel<streaming_dense_16_d2<formats::Int4<true>, __nv_bfloat16>>, (const void*)kernel<streaming_dense_16_d2<formats::Int4<true>, __half>>}},
-    16, 2, 24};
+    16, 2, 20};
 
 template <class Decoder, class Type>
 struct streaming_dense_32_d1 {
@@ -27,13 +27,13 @@ struct streaming_dense_32_d1 {
   static constexpr int kStep = 0;
   static constexpr int kStrips = 2;
   static constexpr int kDepth = 1;
-  static constexpr int kWarps = 24;
+  static constexpr int kWarps = 20;
 };
 
 const Kernels streaming_dense_32_d1_kernels = {
     {{(const void*)kernel<streaming_dense_32_d1<formats::Int4<false>, __nv_bfloat16>>, (const void*)kernel<streaming_dense_32_d1<formats::Int4<false>, __half>>},
      {(const void*)kernel<streaming_dense_32_d1<formats::Int4<true>, __nv_bfloat16>>, (const void*)kernel<streaming_dense_32_d1<formats::Int4<true>, __half>>}},
-    32, 1, 24};
+    32, 1, 20};
 
 template <class Decoder, class Type>
 struct streaming_dense_32_d2 {

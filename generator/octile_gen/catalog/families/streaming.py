@@ -39,8 +39,8 @@ class Kernel(NamedTuple):
     warps: int  # those whose registers fit an SM
 
 
-# By a tile's rows of the weight, and the depth.
-_RESIDENT_WARPS = {(16, 2): 24, (32, 1): 24, (32, 2): 16}
+# By a tile's rows of the weight and the depth: in a linear, and in a layer.
+_RESIDENT_WARPS = {(16, 2): (20, 24), (32, 1): (20, 24), (32, 2): (16, 16)}
 
 
 class Launch(NamedTuple):
@@ -53,7 +53,7 @@ class Launch(NamedTuple):
 
     @property
     def kernel(self) -> Kernel:
-        resident = _RESIDENT_WARPS[self.rows, self.depth]
+        resident = _RESIDENT_WARPS[self.rows, self.depth][self.step != _DENSE]
         return Kernel(self.step, self.rows // _STRIP_ROWS, self.depth, resident)
 
     @property

@@ -38,11 +38,17 @@ OCTILE_DEVICE void for_each_row(Visit visit) {
   for (int i = 0; i < 2 * C::kStrips; ++i) visit(i / 2, i % 2);
 }
 
-// A lane's block of each of its rows. Past the edges of the weight they are zeros.
+// A block of a token is four vectors, and a lane holds them all. But a layer's tile has only one
+// token. The narrowest tile then saves registers: column r of the MMA holds only vector r.
+template <class C>
+constexpr int kLaneVectors = C::kStep != kDense && C::kStrips == 1 ? 1 : 4;
+
+// A lane's block of each of its rows, and of its token. Past the weight's edges they are zeros.
 template <class C>
 struct Chunk {
   uint4 blocks[C::kStrips][2];
   formats::StoredScales scales[C::kStrips];
+  uint4 tokens[kLaneVectors<C>];
 };
 
 template <class C>
@@ -85,18 +91,19 @@ class Loader {
     weight_columns_ -= step_ * formats::kChunk;
   }
 
-  // The same columns of the lane's token. Lanes past the last token repeat it.
-  OCTILE_DEVICE void load_tokens(uint4 (&to)[4]) {
-    const char* from = x_ + 2 * uint32_t(w_.k - token_columns_ + own_column());
+  // Lanes past the last token repeat it.
+  OCTILE_DEVICE void load_tokens(Chunk<C>& to) {
+    const int first = own_column() + (kLaneVectors<C> == 1 ? lane_index() / 4 % 4 * 8 : 0);
+    const char* from = x_ + 2 * uint32_t(w_.k - token_columns_ + first);
     if (OCTILE_UNLIKELY(token_columns_ < formats::kChunk)) {
 #pragma unroll
-      for (int r = 0; r < 4; ++r) {
-        to[r] = {};
-        if (own_column() + 8 * r < token_columns_) load_words<4>(from + 16 * r, &to[r].x);
+      for (int r = 0; r < kLaneVectors<C>; ++r) {
+        to.tokens[r] = {};
+        if (first + 8 * r < token_columns_) load_words<4>(from + 16 * r, &to.tokens[r].x);
       }
     } else {
 #pragma unroll
-      for (int r = 0; r < 4; ++r) load_words<4>(from + 16 * r, &to[r].x);
+      for (int r = 0; r < kLaneVectors<C>; ++r) load_words<4>(from + 16 * r, &to.tokens[r].x);
     }
     token_columns_ -= step_ * formats::kChunk;
   }

@@ -11,7 +11,7 @@ template <class C>
 class Product {
   using Format = typename C::Format;
   using Decoder = formats::FragmentDecoder<Format, typename C::Operand>;
-  static constexpr int kStrips = C::kStrips;
+  static constexpr int kStrips = C::kStrips, kSums = 4 / kLaneVectors<C>;
 
  public:
   // Starts to load the weight's first chunks. `index` is the first token under kDense, and
@@ -36,7 +36,8 @@ class Product {
   }
 
   OCTILE_DEVICE void multiply() {
-    loader_.load_tokens(vectors_);
+#pragma unroll
+    for (Chunk<C>& chunk : ring_) loader_.load_tokens(chunk);
     prefetch_epilogue();
     for_each_row<C>([&](int strip, int half) {
       normalizers_[strip][half] = Decoder::normalizer(exponents_[strip][half]);
@@ -48,9 +49,7 @@ class Product {
       for (Chunk<C>& chunk : ring_) {
         if (left <= 0) break;
         multiply(chunk);
-        // Loads return in order, so the tokens, which are in a cache, go first.
-        if (left > step) loader_.load_tokens(vectors_);
-        if (left > C::kDepth * step) loader_.load_weight(chunk);
+        if (left > C::kDepth * step) loader_.load_weight(chunk), loader_.load_tokens(chunk);
         left -= step;
       }
     }
@@ -67,10 +66,10 @@ class Product {
       if (p_.bias.data && part_ == 0)
         bias = value_at(p_.bias, int64_t{matrix_} * p_.weight.rows + row);
 #pragma unroll
-      for (int i = 0; i < 2; ++i) {
+      for (int i = 0; i < (C::kStep == kDense ? 2 : 1); ++i) {
         const int token = lane_index() % 4 * 2 + i;
+        const float product = sum_of(strip, half, i) * factor;
         if (token >= tokens_) continue;
-        const float product = sums_[strip][2 * half + i] * factor;
         float& sum = to[token * (Tile<C>::kRows + kSumsPadding) + strip * kStripRows + half * 8 +
                         lane_index() / 4];
         sum = C::kStep == kDown ? (product + bias) * weight + (adds ? sum : 0)
@@ -80,6 +79,18 @@ class Product {
   }
 
  private:
+  // The sum of one of the lane's two tokens. If each column holds one vector of the only token,
+  // that is column r of sum r, added over r.
+  OCTILE_DEVICE float sum_of(int strip, int half, int token) const {
+    const auto& sums = sums_[strip];
+    if constexpr (kSums == 1) {
+      return sums[0][2 * half + token];
+    } else {
+      const float others = sums[2][2 * half] + sums[3][2 * half + 1];
+      return sums[0][2 * half] + sums[1][2 * half + 1] + __shfl_down_sync(kAllLanes, others, 1);
+    }
+  }
+
   OCTILE_DEVICE bool is_weighted() const { return C::kStep != kDense && p_.choice_weights.data; }
 
   OCTILE_DEVICE uint32_t valid_row(int strip, int half) const {
@@ -112,8 +123,8 @@ class Product {
           Decoder::decode((&chunk.blocks[strip][i % 2].x)[j + i / 2], factors, i % 2, pairs[i]);
 #pragma unroll
         for (int r = 0; r < 4; ++r) {
-          const uint32_t* tokens = &vectors_[r].x + j;
-          multiply_halves<typename C::Operand>(sums_[strip],
+          const uint32_t* tokens = &chunk.tokens[r % kLaneVectors<C>].x + j;
+          multiply_halves<typename C::Operand>(sums_[strip][r % kSums],
                                                {pairs[0][r], pairs[1][r], pairs[2][r], pairs[3][r]},
                                                {tokens[0], tokens[1]});
         }
@@ -127,10 +138,9 @@ class Product {
   Loader<C> loader_;
   const int matrix_, index_, tokens_, part_;
   Chunk<C> ring_[C::kDepth];
-  uint4 vectors_[4];  // of the lane's token, for the next chunk
   int exponents_[kStrips][2];
   float normalizers_[kStrips][2];
-  float sums_[kStrips][4] = {};
+  float sums_[kStrips][kSums][4] = {};
 };
 
 }  // namespace octile::streaming
