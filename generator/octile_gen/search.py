@@ -24,7 +24,7 @@ _EXPOSED_LOADS = 0.25  # the share of the shorter of loading and multiplying tha
 
 
 def _menu() -> list[Instance]:
-    return [each for each in space.legal() if each.family not in ("cast", "collective")]
+    return [each for each in space.legal() if each.family not in ("cast", "collective", "router")]
 
 
 def _cycles(shape: Shape, instance: GemmInstance, sms: int) -> float:

@@ -42,6 +42,8 @@ from .ops.moe.api import fused_moe as fused_moe
 from .ops.pack import pack as pack
 from .ops.route.api import Routing as Routing
 from .ops.route.api import route as route
+from .ops.router.api import rms_norm_select_experts as rms_norm_select_experts
+from .ops.router.api import select_experts as select_experts
 from .options import Options as Options
 from .scaled import Scaled as Scaled
 

@@ -13,5 +13,7 @@ from octile.ops.gemm.reference import k_grouped_gemm as k_grouped_gemm
 from octile.ops.mlp.reference import fused_mlp as fused_mlp
 from octile.ops.moe.reference import fused_moe as fused_moe
 from octile.ops.pack import reference_pack
+from octile.ops.router.reference import rms_norm_select_experts as rms_norm_select_experts
+from octile.ops.router.reference import select_experts as select_experts
 
 pack = reference_pack

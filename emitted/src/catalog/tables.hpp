@@ -94,11 +94,13 @@ inline constexpr ActivationRecord kActivationKinds[] = {
     {"OCTILE_GELU", false, false},
     {"OCTILE_GELU_TANH", false, false},
     {"OCTILE_SITU", false, true},
+    {"OCTILE_RELU2", false, false},
 };
 static_assert(OCTILE_SILU == 0);
 static_assert(OCTILE_GELU == 1);
 static_assert(OCTILE_GELU_TANH == 2);
 static_assert(OCTILE_SITU == 3);
+static_assert(OCTILE_RELU2 == 4);
 
 struct GranularityRecord {
   const char* name;

@@ -20,5 +20,6 @@ ACTIVATIONS = {
         ActivationKind("gelu"),
         ActivationKind("gelu_tanh"),
         ActivationKind("situ", has_soft_limits=True),
+        ActivationKind("relu2"),
     )
 }

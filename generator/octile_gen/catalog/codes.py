@@ -33,6 +33,7 @@ SCALE_TYPES = ("float32", "bfloat16", "float16", "float8_e8m0fnu", "float8_e4m3f
 LAYOUTS = ("dense", "offsets", "indices", "masked", "k_grouped")
 RASTERS = ("heuristic", "along_m", "along_n")
 CAST_OPS = ("quantize", "quantize_both", "silu_mul_quantize", "dequantize", "normalize")
+SCORINGS = ("softmax", "sigmoid", "sqrtsoftplus")
 # These two start at 1, since 0 leaves the choice to the library.
 SCHEDULES = ("data_parallel", "split_k", "stream_k")
 SCALINGS = ("amax", "pow2", "rceil", "floor", "ceil", "even")

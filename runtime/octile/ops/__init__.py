@@ -12,4 +12,5 @@ import octile.ops.gemm.api
 import octile.ops.mlp.api
 import octile.ops.moe.api
 import octile.ops.pack
-import octile.ops.route.api  # noqa: F401
+import octile.ops.route.api
+import octile.ops.router.api  # noqa: F401

@@ -258,13 +258,14 @@ OCTILE_API octile_status octile_pack_bytes(const octile_pack_args* args, int64_t
 OCTILE_API octile_status octile_pack(const octile_pack_args* args, octile_operand* packed,
                                      octile_format* format);
 
-/* ---- Activations: f(gate) * (up + up_offset) ---- */
+/* ---- Activations: f(gate) * (up + up_offset), or f alone ---- */
 
 typedef enum octile_activation_kind {
   OCTILE_SILU = 0, /* f = gate * sigmoid(alpha * gate) */
   OCTILE_GELU = 1,
   OCTILE_GELU_TANH = 2,
-  OCTILE_SITU = 3 /* f = a * tanh(gate / a) * sigmoid(gate), and up becomes b * tanh(up / b) */
+  OCTILE_SITU = 3, /* f = a * tanh(gate / a) * sigmoid(gate), and up becomes b * tanh(up / b) */
+  OCTILE_RELU2 = 4 /* f = max(gate, 0)^2 */
 } octile_activation_kind;
 
 /* All zeros is plain SiLU. */
@@ -274,7 +275,10 @@ typedef struct octile_activation {
   float limit;  /* unless 0, first gate = min(gate, limit) and up = clamp(up, -limit, limit) */
   float up_offset;
   float gate_soft_limit, up_soft_limit; /* OCTILE_SITU's a and b; a b of 0 leaves up as it is */
-  int32_t reserved[2];
+  /* Nonzero gives f(gate) alone. There is no up then, so the sizes that this header gives as
+   * 2 * inner or 2 * cols are inner and cols. */
+  int32_t ungated;
+  int32_t reserved;
 } octile_activation;
 
 /* ---- Casts ---- */
@@ -416,6 +420,65 @@ OCTILE_API octile_status octile_moe_plan(const octile_moe_args* args, octile_lay
 
 /* A workspace size that serves these arguments at every number of tokens up to `tokens`. */
 OCTILE_API octile_status octile_moe_workspace_bound(const octile_moe_args* args, int64_t* bytes);
+
+/* ---- The router: each token's experts and their weights ---- */
+
+typedef enum octile_scoring {
+  OCTILE_SOFTMAX = 0,
+  OCTILE_SIGMOID = 1,
+  OCTILE_SQRTSOFTPLUS = 2
+} octile_scoring;
+
+/* A token's scores are scoring(router * x[t] + bias), in float32. Its experts are the top_k by
+ * score + selection_bias, best first; ties go to the lower id, and NaN counts as the best. Their
+ * weights are their scores, times `scale`. The results are what octile_moe takes. */
+typedef struct octile_select_experts_args {
+  int64_t size;
+  int64_t tokens, top_k, experts;
+  int64_t hidden;     /* a multiple of 8 */
+  const void* x;      /* [tokens, hidden], contiguous along hidden; rows start on 16 bytes */
+  const void* router; /* [experts, hidden], likewise */
+  int64_t x_row_stride, router_row_stride;
+  int32_t x_dtype, router_dtype; /* these and the other dtypes are output types */
+  const void* bias;              /* contiguous [experts], or NULL */
+  const void* selection_bias;    /* likewise */
+  int32_t bias_dtype, selection_bias_dtype;
+  int32_t scoring;     /* an octile_scoring */
+  int32_t renormalize; /* nonzero divides a token's weights by their sum, before `scale` */
+  float scale;         /* 0 counts as 1 */
+  /* Unless 0, the experts form `groups` equal runs, and only the best `top_groups` are chosen from.
+   * A group counts by its best score, or with a selection_bias by the sum of its best two. */
+  int32_t groups, top_groups;
+  int32_t batch_invariant; /* as in octile_options */
+  /* NULL, or a byte for each token. Where it isn't 0, the ids are -1 and the weights 0. */
+  const uint8_t* is_padding;
+  int32_t* expert_ids; /* contiguous [tokens, top_k] */
+  float* weights;      /* likewise */
+  /* With a norm_weight, the router takes x / sqrt(mean(x * x) + eps) * norm_weight, which `normed`
+   * gets. With a residual too, it first does residual += x, and normalizes that sum as stored. */
+  const void* norm_weight; /* contiguous [hidden], on 16 bytes; or NULL */
+  int32_t norm_weight_dtype;
+  float eps;
+  void* residual; /* these two have x's shape and type, and their rows start on 16 bytes */
+  void* normed;
+  int64_t residual_row_stride, normed_row_stride;
+  const char* kernel; /* forces the product's instance by name */
+  void* workspace;    /* as in octile_gemm_args */
+  int64_t workspace_bytes;
+  void* stream;
+} octile_select_experts_args;
+
+/* What it writes overlaps nothing else. */
+OCTILE_API octile_status octile_select_experts(const octile_select_experts_args* args);
+
+/* As octile_gemm_plan, but it gives only the kernel, the splits and the workspace. The norm_weight
+ * and the residual count by whether they are NULL. */
+OCTILE_API octile_status octile_select_experts_plan(const octile_select_experts_args* args,
+                                                    octile_plan* plan);
+
+/* A workspace size that serves these arguments at every number of tokens up to `tokens`. */
+OCTILE_API octile_status
+octile_select_experts_workspace_bound(const octile_select_experts_args* args, int64_t* bytes);
 
 /* ---- Routing and combining, for layers built from grouped GEMMs ---- */
 

@@ -25,6 +25,7 @@ STRUCTS = {
     "octile_activation": abi.Activation,
     "octile_moe_args": abi.MoeArgs,
     "octile_layer_plan": abi.LayerPlan,
+    "octile_select_experts_args": abi.SelectExpertsArgs,
     "octile_route_args": abi.RouteArgs,
     "octile_combine_args": abi.CombineArgs,
     "octile_both_casts": abi.BothCasts,
@@ -62,7 +63,7 @@ def test_codes(tmp_path):
     codes |= {name: abi.RASTER_CODES[name] for name in ("along_m", "along_n")}
     codes |= {"raster_heuristic": abi.RASTER_CODES["heuristic"]}
     codes |= {"on": abi.SWITCH_CODES[True], "off": abi.SWITCH_CODES[False]}
-    codes |= abi.ACTIVATION_CODES
+    codes |= abi.ACTIVATION_CODES | abi.SCORING_CODES
     codes |= {"most_experts": abi.MOST_EXPERTS, "moe_chunk_tokens": abi.MOE_CHUNK_TOKENS}
     expected = {f"OCTILE_{name.upper()}": code for name, code in codes.items()}
     assert evaluate(expected, tmp_path) == expected

@@ -9,6 +9,7 @@ from octile_gen.catalog.families import (
     gemv,
     mixed,
     route,
+    router,
     streaming,
     tuned,
 )
@@ -21,6 +22,7 @@ FAMILIES: tuple[Family[Any], ...] = (
     streaming.FAMILY,
     tuned.FAMILY,
     cast.FAMILY,
+    router.FAMILY,
     gemv.FAMILY,
     direct.FAMILY,
     route.FAMILY,

@@ -1,4 +1,4 @@
-// The gated activations and their derivatives. The cast, the expert layer's kernels and the GEMM's
+// The activations and their derivatives. The cast, the expert layer's kernels and the GEMM's
 // epilogue all use these. Every forward operation rounds explicitly, so all give the same bits.
 #pragma once
 
@@ -82,6 +82,16 @@ struct Situ {
   }
 };
 
+struct Relu2 {
+  static constexpr bool kHasSoftLimits = false;
+
+  OCTILE_DEVICE float apply(float g) const {
+    const float positive = max_or_nan(g, 0);
+    return __fmul_rn(positive, positive);
+  }
+  OCTILE_DEVICE Derived derive(float g) const { return {apply(g), 2 * max_or_nan(g, 0)}; }
+};
+
 // Calls `body` with the function that `a.kind` names.
 template <class Body>
 OCTILE_DEVICE void with_gate_function(const octile_activation& a, Body&& body) {
@@ -91,12 +101,15 @@ OCTILE_DEVICE void with_gate_function(const octile_activation& a, Body&& body) {
     body(GeluTanh{});
   } else if (a.kind == OCTILE_GELU) {
     body(Gelu{});
+  } else if (a.kind == OCTILE_RELU2) {
+    body(Relu2{});
   } else {
     body(Situ{a.gate_soft_limit});
   }
 }
 
-// Leaves f(gate) * (up + up_offset) in `gates`.
+// Leaves f(gate) * (up + up_offset) in `gates`. Where the activation is ungated, the caller passes
+// zeros as `ups`, and the host has set up_offset to 1.
 template <int kCount>
 OCTILE_DEVICE void activate(const octile_activation& a, float (&gates)[kCount],
                             float (&ups)[kCount]) {

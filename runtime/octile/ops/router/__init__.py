@@ -1,0 +1,1 @@
+"""`select_experts` and `rms_norm_select_experts`: from tokens to their chosen experts."""

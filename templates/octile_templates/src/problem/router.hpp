@@ -1,0 +1,14 @@
+// The checks of octile_select_experts.
+#pragma once
+
+#include <octile.h>
+
+namespace octile::router {
+
+// Throws on arguments that break the interface's rules. Only planning accepts NULL pointers.
+void check(const octile_select_experts_args& args, bool planning);
+
+// Throws if a result, or the part of the workspace that the plan uses, overlaps another argument.
+void check_overlaps(const octile_select_experts_args& args, int64_t workspace_bytes);
+
+}  // namespace octile::router
