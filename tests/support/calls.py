@@ -64,6 +64,12 @@ def _add_norm(x, w):
     return octile.rms_norm_quantize(x, w[0, 0], residual=residual), residual
 
 
+def _add_norm_select(x, w):
+    residual = x.detach() * 2
+    results = octile.rms_norm_select_experts(x, w[0, 0], w[1], 3, residual=residual, scale=2.5)
+    return *results, residual
+
+
 def _routed(x, w):
     routing = octile.route(_ids(x), EXPERTS)
     y = octile.grouped_gemm(octile.quantize(x[routing.tokens]), _blocks(w), routing.groups)
@@ -126,6 +132,8 @@ LOW_LEVEL = {
     "gemm": lambda x, w: octile.gemm(octile.quantize(x), _blocks(w[0])),
     "gemm_out": _gemm_out,
     "k_grouped": _k_grouped,
+    "select": lambda x, w: octile.select_experts(x, w[0], 2, groups=4, top_groups=2),
+    "add_norm_select": _add_norm_select,
     "routed": _routed,
     "moe": _moe,
     "four_bit_moe": _four_bit_moe,

@@ -19,7 +19,9 @@ from octile.ops.gemm.reference import compute
 from octile.ops.gemm.uncast import is_uncast
 from octile.ops.route import reference as routing
 from octile.ops.route.reference import RouteSpec
+from octile.ops.router import reference as router
 from octile.scaled import FP4, ceil_div, round_up, scale_shape
+from octile_gen.catalog.codes import SCORINGS
 from support.tensors import bits
 
 DTYPES = {code: getattr(torch, name) for name, code in abi.DTYPE_CODES.items()}
@@ -50,6 +52,7 @@ def emulate(monkeypatch):
         ("cast", abi.CastArgs, _cast),
         ("rms_norm_quantize", abi.RmsNormArgs, _norm),
         ("moe", abi.MoeArgs, _layer),
+        ("select_experts", abi.SelectExpertsArgs, _select),
         ("route", abi.RouteArgs, _route),
         ("combine", abi.CombineArgs, _combine),
     ):
@@ -216,7 +219,7 @@ def _cast(args):
         (args.block_rows, args.block_cols),
     )
     gated = args.op == Op.SILU_MUL_QUANTIZE
-    x = _matrices(args.x, (*shape[:-1], args.cols * (2 if gated else 1)))
+    x = _matrices(args.x, (*shape[:-1], args.cols * (2 if gated and not args.activation.ungated else 1)))
     stored = list(shape)
     if DTYPES[args.data.dtype] == torch.float4_e2m1fn_x2:
         stored[block.index(32) - 2] //= 2
@@ -262,7 +265,8 @@ def _norm(args):
 def _activation(packed):
     soft_limits = (packed.gate_soft_limit, packed.up_soft_limit or None)
     settings = packed.alpha or 1, packed.limit or None, packed.up_offset
-    return Activation(KINDS[packed.kind], *settings, soft_limits if soft_limits[0] else None)
+    soft_limits = soft_limits if soft_limits[0] else None
+    return Activation(KINDS[packed.kind], *settings, soft_limits, not packed.ungated)
 
 
 def _rows_at(address, code, rows, columns, row_stride=None):
@@ -273,16 +277,17 @@ def _rows_at(address, code, rows, columns, row_stride=None):
 def _layer(args):
     tokens, experts, hidden, inner = args.tokens, args.experts, args.hidden, args.inner
     x = _rows_at(args.x.data, args.x.dtype, tokens, hidden, args.x.row_stride)
+    rows = _activation(args.activation).parts * inner
     assert x.data_ptr() % 16 == 0 and args.x.row_stride * x.element_size() % 16 == 0
     reference.fused_moe(
         _operand(args.x, (), tokens, hidden) if x.element_size() == 1 else x,
-        _operand(args.gate_up, (experts,), 2 * inner, hidden, args.gate_up_format),
+        _operand(args.gate_up, (experts,), rows, hidden, args.gate_up_format),
         _operand(args.down, (experts,), hidden, inner, args.down_format),
         _rows_at(args.expert_ids, args.ids_dtype, tokens, args.top_k),
         _rows_at(args.weights, args.weights_dtype, tokens, args.top_k),
         activation=_activation(args.activation),
         gate_up_bias=args.gate_up_bias
-        and _rows_at(args.gate_up_bias, args.gate_up_bias_dtype, experts, 2 * inner),
+        and _rows_at(args.gate_up_bias, args.gate_up_bias_dtype, experts, rows),
         down_bias=args.down_bias
         and _rows_at(args.down_bias, args.down_bias_dtype, experts, hidden),
         expert_map=args.expert_map
@@ -291,6 +296,33 @@ def _layer(args):
         options=_options(args),
         out=_rows_at(args.out.data, args.out.dtype, tokens, hidden, args.out.row_stride),
     )
+
+
+def _select(args):
+    def rows(name, count, dtype):
+        address, stride = getattr(args, name), getattr(args, f"{name}_row_stride")
+        return address and _rows_at(address, dtype, count, args.hidden, stride)
+
+    def vector(name, length):
+        address = getattr(args, name)
+        return address and _rows_at(address, getattr(args, f"{name}_dtype"), 1, length)[0]
+
+    abi.ask("octile_select_experts_plan", args, abi.Plan)  # checks the addresses and strides
+    tokens, top_k = args.tokens, args.top_k
+    inputs = router.Inputs(
+        *(rows(name, tokens, args.x_dtype) for name in ("residual", "x")),
+        rows("router", args.experts, args.router_dtype),
+        vector("norm_weight", args.hidden),
+        *(vector(name, args.experts) for name in ("bias", "selection_bias")),
+        args.is_padding and _tensor_at(args.is_padding, torch.bool, (tokens,), (1,)),
+    )
+    choice = top_k, SCORINGS[args.scoring], args.groups or None, args.top_groups or None
+    settings = router.Settings(*choice, args.renormalize, args.scale, args.eps, False, None)
+    *normed, ids, weights = router.run(inputs, settings)
+    for address, values in ((args.expert_ids, ids), (args.weights, weights)):
+        _tensor_at(address, values.dtype, (tokens, top_k), (top_k, 1)).copy_(values)
+    if normed:
+        rows("normed", tokens, args.x_dtype).copy_(*normed)
 
 
 def _route(args):

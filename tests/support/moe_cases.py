@@ -37,6 +37,13 @@ ACTIVATIONS = {
     "gelu_tanh": Activation("gelu_tanh", limit=4.0, up_offset=-0.5),
     "situ": Activation("situ", soft_limits=(2.0, 3.0)),
     "situ_gate_only": Activation("situ", limit=5.0, soft_limits=(4.0, None)),
+    "relu2": Activation("relu2"),
+}
+UNGATED = {
+    "relu2": Activation("relu2", gated=False),
+    "limited_relu2": Activation("relu2", limit=0.75, gated=False),
+    "silu": Activation(gated=False),
+    "gelu": Activation("gelu", gated=False),
 }
 # "wild" has repeats and ids out of range, and under "one" every choice is the last expert.
 ROUTINGS = ("even", "skewed", "wild", "one", "none")
@@ -122,13 +129,16 @@ class MoeCase(Settable):
         return layer.out
 
 
-def activate(activation, gate, up):
+def activate(activation, gate, up=None):
     """The manual's formulas, written apart from the reference's."""
-    kind, alpha, limit, up_offset, soft_limits = dataclasses.astuple(activation or Activation())
+    kind, alpha, limit, up_offset, soft_limits, gated = dataclasses.astuple(activation or Activation())
+    assert gated == (up is not None)
     if limit is not None:
-        gate, up = gate.clamp(max=limit), up.clamp(-limit, limit)
+        gate, up = gate.clamp(max=limit), up.clamp(-limit, limit) if gated else None
     if kind == "silu":
         f = gate / (1 + torch.exp(-alpha * gate))
+    elif kind == "relu2":
+        f = gate * gate.clamp(min=0)
     elif kind == "gelu":
         f = gate * torch.erfc(-gate / math.sqrt(2)) / 2
     elif kind == "gelu_tanh":
@@ -137,7 +147,7 @@ def activate(activation, gate, up):
         a, b = soft_limits
         f = a * torch.tanh(gate / a) / (1 + torch.exp(-gate))
         up = up if b is None else b * torch.tanh(up / b)
-    return f * (up + up_offset)
+    return f * (up + up_offset) if gated else f
 
 
 class MoeTensors(Buffers):
@@ -147,11 +157,12 @@ class MoeTensors(Buffers):
         super().__init__(device, guard, case.seed, case.sliced, loose=case.loose)
         self.case, self.workspace = case, None
         experts, hidden, inner = case.experts, case.hidden, case.inner
-        self.gate_up = self._experts(2 * inner, hidden, 0, _GATE_DEVIATION)
+        inner_rows = (case.activation or Activation()).parts * inner
+        self.gate_up = self._experts(inner_rows, hidden, 0, _GATE_DEVIATION)
         self.down = self._experts(hidden, inner, 1, 1 / _GATE_DEVIATION)
         self.biases = [
             dtype and self._held(self._normal(experts, rows), dtype)
-            for dtype, rows in zip(case.biases, (2 * inner, hidden), strict=True)
+            for dtype, rows in zip(case.biases, (inner_rows, hidden), strict=True)
         ]
         self.expert_map = case.all_experts and self._held(self._draw_map(), "int32")
         self.ids = self._held(self.draw_ids(case.routing), case.ids_dtype)

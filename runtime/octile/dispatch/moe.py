@@ -100,11 +100,12 @@ def explain_moe(
     check_bool("down_bias", down_bias)
     check_bool("weights_on_input", weights_on_input)
     check_options(options, of_layer=True)
+    activation = check_activation(activation)
     args = contiguous_moe_args(
-        int(tokens), int(experts), int(hidden), int(inner), int(top_k), block_rows
+        int(tokens), int(experts), int(hidden), int(inner), int(top_k), block_rows, activation.parts
     )
     args.gate_up_format = set_format(
-        args.gate_up, str(formats[0]), 2 * args.inner, args.hidden, group=group
+        args.gate_up, str(formats[0]), activation.parts * args.inner, args.hidden, group=group
     )
     args.down_format = set_format(args.down, str(formats[1]), args.hidden, args.inner, group=group)
     args.x.dtype, args.out.dtype = abi.dtype_code(x_dtype), abi.dtype_code(out_dtype)
@@ -113,13 +114,13 @@ def explain_moe(
     if all_experts is not None:
         check_int("all_experts", all_experts, 1)
         args.expert_map, args.all_experts = _SOME_ADDRESS, all_experts
-    pack_settings(args, check_activation(activation), weights_on_input, options)
+    pack_settings(args, activation, weights_on_input, options)
     args.stream = stream_in_use()
     return ask_moe_plan(args)
 
 
 def contiguous_moe_args(
-    tokens: int, experts: int, hidden: int, inner: int, top_k: int, block_rows: tuple[int, int]
+    tokens: int, experts: int, hidden: int, inner: int, top_k: int, block_rows: tuple[int, int], parts: int
 ) -> abi.MoeArgs:
     """A layer on contiguous tensors, with a pre-cast input and null pointers."""
     return abi.MoeArgs(
@@ -129,7 +130,7 @@ def contiguous_moe_args(
         hidden=hidden,
         inner=inner,
         x=contiguous_operand(tokens, hidden, 1),
-        gate_up=contiguous_operand(2 * inner, hidden, int(block_rows[0])),
+        gate_up=contiguous_operand(parts * inner, hidden, int(block_rows[0])),
         down=contiguous_operand(hidden, inner, int(block_rows[1])),
         ids_dtype=abi.DTYPE_CODES["int64"],
         weights_dtype=abi.DTYPE_CODES["float32"],

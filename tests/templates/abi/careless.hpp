@@ -72,7 +72,7 @@ inline octile_activation random_activation() {
        {&args.alpha, &args.limit, &args.up_offset, &args.gate_soft_limit, &args.up_soft_limit}) {
     if (generator() % 4 == 0) *field = kValues[generator() % std::size(kValues)];
   }
-  CHANGE(kind), CHANGE(reserved[0]), CHANGE(reserved[1]);
+  CHANGE(kind), CHANGE(ungated), CHANGE(reserved);
   return args;
 }
 

@@ -31,8 +31,9 @@ def unquantized_experts(
         y = _grouped(rows.to(x.dtype).where(is_kept, 0), weight.to(x.dtype), ends).where(is_kept, 0)
         return y.float() if bias is None else y.float() + bias[ids.clamp(max=experts - 1)]
 
-    gate, up = project(x.reshape(-1, hidden)[order // top_k], gate_up, gate_up_bias).chunk(2, -1)
-    y = project(activate(activation or Activation(), gate, up), down, down_bias)
+    inner = project(x.reshape(-1, hidden)[order // top_k], gate_up, gate_up_bias)
+    activation = activation or Activation()
+    y = project(activate(activation, *inner.chunk(activation.parts, -1)), down, down_bias)
     y = y * weights.flatten()[order, None].where(is_kept, 0)
     return y[order.argsort()].view(*expert_ids.shape, hidden).sum(-2).to(x.dtype)
 

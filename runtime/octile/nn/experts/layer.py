@@ -54,6 +54,7 @@ class Experts(QuantizedModule):
     routing weights. Its tensors and its call are named as transformers names those of its experts.
 
     Args:
+        activation: SiLU by default. If it is not gated, read I for each `2 * I` below.
         format: "block" (128x128), "per_row", "per_tensor", "mxfp8", "mxfp4", "int4" or "nvfp4".
         options: Those of each call, such as `cast_input`. The attribute may be set later too.
 
@@ -100,7 +101,8 @@ class Experts(QuantizedModule):
         self.num_experts, self.activation = num_experts, check_activation(activation)
         self.hidden_size, self.intermediate_size = hidden_size, intermediate_size
         self.options = options
-        sizes = (2 * intermediate_size, hidden_size), (hidden_size, intermediate_size)
+        inner_rows = self.activation.parts * intermediate_size
+        sizes = (inner_rows, hidden_size), (hidden_size, intermediate_size)
         for name, (rows, columns) in zip(PROJECTIONS, sizes, strict=True):
             self._hold(name, state.blank(chosen, (num_experts, rows, columns), device), dtype)
             zeros = torch.zeros(num_experts, rows, dtype=dtype, device=device)
@@ -128,7 +130,7 @@ class Experts(QuantizedModule):
         """
         weights = [_held(*each, format) for each in (("gate_up", gate_up), ("down", down))]
         hidden = torch.empty(weights[1].shape[1], device="meta")
-        sizes = check_sizes(hidden, weights[0].shape, weights[1].shape, K_MULTIPLE)
+        sizes = check_sizes(hidden, weights[0].shape, weights[1].shape, K_MULTIPLE, activation)
         given = [t for t in (gate_up, down, gate_up_bias, down_bias) if isinstance(t, Tensor)]
         floats = [each.dtype for each in given if each.dtype in FLOAT_DTYPES]
         layer = cls(*sizes, False, "meta", dtype or next(iter(floats), None), activation=activation)
@@ -193,7 +195,7 @@ class Experts(QuantizedModule):
             values = self.arrangement.sorted_rows(name, self.arrangement.turned(_values(weight)))
             projections.append((values, bias))
         check_tensor("x", x, FLOAT_DTYPES)
-        check_sizes(x, projections[0][0].shape, projections[1][0].shape, K_MULTIPLE)
+        check_sizes(x, projections[0][0].shape, projections[1][0].shape, K_MULTIPLE, self.activation)
         check_routing(x, ids, shares)
         return unquantized_experts(x, ids, shares, projections, self.activation)
 

@@ -82,8 +82,9 @@ def silu_mul_quantize(
 ) -> Scaled:
     """Casts `silu(gate) * up` to e4m3 in (1, 128) blocks, for `x [..., 2H]` with the gate first.
 
-    `activation` replaces `silu(gate) * up`. With `counts [G]`, `x` is `[G, M, 2H]`, and only the
-    first `counts[g]` rows of group g are read and written.
+    `activation` replaces `silu(gate) * up`, and takes `x [..., H]` if it is not gated. With
+    `counts [G]`, `x` is `[G, M, 2H]`, and only the first `counts[g]` rows of group g are read and
+    written.
     """
     if needs_operator("x out counts", x, out, counts):
         arguments = x, counts, scaling, activation_text(activation)
@@ -200,7 +201,7 @@ registry.define_both_forms(
     "Tensor x, Tensor? counts, str? scaling, str? activation=None",  # 0.1.0's graphs have none
     "Tensor[]",
     _silu_mul_quantize_kernel,
-    lambda x, counts, scaling, *_: spec.silu_mul_quantize(x, None, scaling, None, counts).outputs(),
+    lambda x, counts, scaling, activation=None: spec.silu_mul_quantize(x, None, scaling, parse_activation(activation), counts).outputs(),
 )
 registry.define(
     f"rms_norm_quantize({_NORM}) -> (Tensor, Tensor)",

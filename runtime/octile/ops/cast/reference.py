@@ -115,7 +115,7 @@ def compute(spec: CastSpec) -> Sequence[Tensor]:
     if spec.eps is not None:
         x = _rms_norm(x, spec.inputs["weight"], spec.inputs.get("residual"), spec.eps)
     elif spec.op == Op.SILU_MUL_QUANTIZE:
-        x = activate(spec.activation, *(half.float() for half in x.chunk(2, -1)))
+        x = activate(spec.activation, *x.float().chunk(spec.activation.parts, -1))
     cast = [*spec.format.cast(x, spec.block, outputs[0].dtype, spec.scaling)]
     if spec.op == Op.QUANTIZE_BOTH:
         cast += spec.format.cast(x, spec.block[::-1], outputs[0].dtype, spec.scaling)

@@ -141,7 +141,8 @@ def silu_mul_quantize(
     x: Tensor, out: object, scaling: object, activation: object, counts: Tensor | None = None
 ) -> CastSpec:
     _check_input(x)
-    if x.shape[-1] % 2:
+    checked = check_activation(activation)
+    if x.shape[-1] % checked.parts:
         raise ArgumentError(
             f"x has {x.shape[-1]} columns, but needs an even number: the gate's, then as many of up"
         )
@@ -149,11 +150,11 @@ def silu_mul_quantize(
     if counts is not None:
         _check_counts(counts, x)
         inputs["counts"] = counts
-    op, block, shape = Op.SILU_MUL_QUANTIZE, (1, 128), (*x.shape[:-1], x.shape[-1] // 2)
+    op, block, shape = Op.SILU_MUL_QUANTIZE, (1, 128), (*x.shape[:-1], x.shape[-1] // checked.parts)
     results = _scaled(shape, block, torch.float8_e4m3fn, column_major=False)
     given = [] if out is None else _check_out("out", out, results, x.device)
-    scaling, activation = _check_scaling(scaling, block, BlockFp8), check_activation(activation)
-    return CastSpec(op, inputs, results, block, given, scaling, activation=activation)
+    scaling = _check_scaling(scaling, block, BlockFp8)
+    return CastSpec(op, inputs, results, block, given, scaling, activation=checked)
 
 
 def rms_norm_quantize(

@@ -8,7 +8,7 @@ from torch import Tensor
 from octile.activation import Activation
 from octile.errors import ArgumentError
 from octile.formats import Quantized, Weight, read_weight
-from octile.ops.moe.call import MoeCall, check_x
+from octile.ops.moe.call import MoeCall, check_weight_shapes, check_x
 from octile.options import Options
 from octile.scaled import FLOAT_DTYPES, Operand, check_shaped
 
@@ -29,11 +29,7 @@ def as_one_expert(call: MlpCall) -> MoeCall:
     """It checks the shapes that the expert layer's messages would misname."""
     check_x(call.x)
     gate_up, down = read_weight("gate_up", call.gate_up), read_weight("down", call.down)
-    if len(down.shape) != 2 or gate_up.shape != (2 * down.shape[1], down.shape[0]):
-        raise ArgumentError(
-            f"gate_up has shape {gate_up.shape} and down {down.shape}, but they must be [2 * I, H] "
-            "and [H, I]"
-        )
+    check_weight_shapes(gate_up.shape, down.shape, 2, call.activation)
     biases = []
     for name, bias, weight in (
         ("gate_up", call.gate_up_bias, gate_up),

@@ -88,7 +88,7 @@ def _run_dense(call: MlpCall, dense: _Dense) -> Tensor:
     if dense.casts_activation:
         hidden = tuple(casts.run(silu_mul_quantize, (rows,), None, (None, dense.activation)))
     else:
-        hidden = activate(dense.activation, *rows.chunk(2, 1))
+        hidden = activate(dense.activation, *rows.chunk(dense.activation.parts, 1))
     y = _product(hidden, call.down, call.down_bias, dense.dtype, options)
     return y.view(*inner.shape[:-1], -1)
 

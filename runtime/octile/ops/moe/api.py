@@ -56,7 +56,7 @@ def fused_moe(
         expert_ids: `[..., top_k]`, int32 or int64. A repeated id counts each time, and an id out
             of range adds nothing.
         weights: `[..., top_k]`, in any float type.
-        activation: SiLU by default.
+        activation: SiLU by default. If it is not gated, read I for each `2 * I`.
         gate_up_bias, down_bias: `[E, 2 * I]` and `[E, H]`.
         expert_map: int32: for each of the model's experts, its index in `gate_up` and `down`, or
             -1 if another rank holds it.

@@ -72,14 +72,14 @@ def check_call(call: MoeCall) -> MoeSpec:
     x_dtype = check_x(call.x)
     gate_up, down = _read_experts("gate_up", call.gate_up), _read_experts("down", call.down)
     multiple = max(gate_up.layer_k_multiple, down.layer_k_multiple)
-    experts, hidden, inner = check_sizes(call.x_data, gate_up.shape, down.shape, multiple)
+    activation = check_activation(call.activation)
+    experts, hidden, inner = check_sizes(call.x_data, gate_up.shape, down.shape, multiple, activation)
     check_routing(call.x_data, call.expert_ids, call.weights, call.expert_map)
-    biases = ("gate_up", call.gate_up_bias, 2 * inner), ("down", call.down_bias, hidden)
+    biases = ("gate_up", call.gate_up_bias, gate_up.shape[1]), ("down", call.down_bias, hidden)
     for name, bias, rows in biases:
         if bias is not None:
             meaning = f"a value for each row of {name}"
             check_shaped(f"{name}_bias", bias, FLOAT_DTYPES, (experts, rows), meaning)
-    activation = check_activation(call.activation)
     check_bool("weights_on_input", call.weights_on_input)
     check_options(call.options, of_layer=True)
     uncast = _check_uncast(call, {"gate_up": gate_up, "down": down})
@@ -157,16 +157,25 @@ def check_stacked(name: str, data: Tensor) -> None:
         )
 
 
+def check_weight_shapes(
+    gate_up: Sequence[int], down: Sequence[int], dims: int, activation: Activation | None
+) -> None:
+    """The weights have 3 `dims` in an expert layer, and 2 in a dense one."""
+    parts = check_activation(activation).parts
+    if len(down) != dims or tuple(gate_up) != (*down[:-2], parts * down[-1], down[-2]):
+        first, rows = "[E, " if dims == 3 else "[", "2 * I" if parts == 2 else "I"
+        raise ArgumentError(
+            f"gate_up has shape {tuple(gate_up)} and down {tuple(down)}, but they must be "
+            f"{first}{rows}, H] and {first}H, I] for an activation with gated={parts == 2}"
+        )
+
+
 def check_sizes(
-    x: Tensor, gate_up: Sequence[int], down: Sequence[int], multiple: int
+    x: Tensor, gate_up: Sequence[int], down: Sequence[int], multiple: int, activation: Activation | None = None
 ) -> tuple[int, int, int]:
     """E, H and I, from the shapes of the two weights' values."""
     experts, hidden, inner = down
-    if tuple(gate_up) != (experts, 2 * inner, hidden):
-        raise ArgumentError(
-            f"gate_up has shape {tuple(gate_up)} and down {tuple(down)}, "
-            "but they must be [E, 2 * I, H] and [E, H, I]"
-        )
+    check_weight_shapes(gate_up, down, 3, activation)
     if x.shape[-1:] != (hidden,):
         raise ArgumentError(
             f"x has shape {tuple(x.shape)}, but must end in the experts' H = {hidden}"

@@ -72,7 +72,7 @@ def compute(call: MoeCall, spec: MoeSpec) -> Tensor:
     if spec.is_uncast:
         sorted_x = as_16_bits(x, x.dtype).reshape(-1, spec.hidden)[tokens].double() * factors
         inner = product(sorted_x, spec.gate_up, call.gate_up_bias)
-        hidden = activate(spec.activation, *inner.chunk(2, 1)).bfloat16()
+        hidden = activate(spec.activation, *inner.chunk(spec.activation.parts, 1)).bfloat16()
     else:
         cast = quantize(x.reshape(-1, spec.hidden)) if isinstance(call.x, Tensor) else call.x
         inner = product(

@@ -82,6 +82,7 @@ void differentiate(const octile_activation_gradient_args& args) {
   const int64_t inner = checked_multiple(args.inner, kTile, "inner");
   const int64_t choices = checked_size(args.choices, "choices");
   check_activation(args.activation);
+  require_support(!args.activation.ungated, "activation is ungated, which has no gradient kernel");
   check_float_type(args.weights_dtype, "weights_dtype");
   if (rows == 0 || inner == 0 || choices == 0) return;
   const Footprint row_choices =

@@ -37,7 +37,7 @@ class SortedChunk : MoeCall {
         args.gate_up.row_stride == row_bytes) {
       const int choices = smaller(problem.choices(), kPrefetchedChoices);
       const int bytes =
-          smaller<int64_t>(kSortPrefetchBytes / choices, 2 * problem.inner * row_bytes);
+          smaller<int64_t>(kSortPrefetchBytes / choices, problem.gate_up_rows() * row_bytes);
       params.prefetch = {static_cast<const char*>(args.gate_up.data), args.gate_up.batch_stride,
                          bytes ? choices : 0, Divisor::of(bytes / 64)};
     }
@@ -61,7 +61,7 @@ class SortedChunk : MoeCall {
                    problem.inner,
                    w_.scale_pitch};
     const octile_output out =
-        steps_.uncast ? result(w_.h, problem.inner) : result(w_.gate_up, 2 * problem.inner);
+        steps_.uncast ? result(w_.h, problem.inner) : result(w_.gate_up, problem.gate_up_rows());
     multiply(launches_.gate_up, a, out, false, fusion);
   }
 
@@ -173,7 +173,7 @@ MoeWorkspace lay_out_workspace(const MoeProblem& p, const MoeSteps& steps, const
     w.bytes = larger(w.bytes, next + bytes);
     return std::exchange(next, round_up(next + bytes, kAlignment));
   };
-  const int64_t choices = p.choices(), gate_up_bytes = choices * 2 * p.inner * sizeof(uint16_t);
+  const int64_t choices = p.choices();
   for (int64_t* table : {&w.rows, &w.row_tokens, &w.row_experts})
     *table = take(choices * sizeof(int32_t));
   for (int64_t* list : {&w.ends, &w.group_experts})
@@ -184,7 +184,7 @@ MoeWorkspace lay_out_workspace(const MoeProblem& p, const MoeSteps& steps, const
     w.row_weights = take(p.weights_on_input * choices * sizeof(float));
     // The cast x is dead before h is cast or y is written. If h is cast, it is dead before y, too.
     w.h_cast = take(casts.h);
-    w.h = take(gate_up_bytes / 2);
+    w.h = take(choices * p.inner * sizeof(uint16_t));
     w.y = casts.h > 0 ? w.h : next;
     w.x = casts.x <= casts.h ? w.h_cast : take(casts.x);
     w.bytes = larger(w.bytes, w.y + y_bytes);
@@ -201,7 +201,7 @@ MoeWorkspace lay_out_workspace(const MoeProblem& p, const MoeSteps& steps, const
   w.x = take(x_rows * p.hidden);
   w.x_scales = take(block_scale_bytes(x_rows, p.hidden));
   next = larger(next, w.y);
-  if (!steps.fuses_activation()) w.gate_up = take(gate_up_bytes);
+  if (!steps.fuses_activation()) w.gate_up = take(choices * p.gate_up_rows() * sizeof(uint16_t));
   return w;
 }
 

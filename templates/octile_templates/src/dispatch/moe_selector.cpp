@@ -21,6 +21,7 @@ const char* unsupported_reason(const MoeProblem& p, const MoeSteps& steps) {
   if (steps.uncast) return nullptr;
   if (steps.epilogue != kPlainEpilogue && !steps.takes_gate_and_up())
     return "its epilogue is not an expert layer's";
+  if (p.ungated && steps.fuses_activation()) return "its epilogue needs a gated activation";
   if (steps.gathers && p.weights_on_input)
     return "a gathered token has one scale for all its rows, so it can't take weights_on_input";
   return steps.gathers && !p.narrow_x ? "x's row strides are too large to gather" : nullptr;
@@ -35,7 +36,7 @@ double estimate_steps_us(const MoeProblem& p, const MoeSteps& steps, const Devic
                              ? 0
                              : token_elements * element_bytes(p.x_dtype) + cast;
   // The activation reads the gate and up in bfloat16, and writes FP8.
-  const double activate = steps.fuses_activation() ? 0 : 5 * rows * p.inner;
+  const double activate = steps.fuses_activation() ? 0 : rows * (2.0 * p.gate_up_rows() + p.inner);
   const double combine = 2 * (rows * p.hidden + token_elements);
   return streaming_us(c, permute + activate + combine, device);
 }
@@ -143,7 +144,8 @@ MoeChoice select_on_path(const MoeRequest& r, bool uncast, const Device& device)
     choice.basis = Basis::kForced;
     return choice;
   }
-  if (!r.steers_gemms() && !r.gate_up.problem.limits_sms) {
+  // Rules are measured on gated layers.
+  if (!r.steers_gemms() && !r.gate_up.problem.limits_sms && !p.ungated) {
     const Match<LayerRule> match =
         find_layer_rule(p, device, [&](const LayerRule& rule) { return allows(r, uncast, rule); });
     if (const auto choice = match.rule ? follow(match, r, uncast, device) : std::nullopt)

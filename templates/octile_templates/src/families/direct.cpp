@@ -74,14 +74,14 @@ class Family final : public LayerFamily {
     };
     const LayerCosts& c = layer_costs(p.gate_up.format);
     // Every CTA casts all tokens and all activations for itself.
-    return c.direct_us + weights_us(p.gate_up, 2) + weights_us(p.down, 1) +
+    return c.direct_us + weights_us(p.gate_up, p.parts()) + weights_us(p.down, 1) +
            c.direct_us_per_activation * p.choices() * p.inner +
            c.direct_us_per_input * p.tokens * p.hidden;
   }
 
   // The first kernel's result, in bfloat16.
   int64_t workspace_bytes(const MoeProblem& p) const override {
-    return int64_t{p.choices()} * 2 * p.inner * sizeof(uint16_t);
+    return int64_t{p.choices()} * p.gate_up_rows() * sizeof(uint16_t);
   }
 
   int launch_count() const override { return 2; }
@@ -100,7 +100,7 @@ class Family final : public LayerFamily {
     params.out = args.out;
     params.tokens = p.tokens;
     launch_product(call, variant, variant.kernels[p.gate_up.format].gate_up, params, args.gate_up,
-                   args.gate_up_format, 2 * p.inner, p.hidden, p.tokens);
+                   args.gate_up_format, p.gate_up_rows(), p.hidden, p.tokens);
     launch_product(call, variant, variant.kernels[p.down.format].down, params, args.down,
                    args.down_format, p.hidden, p.inner, p.choices());
   }

@@ -46,6 +46,7 @@ struct MoeCall {
   route::GateUp gate_up_at(void* data) const {
     return {data,
             problem.inner,
+            problem.gate_up_rows(),
             runs_of(problem.inner),
             {args.gate_up_bias, args.gate_up_bias_dtype},
             with_defaults(args.activation),

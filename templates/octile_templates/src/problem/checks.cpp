@@ -179,7 +179,9 @@ void check_activation(const octile_activation& a) {
   require(unsigned(a.kind) < std::size(kActivationKinds), "activation.kind is ", a.kind,
           "; use an octile_activation_kind");
   const ActivationRecord& kind = kActivationKinds[a.kind];
-  require(!a.reserved[0] && !a.reserved[1], "activation.reserved is set; leave it 0");
+  require(!a.reserved, "activation.reserved is set; leave it 0");
+  require(!a.ungated || (a.up_offset == 0 && a.up_soft_limit == 0),
+          "activation is ungated, so it has no up_offset or up_soft_limit; leave them 0");
   require(std::isfinite(a.alpha) && std::isfinite(a.up_offset), "activation.alpha is ", a.alpha,
           " and activation.up_offset is ", a.up_offset, "; both must be finite");
   require(kind.has_alpha || a.alpha == 0 || a.alpha == 1, "activation.alpha is ", a.alpha, ", but ",

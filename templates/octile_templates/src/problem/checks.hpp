@@ -53,14 +53,16 @@ void check_workspace(const void* address, int64_t bytes, int64_t needed, const c
 
 void check_activation(const octile_activation& activation);
 
-// The checked activation as kernels take it.
+// The checked activation as kernels take it. Without a gate they use an up of 0, whose factor is 1.
 inline octile_activation with_defaults(octile_activation activation) {
   if (activation.alpha == 0) activation.alpha = 1;
+  if (activation.ungated) activation.up_offset = 1;
   return activation;
 }
 
 inline bool is_plain_silu(const octile_activation& a) {
-  return a.kind == OCTILE_SILU && with_defaults(a).alpha == 1 && a.limit == 0 && a.up_offset == 0;
+  const octile_activation full = with_defaults(a);
+  return a.kind == OCTILE_SILU && full.alpha == 1 && a.limit == 0 && full.up_offset == 0;
 }
 
 }  // namespace octile

@@ -78,10 +78,11 @@ MoeProblem check_moe(const octile_moe_args& args, bool planning) {
   p.hidden = checked_size(args.hidden, "hidden");
   p.inner = checked_size(args.inner, "inner", kMaxSize / 2);
   p.x_dtype = args.x.dtype;
+  p.ungated = args.activation.ungated != 0;
   check_sizes(p);
   check_input(args.x, p, planning);
   const bool reads = !p.is_empty() && !p.gives_zeros();
-  check_weights(args.gate_up, args.gate_up_format, "gate_up", 2 * p.inner, p.hidden,
+  check_weights(args.gate_up, args.gate_up_format, "gate_up", p.gate_up_rows(), p.hidden,
                 reads ? p.experts : 0, planning);
   check_weights(args.down, args.down_format, "down", p.hidden, p.inner, reads ? p.experts : 0,
                 planning);
@@ -93,11 +94,11 @@ MoeProblem check_moe(const octile_moe_args& args, bool planning) {
   if (args.down_bias) check_floats(args.down_bias, args.down_bias_dtype, false, "down_bias");
   check_activation(args.activation);
   check_token_output(args.out, p.tokens, p.hidden, planning);
-  p.gate_up = weight_form(args.gate_up, args.gate_up_format, 2 * p.inner, p.hidden);
+  p.gate_up = weight_form(args.gate_up, args.gate_up_format, p.gate_up_rows(), p.hidden);
   p.down = weight_form(args.down, args.down_format, p.hidden, p.inner);
   if (reads) {
     p.path = input_path(args.x, "x", p.tokens,
-                        {{"gate_up", args.gate_up, args.gate_up_format, 2 * p.inner, p.hidden},
+                        {{"gate_up", args.gate_up, args.gate_up_format, p.gate_up_rows(), p.hidden},
                          {"down", args.down, args.down_format, p.hidden, p.inner}},
                         args.options.cast_input);
   }
@@ -105,7 +106,7 @@ MoeProblem check_moe(const octile_moe_args& args, bool planning) {
   p.narrow_x =
       (p.is_cast() ? 1.0 * args.x.row_stride : p.hidden) * OCTILE_MOE_CHUNK_TOKENS < 0x1p31;
   p.narrow_weights = reads &&
-                     has_narrow_offsets(args.gate_up, args.gate_up_format, 2 * p.inner, p.hidden) &&
+                     has_narrow_offsets(args.gate_up, args.gate_up_format, p.gate_up_rows(), p.hidden) &&
                      has_narrow_offsets(args.down, args.down_format, p.hidden, p.inner);
   return p;
 }
@@ -120,7 +121,7 @@ void check_overlaps(const octile_moe_args& a, const MoeProblem& p, int64_t works
                         (p.tokens == 1 || a.out.row_stride == a.x.row_stride);
   const int64_t choices = int64_t{p.tokens} * p.top_k, experts = p.experts;
   check_apart_from_weight({workspace, out}, {"gate_up", "gate_up.scale"}, a.gate_up,
-                          a.gate_up_format, experts, 2 * p.inner, p.hidden);
+                          a.gate_up_format, experts, p.gate_up_rows(), p.hidden);
   check_apart_from_weight({workspace, out}, {"down", "down.scale"}, a.down, a.down_format, experts,
                           p.hidden, p.inner);
   check_apart(
@@ -133,7 +134,7 @@ void check_overlaps(const octile_moe_args& a, const MoeProblem& p, int64_t works
        {"gate_up_bias",
         a.gate_up_bias,
         element_bytes(a.gate_up_bias_dtype),
-        {{experts * 2 * p.inner}}},
+        {{experts * p.gate_up_rows()}}},
        {"down_bias", a.down_bias, element_bytes(a.down_bias_dtype), {{experts * p.hidden}}}});
 }
 
@@ -144,7 +145,7 @@ MoeSteps uncast_steps() {
 }
 
 Problem gate_up_problem(const MoeProblem& layer, const MoeSteps& steps) {
-  Problem p = grouped_problem(layer, 2 * layer.inner, layer.hidden, layer.gate_up);
+  Problem p = grouped_problem(layer, layer.gate_up_rows(), layer.hidden, layer.gate_up);
   if (layer.is_cast() || steps.uncast) p.a_dtype = layer.x_dtype;
   p.epilogue = steps.epilogue;
   p.gathers = steps.gathers;

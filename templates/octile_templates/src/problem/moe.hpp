@@ -13,12 +13,14 @@ struct MoeProblem {
   int32_t hidden, inner;
   int32_t x_dtype;
   WeightForm gate_up, down;
-  int32_t weights_on_input;
+  int32_t weights_on_input, ungated;
   int32_t narrow_x, narrow_weights;  // offsets in a chunk of x, or in one expert, fit 32 bits
 
   bool is_empty() const { return tokens == 0 || hidden == 0; }
   bool gives_zeros() const { return top_k == 0 || experts == 0 || all_experts == 0; }
   bool is_cast() const { return is_fp8(x_dtype); }
+  int parts() const { return ungated ? 1 : 2; }  // of gate_up
+  int gate_up_rows() const { return parts() * inner; }
   int choices() const { return tokens * top_k; }  // the (token, expert) pairs of a chunk
   int listed_groups() const { return smaller(experts, choices()); }
 

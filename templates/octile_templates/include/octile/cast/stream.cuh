@@ -65,7 +65,7 @@ struct SiluMulQuantize {
 
   OCTILE_DEVICE SiluMulQuantize(const Params& p, const Place& place, int64_t lines)
       : p(p), gate(p.x, place), up(gate), writer(p.blocks[0], place, lines, p.length) {
-    up.first += p.length * p.x.step;
+    if (!p.activation.ungated) up.first += p.length * p.x.step;
   }
 
   OCTILE_DEVICE void prefetch(int line) const {
@@ -90,7 +90,7 @@ struct SiluMulQuantize {
 #pragma unroll
       for (int i = 0; i < kRun; ++i) values[i] = __fmul_rn(values[i], factors[i]);
     } else {
-      unpack(runs.up, factors);
+      unpack(p.activation.ungated ? Run<T, kRun>{} : runs.up, factors);
       activations::activate(p.activation, values, factors);
     }
     writer.template quantize<kWhole>(p.scaling, line, values);

@@ -81,11 +81,12 @@ void Family::launch(const GemmLaunch& call) const {
   p.band_tiles =
       Divisor::of(routing ? 1 : band_tiles(ceil_div(problem.m, instance.tile_m), wanted));
   p.splits = Divisor::of(settings.splits);
-  p.gated = kEpilogues[problem.epilogue].activates;
+  const bool activates = kEpilogues[problem.epilogue].activates;
+  p.gated = activates && !fusion.gate.activation.ungated;
   p.out = args.out;
   p.out_aligned = problem.out_aligned && is_16_bit(args.out.dtype) && !args.out.accumulate;
-  p.bias = p.gated ? fusion.gate.bias : Floats{args.bias, args.bias_dtype};
-  p.activation = fusion.gate.activation;
+  p.bias = activates ? fusion.gate.bias : Floats{args.bias, args.bias_dtype};
+  if (activates) p.activation = fusion.gate.activation;
   // Weights that only one tile reads would just push everything else out of L2.
   p.weight_hint = problem.rows_per_matrix() <= instance.tile_m ? kEvictFirst : kEvictNormal;
   p.token_hint = kEvictNormal;
@@ -95,7 +96,7 @@ void Family::launch(const GemmLaunch& call) const {
     p.groups = {args.groups, routing->group_experts, routing->groups, routing->tile_counter};
     p.row_weights = routing->row_weights;
   }
-  p.is_plain = p.out_aligned && !p.gated && !p.row_weights;
+  p.is_plain = p.out_aligned && !activates && !p.row_weights;
   const int64_t row_bytes = data_bytes(args.b.dtype, round_up(problem.k, formats::kPackedBlock));
   p.weight_map = make_tensor_map(
       {args.b.data, 1, row_bytes, problem.n, problem.batch, args.b.row_stride, args.b.batch_stride},

@@ -15,7 +15,7 @@ const LayerVariant& variant_of(const LayerInstance& instance) {
 }
 
 Grid gate_up_grid(const MoeProblem& p, const LayerInstance& instance) {
-  return {variant_of(instance).gate_up, 2 * p.inner, p.hidden, p.choices()};
+  return {variant_of(instance).gate_up, p.gate_up_rows(), p.hidden, p.choices()};
 }
 
 Grid down_grid(const MoeProblem& p, const LayerInstance& instance) {
@@ -57,7 +57,7 @@ class Family final : public LayerFamily {
     Params first = {}, second = {};
     first.choices = second.choices = call.choices();
 
-    first.weight = describe_packed(args.gate_up, args.gate_up_format, 2 * p.inner, p.hidden);
+    first.weight = describe_packed(args.gate_up, args.gate_up_format, p.gate_up_rows(), p.hidden);
     first.x = call.input().data;
     first.x_row_stride = call.input().row_stride;
     first.choice_weights = call.weights(true);

@@ -89,7 +89,7 @@ struct Params {
   bool reads_early;  // the weight and the groups may be read before the previous kernel ends
   bool gated;        // the weight's halves are the gate and up, and `out` gets their activation
   bool out_aligned;  // out has 16-bit values and no `accumulate`; rows start and end on 16 bytes
-  bool is_plain;     // out_aligned, and neither gated nor with row_weights
+  bool is_plain;     // out_aligned, and neither activated nor with row_weights
   uint64_t weight_hint, token_hint;  // L2 eviction policies
 
   // If row_tokens is set, row r is row row_tokens[r] of x, and token_map is unused.

@@ -1,5 +1,5 @@
 // What a math warpgroup does with its finished sums: it scales them, adds the bias, activates them
-// if the tile is gated, and writes them.
+// in a layer's first GEMM, and writes them.
 #pragma once
 
 #include "octile/common/dependent_launch.cuh"
@@ -88,7 +88,7 @@ class TileStore {
       } else {
         for_each_value(values, [&](float& value, int half, int) { value += biases[half]; });
       }
-      if (p_.gated) activate(values);
+      if (p_.gated || p_.activation.ungated) activate(values);
       if (p_.out_aligned) {
         staging(strip, first, p_.gated).store_next(values);
       } else {
@@ -190,14 +190,25 @@ class TileStore {
     }
   }
 
-  // Only SiLU is short enough to unroll.
+  // Only the usual two are unrolled. Without a gate, the upper and lower rows take turns as one.
   template <int kCount>
   OCTILE_DEVICE void activate(float (&values)[2][kCount]) const {
     const octile_activation& a = p_.activation;
-    if (a.kind == OCTILE_SILU)
+    if (a.kind == OCTILE_RELU2 && a.ungated && a.limit == 0) {
+      return for_each_value(values,
+                            [](float& value, int, int) { value = activations::Relu2().apply(value); });
+    }
+    if (a.kind == OCTILE_SILU && !a.ungated)
       return activations::activate({OCTILE_SILU, a.alpha, a.limit, a.up_offset}, values[0],
                                    values[1]);
-    in_turn(values, [&](int, auto& gate, auto& up) { activations::activate(a, gate, up); });
+    in_turn(values, [&](int, auto& upper, auto& lower) {
+#pragma unroll 1
+      for (int turn = p_.gated; turn < 2; ++turn) {
+        float up[] = {p_.gated ? lower[0] : 0};
+        activations::activate(a, upper, up);
+        if (const float done = upper[0]; !p_.gated) upper[0] = lower[0], lower[0] = done;
+      }
+    });
   }
 
   template <int kCount>

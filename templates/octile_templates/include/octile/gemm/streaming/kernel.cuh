@@ -24,18 +24,22 @@ OCTILE_DEVICE void finish(const Params& p, const Tile<C>& tile, const float* sum
     return sum;
   };
   for (int index = threadIdx.x; index < tokens * Tile<C>::kRows; index += blockDim.x) {
-    const int token = index / Tile<C>::kRows, column = index % Tile<C>::kRows;
+    // Without a gate, the lower rows are columns of their own, in the output's second half.
+    const bool is_ungated = Tile<C>::kGated && p.activation.ungated;
+    const int half = is_ungated && index % Tile<C>::kRows >= Tile<C>::kRows / 2;
+    const int token = index / Tile<C>::kRows;
+    const int column = index % Tile<C>::kRows - half * (Tile<C>::kRows / 2);
     if (column >= tile.columns) continue;
     float value[1];
     if constexpr (Tile<C>::kGated) {
       const int gate = column / 8 * kStripRows + column % 8;
-      float up[] = {total(token, gate + 8)};
-      value[0] = total(token, gate);
+      float up[] = {is_ungated ? 0 : total(token, gate + 8)};
+      value[0] = total(token, gate + 8 * half);
       activations::activate(p.activation, value, up);
     } else {
       value[0] = total(token, column);
     }
-    store_output(p.out, first_row + token, tile.first + column, value[0]);
+    store_output(p.out, first_row + token, tile.first + column + half * tile.lower_offset, value[0]);
   }
 }
 

@@ -193,7 +193,7 @@ struct RowPair {
       });
     } else {
       static_cast<cast::bfloat16*>(
-          p.gate_up.data)[vector * 2 * p.gate_up.inner + row + lane_index()] =
+          p.gate_up.data)[vector * p.gate_up.columns + row + lane_index()] =
           cast::bfloat16(sum * operand.factors[vector]);
     }
   }

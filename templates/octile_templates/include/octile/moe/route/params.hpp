@@ -44,7 +44,7 @@ struct Input {
 // operand.
 struct GateUp {
   void* data;
-  int inner;
+  int inner, columns;  // `columns` counts those of up too, if there are any
   Divisor runs;  // the runs in a row of the activation, rounded up to whole blocks
   Floats bias;
   octile_activation activation;

@@ -103,9 +103,9 @@ OCTILE_DEVICE CastRun cast_activation(const GateUp& h, int row, int run, bool va
                                       Expert expert) {
   valid &= run * kRun < h.inner;
   const auto* gate =
-      static_cast<const cast::bfloat16*>(h.data) + int64_t{row} * 2 * h.inner + run * kRun;
+      static_cast<const cast::bfloat16*>(h.data) + int64_t{row} * h.columns + run * kRun;
   const auto gate_run = load_aligned<cast::bfloat16>(gate, valid);
-  const auto up_run = load_aligned<cast::bfloat16>(gate + h.inner, valid);
+  const auto up_run = load_aligned<cast::bfloat16>(gate + h.inner, valid && !h.activation.ungated);
   float values[kRun];
   // The activation takes a few elements at a time, which saves registers.
   const auto activate_run = [&](const octile_activation& activation, bool has_bias) {
@@ -119,9 +119,9 @@ OCTILE_DEVICE CastRun cast_activation(const GateUp& h, int row, int run, bool va
         ups[i] = cast::unpack<cast::bfloat16>(up_run.words[(first + i) / 2], i % 2);
       }
       if (has_bias) {
-        const int64_t index = int64_t{expert()} * 2 * h.inner + run * kRun + first;
+        const int64_t index = int64_t{expert()} * h.columns + run * kRun + first;
         add_bias(h.bias, index, gates);
-        add_bias(h.bias, index + h.inner, ups);
+        if (!activation.ungated) add_bias(h.bias, index + h.inner, ups);
       }
       activations::activate(activation, gates, ups);
 #pragma unroll
