@@ -16,7 +16,9 @@ def gemms(capsys):
         assert main(["--list", *arguments.split()]) == 0
         output = capsys.readouterr()
         run.warnings = output.err
-        return [name for name in output.out.split() if not name.startswith(("cast", "direct", "router"))]
+        return [
+            name for name in output.out.split() if not name.startswith(("cast", "direct", "router"))
+        ]
 
     return run
 

@@ -5,11 +5,13 @@ import math
 import pytest
 import torch
 from support.casts import DTYPES, assert_same_cast
-from support.moe_cases import ACTIVATIONS, activate
+from support.moe_cases import ACTIVATIONS, UNGATED, activate
 from support.tensors import describe_errors
 
 import octile
 
+KINDS = ACTIVATIONS | {"relu2": octile.Activation("relu2")}
+KINDS |= {f"ungated_{name}": each for name, each in UNGATED.items()}
 every_activation = pytest.mark.parametrize("activation", ACTIVATIONS.values(), ids=ACTIVATIONS)
 
 
@@ -24,14 +26,14 @@ def assert_casts(q, exact):
     assert not wrong.any(), describe_errors(wrong, actual, exact)
 
 
-@every_activation
+@pytest.mark.parametrize("activation", KINDS.values(), ids=KINDS)
 def test_against_float64(device, activation):
     torch.manual_seed(0)
     for dtype, width, deviation in zip(DTYPES, (384, 200, 128), (1, 4, 100), strict=True):
-        x = (torch.randn(2, 37, 2 * width, device=device) * deviation).to(dtype)
+        x = (torch.randn(2, 37, activation.parts * width, device=device) * deviation).to(dtype)
         for view in (x, x.mT.contiguous().mT):
             q = octile.silu_mul_quantize(view, activation=activation)
-            assert_casts(q, activate(activation, *x.double().chunk(2, -1)))
+            assert_casts(q, activate(activation, *x.double().chunk(activation.parts, -1)))
 
 
 @every_activation

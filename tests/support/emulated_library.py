@@ -219,7 +219,9 @@ def _cast(args):
         (args.block_rows, args.block_cols),
     )
     gated = args.op == Op.SILU_MUL_QUANTIZE
-    x = _matrices(args.x, (*shape[:-1], args.cols * (2 if gated and not args.activation.ungated else 1)))
+    x = _matrices(
+        args.x, (*shape[:-1], args.cols * (2 if gated and not args.activation.ungated else 1))
+    )
     stored = list(shape)
     if DTYPES[args.data.dtype] == torch.float4_e2m1fn_x2:
         stored[block.index(32) - 2] //= 2

@@ -37,7 +37,6 @@ ACTIVATIONS = {
     "gelu_tanh": Activation("gelu_tanh", limit=4.0, up_offset=-0.5),
     "situ": Activation("situ", soft_limits=(2.0, 3.0)),
     "situ_gate_only": Activation("situ", limit=5.0, soft_limits=(4.0, None)),
-    "relu2": Activation("relu2"),
 }
 UNGATED = {
     "relu2": Activation("relu2", gated=False),
@@ -131,7 +130,9 @@ class MoeCase(Settable):
 
 def activate(activation, gate, up=None):
     """The manual's formulas, written apart from the reference's."""
-    kind, alpha, limit, up_offset, soft_limits, gated = dataclasses.astuple(activation or Activation())
+    kind, alpha, limit, up_offset, soft_limits, gated = dataclasses.astuple(
+        activation or Activation()
+    )
     assert gated == (up is not None)
     if limit is not None:
         gate, up = gate.clamp(max=limit), up.clamp(-limit, limit) if gated else None

@@ -120,7 +120,13 @@ def explain_moe(
 
 
 def contiguous_moe_args(
-    tokens: int, experts: int, hidden: int, inner: int, top_k: int, block_rows: tuple[int, int], parts: int
+    tokens: int,
+    experts: int,
+    hidden: int,
+    inner: int,
+    top_k: int,
+    block_rows: tuple[int, int],
+    parts: int,
 ) -> abi.MoeArgs:
     """A layer on contiguous tensors, with a pre-cast input and null pointers."""
     return abi.MoeArgs(

@@ -195,7 +195,9 @@ class Experts(QuantizedModule):
             values = self.arrangement.sorted_rows(name, self.arrangement.turned(_values(weight)))
             projections.append((values, bias))
         check_tensor("x", x, FLOAT_DTYPES)
-        check_sizes(x, projections[0][0].shape, projections[1][0].shape, K_MULTIPLE, self.activation)
+        check_sizes(
+            x, projections[0][0].shape, projections[1][0].shape, K_MULTIPLE, self.activation
+        )
         check_routing(x, ids, shares)
         return unquantized_experts(x, ids, shares, projections, self.activation)
 

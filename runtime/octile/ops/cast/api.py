@@ -201,7 +201,9 @@ registry.define_both_forms(
     "Tensor x, Tensor? counts, str? scaling, str? activation=None",  # 0.1.0's graphs have none
     "Tensor[]",
     _silu_mul_quantize_kernel,
-    lambda x, counts, scaling, activation=None: spec.silu_mul_quantize(x, None, scaling, parse_activation(activation), counts).outputs(),
+    lambda x, counts, scaling, activation=None: spec.silu_mul_quantize(
+        x, None, scaling, parse_activation(activation), counts
+    ).outputs(),
 )
 registry.define(
     f"rms_norm_quantize({_NORM}) -> (Tensor, Tensor)",

@@ -73,7 +73,9 @@ def check_call(call: MoeCall) -> MoeSpec:
     gate_up, down = _read_experts("gate_up", call.gate_up), _read_experts("down", call.down)
     multiple = max(gate_up.layer_k_multiple, down.layer_k_multiple)
     activation = check_activation(call.activation)
-    experts, hidden, inner = check_sizes(call.x_data, gate_up.shape, down.shape, multiple, activation)
+    experts, hidden, inner = check_sizes(
+        call.x_data, gate_up.shape, down.shape, multiple, activation
+    )
     check_routing(call.x_data, call.expert_ids, call.weights, call.expert_map)
     biases = ("gate_up", call.gate_up_bias, gate_up.shape[1]), ("down", call.down_bias, hidden)
     for name, bias, rows in biases:
@@ -171,7 +173,11 @@ def check_weight_shapes(
 
 
 def check_sizes(
-    x: Tensor, gate_up: Sequence[int], down: Sequence[int], multiple: int, activation: Activation | None = None
+    x: Tensor,
+    gate_up: Sequence[int],
+    down: Sequence[int],
+    multiple: int,
+    activation: Activation | None = None,
 ) -> tuple[int, int, int]:
     """E, H and I, from the shapes of the two weights' values."""
     experts, hidden, inner = down

@@ -114,7 +114,9 @@ def _addressable(call: MoeCall, spec: MoeSpec) -> MoeCall:
 def _moe_args(call: MoeCall, spec: MoeSpec, out: Tensor) -> abi.MoeArgs:
     """The struct of an `_addressable` layer."""
     sizes = spec.tokens, spec.experts, spec.hidden, spec.inner, spec.top_k
-    args = contiguous_moe_args(*sizes, (spec.gate_up.block[0], spec.down.block[0]), spec.activation.parts)
+    args = contiguous_moe_args(
+        *sizes, (spec.gate_up.block[0], spec.down.block[0]), spec.activation.parts
+    )
     if isinstance(call.x, Tensor):
         args.x.data, args.x.dtype = call.x.data_ptr(), abi.dtype_code(call.x.dtype)
         set_strides(args.x, call.x, row_stride=_TOKENS)

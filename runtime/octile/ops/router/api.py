@@ -49,7 +49,9 @@ def select_experts(
     """
     ids, weights = _call(
         Inputs(None, x, router, None, bias, selection_bias, is_padding),
-        Settings(top_k, scoring, groups, top_groups, renormalize, scale, 0, batch_invariant, kernel),
+        Settings(
+            top_k, scoring, groups, top_groups, renormalize, scale, 0, batch_invariant, kernel
+        ),
     )
     return ids, weights
 

@@ -55,7 +55,13 @@ def check_call(inputs: Inputs, settings: Settings) -> None:
         raise ArgumentError(f"router has {experts} experts, but may have at most {MOST_EXPERTS}")
     for name, tensor, dtypes, shape, meaning in (
         ("bias", inputs.bias, FLOAT_DTYPES, (experts,), "a value for each expert"),
-        ("selection_bias", inputs.selection_bias, FLOAT_DTYPES, (experts,), "a value for each expert"),
+        (
+            "selection_bias",
+            inputs.selection_bias,
+            FLOAT_DTYPES,
+            (experts,),
+            "a value for each expert",
+        ),
         ("is_padding", inputs.is_padding, (torch.bool,), x.shape[:-1], "a value for each token"),
         ("weight", inputs.norm_weight, FLOAT_DTYPES, (hidden,), "a value for each column of x"),
         ("residual", inputs.residual, (x.dtype,), x.shape, "that of x"),

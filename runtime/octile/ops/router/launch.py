@@ -71,7 +71,10 @@ def router_args(tensors: dict[str, Tensor], settings: Settings) -> Any:
             set_strides(args, tensor, **{f"{name}_row_stride": LEADING_AND_ROWS})
         if hasattr(args, f"{name}_dtype"):
             setattr(args, f"{name}_dtype", abi.dtype_code(tensor.dtype))
-    args.scoring, args.kernel = abi.SCORING_CODES[settings.scoring], abi.encode_name(settings.kernel)
+    args.scoring, args.kernel = (
+        abi.SCORING_CODES[settings.scoring],
+        abi.encode_name(settings.kernel),
+    )
     args.groups, args.top_groups = settings.groups or 0, settings.top_groups or 0
     args.renormalize, args.batch_invariant = settings.renormalize, settings.batch_invariant
     args.scale, args.eps = settings.scale, settings.eps

@@ -27,7 +27,9 @@ def select_experts(
     """See `octile.select_experts`."""
     ids, weights = run(
         Inputs(None, x, router, None, bias, selection_bias, is_padding),
-        Settings(top_k, scoring, groups, top_groups, renormalize, scale, 0, batch_invariant, kernel),
+        Settings(
+            top_k, scoring, groups, top_groups, renormalize, scale, 0, batch_invariant, kernel
+        ),
     )
     return ids, weights
 
@@ -114,5 +116,5 @@ def choose(
 
 
 def _best_first(keys: Tensor) -> Tensor:
-    """NaN comes first, and equal keys keep their order. CUDA would sort NaN and 0 by their signs."""
+    """NaN comes first, and equal keys keep their order. CUDA would sort NaN and 0 by sign."""
     return torch.where(keys.isnan(), torch.nan, keys + 0.0).argsort(descending=True, stable=True)

@@ -43,5 +43,6 @@ octile_status octile_select_experts_plan(const octile_select_experts_args* given
 
 octile_status octile_select_experts_workspace_bound(const octile_select_experts_args* given,
                                                     int64_t* bytes) {
-  return guarded([&] { result_at(bytes, "bytes") = router::workspace_bound(checked(given, true)); });
+  return guarded(
+      [&] { result_at(bytes, "bytes") = router::workspace_bound(checked(given, true)); });
 }

@@ -82,7 +82,8 @@ void orient(const octile_cast_args& a, bool long_rows, Params& p) {
       silu || long_rows || a.op == OCTILE_DEQUANTIZE ? columns : by_columns(a.x, a);
   p.lines = input_columns ? a.cols : a.rows;
   p.length = input_columns ? a.rows : a.cols;
-  p.x = oriented_view(a.x, a, a.rows, silu && !a.activation.ungated ? 2 * a.cols : a.cols, input_columns);
+  p.x = oriented_view(a.x, a, a.rows, silu && !a.activation.ungated ? 2 * a.cols : a.cols,
+                      input_columns);
   p.blocks[0] = blocks_of(a, false, columns, input_columns);
   p.outputs = a.op == OCTILE_QUANTIZE_BOTH ? 2 : 1;
   if (p.outputs == 2) p.blocks[1] = blocks_of(a, true, by_columns(a.second_data, a), input_columns);

@@ -129,7 +129,8 @@ void check_tensors(const octile_cast_args& a, bool launching) {
     return check_tensor(name, t, {rows, cols, a.batch, a.outer}, !writes_x, launching);
   };
   const int per_byte = elements_per_byte(a.data.dtype);
-  const int64_t x_cols = a.op == OCTILE_SILU_MUL_QUANTIZE && !a.activation.ungated ? 2 * a.cols : a.cols;
+  const int64_t x_cols =
+      a.op == OCTILE_SILU_MUL_QUANTIZE && !a.activation.ungated ? 2 * a.cols : a.cols;
   const Footprint x =
       check_tensor("x", a.x, {a.rows, x_cols, a.batch, a.outer}, writes_x, launching);
   const Footprint data =

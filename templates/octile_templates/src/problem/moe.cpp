@@ -105,9 +105,9 @@ MoeProblem check_moe(const octile_moe_args& args, bool planning) {
   p.weights_on_input = args.weights_on_input != 0;
   p.narrow_x =
       (p.is_cast() ? 1.0 * args.x.row_stride : p.hidden) * OCTILE_MOE_CHUNK_TOKENS < 0x1p31;
-  p.narrow_weights = reads &&
-                     has_narrow_offsets(args.gate_up, args.gate_up_format, p.gate_up_rows(), p.hidden) &&
-                     has_narrow_offsets(args.down, args.down_format, p.hidden, p.inner);
+  p.narrow_weights =
+      reads && has_narrow_offsets(args.gate_up, args.gate_up_format, p.gate_up_rows(), p.hidden) &&
+      has_narrow_offsets(args.down, args.down_format, p.hidden, p.inner);
   return p;
 }
 

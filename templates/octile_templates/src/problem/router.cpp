@@ -15,8 +15,8 @@ void check_sizes(const Args& a) {
   checked_size(a.tokens, "tokens");
   require(a.experts > 0, "experts is ", a.experts, "; it must be positive");
   checked_size(a.experts, "experts", OCTILE_MOST_EXPERTS);
-  require(checked_size(a.top_k, "top_k", kMostTopK) > 0 && a.top_k <= a.experts, "top_k is ", a.top_k,
-          "; it must lie between 1 and the ", a.experts, " experts");
+  require(checked_size(a.top_k, "top_k", kMostTopK) > 0 && a.top_k <= a.experts, "top_k is ",
+          a.top_k, "; it must lie between 1 and the ", a.experts, " experts");
   require(checked_size(a.hidden, "hidden") > 0 && a.hidden % 8 == 0, "hidden is ", a.hidden,
           "; it must be a positive multiple of 8, so pad x and the router");
   require_support(1.0 * a.tokens * larger(a.experts, a.hidden) <= kMostElements,
@@ -84,17 +84,18 @@ void check_overlaps(const Args& a, int64_t workspace_bytes) {
                          int64_t columns) {
     return data ? Footprint(name, data, element_bytes(dtype), {rows, {columns}}) : Footprint();
   };
-  check_apart({{"workspace", a.workspace, 1, {{workspace_bytes}}},
-               matrix("expert_ids", a.expert_ids, OCTILE_INT32, {}, a.tokens * a.top_k),
-               matrix("weights", a.weights, OCTILE_FLOAT32, {}, a.tokens * a.top_k),
-               matrix("normed", a.normed, a.x_dtype, {a.tokens, a.normed_row_stride}, a.hidden),
-               matrix("residual", a.residual, a.x_dtype, {a.tokens, a.residual_row_stride}, a.hidden)},
-              {matrix("x", a.x, a.x_dtype, {a.tokens, a.x_row_stride}, a.hidden),
-               matrix("router", a.router, a.router_dtype, {a.experts, a.router_row_stride}, a.hidden),
-               {"is_padding", a.is_padding, 1, {{a.tokens}}},
-               matrix("bias", a.bias, a.bias_dtype, {}, a.experts),
-               matrix("selection_bias", a.selection_bias, a.selection_bias_dtype, {}, a.experts),
-               matrix("norm_weight", a.norm_weight, a.norm_weight_dtype, {}, a.hidden)});
+  check_apart(
+      {{"workspace", a.workspace, 1, {{workspace_bytes}}},
+       matrix("expert_ids", a.expert_ids, OCTILE_INT32, {}, a.tokens * a.top_k),
+       matrix("weights", a.weights, OCTILE_FLOAT32, {}, a.tokens * a.top_k),
+       matrix("normed", a.normed, a.x_dtype, {a.tokens, a.normed_row_stride}, a.hidden),
+       matrix("residual", a.residual, a.x_dtype, {a.tokens, a.residual_row_stride}, a.hidden)},
+      {matrix("x", a.x, a.x_dtype, {a.tokens, a.x_row_stride}, a.hidden),
+       matrix("router", a.router, a.router_dtype, {a.experts, a.router_row_stride}, a.hidden),
+       {"is_padding", a.is_padding, 1, {{a.tokens}}},
+       matrix("bias", a.bias, a.bias_dtype, {}, a.experts),
+       matrix("selection_bias", a.selection_bias, a.selection_bias_dtype, {}, a.experts),
+       matrix("norm_weight", a.norm_weight, a.norm_weight_dtype, {}, a.hidden)});
 }
 
 }  // namespace octile::router

@@ -66,10 +66,12 @@ class Call {
                          partials(),
                          int(a_.experts),
                          int(a_.hidden),
-                         plan_.split_steps * kFewStep, warp_steps * kFewStep};
+                         plan_.split_steps * kFewStep,
+                         warp_steps * kFewStep};
     const dim3 grid(ceil_div(a_.experts, kFewTile), plan_.splits, ceil_div(a_.tokens, kFewTile));
     const int warps = ceil_div(plan_.split_steps, warp_steps);
-    start(plan_.instance->kernel, grid, 32 * warps, warps * kFewTile * kFewPitch * sizeof(float), p);
+    start(plan_.instance->kernel, grid, 32 * warps, warps * kFewTile * kFewPitch * sizeof(float),
+          p);
   }
 
   // Describes an operand to TMA, after writing out its terms if it has several.
@@ -88,8 +90,9 @@ class Call {
     const int box_experts = smaller<int>(plan_.tile_experts, a_.experts);
     const CUtensorMap x_map = operand(x, a_.x_dtype, a_.tokens, plan_.x_terms,
                                       plan_.workspace.x_terms, plan_.tile_tokens);
-    const CUtensorMap router_map = operand(router(), a_.router_dtype, a_.experts, plan_.router_terms,
-                                           plan_.workspace.router_terms, box_experts);
+    const CUtensorMap router_map =
+        operand(router(), a_.router_dtype, a_.experts, plan_.router_terms,
+                plan_.workspace.router_terms, box_experts);
     TiledParams p = {};
     p.out = partials();
     p.tile_tokens = plan_.tile_tokens;

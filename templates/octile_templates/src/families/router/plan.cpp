@@ -13,7 +13,7 @@ using Args = octile_select_experts_args;
 
 constexpr int kMostFewTokens = 512, kMostFusedHidden = 65536;
 constexpr int kMostChoosingThreadsPerSm = 1024;  // past one wave, a warp for each token is faster
-constexpr double kMostFewBytesPerSm = 160e3;  // past it the tiled kernel is faster
+constexpr double kMostFewBytesPerSm = 160e3;     // past it the tiled kernel is faster
 constexpr int kMostSplits = 2 * kSplitBatch, kMostSplitsOfMany = 4, kMostSplitRows = 32768;
 constexpr int kInvariantSplitBlocks = 16;
 constexpr double kLoadUsPerRow = 0.3 / (2 * kTile);  // of one K block, into one SM
@@ -105,7 +105,8 @@ void shape_tiled(const Args& a, const Device& device, Plan& plan) {
                                     : splits);
       const int64_t ctas = ceil_div(a.tokens, tile_tokens) * expert_tiles * each.splits;
       const double us =
-          kLoadUsPerRow * (tile_tokens + kTile) * each.split_steps * ceil_div(ctas, device.sm_count) +
+          kLoadUsPerRow * (tile_tokens + kTile) * each.split_steps *
+              ceil_div(ctas, device.sm_count) +
           each.splits * (kUsPerSplit + sizeof(float) * a.tokens * a.experts / kPartialBytesPerUs);
       if (us < shortest) shortest = us, plan = each;
     }
@@ -141,7 +142,8 @@ Plan plan(const Args& a, const Device& device) {
   Plan result = {};
   result.instance = &choose_instance(a, device);
   (result.instance->kind == Kind::kFew ? shape_few : shape_tiled)(a, device, result);
-  const bool is_few = a.tokens * round_up(a.experts, 32) <= kMostChoosingThreadsPerSm * device.sm_count;
+  const bool is_few =
+      a.tokens * round_up(a.experts, 32) <= kMostChoosingThreadsPerSm * device.sm_count;
   result.chooses_by_cta =
       result.instance->fuses_norm || (fits_a_cta(a) && is_few && !a.batch_invariant);
   result.workspace = lay_out(a, result.splits * a.tokens, result.x_terms, result.router_terms);

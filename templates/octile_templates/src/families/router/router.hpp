@@ -35,6 +35,8 @@ struct TermPairs {
 
 TermPairs term_pairs(const Plan& plan);
 
-inline int pitch_of(const octile_select_experts_args& args) { return round_up(args.experts, kBand); }
+inline int pitch_of(const octile_select_experts_args& args) {
+  return round_up(args.experts, kBand);
+}
 
 }  // namespace octile::router

@@ -195,8 +195,8 @@ class TileStore {
   OCTILE_DEVICE void activate(float (&values)[2][kCount]) const {
     const octile_activation& a = p_.activation;
     if (a.kind == OCTILE_RELU2 && a.ungated && a.limit == 0) {
-      return for_each_value(values,
-                            [](float& value, int, int) { value = activations::Relu2().apply(value); });
+      return for_each_value(
+          values, [](float& value, int, int) { value = activations::Relu2().apply(value); });
     }
     if (a.kind == OCTILE_SILU && !a.ungated)
       return activations::activate({OCTILE_SILU, a.alpha, a.limit, a.up_offset}, values[0],

@@ -39,7 +39,8 @@ OCTILE_DEVICE void finish(const Params& p, const Tile<C>& tile, const float* sum
     } else {
       value[0] = total(token, column);
     }
-    store_output(p.out, first_row + token, tile.first + column + half * tile.lower_offset, value[0]);
+    store_output(p.out, first_row + token, tile.first + column + half * tile.lower_offset,
+                 value[0]);
   }
 }
 

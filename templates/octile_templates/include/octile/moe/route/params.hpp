@@ -45,7 +45,7 @@ struct Input {
 struct GateUp {
   void* data;
   int inner, columns;  // `columns` counts those of up too, if there are any
-  Divisor runs;  // the runs in a row of the activation, rounded up to whole blocks
+  Divisor runs;        // the runs in a row of the activation, rounded up to whole blocks
   Floats bias;
   octile_activation activation;
   bool is_plain;  // SiLU with no limit, offset or bias

@@ -61,7 +61,8 @@ OCTILE_DEVICE void apply_softmax(const ChooseParams& p, const Token& t) {
   const float largest = value_of(__reduce_max_sync(kAllLanes, best));
   float sum = 0;
 #pragma unroll 2
-  for (int i = lane_index(); i < p.experts; i += 32) sum += t.scores[i] = expf(t.scores[i] - largest);
+  for (int i = lane_index(); i < p.experts; i += 32)
+    sum += t.scores[i] = expf(t.scores[i] - largest);
   const float factor = approximate_reciprocal(warp_sum(sum));
 #pragma unroll 2
   for (int i = lane_index(); i < p.experts; i += 32) {

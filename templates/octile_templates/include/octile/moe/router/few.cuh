@@ -150,7 +150,8 @@ OCTILE_DEVICE void multiply_few(const FewParams& p, int warp, float* sums) {
 }
 
 template <class X, class Router, bool kNorm>
-__global__ void __launch_bounds__(32 * kFewWarps, 1) few_kernel(const __grid_constant__ FewParams p) {
+__global__ void __launch_bounds__(32 * kFewWarps, 1)
+    few_kernel(const __grid_constant__ FewParams p) {
   extern __shared__ float warp_sums[];  // [warps, kFewTile, kFewPitch]
   release_next_kernel();
   const int warp = uniform(threadIdx.x / 32), warps = blockDim.x / 32;

@@ -66,7 +66,8 @@ OCTILE_DEVICE void normalize_token(const Norm& p, int token) {
 #pragma unroll 1
   while ((column -= step) >= 0) {
     sum.normalize(p, token, column, factor, weight);
-    sum.run = load<T>((p.residual.data ? p.residual : p.x).at(token), column - step, column >= step);
+    sum.run =
+        load<T>((p.residual.data ? p.residual : p.x).at(token), column - step, column >= step);
     weight = load<Weight>(p.weight.data, column - step, column >= step);
   }
 }

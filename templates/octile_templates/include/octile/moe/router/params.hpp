@@ -94,10 +94,10 @@ struct ChooseParams {
   float scale;
   int groups, top_groups;
   Divisor group_size;
-  Norm norm;           // by CTA, where `in` has squares
-  Divisor quads;       // by warp: a token's runs of four experts
-  int group_shift;     // by warp: log2 of the lanes that share a group
-  int cta_tokens;      // by warp
+  Norm norm;        // by CTA, where `in` has squares
+  Divisor quads;    // by warp: a token's runs of four experts
+  int group_shift;  // by warp: log2 of the lanes that share a group
+  int cta_tokens;   // by warp
 
   // By warp, the shared memory of one token: three words for each expert, and one for each choice.
   OCTILE_HOST_DEVICE int token_words() const { return 3 * in.pitch + round_up(top_k, 4); }

@@ -7,13 +7,15 @@ namespace octile::router {
 
 // Clears the keys outside the best groups. `group_keys` is scratch.
 OCTILE_DEVICE void keep_best_groups(const ChooseParams& p, uint32_t* keys, uint32_t* group_keys) {
-  const int size = p.group_size.value, lanes = 1 << p.group_shift, member = lane_index() & (lanes - 1);
+  const int size = p.group_size.value, lanes = 1 << p.group_shift,
+            member = lane_index() & (lanes - 1);
   const int own = lane_index() >> p.group_shift, at_once = 32 >> p.group_shift;
   for (int first = 0; first < p.groups; first += at_once) {
     const int group = first + own;
     BestTwo two;
 #pragma unroll 4
-    for (int i = member; i < (group < p.groups ? size : 0); i += lanes) two.see(keys[group * size + i]);
+    for (int i = member; i < (group < p.groups ? size : 0); i += lanes)
+      two.see(keys[group * size + i]);
     for (int distance = 1; distance < lanes; distance *= 2) {
       const uint32_t best = __shfl_xor_sync(kAllLanes, two.best, distance);
       two.see(__shfl_xor_sync(kAllLanes, two.second, distance));
@@ -81,7 +83,8 @@ OCTILE_DEVICE int keep_candidates(uint32_t* keys, uint32_t* ids, int count, int 
 }
 
 // Lists the places of the k best keys in `chosen`, best first. It overwrites `keys` and `scratch`.
-OCTILE_DEVICE void list_best(uint32_t* keys, uint32_t* scratch, int count, int k, uint32_t* chosen) {
+OCTILE_DEVICE void list_best(uint32_t* keys, uint32_t* scratch, int count, int k,
+                             uint32_t* chosen) {
   const int candidates = keep_candidates(keys, scratch, count, k, lower_bound(keys, count, k));
 #pragma unroll 1
   for (int i = lane_index(); i < candidates; i += 32) {

@@ -55,7 +55,8 @@ OCTILE_DEVICE Run<bfloat16> take_term(float (&values)[kRun]) {
 }
 
 // Writes an operand's terms. A CTA takes a row.
-__global__ void __launch_bounds__(kTermsThreads) terms_kernel(const __grid_constant__ TermsParams p) {
+__global__ void __launch_bounds__(kTermsThreads)
+    terms_kernel(const __grid_constant__ TermsParams p) {
   wait_for_previous_kernel();
   release_next_kernel();
   for (int column = threadIdx.x * kRun; column < p.hidden; column += blockDim.x * kRun) {

@@ -64,7 +64,9 @@ OCTILE_DEVICE int rank_of(const uint32_t* keys, int count, int index) {
 struct BestTwo {
   uint32_t best = 0, second = 0;
 
-  OCTILE_DEVICE void see(uint32_t key) { second = max(second, min(best, key)), best = max(best, key); }
+  OCTILE_DEVICE void see(uint32_t key) {
+    second = max(second, min(best, key)), best = max(best, key);
+  }
 
   OCTILE_DEVICE uint32_t group_key(const ChooseParams& p) const {
     return p.selection_bias.data && second ? key_of(value_of(best) + value_of(second)) : best;

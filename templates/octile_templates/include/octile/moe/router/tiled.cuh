@@ -1,7 +1,8 @@
 // The router's product for many tokens, by TMA and WGMMA. A CTA takes one tile over one part of K.
 // Each warpgroup multiplies 64 tokens, and one more warp loads.
 //
-// A box has only the rows that exist, so a stage's other rows hold anything. Their sums are dropped.
+// A box has only the rows that exist, so a stage's other rows hold anything. Their sums are
+// dropped.
 #pragma once
 
 #include <cuda.h>
