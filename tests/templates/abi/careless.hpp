@@ -64,7 +64,7 @@ inline void change_options(octile_options& args) {
 
 inline octile_activation random_activation() {
   octile_activation args = {};
-  args.kind = generator() % 4;
+  args.kind = generator() % 5;
   if (args.kind == OCTILE_SITU) args.gate_soft_limit = 4;
   if (generator() % 4) return args;
   constexpr float kValues[] = {0, 1, 7, -1, 1e-45f, 3e38f, INFINITY, -INFINITY, NAN};

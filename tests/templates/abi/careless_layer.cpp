@@ -257,6 +257,31 @@ void check_layer_overlaps(int64_t tokens) {
   }
 }
 
+void call_router() {
+  octile_select_experts_args args = {sizeof args, extent(pick({1, 16, 300, 5000})), extent(8),
+                                     extent(256), extent(2048)};
+  context = " router of " + std::to_string(args.tokens) + "x" + std::to_string(args.experts) + "x" +
+            std::to_string(args.hidden);
+  args.x = address(1), args.router = address(2);
+  args.expert_ids = address<int32_t>(3), args.weights = address<float>(4);
+  args.workspace = address(5), args.workspace_bytes = INT64_MAX;
+  args.x_row_stride = args.router_row_stride = args.hidden;
+  args.residual_row_stride = args.normed_row_stride = args.hidden;
+  args.x_dtype = pick({0, 0, 1, 2}), args.router_dtype = pick({0, 0, 1, 2});
+  if (generator() % 2) args.norm_weight = address(6), args.normed = address(7);
+  if (generator() % 4 == 0) args.groups = 8, args.top_groups = 4;
+  if (generator() % 8 == 0) args.kernel = random_kernel();
+  CHANGE(x), CHANGE(x_row_stride), CHANGE(router_dtype), CHANGE(bias), CHANGE(bias_dtype);
+  CHANGE(scoring), CHANGE(groups), CHANGE(top_groups), CHANGE(batch_invariant), CHANGE(is_padding);
+  CHANGE(residual), CHANGE(norm_weight_dtype), CHANGE(workspace_bytes);
+  octile_plan plan = {sizeof plan};
+  int64_t bound = 0;
+  EXPECT(clean(octile_select_experts_plan(&args, &plan)));
+  EXPECT(clean(octile_select_experts_workspace_bound(&args, &bound)));
+  EXPECT(plan.workspace_bytes <= bound);
+  EXPECT(clean(octile_select_experts(&args)));
+}
+
 void check_routing_overlaps() {
   octile_route_args route = valid_route(300, 8, 32);
   route.row_tokens = route.rows + 300 * 8;
@@ -284,6 +309,7 @@ int main(int, char** arguments) {
   for (int round = 0; round < rounds / 20; ++round) call_with_rules(arguments[2]);
   EXPECT(octile_load_rules(nullptr) == OCTILE_SUCCESS);
   for (int round = 0; round < rounds / 200; ++round) check_workspace_bound();
-  for (int round = 0; round < rounds; ++round) call_layer(), call_route(), call_combine();
+  for (int round = 0; round < rounds; ++round)
+    call_layer(), call_route(), call_combine(), call_router();
   return report();
 }

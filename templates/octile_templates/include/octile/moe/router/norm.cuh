@@ -75,9 +75,8 @@ OCTILE_DEVICE void normalize_token(const Norm& p, int token) {
 template <class T>
 __global__ void __launch_bounds__(kMostThreads, sizeof(T) == 2 ? 2 : 1)
     norm_kernel(const __grid_constant__ Norm p) {
-  if (blockIdx.x == 0 && threadIdx.x == 0) {
-    prefetch_bytes(p.weight.data, address_of(p.weight, p.hidden) - address_of(p.weight, 0));
-  }
+  const int column = threadIdx.x * kRun;
+  if (blockIdx.x == 0 && column < p.hidden) prefetch_line(address_of(p.weight, column));
   wait_for_previous_kernel();
   release_next_kernel();
   with_type(p.weight.dtype, [&](auto type) { normalize_token<T, decltype(type)>(p, blockIdx.x); });
