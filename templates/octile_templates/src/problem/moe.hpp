@@ -13,7 +13,7 @@ struct MoeProblem {
   int32_t hidden, inner;
   int32_t x_dtype;
   WeightForm gate_up, down;
-  int32_t weights_on_input, ungated;
+  int16_t weights_on_input, ungated;
   int32_t narrow_x, narrow_weights;  // offsets in a chunk of x, or in one expert, fit 32 bits
 
   bool is_empty() const { return tokens == 0 || hidden == 0; }
