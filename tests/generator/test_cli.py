@@ -70,7 +70,10 @@ def test_a_filter_narrows_the_gemms_and_keeps_the_casts(listed, flag, value, hol
     ],
 )
 def test_an_alignment_keeps_what_serves_it(listed, alignment, tuned_rows, collective_kinds):
-    patterns = ["cast_|direct_|gemv_|mixed_|streaming_", *(f"tuned_{rows}x" for rows in tuned_rows)]
+    patterns = [
+        "cast_|direct_|gemv_|mixed_|router_|streaming_",
+        *(f"tuned_{rows}x" for rows in tuned_rows),
+    ]
     patterns += [f"collective_.*_{kind}" for kind in collective_kinds]
     kept = [name for name in listed("--profile", "full") if re.match("|".join(patterns), name)]
     assert listed("--profile", "full", "--alignment", str(alignment)) == kept

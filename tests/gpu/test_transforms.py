@@ -48,7 +48,7 @@ def test_vmap_refuses_one_out_for_all_examples_and_no_examples(device):
         func.vmap(octile.quantize)(xs[:0])
 
 
-IN_PLACE = ("gemm_out", "add_norm")
+IN_PLACE = ("gemm_out", "add_norm", "add_norm_select")
 
 
 @pytest.mark.parametrize("name", [name for name in CALLS if name not in IN_PLACE])
