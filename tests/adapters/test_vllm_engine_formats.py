@@ -19,6 +19,7 @@ pytestmark = [
 ON = {"OCTILE_VLLM": "1"}
 QWEN = {"hidden_size": 512, "moe_intermediate_size": 256, "norm_topk_prob": True}
 MLA = {"kv_lora_rank": 512, "qk_nope_head_dim": 128, "qk_rope_head_dim": 64, "v_head_dim": 128}
+DEEPSEEK = MLA | {"num_hidden_layers": 3, "n_group": 2, "topk_group": 2}
 GPT_OSS = {  # four layers of gpt-oss-20b: so few that the experts' workspace counts
     "architectures": ["GptOssForCausalLM"],
     "model_type": "gpt_oss",
@@ -71,7 +72,8 @@ def assert_as_close(checkpoint, mode, environment=ON, control=None, factor=1.1):
     ],
 )
 def test_octile_is_as_close_to_transformers_as_vllms_own_kernels(layouts, mode, tmp_path):
-    assert_as_close(qwen(tmp_path, layouts), mode)
+    ours = assert_as_close(qwen(tmp_path, layouts), mode)
+    assert ("norm_experts" in ours.operators) == (mode == "compiled")
 
 
 def test_mx_is_as_close_as_fp8_whose_inputs_stock_vllm_casts_too(tmp_path):
@@ -89,13 +91,15 @@ def test_4_bit_results_are_batch_invariant(tmp_path):
 @pytest.mark.parametrize(
     ("family", "sizes", "layout", "operators"),
     [
-        ("deepseek_v3", MLA | {"num_hidden_layers": 3}, "block", {"norm_linear", "norm_mlp"}),
+        ("deepseek_v3", DEEPSEEK, "block", {"norm_linear", "norm_mlp", "norm_experts"}),
+        ("gpt_oss", {"intermediate_size": 256}, "gpt_oss", {"norm_experts"}),
     ],
-    ids=["deepseek_v3"],
+    ids=["deepseek_v3", "gpt_oss"],
 )
 def test_fused_steps_are_as_close_as_vllms_own(family, sizes, layout, operators, tmp_path):
     model = tiny_model(family, hidden_size=512, **sizes)
-    ours = assert_as_close(write_checkpoints(model, layout, tmp_path), "compiled")
+    uncast = ON | {"OCTILE_VLLM_CAST_INPUT": "0"}  # as stock vLLM runs MXFP4
+    ours = assert_as_close(write_checkpoints(model, layout, tmp_path), "compiled", uncast)
     assert operators <= ours.operators
 
 

@@ -6,7 +6,7 @@ import pytest
 import torch
 from support.served_checkpoints import LAYOUTS
 from support.tensors import assert_same_bits, relative_error
-from support.vllm_layers import HIDDEN, config_of, set_rank
+from support.vllm_layers import EXPERTS, HIDDEN, TOP_K, config_of, set_rank
 from support.vllm_layers import plugin as plugin
 from support.vllm_layers import plugin_on as plugin_on
 from torch._inductor.compile_fx import compile_fx
@@ -15,10 +15,14 @@ from torch._inductor.compile_fx import compile_fx
 from vllm.compilation.backends import VllmBackend
 from vllm.compilation.passes.inductor_pass import pass_context
 from vllm.config.utils import Range
+from vllm.forward_context import ForwardContext, override_forward_context
 from vllm.model_executor.layers import activation, layernorm, linear
+from vllm.model_executor.layers.fused_moe.layer import FusedMoEFactory
+from vllm.model_executor.layers.fused_moe.router.gate_linear import GateLinear
+from vllm.model_executor.layers.fused_moe.router.grouped_topk_router import grouped_topk
 from vllm.model_executor.models.llama import LlamaMLP
 
-from octile.vllm import _linear, _mlp
+from octile.vllm import _linear, _mlp, _router
 
 pytestmark = pytest.mark.usefixtures("plugin")
 RECAST_ERROR = 0.03  # one side rounds to bfloat16 before a cast, and so to other FP8 values
@@ -166,3 +170,112 @@ def test_norms_join_the_layers_that_alone_read_them(plugin):
     with torch.no_grad():
         for result, expected in zip(results, layers(*before), strict=True):
             assert relative_error(result, expected) < 3 * RECAST_ERROR  # over four casts
+
+
+class Block(torch.nn.Module):
+    """A norm and experts, as a model holds them. `inner` says whether they hold their gate."""
+
+    def __init__(self, inner=True, has_shared=False, **settings):
+        super().__init__()
+        self.norm = layernorm.RMSNorm(HIDDEN)
+        self.gate = GateLinear(HIDDEN, EXPERTS, bias=not inner, prefix="gate")
+        self.shared = mlp(reduce_results=False) if has_shared else None
+        loaded(torch.nn.ModuleList([self.norm, *filter(None, [self.shared])]), "block")
+        for parameter in self.gate.parameters():
+            parameter.data.normal_(0, 0.1)
+        settings |= {"gate": self.gate if inner else None, "shared_experts": self.shared}
+        config = config_of(LAYOUTS["block"].config)
+        self.runner = FusedMoEFactory(
+            EXPERTS, TOP_K, HIDDEN, 128, quant_config=config, prefix="a.0.experts", **settings
+        )
+        experts = self.runner.routed_experts
+        for name, parameter in experts.named_parameters():
+            if name.startswith("w"):
+                values = 2.0**-9 if "scale" in name else 32 * torch.randn(parameter.shape)
+                parameter.data.copy_(torch.as_tensor(values))
+        experts.quant_method.process_weights_after_loading(experts)
+        _router.take_over_routers(self)
+
+    def forward(self, x, residual):
+        x, total = self.norm.forward_native(x * 2, residual)
+        logits = x if self.runner.gate else self.gate(x)[0]
+        return self.runner(x.view(-1, HIDDEN), logits), total
+
+
+def in_a_step(config, is_padding=None):
+    layers = config.compilation_config.static_forward_context
+    return override_forward_context(ForwardContext(layers, {}, {}, is_padding=is_padding))
+
+
+def vllms_choice(block, x):
+    """By vLLM's grouped top-k in plain PyTorch, of which its other routers are special cases."""
+    router = block.runner.router
+    logits = torch.nn.functional.linear(x.float(), block.gate.weight.float())
+    logits += 0 if block.gate.bias is None else block.gate.bias
+    groups = (getattr(router, name, 1) for name in ("num_expert_group", "topk_group"))
+    scale = getattr(router, "routed_scaling_factor", 1.0)
+    return grouped_topk.__wrapped__(
+        *(x, logits, TOP_K, router.renormalize, *groups, router.scoring_func, scale),
+        getattr(router, "e_score_correction_bias", None),
+    )
+
+
+def vllms_result(block, x):
+    y = block.runner.routed_experts.forward_modular(x, *vllms_choice(block, x))
+    return y + block.shared(x) if block.shared else y
+
+
+GROUPS = {"use_grouped_topk": True, "num_expert_group": 4, "topk_group": 2}
+SIGMOID = {"scoring_func": "sigmoid", "routed_scaling_factor": 2.5}
+
+
+@pytest.fixture
+def plain_top_k(device, monkeypatch):
+    monkeypatch.setenv("VLLM_USE_FUSED_MOE_GROUPED_TOPK", "0")
+    monkeypatch.setenv("VLLM_DISABLE_SHARED_EXPERTS_STREAM", str(int(device == "cpu")))
+
+
+@pytest.mark.parametrize(
+    ("settings", "has_bias"),
+    [
+        ({}, False),
+        ({"renormalize": False}, False),
+        (GROUPS, False),
+        (SIGMOID, True),
+        (GROUPS | SIGMOID | {"has_shared": True}, True),
+    ],
+)
+def test_octile_chooses_the_experts_that_vllm_would(settings, has_bias, plugin, plain_top_k):
+    bias = torch.randn(EXPERTS, dtype=torch.float32) / 4 if has_bias else None
+    block, x = Block(e_score_correction_bias=bias, **settings), torch.randn(19, HIDDEN)
+    assert isinstance(block.runner, _router.OctileRunner)
+    recorded = []
+    block.runner.router.set_capture_fn(recorded.append)
+    with in_a_step(plugin), torch.no_grad():
+        assert relative_error(block.runner(x, x), vllms_result(block, x)) < 0.005
+    assert torch.equal(recorded[0].sort().values, vllms_choice(block, x)[1].sort().values)
+
+
+def test_tokens_that_pad_the_batch_take_no_expert(plugin):
+    block, x = Block(), torch.randn(8, HIDDEN)
+    with in_a_step(plugin, torch.arange(16) >= 5), torch.no_grad():
+        assert block.runner(x, x).any(1).tolist() == [True] * 5 + [False] * 3
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [{"custom_routing_function": lambda **_: None}, GROUPS | {"num_expert_group": 3}],
+)
+def test_other_routers_stay_with_vllm(settings):
+    assert not isinstance(Block(**settings).runner, _router.OctileRunner)
+
+
+@pytest.mark.parametrize("settings", [{}, {"has_shared": True}, {"inner": False}])
+def test_the_norm_joins_the_router(settings, plugin, plain_top_k):
+    block, x, residual = Block(**settings), torch.randn(7, HIDDEN), torch.randn(7, HIDDEN)
+    with in_a_step(plugin), torch.no_grad():
+        (y, total), names = compiled(block, plugin, x, residual)
+        normed, expected_total = block.norm.forward_native(x * 2, residual)
+        assert relative_error(y, vllms_result(block, normed)) < 2 * RECAST_ERROR
+    assert_same_bits(total, expected_total)
+    assert "norm_experts" in names

@@ -37,7 +37,7 @@ def install():
         return classmethod(lambda *_, **__: value)
 
     class Hopper(NonNvmlCudaPlatform):
-        device_type, dist_backend = "cpu", "gloo"
+        device_type, dispatch_key, dist_backend = "cpu", "CPU", "gloo"
         import_kernels = constant(None)
         get_device_capability = constant(DeviceCapability(9, 0))
         get_device_name = constant("NVIDIA H100 80GB HBM3")

@@ -48,6 +48,7 @@ def _hook() -> None:
     from octile.vllm._moe_methods import OctileMoEMethod
     from octile.vllm._norm_pass import NormFusion
     from octile.vllm._report import log_share
+    from octile.vllm._router import OctileRunner, take_over_routers
 
     first_kernels = [
         (kernels._POSSIBLE_FP8_BLOCK_KERNELS[PlatformEnum.CUDA], _linear.OctileFp8Kernel),
@@ -62,6 +63,7 @@ def _hook() -> None:
     _check_complete(OctileExperts)
     _check_override(OctileExperts, "apply")
     _check_override(OctileMoEMethod, "apply")
+    _check_override(OctileRunner, "_forward_impl")
     invariant_kernel = kernels.CutlassFP8ScaledMMLinearKernel
     record_metadata = utils.record_metadata_for_reloading
     choose_method = RoutedExperts._get_quant_method
@@ -74,13 +76,14 @@ def _hook() -> None:
         """vLLM calls this as soon as it has built a model."""
         _linear.take_over_linears(model)
         take_over_mlps(model)
+        take_over_routers(model)
         record_metadata(model)
 
     def configure_and_add_pass(backend: Any) -> None:
         """vLLM's config has room for one custom pass, which is left to the user."""
         configure_passes(backend)
         if not envs.VLLM_BATCH_INVARIANT:  # the order of the norm's sum depends on the batch
-            backend.pass_manager.add(NormFusion())
+            backend.pass_manager.add(NormFusion(backend.vllm_config))
 
     def log_and_process(model: Any, *args: Any, **kwargs: Any) -> None:
         log_share(model)  # before processing, every weight is still a parameter

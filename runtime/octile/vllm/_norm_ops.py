@@ -10,12 +10,16 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from vllm.model_executor.layers.fused_moe.runner import moe_runner
+from vllm.utils.torch_utils import direct_register_custom_op
 
 import octile
 from octile.nn._operands import typed
 from octile.ops import registry
 from octile.ops.mlp.api import WEIGHTS_AND_SETTINGS
+from octile.vllm._router import Choice
 
+_LIBRARY = torch.library.Library("octile", "FRAGMENT")
 _NORM = "Tensor x, Tensor(a!)? residual, Tensor norm_weight, float eps"
 
 
@@ -38,6 +42,35 @@ def _norm_mlp(x: Tensor, residual: Any, norm_weight: Tensor, eps: float, *rest: 
     return y
 
 
+def _norm_experts(
+    x: Tensor,
+    residual: Tensor | None,
+    norm_weight: Tensor,
+    eps: float,
+    gate: Tensor | None,
+    gate_bias: Tensor | None,
+    has_shared: bool,
+    input_ids: Tensor | None,
+    layer_name: moe_runner._layer_name_type,
+) -> tuple[Tensor, Tensor]:
+    """The shared experts' result, which is empty if there are none, and the routed experts'."""
+    runner = moe_runner.get_layer_from_name(moe_runner._resolve_layer_name(layer_name))
+    selection = runner.selection(len(x), gate, gate_bias)
+    normed, *choice = octile.rms_norm_select_experts(
+        x, norm_weight, eps=eps, residual=residual, **selection
+    )
+    y = runner._forward_impl(normed, Choice(*choice), normed if has_shared else None, input_ids)
+    return y if has_shared else (x.new_empty(0), y)
+
+
+direct_register_custom_op(  # it writes the schema's type for vLLM's name of a layer
+    "norm_experts",
+    _norm_experts,
+    ["residual"],
+    lambda x, *rest: (x.new_empty(x.shape if rest[5] else 0), x.new_empty(x.shape)),
+    _LIBRARY,
+    "CompositeExplicitAutograd",
+)
 # After the norm's arguments come those of `frozen_linear`, or of `fused_mlp`.
 registry.define(
     f"norm_linear({_NORM}, Tensor[] weight, str? layout, Tensor? bias, ScalarType dtype, "

@@ -3,18 +3,21 @@
 It runs after vLLM's own passes, so a norm that they have fused with an all-reduce stays there.
 """
 
+import inspect
 import operator
+import sys
 from typing import Any, NamedTuple
 
 import torch
 from torch import fx
 from torch._higher_order_ops.auto_functionalize import auto_functionalized
 from vllm.compilation.passes.inductor_pass import InductorPass
+from vllm.model_executor.layers.fused_moe.runner.moe_runner_interface import MoERunnerInterface
 
 import octile.nn  # defines `frozen_linear`
 import octile.ops.mlp.api  # noqa: F401
 from octile.vllm import _norm_ops  # noqa: F401
-from octile.vllm._common import logger
+from octile.vllm._router import OctileRunner
 
 _RESHAPES = (torch.ops.aten.reshape.default, torch.ops.aten.view.default)
 
@@ -22,40 +25,97 @@ _RESHAPES = (torch.ops.aten.reshape.default, torch.ops.aten.view.default)
 class _Fusion(NamedTuple):
     operator: Any
     arguments: dict[str, Any]  # those after the norm's
-    place: fx.Node
     results: list[list[fx.Node]]  # for each of the operator's results, the nodes that it replaces
     values: list[Any]  # the results as fake tensors
     replaced: list[fx.Node]  # each node comes before those that it reads
 
 
 class NormFusion(InductorPass):
+    def __init__(self, config: Any) -> None:
+        # One compiled graph may serve several layers, so all that hold experts must be alike.
+        layers = config.compilation_config.static_forward_context.values()
+        runners = [layer for layer in layers if isinstance(layer, MoERunnerInterface)]
+        are_ours = all(isinstance(runner, OctileRunner) for runner in runners)
+        self._hold_gates = {runner.gate is not None for runner in runners if are_ours}
+
+    def uuid(self) -> str:
+        """A part of the key under which a compiled graph is cached."""
+        source = inspect.getsource(sys.modules[__name__])
+        return str(self.hash_source(source, str(sorted(self._hold_gates))))
+
     def __call__(self, graph: fx.Graph) -> None:
-        ir, count = torch.ops.vllm_ir, 0
-        norms = ir.rms_norm.default, ir.fused_add_rms_norm.default
+        norms = torch.ops.vllm_ir.rms_norm.default, torch.ops.vllm_ir.fused_add_rms_norm.default
         for norm in [node for node in graph.nodes if node.target in norms]:
             given = _arguments(norm)
-            normed = _items(norm, 0) if "x_residual" in given else [norm]
-            views = _with_views(normed)
+            views = _with_views(_items(norm, 0) if "x_residual" in given else [norm])
             readers = {user for view in views for user in view.users} - {*views}
-            if _is_plain(given) and (fusion := self._match(readers, views)):
+            fusion = _with_dense(readers, views) or _with_experts(readers, views, self._hold_gates)
+            if fusion and _is_plain(given):
                 _rewrite(norm, fusion, views)
-                count += 1
-        logger.debug("Octile fused %d norms", count)
 
-    def _match(self, readers: set[fx.Node], views: list[fx.Node]) -> _Fusion | None:
-        if len(readers) != 1:
+
+def _with_dense(readers: set[fx.Node], views: list[fx.Node]) -> _Fusion | None:
+    linear, mlp = torch.ops.octile.frozen_linear.default, torch.ops.octile.fused_mlp.default
+    if len(readers) != 1 or (reader := next(iter(readers))).target not in (linear, mlp):
+        return None
+    given, result = _arguments(reader), reader.meta["val"]
+    if given.pop("x") not in views:
+        return None
+    if reader.target is linear:
+        fused, fits = torch.ops.octile.norm_linear.default, _is_fp8(given["weight"][0])
+    else:  # on a cast input, `fused_mlp` gives bfloat16
+        fused, fits = torch.ops.octile.norm_mlp.default, result.dtype == torch.bfloat16
+        fits = fits and given.pop("x_scale") is None and _is_fp8(given["gate_up"])
+    return _Fusion(fused, given, [[reader]], [result], [reader]) if fits else None
+
+
+def _with_experts(readers: set[fx.Node], views: list[fx.Node], hold: set[bool]) -> _Fusion | None:
+    """`hold` tells whether the layers hold their gates. If not, the model has multiplied by it."""
+    plain, with_shared = (
+        torch.ops.vllm.moe_forward.default,
+        torch.ops.vllm.moe_forward_shared.default,
+    )
+    for layer in readers:
+        if layer.target is with_shared:
+            given, results = _arguments(layer), [_items(layer, 0), _items(layer, 1)]
+            values = [*layer.meta["val"]]
+        elif (
+            layer.target is auto_functionalized and layer.args[0] is plain and not _items(layer, 1)
+        ):
+            given, results = {**layer.kwargs}, [[], _items(layer, 0)]
+            values = [layer.meta["val"][0].new_empty(0), layer.meta["val"][0]]
+        else:
+            continue
+        logits, shared = given["router_logits"], given["shared_experts_input"]
+        if given["hidden_states"] not in views or (shared is not None and shared not in views):
             return None
-        (reader,), ours = readers, torch.ops.octile
-        if reader.target not in (ours.frozen_linear.default, ours.fused_mlp.default):
+        if hold == {True} and readers == {layer}:
+            gate, replaced = (None, None), [*layer.users, layer]
+        elif hold == {False} and readers == {layer, logits} and [*logits.users] == [layer]:
+            gate, replaced = _gate_of(logits, views), [*layer.users, layer, logits]
+        else:
             return None
-        given, result = _arguments(reader), reader.meta["val"]
-        del given["x"]
-        if reader.target is ours.frozen_linear.default:
-            fused, fits = ours.norm_linear.default, _is_fp8(given["weight"][0])
-        else:  # on a cast input, `fused_mlp` gives bfloat16
-            fused, fits = ours.norm_mlp.default, result.dtype == torch.bfloat16
-            fits = fits and given.pop("x_scale") is None and _is_fp8(given["gate_up"])
-        return _Fusion(fused, given, reader, [[reader]], [result], [reader]) if fits else None
+        if not gate or given["hidden_dim_unpadded"]:
+            return None
+        arguments = {"gate": gate[0], "gate_bias": gate[1], "has_shared": shared is not None}
+        arguments |= {name: given[name] for name in ("input_ids", "layer_name")}
+        return _Fusion(torch.ops.octile.norm_experts.default, arguments, results, values, replaced)
+    return None
+
+
+def _gate_of(logits: fx.Node, views: list[fx.Node]) -> Any:
+    """The weight and the bias, if the logits are just a linear layer's result."""
+    aten = torch.ops.aten
+    bias: Any = None
+    operands: Any = logits.args[:2]
+    if logits.target is aten.addmm.default and not logits.kwargs:
+        bias, *operands = logits.args
+    elif logits.target not in (aten.mm.default, aten.mm.dtype):
+        return None
+    x, turned = operands
+    is_linear = x in views and turned.target is aten.permute.default and turned.args[1] == [1, 0]
+    is_vector = bias is None or bias.meta["val"].shape == logits.meta["val"].shape[1:]
+    return (turned.args[0], bias) if is_linear and is_vector else None
 
 
 def _is_fp8(node: fx.Node) -> bool:
@@ -83,8 +143,9 @@ def _rewrite(norm: fx.Node, fusion: _Fusion, views: list[fx.Node]) -> None:
         # The sum goes into x. The residual is often an input of the graph, which would be copied.
         x, residual = given["x_residual"], x
         results[-1], sum_value = _items(norm, 1), norm.meta["val"][1]
+    place = next(node for node in fusion.replaced if node.target is not operator.getitem)
     first = {"x": x, "residual": residual, "norm_weight": given["weight"], "eps": given["epsilon"]}
-    with graph.inserting_before(fusion.place):
+    with graph.inserting_before(place):
         call = graph.call_function(
             auto_functionalized, (fusion.operator,), first | fusion.arguments
         )
