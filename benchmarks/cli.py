@@ -5,10 +5,16 @@ import sys
 from collections.abc import Sequence
 
 from benchmarks import measure, suites
-from benchmarks.cost_model import fit, sample
+from benchmarks.cost_model import fit, rules, sample
 from benchmarks.report import pages
 
-_COMMANDS = {"all": measure, "report": pages, "sample-costs": sample, "fit-costs": fit}
+_COMMANDS = {
+    "all": measure,
+    "report": pages,
+    "sample-costs": sample,
+    "fit-costs": fit,
+    "derive-rules": rules,
+}
 
 
 def main(arguments: Sequence[str] | None = None) -> int:

@@ -17,7 +17,7 @@ import numpy as np
 
 from benchmarks.cost_model.gemm_model import GemmModel
 from benchmarks.cost_model.layer_model import UNCAST_FAMILIES, LayerModel
-from benchmarks.cost_model.probe import compile_probe
+from benchmarks.cost_model.probe import BUILD, compile_probe
 from benchmarks.cost_model.samples import Array, is_widened, read_samples
 from octile_gen.catalog.formats import FORMATS
 from octile_gen.rules import MEASURED
@@ -26,7 +26,6 @@ from octile_gen.rules.files import Rule, RuleFile
 from octile_gen.shapes import ExpertLayer
 
 DATA = Path(__file__).resolve().with_name("data")
-_BUILD = DATA.parents[2] / "emitted/build"
 _FOLDS = 3
 _FEWEST_SHAPES = 30
 _SMALLEST_GAIN = 0.01  # a smaller one moves many plans both ways, and may not hold on other cards
@@ -91,7 +90,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("samples", nargs="*", type=Path, help="more samples, from sample-costs or the tuner")
     add("--data", type=Path, default=DATA, metavar="DIR", help="the prior, and samples to read")
     add("--out", type=Path, default=MEASURED, metavar="DIR", help="where to write the constants")
-    add("--build", type=Path, default=_BUILD, metavar="DIR", help="the generator's build folder")
+    add("--build", type=Path, default=BUILD, metavar="DIR", help="the generator's build folder")
 
 
 def run(options: argparse.Namespace) -> int:

@@ -16,6 +16,7 @@ from octile_gen.locations import STATIC_LIBRARY
 from octile_gen.rules.costs import Costs
 from octile_gen.rules.files import RuleFile
 
+BUILD = Path(__file__).resolve().parents[2] / "emitted/build"
 _FLAGS = "-std=c++17 -O1 -shared -fPIC -Iinclude -Isrc -isystem toolchain/cuda"
 _LIBRARIES = f"{STATIC_LIBRARY} toolchain/libcudart_static.a -ldl -lrt -pthread -Wl,--no-undefined"
 
