@@ -22,13 +22,14 @@ struct mixed_e4m3_0 {
   static constexpr int kLoaderRegisters = 40;
   static constexpr int kBatch = 4;
   static constexpr int kPending = 1;
+  static constexpr int kCarryRegisters = 32;
 };
 
 const Kernels mixed_e4m3_0_kernels = {
     {{(const void*)kernel<Config<mixed_e4m3_0<formats::Int4<false>, __nv_fp8_e4m3>>>, (const void*)kernel<Config<mixed_e4m3_0<formats::Int4<false>, __nv_fp8_e4m3>>>},
      {(const void*)kernel<Config<mixed_e4m3_0<formats::Int4<true>, __nv_fp8_e4m3>>>, (const void*)kernel<Config<mixed_e4m3_0<formats::Int4<true>, __nv_fp8_e4m3>>>}},
     (const void*)cast_kernel<formats::Int4<false>>,
-    1, 4, 128, 64, 0, 1};
+    1, 4, 128, 64, 0, 1, 32};
 extern const Variant mixed_128x128_e4m3_r1_int4 = {mixed_e4m3_0_kernels, 1};
 extern const Variant mixed_192x128_e4m3_r1_int4 = {mixed_e4m3_0_kernels, 1};
 extern const Variant mixed_256x128_e4m3_r1_int4 = {mixed_e4m3_0_kernels, 1};
@@ -49,13 +50,14 @@ struct mixed_e4m3_1 {
   static constexpr int kLoaderRegisters = 32;
   static constexpr int kBatch = 4;
   static constexpr int kPending = 0;
+  static constexpr int kCarryRegisters = 0;
 };
 
 const Kernels mixed_e4m3_1_kernels = {
     {{(const void*)kernel<Config<mixed_e4m3_1<formats::Int4<false>, __nv_fp8_e4m3>>>, (const void*)kernel<Config<mixed_e4m3_1<formats::Int4<false>, __nv_fp8_e4m3>>>},
      {(const void*)kernel<Config<mixed_e4m3_1<formats::Int4<true>, __nv_fp8_e4m3>>>, (const void*)kernel<Config<mixed_e4m3_1<formats::Int4<true>, __nv_fp8_e4m3>>>}},
     (const void*)cast_kernel<formats::Int4<false>>,
-    1, 4, 64, 32, 0, 0};
+    1, 4, 64, 32, 0, 0, 0};
 extern const Variant mixed_64x128_e4m3_r1_int4 = {mixed_e4m3_1_kernels, 1};
 extern const Variant mixed_64x192_e4m3_r1_int4 = {mixed_e4m3_1_kernels, 1};
 extern const Variant mixed_64x256_e4m3_r1_int4 = {mixed_e4m3_1_kernels, 1};

@@ -22,13 +22,14 @@ struct mixed_uncast_0 {
   static constexpr int kLoaderRegisters = 96;
   static constexpr int kBatch = 8;
   static constexpr int kPending = 0;
+  static constexpr int kCarryRegisters = 0;
 };
 
 const Kernels mixed_uncast_0_kernels = {
     {{(const void*)kernel<Config<mixed_uncast_0<formats::Mxfp4, __nv_bfloat16>>>, (const void*)kernel<Config<mixed_uncast_0<formats::Mxfp4, __half>>>},
      {(const void*)kernel<Config<mixed_uncast_0<formats::Mxfp4, __nv_bfloat16>>>, (const void*)kernel<Config<mixed_uncast_0<formats::Mxfp4, __half>>>}},
     nullptr,
-    2, 2, 8, 16, 16, 0};
+    2, 2, 8, 16, 16, 0, 0};
 extern const Variant mixed_8x128_uncast_r3_mxfp4 = {mixed_uncast_0_kernels, 3};
 extern const Variant mixed_16x128_uncast_r3_mxfp4 = {mixed_uncast_0_kernels, 3};
 extern const Variant mixed_8x256_uncast_r2_mxfp4 = {mixed_uncast_0_kernels, 2};
@@ -50,13 +51,14 @@ struct mixed_uncast_1 {
   static constexpr int kLoaderRegisters = 80;
   static constexpr int kBatch = 8;
   static constexpr int kPending = 0;
+  static constexpr int kCarryRegisters = 0;
 };
 
 const Kernels mixed_uncast_1_kernels = {
     {{(const void*)kernel<Config<mixed_uncast_1<formats::Mxfp4, __nv_bfloat16>>>, (const void*)kernel<Config<mixed_uncast_1<formats::Mxfp4, __half>>>},
      {(const void*)kernel<Config<mixed_uncast_1<formats::Mxfp4, __nv_bfloat16>>>, (const void*)kernel<Config<mixed_uncast_1<formats::Mxfp4, __half>>>}},
     nullptr,
-    1, 2, 8, 16, 8, 0};
+    1, 2, 8, 16, 8, 0, 0};
 extern const Variant mixed_8x64_uncast_r4_mxfp4 = {mixed_uncast_1_kernels, 4};
 extern const Variant mixed_16x64_uncast_r4_mxfp4 = {mixed_uncast_1_kernels, 4};
 extern const Variant mixed_16x192_uncast_r1_mxfp4 = {mixed_uncast_1_kernels, 1};
@@ -81,13 +83,14 @@ struct mixed_uncast_2 {
   static constexpr int kLoaderRegisters = 56;
   static constexpr int kBatch = 2;
   static constexpr int kPending = 1;
+  static constexpr int kCarryRegisters = 0;
 };
 
 const Kernels mixed_uncast_2_kernels = {
     {{(const void*)kernel<Config<mixed_uncast_2<formats::Mxfp4, __nv_bfloat16>>>, (const void*)kernel<Config<mixed_uncast_2<formats::Mxfp4, __half>>>},
      {(const void*)kernel<Config<mixed_uncast_2<formats::Mxfp4, __nv_bfloat16>>>, (const void*)kernel<Config<mixed_uncast_2<formats::Mxfp4, __half>>>}},
     nullptr,
-    1, 4, 64, 32, 0, 1};
+    1, 4, 64, 32, 0, 1, 0};
 extern const Variant mixed_64x64_uncast_r1_mxfp4 = {mixed_uncast_2_kernels, 1};
 extern const Variant mixed_64x128_uncast_r1_mxfp4 = {mixed_uncast_2_kernels, 1};
 extern const Variant mixed_64x192_uncast_r1_mxfp4 = {mixed_uncast_2_kernels, 1};
@@ -111,13 +114,14 @@ struct mixed_uncast_3 {
   static constexpr int kLoaderRegisters = 32;
   static constexpr int kBatch = 4;
   static constexpr int kPending = 0;
+  static constexpr int kCarryRegisters = 0;
 };
 
 const Kernels mixed_uncast_3_kernels = {
     {{(const void*)kernel<Config<mixed_uncast_3<formats::Mxfp4, __nv_bfloat16>>>, (const void*)kernel<Config<mixed_uncast_3<formats::Mxfp4, __half>>>},
      {(const void*)kernel<Config<mixed_uncast_3<formats::Mxfp4, __nv_bfloat16>>>, (const void*)kernel<Config<mixed_uncast_3<formats::Mxfp4, __half>>>}},
     nullptr,
-    1, 4, 64, 32, 0, 0};
+    1, 4, 64, 32, 0, 0, 0};
 extern const Variant mixed_64x256_uncast_r1_mxfp4 = {mixed_uncast_3_kernels, 1};
 extern const Variant mixed_128x256_uncast_r1_mxfp4 = {mixed_uncast_3_kernels, 1};
 extern const Variant mixed_96x256_uncast_r1_mxfp4 = {mixed_uncast_3_kernels, 1};

@@ -1,14 +1,18 @@
 """Every instance for packed 4-bit weights, forced."""
 
 import pytest
-from support.four_bit import kinds_of
+import torch
+from support.four_bit import CAST_LINEAR_ERROR, LINEAR_ERROR, kinds_of
 from support.four_bit_cases import extreme_instances, four_bit_instances, instance_cases
 from support.gemm_cases import check_all
 from support.gemm_instances import each_instance
 from support.gpu import why_no_gpu
 from support.linear_cases import LinearCase
 from support.shared_card import TENSORS
-from support.tensors import bits
+from support.tensors import bits, relative_error
+
+import octile
+from octile.formats import FORMATS
 
 
 def listed(instances):
@@ -48,3 +52,18 @@ def test_the_library_takes_each_instances_cases(device):
         runs_layers = kernel.family == "mixed" or not runs_linears
         assert linears >= 8 * runs_linears and len(cases) - linears >= 7 * runs_layers, kernel
     check_all(instance_cases(four_bit_instances()[0])[::5], device)
+
+
+@each_instance(listed(extreme_instances))
+def test_long_sums_of_one_sign(kernel):
+    """Tensor cores cut e4m3 products off towards zero, which would lose a fifth of these sums."""
+    if "tile" not in kernel.manifest:
+        pytest.skip("it runs only whole layers")
+    torch.manual_seed(0)
+    x = torch.rand(16, 16384, device="cuda", dtype=torch.bfloat16)
+    weight = FORMATS[kernel.manifest["format"]].quantize(torch.rand(256, 16384, device="cuda"))
+    casts = kernel.manifest["a_dtype"] == "e4m3"
+    options = octile.Options(kernel=kernel.name, splits=1, cast_input=casts)
+    y = octile.quantized_linear(x, octile.pack(weight), options=options)
+    error = relative_error(y, x.double() @ weight.values(torch.float64).T)
+    assert error < (CAST_LINEAR_ERROR if casts else LINEAR_ERROR)

@@ -46,6 +46,7 @@ class Kernel(NamedTuple):
     loader_registers: int
     batch: int  # WGMMAs that are issued together
     pending: int  # batches that may still run while the next is decoded
+    carry_registers: int = 0  # for e4m3: those that hold the sums of earlier runs of K
 
     @property
     def widths(self) -> list[int]:
@@ -78,7 +79,7 @@ KERNELS = {
         Kernel(3, 1, 128, 64, 32, 0, 4, 128, 152, 56, 2, 1),
         _FOUR_WARPGROUPS,
     ),
-    "e4m3": (Kernel(2, 1, 256, 128, 64, 0, 4, 168, 232, 40, 4, 1), _FOUR_WARPGROUPS),
+    "e4m3": (Kernel(2, 1, 256, 128, 64, 0, 4, 168, 232, 40, 4, 1, 32), _FOUR_WARPGROUPS),
 }
 
 # A tile's tokens and rows of the weight, and the CTAs that share an SM.

@@ -13,7 +13,7 @@ Memory memory_of(const GemmInstance& instance, const WeightForm& form) {
   weight.entry_bytes = form.entry_bytes, weight.entry_shift = form.entry_shift;
   if (form.has_zero_points) weight.zero_points.data = "";  // only its presence counts
   return Memory::plan(instance.tile_n, warpgroups_of(instance), instance.tile_m,
-                      element_bytes(instance.a_dtype), weight,
+                      element_bytes(instance.a_dtype), variant_of(instance).carry_registers, weight,
                       kSmBytes / variant_of(instance).ctas_per_sm - kReservedBytes);
 }
 

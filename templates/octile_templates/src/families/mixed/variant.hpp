@@ -11,6 +11,7 @@ struct Kernels {
   int first_width, width_step;  // of the products; a tile's tokens take the narrowest that fits
   int mma_tokens;               // widths up to this one are multiplied by mma.sync
   int pending;                  // batches of WGMMAs that may still run while the next is decoded
+  int carry_registers;
 
   int width_for(int tokens) const {
     int width = first_width;

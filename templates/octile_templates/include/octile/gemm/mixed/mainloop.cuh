@@ -7,7 +7,7 @@
 #include "octile/common/half_mma.cuh"
 #include "octile/common/wgmma.cuh"
 #include "octile/formats/fragments.cuh"
-#include "octile/gemm/mixed/pipeline.cuh"
+#include "octile/gemm/mixed/carry.cuh"
 
 namespace octile::mixed {
 
@@ -71,8 +71,10 @@ class Mainloop {
     }
     if constexpr (kWidth <= C::kMmaTokens) {
       multiply_by_warps<kWidth>(sums.values, normalizers);
+    } else if constexpr (C::kIsFp8) {
+      multiply_in_runs<kWidth>(sums.values, normalizers);
     } else {
-      multiply_by_warpgroups<kWidth>(sums.values, normalizers);
+      multiply_by_warpgroups<kWidth>(sums.values, normalizers, chunks_);
     }
 #pragma unroll
     for (int strip = 0; strip < kStrips; ++strip) {
@@ -193,9 +195,21 @@ class Mainloop {
   }
 
   template <int kWidth>
+  OCTILE_DEVICE void multiply_in_runs(float (&sums)[1][kWidth / 2],
+                                      const float (&normalizers)[1][2]) {
+    Carry<C, kWidth / 2> carry(p_);
+#pragma unroll 1
+    for (int left = chunks_;; left -= kRunChunks) {
+      multiply_by_warpgroups<kWidth>(sums, normalizers, smaller(left, kRunChunks));
+      if (left <= kRunChunks) break;
+      carry.take(sums[0], left == chunks_);
+    }
+    if (chunks_ > kRunChunks) carry.add_to(sums[0]);
+  }
+
+  template <int kWidth>
   OCTILE_DEVICE void multiply_by_warpgroups(float (&sums)[kStrips][kWidth / 2],
-                                            const float (&normalizers)[kStrips][2]) {
-    int left = chunks_;
+                                            const float (&normalizers)[kStrips][2], int left) {
     uint32_t previous = 0;  // the barrier that frees the stage before, if its WGMMAs may still run
 #pragma unroll
     for (auto& strip : sums) pin(strip);

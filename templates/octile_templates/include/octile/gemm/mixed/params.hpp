@@ -29,11 +29,11 @@ struct alignas(16) Work {
 struct Memory {
   int elements, scales, zero_points, row_exponents, work;  // within a stage
   int stage_bytes, stages;
-  int barriers, next_tile, staging, token_factors, sources, bytes;
+  int barriers, next_tile, staging, carry, token_factors, sources, bytes;
 
   // Takes as many stages as fit `limit` bytes. A CTA needs at least two.
   static Memory plan(int rows, int warpgroups, int tile_tokens, int token_element_bytes,
-                     const formats::PackedWeight& weight, int limit) {
+                     int carry_registers, const formats::PackedWeight& weight, int limit) {
     const int entries = rows * weight.row_entries();
     Memory m = {};
     m.elements = tile_tokens * formats::kChunk * token_element_bytes;
@@ -44,12 +44,14 @@ struct Memory {
     m.stage_bytes = round_up(m.work + int(sizeof(Work)), 1024);
     m.next_tile = 2 * kMostStages * 8 + 64;  // two barriers a stage, and one a warpgroup
     m.staging = m.next_tile + 64;
-    m.token_factors = m.staging + warpgroups * kStagingBytes;
+    m.carry = m.staging + warpgroups * kStagingBytes;
+    const int carried = token_element_bytes == 1 ? larger(tile_tokens / 4 - carry_registers, 0) : 0;
+    m.token_factors = m.carry + warpgroups * 128 * carried * 4;
     m.sources = m.token_factors + warpgroups * round_up(tile_tokens, kRoundTokens) * 4;
     m.bytes = m.sources + round_up(tile_tokens, kGatheredTokens) * 4;
     m.stages = smaller((limit - m.bytes) / m.stage_bytes, kMostStages);
     for (int* offset :
-         {&m.staging, &m.token_factors, &m.sources, &m.barriers, &m.next_tile, &m.bytes})
+         {&m.staging, &m.carry, &m.token_factors, &m.sources, &m.barriers, &m.next_tile, &m.bytes})
       *offset += m.stages * m.stage_bytes;
     return m;
   }
