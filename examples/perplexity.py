@@ -49,7 +49,7 @@ def compare(args: Any, format: str | None, batches: tuple[Tensor, ...]) -> tuple
     name, results = weight.quantized().name, {}
     for cast_input in MOST_CHANGE if name in FOUR_BITS else [None]:
         for layer in layers:
-            layer.options = octile.Options(cast_input=cast_input)
+            layer.options = octile.Options(kernel=cast_input and args.kernel, cast_input=cast_input)
         results[cast_input] = perplexity(model, batches, args.decode)
     plain = perplexity(model.requires_grad_(), batches, args.decode)  # that dequantizes the layers
     changes = {cast_input: result / plain - 1 for cast_input, result in results.items()}
@@ -70,6 +70,9 @@ def main() -> None:
     parser.add_argument("--window", type=int, default=256, help="the tokens of one sequence")
     parser.add_argument("--batch", type=int, default=16, help="the windows of one call")
     parser.add_argument("--decode", action="store_true", help="feed each window token by token")
+    parser.add_argument(
+        "--kernel", help="an FP8 instance to force under cast_input, where small layers stay uncast"
+    )
     parser.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu")
     args = parser.parse_args()
     if not 1 < args.window <= args.tokens or args.batch < 1:
