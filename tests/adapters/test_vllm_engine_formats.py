@@ -103,6 +103,11 @@ def test_fused_steps_are_as_close_as_vllms_own(family, sizes, layout, operators,
     assert operators <= ours.operators
 
 
+def test_experts_without_a_gate_are_as_close_as_vllms_own(tmp_path):
+    checkpoint = served_checkpoints.write(tiny_model("nemotron_h"), "channel", tmp_path)
+    assert {"norm_linear", "norm_experts"} <= assert_as_close(checkpoint, "compiled").operators
+
+
 def test_4_bit_results_follow_the_weights_through_sleep_and_reloads(tmp_path):
     folder, _ = qwen(tmp_path, ("int4_zero_points", "nvfp4"))
     (after,) = side_by_side((engine_process.after_changes, str(folder), ON))

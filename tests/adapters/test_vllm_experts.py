@@ -271,3 +271,34 @@ def test_the_workspace_is_no_larger_than_that_of_vllms_leanest_kernel(format, ca
             sizes = tokens, experts, hidden, inner, top_k
             plan = octile.explain_moe(*sizes, group=format.group, **settings)
             assert plan.workspace_bytes <= 1.002 * tokens * top_k * (inner + hidden) * 2 + 2**20
+
+
+@pytest.mark.parametrize(
+    ("layout", "inner", "ranks"),
+    [
+        *((layout, 256, 1) for layout in ("channel", "mxfp8", "mxfp4", "awq", "int4", "nvfp4")),
+        ("block", 384, 2),
+        ("modelopt_tensor", 128, 1),
+        ("modelopt_nvfp4", 464, 4),  # as Nemotron's 1,856, even shards would split groups
+    ],
+)
+def test_experts_without_a_gate(layout, inner, ranks, monkeypatch):
+    tokens, cast = Problem("block", 128), LAYOUTS[layout].cast
+    shapes = {"w13": (inner, HIDDEN), "w2": (HIDDEN, inner)}
+    casts = {n: [cast(torch.randn(s) / 16) for _ in range(EXPERTS)] for n, s in shapes.items()}
+    up, down = (torch.stack([octile.dequantize(w).float() for w, _ in casts[n]]) for n in shapes)
+    y = ((tokens.x.float() @ up.mT).relu().square() @ down.mT).transpose(0, 1)
+    expected = (y.take_along_dim(tokens.ids[..., None], 1) * tokens.weights[..., None]).sum(1)
+    no_gate = {"activation": "relu2_no_mul", "ckpt_names": ("up_proj", "down_proj", None)}
+    total = 0
+    for rank in range(ranks):
+        set_rank(rank, ranks, monkeypatch)
+        layer = experts_layer(config_of(LAYOUTS[layout].config), inner, **no_gate)
+        for stem, experts in casts.items():
+            for expert, (_, parts) in enumerate(experts):
+                for last, tensor in parts.items():
+                    parameter = getattr(layer, name := f"{stem}_{last}")
+                    parameter.weight_loader(parameter, tensor, name, stem[:2], expert)
+        layer.quant_method.process_weights_after_loading(layer)
+        total += tokens.call(layer)
+    assert relative_error(total, expected) < (0.015 if layout.endswith(("4", "awq")) else 0.06)

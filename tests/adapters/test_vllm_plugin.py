@@ -30,7 +30,6 @@ from octile.vllm import _install, _linear, _report
 # These read their layers' weights, ask their methods, or subclass them.
 MODELS = ["DeepseekV4ForCausalLM", "DeepseekV3ForCausalLM", "GptOssForCausalLM"]
 MODELS += ["Qwen3MoeForCausalLM", "Qwen3NextForCausalLM"]
-NO_GATE = {"activation": "relu2_no_mul", "ckpt_names": ("up_proj", "down_proj", None)}
 
 
 def linear(config, inputs=256, **marks):
@@ -88,7 +87,6 @@ def test_loading_logs_one_line_with_the_share_of_the_bytes(plugin, logged):
         (lambda: linear(int8()), "not take CompressedTensorsW8A8Int8"),
         (lambda: experts_layer(served("gptq", bits=8), 128), "they are 8-bit integers"),
         (lambda: experts_layer(served("channel"), 88), "256 and 88, are not multiples of 16"),
-        (lambda: experts_layer(fp8_config(), 128, **NO_GATE), "they have no gate"),
         (lambda: experts_layer(fp8_config(), 128, activation="swiglustep"), "SWIGLUSTEP"),
     ],
 )

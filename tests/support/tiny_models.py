@@ -72,6 +72,10 @@ _OTHERS = {
     "qwen3_5_text": _LINEAR_ATTENTION,
     "qwen3_5_moe_text": _ALL | _LINEAR_ATTENTION | _WITH_SHARED_EXPERT,
     "phi3": {},
+    "nemotron_h": _ALL
+    | {"hybrid_override_pattern": "*E*E", "num_hidden_layers": 4, "head_dim": 64}
+    | {"n_routed_experts": 4, "moe_intermediate_size": 256}
+    | {"moe_shared_expert_intermediate_size": 256, "mamba_num_heads": 8, "ssm_state_size": 16},
     "zamba2": {"layers_block_type": ["mamba", "hybrid"], "use_mamba_kernels": False}
     | {"num_key_value_heads": 4},
     "llama4_text": _ALL | {"num_local_experts": 4, "intermediate_size_mlp": 256, "head_dim": 64},

@@ -12,6 +12,7 @@ from octile.vllm._common import unsupported_device_reason
 
 INTERLEAVED = "swigluoai"  # gpt-oss's activation, whose gate and up rows alternate
 ACTIVATIONS = ("silu", "gelu", "gelu_tanh", "situ", "swigluoai_uninterleave", INTERLEAVED)
+WITHOUT_GATE = ("silu_no_mul", "gelu_no_mul", "gelu_tanh_no_mul", "relu2_no_mul")
 ALL2ALL_BACKENDS = (
     "allgather_reducescatter",
     "deepep_high_throughput",
@@ -22,6 +23,8 @@ ALL2ALL_BACKENDS = (
 
 def translate_activation(name: str, config: Any) -> octile.Activation:
     """Translates an activation, with the constants that vLLM's `apply_moe_activation` uses."""
+    if name in WITHOUT_GATE:
+        return octile.Activation(name.removesuffix("_no_mul"), gated=False)
     if name == "silu":
         return octile.Activation(limit=config.clamp_limit or None)
     if name == INTERLEAVED:
@@ -48,7 +51,7 @@ class OctileExperts(modular_kernel.FusedMoEExpertsModular):
 
     @staticmethod
     def _supports_no_act_and_mul() -> bool:
-        return False
+        return True
 
     @staticmethod
     def _supports_quant_scheme(weight_key: Any, activation_key: Any) -> bool:
@@ -56,7 +59,7 @@ class OctileExperts(modular_kernel.FusedMoEExpertsModular):
 
     @staticmethod
     def _supports_activation(activation: Any) -> bool:
-        return activation.value in ACTIVATIONS
+        return activation.value in ACTIVATIONS + WITHOUT_GATE
 
     @staticmethod
     def _supports_parallel_config(moe_parallel_config: Any) -> bool:

@@ -35,8 +35,6 @@ def unsupported_reason(method: Any) -> str | None:
         return reason
     if moe.moe_backend != "auto":
         return f"--moe-backend asks for {moe.moe_backend}"
-    if not moe.is_act_and_mul:
-        return "they have no gate"
     if not OctileExperts._supports_parallel_config(moe.moe_parallel_config):
         return f"the plugin does not take tokens from {moe.moe_parallel_config.all2all_backend}"
     layout = OctileExperts.activation_format()

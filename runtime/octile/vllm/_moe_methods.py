@@ -72,7 +72,9 @@ class OctileMoEMethod(FusedMoEMethodBase):
             if not self.moe.has_bias and bias not in layer._loaded_expert_biases:
                 layer._parameters.pop(bias, None)
             shard = self.moe.intermediate_size_per_partition
-            widths = [shard, shard] if prefix == GATE_UP else [self.moe.hidden_dim]
+            widths = (
+                [shard] * self.moe.w13_num_shards if prefix == GATE_UP else [self.moe.hidden_dim]
+            )
             loaded = _weights.read(layer, prefix, self._format, widths)
             if is_as_loaded:
                 self._held[prefix] = _weights.keep(prefix, loaded)

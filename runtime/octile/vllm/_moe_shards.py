@@ -49,7 +49,8 @@ class GroupsMoEMethod(OctileMoEMethod):
         super()._arrange(prefix, tensors, biases)
         hidden = self.moe.hidden_dim_unpadded, self.moe.hidden_dim
         inner = self._loaded_intermediate_size(), self.moe.intermediate_size_per_partition
-        projections, sizes = (2, (inner, hidden)) if prefix == GATE_UP else (1, (hidden, inner))
+        projections = self.moe.w13_num_shards if prefix == GATE_UP else 1
+        sizes = (inner, hidden) if prefix == GATE_UP else (hidden, inner)
         for tensor in map(as_uint8, (*tensors.values(), *biases)):
             parts = tensor.unflatten(1, (projections, -1))
             for dim, (loaded, padded) in zip(range(2, parts.dim()), sizes, strict=False):
@@ -111,7 +112,8 @@ class PartialBlockMoEMethod(OctileMoEMethod):
             return scale[..., (order[::BLOCK] // BLOCK).repeat(moe.tp_size).to(scale.device)]
 
         gate_up, down = layer.w13_weight_scale_inv, layer.w2_weight_scale_inv
-        gate_up.data = gate_up.new_ones(experts, hidden_blocks, 2 * shard).mT  # loads fastest
+        rows = moe.w13_num_shards * shard
+        gate_up.data = gate_up.new_ones(experts, hidden_blocks, rows).mT  # loads fastest
         down.data = down.new_ones(experts, hidden_blocks, ceil_div(shard, BLOCK))
         _adjust_loading(gate_up, for_each_row)
         _adjust_loading(down, own_blocks)
