@@ -37,7 +37,7 @@ def select_by(logits, top_k, **settings):
 
 @pytest.mark.parametrize("name", MODELS)
 def test_models(device, name):
-    counts = (1, 5) if device == "cpu" else (1, 5, 8, 9, 16, 33, 64, 200, 1000, 4100)
+    counts = (1, 5) if device == "cpu" else (1, 5, 8, 9, 16, 33, 64, 200, 1000, 4100, 6000)
     cases = [MODELS[name].but(tokens=tokens) for tokens in counts]
     check_all(cases + [case.but(norm="bfloat16", residual=True) for case in cases], device)
 
@@ -64,6 +64,12 @@ def test_random_cases(first):
 def test_small_random_cases(device):
     cases = [random_router_case(seed) for seed in range(400, 430)]
     check_all([case.but(tokens=3, hidden=case.hidden % 200 + 8) for case in cases], device)
+
+
+def test_every_tile():
+    """These sizes take one to four warpgroups, in one wave and in several."""
+    counts = (700, 4096, 5555, 8200, 11000, 17000, 33000)
+    check_all([RouterCase(n, experts, 1024, 8) for n in counts for experts in (100, 384)], "cuda")
 
 
 def test_the_limits():

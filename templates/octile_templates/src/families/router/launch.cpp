@@ -6,6 +6,7 @@
 namespace octile::router {
 namespace {
 
+constexpr int kStagesBytes = 200 * 1024;
 constexpr int kChooseSharedBytes = 64 * 1024;  // unless one token needs more
 constexpr int kChoosersPerSm = 4;
 
@@ -97,17 +98,20 @@ class Call {
     p.out = partials();
     p.tile_tokens = plan_.tile_tokens;
     p.tile_experts = plan_.tile_experts;
-    p.stage_bytes = (p.tile_tokens + box_experts) * kTileK * 2;
+    const int warpgroups = ceil_div(p.tile_tokens, kWarpgroupTokens);
+    p.stage_bytes = (kTileExperts + warpgroups * kWarpgroupTokens) * kTileRowBytes;
+    p.loaded_bytes = (box_experts + p.tile_tokens) * kTileRowBytes;
     p.expert_tiles = Divisor::of(ceil_div(a_.experts, p.tile_experts));
     p.blocks = Divisor::of(ceil_div(a_.hidden, kTileK));
     p.steps = plan_.steps;
     p.split_steps = plan_.split_steps;
     p.term_pairs = term_pairs(plan_).list;
     const dim3 grid(ceil_div(a_.tokens, p.tile_tokens) * p.expert_tiles.value, plan_.splits);
-    // Past one wave, two CTAs share an SM, and one multiplies while the other starts or stores.
-    p.stages = int64_t{grid.x} * grid.y > sm_count_ ? kMostStages / 2 : kMostStages;
-    start(plan_.instance->kernel, grid, 128 * ceil_div(p.tile_tokens, kWarpgroupTokens) + 32,
-          p.stages * kStageBytes + kStageAlignment, x_map, router_map, p);
+    // Past one wave, two small CTAs share an SM: one multiplies while the other starts or stores.
+    const bool shares_sm = int64_t{grid.x} * grid.y > sm_count_ && warpgroups <= 2;
+    p.stages = smaller((kStagesBytes >> shares_sm) / p.stage_bytes, kMostStages);
+    start(plan_.instance->kernel, grid, 128 * warpgroups + 32,
+          p.stages * p.stage_bytes + kStageAlignment, x_map, router_map, p);
   }
 
   void choose() const {
@@ -133,7 +137,7 @@ class Call {
     p.norm = norm();
     const int threads = round_up(p.experts, 32);
     const int pieces = p.in.squares ? ceil_div(p.norm.hidden, kRun * threads) : 0;
-    start(kChooseByCta, dim3(p.in.tokens, 1 + pieces), threads, 0, p);
+    start(kChooseByCta, dim3(p.in.tokens, 1 + pieces), threads, cta_choice_bytes(threads), p);
   }
 
   void choose_by_warp(ChooseParams p) const {

@@ -12,11 +12,13 @@ namespace {
 using Args = octile_select_experts_args;
 
 constexpr int kMostFewTokens = 512, kMostFusedHidden = 65536;
-constexpr int kMostChoosingThreadsPerSm = 1024;  // past one wave, a warp for each token is faster
-constexpr double kMostFewBytesPerSm = 160e3;     // past it the tiled kernel is faster
+// Past these, a warp for each token chooses faster, and the tiled kernel multiplies faster.
+constexpr int kMostChoosingThreadsPerSm = 1024, kMostChoosingCtasPerSm = 8;
+constexpr double kMostFewBytesPerSm = 100e3;
 constexpr int kMostSplits = 2 * kSplitBatch, kMostSplitsOfMany = 4, kMostSplitRows = 32768;
 constexpr int kInvariantSplitBlocks = 16;
-constexpr double kLoadUsPerRow = 0.3 / (2 * kTile);  // of one K block, into one SM
+// What one SM takes for one K block: to load a row, and to multiply a token.
+constexpr double kLoadUsPerRow = 0.0014, kMultiplyUsPerToken = 0.0025;
 constexpr double kPartialBytesPerUs = 2.5e6, kUsPerSplit = 0.05;
 
 int tiled_dtype(const Args& a) {
@@ -49,7 +51,8 @@ int preference(const Args& a, const Instance& instance, const Device& device) {
   const double bytes = 1.0 * round_up(a.experts, kFewTile) * a.hidden *
                        (ceil_div(a.tokens, kFewTile) * element_bytes(a.router_dtype) +
                         2.0 * inputs * a.tokens / kFewTile);
-  if (a.tokens > kFewTile && bytes > kMostFewBytesPerSm * device.sm_count) return 3;
+  const double most = kMostFewBytesPerSm * device.sm_count * (a.x_dtype == a.router_dtype ? 1 : 2);
+  if (a.tokens > kFewTile && bytes > most) return 3;
   return instance.fuses_norm ? 0 : 1;
 }
 
@@ -89,24 +92,26 @@ void shape_few(const Args& a, const Device& device, Plan& plan) {
   split(plan, smaller<int64_t>(device.sm_count / tiles, kSplitBatch));
 }
 
-// The kernel is bound by what an SM can load, and more parts of K cost more partial logits.
+// More parts of K fill more SMs, but cost more partial logits.
 void shape_tiled(const Args& a, const Device& device, Plan& plan) {
-  const int expert_tiles = ceil_div(a.experts, kTile), blocks = ceil_div(a.hidden, kTileK);
+  const int expert_tiles = ceil_div(a.experts, kTileExperts), blocks = ceil_div(a.hidden, kTileK);
   plan.tile_experts = round_up(ceil_div(a.experts, expert_tiles), 8);
   plan.x_terms = tiled_terms(a, a.x_dtype);
   plan.router_terms = tiled_terms(a, a.router_dtype);
   plan.steps = checked_size(int64_t{blocks} * term_pairs(plan).count, "hidden / 64");
   Plan each = plan;
   double shortest = INFINITY;
-  for (const int tile_tokens : {kWarpgroupTokens, kTile}) {
+  for (int warpgroups = 1; warpgroups <= kMostWarpgroups; ++warpgroups) {
+    const int tile_tokens = warpgroups * kWarpgroupTokens;
+    const double step_us = larger(kLoadUsPerRow * (tile_tokens + plan.tile_experts),
+                                  kMultiplyUsPerToken * tile_tokens);
     each.tile_tokens = smaller<int64_t>(tile_tokens, a.tokens);
     for (int splits = 1; splits * a.tokens <= most_partial_rows(a.tokens); ++splits) {
       split(each, a.batch_invariant ? smaller(blocks / kInvariantSplitBlocks, kMostSplitsOfMany)
                                     : splits);
       const int64_t ctas = ceil_div(a.tokens, tile_tokens) * expert_tiles * each.splits;
       const double us =
-          kLoadUsPerRow * (tile_tokens + kTile) * each.split_steps *
-              ceil_div(ctas, device.sm_count) +
+          step_us * each.split_steps * ceil_div(ctas, device.sm_count) +
           each.splits * (kUsPerSplit + sizeof(float) * a.tokens * a.experts / kPartialBytesPerUs);
       if (us < shortest) shortest = us, plan = each;
     }
@@ -142,8 +147,9 @@ Plan plan(const Args& a, const Device& device) {
   Plan result = {};
   result.instance = &choose_instance(a, device);
   (result.instance->kind == Kind::kFew ? shape_few : shape_tiled)(a, device, result);
-  const bool is_few =
-      a.tokens * round_up(a.experts, 32) <= kMostChoosingThreadsPerSm * device.sm_count;
+  const bool is_few = a.tokens <= device.sm_count * smaller<int>(kMostChoosingThreadsPerSm /
+                                                                     round_up(a.experts, 32),
+                                                                 kMostChoosingCtasPerSm);
   result.chooses_by_cta =
       result.instance->fuses_norm || (fits_a_cta(a) && is_few && !a.batch_invariant);
   result.workspace = lay_out(a, result.splits * a.tokens, result.x_terms, result.router_terms);

@@ -62,7 +62,14 @@ OCTILE_DEVICE int count_above(const Entry* entries, Entry own) {
 class CtaChoice {
  public:
   OCTILE_DEVICE CtaChoice(const ChooseParams& p, int warp)
-      : p_(p), warp_(warp), warps_(blockDim.x / 32) {}
+      : p_(p), warp_(warp), warps_(blockDim.x / 32) {
+    extern __shared__ __align__(16) Entry cta_memory[];
+    entries_ = cta_memory;
+    listed_ = entries_ + blockDim.x;
+    scores_ = reinterpret_cast<float*>(listed_ + blockDim.x + kRankBatch);
+    keys_ = reinterpret_cast<uint32_t*>(scores_ + blockDim.x);
+    group_keys_ = keys_ + blockDim.x;
+  }
 
   OCTILE_DEVICE void run(int expert, float* logits) const {
     Parts first, second, squares;
@@ -109,49 +116,59 @@ class CtaChoice {
 
   // A warp scores a group at a time.
   OCTILE_DEVICE bool is_in_best_group(uint32_t key) const {
-    __shared__ __align__(16) uint32_t keys[kMostThreads], group_keys[kMostThreads];
     const int size = p_.group_size.value;
-    keys[threadIdx.x] = key;
+    keys_[threadIdx.x] = key;
     __syncthreads();
 #pragma unroll 1
     for (int group = warp_; group < p_.groups; group += warps_) {
       BestTwo own, all;
 #pragma unroll 1
-      for (int i = lane_index(); i < size; i += 32) own.see(keys[group * size + i]);
+      for (int i = lane_index(); i < size; i += 32) own.see(keys_[group * size + i]);
       all.best = __reduce_max_sync(kAllLanes, own.best);
       const bool has_best = own.best == all.best;
       all.second = __reduce_max_sync(kAllLanes, has_best ? own.second : own.best);
       if (__popc(__ballot_sync(kAllLanes, has_best)) > 1) all.second = all.best;
-      if (lane_index() == 0) group_keys[group] = all.group_key(p_);
+      if (lane_index() == 0) group_keys_[group] = all.group_key(p_);
     }
     __syncthreads();
     const int group = smaller<int>(p_.group_size.divide(threadIdx.x), p_.groups - 1);
-    return rank_of(group_keys, p_.groups, group) < p_.top_groups;
+    return rank_of(group_keys_, p_.groups, group) < p_.top_groups;
+  }
+
+  // Lists the warp's best top_k. The list has every warp's best, then every warp's second best, and
+  // so on.
+  OCTILE_DEVICE void list(uint32_t key) const {
+    const Entry own = entries_[threadIdx.x] = Entry{key} << 32 | ~threadIdx.x;
+    if (threadIdx.x < kRankBatch) listed_[warps_ * p_.top_k + threadIdx.x] = 0;
+    __syncwarp();
+    int place = lane_index();  // right already where the groups have left the warp no expert
+    if (__any_sync(kAllLanes, key)) place = count_above<32>(entries_ + 32 * warp_, own);
+    if (place < p_.top_k) listed_[place * warps_ + warp_] = own;
+  }
+
+  // It is exact below top_k. Once a batch with an entry of every warp has none above, no later has.
+  OCTILE_DEVICE int rank_in_list(Entry entry) const {
+    int rank = 0;
+#pragma unroll 1
+    for (int first = 0; first < warps_ * p_.top_k && rank < p_.top_k; first += kRankBatch) {
+      const int above = count_above<kRankBatch>(listed_ + first, entry);
+      if (above == 0 && warps_ <= kRankBatch) break;
+      rank += above;
+    }
+    return rank;
   }
 
   OCTILE_DEVICE void choose(uint32_t key, float score, int is_padding) const {
-    constexpr int kBatch = 16;
-    __shared__ __align__(16) Entry entries[kMostThreads], listed[kMostThreads + kBatch];
-    __shared__ __align__(16) float scores[kMostThreads];
     __shared__ float2 chosen[kMostCtaTopK];  // the score, and the bits of the id
-    const int top_k = p_.top_k, count = warps_ * top_k;
-    const Entry own = entries[threadIdx.x] = Entry{key} << 32 | ~threadIdx.x;
-    scores[threadIdx.x] = score;
-    if (threadIdx.x < kBatch) listed[count + threadIdx.x] = 0;
-    __syncwarp();
-    const int place = count_above<32>(entries + 32 * warp_, own);
-    if (place < top_k) listed[warp_ * top_k + place] = own;
+    const int top_k = p_.top_k;
+    scores_[threadIdx.x] = score;
+    list(key);
     __syncthreads();
-    if (threadIdx.x < count) {
-      const Entry entry = listed[threadIdx.x];
+    if (threadIdx.x < warps_ * top_k) {
+      const Entry entry = listed_[threadIdx.x];
       const uint32_t id = ~entry;
-      const float2 result = {scores[id], __uint_as_float(id)};
-      int rank = 0;
-#pragma unroll 1
-      for (int first = 0; first < count; first += kBatch) {
-        rank += count_above<kBatch>(listed + first, entry);
-      }
-      if (rank < top_k) chosen[rank] = result;
+      const float2 result = {scores_[id], __uint_as_float(id)};
+      if (const int rank = rank_in_list(entry); rank < top_k) chosen[rank] = result;
     }
     __syncthreads();
     if (warp_ > 0) return;
@@ -166,6 +183,9 @@ class CtaChoice {
 
   const ChooseParams& p_;
   const int warp_, warps_;
+  Entry *entries_, *listed_;
+  float* scores_;
+  uint32_t *keys_, *group_keys_;
 };
 
 // The grid's x is the token. Its y is 0 for choosing, and then counts the pieces of the norm.

@@ -54,14 +54,16 @@ struct FewParams {
   int split_columns, warp_columns;  // multiples of kFewStep
 };
 
-// The product for many tokens. A stage holds kTile rows of each operand, over kTileK columns.
-constexpr int kTile = 128, kTileK = 64, kWarpgroupTokens = 64, kMostStages = 6;
-constexpr int kOperandBytes = kTile * kTileK * 2, kStageBytes = 2 * kOperandBytes;
-constexpr int kStageAlignment = 1024;
+// The product for many tokens. A stage holds kTileK columns of kTileExperts experts, and then of
+// each warpgroup's tokens.
+constexpr int kTileExperts = 128, kTileK = 64, kTileRowBytes = 2 * kTileK;
+constexpr int kWarpgroupTokens = 64, kMostWarpgroups = 4;
+constexpr int kMostStages = 6, kStageAlignment = 1024;
 
 struct TiledParams {
   Partials out;
-  int tile_tokens, tile_experts, stages, stage_bytes;
+  int tile_tokens, tile_experts;
+  int stages, stage_bytes, loaded_bytes;
   Divisor expert_tiles, blocks;  // `blocks` counts the K blocks of a row
   int steps, split_steps;        // a step is one K block of one pair of terms
   uint32_t term_pairs;           // four bits a pair: x's term, plus 4 times the router's
@@ -83,6 +85,11 @@ struct TermsParams {
 // There are two ways to choose. `choose_by_cta` has a CTA for each token and a thread for each
 // expert, and is the quicker for a few tokens. `choose_by_warp` has a warp for each token.
 constexpr int kMostCtaTopK = 32, kChooseWarps = 8;
+constexpr int kRankBatch = 16;  // by CTA: the listed experts that a thread compares with at once
+
+// By CTA, a thread has two entries of 8 bytes and three words, and a batch of entries pads the
+// list.
+constexpr int cta_choice_bytes(int threads) { return 28 * threads + 8 * kRankBatch; }
 
 struct ChooseParams {
   Partials in;

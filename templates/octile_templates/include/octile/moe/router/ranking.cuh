@@ -46,12 +46,16 @@ OCTILE_DEVICE uint32_t lower_bound(const uint32_t* keys, int count, int k) {
     return bound;
   }
   // The k-th largest of the lanes' largest.
+  uint32_t own = 0;
 #pragma unroll 4
-  for (int i = lane_index(); i < count; i += 32) bound = max(bound, keys[i]);
-  int above = 0;
-#pragma unroll
-  for (int lane = 0; lane < 32; ++lane) above += __shfl_sync(kAllLanes, bound, lane) > bound;
-  return max(__reduce_min_sync(kAllLanes, above < k ? bound : ~0u), 1u);
+  for (int i = lane_index(); i < count; i += 32) own = max(own, keys[i]);
+#pragma unroll 1
+  for (int reached = 0; reached < k;) {
+    bound = __reduce_max_sync(kAllLanes, own);
+    reached += __popc(__ballot_sync(kAllLanes, own == bound));
+    if (own == bound) own = 0;
+  }
+  return max(bound, 1u);
 }
 
 // Moves the keys above the bound, and the first k that equal it, to the front in their order.

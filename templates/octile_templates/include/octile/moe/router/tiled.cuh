@@ -18,23 +18,24 @@
 namespace octile::router {
 
 template <class T, size_t... I>
-OCTILE_DEVICE void multiply_block(float (&sums)[kTile / 2], uint32_t stage,
+OCTILE_DEVICE void multiply_block(float (&sums)[kTileExperts / 2], uint32_t stage,
                                   std::index_sequence<I...>) {
   using Type = std::conditional_t<std::is_same_v<T, float16>, cute::half_t, cute::bfloat16_t>;
-  using Shape = cute::tuple<cute::Int<kWarpgroupTokens>, cute::Int<kTile>, cute::Int<16>>;
+  using Shape = cute::tuple<cute::Int<kWarpgroupTokens>, cute::Int<kTileExperts>, cute::Int<16>>;
   using Atom = decltype(gmma::ss_op_selector<Type, Type, float, Shape>());
-  const uint32_t tokens = stage + uniform(threadIdx.x / 128) * kWarpgroupTokens * kTileK * 2;
+  const uint32_t tokens =
+      stage + (kTileExperts + uniform(threadIdx.x / 128) * kWarpgroupTokens) * kTileRowBytes;
   cute::warpgroup_arrive();
 #pragma unroll
-  for (int bytes = 0; bytes < kTileK * 2; bytes += 32) {
-    Atom::fma(descriptor((tokens + bytes) / 16), descriptor((stage + kOperandBytes + bytes) / 16),
-              sums[I]..., gmma::ScaleOut::One);
+  for (int bytes = 0; bytes < kTileRowBytes; bytes += 32) {
+    Atom::fma(descriptor((tokens + bytes) / 16), descriptor((stage + bytes) / 16), sums[I]...,
+              gmma::ScaleOut::One);
   }
   cute::warpgroup_commit_batch();
 }
 
 template <class T>
-__global__ void __launch_bounds__(2 * 128 + 32, 2)
+__global__ void __launch_bounds__(kMostWarpgroups * 128 + 32, 1)
     tiled_kernel(const __grid_constant__ CUtensorMap x, const __grid_constant__ CUtensorMap router,
                  const __grid_constant__ TiledParams p) {
   using Barrier = cutlass::arch::ClusterTransactionBarrier;
@@ -66,13 +67,14 @@ __global__ void __launch_bounds__(2 * 128 + 32, 2)
     for (int step = 0, stage = 0, phase = 0; step < steps; ++step) {
       uint32_t pair = first_step + step;
       const int column = p.blocks.take(pair) * kTileK, terms = p.term_pairs >> 4 * pair;
-      char* const to = stages + stage * kStageBytes;
+      char* const to = stages + stage * p.stage_bytes;
       Barrier::wait(empty + stage, phase ^ 1);
-      Barrier::arrive_and_expect_tx(full + stage, p.stage_bytes);
-      cute::SM90_TMA_LOAD_3D::copy(&x, full + stage, kEvictNormal, to, column, loaded_token,
+      Barrier::arrive_and_expect_tx(full + stage, p.loaded_bytes);
+      cute::SM90_TMA_LOAD_3D::copy(&x, full + stage, kEvictNormal,
+                                   to + kTileExperts * kTileRowBytes, column, loaded_token,
                                    terms & 3);
-      cute::SM90_TMA_LOAD_3D::copy(&router, full + stage, kEvictNormal, to + kOperandBytes, column,
-                                   first_expert, terms >> 2 & 3);
+      cute::SM90_TMA_LOAD_3D::copy(&router, full + stage, kEvictNormal, to, column, first_expert,
+                                   terms >> 2 & 3);
       if (++stage == p.stages) stage = 0, phase ^= 1;
     }
     return;
@@ -80,14 +82,14 @@ __global__ void __launch_bounds__(2 * 128 + 32, 2)
 
   wait_for_previous_kernel();
   release_next_kernel();
-  float sums[kTile / 2] = {};
+  float sums[kTileExperts / 2] = {};
   pin(sums);
   __builtin_assume(steps > 0);
 #pragma unroll 1
   for (int step = 0, stage = 0, phase = 0, previous = 0; step < steps; ++step) {
     Barrier::wait(full + stage, phase);
-    multiply_block<T>(sums, shared_address(stages) + stage * kStageBytes,
-                      std::make_index_sequence<kTile / 2>());
+    multiply_block<T>(sums, shared_address(stages) + stage * p.stage_bytes,
+                      std::make_index_sequence<kTileExperts / 2>());
     cute::warpgroup_wait<1>();
     if (step > 0 && lane_index() == 0) Barrier::arrive(empty + previous);
     previous = stage;
@@ -95,7 +97,7 @@ __global__ void __launch_bounds__(2 * 128 + 32, 2)
   }
   cute::warpgroup_wait<0>();
 #pragma unroll
-  for (int i = 0; i < kTile / 2; ++i) cute::warpgroup_fence_operand(sums[i]);
+  for (int i = 0; i < kTileExperts / 2; ++i) cute::warpgroup_fence_operand(sums[i]);
 
   const int columns = smaller(p.tile_experts, p.out.pitch - first_expert);
   const int token = loaded_token + 16 * warp + lane_index() / 4;
@@ -105,7 +107,7 @@ __global__ void __launch_bounds__(2 * 128 + 32, 2)
     reinterpret_cast<float2*>(to)[lane_index() % 4] = pair;
   };
 #pragma unroll
-  for (int i = 0; i < kTile / 2; i += 4) {
+  for (int i = 0; i < kTileExperts / 2; i += 4) {
     store_pair(token, 2 * i, {sums[i], sums[i + 1]});
     store_pair(token + 8, 2 * i, {sums[i + 2], sums[i + 3]});
   }
