@@ -36,7 +36,7 @@ def fused_mlp(
     """`down @ activation(gate_up @ x + gate_up_bias) + down_bias` for each token.
 
     The arguments are those of `fused_moe` for one expert: `gate_up` is `[2 * I, H]`, `down` is
-    `[H, I]`, and the biases are `[2 * I]` and `[H]`.
+    `[H, I]`, and the biases are `[2 * I]` and `[H]`. Without a gate, read I for each `2 * I`.
     """
     if not needs_operator(_TENSORS, x, gate_up, down, gate_up_bias, down_bias):
         return run(MlpCall(x, gate_up, down, activation, gate_up_bias, down_bias, options))

@@ -56,9 +56,12 @@ def run(call: MlpCall) -> Tensor:
 def _runs_as_expert(layer: MoeCall) -> bool:
     """A forced plan is the expert layer's. The two ways round apart, so invariance keeps one."""
     tokens, options = layer.expert_ids.numel(), layer.options
-    hidden, inner = read_weight("down", layer.down).shape[-2:]
+    down = read_weight("down", layer.down)
+    hidden, inner = down.shape[-2:]
     if tokens == 0 or (options and options.forces_a_plan()):
         return True
+    if down.bits == 8 and layer.activation and not layer.activation.gated:
+        return False  # FP8's epilogue needs a gate
     return tokens >= FUSED_TOKENS and inner >= hidden and not (options and options.batch_invariant)
 
 
