@@ -19,7 +19,7 @@ constexpr int kMostSplits = 2 * kSplitBatch, kMostSplitsOfMany = 4, kMostSplitRo
 constexpr int kInvariantSplitBlocks = 16;
 // What one SM takes for one K block: to load a row, and to multiply a token.
 constexpr double kLoadUsPerRow = 0.0014, kMultiplyUsPerToken = 0.0025;
-constexpr double kPartialBytesPerUs = 2.5e6, kUsPerSplit = 0.05;
+constexpr double kPartialBytesPerUs = 1.6e6, kUsPerSplit = 0.05;
 
 int tiled_dtype(const Args& a) {
   return a.x_dtype == OCTILE_FLOAT16 && a.router_dtype == OCTILE_FLOAT16 ? OCTILE_FLOAT16
