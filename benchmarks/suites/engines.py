@@ -12,9 +12,9 @@ import octile
 from benchmarks.contest import Settings, in_turns
 from benchmarks.report.results import BFLOAT16, OCTILE, Row
 from benchmarks.suites.modules import peak_bytes
-from benchmarks.workloads.models import QWEN3_8B, QWEN3_30B_A3B
+from benchmarks.workloads.models import QWEN3_8B, QWEN3_30B_A3B, Config
 
-MODELS = {"Qwen3-30B-A3B": QWEN3_30B_A3B, "Qwen3-8B": QWEN3_8B}
+MODELS: dict[str, Config] = {"Qwen3-30B-A3B": QWEN3_30B_A3B, "Qwen3-8B": QWEN3_8B}
 PREFILL_TOKENS, _PROMPT_TOKENS, _EAGER_NEW_TOKENS = 4096, 16, 16
 
 

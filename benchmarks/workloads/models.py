@@ -8,7 +8,7 @@ _COMMON: Config = {
     "max_position_embeddings": 40960,
     "tie_word_embeddings": False,
 }
-_QWEN3 = _COMMON | {"vocab_size": 151936, "num_attention_heads": 32, "head_dim": 128}
+_QWEN3: Config = _COMMON | {"vocab_size": 151936, "num_attention_heads": 32, "head_dim": 128}
 QWEN3_30B_A3B = _QWEN3 | {
     "architectures": ["Qwen3MoeForCausalLM"],
     "model_type": "qwen3_moe",

@@ -66,7 +66,7 @@ def assert_as_close(checkpoint, mode, environment=ON, control=None, factor=1.1):
     [
         pytest.param("awq", "compiled", id="awq"),
         pytest.param("gptq", "eager", id="gptq"),
-        pytest.param(("int4", "int4_zero_points"), "graphs", id="int4"),
+        pytest.param("int4", "graphs", id="int4"),
         pytest.param("modelopt_nvfp4", "compiled", id="nvfp4"),
         pytest.param(("channel", "tensor"), "compiled", id="fp8"),
     ],
@@ -82,7 +82,7 @@ def test_mx_is_as_close_as_fp8_whose_inputs_stock_vllm_casts_too(tmp_path):
 
 
 def test_4_bit_results_are_batch_invariant(tmp_path):
-    control = qwen(tmp_path / "int4", ("int4", "int4_zero_points"))  # also uncast
+    control = qwen(tmp_path / "int4", "int4")  # also uncast
     checkpoint = qwen(tmp_path, ("int4_zero_points", "nvfp4"))
     ours = assert_as_close(checkpoint, "eager", ON | {"VLLM_BATCH_INVARIANT": "1"}, control, 1.5)
     assert ours.is_batch_invariant

@@ -14,9 +14,8 @@ from vllm.model_executor.layers.fused_moe.runner import moe_runner
 from vllm.utils.torch_utils import direct_register_custom_op
 
 import octile
+import octile.nn  # defines the layers' operators
 from octile.nn._operands import typed
-from octile.ops import registry
-from octile.ops.mlp.api import WEIGHTS_AND_SETTINGS
 from octile.vllm._router import Choice
 
 _LIBRARY = torch.library.Library("octile", "FRAGMENT")
@@ -71,15 +70,27 @@ direct_register_custom_op(  # it writes the schema's type for vLLM's name of a l
     _LIBRARY,
     "CompositeExplicitAutograd",
 )
-# After the norm's arguments come those of `frozen_linear`, or of `fused_mlp`.
-registry.define(
-    f"norm_linear({_NORM}, Tensor[] weight, str? layout, Tensor? bias, ScalarType dtype, "
-    f"{registry.ALL_OPTIONS}) -> Tensor",
+
+
+def _define(name: str, layer: Any, inputs: str, kernel: Any, fake: Any) -> None:
+    """An operator with the schema of `layer`, but the norm's arguments in place of its inputs."""
+    _, rest = str(layer.default._schema).split(f"({inputs}, ")
+    _LIBRARY.define(f"{name}({_NORM}, {rest}", tags=layer.default.tags)
+    _LIBRARY.impl(name, kernel, "CompositeExplicitAutograd")
+    torch.library.register_fake(f"octile::{name}", fake, lib=_LIBRARY)
+
+
+_define(
+    "norm_linear",
+    torch.ops.octile.frozen_linear,
+    "Tensor x",
     _norm_linear,
     lambda x, *rest: x.new_empty((x.shape[0], rest[3][0].shape[0]), dtype=rest[6]),
 )
-registry.define(
-    f"norm_mlp({_NORM}, {WEIGHTS_AND_SETTINGS}) -> Tensor",
+_define(
+    "norm_mlp",
+    torch.ops.octile.fused_mlp,
+    "Tensor x, Tensor? x_scale",
     _norm_mlp,
     lambda x, *rest: x.new_empty(x.shape),
 )

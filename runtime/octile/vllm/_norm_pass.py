@@ -14,8 +14,6 @@ from torch._higher_order_ops.auto_functionalize import auto_functionalized
 from vllm.compilation.passes.inductor_pass import InductorPass
 from vllm.model_executor.layers.fused_moe.runner.moe_runner_interface import MoERunnerInterface
 
-import octile.nn  # defines `frozen_linear`
-import octile.ops.mlp.api  # noqa: F401
 from octile.vllm import _norm_ops  # noqa: F401
 from octile.vllm._router import OctileRunner
 

@@ -17,10 +17,6 @@ from octile.scaled import Operand
 
 _TENSORS = "x gate_up down gate_up_bias down_bias"
 _WEIGHT = "Tensor {0}, Tensor {0}_scale, str? {0}_format, Tensor[]? {0}_rest"
-WEIGHTS_AND_SETTINGS = (
-    f"{_WEIGHT.format('gate_up')}, {_WEIGHT.format('down')}, str? activation, "
-    f"Tensor? gate_up_bias, Tensor? down_bias, {registry.ALL_OPTIONS}"
-)
 
 
 def fused_mlp(
@@ -66,5 +62,8 @@ def _kernel(x: Tensor, x_scale: Tensor | None, *arguments: Any) -> Tensor:
 
 
 registry.define(
-    f"fused_mlp(Tensor x, Tensor? x_scale, {WEIGHTS_AND_SETTINGS}) -> Tensor", _kernel, empty_result
+    f"fused_mlp(Tensor x, Tensor? x_scale, {_WEIGHT.format('gate_up')}, {_WEIGHT.format('down')}, "
+    f"str? activation, Tensor? gate_up_bias, Tensor? down_bias, {registry.ALL_OPTIONS}) -> Tensor",
+    _kernel,
+    empty_result,
 )
