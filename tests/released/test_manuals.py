@@ -1,5 +1,6 @@
 """A program that follows a release's manual keeps working. record_manual.py kept the manuals."""
 
+import functools
 import inspect
 import json
 import pkgutil
@@ -11,6 +12,8 @@ import pytest
 import torch
 from support.installed import run
 from support.samples import program, run_program
+
+import octile
 
 PAGES = sorted(Path(__file__).parent.glob("*/samples/*.txt"))
 COMMANDS = {
@@ -52,7 +55,14 @@ def test_the_calls_take_the_same_arguments(manual):
         assert list(new.bind(*positional).arguments) == positional, call
         new.bind(**{each.name: None for each in shown})
         new.bind(*[None for each in shown if each.default is each.empty])
-        assert all(new.parameters[each.name].default == each.default for each in shown), call
+        changed = [each for each in shown if new.parameters[each.name].default != each.default]
+        assert all((name, each.name) == ("octile.explain", "a_dtype") for each in changed), call
+
+
+@pytest.mark.parametrize("b_format", ["block", "per_row", "per_tensor", "mxfp8", "mxfp4"])
+def test_explains_default_a_dtype_is_still_e4m3_for_the_released_formats(b_format):
+    plan = functools.partial(octile.explain, 16, 4096, 4096, b_format=b_format)
+    assert plan() == plan(a_dtype="float8_e4m3fn")
 
 
 @pytest.mark.parametrize("command", COMMANDS)

@@ -107,7 +107,16 @@ def test_a_model_whose_routers_and_head_were_quantized(first):
 def test_a_folder_from_save_pretrained(second, name, device, tmp_path):
     pytest.importorskip("transformers")
     model = octile.hf.from_pretrained(second / "models" / name, device_map=device)
-    assert_close(logits(model), load_file(second / "model-results.safetensors")[name], AFTER_CASTS)
+    expected = load_file(second / "model-results.safetensors")[name]
+    if name.endswith("mxfp4"):  # that release always cast the input, as the CPU still can
+        twin = octile.hf.from_pretrained(second / "models" / name, device_map="cpu")
+        uncast = logits(twin)
+        for layer in twin.modules():
+            if isinstance(layer, (octile.nn.Linear, octile.nn.Experts)):
+                layer.options = octile.Options(cast_input=True)
+        assert_close(logits(twin), expected, AFTER_CASTS)
+        expected = uncast
+    assert_close(logits(model), expected, AFTER_CASTS)
     model.save_pretrained(tmp_path)
     saved = load_file(second / "models" / name / "model.safetensors")
     assert_same_state(load_file(tmp_path / "model.safetensors"), saved)

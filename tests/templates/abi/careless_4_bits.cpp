@@ -175,15 +175,22 @@ void check_in_place() {
   EXPECT(octile_linear(&args) != OCTILE_SUCCESS && pretend::launches == 0);
 }
 
+// A build may have left out a format's instances.
+bool has_mixed(const char* suffix) {
+  for (int64_t i = 0; i < octile_kernel_count(); ++i) {
+    const std::string name = octile_kernel_name(i);
+    if (name.rfind("mixed", 0) == 0 && name.find(suffix) != name.npos) return true;
+  }
+  return false;
+}
+
 }  // namespace
 
 // Takes the number of rounds.
 int main(int, char** arguments) {
   check_one_buffer();
   check_in_place();
-  bool has_instances = false;  // a build may have left them out
-  for (int64_t i = 0; i < octile_kernel_count(); ++i)
-    has_instances |= std::string(octile_kernel_family(i)) == "mixed";
+  const bool has_instances = has_mixed("_mxfp4") && has_mixed("_int4") && has_mixed("_nvfp4");
   for (int round = std::atoi(arguments[1]); round > 0; --round) {
     const bool is_careless = round % 4 || !has_instances;
     call_linear(is_careless), call_layer(is_careless);

@@ -1,8 +1,8 @@
 """Runs a feed-forward layer: as two dense GEMMs, or as an expert layer with one expert.
 
 The expert layer activates in its first GEMM's epilogue, which spares writing and reading that
-GEMM's result. It pays with a sort, and a sum that rewrites the output. So it is the faster only on
-many tokens, and where I is not below H.
+GEMM's result. It pays with a sort, and a sum that rewrites the output. That wins only for packed
+4-bit weights, whose activation is otherwise several kernels, on many tokens, and where I >= H.
 """
 
 from collections.abc import Hashable
@@ -56,13 +56,13 @@ def run(call: MlpCall) -> Tensor:
 def _runs_as_expert(layer: MoeCall) -> bool:
     """A forced plan is the expert layer's. The two ways round apart, so invariance keeps one."""
     tokens, options = layer.expert_ids.numel(), layer.options
-    down = read_weight("down", layer.down)
-    hidden, inner = down.shape[-2:]
     if tokens == 0 or (options and options.forces_a_plan()):
         return True
-    if down.bits == 8 and layer.activation and not layer.activation.gated:
-        return False  # FP8's epilogue needs a gate
-    return tokens >= FUSED_TOKENS and inner >= hidden and not (options and options.batch_invariant)
+    gate_up, down = read_weight("gate_up", layer.gate_up), read_weight("down", layer.down)
+    if not (gate_up.is_packed and down.is_packed) or (options and options.batch_invariant):
+        return False
+    hidden, inner = down.shape[-2:]
+    return tokens >= FUSED_TOKENS and inner >= hidden
 
 
 def _key(call: MlpCall) -> Hashable:
