@@ -19,6 +19,7 @@ BFLOAT16, PER_128, PER_TOKEN = "bfloat16", "per-128", "per-token"
 HUMMING_MODES = {mode: f"{HUMMING}, {mode}" for mode in (BFLOAT16, PER_128, PER_TOKEN)}
 CUBLAS, SCALED_MM, COMPILED = "cuBLAS, bfloat16", "torch._scaled_mm", "torch.compile"
 TORCHAO, YARDSTICK, CEILING = "torchao", "Yardstick", "ceiling"
+PYTORCH, ROUND = "PyTorch", "Round"  # beside a call on ragged sizes
 MARLIN, MACHETE = f"{VLLM}, Marlin", f"{VLLM}, Machete"
 W4A8, TRITON_KERNELS = f"{VLLM}, CUTLASS W4A8", f"{VLLM}, triton_kernels"
 # The peers on MX, per-channel and 4-bit weights. The first of them leave the input in bfloat16.

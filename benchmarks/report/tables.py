@@ -158,6 +158,11 @@ _LAYOUTS = {
     "inference": _ratios(_OVER_BFLOAT16),
     "training": _ratios(_OVER_BFLOAT16, ("torchao's speedup", BFLOAT16, results.TORCHAO)),
     "expert-training": _ratios(_OVER_BFLOAT16),
+    "large-expert-training": _ratios(),
+    "eager-training": _ratios(("Octile over bfloat16", OCTILE, BFLOAT16)),
+    "cliffs": _ratios(
+        ("Over the round size", OCTILE, results.ROUND), ("Speedup", results.PYTORCH, OCTILE)
+    ),
     "norm": _ratios(("Speedup", COMPILED, OCTILE)),
     "in-model": _against_peers(summaries.IN_MODEL, lambda row: {}),
     "alignment-scan": _Layout(_alignment, summaries.alignment_scan, in_manual=False),

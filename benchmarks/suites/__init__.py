@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable, Sequence
 
 from benchmarks.contest import Settings
 from benchmarks.report.results import Row
-from benchmarks.suites import alignments, casts, engines, gemms, host, layers, modules, vllm
+from benchmarks.suites import alignments, casts, cliffs, engines, gemms, host, layers, modules, vllm
 
 TABLES: dict[str, Callable[[Settings], Iterable[Row]]] = {
     "vllm-layers": vllm.decoder_layers,
@@ -14,6 +14,9 @@ TABLES: dict[str, Callable[[Settings], Iterable[Row]]] = {
     "inference": modules.inference,
     "training": modules.training,
     "expert-training": modules.expert_training,
+    "large-expert-training": modules.large_expert_training,
+    "eager-training": host.training,
+    "cliffs": cliffs.cliffs,
     "norm": modules.norm,
     **gemms.TABLES,
     "alignment-scan": alignments.scan,

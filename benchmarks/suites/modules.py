@@ -22,6 +22,11 @@ QWEN3_8B = [(4096, 4096), *[(1024, 4096)] * 2, (4096, 4096), *[(12288, 4096)] * 
 INFERENCE_TOKENS = (1, 16, 128, 4096)
 TRAINING_SIZE = (8192, 4096, 7168)  # tokens, out_features, in_features
 EXPERT_SIZE = (8192, 128, 8, 2048, 768)  # tokens, experts, top-k, H, I
+LARGE_EXPERT_SIZES = (
+    (32768, 128, 8, 4096, 1024),
+    (24576, 128, 8, 1536, 256),
+    (16384, 32, 4, 2880, 2880),
+)
 NORM_WEIGHTS = ((1536, 1536), (7168, 1536), (512, 7168), (2112, 7168))  # of up to 16 MB
 _LINEAR_TOLERANCE = 0.045  # both operands are rounded to e4m3, by 2.6% each
 _EXPERT_TOLERANCE = 0.09  # a gradient passes through up to three such products
@@ -90,9 +95,11 @@ def training(settings: Settings) -> Iterator[Row]:
     yield steps.compare(linears, settings)
 
 
-def expert_training(settings: Settings) -> Iterator[Row]:
-    """An expert layer's forward pass and all four gradients, and the memory that they take."""
-    tokens, experts, top_k, hidden, inner = EXPERT_SIZE
+def _expert_step(
+    settings: Settings, size: Sequence[int]
+) -> tuple[str, Callable[..., list[Tensor]]]:
+    """The problem's name, and a layer's forward pass with all four gradients."""
+    tokens, experts, top_k, hidden, inner = size
     x, dy = (_normal(settings, tokens, hidden) for _ in range(2))
     gate_up = _normal(settings, experts, 2 * inner, hidden) / hidden**0.5
     down = _normal(settings, experts, hidden, inner) / inner**0.5
@@ -103,13 +110,29 @@ def expert_training(settings: Settings) -> Iterator[Row]:
         y = layer(x, gate_up, down, ids, weights)
         return [y.detach(), *torch.autograd.grad(y, learned, dy)]
 
+    return f"{experts}, {hidden}, {inner}, top-{top_k}: {tokens} tokens", step
+
+
+def large_expert_training(settings: Settings) -> Iterator[Row]:
+    """Octile alone, in the unit in which others publish their rates: six products' operations."""
+    for size in LARGE_EXPERT_SIZES:
+        (problem, step), (tokens, _, top_k, hidden, inner) = _expert_step(settings, size), size
+        us = timing.measure(functools.partial(step, octile.trainable_moe), 1, settings.method)
+        figures = {"TFLOPS": 18 * tokens * top_k * hidden * inner / us / 1e6}
+        yield {"problem": problem, "us": {OCTILE: us}, "figures": figures, "failures": {}}
+
+
+def expert_training(settings: Settings) -> Iterator[Row]:
+    """An expert layer's step, and the memory that it takes."""
+    problem, step = _expert_step(settings, EXPERT_SIZE)
+
     def peak_megabytes(layer: Callable[..., Tensor]) -> float:
         step(layer, 0)  # compiles
         return peak_bytes(lambda: step(layer, 0)) / 1e6
 
     layers = {BFLOAT16: _compile(plain.grouped_mm_layer), OCTILE: octile.trainable_moe}
     facts = {
-        "problem": f"{experts}, {hidden}, {inner}, top-{top_k}: {tokens} tokens",
+        "problem": problem,
         "figures": {f"{name}, peak MB": peak_megabytes(each) for name, each in layers.items()},
     }
     yield _Steps(facts, step, 1, _EXPERT_TOLERANCE).compare(layers, settings)

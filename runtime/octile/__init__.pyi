@@ -24,6 +24,7 @@ from .formats.nvfp4 import Nvfp4 as Nvfp4
 from .groups import Indices as Indices
 from .groups import Masked as Masked
 from .groups import Offsets as Offsets
+from .nn.experts.grouped import grouped_linear as grouped_linear
 from .nn.experts.training import trainable_moe as trainable_moe
 from .nn.linear.layer import quantized_linear as quantized_linear
 from .nn.linear.training import linear as linear

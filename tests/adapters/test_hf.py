@@ -186,16 +186,19 @@ def test_convert_leaves_routers_heads_and_adapters_and_lora_trains(device):
     assert relative_error(*gradients) < 3 * FP8_ERROR
 
 
-def test_trainable_experts_keep_their_parameters_and_can_be_frozen_later(device):
-    plain, model = tiny_model("qwen3_moe", device), tiny_model("qwen3_moe", device)
+@pytest.mark.parametrize("family", ["qwen3_moe", "gpt_oss"])
+def test_trainable_experts_keep_their_parameters_and_can_be_frozen_later(device, family):
+    plain, model = tiny_model(family, device), tiny_model(family, device)
     parameters = list(model.parameters())
     octile.nn.convert(model, trainable=True)
     assert all(a is b for a, b in zip(model.parameters(), parameters, strict=True))
     tokens = torch.arange(3, 43, device=device).view(2, 20)
     for each in (plain, model):
         each(tokens, labels=tokens).loss.backward()
-    ours, theirs = (m.model.layers[0].mlp.experts.gate_up_proj.grad for m in (model, plain))
-    assert 0.03 < relative_error(ours, theirs) < 2 * FP8_ERROR
+    experts = [each.model.layers[0].mlp.experts for each in (model, plain)]
+    assert "forward" in vars(experts[0])
+    for ours, theirs in zip(*(each.parameters() for each in experts), strict=True):
+        assert 0.01 < relative_error(ours.grad, theirs.grad) < 2 * FP8_ERROR
     assert type(octile.nn.convert(model).model.layers[0].mlp.experts) is Experts
 
 

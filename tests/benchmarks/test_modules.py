@@ -8,7 +8,7 @@ import torch
 import octile
 from benchmarks.contenders import plain
 from benchmarks.report import tables
-from benchmarks.suites import modules
+from benchmarks.suites import cliffs, host, modules
 
 TORCHAO = "torchao.prototype.blockwise_fp8_training.linear"
 
@@ -53,6 +53,39 @@ def test_both_expert_layers_agree_on_every_gradient(measured, monkeypatch):
     (row,) = measured("expert-training")
     assert set(row["us"]) == {"bfloat16", "Octile"} and not row["failures"]
     assert row["figures"] == {"bfloat16, peak MB": 5, "Octile, peak MB": 5}
+
+
+def test_large_experts_get_a_rate(measured, gpu, monkeypatch):
+    monkeypatch.setattr(modules, "LARGE_EXPERT_SIZES", [(64, 2, 2, 128, 128)])
+    monkeypatch.setattr(octile, "trainable_moe", gpu.taking(1000, octile.trainable_moe))
+    (row,) = measured("large-expert-training")
+    assert row["figures"]["TFLOPS"] * row["us"]["Octile"] == pytest.approx(18 * 128**3 / 1e6)
+
+
+def test_eager_training_has_every_format(measured, monkeypatch):
+    monkeypatch.setattr(host, "TRAINING_SHAPES", [host.Shape(4, 16, 32)])
+    monkeypatch.setattr(host, "_BURST_STEPS", 1)
+    rows = measured("eager-training")
+    assert [row["problem"].split(", ")[1] for row in rows] == ["trainable", *host.FORMATS]
+    assert all(set(row["us"]) == {"bfloat16", "Octile"} for row in rows)
+
+
+def test_every_case_of_the_cliffs_runs_on_ragged_sizes():
+    for case in cliffs.CASES.values():
+        for call in case.make(lambda *size: torch.randn(size).bfloat16(), 9, 128 - case.multiple):
+            assert call() is not None
+
+
+def test_a_cliff_shows_beside_the_round_size(measured, gpu, monkeypatch):
+    def make(random, rows, columns):
+        return gpu.taking(300 if rows % 2 else 100, list), gpu.taking(600, list)
+
+    monkeypatch.setattr(cliffs, "CASES", {"call": cliffs.Case(make)})
+    monkeypatch.setattr(cliffs, "SIZES", {(16, 32): (15,)})
+    rows = measured("cliffs")
+    assert [row["problem"] for row in rows] == ["call: 15x32", "call: 16x31"]
+    assert rows[0]["us"] == pytest.approx({"Octile": 300, "Round": 100, "PyTorch": 600}, rel=0.02)
+    assert "Over the round size" in tables.render("cliffs", rows)
 
 
 def test_the_norm_is_timed_with_its_gemm_once_both_contenders_agree(measured, gpu, monkeypatch):

@@ -273,6 +273,10 @@ def one_call_of_each_operator(device):
     a = octile.quantize(torch.randn(128, K).to(x))
     ends = torch.full((len(held[0][0]),), 128, dtype=torch.int32, device=device)
     calls[ops.frozen_product.default] = (*a, *held[:2], ends)
+    many, ids = torch.randn(128, K).to(x), rows.new_zeros(128, 1)
+    calls[ops.activated_product.default] = (many, ids, rows, ends, *held[0], None, None)
+    calls[ops.grouped_product.default] = (*a, *held[0], ends, ids[:, 0].int(), None, x.dtype)
+    calls[ops.grouped_linear.default] = (learned[0], wide[0], ends // 8, None, x.dtype)
     return calls
 
 

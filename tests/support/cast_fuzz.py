@@ -8,7 +8,7 @@ import torch
 import octile
 from octile import reference
 from octile.ops.cast import spec as cast_spec
-from octile.ops.cast.launch import launch
+from octile.ops.cast.launch import prepare
 from octile.scaled import scale_shape
 from support.casts import (
     BLOCKS,
@@ -192,7 +192,7 @@ def _check_dequantize(draw, q, dtype):
     assert_same_values(octile.dequantize(q, dtype), expected)
     if q.data.is_cuda:  # there is no `out`, so guards need the launcher
         out = draw.empty(expected.shape, dtype, expected.stride(-1) > 1)
-        launch(cast_spec.dequantize(q, dtype)._replace(out=[out]), key=None)
+        prepare(cast_spec.dequantize(q, dtype)._replace(out=[out])).first(None)
         assert_same_values(out, expected)
 
 
@@ -205,7 +205,9 @@ def scale_dim(draw):
         maxima = Guarded(expected[1].shape, x.dtype, draw.device, guard=draw.guard)
         draw.buffers.append(maxima)
         out = (draw.empty(x.shape, x.dtype, bool(dim)), maxima.tensor)
-        results.append(launch(cast_spec.normalize(x, None, size, dim)._replace(out=out), key=None))
+        results.append(
+            prepare(cast_spec.normalize(x, None, size, dim)._replace(out=out)).first(None)
+        )
     for result in results:
         assert_same_values(result[1], expected[1])
         assert_same_values(result[0], expected[0])

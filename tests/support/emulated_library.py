@@ -7,12 +7,12 @@ import ctypes
 
 import torch
 
-from octile import Activation, Options, dispatch, reference
+from octile import Activation, Offsets, Options, dispatch, reference
 from octile._native import abi, cache, launch
 from octile._native.abi import Layout
 from octile.formats import FORMATS, read
 from octile.ops import pack
-from octile.ops.cast.activation_reference import activation_slopes
+from octile.ops.cast.activation_reference import activate, activation_slopes
 from octile.ops.cast.spec import Op, maxima_by_block
 from octile.ops.gemm.call import Call, GemmSpec
 from octile.ops.gemm.reference import compute
@@ -49,6 +49,10 @@ def emulate(monkeypatch):
         ("linear", abi.GemmArgs, _linear),
         ("gather_quantize", abi.GatherArgs, _gather),
         ("activation_gradient", abi.ActivationGradientArgs, _derive),
+        ("gate_up", abi.GateUpArgs, _gate_up),
+        ("add_group_bias", abi.GroupBiasArgs, _add_bias),
+        ("dequantize_packed", abi.DequantizePackedArgs, _widen),
+        ("transpose", abi.TransposeArgs, _transpose),
         ("cast", abi.CastArgs, _cast),
         ("rms_norm_quantize", abi.RmsNormArgs, _norm),
         ("moe", abi.MoeArgs, _layer),
@@ -60,6 +64,7 @@ def emulate(monkeypatch):
     monkeypatch.setattr(pack, "convert_on_gpu", lambda weight, out: weight.convert_into(out))
     for module in (cache, dispatch, launch):
         monkeypatch.setattr(module, "planned_calls", planned)
+    torch.overrides.get_testing_overrides()  # Dynamo keeps this table, which needs the real is_cuda
     monkeypatch.setattr(torch.Tensor, "is_cuda", True, raising=False)
     monkeypatch.setattr(launch, "current_stream", lambda device: STREAM)
     monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: False)
@@ -175,37 +180,93 @@ def _linear(args):
     _multiply(args)
 
 
-def _write_casts(out, matrix):
-    pairs = (out.data, out.scale, matrix), (out.transposed_data, out.transposed_scale, matrix.T)
-    for data, scale, values in pairs:
-        if data:
-            lines, length = values.shape
-            data = _tensor_at(data, torch.float8_e4m3fn, values.shape, (length, 1))
-            scale = _tensor_at(scale, torch.float32, (lines, ceil_div(length, 128)), (1, lines))
-            reference.quantize(values, out=(data, scale))
+def _write_cast(data, scale, values):
+    if data:
+        lines, length = values.shape
+        data = _tensor_at(data, torch.float8_e4m3fn, values.shape, (length, 1))
+        layout = (lines, ceil_div(length, 128)), (1, round_up(lines, 4))
+        reference.quantize(values, out=(data, _tensor_at(scale, torch.float32, *layout)))
+
+
+def _write_casts(out, matrix, plain=None):
+    _write_cast(out.data, out.scale, matrix if plain is None else plain)
+    _write_cast(out.transposed_data, out.transposed_scale, matrix.T)
+
+
+def _write_sums(address, matrix):
+    if address:
+        sums = matrix.float().unflatten(0, (-1, 128)).sum(1)
+        _rows_at(address, 2, *sums.shape).copy_(sums)
+
+
+def _row_weights(args, choices, count):
+    weights = _rows_at(args.weights, args.weights_dtype, count, 1).float()[choices]
+    return weights.masked_fill(choices[:, None] < 0, 0)
 
 
 def _gather(args):
     x = _rows_at(args.x, args.x_dtype, args.tokens, args.cols, args.x_row_stride)
-    choices = _tensor_at(args.row_choices, torch.int64, (args.rows, 1), (1, 1))
-    _write_casts(args.out, x[choices[:, 0] // args.top_k].masked_fill(choices < 0, 0))
+    choices = _tensor_at(args.row_choices, torch.int64, (args.rows,), (1,))
+    rows = x[choices // args.top_k].masked_fill(choices[:, None] < 0, 0)
+    _write_casts(args.out, rows, x.repeat_interleave(args.top_k, 0) if args.by_choice else None)
+    factors = _row_weights(args, choices, args.tokens * args.top_k) if args.weights else 1
+    _write_sums(args.column_sums, rows * factors)
+
+
+def _gate_up(args):
+    x = _operand(args.x, (), args.tokens, args.hidden)
+    weight = _operand(args.gate_up, (args.experts,), 2 * args.inner, args.hidden)
+    ends = _tensor_at(args.ends, torch.int32, (args.experts,), (1,))
+    tokens = _tensor_at(args.row_tokens, torch.int32, (args.rows,), (1,))
+    assert (tokens >= 0).all()
+    a = bits(x[0])[tokens].view(x[0].dtype), x[1][tokens]
+    product = reference.grouped_gemm(a, weight, Offsets(ends))
+    if args.bias:
+        groups = (torch.arange(args.rows)[:, None] >= ends[:-1]).sum(1)
+        product = product + _rows_at(args.bias, 2, args.experts, 2 * args.inner)[groups]
+    _rows_at(args.product, 0, *product.shape).copy_(product)
+    activated = activate(_activation(args.activation), *product.float().chunk(2, 1))
+    _write_cast(args.data, args.scale, activated)
+
+
+def _add_bias(args):
+    y = _rows_at(args.y, args.y_dtype, args.rows, args.cols)
+    groups = _tensor_at(args.row_groups, torch.int32, (args.rows,), (1,))
+    known = (groups >= 0) & (groups < args.groups)
+    if args.bias:
+        y.copy_(y + _rows_at(args.bias, 2, args.groups, args.cols)[groups * known])
+    y[~known] = 0
+
+
+def _widen(args):
+    values = _operand(args.weight, (args.batch,), args.rows, args.k, args.format).values()
+    _rows_at(args.out, args.out_dtype, args.batch * args.rows, args.k).copy_(values.flatten(0, 1))
+
+
+def _transpose(args):
+    shape, pitch = (args.batch, args.rows, args.cols), round_up(args.rows, 16)
+    data = _tensor_at(args.data, torch.uint8, shape, (args.batch_stride, args.row_stride, 1))
+    out = _tensor_at(args.out, torch.uint8, (args.batch * args.cols * pitch,), (1,))
+    out.copy_(torch.nn.functional.pad(data.mT, (0, pitch - args.rows)).flatten())
 
 
 def _derive(args):
     choices = _tensor_at(args.row_choices, torch.int64, (args.rows,), (1,))
+    activation = _activation(args.activation)
+    width = activation.parts * args.inner
     gate_up, gradient = (
         _rows_at(address, 0, args.rows, columns).float().masked_fill(choices[:, None] < 0, 0)
-        for address, columns in ((args.gate_up, 2 * args.inner), (args.gradient, args.inner))
+        for address, columns in ((args.gate_up, width), (args.gradient, args.inner))
     )
-    weights = _rows_at(args.weights, args.weights_dtype, args.choices, 1).float()[choices]
-    weights = weights.masked_fill(choices[:, None] < 0, 0)
-    value, *slopes = activation_slopes(_activation(args.activation), *gate_up.chunk(2, 1))
-    derived = torch.cat([gradient * weights * slope for slope in slopes], 1)
-    _write_casts(args.gate_up_gradient, derived.bfloat16())
+    weights = _row_weights(args, choices, args.choices)
+    value, *slopes = activation_slopes(activation, *gate_up.split(args.inner, 1))
+    derived = torch.cat([gradient * weights * slope for slope in slopes], 1).bfloat16()
+    _write_casts(args.gate_up_gradient, derived)
+    _write_sums(args.column_sums, derived)
     _write_casts(args.weighted, (value * weights).bfloat16())
-    parts = _rows_at(args.weight_gradients, 2, args.inner // 128, args.choices)
-    sums = (value * gradient).unflatten(1, (-1, 128)).sum(2)
-    parts[:, choices[choices >= 0]] = sums[choices >= 0].T
+    parts = _rows_at(args.weight_gradients, 2, ceil_div(args.inner, 128), args.choices)
+    sums = torch.stack([each.sum(1) for each in (value * gradient).split(128, 1)])
+    parts[:, choices[choices >= 0]] = sums[:, choices >= 0]
 
 
 def _matrices(tensor, shape):

@@ -58,6 +58,10 @@ RouteArgs: Any = read_struct("octile_route_args")
 CombineArgs: Any = read_struct("octile_combine_args")
 BothCasts: Any = read_struct("octile_both_casts")
 GatherArgs: Any = read_struct("octile_gather_args")
+GateUpArgs: Any = read_struct("octile_gate_up_args")
+GroupBiasArgs: Any = read_struct("octile_group_bias_args")
+DequantizePackedArgs: Any = read_struct("octile_dequantize_packed_args")
+TransposeArgs: Any = read_struct("octile_transpose_args")
 ActivationGradientArgs: Any = read_struct("octile_activation_gradient_args")
 
 

@@ -88,11 +88,7 @@ class Launch:
 
     def start(self, outputs: Sequence[Tensor], addresses: list[int]) -> Sequence[Tensor]:
         """Launches on the device's current stream. Without `outputs`, it allocates them."""
-        if not outputs:
-            outputs = []
-            for allocate in self._allocators:
-                outputs.append(new := allocate())
-                addresses.append(new.data_ptr())
+        outputs = outputs or self._allocate(addresses)
         stream = current_stream(device := self._device)
         template, size = self._by_stream.get(stream) or self._plan(stream)
         if size:
@@ -110,6 +106,18 @@ class Launch:
             check(status)
         if self.written:
             increment_versions(outputs)
+        return outputs
+
+    def release(self) -> list[Tensor]:
+        """Hands its tensors to a `Chain`, which starts it from then on."""
+        tensors, self._first_tensors, self.written = self._first_tensors, [], None
+        return tensors
+
+    def _allocate(self, addresses: list[int]) -> list[Tensor]:
+        outputs = []
+        for allocate in self._allocators:
+            outputs.append(new := allocate())
+            addresses.append(new.data_ptr())
         return outputs
 
     def _start_resolved(self, tensors: Sequence[Tensor]) -> Sequence[Tensor]:

@@ -13,7 +13,7 @@ from octile.hf import _stacked
 from octile.hf._stored import holds_codes
 from octile.nn._module import QuantizedModule
 from octile.nn._operands import K_MULTIPLE
-from octile.nn.experts import Experts
+from octile.nn.experts import Experts, _torchtitan
 from octile.nn.linear.layer import INPUT_SCALE_NAMES, STORED_NAMES
 from octile.nn.linear.training import TrainableLinear
 from octile.nn.weight import state as stored
@@ -54,6 +54,8 @@ def choose(
             reason = _merged_obstacle(layer, k_multiple or K_MULTIPLE)
         elif _is_conv1d(layer):
             reason = "Octile has no layer in place of transformers' Conv1D"
+        elif _torchtitan.is_torchtitans(layer):
+            reason = _torchtitan.obstacle(layer, trainable=k_multiple is None)
         elif not isinstance(layer, torch.nn.Linear):
             reason = _experts_obstacle(layer, k_multiple, owners)
         elif state := quantized_state(layer):
@@ -139,7 +141,9 @@ def _is_conv1d(module: Module) -> bool:
 
 
 def _holds_experts(name: str, module: Module) -> bool:
-    return _stacked.has_stacks(module) and ("expert" in name or _stacked.is_stacked(module))
+    is_named = "expert" in f"{name} {type(module).__name__}".lower()
+    is_stacked = _stacked.has_stacks(module) and (is_named or _stacked.is_stacked(module))
+    return is_stacked or _torchtitan.is_torchtitans(module)
 
 
 def _spared(model: Module) -> dict[Module, str]:
@@ -153,7 +157,7 @@ def _spared(model: Module) -> dict[Module, str]:
         hasattr(m, "block_size") and hasattr(m, "down_proj_scale_inv") for m in experts
     ):
         return dict.fromkeys(plain.values(), "its checkpoint left it unquantized")
-    if not experts:
+    if not (experts or any(map(_torchtitan.is_torchtitans, model.modules()))):
         return {}
     kept = [
         name for m in model.modules() for name in getattr(m, "_keep_in_fp32_modules", None) or ()

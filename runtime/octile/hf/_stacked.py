@@ -60,8 +60,8 @@ def obstacle(module: Any, multiple: int, trainable: bool = False) -> str | None:
         return "its experts' weights are not plain parameters"
     if any(size % multiple for size in sizes_of(module)[1:]):
         return f"its experts' sizes are not multiples of {multiple}"
-    if trainable and (any(_biases(module).values()) or module.down_proj.dtype not in FLOAT_DTYPES):
-        return "trainable experts have no biases, and are not quantized"
+    if trainable and module.down_proj.dtype not in FLOAT_DTYPES:
+        return "its experts are quantized already"
     return None if activation_of(module) else "its experts' activation is no octile.Activation"
 
 
@@ -97,11 +97,7 @@ def frozen_copy(module: Any, format: str, dtype: torch.dtype | None = None) -> E
             dtype = weight.dtype
         else:
             weights.append(sorted_weight(arrangement, name, _loaded_weight(module, name)))
-    biases: dict[str, Any] = {
-        name.replace("_proj", ""): arrangement.sorted_rows(name, getattr(module, name))
-        for name, is_there in _biases(module).items()
-        if is_there
-    }
+    biases = _biases(module)
     layer = Experts.from_weights(
         *weights, activation=activation_of(module), dtype=dtype, arrangement=arrangement, **biases
     )
@@ -153,9 +149,14 @@ def _joined(halves: list[Quantized]) -> Quantized:
     return gate.map(lambda tensor: torch.cat([tensor, next(others).view(tensor.dtype)], 1))
 
 
-def _biases(module: Module) -> dict[str, bool]:
+def _biases(module: Module) -> dict[str, Any]:
+    """Those that it has, in Octile's order and by the names of Octile's arguments."""
     names = [f"{name}_bias" for name in PROJECTIONS]
-    return {name: getattr(module, name, None) is not None for name in names}
+    return {
+        name.replace("_proj", ""): arrangement_of(module).sorted_rows(name, getattr(module, name))
+        for name in names
+        if getattr(module, name, None) is not None
+    }
 
 
 def _loaded_weight(module: Any, name: str) -> Quantized:
@@ -186,6 +187,5 @@ def trainable_forward(
         arrangement.sorted_rows(name, arrangement.turned(getattr(module, name)))
         for name in PROJECTIONS
     )
-    return trainable_moe(
-        hidden_states, gate_up, down, top_k_index, top_k_weights, activation=activation
-    )
+    layer = hidden_states, gate_up, down, top_k_index, top_k_weights
+    return trainable_moe(*layer, activation=activation, **_biases(module))

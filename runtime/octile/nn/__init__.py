@@ -3,6 +3,7 @@
 from octile.nn._pickles import register_old_modules as _register_old_modules
 from octile.nn.conversion import convert
 from octile.nn.experts import Experts
+from octile.nn.experts.grouped import grouped_linear as grouped_linear
 from octile.nn.experts.training import trainable_moe as trainable_moe
 from octile.nn.linear.layer import Linear
 from octile.nn.linear.training import TrainableLinear

@@ -2,14 +2,23 @@
 
 import dataclasses
 import math
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 
 import torch
 from torch import Tensor
 
 import octile
+from octile._native.abi import Layout
+from octile._native.chain import Chain
+from octile._native.launch import Launch, repeat
 from octile.errors import ArgumentError
 from octile.formats import CLASSES, Quantized, from_stored
+from octile.ops.cast import reference
+from octile.ops.cast import spec as cast_spec
+from octile.ops.cast.launch import prepare as prepare_cast
+from octile.ops.cast.spec import CastSpec
+from octile.ops.gemm.call import Call, check_call
+from octile.ops.gemm.launch import prepare as prepare_gemm
 from octile.ops.pack import pack_weight
 from octile.ops.registry import define
 from octile.ops.tracing import PLAIN_TYPES, check_local, is_tracing
@@ -97,16 +106,65 @@ def cast(x: Tensor, block_rows: int, plain: bool, transposed: bool) -> list[Tens
 
 
 def _cast(x: Tensor, block_rows: int, plain: bool, transposed: bool) -> list[Tensor]:
-    tensors = _allocate(x, block_rows, plain, transposed)
-    block, (rows, columns) = (block_rows, 128), x.shape
-    if plain and transposed:
-        out = _unpadded(*tensors[:2], k=columns), _unpadded(*tensors[2:], k=rows).T
-        octile.quantize_both(x, block, out=out)
-    elif plain:
-        octile.quantize(x, block, out=_unpadded(*tensors, k=columns))
-    elif transposed:
-        octile.quantize(x, (128, block_rows), out=_unpadded(*tensors, k=rows).T)
+    key = ("cast_operands", x.numel(), block_rows, plain, transposed)
+    if results := repeat(key, (x,)):
+        return [*results]
+    if not (plain or transposed):
+        return []
+    if x.is_cuda and x.numel():
+        steps = Steps()
+        return [*steps.run(key, [x], [x], steps.cast(x, block_rows, plain, transposed))]
+    tensors, spec, paddings = _plan_cast(x, block_rows, plain, transposed)
+    for padding in paddings:
+        padding.zero_()
+    reference.compute(spec)
     return tensors
+
+
+class Steps:
+    """Collects the launches of a `Chain`. The tensors that they write hold nothing until `run`."""
+
+    def __init__(self) -> None:
+        self.launches: list[Launch] = []
+        self._paddings: list[Tensor] = []
+
+    def cast(self, x: Tensor, block_rows: int, plain: bool, transposed: bool) -> list[Tensor]:
+        tensors, spec, paddings = _plan_cast(x, block_rows, plain, transposed)
+        self.launches.append(prepare_cast(spec))
+        self._paddings += paddings
+        return tensors
+
+    def multiply(self, a: Scaled, b: Scaled, out: Tensor, bias: Tensor | None = None) -> None:
+        call = Call(Layout.DENSE, a, b, bias, out=out)
+        self.launches.append(prepare_gemm(call, check_call(call), out))
+
+    def run(
+        self,
+        key: Hashable,
+        inputs: Sequence[Tensor],
+        views: Sequence[Tensor],
+        results: Sequence[Tensor],
+    ) -> Sequence[Tensor]:
+        return Chain(inputs, views, results, self.launches, self._paddings).first(key)
+
+
+def _plan_cast(
+    x: Tensor, block_rows: int, plain: bool, transposed: bool
+) -> tuple[list[Tensor], CastSpec, list[Tensor]]:
+    """The results of `cast`, the checked cast into them, and their padding, which it leaves."""
+    tensors, outs, paddings = _allocate(x, block_rows, plain, transposed), [], []
+    for i, k in enumerate([x.shape[1]] * plain + [x.shape[0]] * transposed):
+        data, scale = operand(*tensors[2 * i : 2 * i + 2])
+        outs.append(Scaled(data[:, :k], scale))
+        paddings += [data[:, k:]] if data.shape[1] > k else []
+    block, recipe = (block_rows, 128), (torch.float8_e4m3fn, None)
+    if plain and transposed:
+        spec = cast_spec.quantize_both(x, (outs[0], outs[1].T), block, *recipe)
+    elif plain:
+        spec = cast_spec.quantize(x, outs[0], block, *recipe, None)
+    else:
+        spec = cast_spec.quantize(x, outs[0].T, (128, block_rows), *recipe, None)
+    return tensors, spec, paddings
 
 
 def sum_over_tokens(
@@ -116,7 +174,13 @@ def sum_over_tokens(
     if is_tracing():
         product: Tensor = torch.ops.octile.sum_over_tokens(a, a_scale, b, b_scale, dtype)
         return product
-    return octile.gemm(_operand(a, a_scale), _operand(b, b_scale), out_dtype=dtype)
+    return octile.gemm(operand(a, a_scale), operand(b, b_scale), out_dtype=dtype)
+
+
+def bias_gradient(dy: Tensor, dtype: torch.dtype) -> Tensor:
+    """A sum into dy's own type is computed in float32 too, and takes one launch less."""
+    rows = dy if dy.dim() == 2 else dy.reshape(-1, dy.shape[-1])
+    return rows.sum(0) if dtype == dy.dtype else rows.sum(0, dtype=torch.float32).to(dtype)
 
 
 def _allocate(x: Tensor, block_rows: int, plain: bool, transposed: bool) -> list[Tensor]:
@@ -134,18 +198,10 @@ def _allocate(x: Tensor, block_rows: int, plain: bool, transposed: bool) -> list
     return tensors
 
 
-def _operand(data: Tensor, scale: Tensor) -> Scaled:
+def operand(data: Tensor, scale: Tensor) -> Scaled:
+    """One of `cast`'s results, as a GEMM takes it."""
     if scale.dim() == 1:
         scale = scale.view(ceil_div(data.shape[1], 128), data.shape[0]).T
-    return Scaled(data, scale)
-
-
-def _unpadded(*operand: Tensor, k: int) -> Scaled:
-    """Zeroes an operand's padding, and returns the rest."""
-    data, scale = _operand(*operand)
-    if data.shape[1] > k:
-        data[:, k:].zero_()
-        data = data[:, :k]
     return Scaled(data, scale)
 
 

@@ -11,6 +11,7 @@ from octile._checks import check_bool
 from octile.errors import ArgumentError, ArgumentTypeError
 from octile.formats import format_named
 from octile.nn._module import QuantizedModule
+from octile.nn.experts import _torchtitan
 from octile.nn.linear.layer import Linear
 from octile.nn.linear.training import TrainableLinear
 from octile.nn.weight.held import Held
@@ -122,7 +123,7 @@ def _replacement(
     if not isinstance(layer, torch.nn.Linear):
         if not trainable:
             return _stacked.frozen_copy(layer, format, dtype)
-        _stacked.make_trainable(layer)
+        (_torchtitan if _torchtitan.is_torchtitans(layer) else _stacked).make_trainable(layer)
         return layer
     if state := quantized_state(layer):  # the other library's marks would have it step in again
         replacement = Linear(layer.in_features, layer.out_features, "bias" in state, "meta", dtype)

@@ -524,9 +524,36 @@ typedef struct octile_combine_args {
 
 OCTILE_API octile_status octile_combine(const octile_combine_args* args);
 
-/* ---- Casts for training experts ----
+/* ---- Training: a frozen weight in the form that its input's gradient needs ---- */
+
+/* The values of a packed 4-bit weight, computed in float32 and rounded to out_dtype. */
+typedef struct octile_dequantize_packed_args {
+  int64_t size;
+  int64_t rows, k, batch;
+  octile_operand weight; /* these two as octile_pack gave them */
+  octile_format format;
+  void* out;                   /* contiguous [batch, rows, k], on 16 bytes */
+  int32_t out_dtype, reserved; /* an output type */
+  void* stream;
+} octile_dequantize_packed_args;
+
+OCTILE_API octile_status octile_dequantize_packed(const octile_dequantize_packed_args* args);
+
+/* The transposes of FP8 matrices, with zeros that pad each new row to a multiple of 16. */
+typedef struct octile_transpose_args {
+  int64_t size;
+  int64_t rows, cols, batch; /* cols is a multiple of 16 */
+  const void* data;          /* the address and both strides are multiples of 16 bytes */
+  int64_t row_stride, batch_stride;
+  void* out; /* contiguous [batch, cols, rows rounded up to 16], on 16 bytes */
+  void* stream;
+} octile_transpose_args;
+
+OCTILE_API octile_status octile_transpose(const octile_transpose_args* args);
+
+/* ---- Training experts ----
  *
- * They work on rows that are sorted by expert, with groups that start on multiples of 128.
+ * These work on rows that are sorted by expert, with groups that start on multiples of 128.
  * `row_choices` has each row's choice, token * top_k + slot; one out of range marks padding, which
  * is cast as zeros. Where a multiple of 128 is padding, those 128 rows are left unwritten. */
 
@@ -547,17 +574,60 @@ typedef struct octile_gather_args {
   const int64_t* row_choices;
   const void* x; /* [tokens, cols], contiguous along cols; rows start on 16 bytes */
   int64_t x_row_stride;
-  int32_t x_dtype, reserved; /* an output type */
+  int32_t x_dtype; /* an output type */
+  /* Nonzero writes a row of out.data and out.scale at its choice. They then have tokens * top_k
+   * rows, and the scales' blocks lie that many apart, rounded up to 4. */
+  int32_t by_choice;
   octile_both_casts out;
   void* stream;
+  float* column_sums;  /* NULL, or [rows / 128, cols]: the sum of each 128 rows, before the cast */
+  const void* weights; /* NULL, or [tokens, top_k]: each row's factor in those sums */
+  int32_t weights_dtype, reserved; /* an output type */
 } octile_gather_args;
 
 OCTILE_API octile_status octile_gather_quantize(const octile_gather_args* args);
 
-/* The backward pass of weights[choice] * activation(gate_up[r]) for each row r. */
+/* The first half of the forward pass in one launch. For row r of expert e it stores
+ * product[r] = gate_up[e] * x[row_tokens[r]] + bias[e], and the cast of that product's activation.
+ * Padding counts as its expert's rows here. The activation must be gated. */
+typedef struct octile_gate_up_args {
+  int64_t size;
+  int64_t rows, tokens, experts; /* rows is a multiple of 128 */
+  int64_t hidden, inner;         /* multiples of 16 and of 64 */
+  octile_operand x;              /* e4m3 [tokens, hidden] with block_rows = 1, within 2^31 bytes */
+  octile_operand gate_up;        /* e4m3 [experts, 2 * inner, hidden] with block_rows = 128 */
+  const int32_t* ends;           /* as for OCTILE_OFFSETS, with no alignment */
+  const int32_t* row_tokens;     /* [rows]; up to the last end, all must be in range */
+  const float* bias;             /* NULL, or contiguous [experts, 2 * inner] */
+  octile_activation activation;
+  void* product; /* contiguous bfloat16 [rows, 2 * inner], on 16 bytes */
+  void* data;    /* contiguous e4m3 [rows, inner], on 16 bytes */
+  float* scale;  /* [blocks, rows] */
+  octile_options options;
+  void* stream;
+} octile_gate_up_args;
+
+OCTILE_API octile_status octile_gate_up(const octile_gate_up_args* args);
+
+/* Finishes a grouped product in place, for rows in any order: y[r] += bias[row_groups[r]]. A row
+ * whose group is out of range becomes zeros, also without a bias. */
+typedef struct octile_group_bias_args {
+  int64_t size;
+  int64_t rows, cols, groups; /* cols is a multiple of 16 */
+  const int32_t* row_groups;
+  const float* bias;         /* NULL, or contiguous [groups, cols], on 16 bytes */
+  void* y;                   /* contiguous [rows, cols], on 16 bytes */
+  int32_t y_dtype, reserved; /* an output type */
+  void* stream;
+} octile_group_bias_args;
+
+OCTILE_API octile_status octile_add_group_bias(const octile_group_bias_args* args);
+
+/* The backward pass of weights[choice] * activation(gate_up[r]) for each row r. Without a gate,
+ * read `inner` for each `2 * inner`. */
 typedef struct octile_activation_gradient_args {
   int64_t size;
-  int64_t rows, inner; /* multiples of 128 */
+  int64_t rows, inner; /* multiples of 128 and of 16 */
   int64_t choices;
   const int64_t* row_choices;
   const void* gate_up;  /* contiguous bfloat16 [rows, 2 * inner], the gate's columns first */
@@ -567,10 +637,11 @@ typedef struct octile_activation_gradient_args {
   octile_activation activation;
   octile_both_casts gate_up_gradient; /* [rows, 2 * inner] */
   octile_both_casts weighted;         /* [rows, inner]: the weight times the activation */
-  /* NULL, or [inner / 128, choices], whose columns sum to the weights' gradients. A choice that has
-   * no row is left unwritten. */
+  /* NULL, or [blocks of inner, choices], whose columns sum to the weights' gradients. A choice that
+   * has no row is left unwritten. */
   float* weight_gradients;
   void* stream;
+  float* column_sums; /* NULL, or [rows / 128, 2 * inner]: of each 128 rows of gate_up's gradient */
 } octile_activation_gradient_args;
 
 OCTILE_API octile_status octile_activation_gradient(const octile_activation_gradient_args* args);

@@ -30,6 +30,10 @@ STRUCTS = {
     "octile_combine_args": abi.CombineArgs,
     "octile_both_casts": abi.BothCasts,
     "octile_gather_args": abi.GatherArgs,
+    "octile_gate_up_args": abi.GateUpArgs,
+    "octile_group_bias_args": abi.GroupBiasArgs,
+    "octile_dequantize_packed_args": abi.DequantizePackedArgs,
+    "octile_transpose_args": abi.TransposeArgs,
     "octile_activation_gradient_args": abi.ActivationGradientArgs,
 }
 

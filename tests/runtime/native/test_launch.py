@@ -70,7 +70,7 @@ def test_structs_describe_random_casts_when_new_and_when_repeated(monkeypatch):
 def test_a_repeated_cast_skips_its_checks(monkeypatch):
     launches = emulate(monkeypatch)
     octile.quantize(torch.ones(4, 128))
-    monkeypatch.delattr("octile.ops.cast.launch.launch")
+    monkeypatch.delattr("octile.ops.cast.launch.prepare")
     assert octile.quantize(torch.full((4, 128), 448.0)).scale.eq(1).all() and len(launches) == 2
 
 

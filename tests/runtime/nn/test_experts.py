@@ -10,7 +10,7 @@ from support.tensors import assert_same_bits, relative_error
 import octile
 from octile import Activation
 from octile.nn.experts import _casts
-from octile.nn.experts._gradients import sort_choices
+from octile.nn.experts._sorted import activated_product, sort_choices
 from octile.ops.cast.activation_reference import activate, activation_slopes
 
 device = also_emulated
@@ -25,6 +25,7 @@ ACTIVATIONS = [
     Activation("situ", soft_limits=(2.0, 3.0)),
     Activation("situ", soft_limits=(2.0, None)),
 ]
+UNGATED = Activation("relu2", gated=False)
 pytestmark = pytest.mark.filterwarnings("error:.*needs a gradient")
 
 
@@ -46,7 +47,7 @@ def layer_of(device, tokens=70, experts=5, hidden=144, inner=128, top_k=3, dtype
 def float64_layer(x, gate_up, down, ids, weights, activation=None, biases=(None, None)):
     x, gate_up, down, weights = (each.double() for each in (x, gate_up, down, weights))
     inner = torch.einsum("th,eih->tei", x, gate_up) + (0 if biases[0] is None else biases[0])
-    inner = activate(activation or Activation(), *inner.chunk(2, -1))
+    inner = activate(activation or Activation(), *inner.split(down.shape[2], -1))
     y = torch.einsum("tei,ehi->teh", inner, down) + (0 if biases[1] is None else biases[1])
     chosen = ids[..., None] == torch.arange(len(down), device=ids.device)
     return torch.einsum("teh,te->th", y, (chosen * weights[..., None]).sum(1))
@@ -93,8 +94,27 @@ def test_the_gathering_cast_has_the_bits_of_the_steps(device, dtype, columns):
             )
 
 
-@pytest.mark.parametrize("activation", ACTIVATIONS, ids=str)
-def test_every_element_of_the_activations_backward_pass(device, activation):
+@pytest.mark.gpu
+def test_the_gathering_cast_takes_many_tokens_in_bands_of_columns():
+    x, _, _, ids, _ = layer_of("cuda", 30_000, hidden=336)
+    ends, _, choices = sort_choices(ids, 5)
+    used = -(-int(ends[-1]) // 128) * 128
+    rows = x[choices // 3].masked_fill(choices[:, None] < 0, 0)[:used]
+    plain, transposed = _casts.gather_cast(x, choices, 3, True, True)
+    assert_same_results([each[:used] for each in plain], [*octile.quantize(rows)])
+    actual = transposed.data[:, :used], transposed.scale[:, : used // 128]
+    assert_same_results(actual, (*octile.quantize(rows.T.contiguous()),))
+
+
+@pytest.mark.parametrize(
+    "activation, inner",
+    [
+        *((each, 256) for each in ACTIVATIONS),
+        *((each, n) for each in (ACTIVATIONS[1], UNGATED) for n in (16, 128, 208, 320)),
+    ],
+    ids=str,
+)
+def test_every_element_of_the_activations_backward_pass(device, activation, inner):
     *_, ids, weights = layer_of(device, 300)
     ends, rows, choices = sort_choices(ids, 5)
     used, padding = -(-int(ends[-1]) // 128) * 128, choices[:, None] < 0
@@ -102,19 +122,21 @@ def test_every_element_of_the_activations_backward_pass(device, activation):
         (2 * torch.randn(len(choices), n))
         .to(device, torch.bfloat16)
         .masked_fill(padding, torch.nan)
-        for n in (512, 256)
+        for n in (activation.parts * inner, inner)
     )
-    dweights, casts = _casts.activation_backward(
-        gate_up, gradient, choices, weights, activation, True, True
+    dweights, (*casts, sums) = _casts.activation_backward(
+        gate_up, gradient, choices, weights, activation, True, True, ends
     )
     gate_up = gate_up.double().masked_fill(padding, 0).requires_grad_()
     learned = weights.double().flatten().requires_grad_()
-    weighted = activate(activation, *gate_up.chunk(2, 1)) * learned[choices, None] * ~padding
+    weighted = activate(activation, *gate_up.split(inner, 1)) * learned[choices, None] * ~padding
     derived, expected = torch.autograd.grad(weighted, (gate_up, learned), gradient.nan_to_num())
     kept = rows.flatten() >= 0
     torch.testing.assert_close(dweights[kept].double(), expected[kept], rtol=1e-4, atol=1e-3)
+    groups = derived.tensor_split((-(-ends // 128) * 128).tolist())[:-1]
+    assert relative_error(sums, torch.stack([each.sum(0) for each in groups])) < 0.005
     for (data, scale), values in zip(casts, (derived, derived.T, weighted.detach().T), strict=True):
-        scale = scale.repeat_interleave(128, 1)
+        scale = scale.repeat_interleave(128, 1)[:, : data.shape[1]]
         part = (slice(used),) if values is derived else (slice(None), slice(used))
         error = (data.double() * scale - values).abs()[part]
         # Half a step of e4m3, after one of bfloat16; below the normal numbers, half the last one.
@@ -145,6 +167,85 @@ def test_training_gives_all_four_gradients(device, activation):
 def test_training_takes_any_size(device, sizes):
     layer = layer_of(device, **sizes)
     assert_near(step(octile.trainable_moe, layer), step(float64_layer, layer))
+
+
+def biased(layer):
+    return *layer, *(torch.randn(w.shape[:2]).to(w) / 4 for w in layer[1:3])
+
+
+def with_biases(*layer, **settings):
+    biases = {"gate_up_bias": layer[5], "down_bias": layer[6]}
+    return octile.trainable_moe(*layer[:5], activation=ACTIVATIONS[1], **biases, **settings)
+
+
+# With many tokens and an I that is a multiple of 64, the first GEMM gathers and activates.
+@pytest.mark.parametrize("tokens, inner", [(70, 128), (300, 80), (300, 64), (400, 320)])
+def test_biases_get_gradients(device, tokens, inner):
+    def exact(*layer):
+        return float64_layer(*layer[:5], ACTIVATIONS[1], layer[5:])
+
+    layer, learned = biased(layer_of(device, tokens, inner=inner)), (0, 1, 2, 4, 5, 6)
+    actual = step(with_biases, layer, learned)
+    assert_near(actual, expected := step(exact, layer, learned))
+    assert_near(actual[-1:], expected[-1:], 0.005)
+    assert not actual[-1][-1].any() and not actual[-2][-1].any()
+    for index in (5, 6):
+        assert_same_bits(step(with_biases, layer, [index])[1], actual[index])
+
+
+@pytest.mark.parametrize("hidden, inner", [(16, 64), (144, 192), (1040, 256)])
+@pytest.mark.parametrize("activation", ACTIVATIONS[:2], ids=str)
+def test_the_fused_first_product_has_the_bits_of_the_steps(device, hidden, inner, activation):
+    x, gate_up, _, ids, _ = layer_of(device, 700, hidden=hidden, inner=inner)
+    ends, _, choices = sort_choices(ids, 5)
+    weight, real = octile.quantize(gate_up, (128, 128)), choices >= 0
+    product, cast = activated_product(x, ids, choices, ends, weight, None, activation)
+    rows, options = octile.quantize(x[choices // 3]), octile.Options(batch_invariant=True)
+    expected = octile.grouped_gemm(rows, weight, octile.Offsets(ends, 128), options=options)
+    assert_same_bits(product[real], expected[real])
+    expected = octile.silu_mul_quantize(expected, activation=activation)
+    assert_near([octile.dequantize(cast)[real]], [octile.dequantize(expected)[real]], 0.002)
+
+
+@pytest.mark.parametrize("inner", [128, 208])
+def test_experts_without_a_gate_train_and_pass_gradients_on(device, inner):
+    x, gate_up, down, ids, weights = layer_of(device, 300, inner=inner)
+    layer = x, gate_up[:, :inner], down, ids, weights
+    actual = step(octile.trainable_moe, layer, activation=UNGATED)
+    assert_near(actual, expected := step(float64_layer, layer, activation=UNGATED))
+    torch.compiler.reset()
+    compiled = torch.compile(octile.trainable_moe, backend="aot_eager", fullgraph=True)
+    assert_same_results(step(compiled, layer, activation=UNGATED), actual)
+    frozen = octile.nn.Experts.from_weights(*layer[1:3], activation=UNGATED)
+    assert_near(step(frozen, (x, ids, weights), (0, 2)), [expected[i] for i in (0, 1, 4)])
+
+
+def test_the_ranks_of_an_expert_map_add_up_to_the_layer(device):
+    layer, learned = biased(layer_of(device)), (0, 1, 2, 4, 5, 6)
+    parts = []
+    for own in (slice(2), slice(2, 5)):
+        expert_map = torch.full((5,), -1, dtype=torch.int32, device=device)
+        expert_map[own] = torch.arange(len(expert_map[own]))
+
+        def rank(*layer, own=own, expert_map=expert_map):
+            local = [t[own] if i in (1, 2, 5, 6) else t for i, t in enumerate(layer)]
+            return with_biases(*local, expert_map=expert_map)
+
+        parts.append(step(rank, layer, learned))
+    assert_near([*map(torch.add, *parts)], step(with_biases, layer, learned), 0.01)
+
+
+@pytest.mark.parametrize(
+    "settings, message",
+    [
+        ({"gate_up_bias": torch.ones(5, 128)}, "gate_up_bias has shape"),
+        ({"down_bias": torch.ones(5, 144, device="meta")}, "down_bias is on meta"),
+        ({"expert_map": torch.arange(5)}, "expert_map is torch.int64"),
+    ],
+)
+def test_training_names_a_bad_keyword(settings, message):
+    with pytest.raises(octile.OctileError, match=message):
+        octile.trainable_moe(*layer_of("cpu"), **settings)
 
 
 @pytest.mark.parametrize("learned", [(0,), (1,), (2,), (4,), (1, 2)], ids=str)
@@ -265,12 +366,12 @@ def test_training_names_a_bad_argument(index, change, message):
 
 class Trained(torch.nn.Module):
     def forward(self, *layer):
-        return octile.trainable_moe(*layer, activation=ACTIVATIONS[1])
+        return with_biases(*layer)
 
 
 def both_kinds(device, kind, tokens=70):
     if kind == "trainable":
-        return Trained(), layer_of(device, tokens), (0, 1, 2, 4)
+        return Trained(), biased(layer_of(device, 2 * tokens)), (0, 1, 2, 4, 5, 6)
     return *frozen_layer(device, kind, tokens=tokens), (0, 2)
 
 

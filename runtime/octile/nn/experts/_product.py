@@ -9,16 +9,14 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 import octile
+from octile._native.launch import repeat
 from octile.activation import Activation, activation_text, parse_activation
 from octile.formats import CLASSES, Weight
 from octile.nn._operands import features_of, runnable, transposes_exactly, typed, without_promise
 from octile.nn.experts._casts import gather_cast
-from octile.nn.experts._gradients import (
-    backward,
-    multiply,
-    records_gradient,
-    sort_choices,
-)
+from octile.nn.experts._gradients import Wanted, backward, bias_shares, records_gradient
+from octile.nn.experts._sorted import add_expert_bias, multiply, sort_choices
+from octile.ops.cast.weights import empty_transpose, prepare_transpose
 from octile.ops.registry import (
     ALL_OPTIONS,
     all_options,
@@ -145,18 +143,16 @@ class _FrozenExperts(torch.autograd.Function):
         is_traced = is_tracing() or type(gate_up[0]) not in PLAIN_TYPES
         product = torch.ops.octile.frozen_product if is_traced else _product
         transpose = torch.ops.octile.transposed_weight if is_traced else _transposed
-        saved = [product(*cast, gate_up, gate_up_layout, ends), *transpose(down, down_layout)]
+        biased = () if gate_up_bias is None else (ids, row_choices, gate_up_bias)
+        saved = [product(cast[0], cast[1], gate_up, gate_up_layout, ends, *biased)]
+        saved += transpose(down, down_layout)
         saved += transpose(gate_up, gate_up_layout) if needs_x else []
-        known = ids.clamp(0, experts - 1).long()
-        if gate_up_bias is not None:
-            saved[0] = (saved[0] + gate_up_bias[known.flatten()[row_choices]]).bfloat16()
-        dx, dweights, _, _ = backward(
-            dy, matrix, weights, order, saved, ctx.settings().activation, needs_x
+        dweights, gradients = backward(
+            dy, matrix, weights, order, saved, ctx.settings().activation, Wanted(needs_x)
         )
         if down_bias is not None and needs_weights:
-            shares = (dy.float() @ down_bias.float().T).gather(1, known)
-            dweights = dweights + shares.masked_fill(rows < 0, 0)
-        dx = None if dx is None else dx.view(x.shape)
+            dweights = dweights + bias_shares(dy, down_bias, ids, rows)
+        dx = None if gradients[0] is None else gradients[0].view(x.shape)
         dweights = dweights.to(given.dtype).view(given.shape)
         return dx, None, dweights if needs_weights else None, *[None] * (4 + len(tensors))
 
@@ -168,16 +164,27 @@ def _regrouped(
     return Frozen(gate_up, gate_up_layout, down, down_layout, gate_up_bias, down_bias)
 
 
-def _product(a: Tensor, a_scale: Tensor, weight: list[Tensor], layout: str, ends: Tensor) -> Tensor:
+def _product(
+    a: Tensor, a_scale: Tensor, weight: list[Tensor], layout: str, ends: Tensor, *biased: Tensor
+) -> Tensor:
+    """`biased` is empty, or has the last arguments of `add_expert_bias`."""
     b: Weight = typed(weight, layout)
     if CLASSES[layout].record.needs_packing:  # no GEMM takes it beside an FP8 operand
         b = _empty_blocks(weight[0], (*weight[0].shape[:2], a.shape[1]))
         _cast_again(weight, layout, b)
-    return multiply(Scaled(a, a_scale), b, ends)
+    y = multiply(Scaled(a, a_scale), b, ends)
+    return add_expert_bias(y, *biased) if biased else y
 
 
 def _transposed(weight: list[Tensor], layout: str) -> list[Tensor]:
     """In 128x128 blocks."""
+    if transposes_exactly(weight) and weight[0].is_cuda:
+        key, data = ("transpose", weight[0].numel()), weight[0]
+        results = repeat(key, [data]) or prepare_transpose(data, empty_transpose(data)).first(key)
+        return [
+            *results,
+            weight[1].mT.to(torch.float32, memory_format=torch.contiguous_format, copy=True),
+        ]
     result = data, scale = _empty_transposed(weight, layout)
     if transposes_exactly(weight):
         data.view(torch.uint8).copy_(weight[0].view(torch.uint8).mT)
@@ -231,7 +238,8 @@ _WEIGHT = "Tensor[] weight, str layout"
 define(f"frozen_experts{_SCHEMA}", _from_operator(_fused), lambda x, *rest: x.new_empty(x.shape))
 define_differentiable(f"differentiable_frozen_experts{_SCHEMA}", _from_operator(_differentiable))
 define(
-    f"frozen_product(Tensor a, Tensor a_scale, {_WEIGHT}, Tensor ends) -> Tensor",
+    f"frozen_product(Tensor a, Tensor a_scale, {_WEIGHT}, Tensor ends,"
+    " Tensor? expert_ids=None, Tensor? row_choices=None, Tensor? bias=None) -> Tensor",
     _product,
     _empty_product,
 )

@@ -14,6 +14,7 @@ from torch.autograd.function import once_differentiable
 
 import octile
 from octile.nn._operands import (
+    bias_gradient,
     cast,
     check_input,
     features_of,
@@ -23,6 +24,7 @@ from octile.nn._operands import (
     typed,
     without_promise,
 )
+from octile.nn.linear import _eager
 from octile.nn.linear._transforms import Products, transformed_linear
 from octile.ops.gemm.linear import repeat_linear, run_linear
 from octile.ops.registry import ALL_OPTIONS, define, define_differentiable, options_from
@@ -55,10 +57,14 @@ def eager_linear(
         forward_ad._current_level >= 0
         or type(x) not in PLAIN_TYPES
         or (bias is not None and type(bias) not in PLAIN_TYPES)
-        or (_is_grad_enabled() and (x.requires_grad or (bias is not None and bias.requires_grad)))
     ):
         return None
     dtype = result_dtype(x) if _is_any_autocast_enabled() else x.dtype
+    if _is_grad_enabled() and (x.requires_grad or (bias is not None and bias.requires_grad)):
+        if not _eager.is_direct(x, weight[0]):
+            return None
+        recorded: Tensor = _EagerFrozenLinear.apply(x, bias, (weight, layout, dtype, options))
+        return recorded
     if (y := repeat_linear(x, weight, layout, bias, dtype, options)) is not None:
         return y
     check_input(x, weight[0], features_of(weight[0], layout))
@@ -159,13 +165,35 @@ class _FrozenLinear(torch.autograd.Function):
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
-        weight, (x_dtype, bias_dtype) = ctx.saved_tensors, ctx.dtypes
-        dx = dbias = None
-        if ctx.needs_input_grad[0]:
-            dx = _input_gradient(dy, weight, ctx.layout, x_dtype)
-        if ctx.needs_input_grad[1]:
-            dbias = dy.sum(0, dtype=torch.float32).to(bias_dtype)
-        return dx, dbias, None, None, None, *[None] * len(weight)
+        weight = ctx.saved_tensors
+        return *_gradients(ctx, dy, weight), None, None, None, *[None] * len(weight)
+
+
+class _EagerFrozenLinear(torch.autograd.Function):
+    """`_FrozenLinear` where nothing watches, on an `x` with any leading dimensions."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, bias: Tensor | None, rest: tuple[Any, ...]) -> Tensor:
+        weight, layout, dtype, options = rest
+        ctx.save_for_backward(*weight)
+        ctx.layout, ctx.dtypes = layout, (x.dtype, None if bias is None else bias.dtype)
+        if (y := repeat_linear(x, weight, layout, bias, dtype, options)) is not None:
+            return y
+        check_input(x, weight[0], features_of(weight[0], layout))
+        return _run(x, weight, layout, bias, dtype, options)
+
+    @staticmethod
+    @_eager.first_derivative
+    def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
+        return *_gradients(ctx, dy, ctx.saved_tensors), None
+
+
+def _gradients(
+    ctx: Any, dy: Tensor, weight: Sequence[Tensor]
+) -> tuple[Tensor | None, Tensor | None]:
+    (needs_x, needs_bias), (x_dtype, bias_dtype) = ctx.needs_input_grad[:2], ctx.dtypes
+    dx = _input_gradient(dy, weight, ctx.layout, x_dtype) if needs_x else None
+    return dx, bias_gradient(dy, bias_dtype) if needs_bias else None
 
 
 def _input_gradient(
@@ -177,7 +205,13 @@ def _input_gradient(
         dx: Tensor = dy @ widen([*weight], layout, dy.dtype)
         return dx.to(dtype)
     check_unbatched(dy)
-    (data, scale), (dy_data, dy_scale) = weight, cast(dy, 1, True, False)
+    data, scale = weight
+    if _eager.is_direct(dy, data, scale):
+        return _eager.frozen_backward(dy, data, scale, dtype)
+    if dy.dim() != 2:
+        dx = _input_gradient(dy.reshape(-1, dy.shape[-1]), weight, layout, dtype)
+        return dx.view(*dy.shape[:-1], data.shape[1])
+    dy_data, dy_scale = cast(dy, 1, True, False)
     # Padding comes first, since a tracer would take a padded transpose for contiguous.
     padding = (0, 0, 0, dy_data.shape[1] - data.shape[0])
     padded = torch.nn.functional.pad(data.view(torch.uint8), padding)

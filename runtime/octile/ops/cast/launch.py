@@ -1,7 +1,7 @@
 """Runs a cast: by a kernel for CUDA tensors, and else by the reference."""
 
 import itertools
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -15,6 +15,7 @@ from octile.formats import PAIR_FORMATS, Quantized, Weight, read
 from octile.ops.cast import reference
 from octile.ops.cast import spec as cast_spec
 from octile.ops.cast.spec import CastSpec, Op, maxima_by_block
+from octile.ops.cast.weights import has_widening_kernel, prepare_widening
 from octile.scaled import WHOLE, scale_shape
 
 _OUTPUT_FIELDS = ("data", "scale", "second_data", "second_scale")
@@ -32,7 +33,7 @@ def run(
         return reference.compute(check(x, out, *settings, *inputs[1:]))
     tensors = inputs if out is None else inputs + _flat(out)
     key = (check, x.numel(), settings, len(inputs), len(tensors))
-    return repeat(key, tensors) or launch(check(x, out, *settings, *inputs[1:]), key)
+    return repeat(key, tensors) or prepare(check(x, out, *settings, *inputs[1:])).first(key)
 
 
 def run_norm(
@@ -54,11 +55,13 @@ def run_dequantize(q: Weight, dtype: torch.dtype) -> Tensor:
     if results := repeat(key, tensors):
         return results[0]
     spec = cast_spec.dequantize(q, dtype)
-    if spec.format not in PAIR_FORMATS:  # the kernel reads only these
+    if spec.format.is_packed and has_widening_kernel(packed := read("q", q)):
+        return prepare_widening(packed, dtype).first(key)[0]
+    if spec.format not in PAIR_FORMATS:  # the cast's kernel reads only these
         return reference.dequantize(q, dtype)
     if spec.format.is_packed:
         return run_dequantize(read("q", q).unpack(), dtype)
-    return launch(spec, key)[0]
+    return prepare(spec).first(key)[0]
 
 
 def _flat(out: object) -> tuple[Any, ...]:
@@ -69,8 +72,7 @@ def _flat(out: object) -> tuple[Any, ...]:
     return (first, second) if isinstance(first, Tensor) else _flat(first) + _flat(second)
 
 
-def launch(spec: CastSpec, key: Hashable) -> Sequence[Tensor]:
-    """Runs a checked cast, and remembers it under `key`."""
+def prepare(spec: CastSpec) -> Launch:
     if "residual" in spec.inputs:
         check_not_lazy("residual", spec.inputs["residual"])
     outputs = named_outputs(spec)
@@ -83,7 +85,7 @@ def launch(spec: CastSpec, key: Hashable) -> Sequence[Tensor]:
         allocates=not spec.out,
         checks_overlap=True,
         shifts=shifts,
-    ).first(key)
+    )
 
 
 def named_outputs(spec: CastSpec) -> dict[str, Tensor]:

@@ -75,12 +75,16 @@ def _run_checked(call: Call, key: Hashable) -> Tensor:
     out = call.out
     if out is None:
         out = spec.a.data.new_empty(spec.out_shape, dtype=spec.out_dtype)
-    parts = _split(call, spec, out)
     if not on_gpu:  # only the library knows which choices can be forced
-        _workspace_bytes(parts, stream=0)
+        _workspace_bytes(_split(call, spec, out), stream=0)
         return compute(call, spec)
-    read = inputs(call, spec)
-    Launch(
+    prepare(call, spec, out).first(key)
+    return out
+
+
+def prepare(call: Call, spec: GemmSpec, out: Tensor) -> Launch:
+    parts, read = _split(call, spec, out), inputs(call, spec)
+    return Launch(
         abi.library().octile_gemm,
         parts[0],
         read,
@@ -88,8 +92,7 @@ def _run_checked(call: Call, key: Hashable) -> Tensor:
         allocates=call.out is None,
         workspace_bytes=functools.partial(_workspace_bytes, parts),
         shifts=[_shift(parts[0], args, len(read)) for args in parts] if len(parts) > 1 else (),
-    ).first(key)
-    return out
+    )
 
 
 def gemm_args(call: Call, spec: GemmSpec, out: Tensor) -> abi.GemmArgs | None:

@@ -48,11 +48,8 @@ def compute(call: MoeCall, spec: MoeSpec) -> Tensor:
         out = x.new_empty(x.shape, dtype=spec.out_dtype)
     if 0 in (spec.tokens, spec.top_k, spec.experts):
         return out.zero_()
-    ids = call.expert_ids.reshape(spec.tokens, spec.top_k)
+    ids = local_ids(call.expert_ids.reshape(spec.tokens, spec.top_k), call.expert_map)
     weights = call.weights.reshape(ids.shape).float()
-    if (expert_map := call.expert_map) is not None:
-        known = (ids >= 0) & (ids < len(expert_map))
-        ids = expert_map[ids * known].masked_fill(~known, -1)
     ends, tokens, rows = route(ids, RouteSpec(spec.experts, "offsets", 1, None))
     kept = rows >= 0
     factors = weights.new_ones(len(tokens), 1)  # of each sorted row's input
@@ -81,6 +78,14 @@ def compute(call: MoeCall, spec: MoeSpec) -> Tensor:
         hidden = silu_mul_quantize(inner, activation=spec.activation)
     y = product(hidden, spec.down, call.down_bias)
     return out.copy_(combine(y, rows, weights).view(x.shape))
+
+
+def local_ids(ids: Tensor, expert_map: Tensor | None) -> Tensor:
+    """Each choice's index in the weights. It is out of range if the choice is dropped."""
+    if expert_map is None:
+        return ids
+    known = (ids >= 0) & (ids < expert_map.shape[0])
+    return expert_map[ids * known].masked_fill(~known, -1)
 
 
 def _sorted_cast(x: Quantized, tokens: Tensor, factors: Tensor) -> Operand:

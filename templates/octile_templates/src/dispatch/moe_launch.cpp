@@ -60,8 +60,10 @@ class SortedChunk : MoeCall {
                    h.scale,
                    problem.inner,
                    w_.scale_pitch};
-    const octile_output out =
+    octile_output out =
         steps_.uncast ? result(w_.h, problem.inner) : result(w_.gate_up, problem.gate_up_rows());
+    if (!steps_.uncast && steps_.fuses_activation())
+      out.data = nullptr;  // nothing needs the product
     multiply(launches_.gate_up, a, out, false, fusion);
   }
 

@@ -8,6 +8,37 @@
 
 namespace octile::cast::stream {
 
+// As load_run, but with vectors at any alignment where the run lies well inside its line.
+template <class T, bool kWhole, int kCount>
+OCTILE_DEVICE Run<T, kCount> load_any_run(const Params& p, const Cursor& x,
+                                          const Inside<kCount>& inside, uint64_t position,
+                                          int line) {
+  Run<T, kCount> run;
+  if (kWhole || !inside.has(line) || !misalignment(x.at(line)) ||
+      !has_margins<T>(p.x, position, kCount, p.length))
+    return load_run<T, kWhole>(x, inside, line);
+  load_unaligned<run.kWords / 4>(x.at(line), run.words);
+  return run;
+}
+
+// `needs_shifting`, where a line has enough lanes for it.
+template <class T, bool kWhole, int kCount>
+OCTILE_DEVICE bool shifts(const Params& p, const Cursor& cursor, const Inside<kCount>& inside) {
+  return !kWhole && p.lane_shift >= 3 && needs_shifting<T>(cursor, inside);
+}
+
+// The writer, made ready to store runs of T at any alignment.
+template <class T, bool kWhole, class Output>
+OCTILE_DEVICE const Output& for_storing(const Params&, const Output& writer) {
+  return writer;
+}
+
+template <class T, bool kWhole, int kCount>
+OCTILE_DEVICE Writer<kCount> for_storing(const Params& p, Writer<kCount> writer) {
+  writer.shifts = shifts<T, kWhole>(p, writer.data, writer.inside);
+  return writer;
+}
+
 // An operation is one thread's view of the cast. It loads its runs first and then finishes them, so
 // that several loads are in flight.
 
@@ -19,9 +50,13 @@ struct Quantize {
   const Params& p;
   Cursor x;
   Output writer;
+  uint64_t position;
 
   OCTILE_DEVICE Quantize(const Params& p, const Place& place, int64_t lines)
-      : p(p), x(p.x, place), writer(p.blocks[0], place, lines, p.length) {}
+      : p(p),
+        x(p.x, place),
+        writer(p.blocks[0], place, lines, p.length),
+        position(place.position) {}
 
   OCTILE_DEVICE void prefetch(int line) const {
     if (writer.inside.has(line)) prefetch_line(x.at(line));
@@ -29,14 +64,14 @@ struct Quantize {
 
   template <bool kWhole>
   OCTILE_DEVICE Loaded load(int line) const {
-    return load_run<T, kWhole>(x, writer.inside, line);
+    return load_any_run<T, kWhole>(p, x, writer.inside, position, line);
   }
 
   template <bool kWhole>
   OCTILE_DEVICE void finish(int line, const Loaded& run) const {
     float values[kRun];
     unpack(run, values);
-    writer.template quantize<kWhole>(p.scaling, line, values);
+    for_storing<uint8_t, kWhole>(p, writer).template quantize<kWhole>(p.scaling, line, values);
   }
 };
 
@@ -48,7 +83,7 @@ struct Normalize : Quantize<T, kCount> {
   OCTILE_DEVICE void finish(int line, const Run<T, kCount>& run) const {
     float values[kCount];
     unpack(run, values);
-    this->writer.template normalize<T, kWhole>(line, values);
+    for_storing<T, kWhole>(this->p, this->writer).template normalize<T, kWhole>(line, values);
   }
 };
 
@@ -62,9 +97,14 @@ struct SiluMulQuantize {
   const Params& p;
   Cursor gate, up;
   Writer<kRun> writer;
+  uint64_t position;
 
   OCTILE_DEVICE SiluMulQuantize(const Params& p, const Place& place, int64_t lines)
-      : p(p), gate(p.x, place), up(gate), writer(p.blocks[0], place, lines, p.length) {
+      : p(p),
+        gate(p.x, place),
+        up(gate),
+        writer(p.blocks[0], place, lines, p.length),
+        position(place.position) {
     if (!p.activation.ungated) up.first += p.length * p.x.step;
   }
 
@@ -76,8 +116,8 @@ struct SiluMulQuantize {
 
   template <bool kWhole>
   OCTILE_DEVICE Loaded load(int line) const {
-    return {load_run<T, kWhole>(gate, writer.inside, line),
-            load_run<T, kWhole>(up, writer.inside, line)};
+    return {load_any_run<T, kWhole>(p, gate, writer.inside, position, line),
+            load_any_run<T, kWhole>(p, up, writer.inside, position, line)};
   }
 
   template <bool kWhole>
@@ -93,7 +133,7 @@ struct SiluMulQuantize {
       unpack(p.activation.ungated ? Run<T, kRun>{} : runs.up, factors);
       activations::activate(p.activation, values, factors);
     }
-    writer.template quantize<kWhole>(p.scaling, line, values);
+    for_storing<uint8_t, kWhole>(p, writer).template quantize<kWhole>(p.scaling, line, values);
   }
 };
 
@@ -159,7 +199,7 @@ struct Dequantize {
       const uint32_t bits = shared ? loaded.scale : load_scale(line, i);
       values[i] = __fmul_rn(values[i], decode_scale(bits));
     }
-    store_run<kWhole>(x, inside, line, pack<T>(values));
+    store_any_run<kWhole>(x, inside, line, pack<T>(values), shifts<T, kWhole>(p, x, inside));
   }
 };
 

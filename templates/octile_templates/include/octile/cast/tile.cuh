@@ -1,7 +1,7 @@
 // A tile of the input in shared memory, which threads read in runs along either dimension.
 #pragma once
 
-#include "octile/cast/run.cuh"
+#include "octile/cast/unaligned.cuh"
 #include "octile/common/dependent_launch.cuh"
 
 namespace octile::cast {
@@ -26,12 +26,14 @@ struct Tile {
     uint32_t first, position;
     Cursor x;
     Inside<kChunk> inside;
+    bool is_interior;
 
     OCTILE_DEVICE Filler(const Params& p, const Place& corner)
         : first(threadIdx.x / (kLength / kChunk)),
           position(threadIdx.x % (kLength / kChunk) * kChunk),
           x(p.x, corner.moved(first, position)),
-          inside(corner.moved(first, position), p.lines, p.length) {}
+          inside(corner.moved(first, position), p.lines, p.length),
+          is_interior(has_margins<T>(p.x, corner.position + position, kChunk, p.length)) {}
 
     OCTILE_DEVICE void prefetch() const {
 #pragma unroll
@@ -55,6 +57,13 @@ struct Tile {
           }
 #pragma unroll
           for (int i = 0; i < kInFlight; ++i) place(line + i * kStride) = chunks[i];
+        }
+      } else if (is_interior) {
+#pragma unroll 4
+        for (int line = 0; line < kLines; line += kStride) {
+          uint32_t words[4] = {};
+          if (inside.has(line)) load_unaligned<1>(x.at(line), words);
+          place(line) = {words[0], words[1], words[2], words[3]};
         }
       } else {
 #pragma unroll 1

@@ -9,7 +9,8 @@
 namespace octile::cast::tiled {
 
 // A thread's share of one output, whose lines are the tile's lines or, if kTransposed, positions.
-template <bool kTransposed, int kRun, class Tile, class Output = Writer<kRun>>
+// `Stored` is the type of its elements, or void if it doesn't store them with a Writer.
+template <bool kTransposed, int kRun, class Tile, class Output = Writer<kRun>, class Stored = void>
 struct Pass {
   typename Tile::template Walk<kTransposed> walk;
   Output writer;
@@ -17,7 +18,10 @@ struct Pass {
   OCTILE_DEVICE Pass(const Params& p, const Blocks& blocks, const Place& corner)
       : writer(blocks,
                (kTransposed ? corner.transposed() : corner).moved(walk.first, walk.position),
-               kTransposed ? p.length : p.lines, kTransposed ? p.lines : p.length) {}
+               kTransposed ? p.length : p.lines, kTransposed ? p.lines : p.length) {
+    if constexpr (!std::is_void_v<Stored>)
+      writer.shifts = needs_shifting<Stored>(writer.data, writer.inside);
+  }
 };
 
 template <class T, int kCount>
@@ -27,7 +31,7 @@ struct Normalize {
 
   template <int kThreads, class Tile>
   OCTILE_DEVICE static void write(const Params& p, const Place& corner, const Tile& tile) {
-    const Pass<true, kRun, Tile> pass(p, p.blocks[0], corner);
+    const Pass<true, kRun, Tile, Writer<kRun>, T> pass(p, p.blocks[0], corner);
     pass.walk.for_each(tile, [&](int line, float (&values)[kRun]) {
       pass.writer.template normalize<T, false>(line, values);
     });
@@ -41,6 +45,9 @@ struct Quantize {
   using Values = float[kRun];
   // The multipliers of blocks that lie across an output's lines, by block and by position.
   using Ratios = float[kLargestBlock / 32][kLargestBlock];
+
+  template <bool kTransposed, class Tile>
+  using StoringPass = Pass<kTransposed, kRun, Tile, Writer<kRun>, uint8_t>;
 
   // Both outputs of a square block share its maximum.
   template <int kThreads, class Tile>
@@ -61,7 +68,7 @@ struct Quantize {
   OCTILE_DEVICE static void write_output(const Params& p, const Blocks& blocks, const Place& corner,
                                          const Tile& tile, float amax) {
     if (blocks.line_shift == 0) {
-      const Pass<kTransposed, kRun, Tile> pass(p, blocks, corner);
+      const StoringPass<kTransposed, Tile> pass(p, blocks, corner);
       pass.walk.for_each(tile, [&](int line, Values& values) {
         pass.writer.template quantize<false>(p.scaling, line, values);
       });
@@ -69,7 +76,7 @@ struct Quantize {
       const Cursor scale(blocks.scale, kTransposed ? corner.transposed() : corner,
                          blocks.line_shift, blocks.position_shift);
       const float ratio = scale_block(p.scaling, amax, scale.first, threadIdx.x == 0);
-      const Pass<kTransposed, kRun, Tile> pass(p, blocks, corner);
+      const StoringPass<kTransposed, Tile> pass(p, blocks, corner);
       pass.walk.for_each(tile, [&](int line, Values& values) {
         pass.writer.template write_data<false>(p.scaling, line, values, ratio);
       });
@@ -84,7 +91,7 @@ struct Quantize {
     __shared__ __align__(16) Ratios ratios;
     scale_across<!kTransposed>(p, blocks, corner, tile, ratios);
     __syncthreads();
-    const Pass<kTransposed, kRun, Tile> pass(p, blocks, corner);
+    const StoringPass<kTransposed, Tile> pass(p, blocks, corner);
     pass.walk.for_each(tile, [&](int line, Values& values) {
       const float* ratio = ratios[(pass.walk.first + line) >> blocks.line_shift];
 #pragma unroll
@@ -95,7 +102,9 @@ struct Quantize {
         values[i + 2] = __fmul_rn(values[i + 2], quad.z);
         values[i + 3] = __fmul_rn(values[i + 3], quad.w);
       }
-      store_run<false>(pass.writer.data, pass.writer.inside, line, encode(values, p.scaling.e5m2));
+      const auto& writer = pass.writer;
+      store_any_run<false>(writer.data, writer.inside, line, encode(values, p.scaling.e5m2),
+                           writer.shifts);
     });
     __syncthreads();  // the next output reuses `ratios`
   }

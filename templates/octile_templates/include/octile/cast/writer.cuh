@@ -2,6 +2,7 @@
 #pragma once
 
 #include "octile/cast/numerics.cuh"
+#include "octile/cast/unaligned.cuh"
 
 namespace octile::cast {
 
@@ -11,8 +12,9 @@ struct Writer {
   using Values = float[kCount];
   Cursor data, scale;
   Inside<kCount> inside;
-  int lanes;   // the lanes that share a block
-  bool leads;  // this thread's runs start their blocks
+  int lanes;            // the lanes that share a block
+  bool leads;           // this thread's runs start their blocks
+  bool shifts = false;  // see needs_shifting
 
   OCTILE_DEVICE Writer(const Blocks& blocks, const Place& place, int64_t lines, int64_t length)
       : data(blocks.data, place),
@@ -40,16 +42,17 @@ struct Writer {
                                 float ratio) const {
 #pragma unroll
     for (float& value : values) value = __fmul_rn(value, ratio);
-    store_run<kWhole>(data, inside, line, encode(values, scaling.e5m2));
+    store_any_run<kWhole>(data, inside, line, encode(values, scaling.e5m2), shifts);
   }
 
   template <class T, bool kWhole>
   OCTILE_DEVICE void normalize(int line, Values& values) const {
     const float largest = amax(values);
-    if (!inside.has(line)) return;  // this avoids the slow division of zeros
-    if (leads) global<T>(scale.at(line)) = T(largest);
-    divide<T>(values, largest);
-    store_run<kWhole>(data, inside, line, pack<T>(values));
+    if (inside.has(line)) {  // this avoids the slow division of zeros
+      if (leads) global<T>(scale.at(line)) = T(largest);
+      divide<T>(values, largest);
+    }
+    store_any_run<kWhole>(data, inside, line, pack<T>(values), shifts);
   }
 };
 

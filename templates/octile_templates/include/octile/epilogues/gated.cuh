@@ -33,6 +33,32 @@ OCTILE_DEVICE uint2 transpose_in_quad(uint32_t low, uint32_t high) {
           __byte_perm(second, theirs, odd ? 0x3276 : 0x7610)};
 }
 
+// Each of four lanes has one word of each of four groups of 8 columns. Lane q gets those of group
+// q.
+OCTILE_DEVICE void transpose_in_quad(uint32_t (&words)[4]) {
+#pragma unroll
+  for (int distance = 1; distance < 4; distance *= 2) {
+    const bool upper = lane_index() & distance;
+#pragma unroll
+    for (int low = 0; low < 4; ++low) {
+      if (low & distance) continue;
+      const int high = low | distance;
+      const uint32_t theirs =
+          __shfl_xor_sync(kAllLanes, upper ? words[low] : words[high], distance);
+      words[low] = upper ? theirs : words[low];
+      words[high] = upper ? words[high] : theirs;
+    }
+  }
+}
+
+OCTILE_DEVICE void store_vector_if(int condition, void* address, const uint32_t (&words)[4]) {
+  asm volatile(
+      "{ .reg .pred p; setp.ne.b32 p, %0, 0; @p st.global.v4.b32 [%1], {%2, %3, %4, %5}; }" ::"r"(
+          condition),
+      "l"(address), "r"(words[0]), "r"(words[1]), "r"(words[2]), "r"(words[3])
+      : "memory");
+}
+
 template <class C>
 struct Gated {
   static constexpr int kValues = C::kColumns / 2;
@@ -60,6 +86,10 @@ struct Gated {
     if (OCTILE_UNLIKELY(out.bias.data)) {
       add_bias(p, work, 0, gates);
       add_bias(p, work, C::kColumns, ups);
+    }
+    if (OCTILE_UNLIKELY(p.out.data)) {
+      store_product(p, work, strip + lane_index() / 4, 0, gates);
+      store_product(p, work, strip + lane_index() / 4, out.inner, ups);
     }
     activations::activate(out.activation, gates, ups);
 #pragma unroll
@@ -109,6 +139,29 @@ struct Gated {
         p, work.n + first_column, values,
         [&](int row) { return value_at(out.bias, int64_t{work.batch} * p.n + row); },
         [](float value, float bias) { return __fadd_rn(value, bias); });
+  }
+
+  // Training keeps the gate and up for its backward pass, as a contiguous bfloat16 matrix. This
+  // stores one of the two, whose columns there start at `offset`.
+  OCTILE_DEVICE void store_product(const Params& p, const Work& work, int first_row, int offset,
+                                   const float (&values)[kValues]) const {
+    const auto pairs = cast::pack<cast::bfloat16>(values);
+    const int first = work.n / 2;
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const int row = first_row + 8 * half, columns = row < work.rows ? out.inner - first : 0;
+      auto* to = static_cast<cast::bfloat16*>(p.out.data) + int64_t{work.m + row} * p.n + offset +
+                 first + lane_index() % 4 * 8;
+#pragma unroll
+      for (int span = 0; span < C::kColumns / 32; ++span) {
+        uint32_t words[4];
+#pragma unroll
+        for (int group = 0; group < 4; ++group)
+          words[group] = pairs.words[8 * span + 2 * group + half];
+        transpose_in_quad(words);
+        store_vector_if(32 * span < columns, to + 32 * span, words);
+      }
+    }
   }
 
   // Casts and stores one row, whose values are the first two of every four.

@@ -45,23 +45,31 @@ __global__ void __launch_bounds__(kGradientThreads, 2)
   const auto tile = [](int index) { return ResultTile{memory + index * ResultTile::kBytes}; };
   const Corner corner(p.sorted);
   const int first = threadIdx.x / kLanes, position = threadIdx.x % kLanes * kChunk;
+  // The thread's columns of gate_up. Those of up need the same inputs as their gate's.
+  const int column = corner.column + position;
+  const bool inside = column < p.width, is_up = column >= p.inner;
+  const bool has_activation = corner.column < p.inner;
   wait_for_previous_kernel();
   release_next_kernel();
   if (choice_of(p.sorted, corner.row) < 0) return;
 
   // The inputs are copied into the tiles that will hold the results, so that all of a thread's
-  // loads are in flight at once.
+  // loads are in flight at once. A copy of no bytes writes zeros.
+  const int source = !inside ? 0 : is_up ? column - p.inner : column;
+  const int up_offset = p.width - p.inner;
 #pragma unroll
   for (int line = first, i = 0; i < kTile / kStride; ++i, line += kStride) {
-    const int64_t row = corner.row + line, column = corner.column + position;
-    const auto* gate = static_cast<const cast::bfloat16*>(p.gate_up) + row * 2 * p.inner + column;
+    const int64_t row = corner.row + line;
+    const auto* gate = static_cast<const cast::bfloat16*>(p.gate_up) + row * p.width + source;
     const cast::bfloat16* sources[] = {
-        gate, gate + p.inner,
-        static_cast<const cast::bfloat16*>(p.gradient) + row * p.inner + column};
+        gate, gate + up_offset,
+        static_cast<const cast::bfloat16*>(p.gradient) + row * p.inner + source};
 #pragma unroll
     for (int each = 0; each < kGradientTiles; ++each) {
       const uint32_t to = __cvta_generic_to_shared(tile(each).at(line, position));
-      asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(to), "l"(sources[each])
+      const int bytes = each == 1 && up_offset == 0 ? 0 : 16;
+      asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(to), "l"(sources[each]),
+                   "r"(bytes)
                    : "memory");
     }
   }
@@ -75,7 +83,7 @@ __global__ void __launch_bounds__(kGradientThreads, 2)
     };
     Chunk chunks[kGradientTiles] = {};
     float dot = 0;
-    if (choice >= 0) {
+    if (choice >= 0 && inside) {
       const float weight = value_at(p.weights, choice);
 #pragma unroll
       for (int each = 0; each < kGradientTiles; ++each) {
@@ -85,6 +93,7 @@ __global__ void __launch_bounds__(kGradientThreads, 2)
       activations::with_gate_function(p.activation, [&](const auto& function) {
         dot = derive(p.activation, function, weight, chunks);
       });
+      if (is_up) chunks[0] = chunks[1], chunks[2] = {}, dot = 0;
     }
 #pragma unroll
     for (int each = 0; each < kGradientTiles; ++each) {
@@ -95,17 +104,22 @@ __global__ void __launch_bounds__(kGradientThreads, 2)
     for (int distance = 1; distance < kLanes; distance *= 2) {
       dot += __shfl_xor_sync(0xffffffff, dot, distance);
     }
-    if (position == 0 && choice >= 0 && p.weight_gradients) {
+    if (position == 0 && choice >= 0 && has_activation && p.weight_gradients) {
       p.weight_gradients[int64_t{corner.column / kTile} * p.sorted.choices + choice] = dot;
     }
   }
   __syncthreads();
 #pragma unroll 1
-  for (int half = 0; half < 2; ++half) {
-    write_casts(tile(half), p.gate_up_gradient, corner.row, half * p.inner + corner.column,
-                p.sorted.rows, 2 * p.inner);
+  for (int half = 0; half <= p.takes_both; ++half) {
+    const int first_column = half * p.inner + corner.column;
+    write_casts(tile(half), p.gate_up_gradient, corner.row, first_column, p.sorted.rows, p.width);
+    if (p.column_sums && threadIdx.x / kTile == half) {
+      write_column_sums(tile(half), p.column_sums, corner.row, first_column, p.width,
+                        [](int) { return 1.0f; });
+    }
   }
-  write_casts(tile(2), p.weighted, corner.row, corner.column, p.sorted.rows, p.inner);
+  if (has_activation)
+    write_casts(tile(2), p.weighted, corner.row, corner.column, p.sorted.rows, p.inner);
 }
 
 }  // namespace octile::train

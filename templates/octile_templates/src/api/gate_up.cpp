@@ -1,0 +1,95 @@
+// octile_gate_up: training's first GEMM, on the gathering loader and the gated epilogue.
+#include "dispatch/plan_cache.hpp"
+#include "dispatch/selector.hpp"
+#include "octile/common/cache_hints.hpp"
+#include "problem/checks.hpp"
+
+namespace octile {
+namespace {
+
+constexpr int kRememberedPlans = 256;
+
+int gated_epilogue() {
+  int index = 0;
+  while (!kEpilogues[index].activates || kEpilogues[index].parts != 2) ++index;
+  return index;
+}
+
+// Checks what a grouped GEMM has no word for, and returns that GEMM.
+octile_gemm_args check_gate_up(const octile_gate_up_args& a) {
+  const int64_t rows = checked_size(a.rows, "rows"), tokens = checked_size(a.tokens, "tokens");
+  const int64_t experts = checked_size(a.experts, "experts");
+  const int64_t hidden = checked_size(a.hidden, "hidden");
+  const int64_t inner = checked_size(a.inner, "inner", kMaxSize / 2);
+  require(rows % 128 == 0 && hidden > 0 && hidden % 16 == 0 && inner % 64 == 0, "rows is ", rows,
+          ", hidden ", hidden, " and inner ", inner,
+          "; they must be multiples of 128, 16 and 64, and hidden positive");
+  check_activation(a.activation);
+  require_support(!a.activation.ungated,
+                  "the activation is ungated; use octile_gemm and octile_cast");
+  if (rows == 0 || tokens == 0 || experts == 0 || inner == 0) return {};
+  require(a.x.dtype == OCTILE_E4M3 && a.x.block_rows == 1,
+          "x must be OCTILE_E4M3 with block_rows = 1; cast it in 1x128 blocks");
+  require(a.gate_up.dtype == OCTILE_E4M3 && a.gate_up.block_rows == 128,
+          "gate_up must be OCTILE_E4M3 with block_rows = 128; cast it in 128x128 blocks");
+  check_operand(a.x, {}, "x", tokens, hidden, 1, false);
+  check_weights(a.gate_up, {}, "gate_up", 2 * inner, hidden, experts, false);
+  require_support(tokens == 1 || 1.0 * tokens * a.x.row_stride <= 0x1p31,
+                  "x spans over 2^31 bytes; use octile_gather_quantize and octile_gemm");
+  check_address(a.ends, sizeof(int32_t), true, "", "ends");
+  check_address(a.row_tokens, sizeof(int32_t), true, "", "row_tokens");
+  check_address(a.bias, sizeof(float), false, "", "bias");
+  check_address(a.product, 16, true, "", "product");
+  check_address(a.data, 16, true, "", "data");
+  check_address(a.scale, sizeof(float), true, "", "scale");
+  const std::initializer_list<Footprint> written = {
+      {"product", a.product, 2, {{rows * 2 * inner}}},
+      {"data", a.data, 1, {{rows * inner}}},
+      {"scale", a.scale, sizeof(float), {{rows * ceil_div(inner, 128)}}}};
+  check_apart(written, {{"ends", a.ends, sizeof(int32_t), {{experts}}},
+                        {"row_tokens", a.row_tokens, sizeof(int32_t), {{rows}}},
+                        {"bias", a.bias, sizeof(float), {{experts * 2 * inner}}}});
+  check_apart_from_weight(written, {"x", "x.scale"}, a.x, {}, 1, tokens, hidden);
+  check_apart_from_weight(written, {"gate_up", "gate_up.scale"}, a.gate_up, {}, experts, 2 * inner,
+                          hidden);
+
+  octile_gemm_args gemm = {};
+  gemm.m = rows, gemm.n = 2 * inner, gemm.k = hidden, gemm.batch = experts;
+  gemm.a = a.x, gemm.b = a.gate_up;
+  if (tokens == 1) gemm.a.row_stride = hidden, gemm.a.scale_row_stride = 0;
+  gemm.out = {a.product, 2 * inner, 0, OCTILE_BFLOAT16, 0};
+  gemm.layout = OCTILE_OFFSETS, gemm.groups = a.ends;
+  gemm.alignment = 1;  // the instances that gather are compiled for no other
+  gemm.options = a.options, gemm.stream = a.stream;
+  return gemm;
+}
+
+void run_gate_up(const octile_gate_up_args& a) {
+  const octile_gemm_args gemm = check_gate_up(a);
+  if (gemm.m == 0) return;
+  const Device device = stream_device(a.stream);
+  Request request = check_request(gemm, device, false);
+  request.problem.epilogue = gated_epilogue();
+  request.problem.gathers = true;
+  static PlanCache<Request, Choice, kRememberedPlans> cache;
+  const Choice choice = cache.find(request, [&] { return select(request, require_card(device)); });
+  Fusion fusion = {};
+  fusion.gather = {a.row_tokens, static_cast<const char*>(a.x.data), uint32_t(gemm.a.row_stride),
+                   kEvictNormal};
+  fusion.gate = {with_defaults(a.activation),
+                 {a.bias, OCTILE_FLOAT32},
+                 static_cast<uint8_t*>(a.data),
+                 a.scale,
+                 int(a.inner),
+                 int(a.rows)};
+  choice.instance->family->launch(
+      {gemm, request.problem, *choice.instance, choice.settings, fusion});
+}
+
+}  // namespace
+}  // namespace octile
+
+octile_status octile_gate_up(const octile_gate_up_args* given) {
+  using namespace octile;
+  return guarded([&] { run_gate_up(checked_struct(given, "octile_gate_up_args")); });
+}
