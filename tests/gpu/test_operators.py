@@ -251,6 +251,9 @@ def one_call_of_each_operator(device):
         lambda x, w: octile.pack(octile.quantize(w, (1, 32))),
         lambda x, w: (*octile.pack(octile.Int4(w[..., :16].int(), w[..., :1].detach())),),
         lambda x, w: SMALL_CALLS["mlp"](*small_inputs(device)),
+        lambda x, w: SMALL_CALLS["select"](*small_inputs(device)),
+        lambda x, w: SMALL_CALLS["add_norm_select"](*small_inputs(device))[0],
+        lambda x, w: octile.rms_norm_select_experts(x, w[0, 0], w[1], 3),
     ]
     calls = dict(call for f in functions for call in recorded_calls(f, x, w))
     # Only export records the linears. The gradients of `combine` are checked too.
