@@ -65,7 +65,7 @@ class LayerProblem:
         expert_elements = 3 * layer.hidden * layer.inner
         self.flops = 2 * layer.tokens * layer.top_k * expert_elements
         read_bytes = FORMATS[layer.format].data_bytes(layer.gemms()[0].groups * expert_elements)
-        self.sets = min(timing.set_count(read_bytes), _MOST_SETS)
+        self.sets = min(timing.streamed_set_count(read_bytes), _MOST_SETS)
         self._weights = weight_copies(
             dataclasses.replace(layer, tokens=1), self._format, device, zero_points
         )

@@ -42,7 +42,7 @@ class LinearProblem:
         self.flops = 2 * shape.m * shape.n * shape.k
         weight_bytes = shape.n * FORMATS[shape.format].data_bytes(shape.k)
         self.bytes = weight_bytes + 2 * shape.m * (shape.k + shape.n)
-        self.sets = min(timing.set_count(weight_bytes), MOST_SETS)
+        self.sets = min(timing.streamed_set_count(weight_bytes), MOST_SETS)
         weight = random_weight(shape.format, (shape.n, shape.k), device, zero_points=zero_points)
         self._weight = read_weight("weight", as_served(weight))
         self._copies = [self._weight.map(torch.clone) for _ in range(self.sets)]

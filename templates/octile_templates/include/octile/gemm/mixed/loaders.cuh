@@ -39,7 +39,7 @@ OCTILE_DEVICE void for_each_tile(const Params& p, bool draws, Load load) {
     }
     uint32_t& next = shared<uint32_t>(memory_start() + p.memory.next_tile + 4 * turn);
     if (draws) next = gridDim.x + drawn;
-    sync_threads(kLoaderBarrier, 32 * (1 + token_warps<C>(p)));
+    meet_threads(kLoaderBarrier, 32 * (1 + token_warps<C>(p)));
     tile = uniform(next);
   }
 }
