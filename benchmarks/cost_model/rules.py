@@ -56,10 +56,10 @@ def run(options: argparse.Namespace) -> int:
         us = Probe(library, modelled).layer_estimates(shape.format, costs.layers[shape.format])
         # An instance that the library lacks has no estimate.
         estimates = {r: each for r, each in zip(modelled.rules, us, strict=True) if each > 0}
-        if not (found := [*winners(estimates | dict.fromkeys(filter(is_widened, own), math.inf))]):
-            raise ValueError(f"{options.samples} has no samples of {shape}; sample it by --shapes")
-        rules += found
-    replaced = {rule for rule in earlier if rule.shape in shapes}
+        rules += winners(estimates | dict.fromkeys(filter(is_widened, own), math.inf))
+    if not (ruled := {rule.shape for rule in rules}):
+        raise ValueError(f"{options.samples} has no samples of those shapes; sample with --shapes")
+    replaced = {rule for rule in earlier if rule.shape in ruled}
     add_rules(options.out, dataclasses.replace(file, rules=tuple(rules)), replaced, replace=True)
-    print(f"Wrote {len(rules)} rules for {len(shapes)} shapes to {options.out}")
+    print(f"Wrote {len(rules)} rules for {len(ruled)} of {len(shapes)} shapes to {options.out}")
     return 0

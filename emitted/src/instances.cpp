@@ -30,9 +30,7 @@ extern const Variant gemv_16x16_b1_w16_mxfp4;
 namespace mixed {
 const GemmFamily& family();
 struct Variant;
-extern const Variant mixed_8x64_uncast_r4_mxfp4;
 extern const Variant mixed_16x64_uncast_r4_mxfp4;
-extern const Variant mixed_8x128_uncast_r3_mxfp4;
 extern const Variant mixed_16x128_uncast_r3_mxfp4;
 extern const Variant mixed_8x256_uncast_r2_mxfp4;
 extern const Variant mixed_16x256_uncast_r2_mxfp4;
@@ -52,15 +50,12 @@ extern const Variant mixed_128x256_uncast_r1_mxfp4;
 extern const Variant mixed_96x256_uncast_r1_mxfp4;
 extern const Variant mixed_64x128_e4m3_r1_mxfp4;
 extern const Variant mixed_64x192_e4m3_r1_mxfp4;
-extern const Variant mixed_64x256_e4m3_r1_mxfp4;
 extern const Variant mixed_128x128_e4m3_r1_mxfp4;
 extern const Variant mixed_128x192_e4m3_r1_mxfp4;
 extern const Variant mixed_128x256_e4m3_r1_mxfp4;
 extern const Variant mixed_192x128_e4m3_r1_mxfp4;
 extern const Variant mixed_256x128_e4m3_r1_mxfp4;
-extern const Variant mixed_8x64_uncast_r4_int4;
 extern const Variant mixed_16x64_uncast_r4_int4;
-extern const Variant mixed_8x128_uncast_r3_int4;
 extern const Variant mixed_16x128_uncast_r3_int4;
 extern const Variant mixed_8x256_uncast_r2_int4;
 extern const Variant mixed_16x256_uncast_r2_int4;
@@ -80,15 +75,12 @@ extern const Variant mixed_128x256_uncast_r1_int4;
 extern const Variant mixed_96x256_uncast_r1_int4;
 extern const Variant mixed_64x128_e4m3_r1_int4;
 extern const Variant mixed_64x192_e4m3_r1_int4;
-extern const Variant mixed_64x256_e4m3_r1_int4;
 extern const Variant mixed_128x128_e4m3_r1_int4;
 extern const Variant mixed_128x192_e4m3_r1_int4;
 extern const Variant mixed_128x256_e4m3_r1_int4;
 extern const Variant mixed_192x128_e4m3_r1_int4;
 extern const Variant mixed_256x128_e4m3_r1_int4;
-extern const Variant mixed_8x64_uncast_r4_nvfp4;
 extern const Variant mixed_16x64_uncast_r4_nvfp4;
-extern const Variant mixed_8x128_uncast_r3_nvfp4;
 extern const Variant mixed_16x128_uncast_r3_nvfp4;
 extern const Variant mixed_8x256_uncast_r2_nvfp4;
 extern const Variant mixed_16x256_uncast_r2_nvfp4;
@@ -108,7 +100,6 @@ extern const Variant mixed_128x256_uncast_r1_nvfp4;
 extern const Variant mixed_96x256_uncast_r1_nvfp4;
 extern const Variant mixed_64x128_e4m3_r1_nvfp4;
 extern const Variant mixed_64x192_e4m3_r1_nvfp4;
-extern const Variant mixed_64x256_e4m3_r1_nvfp4;
 extern const Variant mixed_128x128_e4m3_r1_nvfp4;
 extern const Variant mixed_128x192_e4m3_r1_nvfp4;
 extern const Variant mixed_128x256_e4m3_r1_nvfp4;
@@ -125,13 +116,9 @@ extern const Variant streaming_8x16_d2_w6_mxfp4;
 extern const Variant streaming_8x16_d2_w8_mxfp4;
 extern const Variant streaming_8x16_d2_w12_mxfp4;
 extern const Variant streaming_8x16_d2_w16_mxfp4;
-extern const Variant streaming_8x32_d1_w2_mxfp4;
 extern const Variant streaming_8x32_d1_w3_mxfp4;
 extern const Variant streaming_8x32_d1_w4_mxfp4;
-extern const Variant streaming_8x32_d1_w6_mxfp4;
 extern const Variant streaming_8x32_d1_w10_mxfp4;
-extern const Variant streaming_8x32_d2_w2_mxfp4;
-extern const Variant streaming_8x32_d2_w4_mxfp4;
 extern const Variant streaming_8x32_d2_w8_mxfp4;
 extern const Variant streaming_8x32_d2_w16_mxfp4;
 extern const Variant streaming_8x16_d2_w2_int4;
@@ -140,13 +127,9 @@ extern const Variant streaming_8x16_d2_w6_int4;
 extern const Variant streaming_8x16_d2_w8_int4;
 extern const Variant streaming_8x16_d2_w12_int4;
 extern const Variant streaming_8x16_d2_w16_int4;
-extern const Variant streaming_8x32_d1_w2_int4;
 extern const Variant streaming_8x32_d1_w3_int4;
 extern const Variant streaming_8x32_d1_w4_int4;
-extern const Variant streaming_8x32_d1_w6_int4;
 extern const Variant streaming_8x32_d1_w10_int4;
-extern const Variant streaming_8x32_d2_w2_int4;
-extern const Variant streaming_8x32_d2_w4_int4;
 extern const Variant streaming_8x32_d2_w8_int4;
 extern const Variant streaming_8x32_d2_w16_int4;
 extern const Variant streaming_8x16_d2_w2_nvfp4;
@@ -155,13 +138,9 @@ extern const Variant streaming_8x16_d2_w6_nvfp4;
 extern const Variant streaming_8x16_d2_w8_nvfp4;
 extern const Variant streaming_8x16_d2_w12_nvfp4;
 extern const Variant streaming_8x16_d2_w16_nvfp4;
-extern const Variant streaming_8x32_d1_w2_nvfp4;
 extern const Variant streaming_8x32_d1_w3_nvfp4;
 extern const Variant streaming_8x32_d1_w4_nvfp4;
-extern const Variant streaming_8x32_d1_w6_nvfp4;
 extern const Variant streaming_8x32_d1_w10_nvfp4;
-extern const Variant streaming_8x32_d2_w2_nvfp4;
-extern const Variant streaming_8x32_d2_w4_nvfp4;
 extern const Variant streaming_8x32_d2_w8_nvfp4;
 extern const Variant streaming_8x32_d2_w16_nvfp4;
 }  // namespace streaming
@@ -273,7 +252,6 @@ struct LayerVariant;
 extern const LayerVariant streaming_moe_n16_w4_n16_w12_mxfp4;
 extern const LayerVariant streaming_moe_n16_w4_n16_w24_mxfp4;
 extern const LayerVariant streaming_moe_n16_w4_n32_w8_mxfp4;
-extern const LayerVariant streaming_moe_n16_w4_n32_w16_mxfp4;
 extern const LayerVariant streaming_moe_n16_w12_n16_w12_mxfp4;
 extern const LayerVariant streaming_moe_n16_w12_n16_w24_mxfp4;
 extern const LayerVariant streaming_moe_n16_w12_n32_w8_mxfp4;
@@ -281,19 +259,15 @@ extern const LayerVariant streaming_moe_n16_w12_n32_w16_mxfp4;
 extern const LayerVariant streaming_moe_n32_w2_n16_w12_mxfp4;
 extern const LayerVariant streaming_moe_n32_w2_n16_w24_mxfp4;
 extern const LayerVariant streaming_moe_n32_w2_n32_w8_mxfp4;
-extern const LayerVariant streaming_moe_n32_w2_n32_w16_mxfp4;
 extern const LayerVariant streaming_moe_n32_w4_n16_w12_mxfp4;
 extern const LayerVariant streaming_moe_n32_w4_n16_w24_mxfp4;
 extern const LayerVariant streaming_moe_n32_w4_n32_w8_mxfp4;
 extern const LayerVariant streaming_moe_n32_w4_n32_w16_mxfp4;
-extern const LayerVariant streaming_moe_n32_w8_n16_w12_mxfp4;
 extern const LayerVariant streaming_moe_n32_w8_n16_w24_mxfp4;
 extern const LayerVariant streaming_moe_n32_w8_n32_w8_mxfp4;
-extern const LayerVariant streaming_moe_n32_w8_n32_w16_mxfp4;
 extern const LayerVariant streaming_moe_n16_w4_n16_w12_int4;
 extern const LayerVariant streaming_moe_n16_w4_n16_w24_int4;
 extern const LayerVariant streaming_moe_n16_w4_n32_w8_int4;
-extern const LayerVariant streaming_moe_n16_w4_n32_w16_int4;
 extern const LayerVariant streaming_moe_n16_w12_n16_w12_int4;
 extern const LayerVariant streaming_moe_n16_w12_n16_w24_int4;
 extern const LayerVariant streaming_moe_n16_w12_n32_w8_int4;
@@ -301,19 +275,15 @@ extern const LayerVariant streaming_moe_n16_w12_n32_w16_int4;
 extern const LayerVariant streaming_moe_n32_w2_n16_w12_int4;
 extern const LayerVariant streaming_moe_n32_w2_n16_w24_int4;
 extern const LayerVariant streaming_moe_n32_w2_n32_w8_int4;
-extern const LayerVariant streaming_moe_n32_w2_n32_w16_int4;
 extern const LayerVariant streaming_moe_n32_w4_n16_w12_int4;
 extern const LayerVariant streaming_moe_n32_w4_n16_w24_int4;
 extern const LayerVariant streaming_moe_n32_w4_n32_w8_int4;
 extern const LayerVariant streaming_moe_n32_w4_n32_w16_int4;
-extern const LayerVariant streaming_moe_n32_w8_n16_w12_int4;
 extern const LayerVariant streaming_moe_n32_w8_n16_w24_int4;
 extern const LayerVariant streaming_moe_n32_w8_n32_w8_int4;
-extern const LayerVariant streaming_moe_n32_w8_n32_w16_int4;
 extern const LayerVariant streaming_moe_n16_w4_n16_w12_nvfp4;
 extern const LayerVariant streaming_moe_n16_w4_n16_w24_nvfp4;
 extern const LayerVariant streaming_moe_n16_w4_n32_w8_nvfp4;
-extern const LayerVariant streaming_moe_n16_w4_n32_w16_nvfp4;
 extern const LayerVariant streaming_moe_n16_w12_n16_w12_nvfp4;
 extern const LayerVariant streaming_moe_n16_w12_n16_w24_nvfp4;
 extern const LayerVariant streaming_moe_n16_w12_n32_w8_nvfp4;
@@ -321,15 +291,12 @@ extern const LayerVariant streaming_moe_n16_w12_n32_w16_nvfp4;
 extern const LayerVariant streaming_moe_n32_w2_n16_w12_nvfp4;
 extern const LayerVariant streaming_moe_n32_w2_n16_w24_nvfp4;
 extern const LayerVariant streaming_moe_n32_w2_n32_w8_nvfp4;
-extern const LayerVariant streaming_moe_n32_w2_n32_w16_nvfp4;
 extern const LayerVariant streaming_moe_n32_w4_n16_w12_nvfp4;
 extern const LayerVariant streaming_moe_n32_w4_n16_w24_nvfp4;
 extern const LayerVariant streaming_moe_n32_w4_n32_w8_nvfp4;
 extern const LayerVariant streaming_moe_n32_w4_n32_w16_nvfp4;
-extern const LayerVariant streaming_moe_n32_w8_n16_w12_nvfp4;
 extern const LayerVariant streaming_moe_n32_w8_n16_w24_nvfp4;
 extern const LayerVariant streaming_moe_n32_w8_n32_w8_nvfp4;
-extern const LayerVariant streaming_moe_n32_w8_n32_w16_nvfp4;
 }  // namespace streaming
 
 const std::vector<GemmInstance>& gemm_instances() {
@@ -346,14 +313,8 @@ const std::vector<GemmInstance>& gemm_instances() {
       {"collective_128x128x128_c1x2_g128x128_o8_s1", &collective::family(), &collective::collective_128x128x128_c1x2_g128x128_o8_s1_kernel,
        128, 128, 1, 2, k128x128, 1u << OCTILE_DATA_PARALLEL | 1u << OCTILE_SPLIT_K | 1u << OCTILE_STREAM_K,
        OCTILE_E4M3, 0, 0, false, false, false},
-      {"mixed_8x64_uncast_r4_mxfp4", &mixed::family(), &mixed::mixed_8x64_uncast_r4_mxfp4,
-       8, 64, 1, 1, k1x1 | k1x128 | k128x1 | k128x128, 1u << OCTILE_DATA_PARALLEL | 1u << OCTILE_SPLIT_K,
-       OCTILE_BFLOAT16, 2, 0, false, false, true},
       {"mixed_16x64_uncast_r4_mxfp4", &mixed::family(), &mixed::mixed_16x64_uncast_r4_mxfp4,
        16, 64, 1, 1, k1x1 | k1x128 | k128x1 | k128x128, 1u << OCTILE_DATA_PARALLEL | 1u << OCTILE_SPLIT_K,
-       OCTILE_BFLOAT16, 2, 0, false, false, true},
-      {"mixed_8x128_uncast_r3_mxfp4", &mixed::family(), &mixed::mixed_8x128_uncast_r3_mxfp4,
-       8, 128, 1, 1, k1x1 | k1x128 | k128x1 | k128x128, 1u << OCTILE_DATA_PARALLEL | 1u << OCTILE_SPLIT_K,
        OCTILE_BFLOAT16, 2, 0, false, false, true},
       {"mixed_16x128_uncast_r3_mxfp4", &mixed::family(), &mixed::mixed_16x128_uncast_r3_mxfp4,
        16, 128, 1, 1, k1x1 | k1x128 | k128x1 | k128x128, 1u << OCTILE_DATA_PARALLEL | 1u << OCTILE_SPLIT_K,
@@ -412,9 +373,6 @@ const std::vector<GemmInstance>& gemm_instances() {
       {"mixed_64x192_e4m3_r1_mxfp4", &mixed::family(), &mixed::mixed_64x192_e4m3_r1_mxfp4,
        64, 192, 1, 1, k1x1 | k1x128 | k128x1 | k128x128, 1u << OCTILE_DATA_PARALLEL | 1u << OCTILE_SPLIT_K,
        OCTILE_E4M3, 2, 0, false, false, true},
-      {"mixed_64x256_e4m3_r1_mxfp4", &mixed::family(), &mixed::mixed_64x256_e4m3_r1_mxfp4,
-       64, 256, 1, 1, k1x1 | k1x128 | k128x1 | k128x128, 1u << OCTILE_DATA_PARALLEL | 1u << OCTILE_SPLIT_K,
-       OCTILE_E4M3, 2, 0, false, false, true},
       {"mixed_128x128_e4m3_r1_mxfp4", &mixed::family(), &mixed::mixed_128x128_e4m3_r1_mxfp4,
        128, 128, 1, 1, k1x1 | k1x128 | k128x1 | k128x128, 1u << OCTILE_DATA_PARALLEL | 1u << OCTILE_SPLIT_K,
        OCTILE_E4M3, 2, 0, false, false, true},
@@ -430,14 +388,8 @@ const std::vector<GemmInstance>& gemm_instances() {
       {"mixed_256x128_e4m3_r1_mxfp4", &mixed::family(), &mixed::mixed_256x128_e4m3_r1_mxfp4,
        256, 128, 1, 1, k1x1 | k1x128 | k128x1 | k128x128, 1u << OCTILE_DATA_PARALLEL | 1u << OCTILE_SPLIT_K,
        OCTILE_E4M3, 2, 0, false, false, true},
-      {"mixed_8x64_uncast_r4_int4", &mixed::family(), &mixed::mixed_8x64_uncast_r4_int4,
-       8, 64, 1, 1, k1x1 | k1x128 | k128x1 | k128x128, 1u << OCTILE_DATA_PARALLEL | 1u << OCTILE_SPLIT_K,
-       OCTILE_BFLOAT16, 3, 0, false, false, true},
       {"mixed_16x64_uncast_r4_int4", &mixed::family(), &mixed::mixed_16x64_uncast_r4_int4,
        16, 64, 1, 1, k1x1 | k1x128 | k128x1 | k128x128, 1u << OCTILE_DATA_PARALLEL | 1u << OCTILE_SPLIT_K,
-       OCTILE_BFLOAT16, 3, 0, false, false, true},
-      {"mixed_8x128_uncast_r3_int4", &mixed::family(), &mixed::mixed_8x128_uncast_r3_int4,
-       8, 128, 1, 1, k1x1 | k1x128 | k128x1 | k128x128, 1u << OCTILE_DATA_PARALLEL | 1u << OCTILE_SPLIT_K,
        OCTILE_BFLOAT16, 3, 0, false, false, true},
       {"mixed_16x128_uncast_r3_int4", &mixed::family(), &mixed::mixed_16x128_uncast_r3_int4,
        16, 128, 1, 1, k1x1 | k1x128 | k128x1 | k128x128, 1u << OCTILE_DATA_PARALLEL | 1u << OCTILE_SPLIT_K,
@@ -496,9 +448,6 @@ const std::vector<GemmInstance>& gemm_instances() {
       {"mixed_64x192_e4m3_r1_int4", &mixed::family(), &mixed::mixed_64x192_e4m3_r1_int4,
        64, 192, 1, 1, k1x1 | k1x128 | k128x1 | k128x128, 1u << OCTILE_DATA_PARALLEL | 1u << OCTILE_SPLIT_K,
        OCTILE_E4M3, 3, 0, false, false, true},
-      {"mixed_64x256_e4m3_r1_int4", &mixed::family(), &mixed::mixed_64x256_e4m3_r1_int4,
-       64, 256, 1, 1, k1x1 | k1x128 | k128x1 | k128x128, 1u << OCTILE_DATA_PARALLEL | 1u << OCTILE_SPLIT_K,
-       OCTILE_E4M3, 3, 0, false, false, true},
       {"mixed_128x128_e4m3_r1_int4", &mixed::family(), &mixed::mixed_128x128_e4m3_r1_int4,
        128, 128, 1, 1, k1x1 | k1x128 | k128x1 | k128x128, 1u << OCTILE_DATA_PARALLEL | 1u << OCTILE_SPLIT_K,
        OCTILE_E4M3, 3, 0, false, false, true},
@@ -514,14 +463,8 @@ const std::vector<GemmInstance>& gemm_instances() {
       {"mixed_256x128_e4m3_r1_int4", &mixed::family(), &mixed::mixed_256x128_e4m3_r1_int4,
        256, 128, 1, 1, k1x1 | k1x128 | k128x1 | k128x128, 1u << OCTILE_DATA_PARALLEL | 1u << OCTILE_SPLIT_K,
        OCTILE_E4M3, 3, 0, false, false, true},
-      {"mixed_8x64_uncast_r4_nvfp4", &mixed::family(), &mixed::mixed_8x64_uncast_r4_nvfp4,
-       8, 64, 1, 1, k1x1 | k1x128 | k128x1 | k128x128, 1u << OCTILE_DATA_PARALLEL | 1u << OCTILE_SPLIT_K,
-       OCTILE_BFLOAT16, 4, 0, false, false, true},
       {"mixed_16x64_uncast_r4_nvfp4", &mixed::family(), &mixed::mixed_16x64_uncast_r4_nvfp4,
        16, 64, 1, 1, k1x1 | k1x128 | k128x1 | k128x128, 1u << OCTILE_DATA_PARALLEL | 1u << OCTILE_SPLIT_K,
-       OCTILE_BFLOAT16, 4, 0, false, false, true},
-      {"mixed_8x128_uncast_r3_nvfp4", &mixed::family(), &mixed::mixed_8x128_uncast_r3_nvfp4,
-       8, 128, 1, 1, k1x1 | k1x128 | k128x1 | k128x128, 1u << OCTILE_DATA_PARALLEL | 1u << OCTILE_SPLIT_K,
        OCTILE_BFLOAT16, 4, 0, false, false, true},
       {"mixed_16x128_uncast_r3_nvfp4", &mixed::family(), &mixed::mixed_16x128_uncast_r3_nvfp4,
        16, 128, 1, 1, k1x1 | k1x128 | k128x1 | k128x128, 1u << OCTILE_DATA_PARALLEL | 1u << OCTILE_SPLIT_K,
@@ -580,9 +523,6 @@ const std::vector<GemmInstance>& gemm_instances() {
       {"mixed_64x192_e4m3_r1_nvfp4", &mixed::family(), &mixed::mixed_64x192_e4m3_r1_nvfp4,
        64, 192, 1, 1, k1x1 | k1x128 | k128x1 | k128x128, 1u << OCTILE_DATA_PARALLEL | 1u << OCTILE_SPLIT_K,
        OCTILE_E4M3, 4, 0, false, false, true},
-      {"mixed_64x256_e4m3_r1_nvfp4", &mixed::family(), &mixed::mixed_64x256_e4m3_r1_nvfp4,
-       64, 256, 1, 1, k1x1 | k1x128 | k128x1 | k128x128, 1u << OCTILE_DATA_PARALLEL | 1u << OCTILE_SPLIT_K,
-       OCTILE_E4M3, 4, 0, false, false, true},
       {"mixed_128x128_e4m3_r1_nvfp4", &mixed::family(), &mixed::mixed_128x128_e4m3_r1_nvfp4,
        128, 128, 1, 1, k1x1 | k1x128 | k128x1 | k128x128, 1u << OCTILE_DATA_PARALLEL | 1u << OCTILE_SPLIT_K,
        OCTILE_E4M3, 4, 0, false, false, true},
@@ -616,25 +556,13 @@ const std::vector<GemmInstance>& gemm_instances() {
       {"streaming_8x16_d2_w16_mxfp4", &streaming::family(), &streaming::streaming_8x16_d2_w16_mxfp4,
        8, 16, 1, 1, k1x1 | k1x128 | k128x1 | k128x128, 1u << OCTILE_DATA_PARALLEL,
        OCTILE_BFLOAT16, 2, 0, false, false, true},
-      {"streaming_8x32_d1_w2_mxfp4", &streaming::family(), &streaming::streaming_8x32_d1_w2_mxfp4,
-       8, 32, 1, 1, k1x1 | k1x128 | k128x1 | k128x128, 1u << OCTILE_DATA_PARALLEL,
-       OCTILE_BFLOAT16, 2, 0, false, false, true},
       {"streaming_8x32_d1_w3_mxfp4", &streaming::family(), &streaming::streaming_8x32_d1_w3_mxfp4,
        8, 32, 1, 1, k1x1 | k1x128 | k128x1 | k128x128, 1u << OCTILE_DATA_PARALLEL,
        OCTILE_BFLOAT16, 2, 0, false, false, true},
       {"streaming_8x32_d1_w4_mxfp4", &streaming::family(), &streaming::streaming_8x32_d1_w4_mxfp4,
        8, 32, 1, 1, k1x1 | k1x128 | k128x1 | k128x128, 1u << OCTILE_DATA_PARALLEL,
        OCTILE_BFLOAT16, 2, 0, false, false, true},
-      {"streaming_8x32_d1_w6_mxfp4", &streaming::family(), &streaming::streaming_8x32_d1_w6_mxfp4,
-       8, 32, 1, 1, k1x1 | k1x128 | k128x1 | k128x128, 1u << OCTILE_DATA_PARALLEL,
-       OCTILE_BFLOAT16, 2, 0, false, false, true},
       {"streaming_8x32_d1_w10_mxfp4", &streaming::family(), &streaming::streaming_8x32_d1_w10_mxfp4,
-       8, 32, 1, 1, k1x1 | k1x128 | k128x1 | k128x128, 1u << OCTILE_DATA_PARALLEL,
-       OCTILE_BFLOAT16, 2, 0, false, false, true},
-      {"streaming_8x32_d2_w2_mxfp4", &streaming::family(), &streaming::streaming_8x32_d2_w2_mxfp4,
-       8, 32, 1, 1, k1x1 | k1x128 | k128x1 | k128x128, 1u << OCTILE_DATA_PARALLEL,
-       OCTILE_BFLOAT16, 2, 0, false, false, true},
-      {"streaming_8x32_d2_w4_mxfp4", &streaming::family(), &streaming::streaming_8x32_d2_w4_mxfp4,
        8, 32, 1, 1, k1x1 | k1x128 | k128x1 | k128x128, 1u << OCTILE_DATA_PARALLEL,
        OCTILE_BFLOAT16, 2, 0, false, false, true},
       {"streaming_8x32_d2_w8_mxfp4", &streaming::family(), &streaming::streaming_8x32_d2_w8_mxfp4,
@@ -661,25 +589,13 @@ const std::vector<GemmInstance>& gemm_instances() {
       {"streaming_8x16_d2_w16_int4", &streaming::family(), &streaming::streaming_8x16_d2_w16_int4,
        8, 16, 1, 1, k1x1 | k1x128 | k128x1 | k128x128, 1u << OCTILE_DATA_PARALLEL,
        OCTILE_BFLOAT16, 3, 0, false, false, true},
-      {"streaming_8x32_d1_w2_int4", &streaming::family(), &streaming::streaming_8x32_d1_w2_int4,
-       8, 32, 1, 1, k1x1 | k1x128 | k128x1 | k128x128, 1u << OCTILE_DATA_PARALLEL,
-       OCTILE_BFLOAT16, 3, 0, false, false, true},
       {"streaming_8x32_d1_w3_int4", &streaming::family(), &streaming::streaming_8x32_d1_w3_int4,
        8, 32, 1, 1, k1x1 | k1x128 | k128x1 | k128x128, 1u << OCTILE_DATA_PARALLEL,
        OCTILE_BFLOAT16, 3, 0, false, false, true},
       {"streaming_8x32_d1_w4_int4", &streaming::family(), &streaming::streaming_8x32_d1_w4_int4,
        8, 32, 1, 1, k1x1 | k1x128 | k128x1 | k128x128, 1u << OCTILE_DATA_PARALLEL,
        OCTILE_BFLOAT16, 3, 0, false, false, true},
-      {"streaming_8x32_d1_w6_int4", &streaming::family(), &streaming::streaming_8x32_d1_w6_int4,
-       8, 32, 1, 1, k1x1 | k1x128 | k128x1 | k128x128, 1u << OCTILE_DATA_PARALLEL,
-       OCTILE_BFLOAT16, 3, 0, false, false, true},
       {"streaming_8x32_d1_w10_int4", &streaming::family(), &streaming::streaming_8x32_d1_w10_int4,
-       8, 32, 1, 1, k1x1 | k1x128 | k128x1 | k128x128, 1u << OCTILE_DATA_PARALLEL,
-       OCTILE_BFLOAT16, 3, 0, false, false, true},
-      {"streaming_8x32_d2_w2_int4", &streaming::family(), &streaming::streaming_8x32_d2_w2_int4,
-       8, 32, 1, 1, k1x1 | k1x128 | k128x1 | k128x128, 1u << OCTILE_DATA_PARALLEL,
-       OCTILE_BFLOAT16, 3, 0, false, false, true},
-      {"streaming_8x32_d2_w4_int4", &streaming::family(), &streaming::streaming_8x32_d2_w4_int4,
        8, 32, 1, 1, k1x1 | k1x128 | k128x1 | k128x128, 1u << OCTILE_DATA_PARALLEL,
        OCTILE_BFLOAT16, 3, 0, false, false, true},
       {"streaming_8x32_d2_w8_int4", &streaming::family(), &streaming::streaming_8x32_d2_w8_int4,
@@ -706,25 +622,13 @@ const std::vector<GemmInstance>& gemm_instances() {
       {"streaming_8x16_d2_w16_nvfp4", &streaming::family(), &streaming::streaming_8x16_d2_w16_nvfp4,
        8, 16, 1, 1, k1x1 | k1x128 | k128x1 | k128x128, 1u << OCTILE_DATA_PARALLEL,
        OCTILE_BFLOAT16, 4, 0, false, false, true},
-      {"streaming_8x32_d1_w2_nvfp4", &streaming::family(), &streaming::streaming_8x32_d1_w2_nvfp4,
-       8, 32, 1, 1, k1x1 | k1x128 | k128x1 | k128x128, 1u << OCTILE_DATA_PARALLEL,
-       OCTILE_BFLOAT16, 4, 0, false, false, true},
       {"streaming_8x32_d1_w3_nvfp4", &streaming::family(), &streaming::streaming_8x32_d1_w3_nvfp4,
        8, 32, 1, 1, k1x1 | k1x128 | k128x1 | k128x128, 1u << OCTILE_DATA_PARALLEL,
        OCTILE_BFLOAT16, 4, 0, false, false, true},
       {"streaming_8x32_d1_w4_nvfp4", &streaming::family(), &streaming::streaming_8x32_d1_w4_nvfp4,
        8, 32, 1, 1, k1x1 | k1x128 | k128x1 | k128x128, 1u << OCTILE_DATA_PARALLEL,
        OCTILE_BFLOAT16, 4, 0, false, false, true},
-      {"streaming_8x32_d1_w6_nvfp4", &streaming::family(), &streaming::streaming_8x32_d1_w6_nvfp4,
-       8, 32, 1, 1, k1x1 | k1x128 | k128x1 | k128x128, 1u << OCTILE_DATA_PARALLEL,
-       OCTILE_BFLOAT16, 4, 0, false, false, true},
       {"streaming_8x32_d1_w10_nvfp4", &streaming::family(), &streaming::streaming_8x32_d1_w10_nvfp4,
-       8, 32, 1, 1, k1x1 | k1x128 | k128x1 | k128x128, 1u << OCTILE_DATA_PARALLEL,
-       OCTILE_BFLOAT16, 4, 0, false, false, true},
-      {"streaming_8x32_d2_w2_nvfp4", &streaming::family(), &streaming::streaming_8x32_d2_w2_nvfp4,
-       8, 32, 1, 1, k1x1 | k1x128 | k128x1 | k128x128, 1u << OCTILE_DATA_PARALLEL,
-       OCTILE_BFLOAT16, 4, 0, false, false, true},
-      {"streaming_8x32_d2_w4_nvfp4", &streaming::family(), &streaming::streaming_8x32_d2_w4_nvfp4,
        8, 32, 1, 1, k1x1 | k1x128 | k128x1 | k128x128, 1u << OCTILE_DATA_PARALLEL,
        OCTILE_BFLOAT16, 4, 0, false, false, true},
       {"streaming_8x32_d2_w8_nvfp4", &streaming::family(), &streaming::streaming_8x32_d2_w8_nvfp4,
@@ -1039,7 +943,6 @@ const std::vector<LayerInstance>& layer_instances() {
       {"streaming_moe_n16_w4_n16_w12_mxfp4", &streaming::layer_family(), &streaming::streaming_moe_n16_w4_n16_w12_mxfp4, true},
       {"streaming_moe_n16_w4_n16_w24_mxfp4", &streaming::layer_family(), &streaming::streaming_moe_n16_w4_n16_w24_mxfp4, true},
       {"streaming_moe_n16_w4_n32_w8_mxfp4", &streaming::layer_family(), &streaming::streaming_moe_n16_w4_n32_w8_mxfp4, true},
-      {"streaming_moe_n16_w4_n32_w16_mxfp4", &streaming::layer_family(), &streaming::streaming_moe_n16_w4_n32_w16_mxfp4, true},
       {"streaming_moe_n16_w12_n16_w12_mxfp4", &streaming::layer_family(), &streaming::streaming_moe_n16_w12_n16_w12_mxfp4, true},
       {"streaming_moe_n16_w12_n16_w24_mxfp4", &streaming::layer_family(), &streaming::streaming_moe_n16_w12_n16_w24_mxfp4, true},
       {"streaming_moe_n16_w12_n32_w8_mxfp4", &streaming::layer_family(), &streaming::streaming_moe_n16_w12_n32_w8_mxfp4, true},
@@ -1047,19 +950,15 @@ const std::vector<LayerInstance>& layer_instances() {
       {"streaming_moe_n32_w2_n16_w12_mxfp4", &streaming::layer_family(), &streaming::streaming_moe_n32_w2_n16_w12_mxfp4, true},
       {"streaming_moe_n32_w2_n16_w24_mxfp4", &streaming::layer_family(), &streaming::streaming_moe_n32_w2_n16_w24_mxfp4, true},
       {"streaming_moe_n32_w2_n32_w8_mxfp4", &streaming::layer_family(), &streaming::streaming_moe_n32_w2_n32_w8_mxfp4, true},
-      {"streaming_moe_n32_w2_n32_w16_mxfp4", &streaming::layer_family(), &streaming::streaming_moe_n32_w2_n32_w16_mxfp4, true},
       {"streaming_moe_n32_w4_n16_w12_mxfp4", &streaming::layer_family(), &streaming::streaming_moe_n32_w4_n16_w12_mxfp4, true},
       {"streaming_moe_n32_w4_n16_w24_mxfp4", &streaming::layer_family(), &streaming::streaming_moe_n32_w4_n16_w24_mxfp4, true},
       {"streaming_moe_n32_w4_n32_w8_mxfp4", &streaming::layer_family(), &streaming::streaming_moe_n32_w4_n32_w8_mxfp4, true},
       {"streaming_moe_n32_w4_n32_w16_mxfp4", &streaming::layer_family(), &streaming::streaming_moe_n32_w4_n32_w16_mxfp4, true},
-      {"streaming_moe_n32_w8_n16_w12_mxfp4", &streaming::layer_family(), &streaming::streaming_moe_n32_w8_n16_w12_mxfp4, true},
       {"streaming_moe_n32_w8_n16_w24_mxfp4", &streaming::layer_family(), &streaming::streaming_moe_n32_w8_n16_w24_mxfp4, true},
       {"streaming_moe_n32_w8_n32_w8_mxfp4", &streaming::layer_family(), &streaming::streaming_moe_n32_w8_n32_w8_mxfp4, true},
-      {"streaming_moe_n32_w8_n32_w16_mxfp4", &streaming::layer_family(), &streaming::streaming_moe_n32_w8_n32_w16_mxfp4, true},
       {"streaming_moe_n16_w4_n16_w12_int4", &streaming::layer_family(), &streaming::streaming_moe_n16_w4_n16_w12_int4, true},
       {"streaming_moe_n16_w4_n16_w24_int4", &streaming::layer_family(), &streaming::streaming_moe_n16_w4_n16_w24_int4, true},
       {"streaming_moe_n16_w4_n32_w8_int4", &streaming::layer_family(), &streaming::streaming_moe_n16_w4_n32_w8_int4, true},
-      {"streaming_moe_n16_w4_n32_w16_int4", &streaming::layer_family(), &streaming::streaming_moe_n16_w4_n32_w16_int4, true},
       {"streaming_moe_n16_w12_n16_w12_int4", &streaming::layer_family(), &streaming::streaming_moe_n16_w12_n16_w12_int4, true},
       {"streaming_moe_n16_w12_n16_w24_int4", &streaming::layer_family(), &streaming::streaming_moe_n16_w12_n16_w24_int4, true},
       {"streaming_moe_n16_w12_n32_w8_int4", &streaming::layer_family(), &streaming::streaming_moe_n16_w12_n32_w8_int4, true},
@@ -1067,19 +966,15 @@ const std::vector<LayerInstance>& layer_instances() {
       {"streaming_moe_n32_w2_n16_w12_int4", &streaming::layer_family(), &streaming::streaming_moe_n32_w2_n16_w12_int4, true},
       {"streaming_moe_n32_w2_n16_w24_int4", &streaming::layer_family(), &streaming::streaming_moe_n32_w2_n16_w24_int4, true},
       {"streaming_moe_n32_w2_n32_w8_int4", &streaming::layer_family(), &streaming::streaming_moe_n32_w2_n32_w8_int4, true},
-      {"streaming_moe_n32_w2_n32_w16_int4", &streaming::layer_family(), &streaming::streaming_moe_n32_w2_n32_w16_int4, true},
       {"streaming_moe_n32_w4_n16_w12_int4", &streaming::layer_family(), &streaming::streaming_moe_n32_w4_n16_w12_int4, true},
       {"streaming_moe_n32_w4_n16_w24_int4", &streaming::layer_family(), &streaming::streaming_moe_n32_w4_n16_w24_int4, true},
       {"streaming_moe_n32_w4_n32_w8_int4", &streaming::layer_family(), &streaming::streaming_moe_n32_w4_n32_w8_int4, true},
       {"streaming_moe_n32_w4_n32_w16_int4", &streaming::layer_family(), &streaming::streaming_moe_n32_w4_n32_w16_int4, true},
-      {"streaming_moe_n32_w8_n16_w12_int4", &streaming::layer_family(), &streaming::streaming_moe_n32_w8_n16_w12_int4, true},
       {"streaming_moe_n32_w8_n16_w24_int4", &streaming::layer_family(), &streaming::streaming_moe_n32_w8_n16_w24_int4, true},
       {"streaming_moe_n32_w8_n32_w8_int4", &streaming::layer_family(), &streaming::streaming_moe_n32_w8_n32_w8_int4, true},
-      {"streaming_moe_n32_w8_n32_w16_int4", &streaming::layer_family(), &streaming::streaming_moe_n32_w8_n32_w16_int4, true},
       {"streaming_moe_n16_w4_n16_w12_nvfp4", &streaming::layer_family(), &streaming::streaming_moe_n16_w4_n16_w12_nvfp4, true},
       {"streaming_moe_n16_w4_n16_w24_nvfp4", &streaming::layer_family(), &streaming::streaming_moe_n16_w4_n16_w24_nvfp4, true},
       {"streaming_moe_n16_w4_n32_w8_nvfp4", &streaming::layer_family(), &streaming::streaming_moe_n16_w4_n32_w8_nvfp4, true},
-      {"streaming_moe_n16_w4_n32_w16_nvfp4", &streaming::layer_family(), &streaming::streaming_moe_n16_w4_n32_w16_nvfp4, true},
       {"streaming_moe_n16_w12_n16_w12_nvfp4", &streaming::layer_family(), &streaming::streaming_moe_n16_w12_n16_w12_nvfp4, true},
       {"streaming_moe_n16_w12_n16_w24_nvfp4", &streaming::layer_family(), &streaming::streaming_moe_n16_w12_n16_w24_nvfp4, true},
       {"streaming_moe_n16_w12_n32_w8_nvfp4", &streaming::layer_family(), &streaming::streaming_moe_n16_w12_n32_w8_nvfp4, true},
@@ -1087,15 +982,12 @@ const std::vector<LayerInstance>& layer_instances() {
       {"streaming_moe_n32_w2_n16_w12_nvfp4", &streaming::layer_family(), &streaming::streaming_moe_n32_w2_n16_w12_nvfp4, true},
       {"streaming_moe_n32_w2_n16_w24_nvfp4", &streaming::layer_family(), &streaming::streaming_moe_n32_w2_n16_w24_nvfp4, true},
       {"streaming_moe_n32_w2_n32_w8_nvfp4", &streaming::layer_family(), &streaming::streaming_moe_n32_w2_n32_w8_nvfp4, true},
-      {"streaming_moe_n32_w2_n32_w16_nvfp4", &streaming::layer_family(), &streaming::streaming_moe_n32_w2_n32_w16_nvfp4, true},
       {"streaming_moe_n32_w4_n16_w12_nvfp4", &streaming::layer_family(), &streaming::streaming_moe_n32_w4_n16_w12_nvfp4, true},
       {"streaming_moe_n32_w4_n16_w24_nvfp4", &streaming::layer_family(), &streaming::streaming_moe_n32_w4_n16_w24_nvfp4, true},
       {"streaming_moe_n32_w4_n32_w8_nvfp4", &streaming::layer_family(), &streaming::streaming_moe_n32_w4_n32_w8_nvfp4, true},
       {"streaming_moe_n32_w4_n32_w16_nvfp4", &streaming::layer_family(), &streaming::streaming_moe_n32_w4_n32_w16_nvfp4, true},
-      {"streaming_moe_n32_w8_n16_w12_nvfp4", &streaming::layer_family(), &streaming::streaming_moe_n32_w8_n16_w12_nvfp4, true},
       {"streaming_moe_n32_w8_n16_w24_nvfp4", &streaming::layer_family(), &streaming::streaming_moe_n32_w8_n16_w24_nvfp4, true},
       {"streaming_moe_n32_w8_n32_w8_nvfp4", &streaming::layer_family(), &streaming::streaming_moe_n32_w8_n32_w8_nvfp4, true},
-      {"streaming_moe_n32_w8_n32_w16_nvfp4", &streaming::layer_family(), &streaming::streaming_moe_n32_w8_n32_w16_nvfp4, true},
       {"direct_moe", &direct::layer_family(), &direct::direct_moe, false},
   };
   return instances;

@@ -60,7 +60,6 @@ const Kernels mixed_e4m3_1_kernels = {
     1, 4, 64, 32, 0, 0, 0};
 extern const Variant mixed_64x128_e4m3_r1_int4 = {mixed_e4m3_1_kernels, 1};
 extern const Variant mixed_64x192_e4m3_r1_int4 = {mixed_e4m3_1_kernels, 1};
-extern const Variant mixed_64x256_e4m3_r1_int4 = {mixed_e4m3_1_kernels, 1};
 extern const Variant mixed_128x192_e4m3_r1_int4 = {mixed_e4m3_1_kernels, 1};
 extern const Variant mixed_128x256_e4m3_r1_int4 = {mixed_e4m3_1_kernels, 1};
 

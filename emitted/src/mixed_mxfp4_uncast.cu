@@ -30,7 +30,6 @@ const Kernels mixed_uncast_0_kernels = {
      {(const void*)kernel<Config<mixed_uncast_0<formats::Mxfp4, __nv_bfloat16>>>, (const void*)kernel<Config<mixed_uncast_0<formats::Mxfp4, __half>>>}},
     nullptr,
     2, 2, 8, 16, 16, 0, 0};
-extern const Variant mixed_8x128_uncast_r3_mxfp4 = {mixed_uncast_0_kernels, 3};
 extern const Variant mixed_16x128_uncast_r3_mxfp4 = {mixed_uncast_0_kernels, 3};
 extern const Variant mixed_8x256_uncast_r2_mxfp4 = {mixed_uncast_0_kernels, 2};
 extern const Variant mixed_16x256_uncast_r2_mxfp4 = {mixed_uncast_0_kernels, 2};
@@ -59,7 +58,6 @@ const Kernels mixed_uncast_1_kernels = {
      {(const void*)kernel<Config<mixed_uncast_1<formats::Mxfp4, __nv_bfloat16>>>, (const void*)kernel<Config<mixed_uncast_1<formats::Mxfp4, __half>>>}},
     nullptr,
     1, 2, 8, 16, 8, 0, 0};
-extern const Variant mixed_8x64_uncast_r4_mxfp4 = {mixed_uncast_1_kernels, 4};
 extern const Variant mixed_16x64_uncast_r4_mxfp4 = {mixed_uncast_1_kernels, 4};
 extern const Variant mixed_16x192_uncast_r1_mxfp4 = {mixed_uncast_1_kernels, 1};
 extern const Variant mixed_32x64_uncast_r3_mxfp4 = {mixed_uncast_1_kernels, 3};

@@ -354,9 +354,7 @@ const std::vector<CostTerms>& cost_weights() {
       {},  // collective_128x128x128_c1x2_g1x128_o8_s4
       {},  // collective_128x128x128_c1x2_g128x1_o8_s4
       {},  // collective_128x128x128_c1x2_g128x128_o8_s1
-      {},  // mixed_8x64_uncast_r4_mxfp4
       {},  // mixed_16x64_uncast_r4_mxfp4
-      {},  // mixed_8x128_uncast_r3_mxfp4
       {},  // mixed_16x128_uncast_r3_mxfp4
       {},  // mixed_8x256_uncast_r2_mxfp4
       {},  // mixed_16x256_uncast_r2_mxfp4
@@ -376,15 +374,12 @@ const std::vector<CostTerms>& cost_weights() {
       {},  // mixed_96x256_uncast_r1_mxfp4
       {},  // mixed_64x128_e4m3_r1_mxfp4
       {},  // mixed_64x192_e4m3_r1_mxfp4
-      {},  // mixed_64x256_e4m3_r1_mxfp4
       {},  // mixed_128x128_e4m3_r1_mxfp4
       {},  // mixed_128x192_e4m3_r1_mxfp4
       {},  // mixed_128x256_e4m3_r1_mxfp4
       {},  // mixed_192x128_e4m3_r1_mxfp4
       {},  // mixed_256x128_e4m3_r1_mxfp4
-      {},  // mixed_8x64_uncast_r4_int4
       {},  // mixed_16x64_uncast_r4_int4
-      {},  // mixed_8x128_uncast_r3_int4
       {},  // mixed_16x128_uncast_r3_int4
       {},  // mixed_8x256_uncast_r2_int4
       {},  // mixed_16x256_uncast_r2_int4
@@ -404,15 +399,12 @@ const std::vector<CostTerms>& cost_weights() {
       {},  // mixed_96x256_uncast_r1_int4
       {},  // mixed_64x128_e4m3_r1_int4
       {},  // mixed_64x192_e4m3_r1_int4
-      {},  // mixed_64x256_e4m3_r1_int4
       {},  // mixed_128x128_e4m3_r1_int4
       {},  // mixed_128x192_e4m3_r1_int4
       {},  // mixed_128x256_e4m3_r1_int4
       {},  // mixed_192x128_e4m3_r1_int4
       {},  // mixed_256x128_e4m3_r1_int4
-      {},  // mixed_8x64_uncast_r4_nvfp4
       {},  // mixed_16x64_uncast_r4_nvfp4
-      {},  // mixed_8x128_uncast_r3_nvfp4
       {},  // mixed_16x128_uncast_r3_nvfp4
       {},  // mixed_8x256_uncast_r2_nvfp4
       {},  // mixed_16x256_uncast_r2_nvfp4
@@ -432,7 +424,6 @@ const std::vector<CostTerms>& cost_weights() {
       {},  // mixed_96x256_uncast_r1_nvfp4
       {},  // mixed_64x128_e4m3_r1_nvfp4
       {},  // mixed_64x192_e4m3_r1_nvfp4
-      {},  // mixed_64x256_e4m3_r1_nvfp4
       {},  // mixed_128x128_e4m3_r1_nvfp4
       {},  // mixed_128x192_e4m3_r1_nvfp4
       {},  // mixed_128x256_e4m3_r1_nvfp4
@@ -444,13 +435,9 @@ const std::vector<CostTerms>& cost_weights() {
       {},  // streaming_8x16_d2_w8_mxfp4
       {},  // streaming_8x16_d2_w12_mxfp4
       {},  // streaming_8x16_d2_w16_mxfp4
-      {},  // streaming_8x32_d1_w2_mxfp4
       {},  // streaming_8x32_d1_w3_mxfp4
       {},  // streaming_8x32_d1_w4_mxfp4
-      {},  // streaming_8x32_d1_w6_mxfp4
       {},  // streaming_8x32_d1_w10_mxfp4
-      {},  // streaming_8x32_d2_w2_mxfp4
-      {},  // streaming_8x32_d2_w4_mxfp4
       {},  // streaming_8x32_d2_w8_mxfp4
       {},  // streaming_8x32_d2_w16_mxfp4
       {},  // streaming_8x16_d2_w2_int4
@@ -459,13 +446,9 @@ const std::vector<CostTerms>& cost_weights() {
       {},  // streaming_8x16_d2_w8_int4
       {},  // streaming_8x16_d2_w12_int4
       {},  // streaming_8x16_d2_w16_int4
-      {},  // streaming_8x32_d1_w2_int4
       {},  // streaming_8x32_d1_w3_int4
       {},  // streaming_8x32_d1_w4_int4
-      {},  // streaming_8x32_d1_w6_int4
       {},  // streaming_8x32_d1_w10_int4
-      {},  // streaming_8x32_d2_w2_int4
-      {},  // streaming_8x32_d2_w4_int4
       {},  // streaming_8x32_d2_w8_int4
       {},  // streaming_8x32_d2_w16_int4
       {},  // streaming_8x16_d2_w2_nvfp4
@@ -474,13 +457,9 @@ const std::vector<CostTerms>& cost_weights() {
       {},  // streaming_8x16_d2_w8_nvfp4
       {},  // streaming_8x16_d2_w12_nvfp4
       {},  // streaming_8x16_d2_w16_nvfp4
-      {},  // streaming_8x32_d1_w2_nvfp4
       {},  // streaming_8x32_d1_w3_nvfp4
       {},  // streaming_8x32_d1_w4_nvfp4
-      {},  // streaming_8x32_d1_w6_nvfp4
       {},  // streaming_8x32_d1_w10_nvfp4
-      {},  // streaming_8x32_d2_w2_nvfp4
-      {},  // streaming_8x32_d2_w4_nvfp4
       {},  // streaming_8x32_d2_w8_nvfp4
       {},  // streaming_8x32_d2_w16_nvfp4
       {0.1724, 0.4113, 2.4609, 0.2655, 0.0, 0.0, 0.5264, 0.1418, 0.0, 0.1702, 0.2074, 0.2071, 0.1882, 0.0, 0.0006, 1.7221, 0.3234, 0.0692, 6.8388, 2.1245, 0.7446, 0.1935, 0.0, 0.3848, 0.0593},  // tuned_256x128_block_e4m3_c1x1_r1
@@ -746,7 +725,7 @@ LayerCosts& layer_costs(int format) {
           .router_skew = 0.3,
           .streamed_share = 0.948,
           .scatter_slowdown = 1.36,
-          .direct_us = 6,
+          .direct_us = 6.0,
           .direct_slowdown = 1.77,
           .direct_us_per_activation = 0.0002,
           .direct_us_per_input = 0.0002,
@@ -754,7 +733,7 @@ LayerCosts& layer_costs(int format) {
           .switch_us = 3.56,
           .split_wave_us = 1.29,
           .reread_penalty = 0.147,
-          .penalty_per_streamed_row = 0.0002734375,
+          .penalty_per_streamed_row = 0.000273,
           .block_us_per_row = 0.000806,
           .block_us_per_output = 1.59e-05,
           .tile_us_per_row = 0.0047,
@@ -764,151 +743,154 @@ LayerCosts& layer_costs(int format) {
           .tile_latency_us = 0.52,
           .crowding_share = 0.0109,
           .split_wave_us_per_part = 0.13,
-          .streaming_launch_us = 1.84,
-          .streaming_layer_us = 4.0,
-          .streaming_memory_share = 1.0,
-          .streaming_reread_share = 0.564,
-          .streaming_chunk_us_per_row = 0.00214,
-          .streaming_chunk_us_per_tokens = 0.0206,
+          .streaming_launch_us = 1.45,
+          .streaming_layer_us = 3.0,
+          .streaming_memory_share = 0.897,
+          .streaming_reread_share = 0.587,
+          .streaming_chunk_us_per_row = 0.00203,
+          .streaming_chunk_us_per_tokens = 0.0202,
           .streaming_zero_point_slowdown = 1.3,
-          .streaming_warp_us = 0.0387,
-          .streaming_cta_latency_us = 1.61,
-          .streaming_load_latency_us = 0.467,
-          .streaming_latency_us_per_row = 0.0113,
-          .mixed_launch_us = 2.49,
-          .mixed_layer_us = 5.5,
-          .mixed_memory_share = 0.958,
-          .mixed_penalty_per_row = 1.71e-05,
-          .mixed_products_per_us = 5010000.0,
-          .mixed_products_per_us_cast = 10100000.0,
-          .mixed_mma_products_per_us = 1780000.0,
-          .mixed_chunk_us_per_row = 0.00122,
-          .mixed_chunk_us_per_row_cast = 0.00158,
+          .streaming_warp_us = 0.0414,
+          .streaming_cta_latency_us = 0.664,
+          .streaming_load_latency_us = 0.452,
+          .streaming_latency_us_per_row = 0.0151,
+          .streaming_latency_us_per_warp = 0.0693,
+          .mixed_launch_us = 2.43,
+          .mixed_layer_us = 5.75,
+          .mixed_memory_share = 1.11,
+          .mixed_penalty_per_row = 1.72e-05,
+          .mixed_products_per_us = 5490000.0,
+          .mixed_products_per_us_cast = 9560000.0,
+          .mixed_mma_products_per_us = 2080000.0,
+          .mixed_chunk_us_per_row = 0.00121,
+          .mixed_chunk_us_per_row_cast = 0.00138,
           .mixed_zero_point_slowdown = 1.3,
-          .mixed_chunk_us_per_warpgroup = 0.00597,
-          .mixed_hold_us_per_row = 0.000271,
-          .mixed_loaded_bytes_per_us = 319000.0,
-          .mixed_exposed_share = 0.72,
-          .mixed_tile_us_per_warpgroup = 0.0272,
-          .mixed_outputs_per_us = 41000.0,
-          .mixed_outputs_per_us_cast = 23000.0,
-          .mixed_gated_outputs_per_us = 8200.0,
-          .mixed_penalty_per_spare_token = 0.0008,
-          .mixed_chunk_latency_us = 0.137,
-          .mixed_load_latency_us = 0.521,
-          .mixed_tile_latency_us = 0.678,
-          .mixed_awaited_share = 1.22,
-          .mixed_awaited_share_pending = 0.564,
-          .mixed_awaited_decoding_share = 0.757,
-          .mixed_gather_us_per_token = 0.00525,
-          .mixed_gather_us_per_token_cast = 0.00485,
-          .mixed_split_us = 0.596,
-          .mixed_split_us_per_part = 0.259,
-          .mixed_split_us_per_output = 0.000115,
-          .mixed_cast_us = 1.08,
-          .mixed_cast_memory_share = 0.737,
-          .mixed_stacked_tiles = 1.0,
-          .mixed_spilled_share = 0.06,
+          .mixed_chunk_us_per_warpgroup = 0.00618,
+          .mixed_hold_us_per_row = 0.000247,
+          .mixed_loaded_bytes_per_us = 193000.0,
+          .mixed_exposed_share = 0.715,
+          .mixed_tile_us_per_warpgroup = 0.0289,
+          .mixed_outputs_per_us = 33800.0,
+          .mixed_outputs_per_us_cast = 19100.0,
+          .mixed_gated_outputs_per_us = 11600.0,
+          .mixed_penalty_per_spare_token = 0.000484,
+          .mixed_chunk_latency_us = 0.12,
+          .mixed_load_latency_us = 0.515,
+          .mixed_tile_latency_us = 0.538,
+          .mixed_awaited_share = 1.16,
+          .mixed_awaited_share_pending = 0.532,
+          .mixed_awaited_decoding_share = 0.727,
+          .mixed_gather_us_per_token = 0.00468,
+          .mixed_gather_us_per_token_cast = 0.00439,
+          .mixed_split_us = 0.29,
+          .mixed_split_us_per_part = 0.151,
+          .mixed_split_us_per_output = 0.000109,
+          .mixed_cast_us = 1.17,
+          .mixed_cast_memory_share = 0.832,
+          .mixed_stacked_tiles = 0.202,
+          .mixed_spilled_share = 0.13,
           .mixed_tile_count_spread = 0.03,
       },
       {  // int4
           .router_skew = 0.3,
           .streamed_share = 0.948,
-          .streaming_launch_us = 1.84,
-          .streaming_layer_us = 4.0,
-          .streaming_memory_share = 1.0,
-          .streaming_reread_share = 0.564,
-          .streaming_chunk_us_per_row = 0.00178,
-          .streaming_chunk_us_per_tokens = 0.0206,
-          .streaming_zero_point_slowdown = 1.3,
-          .streaming_warp_us = 0.0387,
-          .streaming_cta_latency_us = 1.61,
-          .streaming_load_latency_us = 0.467,
-          .streaming_latency_us_per_row = 0.0113,
-          .mixed_launch_us = 2.49,
-          .mixed_layer_us = 5.5,
-          .mixed_memory_share = 0.958,
-          .mixed_penalty_per_row = 1.71e-05,
-          .mixed_products_per_us = 5010000.0,
-          .mixed_products_per_us_cast = 10100000.0,
-          .mixed_mma_products_per_us = 1780000.0,
-          .mixed_chunk_us_per_row = 0.000907,
-          .mixed_chunk_us_per_row_cast = 0.00174,
-          .mixed_zero_point_slowdown = 1.3,
-          .mixed_chunk_us_per_warpgroup = 0.00597,
-          .mixed_hold_us_per_row = 0.000271,
-          .mixed_loaded_bytes_per_us = 319000.0,
-          .mixed_exposed_share = 0.72,
-          .mixed_tile_us_per_warpgroup = 0.0272,
-          .mixed_outputs_per_us = 41000.0,
-          .mixed_outputs_per_us_cast = 23000.0,
-          .mixed_gated_outputs_per_us = 8200.0,
-          .mixed_penalty_per_spare_token = 0.0008,
-          .mixed_chunk_latency_us = 0.137,
-          .mixed_load_latency_us = 0.521,
-          .mixed_tile_latency_us = 0.678,
-          .mixed_awaited_share = 1.22,
-          .mixed_awaited_share_pending = 0.564,
-          .mixed_awaited_decoding_share = 0.757,
-          .mixed_gather_us_per_token = 0.00525,
-          .mixed_gather_us_per_token_cast = 0.00485,
-          .mixed_split_us = 0.596,
-          .mixed_split_us_per_part = 0.259,
-          .mixed_split_us_per_output = 0.000115,
-          .mixed_cast_us = 1.08,
-          .mixed_cast_memory_share = 0.737,
-          .mixed_stacked_tiles = 1.0,
-          .mixed_spilled_share = 0.06,
-          .mixed_tile_count_spread = 0.03,
+          .streaming_launch_us = 1.71,
+          .streaming_layer_us = 3.34,
+          .streaming_memory_share = 0.968,
+          .streaming_reread_share = 0.571,
+          .streaming_chunk_us_per_row = 0.00159,
+          .streaming_chunk_us_per_tokens = 0.023,
+          .streaming_zero_point_slowdown = 1.08,
+          .streaming_warp_us = 0.0723,
+          .streaming_cta_latency_us = 0.749,
+          .streaming_load_latency_us = 0.383,
+          .streaming_latency_us_per_row = 0.0171,
+          .streaming_latency_us_per_warp = 0.0467,
+          .mixed_launch_us = 2.57,
+          .mixed_layer_us = 5.84,
+          .mixed_memory_share = 1.09,
+          .mixed_penalty_per_row = 1.7e-05,
+          .mixed_products_per_us = 5120000.0,
+          .mixed_products_per_us_cast = 8270000.0,
+          .mixed_mma_products_per_us = 1940000.0,
+          .mixed_chunk_us_per_row = 0.000882,
+          .mixed_chunk_us_per_row_cast = 0.00146,
+          .mixed_zero_point_slowdown = 1.25,
+          .mixed_chunk_us_per_warpgroup = 0.00592,
+          .mixed_hold_us_per_row = 0.000267,
+          .mixed_loaded_bytes_per_us = 299000.0,
+          .mixed_exposed_share = 0.611,
+          .mixed_tile_us_per_warpgroup = 0.0307,
+          .mixed_outputs_per_us = 30600.0,
+          .mixed_outputs_per_us_cast = 19700.0,
+          .mixed_gated_outputs_per_us = 9110.0,
+          .mixed_penalty_per_spare_token = 0.00032,
+          .mixed_chunk_latency_us = 0.127,
+          .mixed_load_latency_us = 0.544,
+          .mixed_tile_latency_us = 0.518,
+          .mixed_awaited_share = 1.27,
+          .mixed_awaited_share_pending = 0.445,
+          .mixed_awaited_decoding_share = 0.704,
+          .mixed_gather_us_per_token = 0.00481,
+          .mixed_gather_us_per_token_cast = 0.00427,
+          .mixed_split_us = 0.123,
+          .mixed_split_us_per_part = 0.216,
+          .mixed_split_us_per_output = 0.000106,
+          .mixed_cast_us = 1.16,
+          .mixed_cast_memory_share = 0.667,
+          .mixed_stacked_tiles = 0.586,
+          .mixed_spilled_share = 0.131,
+          .mixed_tile_count_spread = 0.0298,
       },
       {  // nvfp4
           .router_skew = 0.3,
           .streamed_share = 0.948,
-          .streaming_launch_us = 1.84,
+          .streaming_launch_us = 1.44,
           .streaming_layer_us = 4.0,
-          .streaming_memory_share = 1.0,
-          .streaming_reread_share = 0.564,
-          .streaming_chunk_us_per_row = 0.00214,
-          .streaming_chunk_us_per_tokens = 0.0206,
+          .streaming_memory_share = 0.901,
+          .streaming_reread_share = 0.575,
+          .streaming_chunk_us_per_row = 0.00239,
+          .streaming_chunk_us_per_tokens = 0.0239,
           .streaming_zero_point_slowdown = 1.3,
-          .streaming_warp_us = 0.0387,
-          .streaming_cta_latency_us = 1.61,
-          .streaming_load_latency_us = 0.467,
-          .streaming_latency_us_per_row = 0.0113,
-          .mixed_launch_us = 2.49,
-          .mixed_layer_us = 5.5,
-          .mixed_memory_share = 0.958,
-          .mixed_penalty_per_row = 1.71e-05,
-          .mixed_products_per_us = 5010000.0,
-          .mixed_products_per_us_cast = 10100000.0,
-          .mixed_mma_products_per_us = 1780000.0,
-          .mixed_chunk_us_per_row = 0.00122,
-          .mixed_chunk_us_per_row_cast = 0.00174,
+          .streaming_warp_us = 0.0401,
+          .streaming_cta_latency_us = 1.26,
+          .streaming_load_latency_us = 0.41,
+          .streaming_latency_us_per_row = 0.0161,
+          .streaming_latency_us_per_warp = 0.0426,
+          .mixed_launch_us = 2.8,
+          .mixed_layer_us = 7.05,
+          .mixed_memory_share = 1.13,
+          .mixed_penalty_per_row = 1.76e-05,
+          .mixed_products_per_us = 5320000.0,
+          .mixed_products_per_us_cast = 8650000.0,
+          .mixed_mma_products_per_us = 1910000.0,
+          .mixed_chunk_us_per_row = 0.0014,
+          .mixed_chunk_us_per_row_cast = 0.0017,
           .mixed_zero_point_slowdown = 1.3,
-          .mixed_chunk_us_per_warpgroup = 0.00597,
-          .mixed_hold_us_per_row = 0.000271,
-          .mixed_loaded_bytes_per_us = 319000.0,
-          .mixed_exposed_share = 0.72,
-          .mixed_tile_us_per_warpgroup = 0.0272,
-          .mixed_outputs_per_us = 41000.0,
-          .mixed_outputs_per_us_cast = 23000.0,
-          .mixed_gated_outputs_per_us = 8200.0,
-          .mixed_penalty_per_spare_token = 0.0008,
-          .mixed_chunk_latency_us = 0.137,
-          .mixed_load_latency_us = 0.521,
-          .mixed_tile_latency_us = 0.678,
-          .mixed_awaited_share = 1.22,
-          .mixed_awaited_share_pending = 0.564,
-          .mixed_awaited_decoding_share = 0.757,
-          .mixed_gather_us_per_token = 0.00525,
-          .mixed_gather_us_per_token_cast = 0.00485,
-          .mixed_split_us = 0.596,
-          .mixed_split_us_per_part = 0.259,
-          .mixed_split_us_per_output = 0.000115,
+          .mixed_chunk_us_per_warpgroup = 0.0058,
+          .mixed_hold_us_per_row = 0.000283,
+          .mixed_loaded_bytes_per_us = 306000.0,
+          .mixed_exposed_share = 0.649,
+          .mixed_tile_us_per_warpgroup = 0.0291,
+          .mixed_outputs_per_us = 36100.0,
+          .mixed_outputs_per_us_cast = 22200.0,
+          .mixed_gated_outputs_per_us = 10100.0,
+          .mixed_penalty_per_spare_token = 0.00038,
+          .mixed_chunk_latency_us = 0.122,
+          .mixed_load_latency_us = 0.503,
+          .mixed_tile_latency_us = 0.731,
+          .mixed_awaited_share = 1.28,
+          .mixed_awaited_share_pending = 0.507,
+          .mixed_awaited_decoding_share = 0.702,
+          .mixed_gather_us_per_token = 0.0052,
+          .mixed_gather_us_per_token_cast = 0.00429,
+          .mixed_split_us = 0.177,
+          .mixed_split_us_per_part = 0.244,
+          .mixed_split_us_per_output = 0.000101,
           .mixed_cast_us = 1.08,
-          .mixed_cast_memory_share = 0.737,
-          .mixed_stacked_tiles = 1.0,
-          .mixed_spilled_share = 0.06,
+          .mixed_cast_memory_share = 0.756,
+          .mixed_stacked_tiles = 0.395,
+          .mixed_spilled_share = 0.121,
           .mixed_tile_count_spread = 0.03,
       },
   };

@@ -13,6 +13,7 @@ from octile_gen.build.render import render_project
 from octile_gen.build.toolchain import find_toolchain
 from octile_gen.catalog.codes import Pair
 from octile_gen.catalog.families.base import UNCAST, GemmInstance, Instance
+from octile_gen.catalog.formats import UNCAST_FORMATS
 from octile_gen.nominal import NOMINAL
 from octile_gen.shapes import AnyShape, ExpertLayer, Shape
 
@@ -48,6 +49,8 @@ def _tiles(shape: Shape) -> Iterator[tuple[Pair, tuple[int, ...]]]:
     """Each with the numbers of CTAs on an SM that suit it: small tiles gain from several."""
     for rows, columns in itertools.product((64, 128, 192, 256), range(16, _WIDEST_TILE + 1, 16)):
         yield (rows, columns), (1, 2) if rows == 64 else (1,)
+    if shape.format in UNCAST_FORMATS:  # the one width of the mixed kernels that the above lacks
+        yield from (((96, columns), (1,)) for columns in (64, 128, 192))
     if shape.m <= _MOST_SWAPPED_TOKENS:
         fitting = dict.fromkeys(8 * math.ceil(shape.m / 8 / parts) for parts in (1, 2))
         for tile in itertools.product(fitting, (64, 128)):

@@ -33,7 +33,8 @@ without_a_gpu = pytest.mark.skipif(torch.cuda.is_available(), reason="plans are 
 def test_the_named_shapes_are_those_of_the_rules_and_cover_the_benchmarks():
     named = {shape: shape for shape in read_shape_file(MEASURED / "named.csv")}
     ruled = {name: {rule.shape for rule in file.rules} for name, file in default_rules().items()}
-    assert ruled["h100.rules"] == set(named)
+    four_bit = set(read_shape_file(MEASURED / "named-4-bit.csv"))
+    assert ruled["h100.rules"] - four_bit == set(named) and four_bit <= ruled["h200.rules"]
     assert {shape for shape in named if isinstance(shape, Shape)} <= ruled["h200.rules"]
     for case in itertools.chain(*(table.cases for table in TABLES.values())):
         for shape in getattr(case, "shapes", None) or [case.shape]:

@@ -50,6 +50,6 @@ def test_a_cast_gets_a_rule_before_the_uncast_one_only_if_it_wins(derive):
     assert derive({UNCAST[0]: 100, CAST[0]: 80, WIDENED: 70}) == [UNCAST[0]]
 
 
-def test_a_shape_without_samples_is_refused(derive):
+def test_samples_of_other_shapes_are_refused(derive):
     with pytest.raises(ValueError, match="has no samples of"):
         derive({})

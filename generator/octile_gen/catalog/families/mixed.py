@@ -85,8 +85,8 @@ KERNELS = {
 # A tile's tokens and rows of the weight, and the CTAs that share an SM.
 MENU = {
     UNCAST: (
-        *(((tokens, 64), 4) for tokens in (8, 16)),
-        *(((tokens, 128), 3) for tokens in (8, 16)),
+        ((16, 64), 4),
+        ((16, 128), 3),
         *(((tokens, 256), 2) for tokens in (8, 16)),
         ((16, 192), 1),
         ((32, 64), 3),
@@ -97,7 +97,8 @@ MENU = {
         ((96, 256), 1),
     ),
     "e4m3": (
-        *((tile, 1) for tile in itertools.product((64, 128), (128, 192, 256))),
+        *((tile, 1) for tile in itertools.product((64, 128), (128, 192))),
+        ((128, 256), 1),
         ((192, 128), 1),
         ((256, 128), 1),
     ),

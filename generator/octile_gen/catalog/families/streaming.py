@@ -3,7 +3,6 @@
 Its instances are linears, or whole expert layers of two launches.
 """
 
-import itertools
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -80,15 +79,17 @@ class Launch(NamedTuple):
 # A tile's rows of the weight, the depth, and the most warps that share it.
 MENU = (
     *((16, 2, warps) for warps in (2, 4, 6, 8, 12, 16)),
-    *((32, 1, warps) for warps in (2, 3, 4, 6, 10)),
-    *((32, 2, warps) for warps in (2, 4, 8, 16)),
+    *((32, 1, warps) for warps in (3, 4, 10)),
+    *((32, 2, warps) for warps in (8, 16)),
 )
-# The rows and the warps of a layer's first launch, and of its second.
-LAYER_MENU = tuple(
-    itertools.product(
-        ((16, 4), (16, 12), (32, 2), (32, 4), (32, 8)), ((16, 12), (16, 24), (32, 8), (32, 16))
-    )
-)
+# The rows and the warps of a layer's first launch, and those of its possible second launches.
+LAYER_MENU = {
+    (16, 4): ((16, 12), (16, 24), (32, 8)),
+    (16, 12): ((16, 12), (16, 24), (32, 8), (32, 16)),
+    (32, 2): ((16, 12), (16, 24), (32, 8)),
+    (32, 4): ((16, 12), (16, 24), (32, 8), (32, 16)),
+    (32, 8): ((16, 24), (32, 8)),
+}
 
 
 @dataclass(frozen=True)
@@ -165,7 +166,8 @@ def candidates(profile: str) -> Iterator[AnyStreaming]:
     for format in UNCAST_FORMATS:
         for rows, depth, warps in MENU:
             yield _instance_at((_TOKENS, rows), depth, warps, format)
-        yield from (StreamingLayer(*steps, FORMATS[format]) for steps in LAYER_MENU)
+        for first, seconds in LAYER_MENU.items():
+            yield from (StreamingLayer(first, second, FORMATS[format]) for second in seconds)
 
 
 def construct(point: Point, granularity: Pair) -> Iterator[Streaming]:

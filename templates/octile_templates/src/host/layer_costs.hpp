@@ -43,9 +43,9 @@ struct LayerCosts {
   double streaming_chunk_us_per_row = 0, streaming_chunk_us_per_tokens = 0;
   double streaming_zero_point_slowdown = 0;  // of decoding
   double streaming_warp_us = 0;              // an SM's time to start a warp and add its sums
-  // A CTA's own waits: once, for a load, and to decode a row of a chunk.
+  // A CTA's own waits: once, for a load, to decode a row of a chunk, and to add a warp's sums.
   double streaming_cta_latency_us = 0, streaming_load_latency_us = 0;
-  double streaming_latency_us_per_row = 0;
+  double streaming_latency_us_per_row = 0, streaming_latency_us_per_warp = 0;
 
   // The mixed-input kernel. Names that end in `cast` are for its e4m3 instances. Rates are an SM's.
   double mixed_launch_us = 0, mixed_layer_us = 0;

@@ -46,7 +46,8 @@ struct Grid {
     const double turns = ceil_div(slots, warps / slot_warps) * ceil_div(chunks, slot_warps);
     const double turn_us =
         c.streaming_load_latency_us / variant.depth + decoded * c.streaming_latency_us_per_row;
-    const double chain = waves * (c.streaming_cta_latency_us + turns * turn_us);
+    const double chain = waves * (c.streaming_cta_latency_us +
+                                  warps * c.streaming_latency_us_per_warp + turns * turn_us);
     const double rereads = larger(passes * token_tiles * slots - matrices, 0.0);
     const double bytes = row_tiles * rows * chunks * weight.chunk_bytes() *
                          (matrices + rereads * c.streaming_reread_share);
