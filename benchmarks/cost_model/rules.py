@@ -47,7 +47,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(options: argparse.Namespace) -> int:
     file, shapes = read_samples(options.samples), read_shape_file(options.shapes)
     earlier = earlier_rules(options.out, dataclasses.replace(file, rules=()))
-    library, costs, rules = compile_probe(options.build), Costs.read(), []
+    library, costs = compile_probe(options.build), Costs.read()
+    rules: list[Rule] = []
     for shape in dict.fromkeys(shapes):
         if not shape.is_uncast:
             raise ValueError(f"{shape} has no 4-bit linear or layer; use the tuner for it")
