@@ -48,7 +48,7 @@ def publish(values, layout):
 def _int4(values, layout):
     groups = values.unflatten(1, (-1, GROUP))
     scale = ((groups.amax(2) - groups.amin(2)) / 15).bfloat16()
-    zeros = (-groups.amin(2) / scale).round().clamp(1, 15)
+    zeros = (-groups.amin(2) / scale).round().clamp(0, 15)
     if layout in ("int4", "gptq_symmetric"):
         zeros = torch.full_like(zeros, 8)
     codes = (groups / scale[..., None] + zeros[..., None]).round().clamp(0, 15)

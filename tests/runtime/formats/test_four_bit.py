@@ -110,14 +110,15 @@ def test_empty_weights(kind, shape):
 @pytest.mark.parametrize("group", [32, 128, 256])
 def test_published_layouts_load_and_save(leading, group):
     codes = torch.randint(16, (*leading, 24, 256))
-    zeros = torch.randint(1, 16, (*leading, 24, 256 // group))
+    zeros = torch.randint(16, (*leading, 24, 256 // group))
+    zeros[..., 3:5, 0] = 0  # in GPTQ's first version, these borrow from their neighbours
     scale = torch.randn(zeros.shape).half()
     expected = ((codes - spread(zeros, 256)) * spread(scale, 256)).float()
     g_idx, awq = (torch.arange(256) // group).int().repeat(*leading, 1), (0, 4, 1, 5, 2, 6, 3, 7)
     gptq = words(codes).mT
     for layout, settings, stored in (
         ("awq", {}, (words(codes.mT, awq), words(zeros.mT, awq), scale.mT)),
-        ("gptq", {}, (gptq, words(zeros.mT - 1), scale.mT, g_idx)),
+        ("gptq", {}, (gptq, words(zeros.mT) - 0x11111111, scale.mT, g_idx)),
         ("gptq", {"version": 2}, (gptq, words(zeros.mT), scale.mT, g_idx)),
         ("compressed_tensors", {}, (words(codes), scale, words(zeros.mT).mT)),
     ):
@@ -137,8 +138,8 @@ def test_published_layouts_that_cannot_run_are_named():
         Int4.from_awq(qweight, qzeros, scales)
     with pytest.raises(octile.ArgumentError, match=r"8 groups for K = 128, but .* 32, 64 or 128"):
         Int4.from_gptq(qweight, qzeros.repeat(2, 1), scales.repeat(2, 1))
-    with pytest.raises(octile.ArgumentError, match="zero points from 1 to 16"):
-        weight.replace(zero_point=weight.zero_point * 0).to_gptq()
+    with pytest.raises(octile.ArgumentError, match="zero points from 0 to 15"):
+        weight.replace(zero_point=weight.zero_point + 16).to_gptq()
 
 
 def test_bad_tensors_are_told_what_would_run():
