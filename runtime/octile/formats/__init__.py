@@ -17,7 +17,7 @@ from octile.formats.fp8 import BlockFp8, PerRow, PerTensor
 from octile.formats.int4 import Int4
 from octile.formats.mxfp4 import Mxfp4, PackedMxfp4
 from octile.formats.mxfp8 import Mxfp8
-from octile.formats.nvfp4 import Nvfp4
+from octile.formats.nvfp4 import Nvfp4 as Nvfp4
 from octile.scaled import FP4, WHOLE, Block, Operand, Scaled, check_dtype, check_tensor
 
 FORMATS: dict[str, type[Quantized]] = {

@@ -212,3 +212,16 @@ def test_the_layers_options_reach_their_calls(how):
             layer(*inputs)
     with pytest.raises(octile.ArgumentTypeError, match=r"must be octile\.Options"):
         linear.options = {"cast_input": True}
+
+
+@pytest.mark.parametrize("experts", [3, 16])
+@pytest.mark.parametrize("shape", [(), (1,), (1, 1), (16, 1), (1, 16, 1)])
+def test_experts_broadcast_a_global_scale_as_the_calls_do(experts, shape):
+    data, scale, _ = octile.Nvfp4.quantize(normal(experts, 16, 16))
+    weight = octile.Nvfp4(data, scale, normal(*shape, seed=1))
+    activation = octile.Activation("relu2", gated=False)
+    layer = Experts.from_weights(weight, weight, activation=activation)
+    twin = Experts(experts, 16, 16, activation=activation)
+    twin.load_state_dict(layer.state_dict())
+    for held in (*layer.quantized_weights(), *twin.quantized_weights()):
+        assert_same_bits(octile.dequantize(held), octile.dequantize(weight))

@@ -14,6 +14,7 @@ from octile.activation import Activation, check_activation
 from octile.errors import ArgumentError
 from octile.formats import (
     FORMATS,
+    Nvfp4,
     Packed,
     Quantized,
     Weight,
@@ -228,4 +229,6 @@ def _held(name: str, weight: Tensor | Weight, format: str) -> Held:
     if is_pair and not read.is_packed:  # the state will give them back in these very types
         return Held.of(type(read), [*weight])
     read = read.unpack()
+    if isinstance(read, Nvfp4) and read.global_scale.dim() == 2 and len(read.global_scale) > 1:
+        read = read.with_scale_grid()  # a state's first dimension counts experts, and not rows
     return Held.of(type(read), read.as_bytes())
