@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from octile._checks import check_bool, check_choice
+from octile._checks import check_bool, check_choice, check_int
 from octile.errors import ArgumentError, UnsupportedError
 from octile.formats.base import check_values, for_each_matrix
 from octile.formats.four_bit import FourBit, PackedFourBit, padding_of
@@ -212,6 +212,7 @@ class Int4(FourBit):
         blocks = [block for block in cls.blocks if k % block[1] == 0]
         if group is None:
             return blocks[0]
+        check_int("group", group, WHOLE)
         if group != k and (1, group) not in blocks:
             raise ArgumentError(
                 f"group is {group!r}, but for K = {k} it must be "

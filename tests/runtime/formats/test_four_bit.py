@@ -146,6 +146,11 @@ def test_bad_tensors_are_told_what_would_run():
     data, scale = Int4.quantize(torch.randn(16, 256))
     fp4, fp8, unit = Nvfp4.quantize(torch.randn(16, 64))
     packed = octile.pack(Int4.quantize(torch.randn(32, 256)))
+
+    def linear(weight, **keywords):
+        x = torch.randn(2, 64 if next(iter(weight)) is fp4 else 256)
+        return octile.quantized_linear(x, weight, **keywords)
+
     for weight, message in (
         ((data, scale), r"pass octile\.Int4"),
         ((fp4, fp8), r"pass octile\.Nvfp4"),
@@ -158,11 +163,16 @@ def test_bad_tensors_are_told_what_would_run():
         (Nvfp4(fp4, fp8, None), r"global_scale must be a torch\.Tensor"),
         (Nvfp4(fp4, fp8, unit.repeat(16)), r"must broadcast to \(16, 1\)"),
         (Nvfp4(fp4[:, :28], fp8, unit), "K = 56, which must be a multiple of 16"),
+        (Int4(data, None), r"scale must be a torch\.Tensor"),
         (packed.replace(row_exponent=packed.row_exponent[:16]), "only by expert"),
     ):
-        for call in (octile.pack, octile.dequantize):
+        for call in (octile.pack, octile.dequantize, linear):
             with pytest.raises(octile.OctileError, match=message):
                 call(weight)
+    with pytest.raises(octile.ArgumentTypeError, match="options must be"):
+        linear(Int4(data, scale), options={"cast_input": True})
+    with pytest.raises(octile.ArgumentTypeError, match="group must be an int"):
+        Int4.quantize(torch.randn(8, 96), 32.0)
     with pytest.raises(octile.ArgumentError, match="group is 64, but for K = 96 it must be 32 or"):
         Int4.quantize(torch.randn(8, 96), 64)
 

@@ -22,7 +22,7 @@ from octile.ops.cast.api import quantize_weight
 from octile.ops.gemm.uncast import check_packed
 from octile.ops.registry import all_options, flatten
 from octile.ops.tracing import PLAIN_TYPES, check_local, is_distributed, is_tracing
-from octile.options import Options
+from octile.options import Options, check_options
 from octile.scaled import FLOAT_DTYPES, FP4, check_dtype, check_shaped, scale_shape
 
 INPUT_SCALE_NAMES = ("input_scale", "activation_scale", "input_global_scale")
@@ -205,6 +205,11 @@ def quantized_linear(
         weight: `[N, K]`, in any weight format, or packed. The GPU needs INT4 and NVFP4 packed.
         options: Overrides of the dispatcher's choices.
     """
+    if isinstance(weight, Quantized) and not weight.is_packed and not is_tracing():
+        checked = read_weight("weight", weight)  # packing, which comes next, checks nothing
+        check_options(options)
+        if len(checked.shape) != 2:
+            raise ArgumentError(f"weight has shape {checked.shape}, but must be [N, K]")
     data, scale, layout, rest = flatten("weight", weight)
     is_tensors = isinstance(data, Tensor) and isinstance(scale, Tensor)
     if not is_tensors or (layout is None and data.dtype not in _PAIR_DTYPES):
