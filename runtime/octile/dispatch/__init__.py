@@ -10,7 +10,7 @@ from typing import Any
 from octile._checks import check_bool, check_choice, check_int
 from octile._native import abi
 from octile._native.cache import planned_calls
-from octile.errors import ArgumentTypeError
+from octile.errors import ArgumentError, ArgumentTypeError
 from octile.options import Options, check_options, pack_options
 from octile_gen.catalog import formats
 from octile_gen.catalog.codes import FLOAT_DTYPES, GRANULARITIES
@@ -113,6 +113,11 @@ def explain(
     if a_dtype is None:
         a_dtype = "bfloat16" if _record(b_format).needs_packing else "float8_e4m3fn"
     check_choice("a_dtype", abi.dtype_name(a_dtype), INPUT_DTYPES)
+    if abi.dtype_name(a_dtype) in FLOAT_DTYPES and (layout != "dense" or batch != 1):
+        raise ArgumentError(
+            f"layout is {layout!r} and batch is {batch}, but an uncast input, which INT4 and NVFP4 "
+            "need, plans one dense linear; for experts, use explain_moe"
+        )
     check_options(options)
     if alignment is None:
         alignment = {"offsets": 1, "indices": 128}.get(layout, 0)

@@ -134,3 +134,8 @@ def test_mxfp4_falls_back_to_fp8_kernels():
 def test_a_refusal_says_what_would_run(plan, format, settings, message):
     with pytest.raises(octile.OctileError, match=message):
         plan(8, format, **settings)
+
+
+def test_a_grouped_problem_on_uncast_input_is_sent_to_explain_moe():
+    with pytest.raises(octile.ArgumentError, match=r"layout is 'offsets' .* use explain_moe"):
+        octile.explain(8, 4096, 4096, b_format="int4", layout="offsets", batch=4)
