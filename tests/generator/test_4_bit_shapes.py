@@ -31,6 +31,17 @@ def read(folder, text):
     return read_shape_file(folder / "shapes")
 
 
+def test_a_format_field_names_the_weights_format(tmp_path):
+    text = "m,n,k,format\n8,4096,200,INT4\n8,64,64,e4m3\n"
+    text += "tokens,experts,top_k,hidden,inner,granularity,Format\n16,256,6,4096,48,1x128,nvfp4\n"
+    assert read(tmp_path, text) == [LINEAR, Shape(8, 64, 64), LAYER]
+    entries = [{"m": 8, "n": 4096, "k": 200, "format": "int4"}]
+    assert read(tmp_path, json.dumps({"format": 4, "shapes": entries})) == [LINEAR]
+    for granularity, message in (("nvfp4", "remove one"), ("1x1", "no other granularity")):
+        with pytest.raises(ShapeError, match=message):
+            read(tmp_path, f"m,n,k,format,granularity\n8,64,64,int4,{granularity}")
+
+
 def test_files_name_the_formats_as_the_granularity(tmp_path):
     text = "m,n,k,granularity\n8,4096,200,INT4\n"
     text += "tokens,experts,top_k,hidden,inner,granularity\n16,256,6,4096,48,NV-FP4\n"

@@ -64,13 +64,13 @@ def _sizes(given: Mapping[str, object], names: Sequence[str], what: str) -> list
 
 
 def _layer(given: Mapping[str, object]) -> ExpertLayer:
-    if stray := [name for name in given if name not in (*LAYER_SIZES, "granularity")]:
+    if stray := [name for name in given if name not in (*LAYER_SIZES, "granularity", "format")]:
         raise ShapeError(
             f"{stray[0]} belongs to a GEMM, and other values here to an expert layer; "
             "list the two apart"
         )
     tokens, experts, top_k, hidden, inner = _sizes(given, LAYER_SIZES, "expert layer")
-    scales = _granularity(given.get("granularity", "1x128"))
+    scales = _scales(given, "1x128")
     return ExpertLayer(min(tokens, MOE_CHUNK_TOKENS), experts, top_k, hidden, inner, *scales)
 
 
@@ -78,9 +78,7 @@ def _gemm(given: Mapping[str, object]) -> Shape:
     m, n, k = _sizes(given, SIZES, "shape")
     groups = whole_number("groups", given.get("groups", 1))
     layout = field_name(str(given.get("layout", "dense" if groups == 1 else "offsets")))
-    granularity, format = _granularity(
-        given.get("granularity", "1x1" if layout == "k_grouped" else "1x128")
-    )
+    granularity, format = _scales(given, "1x1" if layout == "k_grouped" else "1x128")
     if layout != "dense" and FORMATS[format].needs_packing:
         raise ShapeError(
             f"{format} runs in linears and expert layers, not in the {layout} layout; "
@@ -143,7 +141,7 @@ def _field_of(heading: str, has_gemms: bool, has_layers: bool) -> str | None:
     name = field_name(heading)
     if has_layers and name in _LAYER_FIELDS:
         return _LAYER_FIELDS[name]
-    field = name if name in (*SIZES, *_TUNING) else _OPTIONAL.get(name)
+    field = name if name in (*SIZES, *_TUNING, "format") else _OPTIONAL.get(name)
     if not field and (close := difflib.get_close_matches(name, _OPTIONAL, 1, 0.8)):
         raise ShapeError(f"{excerpt(heading)} looks like {close[0]!r}; correct or rename it")
     if has_gemms and _MAYBE_GROUPS.fullmatch(name):
@@ -154,9 +152,23 @@ def _field_of(heading: str, has_gemms: bool, has_layers: bool) -> str | None:
     return field
 
 
+def _scales(given: Mapping[str, object], default: str) -> tuple[Pair, str]:
+    """Returns the rows per scale, and the format of b. Any other `format`, as "e4m3", is a note."""
+    named = _format_name(given.get("format"))
+    if named not in DECODED_FORMATS:
+        return _granularity(given.get("granularity", default))
+    granularity, format = _granularity(given.get("granularity", named))
+    if format not in ("fp8", named):
+        raise ShapeError(f"format is {named}, but granularity is {format}; remove one")
+    return granularity, named
+
+
+def _format_name(value: object) -> str:
+    return re.sub("[_ -]", "", _plain(str(value)).lower())
+
+
 def _granularity(value: object) -> tuple[Pair, str]:
-    """Returns the rows per scale, and the format of b."""
-    if (name := re.sub("[_ -]", "", _plain(str(value)).lower())) in DECODED_FORMATS:
+    if (name := _format_name(value)) in DECODED_FORMATS:
         return (1, 128), name
     parts = value if isinstance(value, list) else TIMES.split(str(value))
     if len(parts) != 2 or name.startswith(("mx", "nv", "int")):
