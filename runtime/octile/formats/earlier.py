@@ -12,7 +12,7 @@ _SIGNS = (7, 15, 23, 31, 3, 11, 19, 27)  # the bit of each of a word's eight ele
 
 
 def is_earlier_mxfp4(data: Tensor, scale: Tensor) -> bool:
-    """Today's packed scales have one more chunk, and published ones have one dimension less."""
+    """Packed scales now have one more chunk, and published ones have one dimension less."""
     if data.dim() < 2 or data.dtype not in (torch.uint8, *Mxfp4.dtypes["data"]):
         return False
     *leading, rows, pairs = data.shape

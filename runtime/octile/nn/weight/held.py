@@ -86,7 +86,7 @@ class Held:
         )
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        """A pickle may hold an earlier release's packed MXFP4. Its residue suits today's too."""
+        """A pickle may hold an earlier release's packed MXFP4. Its residue still holds."""
         vars(self).update(state)
         if self.layout == "PackedMxfp4" and is_earlier_mxfp4(*self.tensors):
             vars(self)["tensors"] = pack_weight(unpack_earlier_mxfp4(*self.tensors)).as_bytes()
