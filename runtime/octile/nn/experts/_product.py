@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from operator import itemgetter
 from typing import Any, NamedTuple
 
 import torch
@@ -196,12 +197,11 @@ def _transposed(weight: list[Tensor], layout: str) -> list[Tensor]:
 
 def _cast_again(weight: list[Tensor], layout: str, out: Scaled) -> None:
     """Scales that are powers of two keep MX values, and round the others."""
-    data, scale = out
+    (data, scale), experts = out, typed(weight, layout).with_scale_grid()
     step = max(1, _WIDENED_ELEMENTS // data[0].numel())
     for start in range(0, len(data), step):
         part = slice(start, start + step)
-        some = typed([each[part] if len(each) == len(data) else each for each in weight], layout)
-        values = octile.dequantize(some, torch.float32)
+        values = octile.dequantize(experts.map(itemgetter(part)), torch.float32)
         octile.quantize(values, (128, 128), scaling="pow2", out=(data[part], scale[part]))
 
 
