@@ -69,8 +69,7 @@ class Quantized:
         CLASSES[cls.__name__] = cls
         if record := vars(cls).get("record"):
             cls.bits, cls.k_multiple = record.element_bits, record.k_multiple
-            has_one_group = record.decodes and not record.other_groups
-            cls.layer_k_multiple = record.block_cols if has_one_group else 16
+            cls.layer_k_multiple = record.layer_multiple
             scale_types = tuple(getattr(torch, name) for name in record.scale_types)
             cls.dtypes = {
                 "data": (getattr(torch, record.dtype),),

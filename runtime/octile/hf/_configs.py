@@ -99,8 +99,9 @@ def _layout_name(config: dict[str, Any]) -> str:
 
 
 def gptq_version(config: dict[str, Any] | None) -> int:
-    is_gptq = config is not None and config.get("quant_method") == "gptq"
-    return 2 if config and is_gptq and _layout_name(config) == "gptq_v2" else 1
+    if config is None or config.get("quant_method") != "gptq":
+        return 1
+    return 2 if _layout_name(config) == "gptq_v2" else 1
 
 
 def has_zero_points(config: dict[str, Any], module: str) -> bool:

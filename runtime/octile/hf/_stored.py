@@ -9,6 +9,7 @@ from torch import Tensor
 from octile import formats
 from octile.errors import ArgumentError
 from octile.formats import Int4, Nvfp4, Quantized, rows
+from octile.formats.nibbles import fresh
 from octile.nn.weight import published
 from octile.nn.weight.published import GPTQ_NAMES, INT4_SUFFIXES, NVFP4_SUFFIXES
 from octile.nn.weight.published import Stored as Stored
@@ -134,7 +135,7 @@ def lay_out(
         written = published.write(fitted, like, gptq_version)
     except ArgumentError:  # the layout has no room for its zero points
         return None
-    return {key: _fresh(tensor) for key, tensor in written.items()}
+    return {key: fresh(as_uint8(each)).view(each.dtype) for key, each in written.items()}
 
 
 def _in_form_of(weight: Quantized, wanted: Quantized) -> Quantized | None:
@@ -186,10 +187,6 @@ def with_global_scale(weight: Nvfp4, global_scale: Tensor) -> Nvfp4 | None:
     scale = (products / global_scale).to(weight.scale.dtype)
     is_exact = torch.equal(scale.double() * global_scale, products)
     return weight.replace(scale=scale, global_scale=global_scale) if is_exact else None
-
-
-def _fresh(tensor: Tensor) -> Tensor:
-    return as_uint8(tensor).clone(memory_format=torch.contiguous_format).view(tensor.dtype)
 
 
 def named(stem: str, weight: Quantized) -> Stored:

@@ -67,7 +67,6 @@ def eager_linear(
         return recorded
     if (y := repeat_linear(x, weight, layout, bias, dtype, options)) is not None:
         return y
-    check_input(x, weight[0], features_of(weight[0], layout))
     return _run(x, weight, layout, bias, dtype, options)
 
 
@@ -79,6 +78,8 @@ def _run(
     dtype: torch.dtype,
     options: Options | None,
 ) -> Tensor:
+    """The checked call, for when `repeat_linear` has declined."""
+    check_input(x, weight[0], features_of(weight[0], layout))
     b = runnable(weight, layout)
     if layout and layout != type(b).__name__:
         weight, layout, options = b.as_bytes(), type(b).__name__, without_promise(options)
@@ -179,7 +180,6 @@ class _EagerFrozenLinear(torch.autograd.Function):
         ctx.layout, ctx.dtypes = layout, (x.dtype, None if bias is None else bias.dtype)
         if (y := repeat_linear(x, weight, layout, bias, dtype, options)) is not None:
             return y
-        check_input(x, weight[0], features_of(weight[0], layout))
         return _run(x, weight, layout, bias, dtype, options)
 
     @staticmethod
