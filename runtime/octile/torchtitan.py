@@ -24,7 +24,7 @@ def experts(config: Any) -> Any:
 def _converting(kind: Any) -> type[Any]:
     def build(self: Any, **arguments: Any) -> Any:
         module = kind.build(self, **arguments)
-        if reason := _torchtitan.obstacle(module, trainable=True):
+        if reason := _torchtitan.unsupported_reason(module, trainable=True):
             raise UnsupportedError(
                 f"octile.torchtitan.experts can't convert a {type(module).__name__}: {reason}; "
                 "leave out this override, or the converter that gave the experts that class"

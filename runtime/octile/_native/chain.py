@@ -12,13 +12,14 @@ _ALIGNMENT = 512  # of what PyTorch allocates, so the launches' plans still hold
 
 
 class Chain(Launch):
-    """It takes one guard, and one allocation for all the tensors that only its launches use.
+    """Launches that share one cache entry, and one allocation for their intermediate tensors.
 
     Args:
         inputs: The tensors that `repeat` will be given.
-        views: For each input, the very object by which the launches know it. It has that address.
+        views: For each input, the tensor object that the launches were given for it. It starts at
+            the input's address, but may have another shape.
         results: New tensors, which the launches write.
-        launches: None has been started.
+        launches: In order. They must not have been started yet.
         zeroed: Views of the results or of the launches' own tensors, to clear before the launches.
     """
 
@@ -56,7 +57,7 @@ class Chain(Launch):
 
     def start(self, outputs: Sequence[Tensor], addresses: list[int]) -> Sequence[Tensor]:
         outputs = outputs or self._allocate(addresses)
-        for index, offset, shape, strides in self._zeroed:  # all have one byte an element
+        for index, offset, shape, strides in self._zeroed:  # offsets in bytes suit FP8 and uint8
             outputs[index - self._inputs].as_strided(shape, strides, offset).zero_()
         for start, places in self._steps:
             start(outputs, [addresses[index] + offset for index, offset in places])
@@ -64,5 +65,5 @@ class Chain(Launch):
 
 
 def _memory(tensor: Tensor) -> int:
-    """What identifies its storage. A ZeroTensor's has no address."""
+    """Identifies the tensor's storage. An address would not do, since a ZeroTensor has none."""
     return tensor.untyped_storage()._cdata

@@ -17,9 +17,9 @@ from octile.hf._stored import (
     kind_of,
     only_turns,
     read,
-    simplified,
     through,
     with_zero_points,
+    without_default_zero_points,
 )
 from octile.nn.weight.arrangement import Arrangement
 from octile.nn.weight.held import copied
@@ -91,7 +91,7 @@ def _converted(model: Any, source: Source, tensors: dict[str, Tensor]) -> dict[s
 def _coarsest(weight: Quantized, stored: Quantized) -> Quantized:
     """With one scale for each matrix or for each of the stored blocks, if its rows allow that."""
     if isinstance(weight, Int4):
-        return simplified(weight)
+        return without_default_zero_points(weight)
     if stored.block[1] == PER_TENSOR[1] and (whole := rows.share_scales(weight, PER_TENSOR)):
         return whole.replace(scale=whole.scale.view(whole.zeros(whole.shape, "meta").scale.shape))
     if weight is stored:

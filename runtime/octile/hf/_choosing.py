@@ -51,19 +51,23 @@ def choose(
         elif layer in spared:
             reason = spared[layer]
         elif isinstance(layer, QuantizedModule):
-            reason = _merged_obstacle(layer, k_multiple or K_MULTIPLE)
+            reason = _unsupported_merged_reason(layer, k_multiple or K_MULTIPLE)
         elif _is_conv1d(layer):
             reason = "Octile has no layer in place of transformers' Conv1D"
-        elif _torchtitan.is_torchtitans(layer):
-            reason = _torchtitan.obstacle(layer, trainable=k_multiple is None)
+        elif _torchtitan.is_experts(layer):
+            reason = _torchtitan.unsupported_reason(layer, trainable=k_multiple is None)
         elif not isinstance(layer, torch.nn.Linear):
-            reason = _experts_obstacle(layer, k_multiple, owners)
+            reason = _unsupported_experts_reason(layer, k_multiple, owners)
         elif state := quantized_state(layer):
-            reason = _quantized_obstacle(layer, state) if k_multiple else "it is quantized already"
+            reason = (
+                _unsupported_quantized_reason(layer, state)
+                if k_multiple
+                else "it is quantized already"
+            )
         else:
-            reason = _obstacle(layer)
+            reason = _unsupported_reason(layer)
             if k_multiple and not reason:
-                reason = _inference_obstacle(layer, k_multiple, owners)
+                reason = _unsupported_inference_reason(layer, k_multiple, owners)
         if reason:
             left[reason].append(names[0] or "the model itself")
         else:
@@ -116,7 +120,7 @@ def _is_adapter_part(model: Module, name: str) -> bool:
     return False
 
 
-def _merged_obstacle(layer: QuantizedModule, k_multiple: int) -> str | None:
+def _unsupported_merged_reason(layer: QuantizedModule, k_multiple: int) -> str | None:
     for weight in layer._unquantized().values():
         if type(weight) not in (Parameter, QuantizedWeight) or weight.is_meta:
             return "its merged weight is sharded or offloaded"
@@ -125,7 +129,9 @@ def _merged_obstacle(layer: QuantizedModule, k_multiple: int) -> str | None:
     return None
 
 
-def _quantized_obstacle(layer: torch.nn.Linear, state: dict[str, torch.Tensor]) -> str | None:
+def _unsupported_quantized_reason(
+    layer: torch.nn.Linear, state: dict[str, torch.Tensor]
+) -> str | None:
     if layer.in_features % K_MULTIPLE:
         return f"in_features is not a multiple of {K_MULTIPLE}"
     try:
@@ -143,7 +149,7 @@ def _is_conv1d(module: Module) -> bool:
 def _holds_experts(name: str, module: Module) -> bool:
     is_named = "expert" in f"{name} {type(module).__name__}".lower()
     is_stacked = _stacked.has_stacks(module) and (is_named or _stacked.is_stacked(module))
-    return is_stacked or _torchtitan.is_torchtitans(module)
+    return is_stacked or _torchtitan.is_experts(module)
 
 
 def _spared(model: Module) -> dict[Module, str]:
@@ -157,7 +163,7 @@ def _spared(model: Module) -> dict[Module, str]:
         hasattr(m, "block_size") and hasattr(m, "down_proj_scale_inv") for m in experts
     ):
         return dict.fromkeys(plain.values(), "its checkpoint left it unquantized")
-    if not (experts or any(map(_torchtitan.is_torchtitans, model.modules()))):
+    if not (experts or any(map(_torchtitan.is_experts, model.modules()))):
         return {}
     kept = [
         name for m in model.modules() for name in getattr(m, "_keep_in_fp32_modules", None) or ()
@@ -184,21 +190,25 @@ def _has_hooks(layer: Module) -> bool:
     return any(hooks) or (forward is not None and not (is_ours or _device_hook(layer)))
 
 
-def _experts_obstacle(module: Any, k_multiple: int | None, owners: Counter[int]) -> str | None:
+def _unsupported_experts_reason(
+    module: Any, k_multiple: int | None, owners: Counter[int]
+) -> str | None:
     if not _stacked.is_stacked(module):
         return "stacked experts without transformers' experts interface"
     if _has_hooks(module) or (k_multiple is None and _device_hook(module)):
         return "its hooks would be lost"
     if module.down_proj.dtype not in FLOAT_DTYPES and not hasattr(module, "down_proj_scale_inv"):
         return "its experts are quantized in another way"
-    if reason := _stacked.obstacle(module, k_multiple or K_MULTIPLE, trainable=k_multiple is None):
+    if reason := _stacked.unsupported_reason(
+        module, k_multiple or K_MULTIPLE, trainable=k_multiple is None
+    ):
         return reason
     if k_multiple and any(owners[id(p)] > 1 for p in module.parameters(recurse=False)):
         return "its weights are tied to another module's"
     return None
 
 
-def _obstacle(layer: torch.nn.Linear) -> str | None:
+def _unsupported_reason(layer: torch.nn.Linear) -> str | None:
     if type(layer) not in (torch.nn.Linear, TrainableLinear):
         return f"a {type(layer).__name__} may compute something else, or be read by its parent"
     if _has_hooks(layer):
@@ -210,7 +220,7 @@ def _obstacle(layer: torch.nn.Linear) -> str | None:
     return None
 
 
-def _inference_obstacle(
+def _unsupported_inference_reason(
     layer: torch.nn.Linear, k_multiple: int, owners: Counter[int]
 ) -> str | None:
     if layer.weight.shape[1] % k_multiple:

@@ -19,7 +19,7 @@ from transformers.core_model_loading import (
 
 
 def for_saving(model: Any, config: dict[str, Any], is_new: bool) -> list[Any]:
-    """Those that will load the checkpoint. `is_new` tells whether Octile chose its format."""
+    """The conversions that will load the checkpoint. With `is_new`, Octile chose its format."""
     usual = get_model_conversion_mapping(model, add_legacy=False)
     usual = [each for each in usual if not isinstance(each, PrefixChange)]
     used = getattr(model, "_weight_conversions", None)
@@ -46,7 +46,7 @@ def takes_experts_one_by_one(model: Any) -> bool:
 
 
 def for_llama_4(model: Any) -> list[Any]:
-    """They stack its experts, which transformers reads only one by one from compressed-tensors."""
+    """Converters that stack Llama 4's experts, which compressed-tensors stores one by one."""
     if not any(type(module).__name__ == "Llama4TextExperts" for module in model.modules()):
         return []
     gate, up, down = (f"experts.*.{name}_proj.weight" for name in ("gate", "up", "down"))

@@ -63,7 +63,7 @@ class Filler:
         self._untie(bits)
         self._owned |= bits.keys()
         for name in dict.fromkeys(key.rpartition(".")[0] for key in bits):
-            if reason := self._obstacle(name):
+            if reason := self._unsupported_reason(name):
                 self._left[name] = reason
             else:
                 layer = conversion._replacement(model.get_submodule(name), False, "block")
@@ -102,12 +102,12 @@ class Filler:
                 model._tied_weights_keys = dict(model._tied_weights_keys)
                 model._tied_weights_keys.pop(target, None)
 
-    def _obstacle(self, name: str) -> str | None:
+    def _unsupported_reason(self, name: str) -> str | None:
         module = self._model.get_submodule(name)
         if _stacked.is_stacked(module):
             if not all(f"{name}.{own}" in self._owned for own in _stacked.PROJECTIONS):
                 return "not both of its experts' products are quantized"
-            return _stacked.obstacle(module, K_MULTIPLE)
+            return _stacked.unsupported_reason(module, K_MULTIPLE)
         if type(module) is not torch.nn.Linear:
             return f"Octile has no layer in place of a {type(module).__name__}"
         if f"{name}.weight" in self._model.all_tied_weights_keys.values():

@@ -157,7 +157,7 @@ class Checkpoint:
         if not self._is_as_it_came:
             for key in unit:
                 shape = self._weights[key].shape
-                if reason := _readers.obstacle(self._model, key, shape, self._kind):
+                if reason := _readers.unsupported_reason(self._model, key, shape, self._kind):
                     raise _UnfitError(reason)
         found = {}
         for keys in [(key,) for key in unit] if is_stack else [unit]:

@@ -74,7 +74,9 @@ def wants_turned(model: Any, key: str, shape: tuple[int, ...]) -> bool:
     return is_stack and model.config.get_text_config().model_type == "qwen3_vl_moe_text"
 
 
-def obstacle(model: Any, key: str, shape: tuple[int, ...], kind: type[Quantized]) -> str | None:
+def unsupported_reason(
+    model: Any, key: str, shape: tuple[int, ...], kind: type[Quantized]
+) -> str | None:
     """Why the model's weight of this key and shape can't be served in this format."""
     module = key.rpartition(".")[0]
     parent, _, name = module.rpartition(".")

@@ -49,7 +49,7 @@ def sizes_of(module: Any) -> tuple[int, int, int]:
     return experts, hidden, arrangement_of(module).turned(module.gate_up_proj).shape[1] // 2
 
 
-def obstacle(module: Any, multiple: int, trainable: bool = False) -> str | None:
+def unsupported_reason(module: Any, multiple: int, trainable: bool = False) -> str | None:
     """Why Octile can't run these experts."""
     if not getattr(module, "has_gate", True) or not hasattr(module, "gate_up_proj"):
         return "its experts have no gate"

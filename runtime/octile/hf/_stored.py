@@ -55,7 +55,7 @@ def holds_codes(tensor: Tensor) -> bool:
 
 
 def is_quantized(tensor: Tensor) -> bool:
-    """Masks and positions, which old checkpoints hold, are not."""
+    """Whether it is a quantized weight's data, unlike the masks and positions of old files."""
     is_matrix = tensor.dim() > 1
     return is_matrix and holds_codes(tensor) and tensor.dtype not in (torch.bool, torch.int64)
 
@@ -92,7 +92,7 @@ def find_stored(tensors: Mapping[str, Tensor]) -> dict[str, Stored]:
 
 
 def _further_suffixes(data: Tensor, scale: Tensor | None) -> tuple[str, ...]:
-    """Beside any other weight, such names are calibration, or are refused."""
+    """Those of INT4's or NVFP4's tensors after the scale. Other formats have no such tensors."""
     if data.dtype == torch.int32:
         return INT4_SUFFIXES[2:]
     return _GLOBAL_SCALE if scale is not None and scale.dtype == torch.float8_e4m3fn else ()
@@ -141,7 +141,11 @@ def lay_out(
 def _in_form_of(weight: Quantized, wanted: Quantized) -> Quantized | None:
     """The same values in tensors of the same types and sizes as `wanted`'s."""
     if isinstance(weight, Int4) and isinstance(wanted, Int4):
-        weight = with_zero_points(weight) if wanted.zero_point is not None else simplified(weight)
+        weight = (
+            with_zero_points(weight)
+            if wanted.zero_point is not None
+            else without_default_zero_points(weight)
+        )
         repeats = max(wanted.scale.shape[-1] // weight.scale.shape[-1], 1)  # smaller groups
         weight = Int4(weight.data, *(t.repeat_interleave(repeats, -1) for t in weight.grids()))
     if isinstance(weight, Nvfp4):
@@ -169,8 +173,8 @@ def with_zero_points(weight: Int4) -> Int4:
     return weight if weight.zero_point is not None else weight.replace(zero_point=absent)
 
 
-def simplified(weight: Quantized) -> Quantized:
-    """Without zero points that say nothing."""
+def without_default_zero_points(weight: Quantized) -> Quantized:
+    """Drops the zero points if all are 8, which is what a weight without any means."""
     zeros = weight.tensors().get("zero_point")
     is_idle = zeros is not None and bool((zeros == _NO_ZERO_POINT).all())
     return weight.replace(zero_point=None) if is_idle else weight

@@ -42,8 +42,8 @@ def runnable(weight: Sequence[Tensor], layout: str | None) -> Quantized:
     return pack_weight(given) if layout and given.bits == 4 and not given.is_packed else given
 
 
-def without_promise(options: Options | None) -> Options | None:
-    """For a weight that the launch just before has packed, which is not constant."""
+def without_constant_b(options: Options | None) -> Options | None:
+    """For a weight that was packed just now, which a kernel must therefore not load early."""
     return options and dataclasses.replace(options, constant_b=False)
 
 

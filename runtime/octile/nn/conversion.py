@@ -123,7 +123,7 @@ def _replacement(
     if not isinstance(layer, torch.nn.Linear):
         if not trainable:
             return _stacked.frozen_copy(layer, format, dtype)
-        (_torchtitan if _torchtitan.is_torchtitans(layer) else _stacked).make_trainable(layer)
+        (_torchtitan if _torchtitan.is_experts(layer) else _stacked).make_trainable(layer)
         return layer
     if state := quantized_state(layer):  # the other library's marks would have it step in again
         replacement = Linear(layer.in_features, layer.out_features, "bias" in state, "meta", dtype)

@@ -26,7 +26,7 @@ LAYER_OPTIONS = f"{OPTIONS}, str? down_kernel, int? down_splits"
 # It ends an operator's arguments, so that graphs saved without it still load.
 CAST_INPUT = "bool? cast_input=None"
 # For an operator whose arguments end in the options, which may be left out: see `all_options`.
-# Inductor passes them by name to a function that has a `kernel` of its own.
+# `kernel` is called `instance` here, since that name collides with a parameter of Inductor's.
 ALL_OPTIONS = (
     "str? instance=None, str? schedule=None, int? splits=None, str? raster=None, "
     "int? swizzle=None, int? sm_limit=None, bool? pdl=None, bool constant_b=False, "

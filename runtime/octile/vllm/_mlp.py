@@ -68,7 +68,7 @@ def _translate(layer: Any) -> octile.Activation | None:
 
 
 def _can_fuse(gate_up: Any, down: Any) -> bool:
-    """4-bit weights take the activation uncast, so its own kernel is all that it costs."""
+    """Only FP8 layers gain, since they save a cast. 4-bit weights take the activation uncast."""
     return (
         (type(gate_up), type(down)) == (MergedColumnParallelLinear, RowParallelLinear)
         and down.input_is_parallel

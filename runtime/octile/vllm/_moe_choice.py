@@ -60,5 +60,5 @@ def _unsupported_sizes_reason(method: Any, format: Format) -> str | None:
 
 
 def _has_partial_block(method: Any) -> bool:
-    """vLLM then plans to run smaller blocks."""
+    """Whether a rank's shard ends inside a block, for which vLLM plans to refine the scales."""
     return getattr(method, "weight_scale_refine", None) is not None

@@ -85,7 +85,7 @@ class OctileMoEMethod(FusedMoEMethodBase):
             setattr(layer, f"{prefix}weight", getattr(layer, held.names[0]))  # as vLLM's methods
 
     def _runs_as_loaded(self, layer: Any) -> bool:
-        """If so, a model's own `load_weights` still works later."""
+        """Whether the parameters need no change, so that `load_weights` can fill them again."""
         is_per_projection = self._format == FP8 and layer.w13_weight_scale.dim() == 2
         is_interleaved = layer.activation.value == INTERLEAVED
         return self._format in (FP8, BLOCK_FP8) and not (is_per_projection or is_interleaved)

@@ -42,9 +42,8 @@ class GroupsMoEMethod(OctileMoEMethod):
     def _arrange(self, prefix: str, tensors: dict[str, Tensor], biases: list[Tensor]) -> None:
         """Also zeroes the padding, which vLLM leaves uninitialized. Gate and up each have some."""
         if self._format == NVFP4 and self.moe.activation.value == INTERLEAVED:
-            *_, global_scale = (
-                tensors.values()
-            )  # of one stored tensor, so only the gate's is loaded
+            # Gate and up are one stored tensor, so vLLM has loaded only the gate's global scale.
+            *_, global_scale = tensors.values()
             global_scale.copy_(global_scale[:, :1].clone())
         super()._arrange(prefix, tensors, biases)
         hidden = self.moe.hidden_dim_unpadded, self.moe.hidden_dim

@@ -117,7 +117,7 @@ def _gate_of(logits: fx.Node, views: list[fx.Node]) -> Any:
 
 
 def _is_fp8(node: fx.Node) -> bool:
-    """Only then is the input always cast."""
+    """Only an FP8 weight always takes a cast input, which the fused norm gives."""
     return bool(node.meta["val"].dtype == torch.float8_e4m3fn)
 
 

@@ -19,7 +19,7 @@ _GATES = ("GateLinear", "ReplicatedLinear")
 
 
 class Choice(NamedTuple):
-    """It takes the logits' way to vLLM's router, which still records and balances the load."""
+    """Passed in place of the logits, so that vLLM's router still records and balances the load."""
 
     ids: Tensor
     weights: Tensor
@@ -40,7 +40,8 @@ class OctileRunner(MoERunner):
     """A mixin for the layer that holds the router, the experts, and perhaps the gate."""
 
     def selection(self, tokens: int, *gate: Tensor | None) -> dict[str, Any]:
-        """The arguments of `select_experts`. The model's gate and its bias, unless it holds one."""
+        """The arguments of `select_experts`. A layer without a gate takes the model's weight and
+        bias as `gate`."""
         if self.gate is not None:
             gate = self.gate.weight, None if self.gate.skip_bias_add else self.gate.bias
         tensors = *gate, getattr(self.router, "e_score_correction_bias", None)

@@ -65,7 +65,7 @@ def activation_backward(
 
 
 def _pairs(tensors: list[Tensor]) -> list[Any]:
-    """An odd tensor at the end stays as it is."""
+    """Pairs each data tensor with its scales. A last tensor of sums stays single."""
     count = len(tensors) // 2
     return [Scaled(*tensors[2 * i : 2 * i + 2]) for i in range(count)] + [*tensors[2 * count :]]
 
@@ -144,7 +144,7 @@ def _tile_sums(matrix: Tensor) -> Tensor:
 
 
 def _with_group_sums(results: list[Tensor], ends: Tensor | None) -> list[Tensor]:
-    """Given `ends`, the last result has the sums of tiles, and becomes that of groups."""
+    """With `ends`, the last result holds each tile's sums. This adds them up for each group."""
     if ends is None:
         return results
     *casts, tiles = results

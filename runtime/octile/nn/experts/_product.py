@@ -13,7 +13,7 @@ import octile
 from octile._native.launch import repeat
 from octile.activation import Activation, activation_text, parse_activation
 from octile.formats import CLASSES, Weight
-from octile.nn._operands import features_of, runnable, transposes_exactly, typed, without_promise
+from octile.nn._operands import features_of, runnable, transposes_exactly, typed, without_constant_b
 from octile.nn.experts._casts import gather_cast
 from octile.nn.experts._gradients import Wanted, backward, bias_shares, records_gradient
 from octile.nn.experts._sorted import add_expert_bias, multiply, sort_choices
@@ -94,7 +94,7 @@ def _fused(
     gate_up = runnable(frozen.gate_up, frozen.gate_up_layout)
     down, options = runnable(frozen.down, frozen.down_layout), settings.options
     if (type(gate_up).__name__, type(down).__name__) != (frozen.gate_up_layout, frozen.down_layout):
-        options = without_promise(options)
+        options = without_constant_b(options)
     return octile.fused_moe(
         x,
         gate_up,

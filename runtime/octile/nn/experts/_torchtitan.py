@@ -20,14 +20,14 @@ from octile.ops.tracing import is_distributed
 _PLAIN = ("GroupedExperts", "GroupedLinear")  # the classes whose product is just a bfloat16 GEMM
 
 
-def is_torchtitans(module: Module) -> bool:
+def is_experts(module: Module) -> bool:
     """Whether it is a module of torchtitan that holds a matrix for each expert."""
     has_stacks = any(p.dim() >= 3 for p in module.parameters(recurse=False))
     names = [kind.__name__ for kind in type(module).__mro__ if _is_from_torchtitan(kind)]
     return has_stacks and any(name.endswith(_PLAIN) for name in names)
 
 
-def obstacle(module: Module, trainable: bool) -> str | None:
+def unsupported_reason(module: Module, trainable: bool) -> str | None:
     if not trainable:
         return "torchtitan's experts are converted only with trainable=True"
     if _replacement(module) is None:

@@ -1,7 +1,7 @@
-"""Each pass of an eager linear layer on the GPU as one kept `Chain`, since the host sets the pace.
+"""Runs each pass of an eager linear layer as one cached `Chain`, since host time limits it.
 
 The tensors are plain, checked and not empty. Inputs and gradients keep their leading dimensions.
-The results have the bits of the products that tracers see.
+The results equal those of the traced path, bit for bit.
 """
 
 from collections.abc import Callable, Sequence
@@ -28,7 +28,7 @@ def forward(
 ) -> Sequence[Tensor]:
     """The result, then the weight's transposed cast if x needs a gradient, then likewise x's.
 
-    `tensors` are x, the weight and any bias. `check` gets them only if they are laid out anew.
+    `tensors` are x, the weight and any bias. `check` runs only if no launch is cached for them.
     """
     x, weight, *bias = tensors
     key = ("linear_forward", x.numel(), weight.numel(), len(tensors), dtype, needs_x, needs_weight)
@@ -82,8 +82,8 @@ def frozen_backward(dy: Tensor, data: Tensor, scale: Tensor, dtype: torch.dtype)
     return steps.run(key, (dy, data, scale), views, [dx])[0]
 
 
-def is_direct(*tensors: Tensor) -> bool:
-    """Whether this module may take a call on them."""
+def can_run(*tensors: Tensor) -> bool:
+    """Whether nothing traces, and all are plain CUDA tensors with elements."""
     if is_tracing():
         return False
     for tensor in tensors:

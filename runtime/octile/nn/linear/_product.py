@@ -22,7 +22,7 @@ from octile.nn._operands import (
     runnable,
     transposes_exactly,
     typed,
-    without_promise,
+    without_constant_b,
 )
 from octile.nn.linear import _eager
 from octile.nn.linear._transforms import Products, transformed_linear
@@ -61,7 +61,7 @@ def eager_linear(
         return None
     dtype = result_dtype(x) if _is_any_autocast_enabled() else x.dtype
     if _is_grad_enabled() and (x.requires_grad or (bias is not None and bias.requires_grad)):
-        if not _eager.is_direct(x, weight[0]):
+        if not _eager.can_run(x, weight[0]):
             return None
         recorded: Tensor = _EagerFrozenLinear.apply(x, bias, (weight, layout, dtype, options))
         return recorded
@@ -82,7 +82,7 @@ def _run(
     check_input(x, weight[0], features_of(weight[0], layout))
     b = runnable(weight, layout)
     if layout and layout != type(b).__name__:
-        weight, layout, options = b.as_bytes(), type(b).__name__, without_promise(options)
+        weight, layout, options = b.as_bytes(), type(b).__name__, without_constant_b(options)
     return run_linear(x, weight, layout, b, bias, dtype, options)
 
 
@@ -171,7 +171,7 @@ class _FrozenLinear(torch.autograd.Function):
 
 
 class _EagerFrozenLinear(torch.autograd.Function):
-    """`_FrozenLinear` where nothing watches, on an `x` with any leading dimensions."""
+    """`_FrozenLinear` for untraced CUDA tensors, on an `x` with any leading dimensions."""
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, bias: Tensor | None, rest: tuple[Any, ...]) -> Tensor:
@@ -206,7 +206,7 @@ def _input_gradient(
         return dx.to(dtype)
     check_unbatched(dy)
     data, scale = weight
-    if _eager.is_direct(dy, data, scale):
+    if _eager.can_run(dy, data, scale):
         return _eager.frozen_backward(dy, data, scale, dtype)
     if dy.dim() != 2:
         dx = _input_gradient(dy.reshape(-1, dy.shape[-1]), weight, layout, dtype)

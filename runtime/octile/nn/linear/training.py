@@ -48,7 +48,7 @@ def linear(
             gradient into it, unrounded, and leaves `weight.grad` alone.
     """
     tensors = (x, weight) if bias is None else (x, weight, bias)
-    if weight_grad is None and _eager.is_direct(*tensors) and not is_transformed():
+    if weight_grad is None and _eager.can_run(*tensors) and not is_transformed():
         y: Tensor = _EagerLinear.apply(x, weight, bias, result_dtype(x), torch.is_grad_enabled())
         return y
     _check_parameters(weight, bias)
@@ -151,7 +151,7 @@ def _gradients(
 
 
 class _EagerLinear(torch.autograd.Function):
-    """`_Linear` where nothing watches, on an `x` with any leading dimensions."""
+    """`_Linear` for untraced CUDA tensors, on an `x` with any leading dimensions."""
 
     @staticmethod
     def forward(
@@ -169,7 +169,7 @@ class _EagerLinear(torch.autograd.Function):
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
         check_unbatched(dy)
         saved, (needs_x, needs_weight, needs_bias, _, _) = ctx.saved_tensors, ctx.needs_input_grad
-        if not (saved and _eager.is_direct(dy)):
+        if not (saved and _eager.can_run(dy)):
             dx, *others = _gradients(ctx, dy.reshape(-1, dy.shape[-1]), saved, None)
             return None if dx is None else dx.view(*dy.shape[:-1], -1), *others, None, None
         x_dtype, dtype, bias_dtype = ctx.dtypes

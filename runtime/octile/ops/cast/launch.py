@@ -15,7 +15,7 @@ from octile.formats import PAIR_FORMATS, Quantized, Weight, read
 from octile.ops.cast import reference
 from octile.ops.cast import spec as cast_spec
 from octile.ops.cast.spec import CastSpec, Op, maxima_by_block
-from octile.ops.cast.weights import has_widening_kernel, prepare_widening
+from octile.ops.cast.weights import can_dequantize_packed, prepare_dequantize_packed
 from octile.scaled import WHOLE, scale_shape
 
 _OUTPUT_FIELDS = ("data", "scale", "second_data", "second_scale")
@@ -55,8 +55,8 @@ def run_dequantize(q: Weight, dtype: torch.dtype) -> Tensor:
     if results := repeat(key, tensors):
         return results[0]
     spec = cast_spec.dequantize(q, dtype)
-    if spec.format.is_packed and has_widening_kernel(packed := read("q", q)):
-        return prepare_widening(packed, dtype).first(key)[0]
+    if spec.format.is_packed and can_dequantize_packed(packed := read("q", q)):
+        return prepare_dequantize_packed(packed, dtype).first(key)[0]
     if spec.format not in PAIR_FORMATS:  # the cast's kernel reads only these
         return reference.dequantize(q, dtype)
     if spec.format.is_packed:

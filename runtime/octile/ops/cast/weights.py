@@ -12,14 +12,14 @@ from octile.ops.gemm.operands import LEADING, ROWS, by_field, describe_operand, 
 from octile.scaled import round_up
 
 
-def has_widening_kernel(packed: Quantized) -> bool:
-    """Whether it lies as `octile.pack` left it, or as a slice of its experts does."""
+def can_dequantize_packed(packed: Quantized) -> bool:
+    """Whether the kernel can read it: as `octile.pack` gave it, or sliced by experts."""
     is_aligned = packed.data.data_ptr() % 16 == packed.scale.data_ptr() % 16 == 0
     is_whole = all(each.is_contiguous() for each in packed.tensors().values())
     return is_aligned and is_whole and packed.data.dim() <= 3 and packed.data.numel() > 0
 
 
-def prepare_widening(packed: Quantized, dtype: torch.dtype) -> Launch:
+def prepare_dequantize_packed(packed: Quantized, dtype: torch.dtype) -> Launch:
     *leading, rows, k = packed.shape
     args = abi.DequantizePackedArgs(rows, k, math.prod(leading), out_dtype=abi.dtype_code(dtype))
     args.format = describe_operand(args.weight, packed)

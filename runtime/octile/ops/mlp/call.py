@@ -26,7 +26,7 @@ class MlpCall(NamedTuple):
 
 
 def as_one_expert(call: MlpCall) -> MoeCall:
-    """It checks the shapes that the expert layer's messages would misname."""
+    """Checks the shapes first, so that no error message speaks of a dimension of experts."""
     check_x(call.x)
     gate_up, down = read_weight("gate_up", call.gate_up), read_weight("down", call.down)
     check_weight_shapes(gate_up.shape, down.shape, 2, call.activation)

@@ -54,7 +54,8 @@ def run(call: MlpCall) -> Tensor:
 
 
 def _runs_as_expert(layer: MoeCall) -> bool:
-    """A forced plan is the expert layer's. The two ways round apart, so invariance keeps one."""
+    """Options that force a plan name the expert layer's kernels. The two paths round differently,
+    so `batch_invariant` always takes the dense one."""
     tokens, options = layer.expert_ids.numel(), layer.options
     if tokens == 0 or (options and options.forces_a_plan()):
         return True
@@ -66,7 +67,7 @@ def _runs_as_expert(layer: MoeCall) -> bool:
 
 
 def _key(call: MlpCall) -> Hashable:
-    """It decides the layer's own checks. Each launch checks its strides and addresses itself."""
+    """All that the layer's checks depend on. Each launch checks its own strides and addresses."""
     x, gate_up, down, activation, *biases, options = call
     try:
         tensors: list[Any] = [*((x,) if isinstance(x, Tensor) else x), *gate_up, *down, *biases]

@@ -124,7 +124,7 @@ def _fake(*arguments: Any) -> tuple[Tensor, ...]:
     return allocate(inputs, settings.top_k)
 
 
-# Inductor passes arguments by name to a function that has a `kernel` of its own.
+# `kernel` is called `instance` here, as in `registry.ALL_OPTIONS`.
 _ARGUMENTS = (
     "Tensor x, Tensor router, Tensor? norm_weight, Tensor? bias, Tensor? selection_bias, "
     "Tensor? is_padding, int top_k, str scoring, int? groups, int? top_groups, bool renormalize, "
