@@ -9,13 +9,7 @@ namespace {
 
 constexpr int kRememberedPlans = 256;
 
-int gated_epilogue() {
-  int index = 0;
-  while (!kEpilogues[index].activates || kEpilogues[index].parts != 2) ++index;
-  return index;
-}
-
-// Checks what a grouped GEMM has no word for, and returns that GEMM.
+// Checks the arguments that a grouped GEMM's own checks don't cover, and returns that GEMM.
 octile_gemm_args check_gate_up(const octile_gate_up_args& a) {
   const int64_t rows = checked_size(a.rows, "rows"), tokens = checked_size(a.tokens, "tokens");
   const int64_t experts = checked_size(a.experts, "experts");

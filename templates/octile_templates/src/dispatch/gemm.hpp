@@ -7,9 +7,9 @@
 namespace octile {
 
 // The conversions to FP8 in the workspace that precede a GEMM. A linear layer casts its input,
-// unless its instance takes that uncast. If
-// `a` needs decoding, as MX does, it is always folded. Kernels can decode `b` themselves, but do so
-// again for each tile of rows, so `b` is folded instead where there are many rows.
+// unless its instance takes that uncast. If `a` needs decoding, as MX does, it is always folded.
+// Kernels can decode `b` themselves, but do so again for each tile of rows, so `b` is folded
+// instead where there are many rows.
 struct Preparation {
   std::optional<octile_cast_args> cast;
   std::vector<Fold> folds;

@@ -7,7 +7,7 @@ namespace octile {
 namespace {
 
 constexpr int kRememberedRoutes = 1024;
-constexpr int kSlabMultiple = 384;  // rows, which the usual tiles divide
+constexpr int kSlabMultiple = 384;  // a slab's rows; tiles of 64, 128 and 192 divide it
 
 void check_linear_input(const octile_gemm_args& args, bool planning) {
   require(args.layout == OCTILE_DENSE && args.batch == 1, "layout is ", args.layout,

@@ -1,4 +1,4 @@
-// Decides how a GEMM's input meets a 4-bit weight.
+// Decides whether a GEMM's input is cast to FP8, and whether a 4-bit weight is widened to FP8.
 #pragma once
 
 #include "dispatch/selector.hpp"

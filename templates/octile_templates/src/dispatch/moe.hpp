@@ -42,7 +42,7 @@ struct MoeLaunches {
     return {gate_up.problem.epilogue, gate_up.problem.gathers != 0, gate_up.problem.is_uncast()};
   }
   bool takes_uncast() const { return whole ? whole->takes_uncast : steps().uncast; }
-  // That of the two GEMMs.
+  // The workspace of a plan with two GEMMs. It is empty for any other plan.
   MoeWorkspace workspace(const MoeProblem& problem) const;
   int count() const {
     if (whole) return whole->family->launch_count();

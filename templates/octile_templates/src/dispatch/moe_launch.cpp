@@ -62,8 +62,8 @@ class SortedChunk : MoeCall {
                    w_.scale_pitch};
     octile_output out =
         steps_.uncast ? result(w_.h, problem.inner) : result(w_.gate_up, problem.gate_up_rows());
-    if (!steps_.uncast && steps_.fuses_activation())
-      out.data = nullptr;  // nothing needs the product
+    // The FP8 epilogue that activates would also store the product, which only training needs.
+    if (!steps_.uncast && steps_.fuses_activation()) out.data = nullptr;
     multiply(launches_.gate_up, a, out, false, fusion);
   }
 

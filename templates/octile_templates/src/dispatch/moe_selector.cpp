@@ -82,7 +82,7 @@ MoeChoice plan_whole(const MoeRequest& r, const LayerInstance& instance, const D
           instance.family->estimate_us(r.problem, instance, device)};
 }
 
-// `uncast` tells the path that the tokens take.
+// With `uncast`, the tokens stay in 16 bits, and the forced instance must take them so.
 MoeChoice plan_forced(const MoeRequest& r, bool uncast, const Device& device) {
   const auto check_path = [&](const auto& instance) {
     if (instance.takes_uncast != uncast)

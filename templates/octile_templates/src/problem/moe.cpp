@@ -138,10 +138,10 @@ void check_overlaps(const octile_moe_args& a, const MoeProblem& p, int64_t works
        {"down_bias", a.down_bias, element_bytes(a.down_bias_dtype), {{experts * p.hidden}}}});
 }
 
-MoeSteps uncast_steps() {
+int gated_epilogue() {
   int epilogue = 0;
-  while (!MoeSteps{epilogue, true, true}.takes_gate_and_up()) ++epilogue;
-  return {epilogue, true, true};
+  while (!MoeSteps{epilogue, true}.takes_gate_and_up()) ++epilogue;
+  return epilogue;
 }
 
 Problem gate_up_problem(const MoeProblem& layer, const MoeSteps& steps) {

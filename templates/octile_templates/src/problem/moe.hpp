@@ -45,8 +45,11 @@ struct MoeSteps {
   bool takes_gate_and_up() const { return fuses_activation() && kEpilogues[epilogue].parts == 2; }
 };
 
-// The one way in which uncast tokens run.
-MoeSteps uncast_steps();
+// The index of the epilogue that activates a gate and its up.
+int gated_epilogue();
+
+// Uncast tokens are always gathered, and activated in the first GEMM's epilogue.
+inline MoeSteps uncast_steps() { return {gated_epilogue(), true, true}; }
 
 // The two grouped GEMMs of one chunk.
 Problem gate_up_problem(const MoeProblem& layer, const MoeSteps& steps);

@@ -1,4 +1,4 @@
-// The launches of octile_select_experts: the norm if it is apart, the product, and the choice.
+// The launches of octile_select_experts: any unfused norm, the product, and the choice.
 #include "families/router/router.hpp"
 #include "host/tensor_map.hpp"
 #include "problem/checks.hpp"

@@ -75,7 +75,8 @@ const Instance& choose_instance(const Args& a, const Device& device) {
   return *best;
 }
 
-// This keeps the workspace small, and growing with the tokens.
+// The limit on splits times tokens. It never falls as the tokens grow, so the workspace's bound for
+// some number of tokens also serves all smaller numbers.
 int64_t most_partial_rows(int64_t tokens) {
   return clamp<int64_t>(kMostSplitRows, kMostSplitsOfMany * tokens, kMostSplits * tokens);
 }
@@ -131,7 +132,7 @@ Workspace lay_out(const Args& a, int64_t partial_rows, int x_terms, int router_t
 
 }  // namespace
 
-// The smallest products come first, before the sums are large.
+// The smallest products are added first, so that large sums don't round them away.
 TermPairs term_pairs(const Plan& plan) {
   TermPairs pairs = {};
   for (int order = 2; order >= 0; --order) {

@@ -15,7 +15,7 @@ struct Workspace {
 struct Plan {
   const Instance* instance;
   int tile_tokens, tile_experts;
-  int x_terms, router_terms;  // an operand of more than one is first written out as its terms
+  int x_terms, router_terms;  // the bfloat16 terms that each is split into first; see `terms_of`
   int steps, split_steps, splits;
   bool chooses_by_cta;
   Workspace workspace;

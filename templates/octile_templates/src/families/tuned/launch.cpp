@@ -96,8 +96,8 @@ void Family::launch(const GemmLaunch& call) const {
   p.b.scales = describe_scales(args.b, args.b_format, problem.n, problem.k, problem.batch);
   p.b.constant = args.options.constant_b;
   if (!epilogue.activates) p.out = describe(maps.out, args, problem, variant);
-  p.out.data =
-      args.out.data;  // an epilogue that activates stores the product too, unless it's null
+  // An epilogue that activates stores the product too, unless this is null.
+  p.out.data = args.out.data;
   p.out.scales_channels = problem.b.per_channel;
   p.out.packed = p.out.aligned && p.out.dtype != OCTILE_FLOAT32 && !p.out.accumulate &&
                  !p.out.bias && s.cluster_k == 1 &&
