@@ -52,19 +52,21 @@ OCTILE_DEVICE void load_weight_tile(const Params& p, const Work& work, const Chu
   const formats::PackedWeight& w = p.weight;
   const int box_rows = p.tile_rows / unsigned(kParts), apart = w.rows >> 1;
   const int padded_rows = round_up(unsigned(w.rows), formats::kPackedRowMultiple);
-  // Only the last part can pass the end of the scales, zero points and exponents.
-  const int last_rows = smaller(box_rows, padded_rows - work.first_row - (kParts - 1) * apart);
+  // A box may pass the end of the scales, zero points and exponents, where the copies must stop.
+  const auto rows_of = [&](int part) {
+    return smaller(box_rows, padded_rows - work.first_row - part * apart);
+  };
   const auto copy_plane = [&](int offset, const char* from, auto bytes_of) {
 #pragma unroll
     for (int part = 0; part < kParts; ++part) {
       load_bytes(stage.start + offset + bytes_of(part * box_rows), from + bytes_of(part * apart),
-                 bytes_of(part == kParts - 1 ? last_rows : box_rows), stage.full, p.weight_hint);
+                 bytes_of(rows_of(part)), stage.full, p.weight_hint);
     }
   };
   const auto row_bytes = [](uint32_t rows) { return rows; };
   const auto point_bytes = [&](uint32_t rows) { return w.entry(rows, 0); };
   const auto scale_bytes = [&](uint32_t rows) { return w.entry(rows, 0) * w.entry_bytes; };
-  const int rows = (kParts - 1) * box_rows + last_rows;
+  const int rows = rows_of(0) + (kParts - 1) * rows_of(1);
   const int bytes = p.tile_rows * formats::kChunkBytes + scale_bytes(rows) +
                     C::Format::kHasZeroPoints * point_bytes(rows);
   const uint32_t entry = chunks.begin * w.chunk_entries + w.entry(work.first_row, 0);

@@ -24,11 +24,9 @@ struct Tile {
   OCTILE_DEVICE uint32_t offset(int strip, int half) const {
     return strip * kStripColumns + half * lower_offset;
   }
-  // An expert's width is a multiple of 16, so gated tiles are whole.
-  static_assert(C::kStrips <= 2);
-  OCTILE_DEVICE bool is_whole() const { return kGated || columns == kRows; }
+  OCTILE_DEVICE bool is_whole() const { return columns == C::kStrips * kStripColumns; }
   OCTILE_DEVICE bool has_row(int strip, int half) const {
-    return kGated || lane_index() / 4 + offset(strip, half) < columns;
+    return lane_index() / 4 + offset(strip, kGated ? 0 : half) < columns;
   }
 };
 
