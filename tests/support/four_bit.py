@@ -83,7 +83,7 @@ def random_weight(name, shape, device="cpu", seed=0, norm=1):
         global_scale = sizes(*shapes[kind.third]) * (unit / 64)
         return Nvfp4(data.view(FP4), (scale * 64).to(kind.scale_dtype), global_scale)
     scale = scale * (unit / 2) * (1 - 2.0 * integers(2, *grid))
-    zeros = integers(17, *grid) if kind.third else None  # the kernels also take 16
+    zeros = integers(17, *grid) if kind.third else None  # GPTQ's reach 16
     return Int4(data.view(torch.int32), scale.to(kind.scale_dtype), zeros)
 
 

@@ -26,6 +26,7 @@ FOUR_BIT_CONFIGS = {
     "int4_zero_points": compressed("pack-quantized", _INT4 | {"symmetric": False}),
     "gptq": _GPTQ,
     "gptq_symmetric": _GPTQ | {"sym": True},
+    "gptqmodel": _GPTQ | {"meta": {"quantizer": ["gptqmodel:2.2.0"]}},
     "gptq_v2": _GPTQ | {"checkpoint_format": "gptq_v2"},
     "awq": {"quant_method": "awq", "bits": 4, "group_size": GROUP, "zero_point": True},
     "nvfp4": compressed("nvfp4-pack-quantized", _NVFP4),
@@ -48,16 +49,19 @@ def publish(values, layout):
 def _int4(values, layout):
     groups = values.unflatten(1, (-1, GROUP))
     scale = ((groups.amax(2) - groups.amin(2)) / 15).bfloat16()
-    zeros = (-groups.amin(2) / scale).round().clamp(0, 15)
+    zeros = (-groups.amin(2) / scale).round().clamp(1, 15)
     if layout in ("int4", "gptq_symmetric"):
         zeros = torch.full_like(zeros, 8)
+    if layout == "gptqmodel":
+        zeros[::3] = 0  # these borrow from their neighbours
     codes = (groups / scale[..., None] + zeros[..., None]).round().clamp(0, 15)
     rounded, codes = ((codes - zeros[..., None]) * scale[..., None]).flatten(1), codes.flatten(1)
     if layout == "awq":
         qweight, qzeros = (_words(each.T, (0, 4, 1, 5, 2, 6, 3, 7)) for each in (codes, zeros))
         return rounded, {"qweight": qweight, "scales": scale.T, "qzeros": qzeros}
     if layout.startswith("gptq"):
-        qzeros, g_idx = _words(zeros.T - int(layout != "gptq_v2")), torch.arange(codes.shape[1])
+        qzeros = _words(zeros.T) - 0x11111111 * (layout != "gptq_v2")
+        g_idx = torch.arange(codes.shape[1])
         tensors = {"qweight": _words(codes).T, "scales": scale.T, "qzeros": qzeros}
         return rounded, tensors | {"g_idx": g_idx.int() // GROUP}
     tensors = {"weight_packed": _words(codes), "weight_scale": scale}

@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import math
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar, Literal
 
 import torch
 from torch import Tensor
@@ -34,9 +34,15 @@ if TYPE_CHECKING:
 
 _MIDDLE, _LARGEST = 8, 15
 _MIDDLE_WORD = 0x88888888 - 2**32
-# By version, what GPTQ subtracts from each word of zero points. A 0 borrows from the next nibble.
-_GPTQ_OFFSETS = {1: 0x11111111, 2: 0}
 _WORDS = (torch.int32,)
+
+GptqVersion = Literal[1, 2, "gptqmodel"]
+# What each version subtracts from each zero point, and then from each word of eight of them.
+_GPTQ_OFFSETS: dict[GptqVersion, tuple[int, int]] = {
+    1: (1, 0),
+    2: (0, 0),
+    "gptqmodel": (0, 0x11111111),
+}
 
 
 @dataclasses.dataclass(eq=False, repr=False)
@@ -76,7 +82,7 @@ class Int4(FourBit):
         scales: Tensor,
         g_idx: Tensor | None = None,
         *,
-        version: int = 1,
+        version: GptqVersion = 1,
     ) -> Self:
         """From GPTQ's layout: `[K / 8, N]`, `[K / g, N / 8]`, `[K / g, N]` and `[K]`.
 
@@ -85,12 +91,15 @@ class Int4(FourBit):
         Args:
             g_idx: Each column's group. It is refused unless the groups are in order.
             version: 1 stores each zero point less 1. 2, which a config calls "gptq_v2", doesn't.
+                "gptqmodel" is version 1 as GPTQModel writes it. That subtracts from whole words,
+                so a zero point of 0 borrows from its neighbour.
         """
         check_choice("version", version, _GPTQ_OFFSETS)
+        offset, word_offset = _GPTQ_OFFSETS[version]
         _check_stored(qweight, qzeros, scales, (8, 1))
         if g_idx is not None:
             _check_order(g_idx, qweight.shape[:-2], 8 * qweight.shape[-2], scales.shape[-2])
-        zeros = split_nibbles(qzeros + _GPTQ_OFFSETS[version])
+        zeros = split_nibbles(qzeros + word_offset) + offset
         return cls(fresh(qweight.mT), fresh(scales.mT), fresh(zeros.mT))
 
     @classmethod
@@ -108,14 +117,16 @@ class Int4(FourBit):
 
     def to_awq(self) -> tuple[Tensor, Tensor, Tensor]:
         """The arguments of `from_awq`."""
-        qzeros = _awq_words(self._stored_zeros("AWQ", 8).mT)
+        qzeros = _awq_words(self._stored_zeros("AWQ", 0, 8).mT)
         (qweight,) = for_each_matrix(lambda words: [_awq_words(split_nibbles(words).T)], self.data)
         return qweight, qzeros, fresh(self.scale.mT)
 
-    def to_gptq(self, *, version: int = 1) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    def to_gptq(self, *, version: GptqVersion = 1) -> tuple[Tensor, Tensor, Tensor, Tensor]:
         """The arguments of `from_gptq`."""
         check_choice("version", version, _GPTQ_OFFSETS)
-        qzeros = _to_words(self._stored_zeros("GPTQ", 8).mT) - _GPTQ_OFFSETS[version]
+        offset, word_offset = _GPTQ_OFFSETS[version]
+        zeros = self._stored_zeros(f"version {version} of GPTQ", offset, 8)
+        qzeros = _to_words(zeros.mT) - word_offset
         *leading, _, k = self.shape
         g_idx = _groups_in_order(k, self.scale.shape[-1], self.data.device).repeat(*leading, 1)
         return fresh(self.data.mT), qzeros, fresh(self.scale.mT), g_idx
@@ -124,21 +135,21 @@ class Int4(FourBit):
         """The arguments of `from_compressed_tensors`, without a zero point that is absent."""
         if self.zero_point is None:
             return self.data, self.scale
-        zeros = self._stored_zeros("compressed-tensors", 1).mT
+        zeros = self._stored_zeros("compressed-tensors", 0, 1).mT
         words = _to_words(functional.pad(zeros, (0, -zeros.shape[-1] % 8)))
         return self.data, self.scale, fresh(words.mT)
 
-    def _stored_zeros(self, layout: str, row_multiple: int) -> Tensor:
+    def _stored_zeros(self, layout: str, offset: int, row_multiple: int) -> Tensor:
         if (rows := self.shape[-2]) % row_multiple:
             raise ArgumentError(
                 f"the weight has {rows} rows, but {layout} needs a multiple of {row_multiple}; "
                 "use to_compressed_tensors"
             )
-        zeros = self._zero_points()
+        zeros = self._zero_points() - offset  # 0 wraps to 255
         if not zeros.is_meta and (zeros > _LARGEST).any():
             raise ArgumentError(
-                f"{layout} holds zero points from 0 to {_LARGEST}, but the weight has larger ones; "
-                "save its own tensors instead"
+                f"{layout} holds zero points from {offset} to {_LARGEST + offset}, but the weight "
+                "has others; save it in the layout that it came from"
             )
         return zeros
 

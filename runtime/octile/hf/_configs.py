@@ -6,6 +6,7 @@ from typing import Any
 
 from octile import formats
 from octile.errors import UnsupportedError
+from octile.formats.int4 import GptqVersion
 from octile.scaled import WHOLE
 
 MODELOPT_FILE = "hf_quant_config.json"
@@ -98,10 +99,12 @@ def _layout_name(config: dict[str, Any]) -> str:
     return "marlin" if config.get("is_marlin_format") else str(next(filter(None, names))).lower()
 
 
-def gptq_version(config: dict[str, Any] | None) -> int:
+def gptq_version(config: dict[str, Any] | None) -> GptqVersion:
     if config is None or config.get("quant_method") != "gptq":
         return 1
-    return 2 if _layout_name(config) == "gptq_v2" else 1
+    if _layout_name(config) == "gptq_v2":
+        return 2
+    return "gptqmodel" if "gptqmodel" in str((config.get("meta") or {}).get("quantizer")) else 1
 
 
 def has_zero_points(config: dict[str, Any], module: str) -> bool:

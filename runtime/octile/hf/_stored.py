@@ -9,6 +9,7 @@ from torch import Tensor
 from octile import formats
 from octile.errors import ArgumentError
 from octile.formats import Int4, Nvfp4, Quantized, rows
+from octile.formats.int4 import GptqVersion
 from octile.formats.nibbles import fresh
 from octile.nn.weight import published
 from octile.nn.weight.published import GPTQ_NAMES, INT4_SUFFIXES, NVFP4_SUFFIXES
@@ -106,7 +107,7 @@ def is_turned(stored: Stored, row_count: int, class_turns: bool) -> bool:
     return class_turns if data.shape[1] == data.shape[2] else data.shape[1] != row_count
 
 
-def read(stored: Stored, turned: bool = False, gptq_version: int = 1) -> Quantized:
+def read(stored: Stored, turned: bool = False, gptq_version: GptqVersion = 1) -> Quantized:
     """The weight as `[..., N, K]`. It raises if the tensors are in none of the formats."""
     (key, data), (scale_key, scale), *_ = stored.items()
     if key.endswith(_IN_BLOCKS):
@@ -121,7 +122,7 @@ def read(stored: Stored, turned: bool = False, gptq_version: int = 1) -> Quantiz
 
 
 def lay_out(
-    weight: Quantized, like: Stored, turned: bool = False, gptq_version: int = 1
+    weight: Quantized, like: Stored, turned: bool = False, gptq_version: GptqVersion = 1
 ) -> Stored | None:
     """The inverse of `read`, or None if tensors like those can't hold the values exactly."""
     wanted = read(like, turned, gptq_version)

@@ -110,15 +110,14 @@ def test_empty_weights(kind, shape):
 @pytest.mark.parametrize("group", [32, 128, 256])
 def test_published_layouts_load_and_save(leading, group):
     codes = torch.randint(16, (*leading, 24, 256))
-    zeros = torch.randint(16, (*leading, 24, 256 // group))
-    zeros[..., 3:5, 0] = 0  # in GPTQ's first version, these borrow from their neighbours
+    zeros = torch.randint(1, 16, (*leading, 24, 256 // group))
     scale = torch.randn(zeros.shape).half()
     expected = ((codes - spread(zeros, 256)) * spread(scale, 256)).float()
     g_idx, awq = (torch.arange(256) // group).int().repeat(*leading, 1), (0, 4, 1, 5, 2, 6, 3, 7)
     gptq = words(codes).mT
     for layout, settings, stored in (
         ("awq", {}, (words(codes.mT, awq), words(zeros.mT, awq), scale.mT)),
-        ("gptq", {}, (gptq, words(zeros.mT) - 0x11111111, scale.mT, g_idx)),
+        ("gptq", {}, (gptq, words(zeros.mT - 1), scale.mT, g_idx)),
         ("gptq", {"version": 2}, (gptq, words(zeros.mT), scale.mT, g_idx)),
         ("compressed_tensors", {}, (words(codes), scale, words(zeros.mT).mT)),
     ):
@@ -127,6 +126,17 @@ def test_published_layouts_load_and_save(leading, group):
         assert_same_bits(octile.dequantize(weight, torch.float32), expected, layout)
         assert_same_tensors(getattr(weight, f"to_{layout}")(**settings), stored)
         assert load(*(each.to("meta") for each in stored), **settings).shape == codes.shape
+
+
+@pytest.mark.parametrize(
+    ("version", "first_two"), [(1, [16, 3]), (2, [15, 2]), ("gptqmodel", [0, 4])]
+)
+def test_each_version_of_gptq_reads_a_stored_15_as_its_writer_meant(version, first_two):
+    qweight, scales = torch.zeros(4, 8, dtype=torch.int32), torch.ones(1, 8).half()
+    qzeros = torch.tensor([[0x2222222F]], dtype=torch.int32)
+    weight = Int4.from_gptq(qweight, qzeros, scales, version=version)
+    assert weight.zero_point[:2, 0].tolist() == first_two
+    assert weight.to_gptq(version=version)[1].equal(qzeros)
 
 
 def test_published_layouts_that_cannot_run_are_named():
@@ -138,8 +148,8 @@ def test_published_layouts_that_cannot_run_are_named():
         Int4.from_awq(qweight, qzeros, scales)
     with pytest.raises(octile.ArgumentError, match=r"8 groups for K = 128, but .* 32, 64 or 128"):
         Int4.from_gptq(qweight, qzeros.repeat(2, 1), scales.repeat(2, 1))
-    with pytest.raises(octile.ArgumentError, match="zero points from 0 to 15"):
-        weight.replace(zero_point=weight.zero_point + 16).to_gptq()
+    with pytest.raises(octile.ArgumentError, match="zero points from 1 to 16"):
+        weight.replace(zero_point=weight.zero_point * 0).to_gptq()
 
 
 def test_bad_tensors_are_told_what_would_run():

@@ -17,7 +17,7 @@ from octile.nn import Experts, Linear
 N, K = 96, 256
 UNCAST_ERROR, EXPERTS_ERROR = 4e-3, 1.2e-2
 GRADIENT_ERROR = 0.08  # of experts: the weights, and three other operands, are cast to FP8
-LAYOUTS = [name for name in FOUR_BIT_CONFIGS if name != "gptq_v2"]  # a state can't declare that
+LAYOUTS = sorted({*FOUR_BIT_CONFIGS} - {"gptq_v2", "gptqmodel"})  # only a config declares those
 every_layout = pytest.mark.parametrize("layout", LAYOUTS)
 both_formats = pytest.mark.parametrize("format", ["int4", "nvfp4"])
 pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is disabled")

@@ -17,6 +17,7 @@ from torch import Tensor
 
 from octile.errors import ArgumentError
 from octile.formats import FORMATS, PAIR_FORMATS, Int4, Nvfp4, Quantized, from_stored, read_weight
+from octile.formats.int4 import GptqVersion
 
 # A weight's tensors by their names, in the order of its format's fields.
 Stored = dict[str, Tensor]
@@ -48,7 +49,7 @@ def outline(stored: Mapping[str, Tensor]) -> Stored:
     }
 
 
-def read(stored: Mapping[str, Tensor], gptq_version: int = 1) -> Quantized:
+def read(stored: Mapping[str, Tensor], gptq_version: GptqVersion = 1) -> Quantized:
     """The checked weight."""
     (name, data), (_, scale), *rest = stored.items()
     further = {key: tensor.to(data.device) for key, tensor in rest}
@@ -80,7 +81,7 @@ def read(stored: Mapping[str, Tensor], gptq_version: int = 1) -> Quantized:
     return from_stored(name, data, scale)
 
 
-def write(weight: Quantized, like: Mapping[str, Tensor], gptq_version: int = 1) -> Stored:
+def write(weight: Quantized, like: Mapping[str, Tensor], gptq_version: GptqVersion = 1) -> Stored:
     """The inverse of `read`, for a weight that has the types and sizes that `like` gives."""
     tensors: tuple[Tensor, ...] = weight.as_bytes()
     name, data = next(iter(like.items()))
@@ -109,7 +110,9 @@ def write(weight: Quantized, like: Mapping[str, Tensor], gptq_version: int = 1) 
     return {name: tensor.reshape(like[name].shape) for name, tensor in written.items()}
 
 
-def _read_gptq_or_awq(qweight: Tensor, scales: Tensor, further: Stored, version: int) -> Int4:
+def _read_gptq_or_awq(
+    qweight: Tensor, scales: Tensor, further: Stored, version: GptqVersion
+) -> Int4:
     qzeros, g_idx = _only(further, *GPTQ_NAMES[2:])
     if qzeros is None:
         raise ArgumentError("qweight has no qzeros beside it")
