@@ -40,7 +40,7 @@ SMALL = {"num_experts": 4, "num_experts_per_tok": 2, "mlp_only_layers": [0]}
 
 def checkpoint(folder, layout, family="qwen3_moe", seed=0, **changes):
     if layout == "int4_channel" and has_humming():  # vLLM itself then refuses such experts
-        changes["mlp_only_layers"] = [0, 1]
+        family, changes = "llama", {}
     model = tiny_model(family, **(SMALL if family == "qwen3_moe" else {}) | changes)
     torch.manual_seed(seed)
     for name, parameter in model.named_parameters():  # joined projections' global scales differ
