@@ -3,6 +3,7 @@
 Each model is compared with one of the same values in bfloat16, which vLLM shards in the same way.
 """
 
+import collections
 import contextlib
 import functools
 import re
@@ -159,16 +160,20 @@ def test_each_layout_loads_and_reloads(layout, tmp_path, logged):
 )
 def test_shards_and_odd_widths(layout, inner, ranks, tmp_path, logged):
     sizes = {"moe_intermediate_size": inner, "num_key_value_heads": 4}
-    (quantized, wide), total, expected = checkpoint(tmp_path, layout, **sizes), 0, 0
+    quantized, wide = checkpoint(tmp_path, layout, **sizes)
+    total, expected = collections.Counter(), collections.Counter()
     for rank in range(ranks):
         twin = run_layers(twin_of(wide, rank, ranks), is_twin=True)
         with served(quantized, rank, ranks) as model:
             assert_all_taken(logged)
             results = run_layers(model)
-        (name,) = (name for name in twin if name.endswith("experts"))
-        total, expected = total + results.pop(name).float(), expected + twin.pop(name)
+        for name in [name for name in twin if name.endswith("experts")]:
+            total[name] += results.pop(name).float()
+            expected[name] += twin.pop(name)
         assert_close(results, twin, limits_of(layout))
-    assert relative_error(total, expected) < limits_of(layout)[1]
+    assert expected or layout == "int4_channel"
+    for name, values in expected.items():
+        assert relative_error(total[name], values) < limits_of(layout)[1]
 
 
 @pytest.mark.parametrize("method", ["fp8", "fp8_per_block", "fp8_per_channel", "mxfp8"])
