@@ -10,7 +10,7 @@ import re
 
 import pytest
 import torch
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 from support import served_checkpoints
 from support.served_checkpoints import LAYOUTS
 from support.tensors import assert_same_bits, relative_error
@@ -200,19 +200,26 @@ def test_weights_that_vllm_quantizes_to_mxfp4_while_loading(tmp_path, logged, mo
         assert_close(run_layers(model), expected, UNCAST)
 
 
-def test_a_reload_keeps_the_shapes_of_mxfp8_whatever_its_values(tmp_path):
+def test_a_reload_never_rounds_mxfp8_to_fit_its_first_form(tmp_path):
     sizes = {"num_hidden_layers": 1, "intermediate_size": 4096}
-    quantized, _ = checkpoint(tmp_path, "mxfp8", "llama", **sizes)
-    tensors, values = load_file(quantized / "model.safetensors"), torch.randn(256, 4096) / 2**16
+    quantized, wide = checkpoint(tmp_path, "mxfp8", "llama", **sizes)
+    by_row, values = load_file(quantized / "model.safetensors"), torch.randn(256, 4096) / 2**16
     values[:, 0] = 0.95
     weight, parts = LAYOUTS["mxfp8"].cast(values)
     assert octile.pack(weight).scale.shape == (256, 32)  # the first weights get one scale a row
-    tensors |= {f"model.layers.0.mlp.down_proj.{name}": part for name, part in parts.items()}
+    by_block = by_row | {f"model.layers.0.mlp.down_proj.{n}": part for n, part in parts.items()}
+    refusal = pytest.raises(octile.UnsupportedError, match=r"down_proj need a scale .* restart")
+    with served(quantized) as model, refusal, poisoned_reload(model):
+        model.load_weights(by_block.items())
+
+    (quantized / "model.safetensors").unlink()  # `by_row` maps that file
+    save_file(by_block, quantized / "model.safetensors", {"format": "pt"})
     with served(quantized) as model:
         with poisoned_reload(model):
-            model.load_weights(tensors.items())
+            model.load_weights(by_row.items())
         actual = get_and_maybe_dequant_weights(model.model.layers[0].mlp.down_proj, torch.bfloat16)
-    assert relative_error(actual.cpu(), octile.dequantize(weight)) < 1e-3
+    expected = load_file(wide / "model.safetensors")["model.layers.0.mlp.down_proj.weight"]
+    assert relative_error(actual.cpu(), expected) < 1e-4
 
 
 @pytest.mark.parametrize("layout", ["awq", "int4", "nvfp4", "mxfp4", "mxfp8", "fp8_tensor"])

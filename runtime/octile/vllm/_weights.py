@@ -13,7 +13,7 @@ from torch import Tensor
 import octile
 from octile.formats.base import HELD_AS_BYTES
 from octile.formats.nibbles import retyped
-from octile.scaled import E8M0, FP4, PER_ROW
+from octile.scaled import E8M0, FP4
 from octile.vllm._formats import BLOCK_FP8, FP8, MXFP4, MXFP8, NVFP4, Format
 
 
@@ -104,9 +104,12 @@ def pack(layer: torch.nn.Module, prefix: str, loaded: Loaded, before: Held | Non
     """
     packed = octile.pack(loaded.kind(*loaded.tensors.values()))
     if before and before.has_row_scales and packed.scale.shape[-1] > 1:
-        # The values decide which form MXFP8 gets, but a reload must keep the shapes.
-        values = octile.dequantize(packed, torch.float32)
-        packed = octile.pack(octile.quantize(values, PER_ROW, scaling="pow2"))
+        # The values decide which form MXFP8 gets, but CUDA graphs hold the old tensors' shapes.
+        raise octile.UnsupportedError(
+            f"the new MXFP8 weights of {getattr(layer, 'layer_name', None) or layer.prefix} need a "
+            "scale for each 128 columns, but the engine holds one a row, which would round them. "
+            "The reload is incomplete; restart the engine on the new checkpoint"
+        )
     data, scale, *rest = (prefix + name for name in loaded.tensors)
     added = [f"{prefix}row_exponent"] if hasattr(packed, "row_exponent") else []
     names = data, scale, *added, *rest
