@@ -56,7 +56,7 @@ def test_mx_weights_are_tuned_on_their_own_instances(tmp_path):
 
 
 def test_the_sampler_gives_each_choice_a_time():
-    rules = sample_costs.sample(Shape(200, 1024, 2048))
+    rules = sample_costs.sample(sample_costs.Trial(Shape(200, 1024, 2048)))
     assert len({rule.choice for rule in rules}) == len(rules) > 30
     assert all(rule.us > 1 for rule in rules)
 

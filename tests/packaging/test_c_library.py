@@ -32,7 +32,7 @@ def test_the_header_stands_alone(language):
 
 
 def test_the_exports_are_exactly_the_headers_functions(build):
-    declared = re.findall(r"^OCTILE_API .*?\b(octile_\w+)\(", HEADER.read_text(), re.M)
+    declared = re.findall(r"^OCTILE_API [^(]*\b(octile_\w+)\(", HEADER.read_text(), re.M)
     symbols = run("nm", "-D", "--defined-only", build / "liboctile.so").splitlines()
     assert sorted(line.split()[-1] for line in symbols) == sorted(declared)
 

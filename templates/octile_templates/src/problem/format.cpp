@@ -62,8 +62,9 @@ Scales describe_scales(const octile_operand& operand, const octile_format& forma
     const bool whole = is_packed(format) || ceil_div(k, kMxBlock) % 4 == 0;
     s.as_words = whole && s.mx_stride == 1 &&
                  (s.row_stride | s.k_stride | s.batch_stride) % 4 == 0 && is_aligned(s.data, 4);
-  } else if (k > 128) {
-    s.k_stride = operand.scale_k_stride * bytes;
+  } else if (k > larger<int64_t>(128, group_size(format, k))) {
+    // A packed operand with one scale in each chunk may have any scale_k_stride.
+    s.k_stride = (is_packed(format) ? 1 : operand.scale_k_stride) * bytes;
   }
   s.bulk = operand.block_rows == 1 && lie_along_rows(s, rows);
   return s;
