@@ -166,6 +166,14 @@ OCTILE_DEVICE uint4 load_shared_vector(uint32_t from) {
   return to;
 }
 
+OCTILE_DEVICE void store_vector_if(int condition, void* to, const uint4& vector) {
+  asm volatile(
+      "{ .reg .pred p; setp.ne.b32 p, %0, 0; @p st.global.v4.b32 [%1], {%2, %3, %4, %5}; }" ::"r"(
+          condition),
+      "l"(to), "r"(vector.x), "r"(vector.y), "r"(vector.z), "r"(vector.w)
+      : "memory");
+}
+
 OCTILE_DEVICE void load_matrices(uint32_t from, uint32_t (&to)[4]) {
   asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
                : "=r"(to[0]), "=r"(to[1]), "=r"(to[2]), "=r"(to[3])

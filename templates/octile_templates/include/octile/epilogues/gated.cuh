@@ -51,14 +51,6 @@ OCTILE_DEVICE void transpose_in_quad(uint32_t (&words)[4]) {
   }
 }
 
-OCTILE_DEVICE void store_vector_if(int condition, void* address, const uint32_t (&words)[4]) {
-  asm volatile(
-      "{ .reg .pred p; setp.ne.b32 p, %0, 0; @p st.global.v4.b32 [%1], {%2, %3, %4, %5}; }" ::"r"(
-          condition),
-      "l"(address), "r"(words[0]), "r"(words[1]), "r"(words[2]), "r"(words[3])
-      : "memory");
-}
-
 template <class C>
 struct Gated {
   static constexpr int kValues = C::kColumns / 2;
@@ -159,7 +151,8 @@ struct Gated {
         for (int group = 0; group < 4; ++group)
           words[group] = pairs.words[8 * span + 2 * group + half];
         transpose_in_quad(words);
-        store_vector_if(32 * span < columns, to + 32 * span, words);
+        store_vector_if(32 * span < columns, to + 32 * span,
+                        {words[0], words[1], words[2], words[3]});
       }
     }
   }

@@ -8,8 +8,9 @@
 //   kHasGlobalScale
 //   kScaleShift        Its scales are read 2^this times too small.
 //   Scales             Turns the aligned word that holds a lane's entry into floats.
-//   Widening<Half>     `widen` turns a packed word into four scaled pairs. It reads the elements
-//                      2^kShift times too small, and takes scales that are 2^kGain times too large.
+//   Widening<Half>     `widen` turns a packed word into four scaled pairs. It moves the bits
+//                      without rebiasing them, which gives each element divided by 2^kShift. So
+//                      that the products don't underflow, it takes scales multiplied by 2^kGain.
 //   Narrowing          Turns a block into e4m3, by scales that are multiplied by 2^kGain. If
 //                      kInterleaves, a result holds its two pairs' values in turn.
 #pragma once

@@ -93,14 +93,6 @@ OCTILE_DEVICE uint32_t in_cta(int rank, uint32_t address) {
   return address;
 }
 
-OCTILE_DEVICE void store_vector_if(int condition, char* to, const uint4& vector) {
-  asm volatile(
-      "{ .reg .pred p; setp.ne.b32 p, %0, 0; @p st.global.v4.b32 [%1], {%2, %3, %4, %5}; }" ::"r"(
-          condition),
-      "l"(to), "r"(vector.x), "r"(vector.y), "r"(vector.z), "r"(vector.w)
-      : "memory");
-}
-
 // Stores four 8 x 8 matrices of 16-bit values, each transposed.
 OCTILE_DEVICE void store_transposed(uint32_t to, const uint32_t (&pairs)[4]) {
   asm volatile("stmatrix.sync.aligned.m8n8.x4.trans.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(to),

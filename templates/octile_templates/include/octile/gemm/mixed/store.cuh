@@ -190,7 +190,8 @@ class TileStore {
     }
   }
 
-  // Only the usual two are unrolled. Without a gate, the upper and lower rows take turns as one.
+  // Gated SiLU and ungated squared ReLU are unrolled. The other activations share one loop, which
+  // keeps the code small. Without a gate, it takes the upper row and then the lower.
   template <int kCount>
   OCTILE_DEVICE void activate(float (&values)[2][kCount]) const {
     const octile_activation& a = p_.activation;

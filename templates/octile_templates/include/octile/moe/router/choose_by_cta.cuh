@@ -43,7 +43,8 @@ OCTILE_DEVICE void finish_norm(const ChooseParams& p, int token, int column) {
 // An expert's key above the complement of its id, so that no two are equal.
 using Entry = uint64_t;
 
-// How many of kCount entries, which start on 16 bytes, are above `own`. A borrow tells of each.
+// How many of kCount entries, which start on 16 bytes, are above `own`.
+// Subtracting a larger entry borrows, and the borrows are summed.
 template <int kCount>
 OCTILE_DEVICE int count_above(const Entry* entries, Entry own) {
   int below[2] = {};

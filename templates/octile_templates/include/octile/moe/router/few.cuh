@@ -68,7 +68,8 @@ struct TokenSums {
 };
 
 // Leaves a warp's sums for kHalves times 8 tokens in `sums`. The router is of x's type, or float32
-// beside bfloat16. Each instruction after the wait shows, so the addresses are ready before it.
+// beside bfloat16. The addresses are computed before the wait for the previous kernel, since all
+// that follows the wait adds to the layer's time.
 template <class X, class Router, bool kNorm, int kHalves>
 OCTILE_DEVICE void multiply_few(const FewParams& p, int warp, float* sums) {
   constexpr int kTerms = std::is_same_v<X, Router> ? 1 : 3;
