@@ -32,7 +32,8 @@ from octile_gen.catalog.formats import FORMATS
 if TYPE_CHECKING:
     from typing_extensions import Self
 
-_MIDDLE, _LARGEST = 8, 15
+MIDDLE = 8  # the default zero point, which compressed-tensors adds to its signed codes
+_LARGEST = 15
 _MIDDLE_WORD = 0x88888888 - 2**32
 _WORDS = (torch.int32,)
 
@@ -155,7 +156,7 @@ class Int4(FourBit):
 
     def _zero_points(self) -> Tensor:
         if self.zero_point is None:
-            return torch.full_like(self.scale, _MIDDLE, dtype=torch.uint8)
+            return torch.full_like(self.scale, MIDDLE, dtype=torch.uint8)
         return self.zero_point
 
     def fits(self, block: Block) -> bool:
@@ -211,7 +212,7 @@ class Int4(FourBit):
                 low = -high
             scale = (high * (1 / _LARGEST) - low * (1 / _LARGEST)).to(dtype)
             step = scale.float().masked_fill(scale == 0, math.inf)
-            zero = _MIDDLE if symmetric else (-low / step).nan_to_num(0).round().clamp(0, _LARGEST)
+            zero = MIDDLE if symmetric else (-low / step).nan_to_num(0).round().clamp(0, _LARGEST)
             codes = ((groups / step).nan_to_num_(0).round_() + zero).clamp_(0, _LARGEST)
             zeros = [zero[..., 0].to(torch.uint8)] if isinstance(zero, Tensor) else []
             return _to_words(codes.flatten(-2).to(torch.uint8)), scale[..., 0], *zeros

@@ -17,7 +17,7 @@ from torch import Tensor
 
 from octile.errors import ArgumentError
 from octile.formats import FORMATS, PAIR_FORMATS, Int4, Nvfp4, Quantized, from_stored, read_weight
-from octile.formats.int4 import GptqVersion
+from octile.formats.int4 import MIDDLE, GptqVersion
 
 # A weight's tensors by their names, in the order of its format's fields.
 Stored = dict[str, Tensor]
@@ -27,7 +27,6 @@ INT4_SUFFIXES = ("_packed", "_scale", "_zero_point", "_shape")
 NVFP4_SUFFIXES = ("_packed", "_scale", "_global_scale")
 _DIVISOR, _ZERO_POINT, _SHAPE = NVFP4_SUFFIXES[2], *INT4_SUFFIXES[2:]
 OPTIONAL = (_ZERO_POINT, _SHAPE, GPTQ_NAMES[3])  # a weight may be whole without these
-_MIDDLE = 8  # compressed-tensors' codes are signed, and it adds this to pack them
 
 
 def is_translated(stored: Mapping[str, Tensor]) -> bool:
@@ -103,7 +102,7 @@ def write(weight: Quantized, like: Mapping[str, Tensor], gptq_version: GptqVersi
             assert isinstance(weight, Int4)
             tensor = weight.to_compressed_tensors()[index]
         elif name.endswith(_ZERO_POINT) and old.dtype == torch.int8:
-            tensor = tensors[index].to(old.dtype) - _MIDDLE
+            tensor = tensors[index].to(old.dtype) - MIDDLE
         else:
             tensor = tensors[index] if old.numel() else old.new_empty(0, device=weight.data.device)
         written[name] = (tensor.view if tensor.element_size() == 1 else tensor.to)(old.dtype)
@@ -125,7 +124,7 @@ def _int4(data: Tensor, scale: Tensor, zero_point: Tensor | None) -> Int4:
     if zero_point is None or zero_point.dtype == torch.uint8:
         return Int4(data, scale, zero_point)
     if zero_point.dtype == torch.int8:  # compressed-tensors' first releases left it unpacked
-        return Int4(data, scale, (zero_point + _MIDDLE).view(torch.uint8))
+        return Int4(data, scale, (zero_point + MIDDLE).view(torch.uint8))
     return Int4.from_compressed_tensors(data, scale, zero_point)
 
 
