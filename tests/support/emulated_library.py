@@ -10,7 +10,7 @@ import torch
 from octile import Activation, Offsets, Options, dispatch, reference
 from octile._native import abi, cache, launch
 from octile._native.abi import Layout
-from octile.formats import FORMATS, read
+from octile.formats import read
 from octile.ops import pack
 from octile.ops.cast.activation_reference import activate, activation_slopes
 from octile.ops.cast.spec import Op, maxima_by_block
@@ -20,12 +20,11 @@ from octile.ops.gemm.uncast import is_uncast
 from octile.ops.route import reference as routing
 from octile.ops.route.reference import RouteSpec
 from octile.ops.router import reference as router
-from octile.scaled import FP4, ceil_div, round_up, scale_shape
+from octile.scaled import ceil_div, round_up, scale_shape
 from octile_gen.catalog.codes import SCORINGS
+from support.abi_tensors import DTYPES, operand_at, tensor_at
 from support.tensors import bits
 
-DTYPES = {code: getattr(torch, name) for name, code in abi.DTYPE_CODES.items()}
-SCALE_TYPES = {code: getattr(torch, name) for name, code in abi.SCALE_TYPE_CODES.items()}
 SCALINGS = {code: name for name, code in abi.SCALING_CODES.items()}
 KINDS = {code: name for name, code in abi.ACTIVATION_CODES.items()}
 SWITCHES = {code: value for value, code in abi.SWITCH_CODES.items()}
@@ -72,75 +71,6 @@ def emulate(monkeypatch):
     return launches
 
 
-def _tensor_at(address, dtype, shape, strides):
-    if 0 in shape:
-        return torch.empty(shape, dtype=dtype)
-    span = 1 + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
-    memory = (ctypes.c_char * (span * dtype.itemsize)).from_address(address)
-    return torch.frombuffer(memory, dtype=dtype).as_strided(shape, strides)
-
-
-def _operand(operand, batch, rows, k, described=None):
-    """With a scale for each row's every 128 columns, or 32."""
-    described, dtype = described or abi.Format(), DTYPES[operand.dtype]
-    if described.scale_block_stride:
-        return _packed(operand, batch, rows, k, described)
-    width, first = described.block_cols or 128, 1 - len(batch)
-    assert operand.block_rows in (1, width)
-    strides = (operand.batch_stride, operand.row_stride, 1)
-    data = _tensor_at(
-        operand.data, dtype, (*batch, rows, k // 2 if dtype == FP4 else k), strides[first:]
-    )
-    at = torch.arange(ceil_div(k, width)) * operand.scale_k_stride
-    at = at + torch.arange(rows)[:, None] // operand.block_rows * operand.scale_row_stride
-    if batch:
-        at = at + torch.arange(batch[0])[:, None, None] * operand.scale_batch_stride
-    span = int(at.max()) + 1 if at.numel() else 0
-    memory = _tensor_at(operand.scale, SCALE_TYPES[described.scale_type], (span,), (1,))
-    return data, bits(memory)[at].view(memory.dtype)
-
-
-def _packed(operand, batch, rows, k, described):
-    """A packed 4-bit weight."""
-
-    def at(address, dtype, batch_stride, shape, strides):
-        return _tensor_at(
-            address, dtype, (*batch, *shape), (batch_stride, *strides)[1 - len(batch) :]
-        )
-
-    group, is_int4 = described.block_cols, DTYPES[operand.dtype] == torch.uint4
-    published = FORMATS["int4" if is_int4 else "nvfp4" if group == 16 else "mxfp4"]
-    kind, padded_rows = published.zeros((rows, k), "meta").packed_class(), round_up(rows, 16)
-    assert operand.data % 16 == operand.row_stride % 16 == operand.batch_stride % 16 == 0
-    shape, strides = (rows, round_up(k, 32) // 2), (operand.row_stride, 1)
-    data = at(operand.data, torch.uint8, operand.batch_stride, shape, strides)
-    grid = (
-        (1, padded_rows, 1)
-        if group < 0
-        else (ceil_div(k, 128) + kind.extra_chunks, padded_rows, 128 // group)
-    )
-    strides = described.scale_block_stride, operand.scale_row_stride, operand.scale_k_stride
-    assert strides == (grid[1] * grid[2], grid[2], 1)
-    layout = operand.scale_batch_stride, grid, strides
-    tensors = [
-        data.view(kind.dtypes["data"][0]),
-        at(operand.scale, SCALE_TYPES[described.scale_type], *layout),
-    ]
-    if operand.row_exponent:
-        stride = operand.row_exponent_batch_stride
-        tensors.append(at(operand.row_exponent, torch.uint8, stride, (padded_rows,), (1,)))
-    if operand.zero_point:
-        tensors.append(at(operand.zero_point, torch.uint8, *layout))
-    if operand.global_scale:
-        stride, strides = operand.global_scale_batch_stride, (operand.global_scale_row_stride, 1)
-        tensors.append(at(operand.global_scale, torch.float32, stride, (rows, 1), strides))
-    packed = kind(*tensors).with_block((1, group))
-    if packed.data.numel():  # a kernel divides by these, so they must be this weight's
-        again = pack.pack_weight(packed.unpack())
-        assert torch.equal(packed.row_exponents(), again.row_exponents())
-    return packed
-
-
 def _options(args):
     return Options(cast_input=SWITCHES[args.options.cast_input])
 
@@ -150,28 +80,28 @@ def _multiply(args):
     a_batch = batch if layout in (Layout.DENSE, Layout.MASKED) else ()
     assert layout == Layout.DENSE or args.a.block_rows == 1
     assert layout != Layout.K_GROUPED or args.b.block_rows == 1
-    a = _operand(args.a, a_batch, args.m, args.k, args.a_format)
-    b = _operand(args.b, () if layout == Layout.K_GROUPED else batch, args.n, args.k, args.b_format)
+    a = operand_at(args.a, a_batch, args.m, args.k, args.a_format)
+    b = operand_at(
+        args.b, () if layout == Layout.K_GROUPED else batch, args.n, args.k, args.b_format
+    )
     shape = (*(() if layout in (Layout.OFFSETS, Layout.INDICES) else batch), args.m, args.n)
     strides = (args.out.batch_stride, args.out.row_stride, 1)[-len(shape) :]
-    out = _tensor_at(args.out.data, DTYPES[args.out.dtype], shape, strides)
-    bias = args.bias and _tensor_at(args.bias, DTYPES[args.bias_dtype], (args.n,), (1,))
+    out = tensor_at(args.out.data, DTYPES[args.out.dtype], shape, strides)
+    bias = args.bias and tensor_at(args.bias, DTYPES[args.bias_dtype], (args.n,), (1,))
     count = args.m if layout == Layout.INDICES else args.batch
-    groups = (
-        None if layout == Layout.DENSE else _tensor_at(args.groups, torch.int32, (count,), (1,))
-    )
+    groups = None if layout == Layout.DENSE else tensor_at(args.groups, torch.int32, (count,), (1,))
     call = Call(layout, a, b, bias, groups, args.alignment, None, out, None, args.out.accumulate)
     compute(call, GemmSpec(read("a", a), read("b", b), shape, out.dtype))
 
 
 def _linear(args):
     x = _rows_at(args.a.data, args.a.dtype, args.m, args.k, args.a.row_stride)
-    b = read("b", _operand(args.b, (), args.n, args.k, args.b_format))
+    b = read("b", operand_at(args.b, (), args.n, args.k, args.b_format))
     if b.is_packed and is_uncast(x.dtype, [b], _options(args)):
         assert x.element_size() == 2 and x.data_ptr() % 16 == args.a.row_stride % 8 == 0
         y = x.double() @ b.values(torch.float64).T
         if args.bias:
-            y += _tensor_at(args.bias, DTYPES[args.bias_dtype], (args.n,), (1,))
+            y += tensor_at(args.bias, DTYPES[args.bias_dtype], (args.n,), (1,))
         _rows_at(args.out.data, args.out.dtype, args.m, args.n, args.out.row_stride).copy_(y)
         return
     data, scale = reference.quantize(x)
@@ -183,9 +113,9 @@ def _linear(args):
 def _write_cast(data, scale, values):
     if data:
         lines, length = values.shape
-        data = _tensor_at(data, torch.float8_e4m3fn, values.shape, (length, 1))
+        data = tensor_at(data, torch.float8_e4m3fn, values.shape, (length, 1))
         layout = (lines, ceil_div(length, 128)), (1, round_up(lines, 4))
-        reference.quantize(values, out=(data, _tensor_at(scale, torch.float32, *layout)))
+        reference.quantize(values, out=(data, tensor_at(scale, torch.float32, *layout)))
 
 
 def _write_casts(out, matrix, plain=None):
@@ -206,7 +136,7 @@ def _row_weights(args, choices, count):
 
 def _gather(args):
     x = _rows_at(args.x, args.x_dtype, args.tokens, args.cols, args.x_row_stride)
-    choices = _tensor_at(args.row_choices, torch.int64, (args.rows,), (1,))
+    choices = tensor_at(args.row_choices, torch.int64, (args.rows,), (1,))
     rows = x[choices // args.top_k].masked_fill(choices[:, None] < 0, 0)
     _write_casts(args.out, rows, x.repeat_interleave(args.top_k, 0) if args.by_choice else None)
     factors = _row_weights(args, choices, args.tokens * args.top_k) if args.weights else 1
@@ -214,10 +144,10 @@ def _gather(args):
 
 
 def _gate_up(args):
-    x = _operand(args.x, (), args.tokens, args.hidden)
-    weight = _operand(args.gate_up, (args.experts,), 2 * args.inner, args.hidden)
-    ends = _tensor_at(args.ends, torch.int32, (args.experts,), (1,))
-    tokens = _tensor_at(args.row_tokens, torch.int32, (args.rows,), (1,))
+    x = operand_at(args.x, (), args.tokens, args.hidden)
+    weight = operand_at(args.gate_up, (args.experts,), 2 * args.inner, args.hidden)
+    ends = tensor_at(args.ends, torch.int32, (args.experts,), (1,))
+    tokens = tensor_at(args.row_tokens, torch.int32, (args.rows,), (1,))
     assert (tokens >= 0).all()
     a = bits(x[0])[tokens].view(x[0].dtype), x[1][tokens]
     product = reference.grouped_gemm(a, weight, Offsets(ends))
@@ -231,7 +161,7 @@ def _gate_up(args):
 
 def _add_bias(args):
     y = _rows_at(args.y, args.y_dtype, args.rows, args.cols)
-    groups = _tensor_at(args.row_groups, torch.int32, (args.rows,), (1,))
+    groups = tensor_at(args.row_groups, torch.int32, (args.rows,), (1,))
     known = (groups >= 0) & (groups < args.groups)
     if args.bias:
         y.copy_(y + _rows_at(args.bias, 2, args.groups, args.cols)[groups * known])
@@ -239,19 +169,19 @@ def _add_bias(args):
 
 
 def _widen(args):
-    values = _operand(args.weight, (args.batch,), args.rows, args.k, args.format).values()
+    values = operand_at(args.weight, (args.batch,), args.rows, args.k, args.format).values()
     _rows_at(args.out, args.out_dtype, args.batch * args.rows, args.k).copy_(values.flatten(0, 1))
 
 
 def _transpose(args):
     shape, pitch = (args.batch, args.rows, args.cols), round_up(args.rows, 16)
-    data = _tensor_at(args.data, torch.uint8, shape, (args.batch_stride, args.row_stride, 1))
-    out = _tensor_at(args.out, torch.uint8, (args.batch * args.cols * pitch,), (1,))
+    data = tensor_at(args.data, torch.uint8, shape, (args.batch_stride, args.row_stride, 1))
+    out = tensor_at(args.out, torch.uint8, (args.batch * args.cols * pitch,), (1,))
     out.copy_(torch.nn.functional.pad(data.mT, (0, pitch - args.rows)).flatten())
 
 
 def _derive(args):
-    choices = _tensor_at(args.row_choices, torch.int64, (args.rows,), (1,))
+    choices = tensor_at(args.row_choices, torch.int64, (args.rows,), (1,))
     activation = _activation(args.activation)
     width = activation.parts * args.inner
     gate_up, gradient = (
@@ -271,7 +201,7 @@ def _derive(args):
 
 def _matrices(tensor, shape):
     strides = (tensor.outer_stride, tensor.batch_stride, tensor.row_stride, tensor.col_stride)
-    return _tensor_at(tensor.data, DTYPES[tensor.dtype], shape, strides)
+    return tensor_at(tensor.data, DTYPES[tensor.dtype], shape, strides)
 
 
 def _cast(args):
@@ -295,7 +225,7 @@ def _cast(args):
         second = _matrices(args.second_data, shape), second_scale
         reference.quantize_both(x, block, out=(q, second), **recipe)
     elif gated:
-        counts = args.counts and _tensor_at(args.counts, torch.int32, (args.batch,), (1,))
+        counts = args.counts and tensor_at(args.counts, torch.int32, (args.batch,), (1,))
         for each, *out in zip(x, *q, strict=True):
             reference.silu_mul_quantize(
                 each,
@@ -334,7 +264,7 @@ def _activation(packed):
 
 def _rows_at(address, code, rows, columns, row_stride=None):
     strides = (columns if row_stride is None else row_stride, 1)
-    return _tensor_at(address, DTYPES[code], (rows, columns), strides)
+    return tensor_at(address, DTYPES[code], (rows, columns), strides)
 
 
 def _layer(args):
@@ -343,9 +273,9 @@ def _layer(args):
     rows = _activation(args.activation).parts * inner
     assert x.data_ptr() % 16 == 0 and args.x.row_stride * x.element_size() % 16 == 0
     reference.fused_moe(
-        _operand(args.x, (), tokens, hidden) if x.element_size() == 1 else x,
-        _operand(args.gate_up, (experts,), rows, hidden, args.gate_up_format),
-        _operand(args.down, (experts,), hidden, inner, args.down_format),
+        operand_at(args.x, (), tokens, hidden) if x.element_size() == 1 else x,
+        operand_at(args.gate_up, (experts,), rows, hidden, args.gate_up_format),
+        operand_at(args.down, (experts,), hidden, inner, args.down_format),
         _rows_at(args.expert_ids, args.ids_dtype, tokens, args.top_k),
         _rows_at(args.weights, args.weights_dtype, tokens, args.top_k),
         activation=_activation(args.activation),
@@ -354,7 +284,7 @@ def _layer(args):
         down_bias=args.down_bias
         and _rows_at(args.down_bias, args.down_bias_dtype, experts, hidden),
         expert_map=args.expert_map
-        and _tensor_at(args.expert_map, torch.int32, (args.all_experts,), (1,)),
+        and tensor_at(args.expert_map, torch.int32, (args.all_experts,), (1,)),
         weights_on_input=bool(args.weights_on_input),
         options=_options(args),
         out=_rows_at(args.out.data, args.out.dtype, tokens, hidden, args.out.row_stride),
@@ -377,13 +307,13 @@ def _select(args):
         rows("router", args.experts, args.router_dtype),
         vector("norm_weight", args.hidden),
         *(vector(name, args.experts) for name in ("bias", "selection_bias")),
-        args.is_padding and _tensor_at(args.is_padding, torch.bool, (tokens,), (1,)),
+        args.is_padding and tensor_at(args.is_padding, torch.bool, (tokens,), (1,)),
     )
     choice = top_k, SCORINGS[args.scoring], args.groups or None, args.top_groups or None
     settings = router.Settings(*choice, args.renormalize, args.scale, args.eps, False, None)
     *normed, ids, weights = router.run(inputs, settings)
     for address, values in ((args.expert_ids, ids), (args.weights, weights)):
-        _tensor_at(address, values.dtype, (tokens, top_k), (top_k, 1)).copy_(values)
+        tensor_at(address, values.dtype, (tokens, top_k), (top_k, 1)).copy_(values)
     if normed:
         rows("normed", tokens, args.x_dtype).copy_(*normed)
 
@@ -398,7 +328,7 @@ def _route(args):
     abi.check(abi.library().octile_route_rows(ctypes.byref(args), ctypes.byref(rows)))
     assert rows.value == routed[1].numel()
     for address, values in zip((args.groups, args.row_tokens, args.rows), routed, strict=True):
-        _tensor_at(address, values.dtype, (values.numel(),), (1,)).copy_(values.flatten())
+        tensor_at(address, values.dtype, (values.numel(),), (1,)).copy_(values.flatten())
 
 
 def _combine(args):
