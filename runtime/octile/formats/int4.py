@@ -39,7 +39,7 @@ _WORDS = (torch.int32,)
 
 GptqVersion = Literal[1, 2, "gptqmodel"]
 # What each version subtracts from each zero point, and then from each word of eight of them.
-_GPTQ_OFFSETS: dict[GptqVersion, tuple[int, int]] = {
+GPTQ_OFFSETS: dict[GptqVersion, tuple[int, int]] = {
     1: (1, 0),
     2: (0, 0),
     "gptqmodel": (0, 0x11111111),
@@ -95,11 +95,11 @@ class Int4(FourBit):
                 "gptqmodel" is version 1 as GPTQModel writes it. That subtracts from whole words,
                 so a zero point of 0 borrows from its neighbour.
         """
-        check_choice("version", version, _GPTQ_OFFSETS)
-        offset, word_offset = _GPTQ_OFFSETS[version]
+        check_choice("version", version, GPTQ_OFFSETS)
+        offset, word_offset = GPTQ_OFFSETS[version]
         _check_stored(qweight, qzeros, scales, (8, 1))
         if g_idx is not None:
-            _check_order(g_idx, qweight.shape[:-2], 8 * qweight.shape[-2], scales.shape[-2])
+            check_order(g_idx, qweight.shape[:-2], 8 * qweight.shape[-2], scales.shape[-2])
         zeros = split_nibbles(qzeros + word_offset) + offset
         return cls(fresh(qweight.mT), fresh(scales.mT), fresh(zeros.mT))
 
@@ -124,8 +124,8 @@ class Int4(FourBit):
 
     def to_gptq(self, *, version: GptqVersion = 1) -> tuple[Tensor, Tensor, Tensor, Tensor]:
         """The arguments of `from_gptq`."""
-        check_choice("version", version, _GPTQ_OFFSETS)
-        offset, word_offset = _GPTQ_OFFSETS[version]
+        check_choice("version", version, GPTQ_OFFSETS)
+        offset, word_offset = GPTQ_OFFSETS[version]
         zeros = self._stored_zeros(f"version {version} of GPTQ", offset, 8)
         qzeros = _to_words(zeros.mT) - word_offset
         *leading, _, k = self.shape
@@ -315,7 +315,7 @@ def _groups_in_order(k: int, groups: int, device: torch.device) -> Tensor:
     return torch.arange(k, dtype=torch.int32, device=device) // (k // groups)
 
 
-def _check_order(g_idx: Tensor, leading: Sequence[int], k: int, groups: int) -> None:
+def check_order(g_idx: Tensor, leading: Sequence[int], k: int, groups: int) -> None:
     check_tensor("g_idx", g_idx, INDEX_DTYPES)
     if g_idx.numel() == 0 or g_idx.is_meta:  # loaders leave it empty where there is no reordering
         return

@@ -16,7 +16,7 @@ from octile.hf._adopting import adopt
 from octile.hf._choosing import kept_unquantized
 from octile.hf._filling import Filler
 from octile.hf._inventory import Inventory
-from octile.nn.conversion import set_options
+from octile.nn.conversion import configure
 from octile.options import Options
 
 _METHOD = "octile"  # only in memory: no file ever names it
@@ -104,7 +104,7 @@ class OctileQuantizer(HfQuantizer):
     def _process_model_after_weight_loading(self, model: Any, **kwargs: Any) -> Any:
         """What is left is a model like any that `octile.nn.convert` made."""
         self._filler.finish()
-        set_options(model, self.quantization_config.options)
+        configure(model, options=self.quantization_config.options)
         model.is_quantized = False
         del model.hf_quantizer, model.quantization_method, model.config.quantization_config
         if self._config:

@@ -18,6 +18,7 @@ from octile.nn.experts.layer import PROJECTIONS as PROJECTIONS
 from octile.nn.experts.training import trainable_moe
 from octile.nn.weight.arrangement import Arrangement as Arrangement
 from octile.nn.weight.linked import Linked
+from octile.nn.weight.sealed import Guarded
 from octile.ops.cast.activation_reference import activate
 from octile.ops.cast.api import quantize_weight
 from octile.scaled import FLOAT_DTYPES, ceil_div
@@ -56,7 +57,7 @@ def unsupported_reason(module: Any, multiple: int, trainable: bool = False) -> s
     others = {name for name, _ in (*module.named_parameters(), *module.named_buffers())} - _KNOWN
     if others or getattr(module, "has_post_expert_norm", False):
         return "its experts have further weights, or a norm"
-    if any(type(getattr(module, name)) not in (Parameter, Linked) for name in PROJECTIONS):
+    if any(type(getattr(module, name)) not in (Parameter, Linked, Guarded) for name in PROJECTIONS):
         return "its experts' weights are not plain parameters"
     if any(size % multiple for size in sizes_of(module)[1:]):
         return f"its experts' sizes are not multiples of {multiple}"

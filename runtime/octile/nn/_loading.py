@@ -4,7 +4,6 @@ import dataclasses
 from collections.abc import Mapping
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from octile.errors import ArgumentError, OctileError
@@ -12,6 +11,7 @@ from octile.formats import CLASSES
 from octile.formats.earlier import is_earlier_mxfp4, unpack_earlier_mxfp4
 from octile.nn.weight import published, sharding, state
 from octile.nn.weight.held import Held, copied
+from octile.nn.weight.parts import Parts
 from octile.nn.weight.tensor import QuantizedWeight, held_by, values_of
 from octile.ops.tracing import is_distributed
 from octile.scaled import FLOAT_DTYPES
@@ -23,7 +23,7 @@ class WeightLoad:
     Attributes:
         weight: The new weight, or None if there is none yet.
         values: Plain values for a weight that is unquantized already, which PyTorch loads.
-        pending: Tensors that fit no format until the rest comes from another shard.
+        parts: What is left open, if the weight's tensors come in several calls.
         missing: The names that the state lacks.
     """
 
@@ -36,7 +36,9 @@ class WeightLoad:
         self.contents = shard.contents if isinstance(shard, QuantizedWeight) else None
         self.weight: Held | Tensor | None = None
         self.values: Tensor | None = None
-        self.pending: state.Given = {}
+        self.parts: Parts | None = None
+        # Only Octile gives a state such a version, and it writes `qzeros` in GPTQ's first.
+        self.gptq_version = 1 if version > layer._unquantized_version else layer.gptq_version
         own_names = layer._names_of(name, self.held) if self.held else [name]
         # PyTorch's distributed loaders put the parameters themselves beside the stored tensors.
         is_own = tensors.get(name) is self.parameter
@@ -58,13 +60,13 @@ class WeightLoad:
         return self.values is not None or isinstance(self.weight, Tensor)
 
     def finish(self) -> None:
-        if self.pending and self.contents:
-            self.contents.wait_with(self.pending)
-        elif self.weight is not None and self.contents and not self.assign:
+        if self.weight is not None and self.contents and not self.assign:
             self.contents.replace(self.weight)
         elif self.weight is not None:
             dtype = (self.weight if isinstance(self.weight, Tensor) else self.parameter).dtype
             self.layer._hold(self.name, self.weight, dtype)
+        if self.parts:
+            self.layer._parameters[self.name].contents.note_parts(self.parts)
 
     def _read(self, given: state.Given, takes_values: bool) -> None:
         first = given[0][1] if 0 in given else None
@@ -104,7 +106,8 @@ class WeightLoad:
         if published.is_translated(state.in_order(given)):
             if not state.is_whole(given):
                 raise ArgumentError(f"{self.name} is sharded, so its tensors must come together")
-            weight = state.read(given, self.parameter.shape)
+            shape = self.parameter.shape
+            weight = state.read(given, shape, state.gptq_version(given, shape, self.gptq_version))
             given = {index: (given[index][0], t) for index, t in enumerate(weight.as_bytes())}
         if max(given) >= len(stored) or (given.keys() >= {0, 1} and len(given) < len(stored)):
             raise ArgumentError(
@@ -117,56 +120,34 @@ class WeightLoad:
 
     def _whole(self, given: state.Given) -> None:
         shape = self.layer.arrangement.turned_shape(self.parameter.shape)
-        is_part, pending = not state.is_whole(given), self.contents and self.contents.pending
-        if pending and (is_part or given[0][1].dtype == torch.int32):  # zero points may come first
-            given = pending | given
-        arrived = given
-        if not state.is_whole(arrived):
-            state.check_part(arrived, shape)
-            if not self.held:
-                raise ArgumentError(f"{self.name} and its scales must come together in one state")
-            if self._must_wait(arrived):
-                self.pending = arrived
-                return
-            names = self.layer._names_of(self.name, self.held)
-            own = dict(zip(names, self.held.state(), strict=True))
-            given = state.find(own, self.layer._stored_names[self.name]) | arrived
+        if not self.contents and not state.is_whole(given):
+            raise ArgumentError(f"{self.name} and its scales must come together in one state")
         if not self.assign:
             given = {i: (name, t.to(self.parameter.device)) for i, (name, t) in given.items()}
         if given.keys() == {0, 1} and is_earlier_mxfp4(given[0][1], given[1][1]):
             # Earlier releases saved packed MXFP4 under FSDP2.
             pair = unpack_earlier_mxfp4(given[0][1], given[1][1]).as_bytes()
             given = {i: (given[i][0], tensor) for i, tensor in enumerate(pair)}
-        try:
-            weight = state.read(given, shape)
-        except ArgumentError:
-            if state.is_whole(arrived):
-                raise
-            self.pending = arrived
+        present = self._present if self.held and not self.held.is_blank else None
+        self.parts = parts = Parts(given, shape, self.contents, present, self.gptq_version)
+        if not (weight := parts.weight):
             return
-        tensors = state.in_order(given)
-        if published.is_translated(tensors):
-            form: Any = weight.as_bytes(), None, published.outline(tensors)
+        tensors = state.in_order(parts.tensors)
+        if parts.version != 1:  # so that each `qzeros` in a layer's state is in version 1
+            form: Any = weight.as_bytes(), None
+        elif published.is_translated(tensors):
+            form = weight.as_bytes(), None, published.outline(tensors)
         else:
             stored = [*tensors.values()]
             if weight.is_packed:
                 weight = weight.unpack()
                 stored = [*weight.as_bytes()]
             form = stored, tuple(tensors)
-        held = self._hold(type(weight).__name__, *form)
-        is_blank = held.is_blank or (given.keys() != arrived.keys() and self.held.is_blank)
-        self.weight = dataclasses.replace(held, is_blank=is_blank)
+        self.weight = self._hold(type(weight).__name__, *form)
 
-    def _must_wait(self, part: state.Given) -> bool:
-        """Whether a part may not be joined with the weight's present tensors, even if it fits."""
-        held = self.held
-        if held.is_blank:  # a tensor of the blank weight could stay by oversight
-            return min(part) > 1 or bool(self.layer._has_newest_format())
-        # Optional tensors complete a loaded weight that lacks them. Any others belong to data that
-        # will come later, which looks whole, and would replace them.
-        names, loaded = [name for name, _ in part.values()], held.published or held.names
-        is_optional = all(name.endswith(published.OPTIONAL) for name in names)
-        return is_optional and (not loaded or any(name in loaded for name in names))
+    def _present(self) -> state.Given:
+        own = zip(self.layer._names_of(self.name, self.held), self.held.state(), strict=True)
+        return state.find(dict(own), self.layer._stored_names[self.name])
 
     def _hold(
         self,

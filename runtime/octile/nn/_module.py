@@ -8,15 +8,16 @@ import torch
 from torch import Tensor
 from torch.nn import Parameter
 
+from octile._checks import check_choice
 from octile.errors import ArgumentError, OctileError, UnsupportedError
 from octile.formats import CLASSES, Int4, Nvfp4, Packed, Quantized
+from octile.formats.int4 import GPTQ_OFFSETS, GptqVersion
 from octile.nn import _offloading, _pickles
 from octile.nn._loading import WeightLoad
 from octile.nn.weight import sharding, state
 from octile.nn.weight.arrangement import Arrangement
 from octile.nn.weight.contents import Contents
 from octile.nn.weight.held import Held, copied
-from octile.nn.weight.linked import Linked
 from octile.nn.weight.tensor import held_by, values_of, wrap
 from octile.ops.pack import for_caller
 from octile.ops.tracing import is_distributed
@@ -32,6 +33,7 @@ class QuantizedModule(torch.nn.Module):
     Attributes:
         arrangement: The order in which the parameters show their values.
         options: Those of each call, such as `cast_input`. The state doesn't hold them.
+        gptq_version: That of the `qzeros` that `load_state_dict` is given, as for `Int4.from_gptq`.
         _stored_names: For each weight and each of its tensors, the names that a state may use.
         _biases: The name of each weight's bias.
         _kept_names: Tensors of a checkpoint that the layer only keeps for saving.
@@ -41,6 +43,7 @@ class QuantizedModule(torch.nn.Module):
 
     arrangement = Arrangement()
     options: Options | None = None
+    gptq_version: GptqVersion | None = None
     _stored_names: ClassVar[dict[str, tuple[tuple[str, ...], ...]]]
     _biases: ClassVar[dict[str, str]]
     _kept_names: ClassVar[tuple[str, ...]] = ()
@@ -48,7 +51,10 @@ class QuantizedModule(torch.nn.Module):
 
     # `torch.jit.save` would crash on a parameter without memory, and a trace has the weight's
     # tensors as constants anyway. It heeds this list only in a module with an exported method.
-    __jit_ignored_attributes__ = ("weight", "gate_up_proj", "down_proj", "arrangement", "options")
+    __jit_ignored_attributes__ = (
+        *("weight", "gate_up_proj", "down_proj"),
+        *("arrangement", "options", "gptq_version"),
+    )
     __jit_unused_properties__: ClassVar = ["_version", "is_transposed"]
 
     @torch.jit.export
@@ -112,8 +118,7 @@ class QuantizedModule(torch.nn.Module):
     def __getattr__(self, name: str) -> Any:
         """Every key of the state is an attribute, which `torch.distributed.checkpoint` assumes."""
         if name not in self._stored_names and (weight := self._weight_with(name)):
-            tensor = self._stored(weight)[name]  # a plain one would lose a new `data` silently
-            return Linked.of(tensor, None) if type(tensor) is Tensor else tensor
+            return self._stored(weight)[name]
         return super().__getattr__(name)
 
     def __setattr__(self, name: str, value: Any) -> None:
@@ -127,6 +132,8 @@ class QuantizedModule(torch.nn.Module):
             )
         if name == "options":
             check_options(value, of_layer="weight" not in self._stored_names)
+        if name == "gptq_version" and value is not None:
+            check_choice(name, value, GPTQ_OFFSETS)
         if name == "_hf_hook":
             _offloading.assemble_weights(self, value)
         super().__setattr__(name, value)

@@ -7,9 +7,10 @@ from collections.abc import Iterable
 import torch
 from torch.nn import Module
 
-from octile._checks import check_bool
+from octile._checks import check_bool, check_choice
 from octile.errors import ArgumentError, ArgumentTypeError
 from octile.formats import format_named
+from octile.formats.int4 import GPTQ_OFFSETS, GptqVersion
 from octile.nn._module import QuantizedModule
 from octile.nn.experts import _torchtitan
 from octile.nn.linear.layer import Linear
@@ -29,6 +30,7 @@ def convert(
     trainable: bool = False,
     format: str = "block",
     options: Options | None = None,
+    gptq_version: GptqVersion | None = None,
 ) -> Module:
     """Replaces the model's `torch.nn.Linear` layers in place, and logs those it leaves and why.
 
@@ -44,6 +46,7 @@ def convert(
             are quantized once, into `Linear` layers.
         format: Of those weights, as for `Linear`.
         options: For the calls of all the model's frozen layers, such as `cast_input`.
+        gptq_version: That of a GPTQ state that they will load, as for `Int4.from_gptq`.
     """
     from octile.hf._choosing import choose, matches  # octile.hf builds on this package
 
@@ -61,6 +64,8 @@ def convert(
             "train first, then convert again with this format"
         )
     check_options(options)
+    if gptq_version is not None:
+        check_choice("gptq_version", gptq_version, GPTQ_OFFSETS)
     if trainable and options:
         raise ArgumentError("options are for frozen layers; leave them out with trainable=True")
     chosen, left = choose(model, patterns, None if trainable else multiple)
@@ -83,12 +88,12 @@ def convert(
         if replacement is not layer:
             _move_device_hook(layer, replacement)
         if layer is model:
-            return set_options(replacement, options)
+            return configure(replacement, options=options, gptq_version=gptq_version)
         for name in names:
             parent, _, child = name.rpartition(".")
             setattr(model.get_submodule(parent), child, replacement)
     _disable_fused_encoders(model)
-    set_options(model, options)
+    configure(model, options=options, gptq_version=gptq_version)
     if left:
         lines = [f"  {reason}: {', '.join(names)}" for reason, names in left.items()]
         count = sum(len(names) for names in left.values())
@@ -99,11 +104,12 @@ def convert(
     return model
 
 
-def set_options(model: Module, options: Options | None) -> Module:
-    """Gives them to every frozen layer. None leaves each layer its own."""
-    for layer in model.modules() if options else ():
-        if isinstance(layer, QuantizedModule):
-            layer.options = options
+def configure(model: Module, **settings: object) -> Module:
+    """Sets these attributes on every frozen layer. None leaves each layer its own."""
+    for layer in model.modules():
+        for name, value in settings.items() if isinstance(layer, QuantizedModule) else ():
+            if value is not None:
+                setattr(layer, name, value)
     return model
 
 

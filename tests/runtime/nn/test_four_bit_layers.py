@@ -1,13 +1,12 @@
 """INT4 and NVFP4 in the layers: the published layouts, options, gradients and memory."""
 
 import copy
-import itertools
 
 import pytest
 import torch
 import torch.distributed.checkpoint as dcp
 from support.calls import assert_same_results
-from support.published import FOUR_BIT_CONFIGS, GROUP, publish
+from support.published import FOUR_BIT_CONFIGS, publish
 from support.tensors import assert_same_bits, relative_error
 from torch import nn
 
@@ -31,8 +30,14 @@ def published(layout, seed=0):
     return publish(normal(N, K, seed=seed) * (1 + seed), layout)
 
 
-def loaded(state, device="cpu", **keywords):
+def empty(device="cpu", gptq_version=1, **keywords):
     layer = Linear(K, N, False, device, **keywords)
+    layer.gptq_version = gptq_version
+    return layer
+
+
+def loaded(state, device="cpu", **keywords):
+    layer = empty(device, **keywords)
     layer.load_state_dict(state)
     return layer
 
@@ -44,7 +49,7 @@ def assert_same_state(layer, state):
 @every_layout
 def test_a_published_layout_loads_runs_packed_and_is_given_back(layout, device):
     (values, state), x = published(layout), normal(5, K).bfloat16()
-    assigned = Linear(K, N, False, "meta")
+    assigned = empty("meta")
     assigned.load_state_dict({name: t.to(device) for name, t in state.items()}, assign=True)
     for layer in (loaded(state, device), copy.deepcopy(assigned), loaded(state).to(device)):
         assert_same_bits(layer.dequantize().cpu(), values)
@@ -75,23 +80,6 @@ def test_every_divisor_is_given_back():
 
 
 @every_layout
-@pytest.mark.parametrize("start", ["block", "int4", "nvfp4", "quantized", "loaded"])
-def test_the_tensors_may_come_in_two_files(layout, start):
-    values, state = published(layout)
-    state.pop("input_scale", None)
-    starts = {
-        "quantized": lambda: Linear.from_weight(octile.Int4.quantize(normal(N, K), GROUP)),
-        "loaded": lambda: loaded({name: published(layout, 1)[1][name] for name in state}),
-    }
-    for names in (c for count in (1, 2, 3) for c in itertools.combinations(state, count)):
-        layer = starts.get(start, lambda: Linear(K, N, False, format=start))()
-        for part in (names, state.keys() - names):
-            layer.load_state_dict({name: state[name] for name in part}, strict=False)
-        assert_same_bits(layer.dequantize(), values, names)
-        assert layer.state_dict().keys() == state.keys(), names
-
-
-@every_layout
 def test_a_write_to_a_published_state_reaches_the_layer(layout, tmp_path):
     values, state = published(layout, seed=1)
     dcp.save(loaded(state).state_dict(), checkpoint_id=tmp_path)
@@ -119,7 +107,6 @@ def test_accelerate_offloads_a_published_layout(layout, device):
     ("layout", "name", "change", "message"),
     [
         ("gptq", "g_idx", lambda t: t.flip(0), "g_idx reorders"),
-        ("gptq_symmetric", "qzeros", lambda t: t + 0x11111111, "GPTQ's second format"),
         ("gptq", "qweight", lambda t: t.repeat(2, 1), "this layer needs"),
         ("int4", "weight_shape", lambda t: t // 2, "weight_shape is"),
         ("int4", "weight_scale", lambda t: t.repeat(1, 2), "fits no format"),

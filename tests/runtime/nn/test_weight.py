@@ -4,6 +4,7 @@ import copy
 import dataclasses
 import io
 import pickle
+from multiprocessing.reduction import ForkingPickler
 from typing import ClassVar
 
 import pytest
@@ -139,7 +140,8 @@ def test_a_weight_that_is_unfrozen_trains():
     ("misuse", "message"),
     [
         (lambda m: m.weight.view(torch.uint8), "reinterpret a quantized weight"),
-        (lambda m: m.weight.copy_(m.state_dict()["weight"]), "without its scales"),
+        (lambda m: m.weight.copy_(m.state_dict()["weight"]), "load the whole state"),
+        (lambda m: m.weight.copy_(plain_state(m)["weight"]), "without its scales"),
         (lambda m: QuantizedWeight(m.state_dict()["weight"].float()), "without its scales"),
         (lambda m: torch.func.functional_call(m, m.state_dict(), torch.ones(K)), "load_state"),
         (lambda m: setattr(m.weight, "data", m.state_dict()["weight"]), "without its scales"),
@@ -194,29 +196,89 @@ def test_a_write_to_the_state_reaches_the_layer(make, format, tmp_path):
         assert_same_bits(call(layer), call(saved))
 
 
+def staged_by_its_writer(state, folder):
+    dcp.async_save(state, storage_writer=dcp.FileSystemWriter(folder)).result()
+
+
+def sent_to_a_process(state):
+    """As `async_save` does with `AsyncCheckpointerType.PROCESS`."""
+    return pickle.loads(ForkingPickler.dumps(copy.deepcopy(state)))
+
+
+SAVES = {
+    "save": lambda state, folder: dcp.save(state, checkpoint_id=folder),
+    "async_save": lambda state, folder: dcp.async_save(state, checkpoint_id=folder).result(),
+    "staged by its writer": staged_by_its_writer,
+    "sent": lambda state, folder: dcp.save(sent_to_a_process(state), checkpoint_id=folder),
+    "copied": lambda state, folder: dcp.save(
+        {name: each.detach().cpu().clone() for name, each in state.items()}, checkpoint_id=folder
+    ),
+}
+
+
 @pytest.mark.filterwarnings("ignore:torch.distributed is")
-@pytest.mark.parametrize("format", ["block", "per_row", "mxfp8"])
-@pytest.mark.parametrize("staged", [False, True])
-def test_a_distributed_checkpoint_never_gives_data_without_its_scales(format, staged, tmp_path):
-    state, plain = linear(format).state_dict(), nn.Linear(K, N)
-    if staged and torch.__version__ < "2.9":
-        pytest.skip("async_save copies the state into plain tensors")
-    saving = (dcp.async_save if staged else dcp.save)(state, checkpoint_id=tmp_path, no_dist=True)
-    assert saving.result() if staged else saving
+@pytest.mark.parametrize("format", ["block", "mxfp8"])
+@pytest.mark.parametrize("how", SAVES)
+def test_a_distributed_checkpoint_never_gives_data_without_its_scales(format, how, tmp_path):
+    state, plain, other = linear(format).state_dict(), nn.Linear(K, N), linear(format, seed=1)
+    SAVES[how](state, tmp_path)
     before = plain.weight.clone()
     with pytest.raises(dcp.CheckpointException, match=r"call octile\.nn\.convert first"):
         dcp.load(plain.state_dict(), checkpoint_id=tmp_path)
     assert torch.equal(plain.weight, before)
+    dcp.load(other.state_dict(), checkpoint_id=tmp_path)
     dcp_to_torch_save(tmp_path, tmp_path / "whole.pt")
-    assert_same_results(torch.load(tmp_path / "whole.pt"), dict(state))
+    for each in (torch.load(tmp_path / "whole.pt"), dict(other.state_dict())):
+        assert_same_results(each, dict(state))
+
+
+def test_an_unconverted_layer_takes_no_data_even_if_it_skips_the_scales():
+    with pytest.raises(RuntimeError, match=r"call octile\.nn\.convert first"):
+        nn.Linear(K, N).load_state_dict(linear().state_dict(), strict=False)
+
+
+@pytest.mark.filterwarnings("ignore:torch.distributed is", "ignore:Detected an existing")
+@pytest.mark.parametrize("staged", [False, True])
+def test_a_distributed_checkpoint_in_safetensors_is_refused_if_it_could_be_misread(
+    staged, tmp_path
+):
+    def write(layer):
+        writer = dcp.HuggingFaceStorageWriter(str(tmp_path))
+        saving = (dcp.async_save if staged else dcp.save)(layer.state_dict(), storage_writer=writer)
+        return saving.result() if staged else saving
+
+    write(saved := linear("mxfp4"))
+    asymmetric = Linear.from_weight(octile.Int4.quantize(torch.randn(N, K), symmetric=False))
+    for layer in (linear(), experts("per_row"), asymmetric):
+        with pytest.raises(dcp.CheckpointException, match="from safetensors files without"):
+            write(layer)
+    loaded = linear("mxfp4", seed=1)
+    dcp.load(loaded.state_dict(), storage_reader=dcp.HuggingFaceStorageReader(str(tmp_path)))
+    assert_same_bits(call(loaded), call(saved))
+
+
+def plain_state(layer):
+    return through_a_file(layer.state_dict())
 
 
 @pytest.mark.filterwarnings("ignore:torch.distributed is")
 def test_a_distributed_checkpoint_of_plain_tensors_loads_as_releases_wrote_it(tmp_path):
     saved, loaded = linear(), linear(seed=1)
-    dcp.save(copy.deepcopy(saved.state_dict()), checkpoint_id=tmp_path)
+    dcp.save(plain_state(saved), checkpoint_id=tmp_path)
     dcp.load(loaded.state_dict(), checkpoint_id=tmp_path)
     assert_same_bits(call(loaded), call(saved))
+
+
+@pytest.mark.filterwarnings("ignore:torch.distributed is")
+@pytest.mark.parametrize(
+    "other",
+    [{"weight": torch.ones(N, K)}, {"weight_scale_inv": torch.full((2, 2), 120).byte()}],
+    ids=["values", "E8M0 as bytes"],
+)
+def test_a_distributed_checkpoint_is_not_converted_to_the_layers_types(other, tmp_path):
+    dcp.save(plain_state(layer := linear()) | other, checkpoint_id=tmp_path)
+    with pytest.raises(dcp.CheckpointException, match="would change its values"):
+        dcp.load(layer.state_dict(), checkpoint_id=tmp_path)
 
 
 def with_a_huge_block(state):

@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 import math
 from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
@@ -17,6 +18,9 @@ from octile.nn.weight.arrangement import Arrangement
 from octile.nn.weight.cut import Cut
 from octile.nn.weight.held import Held, copied
 from octile.nn.weight.published import Stored
+
+if TYPE_CHECKING:
+    from octile.nn.weight.parts import Parts
 
 PARTS = tuple(f"part{index}" for index in range(6))  # more tensors than any format has
 
@@ -35,6 +39,7 @@ class Contents:
         padded_rows: Zeros follow the values up to this first dimension, as FSDP2 asks.
         is_captured: Whether a CUDA graph has the addresses of the held tensors.
         pending: Stored tensors by their number, with their names, which wait for the others.
+        joined, spare: As for `Parts`.
         before_merge, merges: The quantized weight that `plain` came from, in host memory, and a
             fingerprint of each update that has been added to it since.
     """
@@ -44,6 +49,8 @@ class Contents:
     padded_rows = 0
     is_captured = False
     pending: dict[int, tuple[str, Tensor]] | None = None
+    joined: tuple[int, ...] = ()
+    spare: dict[int, tuple[str, Tensor]] | None = None
     before_merge: Held | None = None
     merges: tuple[Tensor, ...] = ()
 
@@ -88,7 +95,8 @@ class Contents:
             names = " and ".join(name for name, _ in self.pending.values())
             raise ArgumentError(
                 f"the layer has loaded {names} but not the weight's other tensors; "
-                "load the checkpoint's other shards too"
+                "load the checkpoint's other shards too. If zero points came alone before, load "
+                "the weight's tensors again in one call"
             )
 
     def prepare(
@@ -141,10 +149,14 @@ class Contents:
         if self.held:
             self.shape = self.arrangement.turned_shape(self.shape)
         self.ready_shape = self.shape if self.held else None
-        self.pending, self.before_merge, self.merges = None, None, ()
+        self.pending, self.joined, self.spare = None, (), None
+        self.before_merge, self.merges = None, ()
 
-    def wait_with(self, pending: dict[int, tuple[str, Tensor]]) -> None:
-        self.pending, self.ready_shape = pending, None
+    def note_parts(self, parts: Parts | Contents) -> None:
+        """Remembers how far a load over several calls has come."""
+        self.pending, self.joined, self.spare = parts.pending, parts.joined, parts.spare
+        if self.pending:
+            self.ready_shape = None
 
     def map(self, function: Callable[[Tensor], Tensor]) -> Contents:
         """Other contents, with `function` applied to the tensors."""
@@ -152,8 +164,7 @@ class Contents:
         result = Contents(weight, self.arrangement)
         result.padded_rows = self.padded_rows
         result.before_merge, result.merges = self.before_merge, self.merges
-        if self.pending:
-            result.wait_with(self.pending)
+        result.note_parts(self)
         return result
 
     def _fits(self, weight: Held | Tensor) -> bool:

@@ -1,6 +1,5 @@
 """A tensor that reports each write to it."""
 
-import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -9,33 +8,26 @@ from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from octile.errors import UnsupportedError
-from octile.nn.weight.sealed import seal
+from octile.nn.weight.sealed import Guarded
 
 
-class Linked(Tensor):
+class Linked(Guarded):
     """A tensor of a quantized weight in a state. It has memory, as any tensor does.
 
-    Its views are linked too. All else that comes from it is plain, pickles and copies included.
-
-    Attributes:
-        on_write: Passes a write on to the layer, if that holds the tensor in another form.
-        tensor_count: For a weight's data, how many tensors the weight has in the state; else 0.
+    Its views are linked too. Nothing else that comes from it is.
     """
 
     plain: Tensor
-    on_write: Callable[[], None] | None
-    tensor_count: int
-    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
 
     @staticmethod
     def of(tensor: Tensor, on_write: Callable[[], None] | None, tensor_count: int = 0) -> Tensor:
         with torch.inference_mode(tensor.is_inference()):
             linked = Tensor._make_subclass(Linked, tensor)
         linked.plain, linked.on_write, linked.tensor_count = tensor, on_write, tensor_count
-        if tensor_count:  # unlike a method, an attribute is copied when `async_save` stages it
-            sealed = functools.partial(seal, tensor, tensor_count, on_write)
-            vars(linked)["__get_tensor_shard__"] = sealed
         return linked
+
+    def unguarded(self) -> Tensor:
+        return self.plain
 
     @classmethod
     def __torch_dispatch__(  # type: ignore[override]
@@ -73,18 +65,9 @@ class Linked(Tensor):
     def tolist(self) -> Any:
         return self.plain.tolist()
 
-    def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
-        return self.plain.clone()
-
-    def __reduce_ex__(self, protocol: Any) -> Any:
-        return self.plain.__reduce_ex__(protocol)
-
-    def __repr__(self) -> str:  # type: ignore[override]
-        return repr(self.plain)
-
 
 def unlinked(tensor: Tensor) -> Tensor:
-    return tensor.plain if isinstance(tensor, Linked) else tensor
+    return tensor.unguarded() if isinstance(tensor, Guarded) else tensor
 
 
 def written_arguments(operator: Any, args: Any, kwargs: dict[str, Any], kind: type) -> list[Any]:

@@ -10,14 +10,14 @@ All others, such as ModelOpt's NVFP4, are a format's own tensors.
 """
 
 import contextlib
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 import torch
 from torch import Tensor
 
 from octile.errors import ArgumentError
 from octile.formats import FORMATS, PAIR_FORMATS, Int4, Nvfp4, Quantized, from_stored, read_weight
-from octile.formats.int4 import MIDDLE, GptqVersion
+from octile.formats.int4 import MIDDLE, GptqVersion, check_order
 
 # A weight's tensors by their names, in the order of its format's fields.
 Stored = dict[str, Tensor]
@@ -26,7 +26,6 @@ GPTQ_NAMES = ("qweight", "scales", "qzeros", "g_idx")  # AWQ has the first three
 INT4_SUFFIXES = ("_packed", "_scale", "_zero_point", "_shape")
 NVFP4_SUFFIXES = ("_packed", "_scale", "_global_scale")
 _DIVISOR, _ZERO_POINT, _SHAPE = NVFP4_SUFFIXES[2], *INT4_SUFFIXES[2:]
-OPTIONAL = (_ZERO_POINT, _SHAPE, GPTQ_NAMES[3])  # a weight may be whole without these
 
 
 def is_translated(stored: Mapping[str, Tensor]) -> bool:
@@ -57,10 +56,8 @@ def read(stored: Mapping[str, Tensor], gptq_version: GptqVersion = 1) -> Quantiz
     if data.dtype == torch.int32:
         zero_point, shape = _only(further, _ZERO_POINT, _SHAPE)
         weight = read_weight(name, _int4(data, scale, zero_point))
-        if shape is not None and not shape.is_meta and (*shape.tolist(),) != weight.shape:
-            raise ArgumentError(
-                f"weight_shape is {shape.tolist()}, but as INT4 the data holds {[*weight.shape]}"
-            )
+        if shape is not None:
+            check_redundant(_SHAPE, shape, weight.shape)
         return weight
     if scale.dtype == torch.float8_e4m3fn:
         factor, divisor = _only(further, Nvfp4.checkpoint_suffixes[2], _DIVISOR)
@@ -78,6 +75,16 @@ def read(stored: Mapping[str, Tensor], gptq_version: GptqVersion = 1) -> Quantiz
                 return read_weight(name, kind.from_bytes(*stored.values()))
     _only(further)
     return from_stored(name, data, scale)
+
+
+def check_redundant(name: str, tensor: Tensor, shape: Sequence[int]) -> None:
+    """Raises unless `g_idx` or `weight_shape` says only what the data's own shape does."""
+    if tensor.is_meta or not tensor.numel():
+        return
+    if not name.endswith(_SHAPE):
+        check_order(tensor, shape[:-2], shape[-1], min(len(tensor.unique()), shape[-1]))
+    elif tensor.tolist() != [*shape]:
+        raise ArgumentError(f"weight_shape is {tensor.tolist()}, but the INT4 weight is {[*shape]}")
 
 
 def write(weight: Quantized, like: Mapping[str, Tensor], gptq_version: GptqVersion = 1) -> Stored:

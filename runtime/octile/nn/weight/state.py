@@ -15,6 +15,7 @@ from torch import Tensor
 from octile.errors import ArgumentError, OctileError
 from octile.formats import FORMATS, Quantized
 from octile.formats.base import BYTES, HELD_AS_BYTES
+from octile.formats.int4 import GptqVersion
 from octile.nn.weight import published
 from octile.nn.weight.contents import Contents
 from octile.nn.weight.held import Held
@@ -23,6 +24,9 @@ from octile.scaled import FLOAT_DTYPES, FP4
 
 # Stored tensors by their number in the format, each with its name.
 Given = dict[int, tuple[str, Tensor]]
+REDUNDANT = 3  # the number of `g_idx` and `weight_shape`, which change no value
+# The word of `qzeros` that each version has for zero points of 8.
+_SYMMETRIC: tuple[tuple[GptqVersion, int], ...] = ((1, 0x77777777), (2, 0x88888888 - 2**32))
 
 
 def lend(contents: Contents) -> list[Tensor]:
@@ -35,8 +39,7 @@ def lend(contents: Contents) -> list[Tensor]:
     for index, tensor in enumerate(lent):
         is_held = tensor.untyped_storage().data_ptr() in memory
         on_write = None if is_held else functools.partial(load, index, tensor)
-        if on_write or index == 0:
-            lent[index] = Linked.of(tensor, on_write, 0 if index else len(lent))
+        lent[index] = Linked.of(tensor, on_write, 0 if index else len(lent))
     return lent
 
 
@@ -86,28 +89,38 @@ def in_order(given: Given) -> published.Stored:
     return {name: unlinked(tensor) for _, (name, tensor) in sorted(given.items())}
 
 
-def read(given: Given, shape: Sequence[int]) -> Quantized:
+def read(given: Given, shape: Sequence[int], version: GptqVersion = 1) -> Quantized:
     """The weight that these tensors make. Each message starts with the name of one."""
     check_data(*given[0], shape)
     name, scale = given[1]
     try:
-        weight = published.read(stored := in_order(given))
+        weight = published.read(in_order(given), version)
     except OctileError as error:
         raise ArgumentError(f"{name} is {spell(scale)}, which fits no format: {error}") from None
     if weight.shape != tuple(shape):
         raise ArgumentError(f"{given[0][0]} holds {weight.shape} values, not {tuple(shape)}")
-    zeros = weight.tensors().get("zero_point")
-    is_gptq = "qzeros" in stored and stored["qweight"].shape[-1] == shape[0]
-    if is_gptq and zeros is not None and not zeros.is_meta and (zeros == 9).all():
-        raise ArgumentError(
-            "qzeros is in GPTQ's second format, which a state can't declare; use "
-            "octile.hf.from_pretrained, or Int4.from_gptq(..., version=2) and Linear.from_weight"
-        )
     return weight
+
+
+def gptq_version(given: Given, shape: Sequence[int], stated: GptqVersion | None) -> GptqVersion:
+    """That of a whole weight's `qzeros`. Only those of a symmetric weight show it themselves."""
+    (name, data), (zeros_name, zeros) = given[0], given.get(2, given[0])
+    is_gptq = (name, zeros_name) == published.GPTQ_NAMES[::2] and data.shape[-1] == shape[0]
+    if not is_gptq or zeros.is_meta:
+        return 1
+    if version := stated or next((v for v, word in _SYMMETRIC if (zeros == word).all()), None):
+        return version
+    raise ArgumentError(
+        "qzeros holds asymmetric zero points, which GPTQ's versions store differently; pass "
+        "octile.nn.convert, or set on the layer, gptq_version=2 if the config's checkpoint_format "
+        "is gptq_v2, else 'gptqmodel' if its meta names that quantizer, and else 1"
+    )
 
 
 def check_part(given: Given, shape: Sequence[int]) -> None:
     """Raises if no format has such tensors. The rest is in another file of the checkpoint."""
+    if REDUNDANT in given:
+        published.check_redundant(*given[REDUNDANT], shape)
     if 0 in given:
         return check_data(*given[0], shape)
     if given.keys() != {1} or given[1][0] == published.GPTQ_NAMES[1]:
