@@ -16,6 +16,7 @@ from octile.hf._adopting import adopt
 from octile.hf._choosing import kept_unquantized
 from octile.hf._filling import Filler
 from octile.hf._inventory import Inventory
+from octile.hf._routers import fuse_routers
 from octile.nn.conversion import configure
 from octile.options import Options
 
@@ -91,6 +92,7 @@ class OctileQuantizer(HfQuantizer):
             """transformers calls it between initializing missing weights and adding hooks."""
             del model._adjust_missing_and_unexpected_keys
             self._filler.fill(self._device_map, keywords.get("offload_folder"))
+            fuse_routers(model)
             report.unexpected_keys = set(inventory.unexpected)
             model._adjust_missing_and_unexpected_keys(report)
             # `save_pretrained` undoes the conversions in this list.

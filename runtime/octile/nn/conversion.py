@@ -49,6 +49,7 @@ def convert(
         gptq_version: That of a GPTQ state that they will load, as for `Int4.from_gptq`.
     """
     from octile.hf._choosing import choose, matches  # octile.hf builds on this package
+    from octile.hf._routers import fuse_routers
 
     skip = () if skip is None else skip
     patterns = [skip] if isinstance(skip, str) or not isinstance(skip, Iterable) else list(skip)
@@ -74,7 +75,8 @@ def convert(
             matches(name, pattern) for name, _ in model.named_modules(remove_duplicate=False)
         ):
             _logger.warning("octile.nn.convert: skip's %r matches no module", pattern)
-    if chosen and not trainable and "transformers" in sys.modules:
+    has_frozen = any(isinstance(each, QuantizedModule) for each in model.modules())
+    if (has_frozen or (chosen and not trainable)) and "transformers" in sys.modules:
         from octile.hf._adopting import adopt
 
         adopt(model)
@@ -93,6 +95,7 @@ def convert(
             parent, _, child = name.rpartition(".")
             setattr(model.get_submodule(parent), child, replacement)
     _disable_fused_encoders(model)
+    fuse_routers(model)
     configure(model, options=options, gptq_version=gptq_version)
     if left:
         lines = [f"  {reason}: {', '.join(names)}" for reason, names in left.items()]

@@ -1,0 +1,192 @@
+"""Runs a model's routers as `octile.select_experts`.
+
+A router is found by what its code does in a trial on the CPU, and becomes an instance of a subclass
+of its own class. That runs the model's own code whenever anything could miss it.
+"""
+
+import copy
+import functools
+import itertools
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn import Module
+from torch.nn.modules import module as global_hooks
+
+import octile
+from octile.errors import OctileError
+from octile.nn import Experts
+from octile.ops.router import reference
+from octile.ops.tracing import PLAIN_TYPES, is_tracing
+from octile_gen.catalog.codes import SCORINGS
+
+_SETTINGS = frozenset((int, float, bool, str, type(None)))
+_MOST_COUNT = 64  # of groups, and of a scale; a router's larger numbers are its sizes
+
+
+class Routing(NamedTuple):
+    """`select_experts`'s keywords, and the router's own names for those that are tensors."""
+
+    keywords: dict[str, Any]
+    vectors: dict[str, str]
+
+
+class FusedRouter:
+    """A mixin for a router whose logits nobody reads.
+
+    Pickles name `_new`, this attribute and `Routing`.
+    """
+
+    _octile_trial: tuple[Routing, list[Any]]  # what it found, and under which settings
+
+    def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
+        if not is_tracing() and len(args) == 1 and not kwargs and self._may_fuse(x := args[0]):
+            routing = self._octile_trial[0]
+            vectors = {key: getattr(self, name) for key, name in routing.vectors.items()}
+            if all(type(each) in PLAIN_TYPES for each in (x, self.weight, *vectors.values())):
+                rows = x if x.dim() == 2 else x.flatten(0, -2)
+                ids, weights = octile.select_experts(
+                    rows, self.weight, **routing.keywords, **vectors
+                )
+                return None, weights, ids
+        return super().forward(*args, **kwargs)  # type: ignore[misc]
+
+    def _may_fuse(self: Any, x: Tensor) -> bool:
+        """In training, a checkpointed pass without gradients must choose as its repeat does."""
+        return (
+            _gains(x)
+            and not (self.training or torch.is_grad_enabled())
+            and not (self._forward_hooks or global_hooks._global_forward_hooks)
+            and ("forward" not in vars(self) or "_hf_hook" in vars(self))  # accelerate's only moves
+            and self._octile_trial[1] == _settings(self)
+        )
+
+    def __reduce_ex__(self: Any, protocol: Any) -> Any:
+        return _new, type(self).__bases__[1:], self.__getstate__()
+
+
+def fuse_routers(model: Module) -> None:
+    found: dict[Any, Routing | None] = {}  # a model's routers are alike, and a trial takes a while
+    router: Any
+    for router in filter(None, map(_router_of, model.modules())):
+        key = type(router), *_settings(router), *_tensors(router)
+        found[key] = found[key] if key in found else _routing_of(router)
+        if found[key]:
+            router._octile_trial = found[key], _settings(router)
+            if not isinstance(router, FusedRouter):
+                router.__class__ = _subclass(router.__class__)
+
+
+def _gains(x: Tensor) -> bool:
+    return x.is_cuda
+
+
+@functools.cache
+def _subclass(own: type) -> Any:
+    """It keeps the name, by which transformers and accelerate know a class."""
+    return type(own.__name__, (FusedRouter, own), {"__module__": own.__module__})
+
+
+def _new(own: type) -> Any:
+    return object.__new__(_subclass(own))
+
+
+def _settings(router: Module) -> list[Any]:
+    """Such as `top_k`, which a user may change."""
+    own = vars(router).items()
+    return [v for name, v in own if type(v) in _SETTINGS and name[0] != "_" and name != "training"]
+
+
+def _tensors(router: Module) -> dict[str, Tensor]:
+    return dict(itertools.chain(router.named_parameters(), router.named_buffers()))
+
+
+def _router_of(block: Module) -> Module | None:
+    """The child whose logits the block drops, and whose weights and ids only `Experts` reads."""
+    children: dict[str, Any] = dict(block.named_children())
+    # PEFT may have wrapped the experts already.
+    bases = {
+        n: m.get_base_layer() if hasattr(m, "get_base_layer") else m for n, m in children.items()
+    }
+    if not (experts := next((m for m in bases.values() if isinstance(m, Experts)), None)):
+        return None
+    shape = experts.num_experts, experts.hidden_size
+    matrices = {name: each._parameters.get("weight") for name, each in children.items()}
+    names = [name for name, each in matrices.items() if each is not None and each.shape == shape]
+    if len(names) != 1 or isinstance(router := children[names[0]], torch.nn.Linear):
+        return None
+    logits, weights, ids = object(), object(), object()  # code can only pass these on
+    routes = []
+
+    def route(x: Tensor, *given: object) -> Tensor:
+        routes.append(given)
+        return x
+
+    parts = {name: route if each is experts else torch.clone for name, each in bases.items()}
+    x = torch.ones(2, 3, experts.hidden_size, device="cpu")
+    y = _run(block, parts | {names[0]: lambda x: (logits, weights, ids)}, x)
+    is_returned = any(r is logits or r is ids for r in (y if isinstance(y, tuple) else (y,)))
+    is_plain = y is not None and not is_returned and not router._modules
+    return router if is_plain and routes == [(ids, weights)] else None
+
+
+def _routing_of(router: Module) -> Routing | None:
+    """If `select_experts` chooses and weighs as the router does, on random tensors."""
+    generator, own = torch.Generator().manual_seed(0), _tensors(router)
+    vectors = [name for name in own if name != "weight"]
+    if not all(each.is_floating_point() and each.dim() for each in own.values()):
+        return None
+
+    def normal(*shape: int) -> Tensor:
+        return torch.randn(shape, generator=generator, dtype=torch.float32, device="cpu")
+
+    drawn = {name: normal(*each.shape) / each.shape[-1] ** 0.5 for name, each in own.items()}
+    for name in vectors:  # negative scores show how the experts outside a group are masked
+        drawn[name] -= 1
+    x = normal(32, own["weight"].shape[1]) * torch.linspace(0.1, 3, 32, device="cpu")[:, None]
+    result = _run(router, drawn, x)
+    if not (isinstance(result, tuple) and len(result) == 3 and isinstance(result[2], Tensor)):
+        return None
+    logits = x @ drawn["weight"].T  # each candidate multiplies these by an identity, to save time
+    identity = torch.eye(logits.shape[1], dtype=logits.dtype, device="cpu")
+
+    def by_expert(ids: Tensor, weights: Tensor) -> Tensor:
+        return torch.zeros_like(logits).scatter_(1, ids.long(), weights.to(logits.dtype))
+
+    expected = by_expert(result[2], result[1])
+    for routing in _candidates(router, result[2].shape[-1], vectors):
+        given = {key: drawn[name] for key, name in routing.vectors.items()}
+        try:
+            actual = reference.select_experts(logits, identity, **routing.keywords, **given)
+        except OctileError:
+            continue
+        if torch.allclose(by_expert(*actual), expected, rtol=1e-4, atol=1e-7):
+            return routing
+    return None
+
+
+def _candidates(router: Module, top_k: int, vectors: list[str]) -> Iterator[Routing]:
+    numbers = [n for n in _settings(router) if type(n) in (int, float) and 0 < n <= _MOST_COUNT]
+    counts = sorted({n for n in numbers if type(n) is int})
+    groupings = [(None, None), *((many, few) for few, many in itertools.combinations(counts, 2))]
+    roles = itertools.permutations(("bias", "selection_bias"), len(vectors))
+    scales = dict.fromkeys([1.0, *(n for n in numbers if type(n) is float)])
+    names = "groups", "top_groups", "scoring", "renormalize", "scale"
+    choices = groupings, roles, SCORINGS, (True, False), scales
+    for grouping, role, *rest in itertools.product(*choices):
+        keywords = dict(zip(names, (*grouping, *rest), strict=True)) | {"top_k": top_k}
+        yield Routing(keywords, dict(zip(role, vectors, strict=True)))
+
+
+@torch.no_grad()
+def _run(module: Module, parts: dict[str, Any], x: Tensor) -> Any:
+    """The result of its class's code in evaluation mode, with other parts. None if that raises."""
+    twin = copy.copy(module)
+    vars(twin).update(parts, training=False)
+    own = type(module).__bases__[1] if isinstance(module, FusedRouter) else type(module)
+    try:
+        return own.forward(twin, x)  # type: ignore[attr-defined]
+    except Exception:  # a model's code may raise anything on a stand-in
+        return None
