@@ -121,7 +121,7 @@ def dequantized_twin(model):
             values = getattr(layer, own)
             if not own.endswith("bias"):
                 values = octile.dequantize(layer.quantized_weights()[own == "down_proj"])
-            if own.startswith("gate_up") and not plain.is_concatenated:
+            if own == "gate_up_proj" and not plain.is_concatenated:
                 values = torch.stack(values.chunk(2, 1), 2).flatten(1, 2)
             values = values.mT if plain.is_transposed and values.dim() == 3 else values
         elif isinstance(layer, octile.nn.Linear) and own == "weight":

@@ -178,8 +178,6 @@ class Filler:
         if key not in self.sizes:
             if not isinstance(value, Tensor):
                 value = arrangement.turned(octile.dequantize(value, like.dtype))
-            elif isinstance(self._model.get_submodule(name), Experts):  # a bias
-                value = arrangement.sorted_rows(own, value)
             return value.to(device, like.dtype, copy=True).contiguous()
         weight: Quantized | None
         if not isinstance(value, Tensor):

@@ -20,6 +20,7 @@ from octile.hf._publishing import Checkpoint, Held
 from octile.hf._stored import Origin, find_stored, read
 from octile.nn import Experts, Linear, QuantizedWeight
 from octile.nn.weight import sharding
+from octile.nn.weight.linked import unlinked
 from octile.ops.tracing import is_distributed
 
 
@@ -85,10 +86,9 @@ def _gather(model: Any, state: Mapping[str, Tensor] | None, keep: Callable[[Any]
         name, _, part = key.rpartition(".")
         value = _whole(model, key, tensor)
         layer = model.get_submodule(name) if key in own else None
-        # A layer holds its biases in Octile's order. So does a state, beside a quantized weight.
-        if isinstance(layer, Experts) and part.endswith("_bias"):
-            is_reordered = state and f"{name}.gate_up_proj_scale_inv" not in state
-            value = value if is_reordered else layer.arrangement.own_rows(part, value)
+        if state and isinstance(layer, Experts) and f"{name}.gate_up_proj_scale_inv" in state:
+            # Beside a quantized weight, a state has the bias in Octile's order.
+            value = layer.arrangement.own_rows(part, value) if part.endswith("_bias") else value
         held[key] = keep(value)
     plain = {key: value for key, value in held.items() if isinstance(value, Tensor)}
     for stem, stored in find_stored(plain).items():
@@ -111,7 +111,7 @@ def _whole(model: Any, key: str, tensor: Any) -> Any:
         if weight := tensor.quantized():
             return weight.map(Tensor.cpu)
         tensor = tensor.dequantize()
-    return tensor.detach().cpu()
+    return unlinked(tensor).detach().cpu()
 
 
 def _write(

@@ -24,6 +24,7 @@ class WeightLoad:
         weight: The new weight, or None if there is none yet.
         values: Plain values for a weight that is unquantized already, which PyTorch loads.
         parts: What is left open, if the weight's tensors come in several calls.
+        has_stored: Whether the state has any of a quantized weight's own tensors.
         missing: The names that the state lacks.
     """
 
@@ -38,7 +39,7 @@ class WeightLoad:
         self.values: Tensor | None = None
         self.parts: Parts | None = None
         # Only Octile gives a state such a version, and it writes `qzeros` in GPTQ's first.
-        self.gptq_version = 1 if version > layer._unquantized_version else layer.gptq_version
+        self.gptq_version: Any = 1 if version > layer._unquantized_version else layer.gptq_version
         own_names = layer._names_of(name, self.held) if self.held else [name]
         # PyTorch's distributed loaders put the parameters themselves beside the stored tensors.
         is_own = tensors.get(name) is self.parameter
@@ -47,6 +48,8 @@ class WeightLoad:
         self.missing = [each for index, each in enumerate(own_names) if index not in given]
         if given:
             self._read(given, version >= layer._unquantized_version)
+        is_parameter = 0 in given and isinstance(sharding.local(given[0][1]), QuantizedWeight)
+        self.has_stored = bool(given) and not (is_parameter or self.is_unquantized)
         if is_own or state.is_whole(given) or self.is_unquantized:
             self.missing = []
         if self.weight is not None and self.contents and not assign:

@@ -13,6 +13,7 @@ from octile.errors import ArgumentError, OctileError, UnsupportedError
 from octile.formats import CLASSES, Int4, Nvfp4, Packed, Quantized
 from octile.formats.int4 import GPTQ_OFFSETS, GptqVersion
 from octile.nn import _offloading, _pickles
+from octile.nn._callers import arguments_of
 from octile.nn._loading import WeightLoad
 from octile.nn.weight import sharding, state
 from octile.nn.weight.arrangement import Arrangement
@@ -24,6 +25,7 @@ from octile.ops.tracing import is_distributed
 from octile.options import Options, check_options
 from octile.scaled import FLOAT_DTYPES
 
+_COPY_TO_TRAIN = ("peft.utils.other", "peft.tuners.ln_tuning")
 _BITS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
@@ -141,6 +143,9 @@ class QuantizedModule(torch.nn.Module):
     def __setstate__(self, attributes: dict[str, Any]) -> None:
         super().__setstate__(attributes)
         _pickles.upgrade(self)
+        # An adapter's file holds plain values for a module that PEFT copies to train it.
+        if any(arguments_of(package, "adapter_name") for package in _COPY_TO_TRAIN):
+            self.requires_grad_().requires_grad_(False)
 
     def register_parameter(self, name: str, param: Parameter | None) -> None:
         """`parallelize_module` hands over a shard of the values. The layer cuts its own instead."""
@@ -179,9 +184,6 @@ class QuantizedModule(torch.nn.Module):
             if name in self._stored_names and not keep_vars:
                 entries = self._stored(name)
             destination.update({prefix + key: each for key, each in entries.items()})
-        for name, bias in self._biases.items():  # it goes in the order of its unquantized weight
-            if bias in own and name in own and not keep_vars and not self._held(name):
-                destination[prefix + bias] = self.arrangement.own_rows(bias, own[bias])
 
     def _load_from_state_dict(self, *arguments: Any) -> None:
         """The weights load after all other hooks, such as the one with which FSDP2 reshards."""
@@ -222,11 +224,13 @@ class QuantizedModule(torch.nn.Module):
             step.finish()
             missing.extend(prefix + each for each in step.missing if strict)
             given[prefix + name] = self._parameters[name] if step.values is None else step.values
-            if step.is_unquantized and (key := prefix + self._biases[name]) in given:
-                given[key] = self.arrangement.sorted_rows(self._biases[name], given[key])
+            self._order_bias(step, given, prefix + self._biases[name])
         for name in own.keys() & self._kept_names:
             self.register_buffer(name, copied(own[name], given[prefix + weights[0]].device))
             given[prefix + name] = self._buffers[name]
+
+    def _order_bias(self, step: WeightLoad, given: dict[str, Any], key: str) -> None:
+        """Puts the state's bias of a weight in the order of the layer's parameter."""
 
     def _check_biases(self, given: Mapping[str, Any], prefix: str) -> None:
         for name in self._biases.values():

@@ -28,14 +28,18 @@ class _WholeWeights(Mapping[str, Tensor]):
 
     def __getitem__(self, name: str) -> Tensor:
         """It doesn't pack on the host, which would cost more than the one call that follows."""
-        own = self._layer._parameters.get(name)
+        layer, own = self._layer, self._layer._parameters.get(name)
+        if name.endswith("_bias") and layer.arrangement.of_weight(name).interleaved:
+            bias = self._offloaded[name]  # beside a weight's own tensors, it is in Octile's order
+            is_sorted = not _is_values(self._offloaded.get(name.removesuffix("_bias")))
+            return layer.arrangement.own_rows(name, bias) if is_sorted else bias
         if not isinstance(own, QuantizedWeight):
             return self._offloaded[name]
         weight: Any = self._offloaded.get(name)
         if isinstance(weight, QuantizedWeight):
             return weight
-        if (held := held_by(own)) and (weight is None or weight.dtype not in FLOAT_DTYPES):
-            state = [self._offloaded[key] for key in self._layer._names_of(name, held)]
+        if (held := held_by(own)) and not _is_values(weight):
+            state = [self._offloaded[key] for key in layer._names_of(name, held)]
             weight = held.with_stored(held.translated(state)[0], None, pack=False)
         return wrap(Contents(weight, own.contents.arrangement), own.dtype)
 
@@ -49,3 +53,7 @@ class _WholeWeights(Mapping[str, Tensor]):
     def dataset(self) -> Any:
         """PEFT looks for the folder of offloaded weights here."""
         return self._offloaded.dataset  # type: ignore[attr-defined]
+
+
+def _is_values(weight: Tensor | None) -> bool:
+    return weight is not None and weight.dtype in FLOAT_DTYPES

@@ -1,0 +1,80 @@
+"""gpt-oss interleaves the gate's rows with up's, and its bias must keep that order."""
+
+import copy
+import functools
+
+import accelerate
+import pytest
+import torch
+import torch.distributed.checkpoint as dcp
+from support.tensors import assert_same_bits, relative_error
+from support.tiny_models import dequantized_twin, tensors_in, tiny_model
+
+import octile
+
+BIAS = "gate_up_proj_bias"
+
+
+@functools.cache
+def model():
+    plain = tiny_model("gpt_oss", num_hidden_layers=1)
+    getattr(plain.model.layers[0].mlp.experts, BIAS).data *= 25
+    return octile.nn.convert(plain, ["self_attn"], format="mxfp4")
+
+
+def experts(merged=False, blank=False):
+    layer = copy.deepcopy(model().model.layers[0].mlp.experts)
+    layer.gate_up_proj.mul_(1.5 if merged else 1)
+    getattr(layer, BIAS).mul_(not blank)
+    return layer
+
+
+def call(layer):
+    x = torch.linspace(-40, 40, 4 * 256).sin().view(4, 256).bfloat16()
+    return layer(x, torch.arange(4)[:, None], torch.ones_like(x[:, :1])).detach()
+
+
+def test_the_parameters_mean_what_those_of_the_models_own_class_do():
+    twin = dequantized_twin(model()).model.layers[0].mlp.experts
+    twin.load_state_dict(dict(experts().named_parameters()))
+    assert relative_error(call(experts()), call(twin)) < 0.02
+
+
+@pytest.mark.parametrize("merged", [False, True])
+@pytest.mark.parametrize("how", ["state", "parameters", "bias first", "bias last"])
+def test_a_state_loads_in_any_split(merged, how):
+    source, layer = experts(merged), experts(blank=True)
+    state = dict(source.named_parameters()) if how == "parameters" else source.state_dict()
+    parts = [state]
+    if how.startswith("bias"):
+        parts = [{BIAS: state.pop(BIAS)}, state][:: 1 if how == "bias first" else -1]
+    for part in parts * 2:
+        layer.load_state_dict(part, strict=False)
+        if part is parts[-1]:
+            assert_same_bits(call(layer), call(source))
+
+
+def test_a_saved_folder_loads_over_the_model_as_when_training_resumes(tmp_path):
+    (resumed := copy.deepcopy(model())).save_pretrained(tmp_path)
+    resumed.load_state_dict(tensors_in(tmp_path), strict=False)
+    assert_same_bits(call(resumed.model.layers[0].mlp.experts), call(experts()))
+
+
+@pytest.mark.filterwarnings("ignore:torch.distributed is")
+def test_a_distributed_checkpoint_and_offloading_keep_the_order(tmp_path):
+    dcp.save(experts().state_dict(), checkpoint_id=tmp_path / "dcp")
+    dcp.load((layer := experts(blank=True)).state_dict(), checkpoint_id=tmp_path / "dcp")
+    cpu = torch.device("cpu")
+    for each in (
+        layer,
+        accelerate.cpu_offload(experts(), cpu),
+        accelerate.disk_offload(experts(), tmp_path / "disk", cpu),
+    ):
+        assert_same_bits(call(each), call(experts()))
+
+
+def test_an_earlier_releases_pickle_has_the_bias_in_octiles_order():
+    old = experts()
+    getattr(old, BIAS).copy_(old.state_dict()[BIAS])
+    del old._unpaired
+    assert_same_bits(call(copy.deepcopy(old)), call(experts()))
