@@ -84,19 +84,21 @@ def test_weights_that_the_file_joins_load_and_are_saved_as_they_came(layout, tmp
 
 @needs_joined_qkv
 @pytest.mark.parametrize(
-    ("changes", "skip", "dtype"),
+    ("format", "skip", "dtype"),
     [
-        ({}, [], torch.float8_e4m3fn),
-        ({}, ["k_proj"], torch.bfloat16),
-        ({"num_key_value_heads": 1}, [], torch.bfloat16),  # k and v would share a block
+        ("per_row", [], torch.float8_e4m3fn),
+        ("per_row", ["k_proj"], torch.bfloat16),
+        ("block", [], torch.bfloat16),  # transformers would drop their scales
     ],
 )
-def test_weights_that_the_file_joins_are_saved_whole(changes, skip, dtype, tmp_path):
-    model = octile.nn.convert(tiny_model("sarvam_moe", **changes), skip)
+def test_weights_that_the_file_joins_are_saved_whole(format, skip, dtype, tmp_path):
+    model = octile.nn.convert(tiny_model("sarvam_moe"), skip, format=format)
     model.save_pretrained(tmp_path)
     joined = tensors_in(tmp_path)["model.layers.0.attention.query_key_value.weight"]
     assert joined.dtype == dtype and len(joined) == 256 + 128 * model.config.num_key_value_heads
     assert_same_bits(logits(load(tmp_path)), logits(model))
+    if format == "block":
+        assert relative_error(logits(load_plain(tmp_path)), logits(model)) < CAST_ERROR
 
 
 @pytest.mark.parametrize("how", ["interleaved", "apart"])

@@ -159,3 +159,11 @@ def test_a_layer_that_was_merged_and_quantized_again_is_saved_whole(layout, tmp_
     octile.nn.convert(model, ["lm_head"], format="nvfp4" if layout == "nvfp4" else "int4")
     model.save_pretrained(tmp_path / "again")
     assert_same_model(load(tmp_path / "again"), model)
+
+
+def test_transformers_reads_saved_nvfp4_experts_as_it_reads_their_source(tmp_path):
+    pytest.importorskip("compressed_tensors")
+    source, _ = checkpoints("nvfp4", tmp_path)
+    load(source).save_pretrained(saved := tmp_path / "again")
+    read = transformers.AutoModelForCausalLM.from_pretrained
+    assert_same_bits(logits(read(saved)), logits(read(source)))

@@ -1,6 +1,7 @@
 """Saving loses nothing: not the folder's old checkpoint, a weight's bits, or an unused tensor."""
 
 import contextlib
+import copy
 import json
 import os
 import resource
@@ -319,3 +320,31 @@ def test_a_variant_leaves_the_main_checkpoint(source):
     (model := load(source)).save_pretrained(source, variant="fp8")
     assert before.items() <= contents(source).items()
     assert_same_model(load(source, variant="fp8"), model)
+
+
+@pytest.mark.parametrize("is_quantized", [False, True])
+def test_a_layer_that_the_model_has_gained_replaces_an_unused_one(is_quantized, tmp_path):
+    source, _ = write_checkpoints(tiny_model("llama"), "int4", tmp_path)
+    model = load(source, num_hidden_layers=1)
+    layer = (model if is_quantized else tiny_model("llama")).model.layers[0]
+    model.model.layers.append(layer := copy.deepcopy(layer))
+    layer.self_attn.layer_idx, model.config.num_hidden_layers = 1, 2
+    model.save_pretrained(tmp_path / "again")
+    assert_same_model(load(tmp_path / "again"), model)
+
+
+def test_a_part_of_a_converted_model_is_saved_with_its_config(tmp_path):
+    body = octile.nn.convert(tiny_model("llama", num_hidden_layers=1)).model
+    body.save_pretrained(tmp_path)
+    tokens = torch.arange(8)[None]
+    assert_same_bits(load(tmp_path)(tokens)[0].detach(), body(tokens)[0].detach())
+
+
+def test_a_model_of_which_only_a_part_was_converted_is_not_saved_undescribed(tmp_path):
+    model = tiny_model("llama", num_hidden_layers=1)
+    octile.nn.convert(model.model.layers)
+    with pytest.raises(octile.UnsupportedError, match="convert on this whole model"):
+        model.save_pretrained(tmp_path)
+    assert not tensors_in(tmp_path)
+    octile.nn.convert(model, "*").save_pretrained(tmp_path)
+    assert_same_model(load(tmp_path), model)

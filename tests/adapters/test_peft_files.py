@@ -4,7 +4,7 @@ import copy
 
 import pytest
 import torch
-from peft import LoraConfig, PeftModel, get_peft_model
+from peft import GraloraConfig, LNTuningConfig, LoraConfig, PeftModel, ShiraConfig, get_peft_model
 from support.tensors import assert_same_bits, relative_error
 from support.tiny_models import CAST_ERROR, dequantized_twin, logits, tiny_model
 
@@ -37,9 +37,6 @@ def test_an_adapter_with_whole_modules_loads_on_either(
             parameter.mul_(1.5)
     tuned.save_pretrained(tmp_path, save_embedding_layers="target_modules" in settings)
     for name, base in bases.items():
-        for path, module in base.named_modules():
-            if path.endswith(tuple(settings.get("modules_to_save", ()))):
-                module.requires_grad_()  # else PEFT looks for a scale in the file
         loaded = logits(PeftModel.from_pretrained(base, tmp_path, torch_device=device))
         assert relative_error(loaded, logits(tuned)) < 2 * CAST_ERROR, name
         if name == trained_on:
@@ -53,3 +50,18 @@ def test_a_write_to_the_state_of_a_head_under_peft_reaches_it():
     assert_same_bits(logits(tuned), before)
     tuned.state_dict()["base_model.model.lm_head.weight"].zero_()
     assert not logits(tuned).any()
+
+
+@pytest.mark.parametrize("kind", [LNTuningConfig, ShiraConfig, GraloraConfig])
+def test_methods_that_copy_a_layer_merge_sparsely_or_add_in_place(kind, tmp_path):
+    base = converted("llama", "int4")
+    tuned = get_peft_model(copy.deepcopy(base), kind(target_modules=["v_proj"]))
+    tuned(torch.arange(8)[None]).logits.sum().backward()
+    torch.optim.Adam([each for each in tuned.parameters() if each.requires_grad], 0.05).step()
+    expected = logits(tuned.eval())
+    assert relative_error(expected, logits(base)) > 0.05
+    tuned.save_pretrained(tmp_path)
+    assert_same_bits(logits(PeftModel.from_pretrained(base, tmp_path)), expected)
+    tuned.merge_adapter()
+    tuned.unmerge_adapter()
+    assert relative_error(logits(tuned), expected) < 0.02

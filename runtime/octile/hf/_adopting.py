@@ -34,14 +34,15 @@ def adopt(model: Module, origin: Origin | None = None) -> None:
         for child in model.children():
             adopt(child)
         return
+    if "_octile_origin" not in vars(model):
+        model.register_load_state_dict_pre_hook(adapt_state)
+        model.register_state_dict_post_hook(_show_head_as_values)
+    vars(model)["_octile_origin"] = origin or vars(model).get("_octile_origin") or _origin_of(model)
     for part in filter(_is_pretrained, model.modules()):
         # Else FlashAttention casts a float32 input to the type of a layer's weight.
         vars(part.config)["_is_quantized"] = True
-    vars(model)["_octile_origin"] = origin or vars(model).get("_octile_origin") or _origin_of(model)
-    if "save_pretrained" not in vars(model):  # unlike a closure, a partial is copied and pickled
-        vars(model)["save_pretrained"] = functools.partial(_save_pretrained, model)
-        model.register_load_state_dict_pre_hook(adapt_state)
-        model.register_state_dict_post_hook(_show_head_as_values)
+        # Unlike a closure, a partial is copied and pickled.
+        vars(part).setdefault("save_pretrained", functools.partial(_save_pretrained, part))
 
 
 def _origin_of(model: Any) -> Origin:

@@ -30,6 +30,7 @@ _TOKENIZER = (
 )
 _CODE = ("configuration_*.py", "modeling_*.py", "tokenization_*.py", "*processing_*.py")
 _COMPANIONS = (*_TOKENIZER, *_CODE, "*processor_config.json", "LICENSE*", "NOTICE*")
+_OTHER_CONFIGS = ("adapter_config.json", "quantize_config.json", "quant_config.json")
 _EXTRAS_VERSION = 2  # the first had no INT4 or NVFP4
 _LAYER = re.compile(r"\bmtp(?=[._])|(?:(?<=^model\.)|(?<=language_model\.))layers\.(\d+)\.")
 
@@ -121,7 +122,7 @@ def stale_files(folder: Path, variant: str | None) -> dict[str, str | None]:
             old.update(json.loads(index.read_bytes())["weight_map"].values())
     stale: dict[str, str | None] = {}
     for name in (path.name for path in folder.glob("*")):
-        if name == "adapter_config.json" or fnmatch(name, "consolidated*.safetensors"):
+        if name in _OTHER_CONFIGS or fnmatch(name, "consolidated*.safetensors"):
             stale[name] = f"{name}.old"
         elif name in old or re.fullmatch(rf"{re.escape(stem)}(-\d+-of-\d+)?\.safetensors", name):
             stale[name] = None

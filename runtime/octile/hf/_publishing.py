@@ -85,11 +85,15 @@ class Checkpoint:
             if target not in held and (source := model.all_tied_weights_keys.get(target)) in plain:
                 plain[target] = plain[source].clone()
         stems = {stem: stored for unit in written.values() for stem, stored in unit.items()}
-        self.tensors = dict(origin.unused)
+        self.tensors: dict[str, Tensor] = {}
         for key, tensor in self._revert(dict(plain)).items():
             turns = _readers.wants_turned(model, key, tensor.shape)
             self.tensors[key] = tensor.mT if turns else tensor
         self.tensors |= {key: each for stored in stems.values() for key, each in stored.items()}
+        # A layer that the model has gained since it was loaded replaces the source's unused one.
+        unused = _stored.find_stored(origin.unused)
+        replaced = {key for stem in (*stems, *self.tensors) for key in unused.get(stem, [stem])}
+        self.tensors |= {key: t for key, t in origin.unused.items() if key not in replaced}
         dropped = origin.weights.keys() - stems.keys()
         self._drop_calibration(dropped)
         self.unquantized = {_module(stem) for stem in dropped}
@@ -182,6 +186,10 @@ class Checkpoint:
             raise _UnfitError("the file joins them, but they are in different formats")
         pieces = _stored.through(self._revert, spread)
         matched = [each for each in self._converters if each.rename_source_key(keys[0])[1]]
+        names = (name.rstrip("$") for each in matched for name in each.target_patterns)
+        is_new_block = not self._origin.config and self.config["quant_method"] == "fp8"
+        if is_new_block and len(first.shape) == 2 and not all(n.endswith("weight") for n in names):
+            raise _UnfitError("transformers would split them, and drop their scales")
         if len(first.shape) == 3 and all(map(_stored.only_turns, matched)):
             return dict.fromkeys(pieces, first)
         for piece in pieces.values():

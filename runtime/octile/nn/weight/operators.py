@@ -142,6 +142,7 @@ def _copy(weight: QuantizedWeight, source: Tensor, non_blocking: bool = False) -
 def _add(weight: QuantizedWeight, update: Any, alpha: float = 1) -> Any:
     if not (weight.is_whole and type(update) in PLAIN_TYPES and update.shape == weight.shape):
         return NotImplemented
+    update = update.to_dense()
     writing.add(weight.contents, weight.dtype, update if alpha == 1 else update * alpha)
     return weight
 

@@ -5,7 +5,6 @@ type. So an unconverted model would take FP8 data for the values, and a layer wi
 would take codes that need them. Nothing of Octile's runs in such a load unless the file names it.
 """
 
-import traceback
 from collections.abc import Callable
 from multiprocessing.reduction import ForkingPickler
 from typing import Any
@@ -14,9 +13,11 @@ import torch
 from torch import Tensor
 
 from octile.errors import ArgumentError, UnsupportedError
+from octile.nn._callers import arguments_of
 
 _COPIES = {Tensor.clone, Tensor.contiguous, Tensor.cpu, Tensor.detach, Tensor.to}
 _COPIES |= {Tensor.new_empty, Tensor.pin_memory}  # `async_save` stages a state with these
+_MEMORY = {Tensor.data_ptr, Tensor.storage, Tensor.untyped_storage}
 
 
 class Guarded(Tensor):
@@ -40,6 +41,8 @@ class Guarded(Tensor):
         with torch._C.DisableTorchFunctionSubclass():
             if function is Tensor.copy_ and len(args) > 1:
                 return _copy(*args, **(kwargs or {}))
+            if function in _MEMORY and args[0].tensor_count:
+                _check_is_described()
             result = function(*args, **(kwargs or {}))
             first = args[0] if args else None
             if type(result) is not Tensor or not isinstance(first, Guarded):
@@ -66,8 +69,9 @@ class Guarded(Tensor):
         """
         is_fp8 = self.tensor_count and self.dtype == torch.float8_e4m3fn
         may_have_zero_points = self.tensor_count > 2 and self.dtype == torch.int32
-        frames = traceback.walk_stack(None) if is_fp8 or may_have_zero_points else ()
-        writer = next(filter(None, (f.f_locals.get("storage_writer") for f, _ in frames)), None)
+        is_at_risk = is_fp8 or may_have_zero_points
+        call = arguments_of("torch.distributed.checkpoint", "storage_writer") if is_at_risk else {}
+        writer = call.get("storage_writer")
         if getattr(getattr(writer, "serialization_format", None), "name", "") == "SAFETENSORS":
             raise UnsupportedError(
                 "torch.distributed.checkpoint could load this quantized weight from safetensors "
@@ -93,6 +97,17 @@ class NeedsItsScales(Guarded):
 
     def __getstate__(self) -> dict[str, int]:
         return {"tensor_count": self.tensor_count}
+
+
+def _check_is_described() -> None:
+    """transformers' own `save_pretrained` writes no config for the data, and loads it as values."""
+    model = arguments_of("transformers.modeling_utils", "save_directory").get("self")
+    if model is not None and not getattr(model, "hf_quantizer", None):
+        raise UnsupportedError(
+            "transformers' own save_pretrained would write quantized layers that no config "
+            "describes; call octile.nn.convert on this whole model, with skip='*' to convert no "
+            "more, and then the model's save_pretrained"
+        )
 
 
 def _copy(target: Tensor, source: Any, *args: Any, **kwargs: Any) -> Tensor:

@@ -133,7 +133,7 @@ def _compute(
         y = a @ b.values(torch.float64).T
     if bias is not None:
         y += bias
-    return y.to(dtype).view(*x.shape[:-1], b.shape[0])
+    return y.view(*x.shape[:-1], b.shape[0]).to(dtype)  # no view, so that callers may write to it
 
 
 def _key(
