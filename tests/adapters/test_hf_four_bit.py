@@ -167,3 +167,29 @@ def test_transformers_reads_saved_nvfp4_experts_as_it_reads_their_source(tmp_pat
     load(source).save_pretrained(saved := tmp_path / "again")
     read = transformers.AutoModelForCausalLM.from_pretrained
     assert_same_bits(logits(read(saved)), logits(read(source)))
+
+
+@pytest.mark.parametrize("lacks", ["checkpoint_format", "all"])
+def test_gptq_may_be_described_in_its_own_file(lacks, tmp_path):
+    source, _ = checkpoints("gptq_v2", tmp_path, "llama")
+    expected, own = load(source), source / "quantize_config.json"
+    own.write_text(json.dumps(described(source)))
+    with edited_config(source) as config:
+        config["quantization_config"]["checkpoint_format"] = "gptq"
+    with pytest.raises(octile.UnsupportedError, match="correct the one that is wrong"):
+        load(source)
+    with edited_config(source) as config:
+        del config["quantization_config"]["checkpoint_format"]
+        if lacks == "all":
+            del config["quantization_config"]
+    load(source).save_pretrained(source)
+    assert not own.exists()
+    assert_same_model(load(source), expected)
+
+
+def test_symmetric_gptq_is_read_in_the_version_that_its_zero_points_show(tmp_path):
+    source, _ = checkpoints("gptq_symmetric", tmp_path, "llama")
+    expected = load(source)
+    rewrite(source, lambda all: all.update({k: all[k] + 0x11111111 for k in all if "qzeros" in k}))
+    load(source).save_pretrained(source)
+    assert_same_model(load(source), expected)

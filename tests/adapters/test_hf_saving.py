@@ -348,3 +348,16 @@ def test_a_model_of_which_only_a_part_was_converted_is_not_saved_undescribed(tmp
     assert not tensors_in(tmp_path)
     octile.nn.convert(model, "*").save_pretrained(tmp_path)
     assert_same_model(load(tmp_path), model)
+
+
+def test_named_chat_templates_come_along_and_the_users_own_stay(tmp_path):
+    source, _ = write_checkpoints(tiny_model("llama", num_hidden_layers=1), "block", tmp_path)
+    name, saved = "additional_chat_templates/tool_use.jinja", tmp_path / "saved"
+    (source / name).parent.mkdir()
+    for text in ("first", "second"):
+        (source / name).write_text(text)
+        load(source).save_pretrained(saved)
+        assert (saved / name).read_text() == text
+    (saved / name).write_text("mine")
+    load(source).save_pretrained(saved)
+    assert (saved / name).read_text() == "mine"

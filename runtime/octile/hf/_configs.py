@@ -1,7 +1,9 @@
 """Reads and writes the description of a checkpoint's quantization."""
 
+import json
 import re
 from collections.abc import Iterable, Iterator
+from pathlib import Path
 from typing import Any
 
 from octile import formats
@@ -10,6 +12,9 @@ from octile.formats.int4 import GptqVersion
 from octile.scaled import WHOLE
 
 MODELOPT_FILE = "hf_quant_config.json"
+# GPTQ's and AWQ's libraries describe a checkpoint in these too, and once did only there.
+OWN_FILES = {"quantize_config.json": "gptq", "quant_config.json": "awq"}
+_VERSION_FIELDS = ("checkpoint_format", "format", "meta")
 _FIELDS = ("quantization_config", "compression_config")
 _METHODS = ("fp8", "mxfp8", "mxfp4", "compressed-tensors", "fbgemm_fp8", "gptq", "awq")
 _BLOCKS = sorted({block for kind in formats.PAIR_FORMATS for block in kind.blocks if block[1] > 1})
@@ -23,6 +28,20 @@ def take_quantization(config: Any) -> dict[str, Any] | None:
     described: dict[str, Any] = given if isinstance(given, dict) else given.to_dict()
     # An early `compression_config` holds the description beside that of the sparsity.
     return described.get("quantization_config") or described
+
+
+def with_own_file(config: dict[str, Any] | None, folder: Path) -> dict[str, Any] | None:
+    """For a checkpoint in GPTQ's or AWQ's layout. `config.json` may lack its version, or all."""
+    for name, method in OWN_FILES.items():
+        if (folder / name).exists() and (config or {}).get("quant_method", method) == method:
+            own = {"quant_method": method} | json.loads((folder / name).read_bytes())
+            config = {key: own[key] for key in _VERSION_FIELDS if key in own} | (config or own)
+            if _layout_name(config) != _layout_name(config | own):
+                raise UnsupportedError(
+                    f"config.json has the layout {_layout_name(config)!r}, but {name} has "
+                    f"{_layout_name(config | own)!r}; correct the one that is wrong"
+                )
+    return config
 
 
 def _parts(config: Any) -> Iterator[Any]:

@@ -20,17 +20,17 @@ from torch import Tensor
 from transformers.dynamic_module_utils import get_relative_import_files
 
 from octile.errors import UnsupportedError
-from octile.hf._configs import MODELOPT_FILE
+from octile.hf._configs import MODELOPT_FILE, OWN_FILES
 
 _T = TypeVar("_T")
 _OLD_TOKEN_FILES = ("special_tokens_map.json", "added_tokens.json")
+_TEMPLATES = "additional_chat_templates"
 _TOKENIZER = (
     *("tokenizer*.json", "tokenizer.model*", "*.model", "*.tiktoken", "tekken.json"),
-    *("vocab.*", "merges.txt", "chat_template.*", *_OLD_TOKEN_FILES),
+    *("vocab.*", "merges.txt", "chat_template.*", f"{_TEMPLATES}/*", *_OLD_TOKEN_FILES),
 )
 _CODE = ("configuration_*.py", "modeling_*.py", "tokenization_*.py", "*processing_*.py")
 _COMPANIONS = (*_TOKENIZER, *_CODE, "*processor_config.json", "LICENSE*", "NOTICE*")
-_OTHER_CONFIGS = ("adapter_config.json", "quantize_config.json", "quant_config.json")
 _EXTRAS_VERSION = 2  # the first had no INT4 or NVFP4
 _LAYER = re.compile(r"\bmtp(?=[._])|(?:(?<=^model\.)|(?<=language_model\.))layers\.(\d+)\.")
 
@@ -38,7 +38,7 @@ _LAYER = re.compile(r"\bmtp(?=[._])|(?:(?<=^model\.)|(?<=language_model\.))layer
 def fetch_companions(repository: str, where: Mapping[str, Any]) -> None:
     """Downloads them to where the hub's cache holds the weights. transformers fetches none."""
     names = ("cache_dir", "revision", "token", "local_files_only")
-    patterns = [*_COMPANIONS, MODELOPT_FILE, "octile*.extras"]
+    patterns = [*_COMPANIONS, MODELOPT_FILE, *OWN_FILES, "octile*.extras"]
     # Offline, the cache serves what it has. transformers reports a repository that it can't reach.
     with contextlib.suppress(OSError):
         huggingface_hub.snapshot_download(
@@ -54,7 +54,10 @@ def read_companions(folder: Path) -> dict[str, bytes]:
     for path in [path for path in paths if path.suffix == ".py"]:
         with contextlib.suppress(FileNotFoundError):
             paths.update(map(Path, get_relative_import_files(path)))
-    files = {path.name: path.read_bytes() for path in paths if path.is_file()}
+    names = {
+        p: f"{_TEMPLATES}/{p.name}" if p.parent == folder / _TEMPLATES else p.name for p in paths
+    }
+    files = {name: path.read_bytes() for path, name in names.items() if path.is_file()}
     # The old files then say nothing, but would outrank a tokenizer that is saved over them.
     if b'"added_tokens_decoder"' in files.get("tokenizer_config.json", b""):
         return {name: content for name, content in files.items() if name not in _OLD_TOKEN_FILES}
@@ -71,9 +74,10 @@ def companions_to_write(
     present = {name: _digest(content) for name, content in read_companions(folder).items()}
     copied = json.loads(_extras_metadata(folder / _extras_name(variant)).get("copied", "{}"))
     kept = {name for name, digest in present.items() if copied.get(name) != digest}
-    if not files or any(name.startswith("tokenizer") for name in kept):
+    if not files or any(name.startswith(("tokenizer", _TEMPLATES)) for name in kept):
         kept = {*present, *(n for n in files if any(fnmatch(n, p) for p in _TOKENIZER))}
-    return {name: files[name] for name in files.keys() - kept}, present.keys() - kept
+    stale = {Path(name).parts[0] for name in present.keys() - kept}
+    return {name: files[name] for name in files.keys() - kept}, stale
 
 
 def write_extras(
@@ -122,7 +126,9 @@ def stale_files(folder: Path, variant: str | None) -> dict[str, str | None]:
             old.update(json.loads(index.read_bytes())["weight_map"].values())
     stale: dict[str, str | None] = {}
     for name in (path.name for path in folder.glob("*")):
-        if name in _OTHER_CONFIGS or fnmatch(name, "consolidated*.safetensors"):
+        if name in ("adapter_config.json", *OWN_FILES) or fnmatch(
+            name, "consolidated*.safetensors"
+        ):
             stale[name] = f"{name}.old"
         elif name in old or re.fullmatch(rf"{re.escape(stem)}(-\d+-of-\d+)?\.safetensors", name):
             stale[name] = None

@@ -28,7 +28,7 @@ def staged(folder: Path, stale: Stale) -> Iterator[Path]:
     try:
         new.mkdir()
         yield new
-        for path in new.iterdir():  # some file systems report a full disk only here
+        for path in filter(Path.is_file, new.rglob("*")):  # a full disk may show only here
             with path.open("rb") as file:
                 os.fsync(file.fileno())
         if folder.exists():

@@ -14,7 +14,7 @@ from octile import formats
 from octile.errors import ArgumentError, OctileError, UnsupportedError
 from octile.hf import _configs, _conversions, _stacked
 from octile.hf._stored import Origin, find_stored, is_quantized, read, stem_of
-from octile.nn.weight.published import outline
+from octile.nn.weight.published import outline, symmetric_version
 
 # Sizes, and scales of inputs, outputs and the KV cache. None changes a weight's values.
 _CALIBRATION = re.compile(
@@ -55,6 +55,9 @@ class Inventory:
     ) -> None:
         self._model, self.tensors, self.stored = model, tensors, find_stored(tensors)
         self.gptq_version = _configs.gptq_version(config)
+        qzeros = next((each for key, each in tensors.items() if key.endswith(".qzeros")), None)
+        if config and config.get("sym") and qzeros is not None:  # whatever version it declares
+            self.gptq_version = symmetric_version(qzeros) or self.gptq_version
         conversions = get_model_conversion_mapping(model, key_mapping)
         self._renamings: Any = [c for c in conversions if not isinstance(c, WeightConverter)]
         self._converters = [c for c in conversions if isinstance(c, WeightConverter)]

@@ -64,6 +64,10 @@ class OctileQuantizer(HfQuantizer):
         asked, paths = self.quantization_config, kwargs["checkpoint_files"]
         keywords, folder = asked.keywords, Path(paths[0]).parent
         files, config = _files.read_companions(folder), asked.stored
+        how = {"weights_only": keywords.get("weights_only", True), "disable_mmap": False}
+        tensors = {key: t for path in paths for key, t in load_state_dict(path, **how).items()}
+        if any(key.endswith(".qweight") for key in tensors):
+            config = _configs.with_own_file(config, folder)
         if (path := folder / _configs.MODELOPT_FILE).exists():
             described = json.loads(content := path.read_bytes())
             if config is None or _configs.is_modelopt(config):
@@ -75,8 +79,6 @@ class OctileQuantizer(HfQuantizer):
                     f"format and skip are for unquantized checkpoints, but {model.name_or_path} "
                     "is quantized; leave them out"
                 )
-        how = {"weights_only": keywords.get("weights_only", True), "disable_mmap": False}
-        tensors = {key: t for path in paths for key, t in load_state_dict(path, **how).items()}
         inventory = Inventory(model, tensors, config, keywords.get("key_mapping"))
         self._filler = Filler(model, inventory)
         adopt(model, inventory.origin(config, files))

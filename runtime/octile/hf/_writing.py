@@ -3,7 +3,6 @@
 import contextlib
 import functools
 import json
-import os
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -128,6 +127,7 @@ def _write(
         config = _configs.with_unquantized(checkpoint.config, checkpoint.unquantized)
     with staged(folder, stale) as new:
         for name, content in files.items():
+            (new / name).parent.mkdir(exist_ok=True)
             (new / name).write_bytes(content)
         if modelopt:
             described = _configs.with_unquantized(json.loads(modelopt), checkpoint.unquantized)
@@ -144,7 +144,7 @@ def _write(
             type(model).save_pretrained(model, new, state_dict=checkpoint.tensors, **options)
         if any(path.name not in stale for path in folder.glob("*.safetensors")):
             _files.write_index(new)
-        names = os.listdir(new)
+        names = [str(path.relative_to(new)) for path in new.rglob("*")]
     if config:
         model.config.quantization_config = config
     return names

@@ -80,13 +80,14 @@ class Parts:
             self.pending = _copies(arrived)
             return
         has_taken_zeros = zeros and _ZEROS not in arrived and self._try(arrived | {_ZEROS: zeros})
-        if has_taken_zeros and not _owns_its_zeros(self.weight):  # nor did the weight before
+        if has_taken_zeros and not _owns_its_zeros(self.weight):  # nor does the old weight
             self.weight, self.pending = None, _copies(arrived)
             return
         if (redundant := self.spare.pop(REDUNDANT, None)) and REDUNDANT not in arrived:
             self._try(self.tensors | {REDUNDANT: redundant})
 
     def _join(self, arrived: Given, own: Given, contents: Contents | None) -> bool:
+        """Takes a part with the present weight's other tensors, if it may."""
         if not own or not contents or not contents.held:
             return False
         has_zeros = _ZEROS in arrived and _are_zeros(arrived[_ZEROS][0])
@@ -94,8 +95,8 @@ class Parts:
         # These belong to codes that will come later, and which look whole without them.
         if has_zeros and (_ZEROS in own or not is_loaded) and _ZEROS not in contents.joined:
             return False
-        if arrived.get(_ZEROS, [""])[0] == "qzeros" and self._stated not in (None, 1):
-            return False
+        if _ZEROS in arrived and arrived[_ZEROS][0] == "qzeros" and self._stated != 1:
+            return False  # the present weight's state is in version 1
         if arrived and not self._try(own | arrived):
             return False
         if has_zeros and not _owns_its_zeros(self.weight):

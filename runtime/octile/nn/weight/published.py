@@ -77,6 +77,12 @@ def read(stored: Mapping[str, Tensor], gptq_version: GptqVersion = 1) -> Quantiz
     return from_stored(name, data, scale)
 
 
+def symmetric_version(qzeros: Tensor) -> GptqVersion | None:
+    """The version of GPTQ in which all these zero points are 8, if there is one."""
+    words: dict[GptqVersion, int] = {1: 0x77777777, 2: 0x88888888 - 2**32}
+    return next((version for version, word in words.items() if (qzeros == word).all()), None)
+
+
 def check_redundant(name: str, tensor: Tensor, shape: Sequence[int]) -> None:
     """Raises unless `g_idx` or `weight_shape` says only what the data's own shape does."""
     if tensor.is_meta or not tensor.numel():

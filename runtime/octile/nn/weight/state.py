@@ -25,8 +25,6 @@ from octile.scaled import FLOAT_DTYPES, FP4
 # Stored tensors by their number in the format, each with its name.
 Given = dict[int, tuple[str, Tensor]]
 REDUNDANT = 3  # the number of `g_idx` and `weight_shape`, which change no value
-# The word of `qzeros` that each version has for zero points of 8.
-_SYMMETRIC: tuple[tuple[GptqVersion, int], ...] = ((1, 0x77777777), (2, 0x88888888 - 2**32))
 
 
 def lend(contents: Contents) -> list[Tensor]:
@@ -108,7 +106,7 @@ def gptq_version(given: Given, shape: Sequence[int], stated: GptqVersion | None)
     is_gptq = (name, zeros_name) == published.GPTQ_NAMES[::2] and data.shape[-1] == shape[0]
     if not is_gptq or zeros.is_meta:
         return 1
-    if version := stated or next((v for v, word in _SYMMETRIC if (zeros == word).all()), None):
+    if version := stated or published.symmetric_version(zeros):
         return version
     raise ArgumentError(
         "qzeros holds asymmetric zero points, which GPTQ's versions store differently; pass "
