@@ -21,6 +21,21 @@ const Kernels streaming_dense_16_d2_kernels = {
     16, 2, 20};
 
 template <class Decoder, class Type>
+struct streaming_dense_gate_up_16_d2 {
+  using Format = Decoder;
+  using Operand = Type;
+  static constexpr int kStep = 3;
+  static constexpr int kStrips = 1;
+  static constexpr int kDepth = 2;
+  static constexpr int kWarps = 20;
+};
+
+const Kernels streaming_dense_gate_up_16_d2_kernels = {
+    {{(const void*)kernel<streaming_dense_gate_up_16_d2<formats::Int4<false>, __nv_bfloat16>>, (const void*)kernel<streaming_dense_gate_up_16_d2<formats::Int4<false>, __half>>},
+     {(const void*)kernel<streaming_dense_gate_up_16_d2<formats::Int4<true>, __nv_bfloat16>>, (const void*)kernel<streaming_dense_gate_up_16_d2<formats::Int4<true>, __half>>}},
+    16, 2, 20};
+
+template <class Decoder, class Type>
 struct streaming_dense_32_d1 {
   using Format = Decoder;
   using Operand = Type;
@@ -36,6 +51,21 @@ const Kernels streaming_dense_32_d1_kernels = {
     32, 1, 20};
 
 template <class Decoder, class Type>
+struct streaming_dense_gate_up_32_d1 {
+  using Format = Decoder;
+  using Operand = Type;
+  static constexpr int kStep = 3;
+  static constexpr int kStrips = 2;
+  static constexpr int kDepth = 1;
+  static constexpr int kWarps = 20;
+};
+
+const Kernels streaming_dense_gate_up_32_d1_kernels = {
+    {{(const void*)kernel<streaming_dense_gate_up_32_d1<formats::Int4<false>, __nv_bfloat16>>, (const void*)kernel<streaming_dense_gate_up_32_d1<formats::Int4<false>, __half>>},
+     {(const void*)kernel<streaming_dense_gate_up_32_d1<formats::Int4<true>, __nv_bfloat16>>, (const void*)kernel<streaming_dense_gate_up_32_d1<formats::Int4<true>, __half>>}},
+    32, 1, 20};
+
+template <class Decoder, class Type>
 struct streaming_dense_32_d2 {
   using Format = Decoder;
   using Operand = Type;
@@ -48,6 +78,21 @@ struct streaming_dense_32_d2 {
 const Kernels streaming_dense_32_d2_kernels = {
     {{(const void*)kernel<streaming_dense_32_d2<formats::Int4<false>, __nv_bfloat16>>, (const void*)kernel<streaming_dense_32_d2<formats::Int4<false>, __half>>},
      {(const void*)kernel<streaming_dense_32_d2<formats::Int4<true>, __nv_bfloat16>>, (const void*)kernel<streaming_dense_32_d2<formats::Int4<true>, __half>>}},
+    32, 2, 16};
+
+template <class Decoder, class Type>
+struct streaming_dense_gate_up_32_d2 {
+  using Format = Decoder;
+  using Operand = Type;
+  static constexpr int kStep = 3;
+  static constexpr int kStrips = 2;
+  static constexpr int kDepth = 2;
+  static constexpr int kWarps = 16;
+};
+
+const Kernels streaming_dense_gate_up_32_d2_kernels = {
+    {{(const void*)kernel<streaming_dense_gate_up_32_d2<formats::Int4<false>, __nv_bfloat16>>, (const void*)kernel<streaming_dense_gate_up_32_d2<formats::Int4<false>, __half>>},
+     {(const void*)kernel<streaming_dense_gate_up_32_d2<formats::Int4<true>, __nv_bfloat16>>, (const void*)kernel<streaming_dense_gate_up_32_d2<formats::Int4<true>, __half>>}},
     32, 2, 16};
 
 template <class Decoder, class Type>
@@ -110,17 +155,17 @@ const Kernels streaming_gate_up_32_d1_kernels = {
      {(const void*)kernel<streaming_gate_up_32_d1<formats::Int4<true>, __nv_bfloat16>>, (const void*)kernel<streaming_gate_up_32_d1<formats::Int4<true>, __half>>}},
     32, 1, 24};
 
-extern const Variant streaming_8x16_d2_w2_int4 = {streaming_dense_16_d2_kernels, 2};
-extern const Variant streaming_8x16_d2_w4_int4 = {streaming_dense_16_d2_kernels, 4};
-extern const Variant streaming_8x16_d2_w6_int4 = {streaming_dense_16_d2_kernels, 6};
-extern const Variant streaming_8x16_d2_w8_int4 = {streaming_dense_16_d2_kernels, 8};
-extern const Variant streaming_8x16_d2_w12_int4 = {streaming_dense_16_d2_kernels, 12};
-extern const Variant streaming_8x16_d2_w16_int4 = {streaming_dense_16_d2_kernels, 16};
-extern const Variant streaming_8x32_d1_w3_int4 = {streaming_dense_32_d1_kernels, 3};
-extern const Variant streaming_8x32_d1_w4_int4 = {streaming_dense_32_d1_kernels, 4};
-extern const Variant streaming_8x32_d1_w10_int4 = {streaming_dense_32_d1_kernels, 10};
-extern const Variant streaming_8x32_d2_w8_int4 = {streaming_dense_32_d2_kernels, 8};
-extern const Variant streaming_8x32_d2_w16_int4 = {streaming_dense_32_d2_kernels, 16};
+extern const LinearVariant streaming_8x16_d2_w2_int4 = {{streaming_dense_16_d2_kernels, 2}, {streaming_dense_gate_up_16_d2_kernels, 2}};
+extern const LinearVariant streaming_8x16_d2_w4_int4 = {{streaming_dense_16_d2_kernels, 4}, {streaming_dense_gate_up_16_d2_kernels, 4}};
+extern const LinearVariant streaming_8x16_d2_w6_int4 = {{streaming_dense_16_d2_kernels, 6}, {streaming_dense_gate_up_16_d2_kernels, 6}};
+extern const LinearVariant streaming_8x16_d2_w8_int4 = {{streaming_dense_16_d2_kernels, 8}, {streaming_dense_gate_up_16_d2_kernels, 8}};
+extern const LinearVariant streaming_8x16_d2_w12_int4 = {{streaming_dense_16_d2_kernels, 12}, {streaming_dense_gate_up_16_d2_kernels, 12}};
+extern const LinearVariant streaming_8x16_d2_w16_int4 = {{streaming_dense_16_d2_kernels, 16}, {streaming_dense_gate_up_16_d2_kernels, 16}};
+extern const LinearVariant streaming_8x32_d1_w3_int4 = {{streaming_dense_32_d1_kernels, 3}, {streaming_dense_gate_up_32_d1_kernels, 3}};
+extern const LinearVariant streaming_8x32_d1_w4_int4 = {{streaming_dense_32_d1_kernels, 4}, {streaming_dense_gate_up_32_d1_kernels, 4}};
+extern const LinearVariant streaming_8x32_d1_w10_int4 = {{streaming_dense_32_d1_kernels, 10}, {streaming_dense_gate_up_32_d1_kernels, 10}};
+extern const LinearVariant streaming_8x32_d2_w8_int4 = {{streaming_dense_32_d2_kernels, 8}, {streaming_dense_gate_up_32_d2_kernels, 8}};
+extern const LinearVariant streaming_8x32_d2_w16_int4 = {{streaming_dense_32_d2_kernels, 16}, {streaming_dense_gate_up_32_d2_kernels, 16}};
 extern const LayerVariant streaming_moe_n16_w4_n16_w12_int4 = {3, {streaming_gate_up_16_d2_kernels, 4}, {streaming_down_16_d2_kernels, 12}};
 extern const LayerVariant streaming_moe_n16_w4_n16_w24_int4 = {3, {streaming_gate_up_16_d2_kernels, 4}, {streaming_down_16_d2_kernels, 24}};
 extern const LayerVariant streaming_moe_n16_w4_n32_w8_int4 = {3, {streaming_gate_up_16_d2_kernels, 4}, {streaming_down_32_d2_kernels, 8}};

@@ -70,6 +70,7 @@ class Ranks:
             set_rank(rank, RANKS, monkeypatch, True, dp_size=RANKS, all2all_backend=backend)
             self.library = library(self, rank)
             manager = mock.Mock(world_size=RANKS, dp_world_size=RANKS, rank=rank)
+            manager.max_num_ep_ranks = RANKS
             manager.get_handle.return_value = self.library
             monkeypatch.setattr(all2all_utils, "get_ep_all2all_manager", lambda m=manager: m)
             monkeypatch.setattr(naive_dp_ep, "get_ep_group", lambda: self.library)
@@ -109,7 +110,7 @@ class AllGather:
 
 
 class LowLatency:
-    """DeepEP's buffer. Rows that hold no token are NaN."""
+    """DeepEP's or NIXL's buffer. Rows that hold no token are NaN."""
 
     def __init__(self, ranks, rank):
         self.ranks, self.rank = ranks, rank
@@ -133,14 +134,20 @@ class LowLatency:
         out.copy_(self.sent.chunk(RANKS)[self.rank])
         return None, None, lambda: None
 
+    dispatch, combine = low_latency_dispatch, low_latency_combine
+
 
 @pytest.fixture
 def deep_ep(monkeypatch):
-    """vLLM imports its steps for DeepEP only where that is installed."""
-    monkeypatch.setitem(sys.modules, "deep_ep", types.SimpleNamespace(Buffer=LowLatency))
-    steps = importlib.import_module(naive_dp_ep.__name__.replace("naive_dp_ep", "deepep_ll"))
-    for name in ("DeepEPLLPrepareAndFinalize", "DEEPEP_QUANT_BLOCK_SHAPE"):
-        monkeypatch.setattr(all2all_utils, name, getattr(steps, name), raising=False)
+    """vLLM imports its steps for DeepEP and NIXL only where those are installed."""
+    for library, module, *names in (
+        ("deep_ep", "deepep_ll", "DeepEPLLPrepareAndFinalize", "DEEPEP_QUANT_BLOCK_SHAPE"),
+        ("nixl_ep", "nixl_ep", "NixlEPPrepareAndFinalize", "NIXL_EP_QUANT_BLOCK_SHAPE"),
+    ):
+        monkeypatch.setitem(sys.modules, library, types.SimpleNamespace(Buffer=LowLatency))
+        steps = importlib.import_module(naive_dp_ep.__name__.replace("naive_dp_ep", module))
+        for name in names:
+            monkeypatch.setattr(all2all_utils, name, getattr(steps, name), raising=False)
 
 
 ALL_GATHER, LOW_LATENCY = ("allgather_reducescatter", AllGather), ("deepep_low_latency", LowLatency)
@@ -151,6 +158,7 @@ ALL_GATHER, LOW_LATENCY = ("allgather_reducescatter", AllGather), ("deepep_low_l
     [
         *((name, *ALL_GATHER) for name in ("block", "channel", "mxfp8", "mxfp4", "int4", "nvfp4")),
         *((name, *LOW_LATENCY) for name in ("block", "channel", "mxfp4", "int4")),
+        *((name, "nixl_ep", LowLatency) for name in ("block", "int4")),
     ],
 )
 def test_the_ranks_shares_sum_to_the_whole_layer(layout, backend, library, deep_ep, monkeypatch):

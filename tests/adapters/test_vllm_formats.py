@@ -10,8 +10,9 @@ import re
 
 import pytest
 import torch
-from safetensors.torch import load_file, save_file
+from safetensors.torch import load_file
 from support import served_checkpoints
+from support.gpu import capture
 from support.served_checkpoints import LAYOUTS
 from support.tensors import assert_same_bits, relative_error
 from support.tiny_models import tiny_model
@@ -22,6 +23,7 @@ from support.vllm_models import engine_config
 from torch.nn import functional
 
 # isort: split
+from vllm.forward_context import ForwardContext, override_forward_context
 from vllm.model_executor.layers.fused_moe import RoutedExperts
 from vllm.model_executor.layers.linear import LinearBase
 from vllm.model_executor.layers.quantization.online import mxfp4 as online_mxfp4
@@ -200,26 +202,60 @@ def test_weights_that_vllm_quantizes_to_mxfp4_while_loading(tmp_path, logged, mo
         assert_close(run_layers(model), expected, UNCAST)
 
 
+@pytest.mark.parametrize("layout", ["block", "channel", "mxfp8", "mxfp4", "awq", "modelopt_nvfp4"])
+def test_a_shared_expert_joins_the_routed_ones_and_is_reloaded(layout, tmp_path, monkeypatch):
+    monkeypatch.setenv(
+        "VLLM_DISABLE_SHARED_EXPERTS_STREAM", str(int(not torch.cuda.is_available()))
+    )
+    sizes = {"qk_nope_head_dim": 128, "qk_rope_head_dim": 64, "v_head_dim": 128}
+    sizes |= {"kv_lora_rank": 512, "moe_intermediate_size": 256, "first_k_dense_replace": 0}
+    first, second = (
+        checkpoint(tmp_path, layout, "deepseek_v3", seed, num_hidden_layers=1, **sizes)[0]
+        for seed in range(2)
+    )
+
+    def joined_and_apart(model):
+        block = model.model.layers[0].mlp
+        layers = {block.experts.layer_name: block.experts}
+        x = torch.randn(9, 256, generator=torch.Generator().manual_seed(0), dtype=float)
+        x = x.to(block.gate.weight.device, torch.bfloat16)
+        with override_forward_context(ForwardContext(layers, {}, {})):
+            assert block.experts.is_joined
+            return block(x), block.experts(x, x, shared_experts_input=x)
+
+    with served(second) as model:
+        expected, apart = joined_and_apart(model)
+    assert relative_error(expected, apart) < 0.02
+    with served(first) as model:
+        assert relative_error(joined_and_apart(model)[0], expected) > 0.1
+        with poisoned_reload(model):
+            model.load_weights(load_file(second / "model.safetensors").items())
+        assert_same_bits(joined_and_apart(model)[0], expected)
+
+
 def test_a_reload_never_rounds_mxfp8_to_fit_its_first_form(tmp_path):
     sizes = {"num_hidden_layers": 1, "intermediate_size": 4096}
-    quantized, wide = checkpoint(tmp_path, "mxfp8", "llama", **sizes)
+    quantized, _ = checkpoint(tmp_path, "mxfp8", "llama", **sizes)
     by_row, values = load_file(quantized / "model.safetensors"), torch.randn(256, 4096) / 2**16
     values[:, 0] = 0.95
     weight, parts = LAYOUTS["mxfp8"].cast(values)
-    assert octile.pack(weight).scale.shape == (256, 32)  # the first weights get one scale a row
+    assert octile.pack(weight).scale.shape == (256, 32)  # the first weights need only one a row
     by_block = by_row | {f"model.layers.0.mlp.down_proj.{n}": part for n, part in parts.items()}
-    refusal = pytest.raises(octile.UnsupportedError, match=r"down_proj need a scale .* restart")
-    with served(quantized) as model, refusal, poisoned_reload(model):
-        model.load_weights(by_block.items())
-
-    (quantized / "model.safetensors").unlink()  # `by_row` maps that file
-    save_file(by_block, quantized / "model.safetensors", {"format": "pt"})
     with served(quantized) as model:
+        layer = model.model.layers[0].mlp.down_proj
+        x = torch.randn(5, 4096, dtype=torch.bfloat16, device=layer.weight.device)
+        x[:, :128] = 0  # which leaves only the weights that one scale a row would round
+        y = layer(x)[0]
+
+        def step():
+            y.copy_(layer(x)[0])
+
+        replay = capture(step).replay if x.is_cuda else step
         with poisoned_reload(model):
-            model.load_weights(by_row.items())
-        actual = get_and_maybe_dequant_weights(model.model.layers[0].mlp.down_proj, torch.bfloat16)
-    expected = load_file(wide / "model.safetensors")["model.layers.0.mlp.down_proj.weight"]
-    assert relative_error(actual.cpu(), expected) < 1e-4
+            model.load_weights(by_block.items())
+        replay()
+    expected = octile.gemm(octile.quantize(x.cpu()), weight)
+    assert relative_error(y.cpu(), expected) < 4e-3
 
 
 @pytest.mark.parametrize("layout", ["awq", "int4", "nvfp4", "mxfp4", "mxfp8", "fp8_tensor"])

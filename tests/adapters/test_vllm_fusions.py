@@ -45,8 +45,8 @@ def loaded(model, layout):
     return model
 
 
-def mlp(layout="block", kind=LlamaMLP, act_fn=None, **settings):
-    block = kind(HIDDEN, 512, "silu", config_of(LAYOUTS[layout].config), prefix="a", **settings)
+def mlp(layout="block", kind=LlamaMLP, act_fn=None, inner=512, **settings):
+    block = kind(HIDDEN, inner, "silu", config_of(LAYOUTS[layout].config), prefix="a", **settings)
     block.act_fn = act_fn or block.act_fn
     return block
 
@@ -59,7 +59,8 @@ def unfused(block, x):
     ("layout", "make_activation"),
     [
         ("block", activation.SiluAndMul),
-        ("channel", activation.SiluAndMul),
+        *((name, activation.SiluAndMul) for name in ("channel", "mxfp8", "mxfp4", "awq")),
+        ("modelopt_nvfp4", lambda: activation.GeluAndMul("tanh")),
         ("block", lambda: activation.GeluAndMul("tanh")),
         ("block", lambda: activation.SiluAndMulWithClamp(1.0, 1.702, 1.0)),
         ("block", lambda: activation.SituAndMul(0.5, 0.75)),
@@ -102,7 +103,6 @@ class Branching(LlamaMLP):
     [
         *(("block", {"kind": kind}) for kind in (Scaled, WithResidual, Branching)),
         ("block", {"act_fn": torch.nn.GLU()}),
-        ("mxfp4", {}),
     ],
 )
 def test_other_blocks_keep_their_own_forward(layout, settings):
@@ -175,11 +175,11 @@ def test_norms_join_the_layers_that_alone_read_them(plugin):
 class Block(torch.nn.Module):
     """A norm and experts, as a model holds them. `inner` says whether they hold their gate."""
 
-    def __init__(self, inner=True, has_shared=False, **settings):
+    def __init__(self, inner=True, shared_inner=0, **settings):
         super().__init__()
         self.norm = layernorm.RMSNorm(HIDDEN)
         self.gate = GateLinear(HIDDEN, EXPERTS, bias=not inner, prefix="gate")
-        self.shared = mlp(reduce_results=False) if has_shared else None
+        self.shared = mlp(inner=shared_inner, reduce_results=False) if shared_inner else None
         loaded(torch.nn.ModuleList([self.norm, *filter(None, [self.shared])]), "block")
         for parameter in self.gate.parameters():
             parameter.data.normal_(0, 0.1)
@@ -195,6 +195,7 @@ class Block(torch.nn.Module):
                 parameter.data.copy_(torch.as_tensor(values))
         experts.quant_method.process_weights_after_loading(experts)
         _router.take_over_routers(self)
+        _router.take_over_shared_experts(self)
 
     def forward(self, x, residual):
         x, total = self.norm.forward_native(x * 2, residual)
@@ -222,11 +223,18 @@ def vllms_choice(block, x):
 
 def vllms_result(block, x):
     y = block.runner.routed_experts.forward_modular(x, *vllms_choice(block, x))
+    y *= block.runner.routed_scaling_factor
     return y + block.shared(x) if block.shared else y
 
 
 GROUPS = {"use_grouped_topk": True, "num_expert_group": 4, "topk_group": 2}
 SIGMOID = {"scoring_func": "sigmoid", "routed_scaling_factor": 2.5}
+SCALED_OUTPUT = {
+    "shared_inner": 512,
+    "routed_scaling_factor": 2.5,
+    "apply_routed_scale_to_output": True,
+}
+JOINED = SCALED_OUTPUT | {"shared_inner": 128}  # the routed experts' width
 
 
 @pytest.fixture
@@ -242,7 +250,9 @@ def plain_top_k(device, monkeypatch):
         ({"renormalize": False}, False),
         (GROUPS, False),
         (SIGMOID, True),
-        (GROUPS | SIGMOID | {"has_shared": True}, True),
+        (GROUPS | SIGMOID | {"shared_inner": 512}, True),
+        (SIGMOID | SCALED_OUTPUT, True),
+        (GROUPS | SIGMOID | JOINED, True),
     ],
 )
 def test_octile_chooses_the_experts_that_vllm_would(settings, has_bias, plugin, plain_top_k):
@@ -254,6 +264,18 @@ def test_octile_chooses_the_experts_that_vllm_would(settings, has_bias, plugin, 
     with in_a_step(plugin), torch.no_grad():
         assert relative_error(block.runner(x, x), vllms_result(block, x)) < 0.005
     assert torch.equal(recorded[0].sort().values, vllms_choice(block, x)[1].sort().values)
+
+
+@pytest.mark.parametrize("tokens", [3, 300])  # vLLM overlaps the shared experts up to 256
+def test_the_sum_goes_into_the_shared_experts_result(tokens, plugin, plain_top_k):
+    block, x, results = Block(**SCALED_OUTPUT), torch.randn(tokens, HIDDEN), []
+    block.shared.register_forward_hook(lambda layer, inputs, y: results.append(y))
+    with in_a_step(plugin), torch.no_grad():
+        y = block.runner(x, x)
+        assert y.data_ptr() == results[0].data_ptr() or (tokens == 3 and y.is_cuda)
+        assert relative_error(y, vllms_result(block, x)) < 0.005
+        # A model that gives the shared experts their own input gets vLLM's scale and add.
+        assert relative_error(block.runner(x, x, shared_experts_input=x), y) < 0.005
 
 
 def test_tokens_that_pad_the_batch_take_no_expert(plugin):
@@ -270,7 +292,16 @@ def test_other_routers_stay_with_vllm(settings):
     assert not isinstance(Block(**settings).runner, _router.OctileRunner)
 
 
-@pytest.mark.parametrize("settings", [{}, {"has_shared": True}, {"inner": False}])
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {},
+        SCALED_OUTPUT,
+        {"inner": False},
+        JOINED,
+        *(each | {"inner": False} for each in (SCALED_OUTPUT, JOINED)),
+    ],
+)
 def test_the_norm_joins_the_router(settings, plugin, plain_top_k):
     block, x, residual = Block(**settings), torch.randn(7, HIDDEN), torch.randn(7, HIDDEN)
     with in_a_step(plugin), torch.no_grad():

@@ -42,6 +42,19 @@ def test_models(device, name):
     check_all(cases + [case.but(norm="bfloat16", residual=True) for case in cases], device)
 
 
+@both_ways
+@pytest.mark.parametrize("count", [1, 32])
+def test_shared_experts_follow_the_choices(device, batch_invariant, count):
+    logits, is_padding = torch.randn(21, 40, device=device), torch.arange(21, device=device) >= 19
+    settings = {"scale": 2.5, "is_padding": is_padding, "batch_invariant": batch_invariant}
+    ids, weights = select_by(logits, 3, shared_experts=count, **settings)
+    assert_same_results((ids[:, :3], weights[:, :3]), select_by(logits, 3, **settings))
+    assert ids[:, 3:].tolist() == [[*range(40, 40 + count)]] * 19 + [[-1] * count] * 2
+    assert weights[:, 3:].tolist() == [[1] * count] * 19 + [[0] * count] * 2
+    with pytest.raises(octile.ArgumentError, match="shared_experts"):
+        select_by(logits, 3, shared_experts=33)
+
+
 def test_every_instance():
     cases = []
     for kernel in (each for each in octile.kernels() if each.family == "router"):

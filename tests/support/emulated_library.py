@@ -36,9 +36,9 @@ def emulate(monkeypatch):
     launches, planned = [], {}
 
     def stand_in(struct, run):
-        def function(packed):
+        def function(packed, *more):
             launches.append(struct.from_buffer_copy(packed))
-            run(launches[-1])
+            run(launches[-1], *more)
             return 0
 
         return function
@@ -46,6 +46,7 @@ def emulate(monkeypatch):
     for name, struct, run in (
         ("gemm", abi.GemmArgs, _multiply),
         ("linear", abi.GemmArgs, _linear),
+        ("activated_linear", abi.GemmArgs, _activated_linear),
         ("gather_quantize", abi.GatherArgs, _gather),
         ("activation_gradient", abi.ActivationGradientArgs, _derive),
         ("gate_up", abi.GateUpArgs, _gate_up),
@@ -55,7 +56,7 @@ def emulate(monkeypatch):
         ("cast", abi.CastArgs, _cast),
         ("rms_norm_quantize", abi.RmsNormArgs, _norm),
         ("moe", abi.MoeArgs, _layer),
-        ("select_experts", abi.SelectExpertsArgs, _select),
+        ("select_with_shared_experts", abi.SelectExpertsArgs, _select),
         ("route", abi.RouteArgs, _route),
         ("combine", abi.CombineArgs, _combine),
     ):
@@ -110,6 +111,15 @@ def _linear(args):
     _multiply(args)
 
 
+def _activated_linear(args, pointer):
+    activation, out = _activation(pointer._obj), abi.Output.from_buffer_copy(args.out)
+    product = torch.empty(args.m, args.n, dtype=torch.float32)
+    args.out = abi.Output(product.data_ptr(), args.n, 0, abi.dtype_code(product.dtype))
+    _linear(args)
+    values = activate(activation, *product.chunk(activation.parts, 1))
+    _rows_at(out.data, out.dtype, *values.shape, out.row_stride).copy_(values)
+
+
 def _write_cast(data, scale, values):
     if data:
         lines, length = values.shape
@@ -146,15 +156,18 @@ def _gather(args):
 def _gate_up(args):
     x = operand_at(args.x, (), args.tokens, args.hidden)
     weight = operand_at(args.gate_up, (args.experts,), 2 * args.inner, args.hidden)
-    ends = tensor_at(args.ends, torch.int32, (args.experts,), (1,))
-    tokens = tensor_at(args.row_tokens, torch.int32, (args.rows,), (1,))
+    ends, tokens = torch.tensor([args.rows], dtype=torch.int32), torch.arange(args.rows)
+    if args.ends:
+        ends = tensor_at(args.ends, torch.int32, (args.experts,), (1,))
+        tokens = tensor_at(args.row_tokens, torch.int32, (args.rows,), (1,))
     assert (tokens >= 0).all()
     a = bits(x[0])[tokens].view(x[0].dtype), x[1][tokens]
     product = reference.grouped_gemm(a, weight, Offsets(ends))
     if args.bias:
         groups = (torch.arange(args.rows)[:, None] >= ends[:-1]).sum(1)
         product = product + _rows_at(args.bias, 2, args.experts, 2 * args.inner)[groups]
-    _rows_at(args.product, 0, *product.shape).copy_(product)
+    if args.product:
+        _rows_at(args.product, 0, *product.shape).copy_(product)
     activated = activate(_activation(args.activation), *product.float().chunk(2, 1))
     _write_cast(args.data, args.scale, activated)
 
@@ -288,10 +301,11 @@ def _layer(args):
         weights_on_input=bool(args.weights_on_input),
         options=_options(args),
         out=_rows_at(args.out.data, args.out.dtype, tokens, hidden, args.out.row_stride),
+        accumulate=bool(args.out.accumulate),
     )
 
 
-def _select(args):
+def _select(args, shared_experts):
     def rows(name, count, dtype):
         address, stride = getattr(args, name), getattr(args, f"{name}_row_stride")
         return address and _rows_at(address, dtype, count, args.hidden, stride)
@@ -310,10 +324,12 @@ def _select(args):
         args.is_padding and tensor_at(args.is_padding, torch.bool, (tokens,), (1,)),
     )
     choice = top_k, SCORINGS[args.scoring], args.groups or None, args.top_groups or None
-    settings = router.Settings(*choice, args.renormalize, args.scale, args.eps, False, None)
+    settings = router.Settings(
+        *choice, args.renormalize, args.scale, args.eps, False, None, shared_experts
+    )
     *normed, ids, weights = router.run(inputs, settings)
     for address, values in ((args.expert_ids, ids), (args.weights, weights)):
-        tensor_at(address, values.dtype, (tokens, top_k), (top_k, 1)).copy_(values)
+        tensor_at(address, values.dtype, values.shape, values.stride()).copy_(values)
     if normed:
         rows("normed", tokens, args.x_dtype).copy_(*normed)
 

@@ -3,10 +3,8 @@
 import importlib.util
 import itertools
 import logging
-import multiprocessing
 import os
 import types
-from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 import torch
@@ -16,12 +14,6 @@ from benchmarks.contenders import vllm_engine
 
 SETTINGS = {"max_model_len": 256, "max_num_batched_tokens": 2048, "kv_cache_memory_bytes": 2**27}
 PROMPTS = torch.randint(3, 256, (32, 64), generator=torch.Generator().manual_seed(0)).tolist()
-
-
-def side_by_side(*jobs):
-    """Each job is a function and its arguments, and gets a new process. Returns their results."""
-    with ProcessPoolExecutor(len(jobs), multiprocessing.get_context("spawn")) as pool:
-        return [future.result() for future in [pool.submit(*job) for job in jobs]]
 
 
 def start(folder, mode, environment, **settings):
@@ -43,25 +35,30 @@ def run(prompts=PROMPTS):
 
 
 def log_probabilities(folder, mode, environment, **settings):
+    """Each further size of batch makes vLLM compile kernels, so it runs only those that count."""
     log = start(folder, mode, environment, **settings)
     tokens, values = run()
-    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
-        vllm_engine.generate(PROMPTS[:2], 1)  # too many tokens for a CUDA graph
-    names = {event.name for event in profile.events()}
     return types.SimpleNamespace(
         kernels=vllm_engine.kernels(),
-        operators={name.removeprefix("octile::") for name in names if name.startswith("octile::")},
+        operators=_octile_operators() if mode == "compiled" else set(),
         log=log,
         tokens=tokens,
         values=values,
-        is_batch_invariant=torch.equal(run(PROMPTS[:1])[1], values[:1]),
+        alone=run(PROMPTS[:1])[1] if "VLLM_BATCH_INVARIANT" in environment else None,
     )
 
 
-def after_changes(folder, environment):
+def _octile_operators():
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+        vllm_engine.generate(PROMPTS[:2], 1)  # too many tokens for a CUDA graph
+    names = {event.name for event in profile.events()}
+    return {name.removeprefix("octile::") for name in names if name.startswith("octile::")}
+
+
+def after_changes(folder, mode, environment):
     """The log-probabilities after each step of a trainer that updates the engine's weights."""
     # vLLM checks that sleeping frees memory on the card, where other engines take some meanwhile.
-    start(folder, "graphs", environment, enable_sleep_mode=True, kv_cache_memory_bytes=2**32)
+    start(folder, mode, environment, enable_sleep_mode=True, kv_cache_memory_bytes=2**32)
     engine, results = vllm_engine._engine, {"start": run()[1]}
     original = [
         item for path in Path(folder).glob("*.safetensors") for item in load_file(path).items()
@@ -83,9 +80,9 @@ def _halved(scale):
     return (scale.float() / 2).to(scale.dtype) if scale.is_floating_point() else scale - 1
 
 
-def peak_memory(folder, environment):
+def peak_memory(folder, mode, environment):
     """The most bytes that PyTorch held, from the start through a batch of 8,128 tokens."""
-    log = start(folder, "graphs", environment, load_format="dummy", max_num_batched_tokens=8192)
+    log = start(folder, mode, environment, load_format="dummy", max_num_batched_tokens=8192)
     vllm_engine.generate([(prompt * 4)[:-2] for prompt in PROMPTS], 2)
     return types.SimpleNamespace(peak=torch.cuda.max_memory_allocated(), log=log)
 
@@ -99,7 +96,7 @@ def distances(result, reference):
     return float(errors[:, :prompt].mean()), float(errors[:, prompt:].mean())
 
 
-def deepseek_v4(folder, environment):
+def deepseek_v4(folder, mode, environment):
     """`log_probabilities` of a DeepSeek-V4 that has only a config, with random weights."""
     os.environ.update(environment)  # before vLLM's modules read it
     from vllm.model_executor.model_loader import dummy_loader
@@ -135,7 +132,7 @@ def deepseek_v4(folder, environment):
         kept = {name: getattr(platform, name) for name in names}
         compressor.current_platform = types.SimpleNamespace(is_cuda=lambda: False, **kept)
     settings = {"load_format": "dummy", "kv_cache_dtype": "fp8", "kv_cache_memory_bytes": 2**30}
-    return log_probabilities(folder, "eager", environment, **settings)
+    return log_probabilities(folder, mode, environment, **settings)
 
 
 def hyper_connections_in_pytorch():

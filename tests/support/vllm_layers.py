@@ -101,6 +101,7 @@ def plugin(plugin_on, device, monkeypatch):
     config.model_config = types.SimpleNamespace(
         dtype=torch.bfloat16, hf_text_config=None, quantization_config=None, quantization=None
     )
+    config.model_config.enable_cumem_allocator = False
     with (
         vllm_config.set_current_vllm_config(config),
         set_default_torch_dtype(torch.bfloat16),

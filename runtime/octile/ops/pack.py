@@ -62,16 +62,24 @@ def check_weight(weight: Weight) -> Quantized:
     return checked
 
 
-def pack_weight(weight: Quantized, like: Quantized | None = None) -> Quantized:
+def pack_weight(
+    weight: Quantized, like: Quantized | None = None, may_synchronize: bool = True
+) -> Quantized:
     """`pack` for a checked weight, outside of any tracer.
 
     `like` is an earlier result for a weight of this format and shape. The result then has its
     class, shapes and types whatever the values are, and the call doesn't wait for the GPU.
+    Without `may_synchronize`, too, the values decide nothing.
     """
     weight = _aligned(weight)
     if weight.data.is_cuda:
-        return _pack(weight, convert_on_gpu, not torch.cuda.is_current_stream_capturing(), like)
-    return _pack(weight, _convert_in_pytorch, not weight.data.is_meta, like)
+        return _pack(
+            weight,
+            convert_on_gpu,
+            may_synchronize and not torch.cuda.is_current_stream_capturing(),
+            like,
+        )
+    return _pack(weight, _convert_in_pytorch, may_synchronize and not weight.data.is_meta, like)
 
 
 def pack_args(weight: Quantized) -> abi.PackArgs:

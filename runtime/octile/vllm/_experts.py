@@ -18,6 +18,7 @@ ALL2ALL_BACKENDS = (
     "deepep_high_throughput",
     "deepep_low_latency",
     "deepep_v2",
+    "nixl_ep",
 )
 
 

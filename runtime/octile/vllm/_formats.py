@@ -74,9 +74,10 @@ def _split_groups(method: Any) -> Format | str:
     return _integers(config.weight_bits, group, config.has_zp)
 
 
+_W4A8 = "vLLM's kernel for INT4 with FP8 inputs is faster on many rows"
 # Methods are matched by name, since a subclass may lay its weights out in another way. Each entry
-# is a format, or a function of the method that gives one, or else why Octile lacks it.
-_Entry = Format | Callable[[Any], Format | str | None]
+# is a format or the reason to leave the layer, or a function of the method that gives either.
+_Entry = Format | str | Callable[[Any], Format | str | None]
 _METHODS: dict[str, _Entry] = {
     # Linear layers. Those in FP8 and MX formats come through vLLM's lists of kernels instead.
     "AutoAWQLinearMethod": _awq,
@@ -85,7 +86,9 @@ _METHODS: dict[str, _Entry] = {
     "CompressedTensorsWNA16": _compressed_integers,
     "CompressedTensorsW4A4Fp4": NVFP4,
     "ModelOptLinearMethod": lambda method: NVFP4 if method.spec.weight == kNvfp4Static else None,
+    "CompressedTensorsW4A8Fp8": _W4A8,
     # Experts
+    "CompressedTensorsW4A8Fp8MoEMethod": _W4A8,
     "AutoAWQMoEMethod": _awq,
     "AutoGPTQMoEMethod": _gptq,
     "MoeWNA16Method": _split_groups,

@@ -48,7 +48,7 @@ def _hook() -> None:
     from octile.vllm._moe_methods import OctileMoEMethod
     from octile.vllm._norm_pass import NormFusion
     from octile.vllm._report import log_share
-    from octile.vllm._router import OctileRunner, take_over_routers
+    from octile.vllm._router import OctileRunner, take_over_routers, take_over_shared_experts
 
     first_kernels = [
         (kernels._POSSIBLE_FP8_BLOCK_KERNELS[PlatformEnum.CUDA], _linear.OctileFp8Kernel),
@@ -63,6 +63,7 @@ def _hook() -> None:
     _check_complete(OctileExperts)
     _check_override(OctileExperts, "apply")
     _check_override(OctileMoEMethod, "apply")
+    _check_override(OctileRunner, "forward")
     _check_override(OctileRunner, "_forward_impl")
     invariant_kernel = kernels.CutlassFP8ScaledMMLinearKernel
     record_metadata = utils.record_metadata_for_reloading
@@ -88,6 +89,7 @@ def _hook() -> None:
     def log_and_process(model: Any, *args: Any, **kwargs: Any) -> None:
         log_share(model)  # before processing, every weight is still a parameter
         process_weights(model, *args, **kwargs)
+        take_over_shared_experts(model)
 
     def cache_key(*args: Any, **kwargs: Any) -> Any:
         key = make_cache_key(*args, **kwargs)

@@ -113,7 +113,7 @@ class OctileFp8Kernel(_Kernel, Fp8BlockScaledMMLinearKernel):
         super().__init__(config)
         format = fp8_format(*config.weight_quant_key.scale.group_shape)
         assert isinstance(format, Format)
-        self._is_in_blocks = format == BLOCK_FP8
+        self.format, self._is_in_blocks = format, format == BLOCK_FP8
         self._options, self._linear = options_for(format), octile.quantized_linear
 
     @classmethod
@@ -185,16 +185,16 @@ class PackedLinear:
     supports_pre_processed_weights = False
 
     def configure(self, format: Format) -> None:
-        self._format, self._options = format, options_for(format)
+        self.format, self._options = format, options_for(format)
         self._linear = octile.quantized_linear
         self._held: _weights.Held | None = None
 
     def process_weights_after_loading(self, layer: Any) -> None:
         if _weights.is_packed(layer):
             return
-        loaded = _weights.read(layer, "", self._format, getattr(layer, "logical_widths", ()))
-        self._held = _weights.pack(layer, "", loaded, self._held)
-        if self._format == NVFP4:  # as vLLM's methods
+        loaded = _weights.read(layer, "", self.format, getattr(layer, "logical_widths", ()))
+        self._held = _weights.pack(layer, "", loaded)
+        if self.format == NVFP4:  # as vLLM's methods
             layer.weight = getattr(layer, self._held.names[0])
 
     def apply_weights(self, layer: Any, x: Tensor, bias: Tensor | None = None) -> Tensor:
@@ -203,10 +203,14 @@ class PackedLinear:
 
     apply = apply_weights
 
+    def weight_of(self, layer: torch.nn.Module) -> Any:
+        """For `fused_mlp`, which takes FP4 as bytes only from a compiler."""
+        assert self._held is not None
+        is_compiling = torch.compiler.is_compiling()
+        return self._held.as_stored(layer) if is_compiling else self._held.typed(layer)
+
 
 class _MxKernel(_Kernel, PackedLinear):
-    format: Format
-
     def __init__(self, config: Any) -> None:
         self.config = config
         self.configure(self.format)

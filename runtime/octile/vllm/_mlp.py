@@ -1,6 +1,7 @@
 """Runs a model's dense feed-forward blocks as `octile.fused_mlp`, eager or compiled."""
 
 import copy
+import math
 import operator
 from typing import Any
 
@@ -12,8 +13,9 @@ from vllm.model_executor.layers import activation as activations
 from vllm.model_executor.layers.linear import MergedColumnParallelLinear, RowParallelLinear
 
 import octile
+from octile.vllm import CAST_SWITCH, read_switch
 from octile.vllm._common import add_mixin, constant_options
-from octile.vllm._linear import OctileFp8Kernel, runners, unsupported_reason
+from octile.vllm._linear import OctileFp8Kernel, PackedLinear, runners, unsupported_reason
 
 
 class FusedMlp:
@@ -21,20 +23,34 @@ class FusedMlp:
 
     def configure(self, gate_up: Any, activation: octile.Activation, down: Any) -> None:
         self._projections = gate_up, down  # in a tuple, so that they are not registered again
-        self._kernels = runners(gate_up)[-1], runners(down)[-1]
-        self._activation, self._options = activation, constant_options()
+        self._kernels = _kernel_of(gate_up), _kernel_of(down)
+        is_4_bit = self._kernels[0].format.is_4_bit
+        self._activation = activation
+        self._options = constant_options(read_switch(CAST_SWITCH) if is_4_bit else None)
+        self._inner_dtype = gate_up.params_dtype if is_4_bit else None
         self._mlp = octile.fused_mlp
+
+    def weights(self) -> tuple[Any, Any]:
+        gate_up, down = self._projections
+        return self._kernels[0].weight_of(gate_up), self._kernels[1].weight_of(down)
+
+    def is_like_an_expert(self, activation: octile.Activation) -> bool:
+        """Whether it has this activation, and neither biases nor an all-reduce."""
+        gate_up, down = self._projections
+        has_bias = gate_up.bias is not None or down.bias is not None
+        reduces = down.reduce_results and down.tp_size > 1
+        return self._activation == activation and not (has_bias or reduces)
 
     def forward(self, *args: Tensor, **kwargs: Tensor) -> Tensor:
         (x,) = *args, *kwargs.values()  # models name their one argument differently
         gate_up, down = self._projections
         y = self._mlp(
             x,
-            self._kernels[0].weight_of(gate_up),
-            self._kernels[1].weight_of(down),
+            *self.weights(),
             activation=self._activation,
             gate_up_bias=gate_up.bias,
             down_bias=down.bias if down.tp_rank == 0 else None,
+            inner_dtype=self._inner_dtype,
             options=self._options,
         )
         if down.reduce_results and down.tp_size > 1:
@@ -67,17 +83,24 @@ def _translate(layer: Any) -> octile.Activation | None:
     return None
 
 
+def _kernel_of(layer: Any) -> Any:
+    """Octile's part among those that run the layer, or None if the layer stays with vLLM."""
+    ours = (each for each in runners(layer) if isinstance(each, (OctileFp8Kernel, PackedLinear)))
+    return None if unsupported_reason(layer) else next(ours)
+
+
 def _can_fuse(gate_up: Any, down: Any) -> bool:
-    """Only FP8 layers gain, since they save a cast. 4-bit weights take the activation uncast."""
+    if (type(gate_up), type(down)) != (MergedColumnParallelLinear, RowParallelLinear):
+        return False
+    first, second = _kernel_of(gate_up), _kernel_of(down)
+    if first is None or second is None or first.format.is_4_bit != second.format.is_4_bit:
+        return False
+    multiple = math.lcm(16, first.format.k_multiple, second.format.k_multiple)
     return (
-        (type(gate_up), type(down)) == (MergedColumnParallelLinear, RowParallelLinear)
-        and down.input_is_parallel
+        down.input_is_parallel
         and not (gate_up.gather_output or gate_up.skip_bias_add or down.skip_bias_add)
         and gate_up.input_size == down.output_size
-        and all(
-            isinstance(runners(each)[-1], OctileFp8Kernel) and not unsupported_reason(each)
-            for each in (gate_up, down)
-        )
+        and gate_up.input_size % multiple == down.input_size_per_partition % multiple == 0
     )
 
 

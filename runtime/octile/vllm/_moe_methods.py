@@ -1,5 +1,6 @@
 """The mixins that make one of vLLM's methods for experts run on Octile."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -46,6 +47,8 @@ class OctileMoEMethod(FusedMoEMethodBase):
         self.moe_kernel = make_fp8_moe_kernel(
             config, self.moe, self.experts_cls, Fp8MoeBackend.TRITON, layer._expert_routing_tables()
         )
+        exchange = self.moe_kernel.prepare_finalize
+        self.is_local = isinstance(exchange, MoEPrepareAndFinalizeNoDPEPModular)
         constants = self.moe_kernel.fused_experts.activation_config
         self.activation = translate_activation(layer.activation.value, constants)
 
@@ -81,7 +84,7 @@ class OctileMoEMethod(FusedMoEMethodBase):
                 continue
             biases = [] if getattr(layer, bias, None) is None else [getattr(layer, bias).data]
             self._arrange(prefix, loaded.tensors, biases)
-            self._held[prefix] = held = _weights.pack(layer, prefix, loaded, self._held.get(prefix))
+            self._held[prefix] = held = _weights.pack(layer, prefix, loaded)
             setattr(layer, f"{prefix}weight", getattr(layer, held.names[0]))  # as vLLM's methods
 
     def _runs_as_loaded(self, layer: Any) -> bool:
@@ -106,8 +109,7 @@ class OctileMoEMethod(FusedMoEMethodBase):
         shared_experts: Any,
         shared_experts_input: Tensor | None,
     ) -> Tensor:
-        is_local = isinstance(self.moe_kernel.prepare_finalize, MoEPrepareAndFinalizeNoDPEPModular)
-        if is_local and not layer.apply_router_weight_on_input:
+        if self.is_local and not layer.apply_router_weight_on_input:
             # vLLM's modular kernel would only reserve a second output, and never use it.
             return self.run(layer, x, topk_ids, topk_weights, layer.expert_map, None)
         output: Tensor = super().apply(
@@ -126,10 +128,13 @@ class OctileMoEMethod(FusedMoEMethodBase):
         weights: Tensor,
         expert_map: Tensor | None,
         out: Tensor | None,
+        extend: Callable[[Any], Any] | None = None,
+        accumulate: bool = False,
     ) -> Tensor:
+        """`extend` gives each weight more experts than the layer has."""
         return octile.fused_moe(
             x,
-            *self.weights(layer),
+            *(map(extend, self.weights(layer)) if extend else self.weights(layer)),
             ids.view(torch.int32) if ids.dtype == torch.uint32 else ids,
             weights,
             activation=self.activation,
@@ -138,6 +143,7 @@ class OctileMoEMethod(FusedMoEMethodBase):
             expert_map=expert_map,
             out=out,
             options=self.options,
+            accumulate=accumulate,
         )
 
 

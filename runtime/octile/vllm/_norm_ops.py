@@ -35,9 +35,11 @@ def _after_a_cast(*flat: Any) -> octile.Options:
     return dataclasses.replace(octile.Options(*flat), constant_b=True)
 
 
-def _norm_mlp(x: Tensor, residual: Any, norm_weight: Tensor, eps: float, *rest: Any) -> Tensor:
+def _norm_mlp(
+    x: Tensor, residual: Any, norm_weight: Tensor, eps: float, *rest: Any, **named: Any
+) -> Tensor:
     cast = octile.rms_norm_quantize(x, norm_weight, eps, residual=residual)
-    y: Tensor = torch.ops.octile.fused_mlp(*cast, *rest)
+    y: Tensor = torch.ops.octile.fused_mlp(*cast, *rest, **named)
     return y
 
 
@@ -52,9 +54,9 @@ def _norm_experts(
     input_ids: Tensor | None,
     layer_name: moe_runner._layer_name_type,
 ) -> tuple[Tensor, Tensor]:
-    """The shared experts' result, which is empty if there are none, and the routed experts'."""
+    """The shared experts' result, which is empty unless it is wanted apart, and the rest."""
     runner = moe_runner.get_layer_from_name(moe_runner._resolve_layer_name(layer_name))
-    selection = runner.selection(len(x), gate, gate_bias)
+    selection = runner.selection(len(x), has_shared, gate, gate_bias)
     normed, *choice = octile.rms_norm_select_experts(
         x, norm_weight, eps=eps, residual=residual, **selection
     )
@@ -92,5 +94,5 @@ _define(
     torch.ops.octile.fused_mlp,
     "Tensor x, Tensor? x_scale",
     _norm_mlp,
-    lambda x, *rest: x.new_empty(x.shape),
+    lambda x, *rest, **named: x.new_empty(x.shape),
 )

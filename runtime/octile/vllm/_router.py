@@ -1,15 +1,18 @@
 """Chooses the experts with `octile.select_experts`, in place of vLLM's gate and its top-k."""
 
-from typing import Any, NamedTuple
+import functools
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch import Tensor
 from vllm import envs
 from vllm.model_executor.layers.fused_moe.router import fused_topk_router
 from vllm.model_executor.layers.fused_moe.runner.moe_runner import MoERunner
+from vllm.model_executor.layers.fused_moe.runner.shared_experts import SharedExpertsOrder
 from vllm.model_executor.layers.linear import UnquantizedLinearMethod
 
 import octile
+from octile.vllm import _shared
 from octile.vllm._common import add_mixin
 from octile.vllm._moe_methods import OctileMoEMethod
 
@@ -39,7 +42,28 @@ class OctileRouter:
 class OctileRunner(MoERunner):
     """A mixin for the layer that holds the router, the experts, and perhaps the gate."""
 
-    def selection(self, tokens: int, *gate: Tensor | None) -> dict[str, Any]:
+    adds_shared = False  # its operator gives the whole sum
+    is_joined = False  # the shared expert's weights follow the routed experts'
+
+    def forward(
+        self,
+        hidden_states: Tensor,
+        router_logits: Tensor,
+        input_ids: Tensor | None = None,
+        shared_experts_input: Tensor | None = None,
+    ) -> Tensor:
+        """Where it can, it calls vLLM's operator for a layer without shared experts, whose one
+        result is then the whole sum."""
+        if self.adds_shared and shared_experts_input is None:
+            arguments = hidden_states, router_logits, None, input_ids, self._encode_layer_name(), 0
+            y = self._maybe_reduce_final_output(torch.ops.vllm.moe_forward(*arguments), None)
+        else:
+            y = super().forward(hidden_states, router_logits, input_ids, shared_experts_input)
+        return cast(Tensor, y)
+
+    def selection(
+        self, tokens: int, has_shared_input: bool, *gate: Tensor | None
+    ) -> dict[str, Any]:
         """The arguments of `select_experts`. A layer without a gate takes the model's weight and
         bias as `gate`."""
         if self.gate is not None:
@@ -49,7 +73,14 @@ class OctileRunner(MoERunner):
         found = {name: t if t is None else t.data for name, t in zip(names, tensors, strict=True)}
         if getattr(self.router, "skip_padding", True):
             found["is_padding"] = fused_topk_router._get_padding_mask(tokens)
-        return found | _settings(self.router)
+        settings = _settings(self.router)
+        if self._wants_sum(has_shared_input):
+            settings["scale"] *= self.routed_scaling_factor
+            settings["shared_experts"] = int(self.is_joined)
+        return found | settings
+
+    def _wants_sum(self, has_shared_input: bool) -> bool:
+        return self.adds_shared and not has_shared_input
 
     def _forward_impl(
         self,
@@ -59,14 +90,37 @@ class OctileRunner(MoERunner):
         input_ids: Tensor | None = None,
     ) -> Any:
         x, choice, shared = hidden_states, router_logits, self._shared_experts
+        if self._wants_sum(shared_experts_input is not None):
+            return self._whole_sum(x, router_logits, input_ids)
         if self.gate is None and not isinstance(choice, Choice):
             return super()._forward_impl(x, router_logits, shared_experts_input, input_ids)
         is_overlapping = shared is not None and shared.maybe_forward_async(shared_experts_input)
         if not isinstance(choice, Choice):
-            choice = Choice(*octile.select_experts(x, **self.selection(len(x))))
+            choice = Choice(*octile.select_experts(x, **self.selection(len(x), True)))
         with self._sequence_parallel_context():
             arguments = x, choice, shared_experts_input, input_ids, is_overlapping
             return self._maybe_combine(*self._apply_quant_method(*arguments))
+
+    def _whole_sum(self, x: Tensor, choice: Any, input_ids: Tensor | None) -> Tensor:
+        experts, shared = self.routed_experts, self._shared_experts
+        run = functools.partial(self._quant_method.run, experts, x)
+        is_joined = self.is_joined and (self.gate is not None or isinstance(choice, Choice))
+        is_overlapping = not is_joined and shared.maybe_forward_async(x)
+        if self.gate is not None and not isinstance(choice, Choice):
+            choice = Choice(*octile.select_experts(x, **self.selection(len(x), False)))
+        if is_joined:  # vLLM's router still records the routed choices
+            self.router.select_experts(x, Choice(choice.ids[:, :-1], choice.weights[:, :-1]))
+            return run(choice.ids, choice.weights, None, None, _shared.with_shared_expert)
+        weights, ids = self.router.select_experts(x, choice, input_ids=input_ids)
+        if not isinstance(choice, Choice) and self.routed_scaling_factor != 1:
+            weights = weights * self.routed_scaling_factor
+        if is_overlapping:  # waiting for the second stream any earlier would cost more than the add
+            y = run(ids, weights, experts.expert_map, None)
+            shared.wait()
+            return y.add_(shared.output)
+        shared(x, SharedExpertsOrder.NO_OVERLAP)
+        total = shared.output.to(x.dtype).contiguous()
+        return run(ids, weights, experts.expert_map, total, accumulate=True)
 
 
 def take_over_routers(model: torch.nn.Module) -> None:
@@ -74,6 +128,16 @@ def take_over_routers(model: torch.nn.Module) -> None:
         if type(runner) is MoERunner and _can_select(runner):
             add_mixin(runner, OctileRunner)
             add_mixin(runner.router, OctileRouter)
+
+
+def take_over_shared_experts(model: torch.nn.Module) -> None:
+    """Call it once the weights are loaded and processed."""
+    for runner in model.modules():
+        if isinstance(runner, OctileRunner) and not runner.is_joined and _shared.can_add(runner):
+            runner.is_joined = _shared.join(runner)
+            runner.adds_shared = runner.is_joined or _shared.add_takes_a_launch(runner)
+            if runner.is_joined:  # the next layer's longer tensors can't reuse the memory it left
+                torch.cuda.empty_cache()
 
 
 def _settings(router: Any) -> dict[str, Any]:

@@ -13,6 +13,7 @@ from torch import Tensor
 import octile
 from octile.formats.base import HELD_AS_BYTES
 from octile.formats.nibbles import retyped
+from octile.ops.pack import check_weight, for_caller, pack_weight
 from octile.scaled import E8M0, FP4
 from octile.vllm._formats import BLOCK_FP8, FP8, MXFP4, MXFP8, NVFP4, Format
 
@@ -30,7 +31,6 @@ class Held(NamedTuple):
     kind: Callable[..., Any]
     names: tuple[str, ...]
     dtypes: tuple[torch.dtype, ...]
-    has_row_scales: bool = False
 
     def as_stored(self, layer: torch.nn.Module) -> Any:
         """With FP4 and E8M0 as bytes: `quantized_linear` takes those, and compilers need them."""
@@ -96,20 +96,14 @@ def keep(prefix: str, loaded: Loaded) -> Held:
     return Held(loaded.kind, tuple(prefix + name for name in loaded.tensors), dtypes)
 
 
-def pack(layer: torch.nn.Module, prefix: str, loaded: Loaded, before: Held | None) -> Held:
+def pack(layer: torch.nn.Module, prefix: str, loaded: Loaded) -> Held:
     """Replaces the parameters with the packed weight's tensors.
 
-    `before` is the earlier result, in a reload. It stays true, since vLLM then copies the new
-    tensors into the old ones, where one scale a row fills all of that row's blocks.
+    A reload copies new tensors into these, which CUDA graphs hold, so their shapes must not depend
+    on the values. MXFP8 therefore always gets a scale for each 1x128, and never one a row.
     """
-    packed = octile.pack(loaded.kind(*loaded.tensors.values()))
-    if before and before.has_row_scales and packed.scale.shape[-1] > 1:
-        # The values decide which form MXFP8 gets, but CUDA graphs hold the old tensors' shapes.
-        raise octile.UnsupportedError(
-            f"the new MXFP8 weights of {getattr(layer, 'layer_name', None) or layer.prefix} need a "
-            "scale for each 128 columns, but the engine holds one a row, which would round them. "
-            "The reload is incomplete; restart the engine on the new checkpoint"
-        )
+    weight = check_weight(loaded.kind(*loaded.tensors.values()))
+    packed = for_caller(pack_weight(weight, may_synchronize=False))
     data, scale, *rest = (prefix + name for name in loaded.tensors)
     added = [f"{prefix}row_exponent"] if hasattr(packed, "row_exponent") else []
     names = data, scale, *added, *rest
@@ -121,9 +115,7 @@ def pack(layer: torch.nn.Module, prefix: str, loaded: Loaded, before: Held | Non
     for name, parameter in _own(layer, prefix).items():
         if name != "bias":  # a linear layer's bias keeps its loader through a reload
             parameter.weight_loader = _refuse_to_load
-    has_row_scales = packed.data.dtype == torch.float8_e4m3fn and packed.scale.shape[-1] == 1
-    dtypes = tuple(tensor.dtype for tensor in packed)
-    return before or Held(type(packed), names, dtypes, has_row_scales)
+    return Held(type(packed), names, tuple(tensor.dtype for tensor in packed))
 
 
 def is_packed(layer: torch.nn.Module) -> bool:

@@ -281,6 +281,15 @@ typedef struct octile_activation {
   int32_t reserved;
 } octile_activation;
 
+/* octile_linear on a packed 4-bit b and an `a` of 16 bits, with the activation in the epilogue.
+ * n counts b's rows, the gate's first, and is a multiple of 32; `out` has n / 2 columns and no
+ * `accumulate`. If the activation is ungated, n is a multiple of 16, and `out` has n columns. */
+OCTILE_API octile_status octile_activated_linear(const octile_gemm_args* args,
+                                                 const octile_activation* activation);
+OCTILE_API octile_status octile_activated_linear_plan(const octile_gemm_args* args,
+                                                      const octile_activation* activation,
+                                                      octile_plan* plan);
+
 /* ---- Casts ---- */
 
 typedef enum octile_cast_op {
@@ -382,7 +391,7 @@ typedef struct octile_moe_args {
   const void* down_bias;    /* [experts, hidden], or NULL */
   int32_t gate_up_bias_dtype, down_bias_dtype;
   octile_activation activation;
-  /* [tokens, hidden], with no `accumulate`. It may be x itself, and overlaps nothing else. */
+  /* [tokens, hidden]. It may be x itself, and overlaps nothing else. */
   octile_output out;
   octile_options options;   /* its kernel, schedule and splits are the first GEMM's */
   const char* down_kernel;  /* forces the second GEMM's instance */
@@ -471,6 +480,12 @@ typedef struct octile_select_experts_args {
 /* What it writes overlaps nothing else. */
 OCTILE_API octile_status octile_select_experts(const octile_select_experts_args* args);
 
+/* The same for a layer whose weights end in up to 32 shared experts, which every token takes.
+ * expert_ids and weights are then [tokens, top_k + shared_experts], and each row ends in the ids
+ * from `experts` on, with weights of 1. The plan and the workspace are octile_select_experts'. */
+OCTILE_API octile_status octile_select_with_shared_experts(const octile_select_experts_args* args,
+                                                           int32_t shared_experts);
+
 /* As octile_gemm_plan, but it gives only the kernel, the splits and the workspace. The norm_weight
  * and the residual count by whether they are NULL. */
 OCTILE_API octile_status octile_select_experts_plan(const octile_select_experts_args* args,
@@ -518,7 +533,7 @@ typedef struct octile_combine_args {
   const int64_t* rows;            /* [tokens, top_k], contiguous */
   const void* weights;            /* likewise */
   int32_t y_dtype, weights_dtype; /* output types */
-  octile_output out;              /* [tokens, cols], apart from y and with no `accumulate` */
+  octile_output out;              /* [tokens, cols], apart from y */
   void* stream;
 } octile_combine_args;
 
@@ -589,20 +604,24 @@ OCTILE_API octile_status octile_gather_quantize(const octile_gather_args* args);
 
 /* The first half of the forward pass in one launch. For row r of expert e it stores
  * product[r] = gate_up[e] * x[row_tokens[r]] + bias[e], and the cast of that product's activation.
- * Padding counts as its expert's rows here. The activation must be gated. */
+ * Padding counts as its expert's rows here. If ungated, it stores only the product.
+ *
+ * With NULL `ends` and `row_tokens`, one expert and rows = tokens, it is a dense layer's first
+ * half. Then `rows` is free, `product` may be NULL, gate_up may have a scale for each row, and the
+ * scales' blocks lie `rows` apart, rounded up to 4. */
 typedef struct octile_gate_up_args {
   int64_t size;
   int64_t rows, tokens, experts; /* rows is a multiple of 128 */
-  int64_t hidden, inner;         /* multiples of 16 and of 64 */
+  int64_t hidden, inner;         /* multiples of 16 and of 64; if ungated, both of 16 */
   octile_operand x;              /* e4m3 [tokens, hidden] with block_rows = 1, within 2^31 bytes */
   octile_operand gate_up;        /* e4m3 [experts, 2 * inner, hidden] with block_rows = 128 */
   const int32_t* ends;           /* as for OCTILE_OFFSETS, with no alignment */
   const int32_t* row_tokens;     /* [rows]; up to the last end, all must be in range */
   const float* bias;             /* NULL, or contiguous [experts, 2 * inner] */
-  octile_activation activation;
-  void* product; /* contiguous bfloat16 [rows, 2 * inner], on 16 bytes */
-  void* data;    /* contiguous e4m3 [rows, inner], on 16 bytes */
-  float* scale;  /* [blocks, rows] */
+  octile_activation activation;  /* ungated: inner for 2 * inner, and NULL bias, data and scale */
+  void* product;                 /* contiguous bfloat16 [rows, 2 * inner], on 16 bytes */
+  void* data;                    /* contiguous e4m3 [rows, inner], on 16 bytes */
+  float* scale;                  /* [blocks, rows] */
   octile_options options;
   void* stream;
 } octile_gate_up_args;

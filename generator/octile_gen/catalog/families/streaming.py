@@ -26,7 +26,8 @@ from octile_gen.catalog.formats import FORMATS, FP8, UNCAST_FORMATS, Format
 
 _STRIP_ROWS = 16
 _TOKENS = 8  # of a linear's tile
-_DENSE, _GATE_UP, _DOWN = range(3)  # as `streaming::Step`
+_STEPS = "dense", "gate_up", "down", "dense_gate_up"  # as `streaming::Step`
+_DENSE, _GATE_UP, _DOWN, _DENSE_GATE_UP = range(len(_STEPS))
 
 
 class Kernel(NamedTuple):
@@ -52,13 +53,13 @@ class Launch(NamedTuple):
 
     @property
     def kernel(self) -> Kernel:
-        resident = _RESIDENT_WARPS[self.rows, self.depth][self.step != _DENSE]
+        resident = _RESIDENT_WARPS[self.rows, self.depth][self.step in (_GATE_UP, _DOWN)]
         return Kernel(self.step, self.rows // _STRIP_ROWS, self.depth, resident)
 
     @property
     def spec(self) -> str:
         """The template of its kernels' constants, which takes a decoder and an operand's type."""
-        return f"streaming_{('dense', 'gate_up', 'down')[self.step]}_{self.rows}_d{self.depth}"
+        return f"streaming_{_STEPS[self.step]}_{self.rows}_d{self.depth}"
 
     @property
     def operands(self) -> tuple[str, str]:
@@ -95,6 +96,7 @@ LAYER_MENU = {
 @dataclass(frozen=True)
 class Streaming(GemmInstance):
     family = "streaming"
+    variant_type = "LinearVariant"
     takes_uncast = True
 
     depth: int
@@ -105,9 +107,10 @@ class Streaming(GemmInstance):
         return f"streaming_{spell(self.tile)}_d{self.depth}_w{self.warps}{self.format.suffix}"
 
     @property
-    def launches(self) -> tuple[Launch]:
+    def launches(self) -> tuple[Launch, ...]:
+        """It runs the second in place of the first if the call has an activation."""
         rows = self.tile[1] if self.tile[0] == _TOKENS else 0
-        return (Launch(_DENSE, rows, self.depth, self.warps),)
+        return tuple(Launch(s, rows, self.depth, self.warps) for s in (_DENSE, _DENSE_GATE_UP))
 
     @property
     def kernel_signature(self) -> str:

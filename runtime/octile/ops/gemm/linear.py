@@ -66,13 +66,13 @@ def run_linear(
     is_empty = not (x.numel() and b.data.numel())
     if is_empty or not x.is_cuda:
         if options and options.forces_a_plan() and not is_empty:  # only the library can check that
-            _plan(_args(_addressable(x, b), b, bias, dtype, options))
+            _plan(linear_args(_addressable(x, b), b, bias, dtype, options))
         return _compute(x, b, bias, dtype, uncast)
     check_packed({"weight": b}, options)
     x = _addressable(x, b)
     if (y := repeat_linear(x, held, layout, bias, dtype, options)) is not None:
         return y
-    args = _args(x, b, bias, dtype, options)
+    args = linear_args(x, b, bias, dtype, options)
     inputs = {"a.data": x} | dict(zip(by_field("b", b), held, strict=True))
     inputs |= {} if bias is None else {"bias": bias}
     return Launch(
@@ -104,7 +104,7 @@ def _addressable(x: Tensor, b: Quantized) -> Tensor:
     return x if has_even_rows(x) else x.contiguous()
 
 
-def _args(
+def linear_args(
     x: Tensor, b: Quantized, bias: Tensor | None, dtype: torch.dtype, options: Options | None
 ) -> abi.GemmArgs:
     n, k = b.shape

@@ -10,7 +10,7 @@ from octile.errors import ArgumentError
 from octile.formats import Quantized, Weight, read_weight
 from octile.ops.moe.call import MoeCall, check_weight_shapes, check_x
 from octile.options import Options
-from octile.scaled import FLOAT_DTYPES, Operand, check_shaped
+from octile.scaled import FLOAT_DTYPES, Operand, check_dtype, check_shaped
 
 
 class MlpCall(NamedTuple):
@@ -23,11 +23,14 @@ class MlpCall(NamedTuple):
     gate_up_bias: Tensor | None
     down_bias: Tensor | None
     options: Options | None
+    inner_dtype: torch.dtype | None = None
 
 
 def as_one_expert(call: MlpCall) -> MoeCall:
     """Checks the shapes first, so that no error message speaks of a dimension of experts."""
     check_x(call.x)
+    if call.inner_dtype is not None:
+        check_dtype("inner_dtype", call.inner_dtype, (torch.bfloat16, torch.float16))
     gate_up, down = read_weight("gate_up", call.gate_up), read_weight("down", call.down)
     check_weight_shapes(gate_up.shape, down.shape, 2, call.activation)
     biases = []

@@ -1,5 +1,6 @@
 """The feed-forward layer, with the expert layer's roundings."""
 
+import torch
 from torch import Tensor
 
 from octile.activation import Activation
@@ -19,8 +20,11 @@ def fused_mlp(
     activation: Activation | None = None,
     gate_up_bias: Tensor | None = None,
     down_bias: Tensor | None = None,
+    inner_dtype: torch.dtype | None = None,
     options: Options | None = None,
 ) -> Tensor:
     """See `octile.fused_mlp`."""
-    layer = as_one_expert(MlpCall(x, gate_up, down, activation, gate_up_bias, down_bias, options))
+    layer = as_one_expert(
+        MlpCall(x, gate_up, down, activation, gate_up_bias, down_bias, options, inner_dtype)
+    )
     return compute(layer, check_call(layer))

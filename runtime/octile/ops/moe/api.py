@@ -21,7 +21,7 @@ _ARGUMENTS = (
     "Tensor? down_bias, Tensor? expert_map, bool weights_on_input, "
     f"str? activation, {registry.LAYER_OPTIONS}, "
     f"{registry.WEIGHT_REST.format('gate_up')}, {registry.WEIGHT_REST.format('down')}, "
-    f"{registry.CAST_INPUT}"
+    f"{registry.CAST_INPUT}, bool accumulate=False"
 )
 
 
@@ -38,6 +38,7 @@ def fused_moe(
     expert_map: Tensor | None = None,
     weights_on_input: bool = False,
     out: Tensor | None = None,
+    accumulate: bool = False,
     options: Options | None = None,
 ) -> Tensor:
     """Each token through its experts, weighted and summed.
@@ -62,10 +63,11 @@ def fused_moe(
             -1 if another rank holds it.
         weights_on_input: The weight multiplies `x[t]` instead of the expert's result.
         out: Where to write, contiguous along H. It may be `x` itself.
+        accumulate: Add into `out`, which may hold a shared expert's result or the residual.
         options: Overrides of the dispatcher's choices.
     """
     settings = activation, gate_up_bias, down_bias, expert_map, weights_on_input, out, options
-    call = MoeCall(x, gate_up, down, expert_ids, weights, *settings)
+    call = MoeCall(x, gate_up, down, expert_ids, weights, *settings, accumulate)
     if needs_operator(
         _TENSORS, x, gate_up, down, expert_ids, weights, gate_up_bias, down_bias, expert_map, out
     ):
@@ -85,7 +87,7 @@ def _record(call: MoeCall) -> Tensor:
         *(call.expert_ids, call.weights, call.gate_up_bias, call.down_bias),
         *(call.expert_map, call.weights_on_input, activation_text(call.activation)),
         *registry.flat_options(call.options, of_layer=True),
-        *registry.last_arguments(call.options, *gate_up[2:], *down[2:]),
+        *(*gate_up[2:], *down[2:], call.options and call.options.cast_input, call.accumulate),
     )
 
 
@@ -105,12 +107,13 @@ def _kernel(out: Tensor | None, x: Tensor, x_scale: Tensor | None, *arguments: A
         expert_map,
         weights_on_input,
         out,
-        registry.options_from(*options, *last[4:]),
+        registry.options_from(*options, *last[4:5]),
+        *last[5:],
     )
     return run(call)
 
 
-def empty_result(x: Tensor, x_scale: Tensor | None, *arguments: Any) -> Tensor:
+def empty_result(x: Tensor, x_scale: Tensor | None, *arguments: Any, **named: Any) -> Tensor:
     return x.new_empty(x.shape, dtype=x.dtype if x_scale is None else torch.bfloat16)
 
 

@@ -46,6 +46,7 @@ class MoeCall(NamedTuple):
     weights_on_input: bool = False
     out: Tensor | None = None
     options: Options | None = None
+    accumulate: bool = False
 
     @property
     def x_data(self) -> Tensor:
@@ -83,6 +84,11 @@ def check_call(call: MoeCall) -> MoeSpec:
             meaning = f"a value for each row of {name}"
             check_shaped(f"{name}_bias", bias, FLOAT_DTYPES, (experts, rows), meaning)
     check_bool("weights_on_input", call.weights_on_input)
+    check_bool("accumulate", call.accumulate)
+    if call.accumulate and call.out is None:
+        raise ArgumentError(
+            "accumulate=True adds into out, but out is None; pass the tensor to add to"
+        )
     check_options(call.options, of_layer=True)
     uncast = _check_uncast(call, {"gate_up": gate_up, "down": down})
     if call.out is not None:

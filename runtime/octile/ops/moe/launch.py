@@ -39,6 +39,8 @@ def run(call: MoeCall) -> Tensor:
     is_rounded = readable.x_data.dtype != call.x_data.dtype  # a cached launch would give x's type
     if is_rounded if given is None else not has_even_rows(given):
         out = call.x_data.new_empty(call.x_data.shape, dtype=spec.out_dtype)
+        if given is not None and call.accumulate:
+            out.copy_(given)
         _launch(readable._replace(out=out), spec)
         return out if given is None else given.copy_(out)
     return _launch(readable, spec)
@@ -46,14 +48,14 @@ def run(call: MoeCall) -> Tensor:
 
 def _key_and_tensors(call: MoeCall) -> tuple[Hashable, list[Tensor]]:
     """What `repeat` takes. The tensors are in the order of `inputs`, and then `out`."""
-    x, gate_up, down, ids, weights, activation, *optional, on_input, out, options = call
+    x, gate_up, down, ids, weights, activation, *optional, on_input, out, options, adds = call
     try:
         x_data, x_scale = (x, None) if isinstance(x, Tensor) else x
         if out is x_data:  # a guard fails where it sees one tensor twice
             x_data = x_data.detach()
         # Routers often give slices.
         tensors = [x_data, *gate_up, *down, ids.contiguous(), weights.contiguous()]
-        kinds: Any = type(gate_up), type(down), len(tensors)
+        kinds: Any = type(gate_up), type(down), len(tensors), adds
         key = ["moe", x_data.numel(), tensors[1].numel(), kinds, activation, on_input, options]
     except (AttributeError, RuntimeError, TypeError, ValueError):
         return None, []  # the checks name the fault
@@ -133,6 +135,7 @@ def _moe_args(call: MoeCall, spec: MoeSpec, out: Tensor) -> abi.MoeArgs:
     if call.expert_map is not None:
         args.expert_map, args.all_experts = call.expert_map.data_ptr(), len(call.expert_map)
     args.out.data, args.out.dtype = _address_and_type(out)
+    args.out.accumulate = call.accumulate
     set_strides(args.out, out, row_stride=_TOKENS)
     pack_settings(args, spec.activation, call.weights_on_input, call.options)
     return args

@@ -32,11 +32,12 @@ def fused_moe(
     expert_map: Tensor | None = None,
     weights_on_input: bool = False,
     out: Tensor | None = None,
+    accumulate: bool = False,
     options: Options | None = None,
 ) -> Tensor:
     """See `octile.fused_moe`."""
     settings = activation, gate_up_bias, down_bias, expert_map, weights_on_input, out, options
-    call = MoeCall(x, gate_up, down, expert_ids, weights, *settings)
+    call = MoeCall(x, gate_up, down, expert_ids, weights, *settings, accumulate)
     return compute(call, check_call(call))
 
 
@@ -47,7 +48,7 @@ def compute(call: MoeCall, spec: MoeSpec) -> Tensor:
     if out is None:
         out = x.new_empty(x.shape, dtype=spec.out_dtype)
     if 0 in (spec.tokens, spec.top_k, spec.experts):
-        return out.zero_()
+        return out if call.accumulate else out.zero_()
     ids = local_ids(call.expert_ids.reshape(spec.tokens, spec.top_k), call.expert_map)
     weights = call.weights.reshape(ids.shape).float()
     ends, tokens, rows = route(ids, RouteSpec(spec.experts, "offsets", 1, None))
@@ -77,7 +78,8 @@ def compute(call: MoeCall, spec: MoeSpec) -> Tensor:
         )
         hidden = silu_mul_quantize(inner, activation=spec.activation)
     y = product(hidden, spec.down, call.down_bias)
-    return out.copy_(combine(y, rows, weights).view(x.shape))
+    total = combine(y, rows, weights).view(x.shape)
+    return out.copy_(total + out if call.accumulate else total)
 
 
 def local_ids(ids: Tensor, expert_map: Tensor | None) -> Tensor:

@@ -27,6 +27,7 @@ def select_experts(
     top_groups: int | None = None,
     renormalize: bool = True,
     scale: float = 1.0,
+    shared_experts: int = 0,
     is_padding: Tensor | None = None,
     batch_invariant: bool = False,
     kernel: str | None = None,
@@ -43,15 +44,16 @@ def select_experts(
             chosen from. A group counts by its best score, or with a `selection_bias` by the sum of
             its best two.
         renormalize: Divides a token's weights by their sum, before `scale` multiplies them.
+        shared_experts: Appends this many slots, with the ids from E on and weights of 1, for
+            experts that every token takes.
         is_padding: bool `[...]`. These tokens get ids of -1 and weights of 0.
         batch_invariant: A token's bits depend neither on the other tokens nor on their number.
         kernel: Forces the product's instance by name.
     """
+    choice = top_k, scoring, groups, top_groups, renormalize, scale
     ids, weights = _call(
         Inputs(None, x, router, None, bias, selection_bias, is_padding),
-        Settings(
-            top_k, scoring, groups, top_groups, renormalize, scale, 0, batch_invariant, kernel
-        ),
+        Settings(*choice, 0, batch_invariant, kernel, shared_experts),
     )
     return ids, weights
 
@@ -71,6 +73,7 @@ def rms_norm_select_experts(
     top_groups: int | None = None,
     renormalize: bool = True,
     scale: float = 1.0,
+    shared_experts: int = 0,
     is_padding: Tensor | None = None,
     batch_invariant: bool = False,
     kernel: str | None = None,
@@ -84,7 +87,7 @@ def rms_norm_select_experts(
     choice = top_k, scoring, groups, top_groups, renormalize, scale
     normed, ids, weights = _call(
         Inputs(residual, x, router, weight, bias, selection_bias, is_padding),
-        Settings(*choice, eps, batch_invariant, kernel),
+        Settings(*choice, eps, batch_invariant, kernel, shared_experts),
     )
     return normed, ids, weights
 
@@ -121,14 +124,14 @@ def _kernel(*arguments: Any) -> tuple[Tensor, ...]:
 def _fake(*arguments: Any) -> tuple[Tensor, ...]:
     inputs, settings = _split(arguments)
     check_call(inputs, settings)
-    return allocate(inputs, settings.top_k)
+    return allocate(inputs, settings)
 
 
 # `kernel` is called `instance` here, as in `registry.ALL_OPTIONS`.
 _ARGUMENTS = (
     "Tensor x, Tensor router, Tensor? norm_weight, Tensor? bias, Tensor? selection_bias, "
     "Tensor? is_padding, int top_k, str scoring, int? groups, int? top_groups, bool renormalize, "
-    "float scale, float eps, bool batch_invariant, str? instance"
+    "float scale, float eps, bool batch_invariant, str? instance, int shared_experts=0"
 )
 _WITHOUT_RESIDUAL = functools.partial(_kernel, None), functools.partial(_fake, None)
 registry.define(f"select_experts({_ARGUMENTS}) -> (Tensor, Tensor)", *_WITHOUT_RESIDUAL)

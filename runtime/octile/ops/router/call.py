@@ -11,6 +11,7 @@ from octile.errors import ArgumentError, ArgumentTypeError
 from octile.scaled import FLOAT_DTYPES, check_devices, check_shaped, check_tensor
 from octile_gen.catalog.codes import MOST_EXPERTS, MOST_TOP_K, SCORINGS
 
+_MOST_SHARED_EXPERTS = 32
 _LARGEST, _SMALLEST = torch.finfo(torch.float32).max, torch.finfo(torch.float32).tiny
 
 
@@ -39,6 +40,7 @@ class Settings(NamedTuple):
     eps: float
     batch_invariant: bool
     kernel: str | None
+    shared_experts: int = 0
 
 
 def check_call(inputs: Inputs, settings: Settings) -> None:
@@ -77,6 +79,7 @@ def check_call(inputs: Inputs, settings: Settings) -> None:
 def check_settings(settings: Settings) -> None:
     """An operator would convert some of what this refuses, such as a top_k of True."""
     check_int("top_k", settings.top_k, 1, MOST_TOP_K)
+    check_int("shared_experts", settings.shared_experts, 0, _MOST_SHARED_EXPERTS)
     check_choice("scoring", settings.scoring, SCORINGS)
     if (settings.groups is None) != (settings.top_groups is None):
         raise ArgumentError("only one of groups and top_groups is given; pass both or neither")
@@ -116,9 +119,9 @@ def check_residual(inputs: Inputs) -> None:
             raise ArgumentError(f"residual overlaps {name} in memory; pass separate buffers")
 
 
-def allocate(inputs: Inputs, top_k: int) -> tuple[Tensor, ...]:
+def allocate(inputs: Inputs, settings: Settings) -> tuple[Tensor, ...]:
     """The results: the norm if there is one, the ids and the weights."""
     x = inputs.x
-    shape = (*x.shape[:-1], top_k)
+    shape = (*x.shape[:-1], settings.top_k + settings.shared_experts)
     chosen = x.new_empty(shape, dtype=torch.int32), x.new_empty(shape, dtype=torch.float32)
     return chosen if inputs.norm_weight is None else (x.new_empty(x.shape), *chosen)

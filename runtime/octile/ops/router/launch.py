@@ -39,12 +39,13 @@ def _launch(inputs: Inputs, settings: Settings, key: Hashable) -> Sequence[Tenso
     given = {name: _readable(name, each) for name, each in inputs.given().items()}
     results = repeat(key, [*given.values()])  # the copies may be laid out like earlier ones
     if results is None:
-        allocated = allocate(inputs, settings.top_k)
+        allocated = allocate(inputs, settings)
         fields = ("normed", "expert_ids", "weights")[-len(allocated) :]
         outputs = dict(zip(fields, allocated, strict=True))
         args = router_args(given | outputs, settings)
+        select, shared = abi.library().octile_select_with_shared_experts, settings.shared_experts
         results = Launch(
-            abi.library().octile_select_experts,
+            lambda filled: select(filled, shared),
             args,
             given,
             outputs,

@@ -20,16 +20,16 @@ def select_experts(
     top_groups: int | None = None,
     renormalize: bool = True,
     scale: float = 1.0,
+    shared_experts: int = 0,
     is_padding: Tensor | None = None,
     batch_invariant: bool = False,
     kernel: str | None = None,
 ) -> tuple[Tensor, Tensor]:
     """See `octile.select_experts`."""
+    choice = top_k, scoring, groups, top_groups, renormalize, scale
     ids, weights = run(
         Inputs(None, x, router, None, bias, selection_bias, is_padding),
-        Settings(
-            top_k, scoring, groups, top_groups, renormalize, scale, 0, batch_invariant, kernel
-        ),
+        Settings(*choice, 0, batch_invariant, kernel, shared_experts),
     )
     return ids, weights
 
@@ -49,6 +49,7 @@ def rms_norm_select_experts(
     top_groups: int | None = None,
     renormalize: bool = True,
     scale: float = 1.0,
+    shared_experts: int = 0,
     is_padding: Tensor | None = None,
     batch_invariant: bool = False,
     kernel: str | None = None,
@@ -58,7 +59,7 @@ def rms_norm_select_experts(
     choice = top_k, scoring, groups, top_groups, renormalize, scale
     normed, ids, weights = run(
         Inputs(residual, x, router, weight, bias, selection_bias, is_padding),
-        Settings(*choice, eps, batch_invariant, kernel),
+        Settings(*choice, eps, batch_invariant, kernel, shared_experts),
     )
     return normed, ids, weights
 
@@ -67,7 +68,7 @@ def rms_norm_select_experts(
 def run(inputs: Inputs, settings: Settings) -> tuple[Tensor, ...]:
     check_call(inputs, settings)
     check_residual(inputs)
-    results, x = allocate(inputs, settings.top_k), inputs.x
+    results, x = allocate(inputs, settings), inputs.x
     if inputs.norm_weight is not None:
         if inputs.residual is not None:
             x = inputs.residual.add_(x)
@@ -79,6 +80,9 @@ def run(inputs: Inputs, settings: Settings) -> tuple[Tensor, ...]:
     if inputs.bias is not None:
         logits += inputs.bias.float()
     ids, weights = choose(logits, inputs.selection_bias, settings)
+    shared = torch.arange(settings.shared_experts, device=ids.device) + len(inputs.router)
+    ids = torch.cat([ids, shared.expand(*ids.shape[:-1], -1)], -1)
+    weights = functional.pad(weights, (0, settings.shared_experts), value=1)
     if inputs.is_padding is not None:
         is_padding = inputs.is_padding[..., None]
         ids, weights = ids.masked_fill(is_padding, -1), weights.masked_fill(is_padding, 0)

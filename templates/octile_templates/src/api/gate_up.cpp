@@ -1,4 +1,4 @@
-// octile_gate_up: training's first GEMM, on the gathering loader and the gated epilogue.
+// octile_gate_up: an FP8 GEMM with the gated epilogue. In training it also gathers its rows.
 #include "dispatch/plan_cache.hpp"
 #include "dispatch/selector.hpp"
 #include "octile/common/cache_hints.hpp"
@@ -15,8 +15,9 @@ octile_gemm_args check_gate_up(const octile_gate_up_args& a) {
   const int64_t experts = checked_size(a.experts, "experts");
   const int64_t hidden = checked_size(a.hidden, "hidden");
   const int64_t inner = checked_size(a.inner, "inner", kMaxSize / 2);
-  require(rows % 128 == 0 && hidden > 0 && hidden % 16 == 0 && inner % 64 == 0, "rows is ", rows,
-          ", hidden ", hidden, " and inner ", inner,
+  const bool is_dense = !a.ends && !a.row_tokens && experts == 1 && rows == tokens;
+  require((is_dense || rows % 128 == 0) && hidden > 0 && hidden % 16 == 0 && inner % 64 == 0,
+          "rows is ", rows, ", hidden ", hidden, " and inner ", inner,
           "; they must be multiples of 128, 16 and 64, and hidden positive");
   check_activation(a.activation);
   require_support(!a.activation.ungated,
@@ -24,22 +25,23 @@ octile_gemm_args check_gate_up(const octile_gate_up_args& a) {
   if (rows == 0 || tokens == 0 || experts == 0 || inner == 0) return {};
   require(a.x.dtype == OCTILE_E4M3 && a.x.block_rows == 1,
           "x must be OCTILE_E4M3 with block_rows = 1; cast it in 1x128 blocks");
-  require(a.gate_up.dtype == OCTILE_E4M3 && a.gate_up.block_rows == 128,
+  require(a.gate_up.dtype == OCTILE_E4M3 &&
+              (a.gate_up.block_rows == 128 || (is_dense && a.gate_up.scale_k_stride == 0)),
           "gate_up must be OCTILE_E4M3 with block_rows = 128; cast it in 128x128 blocks");
   check_operand(a.x, {}, "x", tokens, hidden, 1, false);
   check_weights(a.gate_up, {}, "gate_up", 2 * inner, hidden, experts, false);
-  require_support(tokens == 1 || 1.0 * tokens * a.x.row_stride <= 0x1p31,
+  require_support(is_dense || tokens == 1 || 1.0 * tokens * a.x.row_stride <= 0x1p31,
                   "x spans over 2^31 bytes; use octile_gather_quantize and octile_gemm");
-  check_address(a.ends, sizeof(int32_t), true, "", "ends");
-  check_address(a.row_tokens, sizeof(int32_t), true, "", "row_tokens");
+  check_address(a.ends, sizeof(int32_t), !is_dense, "", "ends");
+  check_address(a.row_tokens, sizeof(int32_t), !is_dense, "", "row_tokens");
   check_address(a.bias, sizeof(float), false, "", "bias");
-  check_address(a.product, 16, true, "", "product");
+  check_address(a.product, 16, !is_dense, "", "product");
   check_address(a.data, 16, true, "", "data");
   check_address(a.scale, sizeof(float), true, "", "scale");
   const std::initializer_list<Footprint> written = {
       {"product", a.product, 2, {{rows * 2 * inner}}},
       {"data", a.data, 1, {{rows * inner}}},
-      {"scale", a.scale, sizeof(float), {{rows * ceil_div(inner, 128)}}}};
+      {"scale", a.scale, sizeof(float), {{ceil_div(inner, 128), round_up(rows, 4)}, {rows}}}};
   check_apart(written, {{"ends", a.ends, sizeof(int32_t), {{experts}}},
                         {"row_tokens", a.row_tokens, sizeof(int32_t), {{rows}}},
                         {"bias", a.bias, sizeof(float), {{experts * 2 * inner}}}});
@@ -52,7 +54,7 @@ octile_gemm_args check_gate_up(const octile_gate_up_args& a) {
   gemm.a = a.x, gemm.b = a.gate_up;
   if (tokens == 1) gemm.a.row_stride = hidden, gemm.a.scale_row_stride = 0;
   gemm.out = {a.product, 2 * inner, 0, OCTILE_BFLOAT16, 0};
-  gemm.layout = OCTILE_OFFSETS, gemm.groups = a.ends;
+  gemm.layout = is_dense ? OCTILE_DENSE : OCTILE_OFFSETS, gemm.groups = a.ends;
   gemm.alignment = 1;  // the instances that gather are compiled for no other
   gemm.options = a.options, gemm.stream = a.stream;
   return gemm;
@@ -62,9 +64,9 @@ void run_gate_up(const octile_gate_up_args& a) {
   const octile_gemm_args gemm = check_gate_up(a);
   if (gemm.m == 0) return;
   const Device device = stream_device(a.stream);
-  Request request = check_request(gemm, device, false);
+  Request request = check_request(gemm, device, !a.product);  // which spares the check of `out`
   request.problem.epilogue = gated_epilogue();
-  request.problem.gathers = true;
+  request.problem.gathers = a.row_tokens != nullptr;
   static PlanCache<Request, Choice, kRememberedPlans> cache;
   const Choice choice = cache.find(request, [&] { return select(request, require_card(device)); });
   Fusion fusion = {};
@@ -75,7 +77,7 @@ void run_gate_up(const octile_gate_up_args& a) {
                  static_cast<uint8_t*>(a.data),
                  a.scale,
                  int(a.inner),
-                 int(a.rows)};
+                 int(round_up(a.rows, 4))};
   choice.instance->family->launch(
       {gemm, request.problem, *choice.instance, choice.settings, fusion});
 }

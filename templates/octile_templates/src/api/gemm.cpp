@@ -10,9 +10,14 @@ const octile_gemm_args& checked(const octile_gemm_args* args) {
   return checked_struct(args, "octile_gemm_args");
 }
 
-void describe_plan(const octile_gemm_args& args, bool casts, octile_plan* result) {
+const octile_activation& checked(const octile_activation* activation) {
+  require(activation, "activation is NULL; pass a zeroed octile_activation for SiLU");
+  return *activation;
+}
+
+void describe_plan(const std::pair<Choice, int64_t>& plan, octile_plan* result) {
   checked_struct(result, "octile_plan");
-  const auto [choice, workspace_bytes] = plan_gemm(args, casts);
+  const auto& [choice, workspace_bytes] = plan;
   result->kernel = choice.instance->name;
   result->schedule = choice.settings.schedule;
   result->splits = choice.settings.splits;
@@ -38,7 +43,7 @@ octile_status octile_gemm(const octile_gemm_args* given) {
 }
 
 octile_status octile_gemm_plan(const octile_gemm_args* given, octile_plan* result) {
-  return guarded([&] { describe_plan(checked(given), false, result); });
+  return guarded([&] { describe_plan(plan_gemm(checked(given), false), result); });
 }
 
 octile_status octile_gemm_workspace_bound(const octile_gemm_args* given, int64_t* bytes) {
@@ -50,9 +55,21 @@ octile_status octile_linear(const octile_gemm_args* given) {
 }
 
 octile_status octile_linear_plan(const octile_gemm_args* given, octile_plan* result) {
-  return guarded([&] { describe_plan(checked(given), true, result); });
+  return guarded([&] { describe_plan(plan_gemm(checked(given), true), result); });
 }
 
 octile_status octile_linear_workspace_bound(const octile_gemm_args* given, int64_t* bytes) {
   return guarded([&] { result_at(bytes, "bytes") = workspace_bound(checked(given), true); });
+}
+
+octile_status octile_activated_linear(const octile_gemm_args* given,
+                                      const octile_activation* activation) {
+  return guarded([&] { run_activated(checked(given), checked(activation)); });
+}
+
+octile_status octile_activated_linear_plan(const octile_gemm_args* given,
+                                           const octile_activation* activation,
+                                           octile_plan* result) {
+  return guarded(
+      [&] { describe_plan(plan_activated(checked(given), checked(activation)), result); });
 }

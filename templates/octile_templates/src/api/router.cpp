@@ -16,15 +16,21 @@ const octile_select_experts_args& checked(const octile_select_experts_args* give
 }  // namespace
 
 octile_status octile_select_experts(const octile_select_experts_args* given) {
+  return octile_select_with_shared_experts(given, 0);
+}
+
+octile_status octile_select_with_shared_experts(const octile_select_experts_args* given,
+                                                int32_t shared_experts) {
   return guarded([&] {
     const auto& args = checked(given, false);
+    checked_size(shared_experts, "shared_experts", router::kMostSharedExperts);
     if (args.tokens == 0) return;
     const Device device = stream_device(args.stream);
     const router::Plan plan = router::plan(args, device);
     check_workspace(args.workspace, args.workspace_bytes, plan.workspace.bytes, "the router",
                     "octile_select_experts");
-    router::check_overlaps(args, plan.workspace.bytes);
-    router::launch(args, plan, require_card(device));
+    router::check_overlaps(args, shared_experts, plan.workspace.bytes);
+    router::launch(args, shared_experts, plan, require_card(device));
   });
 }
 

@@ -30,4 +30,9 @@ std::pair<Choice, int64_t> plan_gemm(octile_gemm_args args, bool casts);
 // Nothing is launched until everything has been checked.
 void run_gemm(octile_gemm_args args, bool casts);
 
+// The same two for a linear layer whose packed 4-bit kernel also applies an activation.
+std::pair<Choice, int64_t> plan_activated(const octile_gemm_args& args,
+                                          const octile_activation& activation);
+void run_activated(const octile_gemm_args& args, const octile_activation& activation);
+
 }  // namespace octile

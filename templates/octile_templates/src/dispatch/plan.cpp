@@ -3,6 +3,7 @@
 #include "dispatch/input.hpp"
 #include "dispatch/plan_cache.hpp"
 #include "families/cast.hpp"
+#include "problem/checks.hpp"
 
 namespace octile {
 namespace {
@@ -55,11 +56,14 @@ void repack(octile_gemm_args& args, octile_operand& operand, octile_format& form
 }
 
 // An uncast input is read in place, while the result is being written.
-void check_input_apart(const octile_gemm_args& args, const Problem& p, int64_t workspace_bytes) {
-  check_apart(
-      {{"out", args.out.data, element_bytes(p.out_dtype), {{p.m, args.out.row_stride}, {p.n}}},
-       {"workspace", args.workspace, 1, {{workspace_bytes}}}},
-      {data_of("a", args.a, 1, p.m, p.k)});
+void check_input_apart(const octile_gemm_args& args, const Problem& p, int64_t out_columns,
+                       int64_t workspace_bytes) {
+  check_apart({{"out",
+                args.out.data,
+                element_bytes(p.out_dtype),
+                {{p.m, args.out.row_stride}, {out_columns}}},
+               {"workspace", args.workspace, 1, {{workspace_bytes}}}},
+              {data_of("a", args.a, 1, p.m, p.k)});
 }
 
 // One launch of a GEMM instance.
@@ -105,7 +109,52 @@ int64_t workspace_of(const Preparation& preparation, const std::vector<Step>& st
   return preparation.workspace_bytes + most;
 }
 
+// An activated linear takes the plan of the plain one, so it follows the same rules. It never
+// widens the weight, since the FP8 kernels' epilogue writes only a cast.
+Step activated_step(const octile_gemm_args& args, const octile_activation& activation,
+                    bool planning) {
+  check_activation(activation);
+  const int parts = activation.ungated ? 1 : 2;
+  const int64_t m = checked_size(args.m, "m"), n = checked_size(args.n, "n");
+  require(n > 0 && n % (16 * parts) == 0 && args.k > 0, "n is ", n, " and k is ", args.k,
+          "; both must be positive, and n a multiple of ", 16 * parts, ", so pad the weight");
+  require(!args.out.accumulate, "out.accumulate is set, but this call only overwrites; leave it 0");
+  check_token_output(args.out, m, n / parts, planning);
+  octile_gemm_args plain = args;
+  plain.out.row_stride = n;
+  const Device device = stream_device(args.stream);
+  require_support(choose_route(plain, true, device, planning) != Route::kCast,
+                  "no kernel applies an activation to this product; pass a packed 4-bit b and an "
+                  "`a` of 16 bits whose rows start on 16 bytes, or call octile_linear and "
+                  "octile_cast");
+  const Request request = check_request(plain, device, planning);
+  Problem problem = request.problem;
+  problem.epilogue = gated_epilogue();
+  problem.out_aligned &= m == 1 || args.out.row_stride % 8 == 0;
+  return {args, problem, find_plan(plain, request, planning ? device : require_card(device)), 0};
+}
+
 }  // namespace
+
+std::pair<Choice, int64_t> plan_activated(const octile_gemm_args& args,
+                                          const octile_activation& activation) {
+  const Plan plan = activated_step(args, activation, true).plan;
+  return {plan.choice, plan.workspace.bytes()};
+}
+
+void run_activated(const octile_gemm_args& args, const octile_activation& activation) {
+  const Step step = activated_step(args, activation, false);
+  if (step.problem.is_empty()) return;
+  const Choice& choice = step.plan.choice;
+  const int64_t needed = step.plan.workspace.bytes();
+  check_workspace(args.workspace, args.workspace_bytes, needed, choice.instance->name,
+                  "octile_activated_linear");
+  check_input_apart(args, step.problem, activation.ungated ? args.n : args.n / 2, needed);
+  Fusion fusion = {};
+  fusion.gate.activation = with_defaults(activation);
+  fusion.gate.bias = {args.bias, args.bias_dtype};
+  choice.instance->family->launch({args, step.problem, *choice.instance, choice.settings, fusion});
+}
 
 std::pair<Choice, int64_t> plan_gemm(octile_gemm_args args, bool casts) {
   const Device device = stream_device(args.stream);
@@ -132,7 +181,8 @@ void run_gemm(octile_gemm_args args, bool casts) {
   const int64_t needed = workspace_of(preparation, steps);
   check_workspace(workspace, workspace_bytes, needed, steps.front().plan.choice.instance->name,
                   casts ? "octile_linear" : "octile_gemm");
-  if (steps.front().problem.is_uncast()) check_input_apart(args, steps.front().problem, needed);
+  if (steps.front().problem.is_uncast())
+    check_input_apart(args, steps.front().problem, args.n, needed);
 
   const bool dependent = args.options.pdl != OCTILE_OFF;
   if (preparation.cast) cast::plan(*preparation.cast, device).run();

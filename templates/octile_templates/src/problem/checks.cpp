@@ -146,7 +146,6 @@ void check_ids(const void* address, int dtype, bool required) {
 
 void check_token_output(const octile_output& out, int64_t tokens, int64_t cols, bool planning) {
   check_float_type(out.dtype, "out.dtype");
-  require(!out.accumulate, "out.accumulate is set, but this call only overwrites; leave it 0");
   if (tokens == 0 || cols == 0) return;
   check_address(out.data, element_bytes(out.dtype), !planning, "out", ".data");
   check_stride(tokens, out.row_stride, 1, "out", "row_stride");

@@ -78,7 +78,8 @@ void check(const Args& a, bool planning) {
   check_norm(a, runs);
 }
 
-void check_overlaps(const Args& a, int64_t workspace_bytes) {
+void check_overlaps(const Args& a, int shared_experts, int64_t workspace_bytes) {
+  const int64_t choices = a.tokens * (a.top_k + shared_experts);
   // An absent array's type may be anything.
   const auto matrix = [](const char* name, const void* data, int dtype, Footprint::Dimension rows,
                          int64_t columns) {
@@ -86,8 +87,8 @@ void check_overlaps(const Args& a, int64_t workspace_bytes) {
   };
   check_apart(
       {{"workspace", a.workspace, 1, {{workspace_bytes}}},
-       matrix("expert_ids", a.expert_ids, OCTILE_INT32, {}, a.tokens * a.top_k),
-       matrix("weights", a.weights, OCTILE_FLOAT32, {}, a.tokens * a.top_k),
+       matrix("expert_ids", a.expert_ids, OCTILE_INT32, {}, choices),
+       matrix("weights", a.weights, OCTILE_FLOAT32, {}, choices),
        matrix("normed", a.normed, a.x_dtype, {a.tokens, a.normed_row_stride}, a.hidden),
        matrix("residual", a.residual, a.x_dtype, {a.tokens, a.residual_row_stride}, a.hidden)},
       {matrix("x", a.x, a.x_dtype, {a.tokens, a.x_row_stride}, a.hidden),

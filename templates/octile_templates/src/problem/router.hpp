@@ -9,6 +9,7 @@ namespace octile::router {
 void check(const octile_select_experts_args& args, bool planning);
 
 // Throws if a result, or the part of the workspace that the plan uses, overlaps another argument.
-void check_overlaps(const octile_select_experts_args& args, int64_t workspace_bytes);
+void check_overlaps(const octile_select_experts_args& args, int shared_experts,
+                    int64_t workspace_bytes);
 
 }  // namespace octile::router

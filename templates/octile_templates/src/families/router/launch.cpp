@@ -12,8 +12,9 @@ constexpr int kChoosersPerSm = 4;
 
 class Call {
  public:
-  Call(const octile_select_experts_args& args, const Plan& plan, const Device& device)
-      : a_(args), plan_(plan), sm_count_(device.sm_count) {}
+  Call(const octile_select_experts_args& args, int shared_experts, const Plan& plan,
+       const Device& device)
+      : a_(args), shared_experts_(shared_experts), plan_(plan), sm_count_(device.sm_count) {}
 
   void run() const {
     const bool normalizes_first = a_.norm_weight && !plan_.instance->fuses_norm;
@@ -124,6 +125,7 @@ class Call {
     p.weights = a_.weights;
     p.experts = a_.experts;
     p.top_k = a_.top_k;
+    p.shared_experts = shared_experts_;
     p.scoring = a_.scoring;
     p.renormalizes = a_.renormalize;
     p.scale = a_.scale ? a_.scale : 1;
@@ -151,14 +153,16 @@ class Call {
   }
 
   const octile_select_experts_args& a_;
+  const int shared_experts_;
   const Plan& plan_;
   const int sm_count_;
 };
 
 }  // namespace
 
-void launch(const octile_select_experts_args& args, const Plan& plan, const Device& device) {
-  Call(args, plan, device).run();
+void launch(const octile_select_experts_args& args, int shared_experts, const Plan& plan,
+            const Device& device) {
+  Call(args, shared_experts, plan, device).run();
 }
 
 }  // namespace octile::router

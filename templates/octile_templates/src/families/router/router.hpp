@@ -25,7 +25,8 @@ struct Plan {
 Plan plan(const octile_select_experts_args& args, const Device& device);
 int64_t workspace_bound(const octile_select_experts_args& args);
 
-void launch(const octile_select_experts_args& args, const Plan& plan, const Device& device);
+void launch(const octile_select_experts_args& args, int shared_experts, const Plan& plan,
+            const Device& device);
 
 // The pairs of terms that matter in float32, as TiledParams lists them, and their number.
 struct TermPairs {

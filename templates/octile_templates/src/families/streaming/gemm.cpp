@@ -10,8 +10,9 @@ namespace {
 constexpr int kMostTokenTiles = 2;
 
 Grid grid_of(const Problem& p, const GemmInstance& instance) {
-  return {*static_cast<const Variant*>(instance.variant), p.n, p.k, ceil_div(p.m, kTileTokens),
-          smaller(p.m, kTileTokens)};
+  const auto& [plain, activating] = *static_cast<const LinearVariant*>(instance.variant);
+  return {kEpilogues[p.epilogue].activates ? activating : plain, p.n, p.k,
+          ceil_div(p.m, kTileTokens), smaller(p.m, kTileTokens)};
 }
 
 class Family final : public GemmFamily {
@@ -44,6 +45,7 @@ class Family final : public GemmFamily {
     p.reads_early = args.options.constant_b;
     p.out = args.out;
     p.bias = {args.bias, args.bias_dtype};
+    p.activation = call.fusion.gate.activation;
     grid_of(problem, call.instance)
         .launch(p, problem.a_dtype, args.options.pdl != OCTILE_OFF, args.stream);
   }

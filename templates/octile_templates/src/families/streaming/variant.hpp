@@ -14,6 +14,10 @@ struct Variant : Kernels {
   int warps;  // the most that a CTA has
 };
 
+struct LinearVariant {
+  Variant plain, activating;
+};
+
 struct LayerVariant {
   int format;  // an index into kFormats
   Variant gate_up, down;

@@ -57,13 +57,13 @@ __global__ void __launch_bounds__(32 * C::kWarps, 1) kernel(const __grid_constan
   };
   if (C::kStep == kGateUp || !p.reads_early) wait();
 
-  const int row = blockIdx.y * (C::kStep == kDense ? kTileTokens : 1);  // the output's first
-  const int tokens = C::kStep == kDense ? smaller(p.tokens - row, kTileTokens) : 1;
+  const int row = blockIdx.y * (is_dense(C::kStep) ? kTileTokens : 1);  // the output's first
+  const int tokens = is_dense(C::kStep) ? smaller(p.tokens - row, kTileTokens) : 1;
   float* const own_sums = sums + warp * tokens * (Tile<C>::kRows + kSumsPadding);
   bool has_sums = false;
-  // `index` is the first token under kDense, and otherwise the choice.
+  // `index` is the first token in a dense step, and otherwise the choice.
   const auto add_product = [&](int index, int part) {
-    const int matrix = C::kStep == kDense ? 0 : uniform(route::expert_of(p.choices, index));
+    const int matrix = is_dense(C::kStep) ? 0 : uniform(route::expert_of(p.choices, index));
     if (matrix < 0) return;
     Product<C> product(p, tile, matrix, index, tokens, part);
     wait();

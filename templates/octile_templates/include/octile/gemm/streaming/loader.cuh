@@ -10,7 +10,7 @@ namespace octile::streaming {
 // those are a gate row and its up row.
 template <class C>
 struct Tile {
-  static constexpr bool kGated = C::kStep == kGateUp;
+  static constexpr bool kGated = C::kStep == kGateUp || C::kStep == kDenseGateUp;
   static constexpr int kRows = C::kStrips * kStripRows, kStripColumns = kStripRows >> kGated;
   int first, columns;  // of the output
   int lower_offset;
@@ -39,7 +39,7 @@ OCTILE_DEVICE void for_each_row(Visit visit) {
 // A block of a token is four vectors, and a lane holds them all. But a layer's tile has only one
 // token. The narrowest tile then saves registers: column r of the MMA holds only vector r.
 template <class C>
-constexpr int kLaneVectors = C::kStep != kDense && C::kStrips == 1 ? 1 : 4;
+constexpr int kLaneVectors = !is_dense(C::kStep) && C::kStrips == 1 ? 1 : 4;
 
 // A lane's block of each of its rows, and of its token. Past the weight's edges they are zeros.
 template <class C>

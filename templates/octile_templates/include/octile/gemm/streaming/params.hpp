@@ -15,16 +15,19 @@ constexpr int kSumsPadding = 4;  // floats after each token's sums, against bank
 // What blockIdx.y counts, and so which tokens and matrices a CTA multiplies. Each step is compiled
 // on its own, since a warp's set-up takes about as long as its share of the products.
 enum Step : int {
-  kDense,   // tiles of tokens
-  kGateUp,  // a router's choices: the choice's token times its expert, activated
-  kDown,    // tokens: the weighted sum over the token's choices, each times its expert
+  kDense,        // tiles of tokens
+  kGateUp,       // a router's choices: the choice's token times its expert, activated
+  kDown,         // tokens: the weighted sum over the token's choices, each times its expert
+  kDenseGateUp,  // tiles of tokens, activated
 };
+
+constexpr bool is_dense(int step) { return step == kDense || step == kDenseGateUp; }
 
 struct Params {
   formats::PackedWeight weight;
   const char* x;         // rows start on 16 bytes, and hold a multiple of 8 values
   int64_t x_row_stride;  // in bytes
-  int tokens;            // under kDense
+  int tokens;            // in the dense steps
   Divisor slot_warps;  // the warps that share one matrix's K; under kDown the rest take other slots
   bool reads_early;    // the weight and the choices may be read before the previous kernel ends
   octile_output out;   // a row for each token, or under kGateUp for each choice

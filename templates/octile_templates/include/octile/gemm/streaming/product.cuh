@@ -14,7 +14,7 @@ class Product {
   static constexpr int kStrips = C::kStrips, kSums = 4 / kLaneVectors<C>;
 
  public:
-  // Starts to load the weight's first chunks. `index` is the first token under kDense, and
+  // Starts to load the weight's first chunks. `index` is the first token in a dense step, and
   // otherwise the choice. The warp takes every slot_warps-th chunk from `part` on.
   OCTILE_DEVICE Product(const Params& p, const Tile<C>& tile, int matrix, int index, int tokens,
                         int part)
@@ -66,7 +66,7 @@ class Product {
       if (p_.bias.data && part_ == 0)
         bias = value_at(p_.bias, int64_t{matrix_} * p_.weight.rows + row);
 #pragma unroll
-      for (int i = 0; i < (C::kStep == kDense ? 2 : 1); ++i) {
+      for (int i = 0; i < (is_dense(C::kStep) ? 2 : 1); ++i) {
         const int token = lane_index() % 4 * 2 + i;
         const float product = sum_of(strip, half, i) * factor;
         if (token >= tokens_) continue;
@@ -91,7 +91,7 @@ class Product {
     }
   }
 
-  OCTILE_DEVICE bool is_weighted() const { return C::kStep != kDense && p_.choice_weights.data; }
+  OCTILE_DEVICE bool is_weighted() const { return !is_dense(C::kStep) && p_.choice_weights.data; }
 
   OCTILE_DEVICE uint32_t valid_row(int strip, int half) const {
     return smaller<uint32_t>(tile_.first_row() + tile_.offset(strip, half), p_.weight.rows - 1);

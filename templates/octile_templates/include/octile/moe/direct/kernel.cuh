@@ -187,10 +187,7 @@ struct RowPair {
     if (lane_index() >= 2) return;
     const float sum = lane_index() ? sums.y : sums.x;
     if constexpr (kDown) {
-      with_type(p.out.dtype, [&](auto type) {
-        static_cast<decltype(type)*>(p.out.data)[vector * p.out.row_stride + row + lane_index()] =
-            decltype(type)(sum);
-      });
+      store_output(p.out, vector, row + lane_index(), sum);
     } else {
       static_cast<cast::bfloat16*>(
           p.gate_up.data)[vector * p.gate_up.columns + row + lane_index()] =

@@ -106,8 +106,14 @@ __global__ void __launch_bounds__(kCombineThreads, 4)
     const cast::Place place = {0, 0, token, column};
     const cast::Cursor out({static_cast<char*>(p.out.data), p.out.row_stride * kBytes, kBytes},
                            place);
-    cast::store_run<false>(out, cast::Inside<kCombineRun>(place, token + 1, p.cols), 0,
-                           cast::pack<decltype(type)>(sums));
+    const cast::Inside<kCombineRun> inside(place, token + 1, p.cols);
+    if (p.out.accumulate) {
+      float held[kCombineRun];
+      cast::unpack(cast::load_run<decltype(type), false>(out, inside, 0), held);
+#pragma unroll
+      for (int j = 0; j < kCombineRun; ++j) sums[j] += held[j];
+    }
+    cast::store_run<false>(out, inside, 0, cast::pack<decltype(type)>(sums));
   });
 }
 

@@ -176,10 +176,11 @@ class CtaChoice {
     const bool has_slot = lane_index() < top_k;
     const float2 result = chosen[has_slot ? lane_index() : 0];
     const float weight = keeps_logits(p_) ? expf(result.x - chosen[0].x) : result.x;
-    const int choice = blockIdx.x * top_k + lane_index();
+    const int choice = blockIdx.x * p_.slots() + lane_index();
     if (has_slot) p_.ids[choice] = is_padding ? -1 : __float_as_int(result.y);
     const float sum = warp_sum(has_slot ? weight : 0);
     if (has_slot) p_.weights[choice] = is_padding ? 0 : weight_of(p_, weight, sum);
+    append_shared_experts(p_, blockIdx.x, is_padding);
   }
 
   const ChooseParams& p_;

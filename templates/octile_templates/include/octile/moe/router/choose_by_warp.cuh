@@ -77,7 +77,7 @@ OCTILE_DEVICE void choose(const ChooseParams& p, int token, const Token& t) {
   if (p.top_groups < p.groups) keep_best_groups(p, t.keys, t.scratch);
   list_best(t.keys, t.scratch, p.experts, p.top_k, t.chosen);
 
-  const int64_t first = int64_t{token} * p.top_k;
+  const int64_t first = int64_t{token} * p.slots();
   const float best = t.scores[t.chosen[0]];
   float sum = 0;
 #pragma unroll 1
@@ -110,10 +110,12 @@ __global__ void __launch_bounds__(32 * kChooseWarps, 4)
   }
   __syncthreads();
   if (warp >= tokens) return;
+  append_shared_experts(p, first + warp, is_padding);
+  __syncwarp();
   if (!uniform(is_padding)) return choose(p, first + warp, Token(p, warp));
 #pragma unroll 1
   for (int slot = lane_index(); slot < p.top_k; slot += 32) {
-    const int64_t choice = int64_t{first + warp} * p.top_k + slot;
+    const int64_t choice = int64_t{first + warp} * p.slots() + slot;
     p.ids[choice] = -1, p.weights[choice] = 0;
   }
 }

@@ -84,6 +84,7 @@ struct TermsParams {
 
 // There are two ways to choose. `choose_by_cta` has a CTA for each token and a thread for each
 // expert, and is the quicker for a few tokens. `choose_by_warp` has a warp for each token.
+constexpr int kMostSharedExperts = 32;  // a warp writes them at once
 constexpr int kMostCtaTopK = 32, kChooseWarps = 8;
 constexpr int kRankBatch = 16;  // by CTA: the listed experts that a thread compares with at once
 
@@ -99,12 +100,15 @@ struct ChooseParams {
   float* weights;
   int experts, top_k, scoring, renormalizes;
   float scale;
+  int shared_experts;  // they follow a token's top_k in `ids` and `weights`
   int groups, top_groups;
   Divisor group_size;
   Norm norm;        // by CTA, where `in` has squares
   Divisor quads;    // by warp: a token's runs of four experts
   int group_shift;  // by warp: log2 of the lanes that share a group
   int cta_tokens;   // by warp
+
+  OCTILE_HOST_DEVICE int slots() const { return top_k + shared_experts; }
 
   // By warp, the shared memory of one token: three words for each expert, and one for each choice.
   OCTILE_HOST_DEVICE int token_words() const { return 3 * in.pitch + round_up(top_k, 4); }

@@ -73,4 +73,12 @@ struct BestTwo {
   }
 };
 
+// A whole warp calls this.
+OCTILE_DEVICE void append_shared_experts(const ChooseParams& p, int token, bool is_padding) {
+  if (lane_index() >= p.shared_experts) return;
+  const int64_t choice = int64_t{token} * p.slots() + p.top_k + lane_index();
+  p.ids[choice] = is_padding ? -1 : p.experts + lane_index();
+  p.weights[choice] = is_padding ? 0 : 1;
+}
+
 }  // namespace octile::router
