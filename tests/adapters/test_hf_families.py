@@ -200,3 +200,11 @@ def test_the_log_names_gpt2s_transposed_layers(caplog):
         model = octile.nn.convert(transformers.GPT2Model(config))
     assert not names_of(model, [Linear])
     assert "Conv1D: h.0.attn.c_attn, h.0.attn.c_proj, h.0.mlp.c_fc, h.0.mlp.c_proj" in caplog.text
+
+
+def test_a_weight_that_the_file_names_otherwise_is_saved_dequantized(tmp_path):
+    """As the vision tower of Step 3.7 has `in_proj_weight`."""
+    model = octile.nn.convert(tiny_model("llama", num_hidden_layers=1), format="per_row")
+    model._weight_conversions = [loading.WeightRenaming("out_weight", "o_proj.weight")]
+    model.save_pretrained(tmp_path)
+    assert tensors_in(tmp_path)["model.layers.0.self_attn.out_weight"].dtype == torch.bfloat16

@@ -214,6 +214,8 @@ class Checkpoint:
             return _stored.named_in_blocks(stem, empty)
         if len(shape) == 3:  # without a GPU, transformers would drop even block FP8's scales
             raise _UnfitError("other libraries can't read stacked experts in this format")
+        if not stem.endswith(".weight"):  # as in `in_proj_weight`
+            raise _UnfitError("other libraries look for no scales under their names")
         if _configs.is_modelopt(self.config):
             return _stored.named(stem, empty.replace(global_scale=torch.empty((), device="meta")))
         return _stored.named_for_compressed_tensors(stem, empty)

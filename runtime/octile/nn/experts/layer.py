@@ -151,11 +151,8 @@ class Experts(QuantizedModule):
                     raise ArgumentError(
                         f"{argument} is {state.spell(bias)}, but must be {weight.shape[:2]} floats"
                     )
-                setattr(
-                    layer,
-                    f"{name}_bias",
-                    frozen(arrangement.own_rows(name, bias.detach()).contiguous()),
-                )
+                own = arrangement.own_rows(name, bias.detach())
+                setattr(layer, f"{name}_bias", frozen(own.contiguous()))
         return layer
 
     def quantized_weights(self) -> tuple[Packed | Quantized, Packed | Quantized]:
@@ -230,6 +227,8 @@ class Experts(QuantizedModule):
             is_alone = not (step.has_stored or step.weight is not None or step.values is not None)
             if step.has_stored or (is_alone and self._unpaired == "weight"):
                 given[key], is_alone = self.arrangement.own_rows(_BIAS, given[key]), False
+            elif is_alone:  # with `assign`, the caller's own tensor would be reordered later
+                given[key] = given[key].clone()
             self._unpaired = "bias" if is_alone else ""
         elif step.has_stored:
             if self._unpaired == "bias":
