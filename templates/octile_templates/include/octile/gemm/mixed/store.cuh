@@ -42,6 +42,8 @@ class TileStore {
       }
       if (p_.is_plain) {
         store_plain<kWidth>(strip, sums.values[strip], factors, biases);
+      } else if (kWidth > kRoundTokens && is_gated_silu()) {
+        store_gated_silu<kWidth>(strip, sums.values[strip], factors, biases);
       } else {
         store_any<kWidth>(strip, sums.values[strip], factors, biases);
       }
@@ -62,6 +64,29 @@ class TileStore {
         value = C::kIsFp8 ? value * factors[half] : fmaf(value, factors[half], biases[half]);
       });
       if constexpr (C::kIsFp8) scale_by_token(first, values, biases);
+      rounds.store_next(values);
+    }
+  }
+
+  OCTILE_DEVICE bool is_gated_silu() const {
+    return p_.gated && p_.activation.kind == OCTILE_SILU && p_.out_aligned && !p_.row_weights;
+  }
+
+  // Unrolled like `store_plain`, but with the roundings of `store_any`, so all widths agree.
+  template <int kWidth>
+  OCTILE_DEVICE void store_gated_silu(int strip, const float (&sums)[kWidth / 2],
+                                      const float (&factors)[2], const float (&biases)[2]) const {
+    const octile_activation& a = p_.activation;
+    Staging rounds = staging(strip, 0, true);
+#pragma unroll
+    for (int first = 0; first < kWidth; first += kRoundTokens) {
+      Round<kWidth> values;
+      for_each_value(values, [&](float& value, int half, int index) {
+        value = __fmul_rn(sums[first / 2 + index], factors[half]);
+        if constexpr (!C::kIsFp8) value += biases[half];
+      });
+      if constexpr (C::kIsFp8) scale_by_token(first, values, biases);
+      activations::activate({OCTILE_SILU, a.alpha, a.limit, a.up_offset}, values[0], values[1]);
       rounds.store_next(values);
     }
   }

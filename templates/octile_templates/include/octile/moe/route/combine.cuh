@@ -31,6 +31,21 @@ OCTILE_DEVICE Slot read_slot(const CombineParams& p, uint32_t token, int slot) {
   return static_cast<uint64_t>(row) < p.y_rows ? Slot{int(row), weight} : Slot{};
 }
 
+// Lane i holds the weight of run i.
+template <class T, int kCount>
+OCTILE_DEVICE void add_weighted(const cast::Run<T, kCombineRun> (&runs)[kCount], float own_weight,
+                                float (&sums)[kCombineRun]) {
+#pragma unroll
+  for (int i = 0; i < kCount; ++i) {
+    const float weight = __shfl_sync(kAllLanes, own_weight, i);
+    float values[kCombineRun];
+    cast::unpack(runs[i], values);
+#pragma unroll
+    for (int j = 0; j < kCombineRun; ++j)
+      sums[j] = __fadd_rn(sums[j], __fmul_rn(values[j], weight));
+  }
+}
+
 template <class T, bool kWhole>
 OCTILE_DEVICE void add_rows(const CombineParams& p, uint32_t token, const cast::Place& place,
                             float (&sums)[kCombineRun]) {
@@ -52,15 +67,7 @@ OCTILE_DEVICE void add_rows(const CombineParams& p, uint32_t token, const cast::
         runs[i] = cast::load_run<T, kWhole>(y, inside, row);
       }
     }
-#pragma unroll
-    for (int i = 0; i < kInFlight; ++i) {
-      const float weight = __shfl_sync(kAllLanes, own.weight, i);
-      float values[kCombineRun];
-      cast::unpack(runs[i], values);
-#pragma unroll
-      for (int j = 0; j < kCombineRun; ++j)
-        sums[j] = __fadd_rn(sums[j], __fmul_rn(values[j], weight));
-    }
+    add_weighted(runs, own.weight, sums);
     if (kWhole && kInFlight == 8 && p.discards) {
       // Eight lanes read a line of each of eight rows, so each lane drops one line.
       __syncwarp();
@@ -69,20 +76,23 @@ OCTILE_DEVICE void add_rows(const CombineParams& p, uint32_t token, const cast::
   }
 }
 
-// Only the expert layer has biases, and its row length is a multiple of a run.
-OCTILE_DEVICE void add_biases(const CombineParams& p, uint32_t token, int64_t column,
+// Only the expert layer has biases, and its routing is ready, so this runs before the wait.
+template <class T>
+OCTILE_DEVICE void add_biases(const CombineParams& p, uint32_t token, const cast::Place& place,
                               float (&sums)[kCombineRun]) {
+  constexpr int kInFlight = 8 / sizeof(T);
+  char* const data = static_cast<char*>(const_cast<void*>(p.bias.data));
+  const cast::Cursor bias({data, int64_t{p.cols} * int{sizeof(T)}, sizeof(T)}, place);
+  const cast::Inside<kCombineRun> inside(place, kDropped, p.cols);
 #pragma unroll 1
-  for (int index = 0; index < p.top_k; ++index) {
-    const Slot slot = read_slot(p, token, index);
-    if (slot.row == kDropped) continue;
-    const int64_t first = int64_t{p.row_experts[slot.row]} * p.cols + column;
-    with_type(p.bias.dtype, [&](auto type) {
-      const auto* bias = static_cast<const decltype(type)*>(p.bias.data) + first;
+  for (int first = 0; first < p.top_k; first += kInFlight) {
+    Slot own = read_slot(p, token, first + lane_index() % kInFlight);
+    if (own.row != kDropped) own.row = __ldcg(p.row_experts + own.row);
+    cast::Run<T, kCombineRun> runs[kInFlight];
 #pragma unroll
-      for (int j = 0; j < kCombineRun; ++j)
-        sums[j] = __fmaf_rn(static_cast<float>(bias[j]), slot.weight, sums[j]);
-    });
+    for (int i = 0; i < kInFlight; ++i)
+      runs[i] = cast::load_run<T, false>(bias, inside, __shfl_sync(kAllLanes, own.row, i));
+    add_weighted(runs, own.weight, sums);
   }
 }
 
@@ -94,13 +104,16 @@ __global__ void __launch_bounds__(kCombineThreads, 4)
   if (token >= p.warps) return;
   const uint64_t column = (uint64_t{p.slabs.take(token)} * 32 + lane_index()) * kCombineRun;
   float sums[kCombineRun] = {};
+  if (p.bias.data) {
+    with_type(p.bias.dtype,
+              [&](auto type) { add_biases<decltype(type)>(p, token, {0, 0, 0, column}, sums); });
+  }
   if (p.whole_runs) {
     add_rows<T, true>(p, token, {0, 0, 0, column}, sums);
   } else {
     add_rows<T, false>(p, token, {0, 0, 0, column}, sums);
   }
   release_next_kernel();
-  if (p.bias.data && column < p.cols) add_biases(p, token, column, sums);
   with_type(p.out.dtype, [&](auto type) {
     constexpr int64_t kBytes = sizeof(type);
     const cast::Place place = {0, 0, token, column};
