@@ -13,7 +13,8 @@ pytestmark = [
     pytest.mark.gpu,
     pytest.mark.skipif(not importlib.util.find_spec("vllm"), reason="vLLM is not installed"),
 ]
-FUSED_FP8 = {"norm_linear", "norm_experts"}
+FUSED = {"norm_linear", "norm_experts"}
+ALL_FUSED = FUSED | {"norm_mlp"}
 
 
 def engines_of(item):
@@ -44,18 +45,18 @@ def case(name, engine, operators=(), control=None, factor=1.1):
     [
         case("block-eager", ours("block", "eager")),
         case("block-graphs", ours("block", "graphs")),
-        case("block-compiled", ours("block", "compiled"), FUSED_FP8),
+        case("block-compiled", ours("block", "compiled"), FUSED),
         case("block-invariant", ours("block", "eager", INVARIANT)),
-        case("awq", ours("awq", "compiled"), {"fused_mlp", "norm_experts"}),
+        case("awq", ours("awq", "compiled"), ALL_FUSED),
         case("gptq", ours("gptq", "eager")),
         case("int4", ours("int4", "graphs")),
-        case("nvfp4", ours("nvfp4", "compiled"), {"fused_mlp", "norm_experts"}),
-        case("fp8", ours("fp8", "compiled"), FUSED_FP8),
-        case("deepseek_v3", ours("deepseek_v3", "compiled"), FUSED_FP8 | {"norm_mlp"}),
+        case("nvfp4", ours("nvfp4", "compiled"), ALL_FUSED),
+        case("fp8", ours("fp8", "compiled"), FUSED),
+        case("deepseek_v3", ours("deepseek_v3", "compiled"), ALL_FUSED),
         case("gpt_oss", ours("gpt_oss", "compiled", UNCAST), {"norm_experts"}),
-        case("nemotron_h", ours("nemotron_h", "compiled"), FUSED_FP8),
+        case("nemotron_h", ours("nemotron_h", "compiled"), FUSED),
         # The control is another checkpoint, whose inputs stock vLLM casts as Octile does these.
-        case("mx", ours("mx", "compiled"), {"norm_experts"}, "fp8"),
+        case("mx", ours("mx", "compiled"), FUSED, "fp8"),
         case("4-bit-invariant", ours("two_4_bit", "eager", INVARIANT), (), "gptq", 1.5),
         case("per_row", ours("per_row", "eager"), (), "block", 2),
         case("gpt_oss-cast", ours("gpt_oss", "graphs"), (), "block", 2),

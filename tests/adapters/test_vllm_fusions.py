@@ -146,7 +146,7 @@ def test_norms_join_the_layers_that_alone_read_them(plugin):
         return loaded(layer, layout)
 
     block, channel, mxfp4 = map(projection, ("block", "channel", "mxfp4"))
-    feed_forward = loaded(mlp(), "block")
+    feed_forward, nvfp4_feed_forward = (loaded(mlp(n), n) for n in ("block", "modelopt_nvfp4"))
     norm, gemma = layernorm.RMSNorm(HIDDEN), layernorm.GemmaRMSNorm(HIDDEN)
     head = layernorm.RMSNorm(64)
     loaded(torch.nn.Sequential(norm, gemma, head), None)
@@ -156,15 +156,18 @@ def test_norms_join_the_layers_that_alone_read_them(plugin):
         y, total = gemma.forward_native(y, residual)
         y, total = norm.forward_native(channel(y), total)
         y = feed_forward(y.view(-1, HIDDEN))
+        four_bit = mxfp4(norm.forward_native(3 * x))
+        four_bit, other_total = norm.forward_native(four_bit, 2 * x)
+        four_bit = nvfp4_feed_forward(four_bit)
         # None of these may be fused.
         shared = norm.forward_native(x)
         by_head = block(head.forward_native(x.view(-1, 4, 64)).view(-1, HIDDEN))
-        return y, total, block(shared), shared, by_head, mxfp4(norm.forward_native(residual))
+        return y, total, block(shared), shared, by_head, four_bit, other_total
 
     inputs = torch.randn(7, HIDDEN), torch.randn(7, HIDDEN)
     before = [each.clone() for each in inputs]
     results, names = compiled(layers, plugin, *inputs)
-    assert [names.count(each) for each in ("norm_linear", "norm_mlp", "frozen_linear")] == [2, 1, 3]
+    assert [names.count(each) for each in ("norm_linear", "norm_mlp", "frozen_linear")] == [3, 2, 3]
     for given, copy in zip(inputs, before, strict=True):
         assert_same_bits(given, copy)
     with torch.no_grad():

@@ -20,6 +20,7 @@ from support.router_cases import (
 from support.tensors import assert_same_bits
 
 import octile
+from octile.ops.router.launch import normalize
 
 device = also_emulated
 MODELS = {"qwen": QWEN, "deepseek": DEEPSEEK, "gpt_oss": GPT_OSS}
@@ -53,6 +54,18 @@ def test_shared_experts_follow_the_choices(device, batch_invariant, count):
     assert weights[:, 3:].tolist() == [[1] * count] * 19 + [[0] * count] * 2
     with pytest.raises(octile.ArgumentError, match="shared_experts"):
         select_by(logits, 3, shared_experts=33)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("has_residual", [False, True])
+def test_the_norm_runs_alone_as_before_a_router(device, dtype, has_residual):
+    x, weight, start = torch.randn(3, 37, 1160, dtype=dtype, device=device)
+    for _ in range(2):  # the second launch is a cached one
+        ours, theirs = (start.clone() if has_residual else None for _ in range(2))
+        normed = normalize(x, weight[0], 1e-5, ours)
+        settings = {"eps": 1e-5, "residual": theirs, "batch_invariant": True}
+        assert_same_bits(normed, octile.rms_norm_select_experts(x, weight[0], x, 1, **settings)[0])
+        assert not has_residual or torch.equal(ours, theirs)
 
 
 def test_every_instance():

@@ -316,6 +316,11 @@ def _select(args, shared_experts):
 
     abi.ask("octile_select_experts_plan", args, abi.Plan)  # checks the addresses and strides
     tokens, top_k = args.tokens, args.top_k
+    if not args.experts:
+        x, residual = (rows(name, tokens, args.x_dtype) for name in ("x", "residual"))
+        normed = router.normalize(x, vector("norm_weight", args.hidden), args.eps, residual)
+        rows("normed", tokens, args.x_dtype).copy_(normed)
+        return
     inputs = router.Inputs(
         *(rows(name, tokens, args.x_dtype) for name in ("residual", "x")),
         rows("router", args.experts, args.router_dtype),

@@ -16,14 +16,20 @@ from vllm.utils.torch_utils import direct_register_custom_op
 import octile
 import octile.nn  # defines the layers' operators
 from octile.nn._operands import typed
+from octile.ops.router.launch import normalize
 from octile.vllm._router import Choice
 
 _LIBRARY = torch.library.Library("octile", "FRAGMENT")
+_FP8 = torch.float8_e4m3fn  # such a weight always takes a cast input, and a 4-bit one needs none
 _NORM = "Tensor x, Tensor(a!)? residual, Tensor norm_weight, float eps"
 
 
 def _norm_linear(x: Tensor, residual: Any, norm_weight: Tensor, eps: float, *rest: Any) -> Tensor:
     weight, layout, bias, dtype, *options = rest
+    if weight[0].dtype != _FP8:
+        normed = normalize(x, norm_weight, eps, residual)
+        y: Tensor = torch.ops.octile.frozen_linear(normed, *rest)
+        return y
     cast = octile.rms_norm_quantize(x, norm_weight, eps, residual=residual)
     b = typed(weight, layout)
     return octile.gemm(cast, b, bias=bias, out_dtype=dtype, options=_after_a_cast(*options))
@@ -38,8 +44,12 @@ def _after_a_cast(*flat: Any) -> octile.Options:
 def _norm_mlp(
     x: Tensor, residual: Any, norm_weight: Tensor, eps: float, *rest: Any, **named: Any
 ) -> Tensor:
-    cast = octile.rms_norm_quantize(x, norm_weight, eps, residual=residual)
-    y: Tensor = torch.ops.octile.fused_mlp(*cast, *rest, **named)
+    inputs: Any
+    if rest[0].dtype == _FP8:
+        inputs = octile.rms_norm_quantize(x, norm_weight, eps, residual=residual)
+    else:
+        inputs = normalize(x, norm_weight, eps, residual), None
+    y: Tensor = torch.ops.octile.fused_mlp(*inputs, *rest, **named)
     return y
 
 

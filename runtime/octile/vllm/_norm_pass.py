@@ -60,10 +60,11 @@ def _with_dense(readers: set[fx.Node], views: list[fx.Node]) -> _Fusion | None:
     if given.pop("x") not in views:
         return None
     if reader.target is linear:
-        fused, fits = torch.ops.octile.norm_linear.default, _is_fp8(given["weight"][0])
+        fused, fits = torch.ops.octile.norm_linear.default, True
     else:  # on a cast input, `fused_mlp` gives bfloat16
-        fused, fits = torch.ops.octile.norm_mlp.default, result.dtype == torch.bfloat16
-        fits = fits and given.pop("x_scale") is None and _is_fp8(given["gate_up"])
+        is_cast = given["gate_up"].meta["val"].dtype == torch.float8_e4m3fn
+        fused, fits = torch.ops.octile.norm_mlp.default, given.pop("x_scale") is None
+        fits = fits and (result.dtype == torch.bfloat16 or not is_cast)
     return _Fusion(fused, given, [[reader]], [result], [reader]) if fits else None
 
 
@@ -114,11 +115,6 @@ def _gate_of(logits: fx.Node, views: list[fx.Node]) -> Any:
     is_linear = x in views and turned.target is aten.permute.default and turned.args[1] == [1, 0]
     is_vector = bias is None or bias.meta["val"].shape == logits.meta["val"].shape[1:]
     return (turned.args[0], bias) if is_linear and is_vector else None
-
-
-def _is_fp8(node: fx.Node) -> bool:
-    """Only an FP8 weight always takes a cast input, which the fused norm gives."""
-    return bool(node.meta["val"].dtype == torch.float8_e4m3fn)
 
 
 def _is_plain(norm: dict[str, Any]) -> bool:

@@ -463,8 +463,8 @@ typedef struct octile_select_experts_args {
   const uint8_t* is_padding;
   int32_t* expert_ids; /* contiguous [tokens, top_k] */
   float* weights;      /* likewise */
-  /* With a norm_weight, the router takes x / sqrt(mean(x * x) + eps) * norm_weight, which `normed`
-   * gets. With a residual too, it first does residual += x, and normalizes that sum as stored. */
+  /* With a norm_weight, `normed` and the router get x / sqrt(mean(x * x) + eps) * norm_weight; with
+   * 0 experts and top_k, only that runs. A residual first gets += x, and is then what is normed. */
   const void* norm_weight; /* contiguous [hidden], on 16 bytes; or NULL */
   int32_t norm_weight_dtype;
   float eps;

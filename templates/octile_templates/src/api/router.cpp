@@ -26,7 +26,8 @@ octile_status octile_select_with_shared_experts(const octile_select_experts_args
     checked_size(shared_experts, "shared_experts", router::kMostSharedExperts);
     if (args.tokens == 0) return;
     const Device device = stream_device(args.stream);
-    const router::Plan plan = router::plan(args, device);
+    const router::Plan plan =
+        router::only_normalizes(args) ? router::Plan{} : router::plan(args, device);
     check_workspace(args.workspace, args.workspace_bytes, plan.workspace.bytes, "the router",
                     "octile_select_experts");
     router::check_overlaps(args, shared_experts, plan.workspace.bytes);
@@ -39,7 +40,7 @@ octile_status octile_select_experts_plan(const octile_select_experts_args* given
   return guarded([&] {
     const auto& args = checked(given, true);
     checked_struct(result, "octile_plan") = {sizeof *result, "", 0, 0, 0, 0, 0, 0, "", ""};
-    if (args.tokens == 0) return;
+    if (args.tokens == 0 || router::only_normalizes(args)) return;
     const router::Plan plan = router::plan(args, stream_device(args.stream));
     result->kernel = plan.instance->name;
     result->splits = plan.splits;
@@ -49,6 +50,8 @@ octile_status octile_select_experts_plan(const octile_select_experts_args* given
 
 octile_status octile_select_experts_workspace_bound(const octile_select_experts_args* given,
                                                     int64_t* bytes) {
-  return guarded(
-      [&] { result_at(bytes, "bytes") = router::workspace_bound(checked(given, true)); });
+  return guarded([&] {
+    const auto& args = checked(given, true);
+    result_at(bytes, "bytes") = router::only_normalizes(args) ? 0 : router::workspace_bound(args);
+  });
 }

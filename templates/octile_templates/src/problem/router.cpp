@@ -13,10 +13,12 @@ constexpr double kMostElements = 0x1p36;  // keeps the grids in 31 bits
 
 void check_sizes(const Args& a) {
   checked_size(a.tokens, "tokens");
-  require(a.experts > 0, "experts is ", a.experts, "; it must be positive");
-  checked_size(a.experts, "experts", OCTILE_MOST_EXPERTS);
-  require(checked_size(a.top_k, "top_k", kMostTopK) > 0 && a.top_k <= a.experts, "top_k is ",
-          a.top_k, "; it must lie between 1 and the ", a.experts, " experts");
+  if (!only_normalizes(a)) {
+    require(a.experts > 0, "experts is ", a.experts, "; it must be positive");
+    checked_size(a.experts, "experts", OCTILE_MOST_EXPERTS);
+    require(checked_size(a.top_k, "top_k", kMostTopK) > 0 && a.top_k <= a.experts, "top_k is ",
+            a.top_k, "; it must lie between 1 and the ", a.experts, " experts");
+  }
   require(checked_size(a.hidden, "hidden") > 0 && a.hidden % 8 == 0, "hidden is ", a.hidden,
           "; it must be a positive multiple of 8, so pad x and the router");
   require_support(1.0 * a.tokens * larger(a.experts, a.hidden) <= kMostElements,
@@ -69,13 +71,14 @@ void check(const Args& a, bool planning) {
   check_float_type(a.x_dtype, "x_dtype");
   check_float_type(a.router_dtype, "router_dtype");
   check_rows(a, "x", a.x, a.tokens, a.x_row_stride, a.x_dtype, runs);
+  check_norm(a, runs);
+  if (only_normalizes(a)) return;
   check_rows(a, "router", a.router, a.experts, a.router_row_stride, a.router_dtype, runs);
   if (a.bias) check_floats(a.bias, a.bias_dtype, true, "bias");
   if (a.selection_bias)
     check_floats(a.selection_bias, a.selection_bias_dtype, true, "selection_bias");
   check_address(a.expert_ids, sizeof(int32_t), runs, "", "expert_ids");
   check_address(a.weights, sizeof(float), runs, "", "weights");
-  check_norm(a, runs);
 }
 
 void check_overlaps(const Args& a, int shared_experts, int64_t workspace_bytes) {

@@ -5,6 +5,10 @@
 
 namespace octile::router {
 
+inline bool only_normalizes(const octile_select_experts_args& args) {
+  return args.norm_weight && args.experts == 0 && args.top_k == 0;
+}
+
 // Throws on arguments that break the interface's rules. Only planning accepts NULL pointers.
 void check(const octile_select_experts_args& args, bool planning);
 

@@ -17,11 +17,12 @@ class Call {
       : a_(args), shared_experts_(shared_experts), plan_(plan), sm_count_(device.sm_count) {}
 
   void run() const {
-    const bool normalizes_first = a_.norm_weight && !plan_.instance->fuses_norm;
+    const bool normalizes_first = a_.norm_weight && !(plan_.instance && plan_.instance->fuses_norm);
     if (normalizes_first) {
       const int threads = round_up(a_.hidden / kRun, 32);
       start(kNormKernels[a_.x_dtype], a_.tokens, smaller(threads, kMostThreads), 0, norm());
     }
+    if (!plan_.instance) return;
     const Rows x = normalizes_first ? norm().normed : norm().x;
     plan_.instance->kind == Kind::kFew ? multiply_few(x) : multiply_tiled(x);
     choose();

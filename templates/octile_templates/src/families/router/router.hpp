@@ -13,7 +13,7 @@ struct Workspace {
 };
 
 struct Plan {
-  const Instance* instance;
+  const Instance* instance;  // null if the call only normalizes
   int tile_tokens, tile_experts;
   int x_terms, router_terms;  // the bfloat16 terms that each is split into first; see `terms_of`
   int steps, split_steps, splits;
