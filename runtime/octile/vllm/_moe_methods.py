@@ -132,9 +132,11 @@ class OctileMoEMethod(FusedMoEMethodBase):
         accumulate: bool = False,
     ) -> Tensor:
         """`extend` gives each weight more experts than the layer has."""
+        gate_up, down = map(extend, self.weights(layer)) if extend else self.weights(layer)
         return octile.fused_moe(
             x,
-            *(map(extend, self.weights(layer)) if extend else self.weights(layer)),
+            gate_up,
+            down,
             ids.view(torch.int32) if ids.dtype == torch.uint32 else ids,
             weights,
             activation=self.activation,

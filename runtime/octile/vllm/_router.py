@@ -80,7 +80,8 @@ class OctileRunner(MoERunner):
         return found | settings
 
     def _wants_sum(self, has_shared_input: bool) -> bool:
-        return self.adds_shared and not has_shared_input
+        """The call decides, since vLLM may have cached its graph under another `adds_shared`."""
+        return self._shared_experts is not None and not has_shared_input
 
     def _forward_impl(
         self,

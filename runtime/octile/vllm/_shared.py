@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from vllm.config import get_current_vllm_config
+from vllm.model_executor.layers.fused_moe import RoutedExperts
 from vllm.model_executor.utils import is_weights_pre_processed
 
 from octile.vllm._linear import LINEARS, OctileFp8Kernel, runners
@@ -20,6 +21,7 @@ def can_add(runner: Any) -> bool:
     moe = runner.moe_config
     return (
         runner._shared_experts is not None
+        and type(runner.routed_experts).forward_modular is RoutedExperts.forward_modular
         and runner._quant_method.is_local
         and runner.routed_input_transform is None
         and runner.routed_output_transform is None
@@ -44,8 +46,8 @@ def join(runner: Any) -> bool:
 
     vLLM's parameters become views of that memory, so loads and reloads still reach it.
     """
-    experts, block = runner.routed_experts, runner._shared_experts._layer
-    method = experts.quant_method
+    experts, shared = runner.routed_experts, runner._shared_experts
+    method, block = experts.quant_method, shared._layer
     if not (
         isinstance(block, FusedMlp)
         and block.is_like_an_expert(method.activation)
@@ -58,7 +60,7 @@ def join(runner: Any) -> bool:
     stacks, matrices = ([*up, *down] for up, down in (method.weights(experts), block.weights()))
     if len(stacks) != len(matrices) or not all(map(_fits_behind, stacks, matrices)):
         return False
-    owners = {(p.data_ptr(), p.nbytes): p for p in (*experts.parameters(), *block.parameters())}
+    owners = {(p.data_ptr(), p.nbytes): p for p in (*experts.parameters(), *shared.parameters())}
     places = [(each.data_ptr(), each.nbytes) for each in (*stacks, *matrices)]
     if not owners.keys() >= set(places):  # a tensor is only a part of its parameter
         return False

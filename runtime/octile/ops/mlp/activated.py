@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from ctypes import byref
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -28,7 +29,7 @@ def on_4_bits(
 ) -> Tensor:
     """For a packed weight, and an `x` of 16 bits with aligned rows."""
     tensors = [x, *weight] if bias is None else [x, *weight, bias]
-    key = (
+    key: Any = (
         "activated",
         x.numel(),
         type(weight),
@@ -65,7 +66,7 @@ def on_fp8(
 ) -> Sequence[Tensor]:
     """The activation's cast. `x` is a matrix, and all scales and the bias are float32."""
     tensors = [*x, *weight] if bias is None else [*x, *weight, bias]
-    key = "dense gate_up", tensors[0].numel(), type(weight), bias is None, activation, options
+    key: Any = "dense gate_up", tensors[0].numel(), type(weight), bias is None, activation, options
     if results := repeat(key, tensors):
         return results
     a, b = read_x(x), read_weight("gate_up", weight)

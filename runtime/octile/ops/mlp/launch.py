@@ -67,8 +67,8 @@ def _choose(call: MlpCall, spec: MoeSpec) -> _Activating:
     if is_packed and isinstance(x, Tensor) and (spec.is_uncast or x.element_size() == 2):
         return _Activating.IN_THE_4_BIT_GEMM
     if not isinstance(x, Tensor):
-        x = read_x(x)
-        if (x.data.dtype, x.scale.dtype, x.block) != (torch.float8_e4m3fn, torch.float32, (1, 128)):
+        a = read_x(x)
+        if (a.data.dtype, a.scale.dtype, a.block) != (torch.float8_e4m3fn, torch.float32, (1, 128)):
             return _Activating.IN_A_CAST
     can_fuse = (
         gate_up.block in ((128, 128), PER_ROW)
