@@ -20,7 +20,6 @@ from support.router_cases import (
 from support.tensors import assert_same_bits
 
 import octile
-from octile.ops.router.launch import normalize
 
 device = also_emulated
 MODELS = {"qwen": QWEN, "deepseek": DEEPSEEK, "gpt_oss": GPT_OSS}
@@ -62,7 +61,7 @@ def test_the_norm_runs_alone_as_before_a_router(device, dtype, has_residual):
     x, weight, start = torch.randn(3, 37, 1160, dtype=dtype, device=device)
     for _ in range(2):  # the second launch is a cached one
         ours, theirs = (start.clone() if has_residual else None for _ in range(2))
-        normed = normalize(x, weight[0], 1e-5, ours)
+        normed = octile.rms_norm_select_experts(x, weight[0], x[:0], 0, eps=1e-5, residual=ours)[0]
         settings = {"eps": 1e-5, "residual": theirs, "batch_invariant": True}
         assert_same_bits(normed, octile.rms_norm_select_experts(x, weight[0], x, 1, **settings)[0])
         assert not has_residual or torch.equal(ours, theirs)

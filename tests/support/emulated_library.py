@@ -316,14 +316,9 @@ def _select(args, shared_experts):
 
     abi.ask("octile_select_experts_plan", args, abi.Plan)  # checks the addresses and strides
     tokens, top_k = args.tokens, args.top_k
-    if not args.experts:
-        x, residual = (rows(name, tokens, args.x_dtype) for name in ("x", "residual"))
-        normed = router.normalize(x, vector("norm_weight", args.hidden), args.eps, residual)
-        rows("normed", tokens, args.x_dtype).copy_(normed)
-        return
     inputs = router.Inputs(
         *(rows(name, tokens, args.x_dtype) for name in ("residual", "x")),
-        rows("router", args.experts, args.router_dtype),
+        rows("router", args.experts, args.router_dtype) if top_k else torch.empty(0, args.hidden),
         vector("norm_weight", args.hidden),
         *(vector(name, args.experts) for name in ("bias", "selection_bias")),
         args.is_padding and tensor_at(args.is_padding, torch.bool, (tokens,), (1,)),
@@ -333,7 +328,7 @@ def _select(args, shared_experts):
         *choice, args.renormalize, args.scale, args.eps, False, None, shared_experts
     )
     *normed, ids, weights = router.run(inputs, settings)
-    for address, values in ((args.expert_ids, ids), (args.weights, weights)):
+    for address, values in ((args.expert_ids, ids), (args.weights, weights)) if top_k else ():
         tensor_at(address, values.dtype, values.shape, values.stride()).copy_(values)
     if normed:
         rows("normed", tokens, args.x_dtype).copy_(*normed)

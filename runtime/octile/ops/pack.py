@@ -6,6 +6,7 @@ from ctypes import byref
 import torch
 from torch import Tensor
 
+from octile._checks import check_bool
 from octile._native import abi, launch
 from octile._native.memory import is_lazy
 from octile.dispatch import contiguous_operand
@@ -21,7 +22,7 @@ from octile.scaled import PER_ROW
 _MOST_GROWTH = 1.05  # of a weight's memory
 
 
-def pack(weight: Weight) -> Packed | Quantized:
+def pack(weight: Weight, *, keep_blocks: bool = False) -> Packed | Quantized:
     """The form of `weight` that runs fastest, for any call that takes the weight itself.
 
     It changes no row by more than 1e-4 in relative L2, and takes at most 1.05 times the memory,
@@ -32,10 +33,13 @@ def pack(weight: Weight) -> Packed | Quantized:
 
     Args:
         weight: In any weight format, for `[N, K]` or `[E, N, K]`.
+        keep_blocks: MXFP8 keeps a scale for each 1x128. Then the result's shapes never depend on
+            the values, so new weights can be copied into tensors that a CUDA graph holds.
     """
+    check_bool("keep_blocks", keep_blocks)
     if needs_operator("weight", weight):
         return _record(weight)
-    return for_caller(pack_weight(check_weight(weight)))
+    return for_caller(pack_weight(check_weight(weight), keep_blocks=keep_blocks))
 
 
 def _record(weight: Weight) -> Packed | Quantized:
@@ -47,9 +51,9 @@ def _record(weight: Weight) -> Packed | Quantized:
     return Packed(*torch.ops.octile.pack(*as_pair("weight", weight)))
 
 
-def reference_pack(weight: Weight) -> Packed | Quantized:
+def reference_pack(weight: Weight, *, keep_blocks: bool = False) -> Packed | Quantized:
     """See `octile.pack`."""
-    return for_caller(_pack(_aligned(check_weight(weight)), _convert_in_pytorch, True))
+    return for_caller(_pack(_aligned(check_weight(weight)), _convert_in_pytorch, not keep_blocks))
 
 
 def check_weight(weight: Weight) -> Quantized:
@@ -63,23 +67,18 @@ def check_weight(weight: Weight) -> Quantized:
 
 
 def pack_weight(
-    weight: Quantized, like: Quantized | None = None, may_synchronize: bool = True
+    weight: Quantized, like: Quantized | None = None, keep_blocks: bool = False
 ) -> Quantized:
     """`pack` for a checked weight, outside of any tracer.
 
     `like` is an earlier result for a weight of this format and shape. The result then has its
     class, shapes and types whatever the values are, and the call doesn't wait for the GPU.
-    Without `may_synchronize`, too, the values decide nothing.
     """
     weight = _aligned(weight)
     if weight.data.is_cuda:
-        return _pack(
-            weight,
-            convert_on_gpu,
-            may_synchronize and not torch.cuda.is_current_stream_capturing(),
-            like,
-        )
-    return _pack(weight, _convert_in_pytorch, may_synchronize and not weight.data.is_meta, like)
+        may_wait = not (keep_blocks or torch.cuda.is_current_stream_capturing())
+        return _pack(weight, convert_on_gpu, may_wait, like)
+    return _pack(weight, _convert_in_pytorch, not (keep_blocks or weight.data.is_meta), like)
 
 
 def pack_args(weight: Quantized) -> abi.PackArgs:

@@ -16,7 +16,6 @@ from vllm.utils.torch_utils import direct_register_custom_op
 import octile
 import octile.nn  # defines the layers' operators
 from octile.nn._operands import typed
-from octile.ops.router.launch import normalize
 from octile.vllm._router import Choice
 
 _LIBRARY = torch.library.Library("octile", "FRAGMENT")
@@ -24,10 +23,16 @@ _FP8 = torch.float8_e4m3fn  # such a weight always takes a cast input, and a 4-b
 _NORM = "Tensor x, Tensor(a!)? residual, Tensor norm_weight, float eps"
 
 
+def _normalize(x: Tensor, residual: Tensor | None, weight: Tensor, eps: float) -> Tensor:
+    """Unlike the compiler's kernel, this lets the next GEMM load its weight meanwhile."""
+    no_router = weight.new_empty(0, len(weight))
+    return octile.rms_norm_select_experts(x, weight, no_router, 0, eps=eps, residual=residual)[0]
+
+
 def _norm_linear(x: Tensor, residual: Any, norm_weight: Tensor, eps: float, *rest: Any) -> Tensor:
     weight, layout, bias, dtype, *options = rest
     if weight[0].dtype != _FP8:
-        normed = normalize(x, norm_weight, eps, residual)
+        normed = _normalize(x, residual, norm_weight, eps)
         y: Tensor = torch.ops.octile.frozen_linear(normed, *rest)
         return y
     cast = octile.rms_norm_quantize(x, norm_weight, eps, residual=residual)
@@ -48,7 +53,7 @@ def _norm_mlp(
     if rest[0].dtype == _FP8:
         inputs = octile.rms_norm_quantize(x, norm_weight, eps, residual=residual)
     else:
-        inputs = normalize(x, norm_weight, eps, residual), None
+        inputs = _normalize(x, residual, norm_weight, eps), None
     y: Tensor = torch.ops.octile.fused_mlp(*inputs, *rest, **named)
     return y
 

@@ -13,7 +13,6 @@ from torch import Tensor
 import octile
 from octile.formats.base import HELD_AS_BYTES
 from octile.formats.nibbles import retyped
-from octile.ops.pack import check_weight, for_caller, pack_weight
 from octile.scaled import E8M0, FP4
 from octile.vllm._formats import BLOCK_FP8, FP8, MXFP4, MXFP8, NVFP4, Format
 
@@ -100,10 +99,9 @@ def pack(layer: torch.nn.Module, prefix: str, loaded: Loaded) -> Held:
     """Replaces the parameters with the packed weight's tensors.
 
     A reload copies new tensors into these, which CUDA graphs hold, so their shapes must not depend
-    on the values. MXFP8 therefore always gets a scale for each 1x128, and never one a row.
+    on the values.
     """
-    weight = check_weight(loaded.kind(*loaded.tensors.values()))
-    packed = for_caller(pack_weight(weight, may_synchronize=False))
+    packed = octile.pack(loaded.kind(*loaded.tensors.values()), keep_blocks=True)
     data, scale, *rest = (prefix + name for name in loaded.tensors)
     added = [f"{prefix}row_exponent"] if hasattr(packed, "row_exponent") else []
     names = data, scale, *added, *rest

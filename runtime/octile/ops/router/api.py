@@ -82,6 +82,7 @@ def rms_norm_select_experts(
 
     With `residual`, it first does `residual += x`, and normalizes that sum as it was stored. For a
     few tokens the norm takes no launch of its own, and the router sees it before it is rounded.
+    With a router of no rows and a `top_k` of 0, only the norm runs.
     """
     check_tensor("weight", weight, FLOAT_DTYPES)
     choice = top_k, scoring, groups, top_groups, renormalize, scale

@@ -47,7 +47,9 @@ def check_call(inputs: Inputs, settings: Settings) -> None:
     x, router = inputs.x, inputs.router
     check_tensor("x", x, FLOAT_DTYPES)
     check_tensor("router", router, FLOAT_DTYPES)
-    if router.dim() != 2 or x.shape[-1:] != router.shape[1:] or 0 in router.shape:
+    only_normalizes = inputs.norm_weight is not None and settings.top_k == 0
+    sizes = router.shape[1:] if only_normalizes else router.shape
+    if router.dim() != 2 or x.shape[-1:] != router.shape[1:] or 0 in sizes:
         raise ArgumentError(
             f"x has shape {tuple(x.shape)} and router {tuple(router.shape)}, but they must be "
             "[..., H] and [E, H], with E and H positive"
@@ -78,7 +80,7 @@ def check_call(inputs: Inputs, settings: Settings) -> None:
 
 def check_settings(settings: Settings) -> None:
     """An operator would convert some of what this refuses, such as a top_k of True."""
-    check_int("top_k", settings.top_k, 1, MOST_TOP_K)
+    check_int("top_k", settings.top_k, 0, MOST_TOP_K)
     check_int("shared_experts", settings.shared_experts, 0, _MOST_SHARED_EXPERTS)
     check_choice("scoring", settings.scoring, SCORINGS)
     if (settings.groups is None) != (settings.top_groups is None):
@@ -96,6 +98,11 @@ def check_settings(settings: Settings) -> None:
 
 def _check_counts(settings: Settings, experts: int) -> None:
     groups, top_groups = settings.groups or 1, settings.top_groups or 1
+    if settings.top_k == 0 and (experts or settings.shared_experts or settings.groups):
+        raise ArgumentError(
+            "top_k is 0, but must be positive; for the norm alone, also pass a router of no rows, "
+            "and neither groups nor shared_experts"
+        )
     if experts % groups:
         raise ArgumentError(f"groups is {groups}, but must divide the router's {experts} experts")
     if settings.top_k > (eligible := experts // groups * top_groups):

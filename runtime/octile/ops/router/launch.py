@@ -31,17 +31,6 @@ def run(inputs: Inputs, settings: Settings) -> Sequence[Tensor]:
     return results
 
 
-def normalize(x: Tensor, weight: Tensor, eps: float, residual: Tensor | None) -> Tensor:
-    """The norm alone, for checked tensors. The GEMM after it can load its weight meanwhile."""
-    if not x.is_cuda or x.shape[-1] % _ROW_MULTIPLE or not x.numel():
-        return reference.normalize(x, weight, eps, residual)
-    no_router: Any = None
-    inputs = Inputs(residual, x, no_router, weight, None, None, None)
-    settings = Settings(0, "softmax", None, None, False, 1, eps, False, None)
-    key = _key(inputs, settings)
-    return (repeat(key, [*inputs.given().values()]) or _launch(inputs, settings, key))[0]
-
-
 def _key(inputs: Inputs, settings: Settings) -> Hashable:
     return "router", inputs.x.numel(), settings, *[each is None for each in inputs]
 
@@ -75,7 +64,7 @@ def _readable(name: str, tensor: Tensor) -> Tensor:
 
 def router_args(tensors: dict[str, Tensor], settings: Settings) -> Any:
     """The library's struct for readable tensors, which are named by their fields."""
-    experts, hidden = len(tensors.get("router", ())), tensors["x"].shape[-1]
+    experts, hidden = tensors["router"].shape
     args = abi.SelectExpertsArgs(tensors["x"].numel() // hidden, settings.top_k, experts, hidden)
     for name, tensor in tensors.items():
         setattr(args, name, tensor.data_ptr())

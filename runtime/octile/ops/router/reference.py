@@ -70,7 +70,11 @@ def run(inputs: Inputs, settings: Settings) -> tuple[Tensor, ...]:
     check_residual(inputs)
     results, x = allocate(inputs, settings), inputs.x
     if inputs.norm_weight is not None:
-        x = results[0].copy_(normalize(x, inputs.norm_weight, settings.eps, inputs.residual))
+        if inputs.residual is not None:
+            x = inputs.residual.add_(x)
+        x = x.float()
+        factor = (x.square().mean(-1, keepdim=True) + settings.eps).rsqrt()
+        x = results[0].copy_(x * factor * inputs.norm_weight.float())
     # Neither TF32 nor autocast touches float64, and a token's logits hardly depend on the batch.
     logits = (x.double() @ inputs.router.double().T).float()
     if inputs.bias is not None:
@@ -85,12 +89,6 @@ def run(inputs: Inputs, settings: Settings) -> tuple[Tensor, ...]:
     results[-2].copy_(ids)
     results[-1].copy_(weights)
     return results
-
-
-def normalize(x: Tensor, weight: Tensor, eps: float, residual: Tensor | None) -> Tensor:
-    values = (x if residual is None else residual.add_(x)).float()
-    factor = (values.square().mean(-1, keepdim=True) + eps).rsqrt()
-    return (values * factor * weight.float()).to(x.dtype)
 
 
 def choose(
