@@ -109,6 +109,21 @@ def test_other_blocks_keep_their_own_forward(layout, settings):
     assert not isinstance(loaded(mlp(layout, **settings), layout), _mlp.FusedMlp)
 
 
+@pytest.mark.parametrize("layout", ["channel", "int4"])
+def test_a_block_with_rotations_keeps_its_own_forward(layout):
+    rotation = {
+        "type": "hadamard",
+        "head_dim": 64,
+        "apply": [{"targets": ["re:.*down_proj"], "location": "input"}],
+    }
+    settings = LAYOUTS[layout].config | {"transform_config": {"config_groups": {"v": rotation}}}
+    block = LlamaMLP(HIDDEN, 512, "silu", config_of(settings), prefix="a")
+    _linear.take_over_linears(block)
+    _mlp.take_over_mlps(block)
+    assert block.down_proj.quant_method.input_transform is not None
+    assert not isinstance(block, _mlp.FusedMlp)
+
+
 def test_blocks_stay_apart_for_lora(plugin):
     plugin.lora_config = types.SimpleNamespace(max_loras=1)
     assert not isinstance(loaded(mlp(), "block"), _mlp.FusedMlp)

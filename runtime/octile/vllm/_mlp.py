@@ -84,9 +84,12 @@ def _translate(layer: Any) -> octile.Activation | None:
 
 
 def _kernel_of(layer: Any) -> Any:
-    """Octile's part among those that run the layer, or None if the layer stays with vLLM."""
+    """Octile's part among those that run the layer, or None if vLLM does more than call it."""
+    is_rotated = any(True for _ in layer.children())  # by compressed-tensors' Hadamard transforms
+    if is_rotated or unsupported_reason(layer):
+        return None
     ours = (each for each in runners(layer) if isinstance(each, (OctileFp8Kernel, PackedLinear)))
-    return None if unsupported_reason(layer) else next(ours)
+    return next(ours)
 
 
 def _can_fuse(gate_up: Any, down: Any) -> bool:

@@ -10,6 +10,7 @@ from torch import Tensor
 from octile._native import cache
 from octile._native.abi import Layout
 from octile.activation import Activation
+from octile.dispatch import kernels
 from octile.formats import Quantized, Weight
 from octile.ops.cast import launch as casts
 from octile.ops.cast.api import quantize
@@ -83,7 +84,8 @@ def _choose(call: MlpCall, spec: MoeSpec) -> _Activating:
 def _fills_card(spec: MoeSpec) -> bool:
     """The plain GEMM has tiles for every size, so it wins where these would leave SMs idle."""
     tiles = ceil_div(spec.tokens, _FP8_TILE) * ceil_div(spec.inner, _FP8_TILE)
-    if tiles < _FEWEST_TILES:
+    # A library that was built for some shapes may lack the instance.
+    if tiles < _FEWEST_TILES or not any(each.name.endswith("_gated") for each in kernels()):
         return False
     sms = torch.cuda.get_device_properties(spec.down.data.device).multi_processor_count
     return spec.tokens * spec.inner >= _BUSY_SHARE * round_up(tiles, sms) * _FP8_TILE**2
