@@ -107,6 +107,15 @@ void call_linear(bool is_careless) {
     EXPECT(int(pretend::last_ctas) <= args.options.sm_limit);
   EXPECT(clean(status));
   if (is_careless) EXPECT(clean(octile_gemm(&args)));
+
+  octile_activation activation = {};
+  activation.ungated = generator() % 2;
+  const octile_status also_planned = octile_activated_linear_plan(&args, &activation, &plan);
+  EXPECT(clean(also_planned));
+  if (also_planned == OCTILE_SUCCESS && bounded == OCTILE_SUCCESS)
+    EXPECT(plan.workspace_bytes <= args.workspace_bytes);
+  EXPECT(clean(octile_activated_linear(&args, &activation)));
+  EXPECT(octile_activated_linear(&args, nullptr) == OCTILE_INVALID);
 }
 
 void call_layer(bool is_careless) {
