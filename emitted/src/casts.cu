@@ -92,7 +92,7 @@ const std::vector<Instance>& instances() {
        reinterpret_cast<const void*>(stream::kernel<stream::Quantize<float32, 16>, 256, 1, 4>)},
       {"cast_stream_silu_mul_quantize_float32", Kind::kStream, OCTILE_SILU_MUL_QUANTIZE, "", OCTILE_FLOAT32,
        16, 256, 1, 0, 0, 0,
-       reinterpret_cast<const void*>(stream::kernel<stream::SiluMulQuantize<float32, 16>, 256, 1, 4>)},
+       reinterpret_cast<const void*>(stream::kernel<stream::SiluMulQuantize<float32, 16>, 256, 1, 3>)},
       {"cast_stream_dequantize_float32", Kind::kStream, OCTILE_DEQUANTIZE, "", OCTILE_FLOAT32,
        4, 256, 2, 0, 0, 0,
        reinterpret_cast<const void*>(stream::kernel<stream::Dequantize<float32, 4>, 256, 2, 6>)},

@@ -278,6 +278,8 @@ def one_call_of_each_operator(device):
     calls[ops.frozen_product.default] = (*a, *held[:2], ends)
     many, ids = torch.randn(128, K).to(x), rows.new_zeros(128, 1)
     calls[ops.activated_product.default] = (many, ids, rows, ends, *held[0], None, None)
+    calls[ops.cast_weight.default] = (wide[0].detach(), True)
+    calls[ops.gathered_product.default] = (many, rows, 1, ends, *held[0])
     calls[ops.grouped_product.default] = (*a, *held[0], ends, ids[:, 0].int(), None, x.dtype)
     calls[ops.grouped_linear.default] = (learned[0], wide[0], ends // 8, None, x.dtype)
     return calls

@@ -68,7 +68,7 @@ def emulate(monkeypatch):
     monkeypatch.setattr(torch.Tensor, "is_cuda", True, raising=False)
     monkeypatch.setattr(launch, "current_stream", lambda device: STREAM)
     monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: False)
-    monkeypatch.setattr(launch, "_current_device", lambda: -1)
+    monkeypatch.setattr(launch, "current_device", lambda: -1)
     return launches
 
 
@@ -155,7 +155,8 @@ def _gather(args):
 
 def _gate_up(args):
     x = operand_at(args.x, (), args.tokens, args.hidden)
-    weight = operand_at(args.gate_up, (args.experts,), 2 * args.inner, args.hidden)
+    width = _activation(args.activation).parts * args.inner
+    weight = operand_at(args.gate_up, (args.experts,), width, args.hidden)
     ends, tokens = torch.tensor([args.rows], dtype=torch.int32), torch.arange(args.rows)
     if args.ends:
         ends = tensor_at(args.ends, torch.int32, (args.experts,), (1,))
@@ -168,8 +169,9 @@ def _gate_up(args):
         product = product + _rows_at(args.bias, 2, args.experts, 2 * args.inner)[groups]
     if args.product:
         _rows_at(args.product, 0, *product.shape).copy_(product)
-    activated = activate(_activation(args.activation), *product.float().chunk(2, 1))
-    _write_cast(args.data, args.scale, activated)
+    if not args.activation.ungated:
+        activated = activate(_activation(args.activation), *product.float().chunk(2, 1))
+        _write_cast(args.data, args.scale, activated)
 
 
 def _add_bias(args):

@@ -25,9 +25,10 @@ from octile._native.memory import check_not_lazy, is_lazy, resolved, span_bytes
 current_stream: Callable[[int], int] = getattr(
     torch._C, "_cuda_getCurrentRawStream", lambda i: torch.cuda.current_stream(i).cuda_stream
 )
-_current_device: Callable[[], int] = getattr(torch._C, "_cuda_getDevice", torch.cuda.current_device)
+current_device: Callable[[], int] = getattr(torch._C, "_cuda_getDevice", torch.cuda.current_device)
 increment_versions = torch._C._increment_version  # the public wrapper takes twice as long
 _allocate_workspace = torch.empty
+_empty_strided_cuda = getattr(torch._C._dynamo.guards, "_empty_strided_cuda", None)
 _data_ptr = Tensor.data_ptr
 _NO_KEY = (AttributeError, RuntimeError, TypeError)  # not a dense tensor, or an unhashable setting
 
@@ -63,6 +64,9 @@ class Launch:
         self._first_tensors = tensors = [*inputs.values(), *outputs.values()]
         self._function, self._device, self._inputs = function, tensors[0].get_device(), len(inputs)
         self._allocators = [_allocator(t) for t in outputs.values()] if allocates else []
+        self._quick_allocators = (
+            [_quick_allocator(t) for t in outputs.values()] if allocates else []
+        )
         self._args, self._fields, self._shifts = args, [*inputs, *outputs], list(shifts)
         self._ask_workspace_bytes, self._place = workspace_bytes, tensors[0].device
         self._by_stream: dict[int, tuple[Template, int]] = {}
@@ -95,7 +99,7 @@ class Launch:
             # The allocator reuses this only in stream order, and a captured graph keeps its own.
             workspace = _allocate_workspace(size, dtype=torch.uint8, device=self._place)
             addresses.append(workspace.data_ptr())
-        if self._shifts or device != _current_device():
+        if self._shifts or device != current_device():
             status = self._start_each(template, addresses)
         else:  # template.fill, without the cost of a call
             status = self._function(template.pack(*template.arrange(template.gaps + addresses)))
@@ -108,14 +112,27 @@ class Launch:
             increment_versions(outputs)
         return outputs
 
+    def given_as(self, inputs: Sequence[Tensor]) -> "Launch":
+        """Lets `repeat` be given other views of the inputs, which start at the same addresses."""
+        assert len(inputs) == self._inputs and not self.written
+        self._first_tensors[: self._inputs] = inputs
+        self.guard = _guard_for(inputs)
+        return self
+
     def release(self) -> list[Tensor]:
         """Hands its tensors to a `Chain`, which starts it from then on."""
         tensors, self._first_tensors, self.written = self._first_tensors, [], None
         return tensors
 
+    def bare_call(self, stream: int) -> tuple[Callable[..., int], Template] | None:
+        """The function and its struct on a stream that it has run on, if that is all it takes."""
+        template, workspace_bytes = self._by_stream[stream]
+        return None if workspace_bytes or self._shifts else (self._function, template)
+
     def _allocate(self, addresses: list[int]) -> list[Tensor]:
         outputs = []
-        for allocate in self._allocators:
+        is_current = self._device == current_device()
+        for allocate in self._quick_allocators if is_current else self._allocators:
             outputs.append(new := allocate())
             addresses.append(new.data_ptr())
         return outputs
@@ -208,6 +225,13 @@ def _guard_for(tensors: Sequence[Tensor]) -> Callable[..., bool]:
 def _allocator(like: Tensor) -> Callable[[], Tensor]:
     layout = tuple(like.shape), like.stride()
     return functools.partial(torch.empty_strided, *layout, dtype=like.dtype, device=like.device)
+
+
+def _quick_allocator(like: Tensor) -> Callable[[], Tensor]:
+    """Allocates on the current device as Inductor's code does, in half the time."""
+    if like.device.type != "cuda" or not _empty_strided_cuda:
+        return _allocator(like)
+    return functools.partial(_empty_strided_cuda, tuple(like.shape), like.stride(), like.dtype)
 
 
 def _overlaps(

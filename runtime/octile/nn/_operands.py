@@ -113,8 +113,9 @@ def _cast(x: Tensor, block_rows: int, plain: bool, transposed: bool) -> list[Ten
         return []
     if x.is_cuda and x.numel():
         steps = Steps()
-        return [*steps.run(key, [x], [x], steps.cast(x, block_rows, plain, transposed))]
-    tensors, spec, paddings = _plan_cast(x, block_rows, plain, transposed)
+        return [*steps.run(key, [x], [[x]], steps.cast(x, block_rows, plain, transposed))]
+    tensors = _allocate(x, block_rows, plain, transposed)
+    spec, paddings = _plan_cast(x, block_rows, plain, transposed, tensors)
     for padding in paddings:
         padding.zero_()
     reference.compute(spec)
@@ -128,8 +129,17 @@ class Steps:
         self.launches: list[Launch] = []
         self._paddings: list[Tensor] = []
 
-    def cast(self, x: Tensor, block_rows: int, plain: bool, transposed: bool) -> list[Tensor]:
-        tensors, spec, paddings = _plan_cast(x, block_rows, plain, transposed)
+    def cast(
+        self,
+        x: Tensor,
+        block_rows: int,
+        plain: bool,
+        transposed: bool,
+        kept: Sequence[Tensor] = (),
+    ) -> list[Tensor]:
+        """The transposed cast goes into `kept`, if that is given."""
+        tensors = [*_allocate(x, block_rows, plain, transposed and not kept), *kept]
+        spec, paddings = _plan_cast(x, block_rows, plain, transposed, tensors)
         self.launches.append(prepare_cast(spec))
         self._paddings += paddings
         return tensors
@@ -142,17 +152,17 @@ class Steps:
         self,
         key: Hashable,
         inputs: Sequence[Tensor],
-        views: Sequence[Tensor],
+        views: Sequence[Sequence[Tensor]],
         results: Sequence[Tensor],
     ) -> Sequence[Tensor]:
         return Chain(inputs, views, results, self.launches, self._paddings).first(key)
 
 
 def _plan_cast(
-    x: Tensor, block_rows: int, plain: bool, transposed: bool
-) -> tuple[list[Tensor], CastSpec, list[Tensor]]:
-    """The results of `cast`, the checked cast into them, and their padding, which it leaves."""
-    tensors, outs, paddings = _allocate(x, block_rows, plain, transposed), [], []
+    x: Tensor, block_rows: int, plain: bool, transposed: bool, tensors: Sequence[Tensor]
+) -> tuple[CastSpec, list[Tensor]]:
+    """The checked cast into the results of `cast`, and their padding, which it leaves."""
+    outs, paddings = [], []
     for i, k in enumerate([x.shape[1]] * plain + [x.shape[0]] * transposed):
         data, scale = operand(*tensors[2 * i : 2 * i + 2])
         outs.append(Scaled(data[:, :k], scale))
@@ -164,7 +174,7 @@ def _plan_cast(
         spec = cast_spec.quantize(x, outs[0], block, *recipe, None)
     else:
         spec = cast_spec.quantize(x, outs[0].T, (128, block_rows), *recipe, None)
-    return tensors, spec, paddings
+    return spec, paddings
 
 
 def sum_over_tokens(
@@ -184,18 +194,26 @@ def bias_gradient(dy: Tensor, dtype: torch.dtype) -> Tensor:
 
 
 def _allocate(x: Tensor, block_rows: int, plain: bool, transposed: bool) -> list[Tensor]:
-    tensors = []
+    layouts = cast_layouts(x.shape, block_rows, plain, transposed)
+    return [x.new_empty_strided(shape, strides, dtype=dtype) for shape, strides, dtype in layouts]
+
+
+def cast_layouts(
+    shape: Sequence[int], block_rows: int, plain: bool, transposed: bool
+) -> list[tuple[tuple[int, ...], tuple[int, ...], torch.dtype]]:
+    """The shapes, strides and types of the results of `cast`, for an `x` of this shape."""
+    layouts: list[tuple[tuple[int, ...], tuple[int, ...], torch.dtype]] = []
     for is_transposed in [False] * plain + [True] * transposed:
-        rows, k = x.shape[::-1] if is_transposed else x.shape
-        tensors.append(x.new_empty((rows, round_up(k, K_MULTIPLE)), dtype=torch.float8_e4m3fn))
-        shape = (ceil_div(rows, block_rows), ceil_div(k, 128))
+        rows, k = shape[::-1] if is_transposed else shape
+        padded, grid = round_up(k, K_MULTIPLE), (ceil_div(rows, block_rows), ceil_div(k, 128))
+        layouts.append(((rows, padded), (padded, 1), torch.float8_e4m3fn))
         if block_rows > 1:
-            tensors.append(x.new_empty(shape, dtype=torch.float32))
+            layouts.append((grid, (grid[1], 1), torch.float32))
         elif is_transposed:
-            tensors.append(x.new_empty(shape[0] * shape[1], dtype=torch.float32))
+            layouts.append(((grid[0] * grid[1],), (1,), torch.float32))
         else:  # the layout that the GEMM loads fastest
-            tensors.append(x.new_empty_strided(shape, (1, round_up(rows, 4)), dtype=torch.float32))
-    return tensors
+            layouts.append((grid, (1, round_up(rows, 4)), torch.float32))
+    return layouts
 
 
 def operand(data: Tensor, scale: Tensor) -> Scaled:

@@ -27,7 +27,7 @@ def current(monkeypatch):
             stack.pop()
 
     monkeypatch.setattr(torch.cuda, "device", device)
-    monkeypatch.setattr(launch, "_current_device", lambda: stack[-1])
+    monkeypatch.setattr(launch, "current_device", lambda: stack[-1])
     monkeypatch.setattr(launch, "current_stream", lambda index: 100 + index)
     return stack
 

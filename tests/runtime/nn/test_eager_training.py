@@ -9,6 +9,7 @@ from support.tensors import assert_same_bits, bits
 from torch.utils.flop_counter import FlopCounterMode
 
 import octile
+from octile._native import abi
 from octile.formats import read_weight
 from octile.ops.cast.weights import empty_transpose, prepare_transpose
 
@@ -66,6 +67,42 @@ def test_a_mode_may_start_after_the_forward_pass(device, settings):
     expected = [torch.autograd.grad(y, x, dy, retain_graph=True) for _ in range(2)]
     with watched():
         assert_same_results([torch.autograd.grad(y, x, dy)] * 2, expected)
+
+
+def test_a_second_derivative_is_refused(device):
+    x, weight, dy = (each.requires_grad_() for each in random(device, *[(32, 32)] * 3))
+    (dx,) = torch.autograd.grad(octile.linear(x, weight), x, dy, create_graph=True)
+    with pytest.raises(RuntimeError, match="differentiate twice"):
+        dx.sum().backward()
+
+
+@pytest.mark.parametrize("format", ["per_row", "per_tensor", "mxfp8", "int4", "nvfp4"])
+def test_a_dequantized_weights_gradient_follows_its_values(device, format):
+    x, dy = random(device, (2, 9, 256), (2, 9, 144))
+    for _ in range(3):
+        plain = torch.nn.Linear(256, 144).to(device, torch.bfloat16)
+        layer = octile.nn.convert(plain, format=format)
+        assert_same_bits(step(layer, [x], dy, [0])[1], dy @ layer.dequantize().bfloat16())
+
+
+def test_a_tensor_that_outlived_a_transform_passes_its_gradient_on(device):
+    x, weight, dy = random(device, *[(32, 32)] * 3)
+    escaped = []
+    torch.func.grad(lambda x: escaped.append(x) or x.sum())(x.requires_grad_())
+    (dx,) = torch.autograd.grad(octile.linear(escaped[0], weight), x, dy)
+    assert_same_bits(dx, step(octile.linear, (x, weight), dy, [0])[1])
+
+
+def test_a_chain_names_the_error_of_a_later_call(monkeypatch):
+    emulate(monkeypatch)
+    x, weight = random("cpu", (32, 48), (16, 48))
+    library, statuses = abi.library(), [0, 0, abi.INVALID, abi.INVALID]
+    monkeypatch.setattr(library, "octile_gemm", lambda args: statuses.pop(0))
+    for _ in range(2):
+        octile.linear(x, weight)
+    with pytest.raises(octile.ArgumentError):
+        octile.linear(x, weight)
+    assert not statuses
 
 
 def test_a_repeated_step_is_its_launches_and_no_checks(monkeypatch):

@@ -57,13 +57,13 @@ class CastInstance(Instance):
 class NormInstance(CastInstance):
     """The RMS norm and its cast. Its variants give the same bits.
 
-    "few" and "many" hold a row in registers, for that many rows. "any" reads it twice, and takes
-    every length, layout and type of residual.
+    "few" and "many" hold a row in registers, for that many rows. With "_shifted", its ends need
+    no alignment. "any" reads it twice, and takes every length, layout and type of residual.
     """
 
     @property
     def kernel(self) -> str:
-        operation = f"{self.operation}<{self.dtype}, {self.steps}>"
+        operation = f"{self.operation}<{self.dtype}, {self._arguments}>"
         return f"norm::kernel<{operation}, {self.threads}, {self.ctas_per_sm}>"
 
     @property
@@ -72,7 +72,12 @@ class NormInstance(CastInstance):
 
     @property
     def kernel_signature(self) -> str:
-        return f"{super().kernel_signature} {self.steps}>"
+        return f"{super().kernel_signature} {self._arguments}>"
+
+    @property
+    def _arguments(self) -> str:
+        shifts = "true" if self.variant.endswith("_shifted") else "false"
+        return f"{self.steps}" if self.variant == "any" else f"{self.steps}, {shifts}"
 
 
 def candidates(profile: str) -> Iterator[CastInstance]:
@@ -83,7 +88,7 @@ def candidates(profile: str) -> Iterator[CastInstance]:
         yield CastInstance("stream", "quantize", dtype, 16, 256, ctas_per_sm, steps=1)
         # On an H200 this cast is bound by instructions, so two runs share a thread's set-up.
         silu = partial(CastInstance, "stream", "silu_mul_quantize", dtype, 16, 256)
-        yield silu(3, steps=2) if size == 2 else silu(4, steps=1)
+        yield silu(3, steps=2) if size == 2 else silu(3, steps=1)
         yield CastInstance("stream", "dequantize", dtype, vector, 256, 6, steps=2)
         yield CastInstance("stream", "normalize", dtype, vector, 256, 4, steps=4)
         yield CastInstance(
@@ -96,9 +101,10 @@ def candidates(profile: str) -> Iterator[CastInstance]:
             yield CastInstance("tiled", "normalize", dtype, vector, 256, 3, tile=(256, 128))
         yield from _other_formats(dtype, size)
         norm = partial(NormInstance, "rows", "rms_norm", dtype, 16)
-        yield norm(1024, 1, steps=1, variant="few")
-        if size == 2:  # one run of float32 already keeps as many bytes in flight
-            yield norm(512, 2, steps=2, variant="many")
+        for suffix in ("", "_shifted"):
+            yield norm(1024, 1, steps=1, variant=f"few{suffix}")
+            if size == 2:  # one run of float32 already keeps as many bytes in flight
+                yield norm(512, 2, steps=2, variant=f"many{suffix}")
         yield norm(1024, 1, steps=1, variant="any")
 
 

@@ -36,6 +36,8 @@ def gather_cast(
     With `by_choice`, the plain cast has a row for each choice instead. With `ends`, the groups'
     sums follow the casts, and `weights` may give each choice a factor in them.
     """
+    if not (plain or transposed) and ends is None:
+        return []
     is_traced = needs_operator("x rows weights", x, row_choices, weights)
     cast = torch.ops.octile.gather_cast if is_traced else _gather_cast
     return _pairs(cast(x, row_choices, top_k, plain, transposed, by_choice, ends, weights))

@@ -11,7 +11,13 @@ from octile.activation import Activation
 from octile.errors import UnsupportedError
 from octile.nn._buffers import Target
 from octile.nn.experts._casts import activation_backward, gather_cast
-from octile.nn.experts._sorted import combine, multiply, whole_tiles
+from octile.nn.experts._sorted import (
+    combine,
+    gathered_product,
+    gathers_in_gemm,
+    multiply,
+    whole_tiles,
+)
 from octile.ops.tracing import check_unbatched, has_derivative, is_transformed
 from octile.scaled import Scaled
 
@@ -47,13 +53,19 @@ def backward(
     check_unbatched(dy)
     (ends, rows, row_choices), top_k = order, weights.shape[1]
     trains = wanted.gate_up is not None or wanted.down is not None
+    down = Scaled(saved.pop(1), saved.pop(1))
+    gathers = gathers_in_gemm(down.data, top_k)
     dy_casts = gather_cast(
-        *(dy, row_choices, top_k, True, wanted.down is not None),
+        *(dy, row_choices, top_k, not gathers, wanted.down is not None),
         ends=ends if wanted.down_bias else None,
         weights=weights if wanted.down_bias else None,
     )
     ddown_bias = dy_casts.pop() if wanted.down_bias else None
-    gradient = multiply(dy_casts.pop(0), Scaled(saved.pop(1), saved.pop(1)), ends)
+    if gathers:
+        gradient = gathered_product(dy, row_choices, top_k, ends, down)
+    else:
+        gradient = multiply(dy_casts.pop(0), down, ends)
+    del down
     dweights, casts = activation_backward(
         *(saved.pop(0), gradient, row_choices, weights, activation, wanted.x, trains),
         ends if wanted.gate_up_bias else None,

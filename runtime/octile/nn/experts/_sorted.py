@@ -1,6 +1,5 @@
 """Sorts choices into groups of whole tiles, and multiplies such rows, with no gradients."""
 
-import contextlib
 from typing import Any
 
 import torch
@@ -17,10 +16,15 @@ from octile.ops.registry import define
 from octile.ops.route.launch import combine_now, route_now
 from octile.ops.route.reference import RouteSpec
 from octile.ops.tracing import needs_operator
-from octile.scaled import Scaled, ceil_div
+from octile.scaled import Scaled, ceil_div, round_up, scale_shape
 
 _BLOCK = (TILE, TILE)
+_SECTOR_BYTES = 32  # a GEMM takes a tenth longer on weights whose rows start inside a sector
 _FUSED_FROM_ROWS = 64  # of an average expert, since the fused GEMM has only tiles of 128 rows
+# Gathering slows a GEMM, but a token is then cast once and not once for each choice. That gains up
+# to this many columns of the product for each of a token's choices.
+_GATHERED_COLUMNS = 64
+_NO_GATE = Activation("relu2", gated=False)
 
 
 def sort_choices(expert_ids: Tensor, experts: int) -> tuple[Tensor, Tensor, Tensor]:
@@ -34,7 +38,7 @@ def sort_choices(expert_ids: Tensor, experts: int) -> tuple[Tensor, Tensor, Tens
     choices = torch.arange(rows.numel(), device=rows.device).view(rows.shape)
     # Dropped choices have the row -1, so they write to an extra last element.
     spare = rows.new_full((tokens.shape[0] + 1,), -1)
-    return ends, rows, spare.index_put((rows,), choices)[:-1]
+    return ends, rows, spare.index_put_((rows,), choices)[:-1]
 
 
 def whole_tiles(ends: Tensor) -> Tensor:
@@ -53,10 +57,29 @@ def combine(y: Tensor, rows: Tensor, weights: Tensor) -> Tensor:
 
 
 def cast_weight(weight: Tensor, also_transposed: bool) -> tuple[Scaled, list[Tensor]]:
-    if not also_transposed:
-        return octile.quantize(weight, _BLOCK), []
-    plain, column_major = octile.quantize_both(weight, _BLOCK)
-    return plain, [column_major.data.mT, column_major.scale.mT]
+    is_traced = needs_operator("weight", weight := weight.detach())
+    run = torch.ops.octile.cast_weight if is_traced else _cast_weight
+    data, scale, *transposed = run(weight, also_transposed)
+    return Scaled(data, scale), transposed
+
+
+def _cast_weight(weight: Tensor, also_transposed: bool) -> list[Tensor]:
+    data, scale, *rest = results = _empty_weights(weight, also_transposed)
+    if also_transposed:
+        octile.quantize_both(weight, _BLOCK, out=((data, scale), (rest[0].mT, rest[1].mT)))
+    else:
+        octile.quantize(weight, _BLOCK, out=(data, scale))
+    return results
+
+
+def _empty_weights(weight: Tensor, also_transposed: bool) -> list[Tensor]:
+    (experts, *sizes), results = weight.shape, []
+    for n, k in [sizes] + [sizes[::-1]] * also_transposed:
+        pitch = round_up(k, _SECTOR_BYTES)
+        layout = (experts, n, k), (n * pitch, pitch, 1)
+        results.append(weight.new_empty_strided(*layout, dtype=torch.float8_e4m3fn))
+        results.append(weight.new_empty(scale_shape(layout[0], _BLOCK), dtype=torch.float32))
+    return results
 
 
 def add_bias(y: Tensor, row_groups: Tensor, groups: int, bias: Tensor | None) -> Tensor:
@@ -72,6 +95,56 @@ def add_bias(y: Tensor, row_groups: Tensor, groups: int, bias: Tensor | None) ->
 def add_expert_bias(y: Tensor, expert_ids: Tensor, row_choices: Tensor, bias: Tensor) -> Tensor:
     """`add_bias` for sorted choices. Padding takes any expert's."""
     return add_bias(y, expert_ids.flatten()[row_choices].int(), len(bias), bias)
+
+
+def gathers_in_gemm(weight: Tensor, top_k: int) -> bool:
+    """Whether `gathered_product` is faster than `multiply` after a `gather_cast`."""
+    return weight.shape[1] <= _GATHERED_COLUMNS * top_k
+
+
+def gathered_product(
+    x: Tensor, row_choices: Tensor, top_k: int, ends: Tensor, weight: Scaled
+) -> Tensor:
+    """The product of each sorted row's token with its expert's weight, in bfloat16."""
+    is_traced = needs_operator("x rows ends weight", x, row_choices, ends, weight)
+    run = torch.ops.octile.gathered_product if is_traced else _gathered_product
+    product: Tensor = run(x, row_choices, top_k, ends, *weight)
+    return product
+
+
+def _gathered_product(
+    x: Tensor, row_choices: Tensor, top_k: int, ends: Tensor, data: Tensor, scale: Tensor
+) -> Tensor:
+    weight = Scaled(data, scale)
+    if gathers_in_gemm(data, top_k) and (
+        results := _gathering_gemm(x, row_choices, top_k, ends, weight, None, _NO_GATE)
+    ):
+        return results[0]
+    (rows,) = gather_cast(x, row_choices, top_k, True, False)
+    return multiply(rows, weight, ends)
+
+
+def _gathering_gemm(
+    x: Tensor,
+    row_choices: Tensor,
+    top_k: int,
+    ends: Tensor,
+    weight: Scaled,
+    bias: Tensor | None,
+    activation: Activation,
+) -> list[Tensor] | None:
+    """Casts x and runs `kernels.gate_up`, or returns None where that is slower or can't run."""
+    if not x.is_cuda or len(x) * top_k < _FUSED_FROM_ROWS * len(ends) or x.numel() > 2**31:
+        return None
+    # The loader reads a token's scales one after another, so they are row-major.
+    scales = x.new_empty((len(x), ceil_div(x.shape[1], TILE)), dtype=torch.float32)
+    tokens = octile.quantize(x, out=(weight.data.new_empty(x.shape), scales))
+    row_tokens = ends.new_empty(len(row_choices))
+    torch.div(row_choices.clamp(min=0), top_k, rounding_mode="floor", out=row_tokens)
+    try:
+        return [*kernels.gate_up(tokens, row_tokens, weight, whole_tiles(ends), bias, activation)]
+    except UnsupportedError:  # a filtered build may lack the instance
+        return None
 
 
 def activated_product(
@@ -101,21 +174,12 @@ def _activated_product(
     bias: Tensor | None,
     text: str | None,
 ) -> list[Tensor]:
-    activation, (experts, width, hidden) = check_activation(parse_activation(text)), weight.shape
-    top_k, has_rows = expert_ids.shape[1], expert_ids.numel() >= _FUSED_FROM_ROWS * experts
-    fits = activation.gated and width % TILE == 0 and x.numel() <= 2**31
-    if x.is_cuda and has_rows and fits:
-        # The loader reads a token's scales one after another, so they are row-major.
-        scales = x.new_empty((len(x), ceil_div(hidden, TILE)), dtype=torch.float32)
-        tokens = octile.quantize(x, out=(weight.new_empty(x.shape), scales))
-        row_tokens = ends.new_empty(len(row_choices))
-        torch.div(row_choices.clamp(min=0), top_k, rounding_mode="floor", out=row_tokens)
-        operands = tokens, row_tokens, Scaled(weight, scale), whole_tiles(ends)
-        with contextlib.suppress(UnsupportedError):  # a filtered build may lack the instance
-            return [*kernels.gate_up(*operands, bias, activation)]
-    (rows,) = gather_cast(x, row_choices, top_k, True, False)
-    product = multiply(rows, Scaled(weight, scale), ends)
-    del rows
+    activation = check_activation(parse_activation(text))
+    rows = x, row_choices, expert_ids.shape[1], ends
+    fits = activation.gated and weight.shape[1] % TILE == 0
+    if fits and (results := _gathering_gemm(*rows, Scaled(weight, scale), bias, activation)):
+        return results
+    product = _gathered_product(*rows, weight, scale)
     if bias is not None:
         add_expert_bias(product, expert_ids, row_choices, bias)
     return [product, *octile.silu_mul_quantize(product, activation=activation)]
@@ -126,6 +190,15 @@ def _fake_product(x: Tensor, ids: Tensor, rows: Tensor, ends: Tensor, *rest: Any
     return empty_activated(x, rows.shape[0], width, width // parts)
 
 
+define("cast_weight(Tensor weight, bool also_transposed) -> Tensor[]", _cast_weight, _empty_weights)
+define(
+    "gathered_product(Tensor x, Tensor row_choices, SymInt top_k, Tensor ends, Tensor weight,"
+    " Tensor scale) -> Tensor",
+    _gathered_product,
+    lambda x, rows, top_k, ends, weight, scale: empty_activated(
+        x, rows.shape[0], weight.shape[1], None
+    )[0],
+)
 define(
     "activated_product(Tensor x, Tensor expert_ids, Tensor row_choices, Tensor ends, Tensor weight,"
     " Tensor scale, Tensor? bias, str? activation) -> Tensor[]",

@@ -61,10 +61,9 @@ def eager_linear(
         return None
     dtype = result_dtype(x) if _is_any_autocast_enabled() else x.dtype
     if _is_grad_enabled() and (x.requires_grad or (bias is not None and bias.requires_grad)):
-        if not _eager.can_run(x, weight[0]):
+        if not _eager.are_plain((x, weight[0])):
             return None
-        recorded: Tensor = _EagerFrozenLinear.apply(x, bias, (weight, layout, dtype, options))
-        return recorded
+        return _apply_eagerly(x, bias, (weight, layout, dtype, options))
     if (y := repeat_linear(x, weight, layout, bias, dtype, options)) is not None:
         return y
     return _run(x, weight, layout, bias, dtype, options)
@@ -183,9 +182,11 @@ class _EagerFrozenLinear(torch.autograd.Function):
         return _run(x, weight, layout, bias, dtype, options)
 
     @staticmethod
-    @_eager.first_derivative
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
         return *_gradients(ctx, dy, ctx.saved_tensors), None
+
+
+_apply_eagerly = _eager.direct_apply(_EagerFrozenLinear)
 
 
 def _gradients(
@@ -200,14 +201,15 @@ def _input_gradient(
     dy: Tensor, weight: Sequence[Tensor], layout: str | None, dtype: torch.dtype
 ) -> Tensor:
     """A weight that doesn't transpose exactly is dequantized, so that it isn't rounded again."""
+    is_eager = _eager.can_run(dy, weight[0])
+    if is_eager and (dx := _eager.frozen_backward(dy, weight, layout, dtype)) is not None:
+        return dx
     if not transposes_exactly(weight):
         widen = torch.ops.octile.widen_weight if is_tracing() else _widen
-        dx: Tensor = dy @ widen([*weight], layout, dy.dtype)
+        dx = dy @ widen([*weight], layout, dy.dtype)
         return dx.to(dtype)
     check_unbatched(dy)
     data, scale = weight
-    if _eager.can_run(dy, data, scale):
-        return _eager.frozen_backward(dy, data, scale, dtype)
     if dy.dim() != 2:
         dx = _input_gradient(dy.reshape(-1, dy.shape[-1]), weight, layout, dtype)
         return dx.view(*dy.shape[:-1], data.shape[1])

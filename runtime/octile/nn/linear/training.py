@@ -49,8 +49,7 @@ def linear(
     """
     tensors = (x, weight) if bias is None else (x, weight, bias)
     if weight_grad is None and _eager.can_run(*tensors) and not is_transformed():
-        y: Tensor = _EagerLinear.apply(x, weight, bias, result_dtype(x), torch.is_grad_enabled())
-        return y
+        return _apply_eagerly(x, weight, bias, result_dtype(x), torch.is_grad_enabled())
     _check_parameters(weight, bias)
     if weight_grad is not None:
         check_local("weight", weight)
@@ -159,25 +158,31 @@ class _EagerLinear(torch.autograd.Function):
     ) -> Tensor:
         needs_x, needs_weight = ctx.needs_input_grad[:2] if records else (False, False)
         tensors = (x, weight) if bias is None else (x, weight, bias)
-        y, *saved = _eager.forward(_check, tensors, dtype, needs_x, needs_weight)
-        ctx.save_for_backward(*saved)
+        y, *kept = _eager.forward(_check, tensors, dtype, needs_x, needs_weight)
+        ctx.save_for_backward(*kept)
+        ctx.k = x.size(-1)
         ctx.dtypes = (x.dtype, weight.dtype, None if bias is None else bias.dtype)
         return y
 
     @staticmethod
-    @_eager.first_derivative
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
         check_unbatched(dy)
-        saved, (needs_x, needs_weight, needs_bias, _, _) = ctx.saved_tensors, ctx.needs_input_grad
-        if not (saved and _eager.can_run(dy)):
-            dx, *others = _gradients(ctx, dy.reshape(-1, dy.shape[-1]), saved, None)
+        kept, (needs_x, needs_weight, needs_bias, _, _) = ctx.saved_tensors, ctx.needs_input_grad
+        if not (kept and _eager.can_run(dy)):
+            matrix = dy.reshape(-1, dy.shape[-1])
+            sizes = *matrix.shape, ctx.k, needs_x, needs_weight
+            saved = _eager.kept_casts(kept[0], *sizes) if kept else []
+            dx, *others = _gradients(ctx, matrix, saved, None)
             return None if dx is None else dx.view(*dy.shape[:-1], -1), *others, None, None
         x_dtype, dtype, bias_dtype = ctx.dtypes
         results = _eager.backward(
-            dy, saved, x_dtype if needs_x else None, dtype if needs_weight else None
+            dy, kept[0], ctx.k, x_dtype if needs_x else None, dtype if needs_weight else None
         )
         dx, dweight = results[0] if needs_x else None, results[-1] if needs_weight else None
         return dx, dweight, bias_gradient(dy, bias_dtype) if needs_bias else None, None, None
+
+
+_apply_eagerly = _eager.direct_apply(_EagerLinear)
 
 
 def _output(

@@ -54,14 +54,20 @@ def run_dequantize(q: Weight, dtype: torch.dtype) -> Tensor:
     key: Any = ("dequantize", tensors[0].numel(), type(q), dtype)
     if results := repeat(key, tensors):
         return results[0]
+    if launch := prepare_dequantize(q, dtype):
+        return launch.first(key)[0]
+    if (weight := read("q", q)).is_packed and type(weight) in PAIR_FORMATS:
+        return run_dequantize(weight.unpack(), dtype)
+    return reference.dequantize(q, dtype)
+
+
+def prepare_dequantize(q: Weight, dtype: torch.dtype) -> Launch | None:
+    """None if no kernel reads `q` as it lies."""
     spec = cast_spec.dequantize(q, dtype)
-    if spec.format.is_packed and can_dequantize_packed(packed := read("q", q)):
-        return prepare_dequantize_packed(packed, dtype).first(key)[0]
-    if spec.format not in PAIR_FORMATS:  # the cast's kernel reads only these
-        return reference.dequantize(q, dtype)
-    if spec.format.is_packed:
-        return run_dequantize(read("q", q).unpack(), dtype)
-    return prepare(spec).first(key)[0]
+    if not spec.format.is_packed:
+        return prepare(spec) if spec.format in PAIR_FORMATS else None
+    packed = read("q", q)
+    return prepare_dequantize_packed(packed, dtype) if can_dequantize_packed(packed) else None
 
 
 def _flat(out: object) -> tuple[Any, ...]:

@@ -45,6 +45,7 @@ _DATA_DTYPES = tuple(dict.fromkeys(dtype for _, dtype in _CASTS))
 _FIXED_BLOCKS = tuple(block for block in SCALE_DTYPES if block != PER_ROW)
 NORMALIZE_SIZES = (16, 32, 64, 128)
 # The GEMM fetches a K block's scales in one copy if they start on a multiple of 16 bytes.
+_DATA_PITCH = 16
 _SCALE_PITCH = 4
 
 
@@ -206,10 +207,15 @@ def maxima_by_block(maxima: Tensor, shape: Sequence[int], block: Block) -> Tenso
     return maxima.view(*leading, columns, rows).mT
 
 
-def _matrices(shape: Sequence[int], dtype: torch.dtype, column_major: bool) -> Result:
+def _matrices(
+    shape: Sequence[int], dtype: torch.dtype, column_major: bool, multiple: int = 1
+) -> Result:
+    """Each column of a column-major matrix is padded to a `multiple` of elements."""
     rows, columns = shape[-2:]
-    strides = (1, rows) if column_major else (columns, 1)
-    return _stacked(shape, dtype, strides, rows * columns)
+    if not column_major:
+        return _stacked(shape, dtype, (columns, 1), rows * columns)
+    pitch = rows if multiple == 1 or rows == 1 else round_up(rows, multiple)
+    return _stacked(shape, dtype, (1, pitch), pitch * columns)
 
 
 def _stacked(
@@ -235,7 +241,9 @@ def _scaled(
     else:
         # quantize_both writes whole memory sectors only if both casts' MX scales are transposed.
         scale = _matrices(scales, scale_dtype, block == ((1, 32) if paired else (32, 1)))
-    return _matrices(_CASTS[block, dtype].data_shape(shape, block), dtype, column_major), scale
+    # Columns that start inside a vector cost a cast of both kinds a quarter more time.
+    data_shape = _CASTS[block, dtype].data_shape(shape, block)
+    return _matrices(data_shape, dtype, column_major, _DATA_PITCH), scale
 
 
 def _either(choices: Sequence[object]) -> str:

@@ -62,10 +62,10 @@ def gather_quantize(
     return Launch(function, args, inputs, outputs, allocates=True).first(key)
 
 
-def empty_activated(like: Tensor, rows: int, width: int, inner: int) -> list[Tensor]:
-    """The first product, and the cast of its activation."""
+def empty_activated(like: Tensor, rows: int, width: int, inner: int | None) -> list[Tensor]:
+    """The first product and, with `inner`, the cast of its activation."""
     product = like.new_empty((rows, width), dtype=torch.bfloat16)
-    return [product, *empty_casts(like, rows, inner, True, False)]
+    return [product, *empty_casts(like, rows, inner or 0, inner is not None, False)]
 
 
 def gate_up(
@@ -76,7 +76,7 @@ def gate_up(
     bias: Tensor | None,
     activation: Activation,
 ) -> Sequence[Tensor]:
-    """Returns the tensors of `empty_activated`."""
+    """Returns the tensors of `empty_activated`. Without a gate, that is only the product."""
     inputs = {"x.data": x.data, "x.scale": x.scale, "row_tokens": row_tokens, "ends": ends}
     inputs |= {"gate_up.data": weight.data, "gate_up.scale": weight.scale}
     inputs |= {} if bias is None else {"bias": _addressable(bias.float())}
@@ -84,7 +84,7 @@ def gate_up(
     if results := repeat(key, [*inputs.values()]):
         return results
     (experts, width, hidden), tokens, rows = weight.data.shape, len(x.data), len(row_tokens)
-    args = abi.GateUpArgs(rows, tokens, experts, hidden, width // 2)
+    args = abi.GateUpArgs(rows, tokens, experts, hidden, width // activation.parts)
     args.x, args.gate_up = (
         contiguous_operand(tokens, hidden, 1),
         contiguous_operand(width, hidden, TILE),
@@ -92,9 +92,10 @@ def gate_up(
     for operand, scale in ((args.x, x.scale), (args.gate_up, weight.scale)):
         dims = {"scale_row_stride": ROWS, "scale_batch_stride": LEADING}
         set_strides(operand, scale, scale_k_stride=slice(-1, None), **dims)
+    set_strides(args.gate_up, weight.data, row_stride=ROWS, batch_stride=LEADING)
     args.activation = pack_activation(activation)
-    results = empty_activated(x.data, rows, width, width // 2)
-    outputs = dict(zip(("product", "data", "scale"), results, strict=True))
+    results = empty_activated(x.data, rows, width, width // 2 if activation.gated else None)
+    outputs = dict(zip(("product", "data", "scale"), results, strict=False))
     return Launch(abi.library().octile_gate_up, args, inputs, outputs, allocates=True).first(key)
 
 

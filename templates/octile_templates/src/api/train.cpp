@@ -103,7 +103,7 @@ void gather(const octile_gather_args& args) {
   p.out = args.out;
   p.weights = {args.weights, args.weights_dtype};
   p.column_sums = args.column_sums;
-  launch(kGatherKernels[args.x_dtype], p, cols, kGatherThreads, tile_bytes(bytes), args.stream);
+  launch(kGatherKernels[args.x_dtype], p, cols, kCastThreads, tile_bytes(bytes), args.stream);
 }
 
 void differentiate(const octile_activation_gradient_args& args) {

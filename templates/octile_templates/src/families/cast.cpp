@@ -14,6 +14,7 @@ namespace {
 
 constexpr int kMaskedCtasPerSm = 64;
 constexpr int kEarlyCtasPerSm = 4;
+constexpr int kShiftingCtasPerSm = 16, kMostShiftingBytes = 36 * 1024;
 constexpr int kLinesInBand = 16384;
 // Tall tiles write longer runs, but leave SMs idle at the end of a short cast.
 constexpr int kTallFromLines = 8192, kTallFromLength = 8192;
@@ -142,21 +143,41 @@ int64_t matrices(const octile_cast_args& a) {
   return __builtin_mul_overflow(a.batch, larger<int64_t>(a.outer, 1), &count) ? INT64_MAX : count;
 }
 
-bool has_whole_runs(const octile_cast_args& a, int run, const Params& p) {
-  const Blocks& out = p.blocks[0];
-  return p.length % run == 0 && out.position_shift > 0 && is_aligned(p.x, a.x.dtype, run) &&
-         is_aligned(out.data, a.data.dtype, run / elements_per_byte(a.data.dtype));
+// Whether the lines of a kernel that streams are made of aligned runs of this many elements.
+bool has_aligned_runs(const octile_cast_args& a, int run, const Params& p) {
+  const int data_run = larger(run / elements_per_byte(a.data.dtype), 1);
+  return p.length % run == 0 && is_aligned(p.x, a.x.dtype, run) &&
+         is_aligned(p.blocks[0].data, a.data.dtype, data_run);
+}
+
+// Chooses how a kernel that streams accesses its runs, and returns log2 of the fewest lanes that
+// must then share a line.
+int choose_access(const octile_cast_args& a, const Instance& instance, Params& p) {
+  const bool aligned = has_aligned_runs(a, instance.run, p);
+  const bool along = p.blocks[0].position_shift > 0;  // else a run has many scales
+  p.whole_runs = along && aligned;
+  p.shifts = along && !aligned && has_aligned_runs(a, 1, p);
+  return p.shifts ? ceil_log2(kTeamLanes) : 0;
+}
+
+// The shared memory in which a CTA shifts the runs of one step.
+int shifting_bytes(const octile_cast_args& a, const Instance& instance) {
+  const int run_bytes =
+      instance.kind == Kind::kTiled ? 16 : instance.run * element_bytes(a.x.dtype);
+  const int inputs = a.op == OCTILE_SILU_MUL_QUANTIZE ? 2 : 1;
+  return instance.threads / kTeamLanes * inputs * slot_bytes(run_bytes);
 }
 
 // Returns the CTAs that share a row.
 int shape_rows(const octile_cast_args& a, const Instance& instance, const Device& device,
                Params& p) {
   constexpr int kFewestLanesShift = 2;  // so that a row's lanes write whole sectors
-  p.whole_runs = has_whole_runs(a, instance.run, p);
+  const int fewest_shift = larger(choose_access(a, instance, p), kFewestLanesShift);
+  p.shifted_steps = instance.steps;
   const int thread_shift = ceil_log2(instance.threads);
   const int64_t runs = ceil_div(p.length, instance.run);
   // The fewest threads whose registers hold a row, and more of them while the card has idle SMs.
-  int shift = larger(ceil_log2(ceil_div(runs, instance.steps)), kFewestLanesShift);
+  int shift = larger(ceil_log2(ceil_div(runs, instance.steps)), fewest_shift);
   const double rows = static_cast<double>(p.lines) * matrices(a);
   while (shift < smaller(thread_shift, ceil_log2(runs)) &&
          rows * (1 << shift) < device.sm_count * instance.threads) {
@@ -174,27 +195,44 @@ int shape_rows(const octile_cast_args& a, const Instance& instance, const Device
   return cluster;
 }
 
-void shape_stream(const octile_cast_args& a, const Instance& instance, Params& p) {
+void shape_stream(const octile_cast_args& a, const Instance& instance, const Device& device,
+                  Params& p) {
   const Blocks& out = p.blocks[0];
-  p.whole_runs = has_whole_runs(a, instance.run, p);
+  const int fewest_shift = choose_access(a, instance, p);
   // A tile is a whole number of blocks wide, and as much wider as leaves few lanes idle. It stays
   // tall instead if its scales run across the lines, so that it writes whole sectors of them.
   const int run_shift = ceil_log2(instance.run), thread_shift = ceil_log2(instance.threads);
-  const int narrowest = larger(out.position_shift - run_shift, 0);
+  const int narrowest = larger(out.position_shift - run_shift, fewest_shift);
   const int64_t runs = ceil_div(p.length, instance.run);
+  // Shifted runs gain more from a warp's width, which leaves fewer sectors written in parts.
   const bool tall = a.op == OCTILE_QUANTIZE && out.scale.line_stride > 0 &&
                     out.scale.line_stride < out.scale.step;
-  p.lane_shift = larger(tall ? 3 : a.op == OCTILE_SILU_MUL_QUANTIZE ? 6 : thread_shift, narrowest);
+  p.lane_shift = larger(tall                               ? (p.shifts ? 5 : 3)
+                        : a.op == OCTILE_SILU_MUL_QUANTIZE ? 6
+                                                           : thread_shift,
+                        narrowest);
   while (p.lane_shift > narrowest && round_up(runs, 1 << p.lane_shift) > runs + runs / 8) {
     --p.lane_shift;
   }
   p.raster.position_shift = p.lane_shift + run_shift;
-  p.raster.line_shift = thread_shift - p.lane_shift + ceil_log2(instance.steps);
+  // Shifting takes many instructions. A short cast spreads them over all the threads that it can,
+  // and a long one lets several steps share a thread's set-up.
+  const double ctas = static_cast<double>(p.lines) * matrices(a) * runs / instance.threads;
+  p.shifted_steps = 1;
+  while (ctas / p.shifted_steps >= kShiftingCtasPerSm * device.sm_count &&
+         2 * p.shifted_steps * shifting_bytes(a, instance) <= kMostShiftingBytes) {
+    p.shifted_steps *= 2;
+  }
+  const int steps = p.shifts ? p.shifted_steps : instance.steps;
+  p.raster.line_shift = thread_shift - p.lane_shift + ceil_log2(steps);
   p.raster.band = Divisor::of(1);
 }
 
 void shape_tiled(const octile_cast_args& a, const Instance& instance, Params& p) {
   p.whole_runs = is_aligned(p.x, a.x.dtype, 16);
+  p.shifted_steps = 1;
+  p.shifts = !p.whole_runs || p.lines % 16 || p.length % 16;
+  for (int i = 0; i < p.outputs; ++i) p.shifts |= !is_aligned(p.blocks[i].data, a.data.dtype, 16);
   p.raster.line_shift = ceil_log2(instance.tile_lines);
   p.raster.position_shift = ceil_log2(instance.tile_length);
   // Scattered writes cost more than scattered reads, so if the only output is transposed, the CTAs
@@ -225,9 +263,12 @@ View view_of(const octile_tensor& tensor, int64_t rows, int64_t cols, int64_t ba
              int64_t outer) {
   const int64_t bytes = element_bytes(tensor.dtype);
   const auto stride = [&](int64_t extent, int64_t given) { return extent > 1 ? given * bytes : 0; };
-  return {static_cast<char*>(tensor.data), stride(rows, tensor.row_stride),
-          stride(cols, tensor.col_stride), stride(batch, tensor.batch_stride),
-          stride(outer, tensor.outer_stride)};
+  View view = {static_cast<char*>(tensor.data),    stride(rows, tensor.row_stride),
+               stride(cols, tensor.col_stride),    stride(batch, tensor.batch_stride),
+               stride(outer, tensor.outer_stride), nullptr};
+  view.end = view.data + (rows - 1) * view.line_stride + (cols - 1) * view.step +
+             (batch - 1) * view.batch_stride + (outer - 1) * view.outer_stride + bytes;
+  return view;
 }
 
 bool is_aligned(const View& view, int dtype, int count) {
@@ -252,7 +293,7 @@ Plan<Params> plan(const octile_cast_args& args, const Device& device) {
   if (long_rows) {
     cluster = shape_rows(a, instance, device, p);
   } else if (instance.kind == Kind::kStream) {
-    shape_stream(a, instance, p);
+    shape_stream(a, instance, device, p);
   } else {
     shape_tiled(a, instance, p);
   }
@@ -260,9 +301,11 @@ Plan<Params> plan(const octile_cast_args& args, const Device& device) {
   const int64_t along =
       long_rows ? cluster : ceil_div(p.length, int64_t{1} << p.raster.position_shift);
   const dim3 grid(lay_out_grid(a, along, device.sm_count, p));
+  const int shared_bytes =
+      instance.shared_bytes + (p.shifts ? p.shifted_steps * shifting_bytes(a, instance) : 0);
   return {instance.name,
           instance.kernel,
-          {grid, instance.threads, instance.shared_bytes, cluster, true, a.stream},
+          {grid, instance.threads, shared_bytes, cluster, true, a.stream},
           p};
 }
 

@@ -28,8 +28,9 @@ const std::vector<Instance>& instances();
 
 namespace norm {
 
-// The first two hold a row in registers, for few or many rows. The last takes any arguments.
-enum class Variant { kFew, kMany, kAny };
+// All but the last hold a row in registers, for few or many rows, whose runs are whole or have to
+// be shifted. The last takes any arguments.
+enum class Variant { kFew, kMany, kFewShifted, kManyShifted, kAny };
 
 struct Instance {
   const char* name;

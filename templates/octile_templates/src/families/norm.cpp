@@ -10,9 +10,15 @@ constexpr int kThreadsPerSm = 1024;     // what the instances' registers allow
 constexpr int kSharedCtaThreads = 128;  // short rows share a CTA of this size
 
 bool fits_registers(const Params& p, int dtype) {
-  return p.length <= kChunk && p.length % kRun == 0 && is_aligned(p.x, dtype, kRun) &&
+  return p.length <= kChunk && is_aligned(p.x, dtype, 1) && is_aligned(p.data, OCTILE_E4M3, 1) &&
+         is_aligned(p.weight, p.weight_dtype, 1) &&
+         (!p.residual.data || (p.residual_dtype == dtype && is_aligned(p.residual, dtype, 1)));
+}
+
+bool has_whole_runs(const Params& p, int dtype) {
+  return p.length % kRun == 0 && is_aligned(p.x, dtype, kRun) &&
          is_aligned(p.weight, p.weight_dtype, kRun) && is_aligned(p.data, OCTILE_E4M3, kRun) &&
-         (!p.residual.data || (p.residual_dtype == dtype && is_aligned(p.residual, dtype, kRun)));
+         (!p.residual.data || is_aligned(p.residual, dtype, kRun));
 }
 
 int threads_of_row(int length, int steps) {
@@ -24,16 +30,17 @@ int threads_of_row(int length, int steps) {
 Variant variant_for(const Params& p, int dtype, const Device& device) {
   if (!fits_registers(p, dtype)) return Variant::kAny;
   const int64_t threads = int64_t{p.all_rows} * threads_of_row(p.length, 1);
-  const bool is_many = threads > int64_t{device.sm_count} * kThreadsPerSm;
-  return is_many && p.length > kSegment && element_bytes(dtype) == 2 ? Variant::kMany
-                                                                     : Variant::kFew;
+  const bool is_many = threads > int64_t{device.sm_count} * kThreadsPerSm && p.length > kSegment &&
+                       element_bytes(dtype) == 2;
+  if (has_whole_runs(p, dtype)) return is_many ? Variant::kMany : Variant::kFew;
+  return is_many ? Variant::kManyShifted : Variant::kFewShifted;
 }
 
 const Instance& instance_of(Variant variant, int dtype) {
   for (const Instance& instance : instances()) {
     if (instance.variant == variant && instance.dtype == dtype) return instance;
   }
-  constexpr const char* kVariants[] = {"few", "many", "any"};
+  constexpr const char* kVariants[] = {"few", "many", "few_shifted", "many_shifted", "any"};
   fail(OCTILE_UNSUPPORTED, "this build of the library lacks the instance cast_rows_rms_norm_",
        kVariants[static_cast<int>(variant)], "_", kDTypes[dtype].name, kMissingInstanceRemedy);
 }
@@ -66,7 +73,11 @@ Plan<Params> plan(const octile_rms_norm_args& a, int32_t all_rows, const Device&
   p.cta_rows = larger(kSharedCtaThreads / row_threads, 1);
   const dim3 grid(ceil_div(p.all_rows, p.cta_rows));
   const int threads = p.cta_rows * row_threads;
-  return {instance.name, instance.kernel, {grid, threads, 0, 1, true, a.stream}, p};
+  const bool shifts =
+      instance.variant == Variant::kFewShifted || instance.variant == Variant::kManyShifted;
+  const int slots = shifts * threads / kTeamLanes * instance.steps * (p.residual.data ? 2 : 1);
+  const int shared_bytes = slots * slot_bytes(kRun * element_bytes(a.x.dtype));
+  return {instance.name, instance.kernel, {grid, threads, shared_bytes, 1, true, a.stream}, p};
 }
 
 }  // namespace octile::cast::norm

@@ -110,9 +110,10 @@ template <class T, int kCount>
 struct QuantizeMxfp4 : Quantize<T, kCount, Mxfp4Writer<kCount>> {
   using Quantize<T, kCount, Mxfp4Writer<kCount>>::Quantize;
 
-  template <bool kWhole>
-  OCTILE_DEVICE void finish(int line, const Run<T, kCount>& run) const {
-    this->writer.template quantize<kWhole>(this->p.scaling, line, run);
+  template <class Access>
+  OCTILE_DEVICE void finish(const Access& access, int line, const Run<T, kCount>& run) const {
+    this->writer.template quantize<Access::kWhole>(this->p.scaling, line,
+                                                   access.arrived(run, this->x, line));
   }
 };
 
@@ -130,20 +131,20 @@ struct DequantizeMxfp4 : Dequantize<T, kCount> {
     this->data = Cursor(p.blocks[0].data, place, 0, 1);
   }
 
-  template <bool kWhole>
-  OCTILE_DEVICE Loaded load(int line) const {
-    return {load_run<uint8_t, kWhole>(this->data, bytes, line), this->load_scale(line, 0)};
+  template <class Access>
+  OCTILE_DEVICE Loaded load(const Access&, int line) const {
+    return {load_run<uint8_t, Access::kWhole>(this->data, bytes, line), this->load_scale(line, 0)};
   }
 
-  template <bool kWhole>
-  OCTILE_DEVICE void finish(int line, const Loaded& loaded) const {
+  template <class Access>
+  OCTILE_DEVICE void finish(const Access&, int line, const Loaded& loaded) const {
     float values[kCount];
 #pragma unroll
     for (int i = 0; i < kCount; ++i) {
       values[i] = __fmul_rn(formats::e2m1::to_float(loaded.run.words[i / 8], i % 8),
                             decode_e8m0(loaded.scale));
     }
-    store_run<kWhole>(this->x, this->inside, line, pack<T>(values));
+    store_run<Access::kWhole>(this->x, this->inside, line, pack<T>(values));
   }
 };
 

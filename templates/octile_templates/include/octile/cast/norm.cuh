@@ -59,33 +59,41 @@ struct Share {
     return {Place{}, 1, clamp(left, 0, kRun)};
   }
 
-  // Whole runs are contiguous, so the step of their elements is a constant.
-  template <class T, bool kWhole>
+  // Whole and shifted runs are contiguous, so the step of their elements is a constant.
+  template <class T, class Access>
   OCTILE_DEVICE Cursor cursor(View view, uint32_t offset) const {
-    if (kWhole) view.step = sizeof(T);
+    if (!std::is_same_v<Access, Strided>) view.step = sizeof(T);
     Cursor result(view, place);
     result.first += offset * view.step;
     return result;
   }
 
-  OCTILE_DEVICE View weight() const { return {p.weight.data, 0, p.weight.step, 0, 0}; }
+  OCTILE_DEVICE View weight() const {
+    return {p.weight.data, 0, p.weight.step, 0, 0, p.weight.end};
+  }
 
-  template <class T, bool kWhole>
-  OCTILE_DEVICE Run<T, kRun> load(const View& view, uint32_t offset) const {
-    return load_run<T, kWhole>(cursor<T, kWhole>(view, offset), inside(offset), 0);
+  template <class T, class Access>
+  OCTILE_DEVICE Run<T, kRun> load(const Access& access, const View& view, uint32_t offset) const {
+    return access.template load<T>(cursor<T, Access>(view, offset), inside(offset), 0);
+  }
+
+  template <class T, class Access>
+  OCTILE_DEVICE Run<T, kRun> arrived(const Access& access, const Run<T, kRun>& run,
+                                     const View& view, uint32_t offset) const {
+    return access.arrived(run, cursor<T, Access>(view, offset), 0);
   }
 
   // Stores `residual + x`, and returns it as it was rounded.
-  template <bool kWhole, class R, class T>
-  OCTILE_DEVICE Run<R, kRun> add(uint32_t offset, const Run<R, kRun>& residual,
-                                 const Run<T, kRun>& x) const {
+  template <class Access, class R, class T>
+  OCTILE_DEVICE Run<R, kRun> add(const Access& access, uint32_t offset,
+                                 const Run<R, kRun>& residual, const Run<T, kRun>& x) const {
     Values sums, terms;
     unpack(residual, sums);
     unpack(x, terms);
 #pragma unroll
     for (int i = 0; i < kRun; ++i) sums[i] = __fadd_rn(sums[i], terms[i]);
     const Run<R, kRun> rounded = pack<R>(sums);
-    store_run<kWhole>(cursor<R, kWhole>(p.residual, offset), inside(offset), 0, rounded);
+    access.store(cursor<R, Access>(p.residual, offset), inside(offset), 0, rounded);
     return rounded;
   }
 
@@ -111,8 +119,8 @@ struct Share {
   }
 
   // Normalizes a run, casts it and stores it. Whole warps call this.
-  template <bool kWhole>
-  OCTILE_DEVICE void cast(uint32_t offset, Values& values, float factor,
+  template <class Access>
+  OCTILE_DEVICE void cast(const Access& access, uint32_t offset, Values& values, float factor,
                           const Values& weights) const {
     constexpr int kBlockShift = 7, kLanes = kLargestBlock / kRun;
 #pragma unroll
@@ -127,15 +135,29 @@ struct Share {
                     thread % kLanes == 0 && inside(offset).has(0));
 #pragma unroll
     for (float& value : values) value = __fmul_rn(value, ratio);
-    store_run<kWhole>(cursor<uint8_t, kWhole>(p.data, offset), inside(offset), 0,
-                      encode(values, false));
+    access.store(cursor<uint8_t, Access>(p.data, offset), inside(offset), 0, encode(values, false));
   }
 };
 
-// Keeps the row in registers. It takes up to a chunk of whole runs, and a residual of x's type.
-template <class T, int kSteps>
+// Keeps the row in registers. It takes up to a chunk of contiguous runs, which are whole unless
+// kShifts, and a residual of x's type.
+template <class T, int kSteps, bool kShifts>
 struct ReadOnce : Share<kSteps> {
   using Share<kSteps>::Share;
+
+  // The access to a step's run of x and of the result, or to that of the residual.
+  OCTILE_DEVICE auto access(int step, bool of_residual = false) const {
+    if constexpr (kShifts) {
+      const uint32_t position = this->place.position + step * kSegment;
+      const uint32_t lanes = kSteps > 1 ? 32 : Shifted::lanes_of(this->p.row_threads.value);
+      return Shifted{
+          lanes,
+          Shifted::slots_of(lanes, of_residual * kSteps + step, slot_bytes(kRun * sizeof(T))),
+          Shifted::elements_of<kRun>(lanes, position, this->length)};
+    } else {
+      return Direct<true>{};
+    }
+  }
 
   // One branch on the weight's type keeps each path straight, for a cold instruction cache.
   OCTILE_DEVICE void run() const {
@@ -146,27 +168,37 @@ struct ReadOnce : Share<kSteps> {
   OCTILE_DEVICE void run_with() const {
     const Params& p = this->p;
     // With few rows, the weight is likely to be cold and every wait for memory shows.
-    constexpr bool kWeightFirst = kSteps == 1;
+    constexpr bool kWeightFirst = kSteps == 1 && !(kShifts && sizeof(T) == 4);  // which would spill
+    const Direct<!kShifts> direct;
+    View gains = this->weight();
+    gains.step = sizeof(W);
     if (kWeightFirst && this->inside(0).has(0)) {
-      prefetch_line(this->template cursor<W, true>(this->weight(), 0).first);
+      prefetch_line(this->template cursor<W, Direct<!kShifts>>(gains, 0).first);
     }
     wait_for_previous_kernel();
     release_next_kernel();
     Run<T, kRun> held[kSteps];
     Run<W, kRun> weight;
 #pragma unroll
-    for (int i = 0; i < kSteps; ++i) held[i] = this->template load<T, true>(p.x, i * kSegment);
-    if (kWeightFirst) weight = this->template load<W, true>(this->weight(), 0);
+    for (int i = 0; i < kSteps; ++i) held[i] = this->template load<T>(access(i), p.x, i * kSegment);
+    if (kWeightFirst) weight = this->template load<W>(direct, gains, 0);
     if (p.residual.data) {
       Run<T, kRun> old[kSteps];
 #pragma unroll
       for (int i = 0; i < kSteps; ++i) {
-        old[i] = this->template load<T, true>(p.residual, i * kSegment);
+        old[i] = this->template load<T>(access(i, true), p.residual, i * kSegment);
       }
 #pragma unroll
       for (int i = 0; i < kSteps; ++i) {
-        held[i] = this->template add<true>(i * kSegment, old[i], held[i]);
+        const uint32_t offset = i * kSegment;
+        held[i] = this->add(access(i, true), offset,
+                            this->arrived(access(i, true), old[i], p.residual, offset),
+                            this->arrived(access(i), held[i], p.x, offset));
       }
+    } else {
+#pragma unroll
+      for (int i = 0; i < kSteps; ++i)
+        held[i] = this->arrived(access(i), held[i], p.x, i * kSegment);
     }
     Values values, weights;
     float squares[kSteps];
@@ -178,10 +210,14 @@ struct ReadOnce : Share<kSteps> {
     const float factor = this->inverse_rms(squares);
 #pragma unroll
     for (int i = 0; i < kSteps; ++i) {
-      if (!kWeightFirst) weight = this->template load<W, true>(this->weight(), i * kSegment);
+      if constexpr (kShifts) {  // the compiler would keep the unpacked values, and spill them
+#pragma unroll
+        for (uint32_t& word : held[i].words) asm volatile("" : "+r"(word));
+      }
+      if (!kWeightFirst) weight = this->template load<W>(direct, gains, i * kSegment);
       unpack(held[i], values);
       unpack(weight, weights);
-      this->template cast<true>(i * kSegment, values, factor, weights);
+      this->cast(access(i), i * kSegment, values, factor, weights);
     }
   }
 };
@@ -195,7 +231,7 @@ struct ReadTwice : Share<kSteps> {
 
   OCTILE_DEVICE void read(const View& view, int dtype, uint32_t offset, Values& values) const {
     with_type(dtype, [&](auto type) {
-      unpack(this->template load<decltype(type), false>(view, offset), values);
+      unpack(this->template load<decltype(type)>(Strided{}, view, offset), values);
     });
   }
 
@@ -207,11 +243,11 @@ struct ReadTwice : Share<kSteps> {
     float squares[1] = {0};
 #pragma unroll 1
     for (uint32_t offset = 0; offset < p.length; offset += kChunk) {
-      const Run<T, kRun> x = this->template load<T, false>(p.x, offset);
+      const Run<T, kRun> x = this->template load<T>(Strided{}, p.x, offset);
       if (p.residual.data) {
         with_type(p.residual_dtype, [&](auto type) {
-          const auto old = this->template load<decltype(type), false>(p.residual, offset);
-          unpack(this->template add<false>(offset, old, x), values);
+          const auto old = this->template load<decltype(type)>(Strided{}, p.residual, offset);
+          unpack(this->add(Strided{}, offset, old, x), values);
         });
       } else {
         unpack(x, values);
@@ -224,10 +260,10 @@ struct ReadTwice : Share<kSteps> {
       if (p.residual.data) {
         read(p.residual, p.residual_dtype, offset, values);
       } else {
-        unpack(this->template load<T, false>(p.x, offset), values);
+        unpack(this->template load<T>(Strided{}, p.x, offset), values);
       }
       read(this->weight(), p.weight_dtype, offset, weights);
-      this->template cast<false>(offset, values, factor, weights);
+      this->cast(Strided{}, offset, values, factor, weights);
     }
   }
 };

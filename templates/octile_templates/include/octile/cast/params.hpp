@@ -11,6 +11,10 @@
 namespace octile::cast {
 
 constexpr int kLargestBlock = 128;
+constexpr int kTeamLanes = 8;  // the fewest in a team; see unaligned.cuh
+
+// The shared memory in which that many lanes shift their runs.
+OCTILE_HOST_DEVICE constexpr int slot_bytes(int run_bytes) { return kTeamLanes * run_bytes + 16; }
 
 // One element of one matrix.
 struct Place {
@@ -41,6 +45,7 @@ struct Raster {
 struct View {
   char* data;
   int64_t line_stride, step, batch_stride, outer_stride;
+  const char* end;  // of its last element
 };
 
 // FP8 data and its scales, or normalized data and its maxima.
@@ -68,6 +73,8 @@ struct Params {
   int outputs;
   Scaling scaling;
   bool whole_runs;      // every run is full, contiguous and aligned
+  bool shifts;          // the launch has shared memory to shift other runs in
+  int shifted_steps;    // the runs that a thread then has in flight
   int lane_shift;       // streaming: 2^lane_shift threads share a line
   uint32_t first_wave;  // CTAs that may start before the previous kernel ends
   const int32_t* counts;

@@ -11,6 +11,7 @@ namespace octile::cast::rows {
 template <class T, int kCount>
 struct Quantize {
   static constexpr int kRun = kCount;
+  static constexpr int kSlotBytes = slot_bytes(kRun * sizeof(T));
   using Loaded = Run<T, kRun>;
   const Params& p;
   Cursor x, data;
@@ -37,22 +38,30 @@ struct Quantize {
     return result;
   }
 
-  template <bool kWhole, int kSteps>
-  OCTILE_DEVICE void load(int first, Loaded (&held)[kSteps]) const {
+  // access_of(first, i) gives the access for the run `first + i`. Runs from `count` on are zeros.
+  template <int kSteps, class AccessOf>
+  OCTILE_DEVICE void load(AccessOf access_of, int first, int count, Loaded (&held)[kSteps]) const {
+    constexpr bool kWhole = decltype(access_of(0, 0))::kWhole;
 #pragma unroll
     for (int i = 0; i < kSteps; ++i) {
-      held[i] = load_run<T, kWhole>(x, inside<kWhole>(first + i), first + i);
+      held[i] = {};
+      if (first + i >= count) continue;
+      held[i] = access_of(first, i).template load<T>(x, inside<kWhole>(first + i), first + i);
+    }
+#pragma unroll
+    for (int i = 0; i < kSteps; ++i) {
+      if (first + i < count) held[i] = access_of(first, i).arrived(held[i], x, first + i);
     }
   }
 
-  template <bool kWhole>
-  OCTILE_DEVICE void finish(int run, const Loaded& loaded, float ratio) const {
-    if (!runs.has(run)) return;
+  template <class Access>
+  OCTILE_DEVICE void finish(const Access& access, int run, const Loaded& loaded,
+                            float ratio) const {
     float values[kRun];
     unpack(loaded, values);
 #pragma unroll
     for (float& value : values) value = __fmul_rn(value, ratio);
-    store_run<kWhole>(data, inside<kWhole>(run), run, encode(values, p.scaling.e5m2));
+    access.store(data, inside<Access::kWhole>(run), run, encode(values, p.scaling.e5m2));
   }
 };
 
@@ -80,14 +89,16 @@ OCTILE_DEVICE float largest_in_row(const Params& p, float amax) {
 }
 
 // The first pass goes backwards, so the second starts with the runs that are still in registers.
-template <int kThreads, int kSteps, bool kWhole, class Op>
-OCTILE_DEVICE void cast_row(const Params& p, const Place& place, const Op& op) {
+// The thread takes part in `runs` runs.
+template <int kThreads, int kSteps, class Op, class AccessOf>
+OCTILE_DEVICE void cast_row(const Params& p, const Place& place, const Op& op, int runs,
+                            AccessOf access_of) {
   typename Op::Loaded held[kSteps];
   float amax = 0;
-  int first = larger(op.runs.lines - 1, 0) / kSteps * kSteps;
+  int first = larger(runs - 1, 0) / kSteps * kSteps;
 #pragma unroll 1
   do {
-    op.template load<kWhole>(first, held);
+    op.load(access_of, first, runs, held);
 #pragma unroll
     for (const auto& run : held) amax = max_or_nan(amax, largest_packed(run));
   } while ((first -= kSteps) >= 0);
@@ -97,9 +108,11 @@ OCTILE_DEVICE void cast_row(const Params& p, const Place& place, const Op& op) {
 #pragma unroll 1
   for (first = 0;;) {
 #pragma unroll
-    for (int i = 0; i < kSteps; ++i) op.template finish<kWhole>(first + i, held[i], ratio);
-    if (!op.runs.has(first += kSteps)) return;
-    op.template load<kWhole>(first, held);
+    for (int i = 0; i < kSteps; ++i) {
+      if (first + i < runs) op.finish(access_of(first, i), first + i, held[i], ratio);
+    }
+    if ((first += kSteps) >= runs) return;
+    op.load(access_of, first, runs, held);
   }
 }
 
@@ -118,9 +131,20 @@ __global__ void __launch_bounds__(kThreads, kCtasPerSm) kernel(const __grid_cons
   wait_for_previous_kernel();
   release_next_kernel();
   if (p.whole_runs) {
-    cast_row<kThreads, kSteps, true>(p, place, op);
+    cast_row<kThreads, kSteps>(p, place, op, op.runs.lines,
+                               [](int, int) { return Direct<true>{}; });
+  } else if (p.shifts) {
+    // Whole warps shift, so all threads take as many runs as the row's first one.
+    const uint32_t lanes = Shifted::lanes_of(1 << p.lane_shift);
+    const int64_t length = place.line < p.lines ? p.length : 0;
+    const auto access_of = [&](int first, int i) {
+      const int64_t left = length - (int64_t{first + i} << op.shift);
+      return Shifted{lanes, Shifted::slots_of(lanes, i, Op::kSlotBytes),
+                     Shifted::elements_of<Op::kRun>(lanes, place.position, left)};
+    };
+    cast_row<kThreads, kSteps>(p, place, op, ((p.length - 1) >> op.shift) + 1, access_of);
   } else {
-    cast_row<kThreads, 1, false>(p, place, op);
+    cast_row<kThreads, 1>(p, place, op, op.runs.lines, [](int, int) { return Strided{}; });
   }
   // A CTA's shared memory must outlive the others' reads of it.
   if (p.raster.tiles_along.value > 1) __cluster_barrier_wait();

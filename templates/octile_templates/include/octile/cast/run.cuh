@@ -65,6 +65,7 @@ OCTILE_DEVICE Run<T, kCount> pack(const float (&values)[kCount]) {
 struct Cursor {
   char* first;
   int64_t line_stride, step;
+  const char* end;  // of the view
 
   OCTILE_DEVICE Cursor(const View& view, const Place& place, int line_shift = 0,
                        int position_shift = 0)
@@ -72,7 +73,8 @@ struct Cursor {
                      (place.line >> line_shift) * view.line_stride +
                      (place.position >> position_shift) * view.step)),
         line_stride(view.line_stride),
-        step(view.step) {}
+        step(view.step),
+        end(view.end) {}
 
   OCTILE_DEVICE char* at(uint32_t line) const { return first + line * line_stride; }
 };

@@ -8,37 +8,6 @@
 
 namespace octile::cast::stream {
 
-// As load_run, but with vectors at any alignment where the run lies well inside its line.
-template <class T, bool kWhole, int kCount>
-OCTILE_DEVICE Run<T, kCount> load_any_run(const Params& p, const Cursor& x,
-                                          const Inside<kCount>& inside, uint64_t position,
-                                          int line) {
-  Run<T, kCount> run;
-  if (kWhole || !inside.has(line) || !misalignment(x.at(line)) ||
-      !has_margins<T>(p.x, position, kCount, p.length))
-    return load_run<T, kWhole>(x, inside, line);
-  load_unaligned<run.kWords / 4>(x.at(line), run.words);
-  return run;
-}
-
-// `needs_shifting`, where a line has enough lanes for it.
-template <class T, bool kWhole, int kCount>
-OCTILE_DEVICE bool shifts(const Params& p, const Cursor& cursor, const Inside<kCount>& inside) {
-  return !kWhole && p.lane_shift >= 3 && needs_shifting<T>(cursor, inside);
-}
-
-// The writer, made ready to store runs of T at any alignment.
-template <class T, bool kWhole, class Output>
-OCTILE_DEVICE const Output& for_storing(const Params&, const Output& writer) {
-  return writer;
-}
-
-template <class T, bool kWhole, int kCount>
-OCTILE_DEVICE Writer<kCount> for_storing(const Params& p, Writer<kCount> writer) {
-  writer.shifts = shifts<T, kWhole>(p, writer.data, writer.inside);
-  return writer;
-}
-
 // An operation is one thread's view of the cast. It loads its runs first and then finishes them, so
 // that several loads are in flight.
 
@@ -46,32 +15,29 @@ template <class T, int kCount, class Output = Writer<kCount>>
 struct Quantize {
   static constexpr int kRun = kCount;
   static constexpr bool kMasked = false;
+  static constexpr int kSlotBytes = slot_bytes(kRun * sizeof(T));
   using Loaded = Run<T, kRun>;
   const Params& p;
   Cursor x;
   Output writer;
-  uint64_t position;
 
   OCTILE_DEVICE Quantize(const Params& p, const Place& place, int64_t lines)
-      : p(p),
-        x(p.x, place),
-        writer(p.blocks[0], place, lines, p.length),
-        position(place.position) {}
+      : p(p), x(p.x, place), writer(p.blocks[0], place, lines, p.length) {}
 
   OCTILE_DEVICE void prefetch(int line) const {
     if (writer.inside.has(line)) prefetch_line(x.at(line));
   }
 
-  template <bool kWhole>
-  OCTILE_DEVICE Loaded load(int line) const {
-    return load_any_run<T, kWhole>(p, x, writer.inside, position, line);
+  template <class Access>
+  OCTILE_DEVICE Loaded load(const Access& access, int line) const {
+    return access.template load<T>(x, writer.inside, line);
   }
 
-  template <bool kWhole>
-  OCTILE_DEVICE void finish(int line, const Loaded& run) const {
+  template <class Access>
+  OCTILE_DEVICE void finish(const Access& access, int line, const Loaded& run) const {
     float values[kRun];
-    unpack(run, values);
-    for_storing<uint8_t, kWhole>(p, writer).template quantize<kWhole>(p.scaling, line, values);
+    unpack(access.arrived(run, x, line), values);
+    writer.quantize(access, p.scaling, line, values);
   }
 };
 
@@ -79,11 +45,11 @@ template <class T, int kCount>
 struct Normalize : Quantize<T, kCount> {
   using Quantize<T, kCount>::Quantize;
 
-  template <bool kWhole>
-  OCTILE_DEVICE void finish(int line, const Run<T, kCount>& run) const {
+  template <class Access>
+  OCTILE_DEVICE void finish(const Access& access, int line, const Run<T, kCount>& run) const {
     float values[kCount];
-    unpack(run, values);
-    for_storing<T, kWhole>(this->p, this->writer).template normalize<T, kWhole>(line, values);
+    unpack(access.arrived(run, this->x, line), values);
+    this->writer.template normalize<T>(access, line, values);
   }
 };
 
@@ -91,20 +57,16 @@ template <class T, int kCount>
 struct SiluMulQuantize {
   static constexpr int kRun = kCount;
   static constexpr bool kMasked = true;
+  static constexpr int kSlotBytes = 2 * slot_bytes(kRun * sizeof(T));
   struct Loaded {
     Run<T, kRun> gate, up;
   };
   const Params& p;
   Cursor gate, up;
   Writer<kRun> writer;
-  uint64_t position;
 
   OCTILE_DEVICE SiluMulQuantize(const Params& p, const Place& place, int64_t lines)
-      : p(p),
-        gate(p.x, place),
-        up(gate),
-        writer(p.blocks[0], place, lines, p.length),
-        position(place.position) {
+      : p(p), gate(p.x, place), up(gate), writer(p.blocks[0], place, lines, p.length) {
     if (!p.activation.ungated) up.first += p.length * p.x.step;
   }
 
@@ -114,14 +76,16 @@ struct SiluMulQuantize {
     prefetch_line(up.at(line));
   }
 
-  template <bool kWhole>
-  OCTILE_DEVICE Loaded load(int line) const {
-    return {load_any_run<T, kWhole>(p, gate, writer.inside, position, line),
-            load_any_run<T, kWhole>(p, up, writer.inside, position, line)};
+  template <class Access>
+  OCTILE_DEVICE Loaded load(const Access& access, int line) const {
+    return {access.template load<T>(gate, writer.inside, line),
+            access.template load<T>(up, writer.inside, line, 1)};
   }
 
-  template <bool kWhole>
-  OCTILE_DEVICE void finish(int line, const Loaded& runs) const {
+  template <class Access>
+  OCTILE_DEVICE void finish(const Access& access, int line, const Loaded& loaded) const {
+    const Loaded runs = {access.arrived(loaded.gate, gate, line),
+                         access.arrived(loaded.up, up, line, 1)};
     float values[kRun], factors[kRun];
     unpack(runs.gate, values);
     if (p.plain_silu) {
@@ -133,7 +97,7 @@ struct SiluMulQuantize {
       unpack(p.activation.ungated ? Run<T, kRun>{} : runs.up, factors);
       activations::activate(p.activation, values, factors);
     }
-    for_storing<uint8_t, kWhole>(p, writer).template quantize<kWhole>(p.scaling, line, values);
+    writer.quantize(access, p.scaling, line, values);
   }
 };
 
@@ -142,6 +106,7 @@ template <class T, int kCount, class HalfScale = void>
 struct Dequantize {
   static constexpr int kRun = kCount;
   static constexpr bool kMasked = false;
+  static constexpr int kSlotBytes = slot_bytes(kRun * sizeof(T));
   struct Loaded {
     Run<uint8_t, kRun> run;
     uint32_t scale;  // the scale of the run's first element
@@ -183,23 +148,24 @@ struct Dequantize {
     prefetch_line(scale.at(line >> p.blocks[0].line_shift));
   }
 
-  template <bool kWhole>
-  OCTILE_DEVICE Loaded load(int line) const {
-    return {load_run<uint8_t, kWhole>(data, inside, line), load_scale(line, 0)};
+  template <class Access>
+  OCTILE_DEVICE Loaded load(const Access& access, int line) const {
+    return {access.template load<uint8_t>(data, inside, line), load_scale(line, 0)};
   }
 
-  // The host never sets `whole_runs` if blocks lie across the lines, so a whole run has one scale.
-  template <bool kWhole>
-  OCTILE_DEVICE void finish(int line, const Loaded& loaded) const {
+  // Where blocks lie across the lines, the host asks for strided runs. Any other run has one scale.
+  template <class Access>
+  OCTILE_DEVICE void finish(const Access& access, int line, const Loaded& loaded) const {
     float values[kRun];
-    decode(loaded.run, p.scaling.e5m2, values);
+    decode(access.arrived(loaded.run, data, line), p.scaling.e5m2, values);
 #pragma unroll
     for (int i = 0; i < kRun; ++i) {
-      const bool shared = kWhole || i == 0 || p.blocks[0].position_shift > 0;
+      const bool shared =
+          !std::is_same_v<Access, Strided> || i == 0 || p.blocks[0].position_shift > 0;
       const uint32_t bits = shared ? loaded.scale : load_scale(line, i);
       values[i] = __fmul_rn(values[i], decode_scale(bits));
     }
-    store_any_run<kWhole>(x, inside, line, pack<T>(values), shifts<T, kWhole>(p, x, inside));
+    access.store(x, inside, line, pack<T>(values));
   }
 };
 
@@ -213,18 +179,42 @@ struct DequantizeByFloat16 : Dequantize<T, kCount, float16> {
   using Dequantize<T, kCount, float16>::Dequantize;
 };
 
+// Shifted runs wait in shared memory and not in registers, so the host may choose their number.
+template <class Op>
+OCTILE_DEVICE void cast_shifted(const Op& op, const Place& corner, int64_t lines, int stride) {
+  const Params& p = op.p;
+  const uint32_t position = (threadIdx.x & ((1 << p.lane_shift) - 1)) * Op::kRun;
+  const uint32_t lanes = Shifted::lanes_of(1 << p.lane_shift);
+  const int elements = Shifted::elements_of<Op::kRun>(lanes, position, p.length - corner.position);
+  const int own_lines =
+      int(smaller<int64_t>(lines - corner.line, 1 << 30)) - (threadIdx.x >> p.lane_shift);
+  const auto access = [&](int step, bool is_loading) {
+    return Shifted{lanes, Shifted::slots_of(lanes, step, Op::kSlotBytes),
+                   step * stride < own_lines ? elements : 0, is_loading};
+  };
+#pragma unroll 1
+  for (int step = 0; step < p.shifted_steps; ++step) op.load(access(step, false), step * stride);
+#pragma unroll 1
+  for (int step = 0; step < p.shifted_steps; ++step) {
+    op.finish(access(step, true), step * stride, op.load(access(step, true), step * stride));
+  }
+}
+
+// `op` is the thread's, for the tile at `corner` of a matrix with that many lines.
 template <int kSteps, class Op>
-OCTILE_DEVICE void cast_lines(const Op& op, int stride, bool whole_runs) {
-  if (whole_runs) {
+OCTILE_DEVICE void cast_lines(const Op& op, const Place& corner, int64_t lines, int stride) {
+  if (op.p.whole_runs) {
     typename Op::Loaded loaded[kSteps];
 #pragma unroll
-    for (int i = 0; i < kSteps; ++i) loaded[i] = op.template load<true>(i * stride);
+    for (int i = 0; i < kSteps; ++i) loaded[i] = op.load(Direct<true>{}, i * stride);
 #pragma unroll
-    for (int i = 0; i < kSteps; ++i) op.template finish<true>(i * stride, loaded[i]);
+    for (int i = 0; i < kSteps; ++i) op.finish(Direct<true>{}, i * stride, loaded[i]);
+  } else if (op.p.shifts) {
+    cast_shifted(op, corner, lines, stride);
   } else {
 #pragma unroll 1
     for (int line = 0; line < kSteps * stride; line += stride) {
-      op.template finish<false>(line, op.template load<false>(line));
+      op.finish(Strided{}, line, op.load(Strided{}, line));
     }
   }
 }
@@ -250,10 +240,10 @@ __global__ void __launch_bounds__(kThreads, kCtasPerSm) kernel(const __grid_cons
     const uint64_t grid_lines = uint64_t{p.raster.bands.value} << p.raster.line_shift;
 #pragma unroll 1
     for (; corner.line < lines; corner.line += grid_lines) {
-      cast_lines<kSteps>(op_for(lines), stride, p.whole_runs);
+      cast_lines<kSteps>(op_for(lines), corner, lines, stride);
     }
   } else {
-    cast_lines<kSteps>(op, stride, p.whole_runs);
+    cast_lines<kSteps>(op, corner, p.lines, stride);
   }
 }
 

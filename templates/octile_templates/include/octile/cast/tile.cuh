@@ -6,6 +6,17 @@
 
 namespace octile::cast {
 
+// The 16 bytes that start `bytes` into `low`, from 0 to 15, and go on in `high`.
+OCTILE_DEVICE uint4 bytes_from(const uint4& low, const uint4& high, int bytes) {
+  uint32_t w[] = {low.x, low.y, low.z, low.w, high.x, high.y, high.z, high.w};
+#pragma unroll
+  for (int i = 0; i < 6; ++i) w[i] = bytes & 8 ? w[i + 2] : w[i];
+#pragma unroll
+  for (int i = 0; i < 5; ++i) w[i] = bytes & 4 ? w[i + 1] : w[i];
+  const auto word = [&](int i) { return __funnelshift_r(w[i], w[i + 1], 8 * bytes); };
+  return {word(0), word(1), word(2), word(3)};
+}
+
 template <class T, int kCount, int kLines, int kLength, int kThreads>
 struct Tile {
   static constexpr int kLineBytes = kLength * sizeof(T);
@@ -21,19 +32,17 @@ struct Tile {
   // Copies the input in; what lies outside the matrix becomes zero.
   struct Filler {
     static constexpr int kChunk = 16 / sizeof(T), kStride = kThreads / (kLength / kChunk);
-    static constexpr int kInFlight = 8;
+    static constexpr int kInFlight = 8, kShiftedTogether = 4;
     static_assert(kLines % (kInFlight * kStride) == 0);
     uint32_t first, position;
     Cursor x;
     Inside<kChunk> inside;
-    bool is_interior;
 
     OCTILE_DEVICE Filler(const Params& p, const Place& corner)
         : first(threadIdx.x / (kLength / kChunk)),
           position(threadIdx.x % (kLength / kChunk) * kChunk),
           x(p.x, corner.moved(first, position)),
-          inside(corner.moved(first, position), p.lines, p.length),
-          is_interior(has_margins<T>(p.x, corner.position + position, kChunk, p.length)) {}
+          inside(corner.moved(first, position), p.lines, p.length) {}
 
     OCTILE_DEVICE void prefetch() const {
 #pragma unroll
@@ -43,11 +52,11 @@ struct Tile {
     }
 
     // Going through registers streams about 1% faster than cp.async does.
-    OCTILE_DEVICE void fill(const Tile& tile, bool aligned) const {
+    OCTILE_DEVICE void fill(const Params& p, const Place& corner, const Tile& tile) const {
       const auto place = [&](int line) -> uint4& {
         return *reinterpret_cast<uint4*>(tile.at(first + line, position));
       };
-      if (aligned && inside.elements % kChunk == 0) {
+      if (p.whole_runs && (p.length % kChunk == 0 || corner.position + kLength <= p.length)) {
 #pragma unroll 1
         for (int line = 0; line < kLines; line += kInFlight * kStride) {
           uint4 chunks[kInFlight] = {};
@@ -58,13 +67,8 @@ struct Tile {
 #pragma unroll
           for (int i = 0; i < kInFlight; ++i) place(line + i * kStride) = chunks[i];
         }
-      } else if (is_interior) {
-#pragma unroll 4
-        for (int line = 0; line < kLines; line += kStride) {
-          uint32_t words[4] = {};
-          if (inside.has(line)) load_unaligned<1>(x.at(line), words);
-          place(line) = {words[0], words[1], words[2], words[3]};
-        }
+      } else if (p.shifts && x.step == sizeof(T)) {
+        fill_shifted(tile, Inside<kLength>(corner.moved(first, 0), p.lines, p.length));
       } else {
 #pragma unroll 1
         for (int line = 0; line < kLines; line += kStride) {
@@ -73,6 +77,46 @@ struct Tile {
         }
       }
       __syncthreads();
+    }
+
+    // Copies the aligned vectors that hold each line, and then shifts them into place. A line has
+    // one vector too many for the tile, and those lie after it.
+    OCTILE_DEVICE void fill_shifted(const Tile& tile, const Inside<kLength>& lines) const {
+      static_assert(16 * kLines <= kThreads / kTeamLanes * slot_bytes(16));
+      static_assert(kStride * sizeof(T) % 16 == 0, "a thread's lines are all misaligned alike");
+      static_assert(kLines / kStride <= kLength / kChunk);
+      const int offset = position * sizeof(T), skipped = misalignment(x.first);
+      const int end = skipped + lines.elements * sizeof(T);
+      const auto extra = [&](int line) { return tile.memory + kBytes + 16 * line; };
+      const auto next = [&](int line) {
+        return position + kChunk == kLength ? extra(line) : tile.at(line, position + kChunk);
+      };
+#pragma unroll
+      for (int line = 0; line < kLines; line += kStride) {
+        copy_vector_within(x.end, tile.at(first + line, position), x.at(line) - skipped,
+                           lines.has(line) ? clamp(end - offset, 0, 16) : 0);
+      }
+      if (const int line = position / kChunk * kStride; line < kLines) {
+        copy_vector_within(x.end, extra(first + line), x.at(line) - skipped + (kLineBytes - offset),
+                           lines.has(line) ? larger(end - kLineBytes, 0) : 0);
+      }
+      wait_for_copies();
+      __syncwarp();
+#pragma unroll 1
+      for (int line = 0; line < kLines; line += kShiftedTogether * kStride) {
+        uint4 chunks[kShiftedTogether];
+#pragma unroll
+        for (int i = 0; i < kShiftedTogether; ++i) {
+          const int own = first + line + i * kStride;
+          chunks[i] = bytes_from(*reinterpret_cast<uint4*>(tile.at(own, position)),
+                                 *reinterpret_cast<uint4*>(next(own)), skipped);
+        }
+        __syncwarp();
+#pragma unroll
+        for (int i = 0; i < kShiftedTogether; ++i) {
+          *reinterpret_cast<uint4*>(tile.at(first + line + i * kStride, position)) = chunks[i];
+        }
+      }
     }
   };
 

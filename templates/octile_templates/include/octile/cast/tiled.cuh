@@ -9,18 +9,36 @@
 namespace octile::cast::tiled {
 
 // A thread's share of one output, whose lines are the tile's lines or, if kTransposed, positions.
-// `Stored` is the type of its elements, or void if it doesn't store them with a Writer.
-template <bool kTransposed, int kRun, class Tile, class Output = Writer<kRun>, class Stored = void>
+template <bool kTransposed, int kRun, class Tile, class Output = Writer<kRun>>
 struct Pass {
   typename Tile::template Walk<kTransposed> walk;
+  int64_t lines, length;  // from the tile's corner on
   Output writer;
 
   OCTILE_DEVICE Pass(const Params& p, const Blocks& blocks, const Place& corner)
-      : writer(blocks,
+      : lines(kTransposed ? p.length - corner.position : p.lines - corner.line),
+        length(kTransposed ? p.lines - corner.line : p.length - corner.position),
+        writer(blocks,
                (kTransposed ? corner.transposed() : corner).moved(walk.first, walk.position),
-               kTransposed ? p.length : p.lines, kTransposed ? p.lines : p.length) {
-    if constexpr (!std::is_void_v<Stored>)
-      writer.shifts = needs_shifting<Stored>(writer.data, writer.inside);
+               kTransposed ? p.length : p.lines, kTransposed ? p.lines : p.length) {}
+
+  // Calls visit(access, line, values) for each run, with the fastest access that can store it as T.
+  template <class T, class Visit>
+  OCTILE_DEVICE void for_each(const Params& p, const Tile& tile, Visit&& visit) const {
+    const Cursor& data = writer.data;
+    const bool is_ragged =
+        (misalignment(data.first) | data.line_stride % 16 | writer.inside.elements % kRun) != 0;
+    if (p.shifts && data.step == sizeof(T) && __any_sync(kAllLanes, is_ragged)) {
+      const uint32_t lanes = Shifted::lanes_of(walk.kRuns);
+      const int elements = Shifted::elements_of<kRun>(lanes, walk.position, length);
+      const int own_lines = int(smaller<int64_t>(lines, 1 << 30)) - walk.first;
+      char* const slot = Shifted::slots_of(lanes, 0, slot_bytes(16), Tile::kBytes);
+      walk.for_each(tile, [&](int line, float (&values)[kRun]) {
+        visit(Shifted{lanes, slot, line < own_lines ? elements : 0}, line, values);
+      });
+    } else {
+      walk.for_each(tile, [&](int line, float (&values)[kRun]) { visit(Strided{}, line, values); });
+    }
   }
 };
 
@@ -31,9 +49,9 @@ struct Normalize {
 
   template <int kThreads, class Tile>
   OCTILE_DEVICE static void write(const Params& p, const Place& corner, const Tile& tile) {
-    const Pass<true, kRun, Tile, Writer<kRun>, T> pass(p, p.blocks[0], corner);
-    pass.walk.for_each(tile, [&](int line, float (&values)[kRun]) {
-      pass.writer.template normalize<T, false>(line, values);
+    const Pass<true, kRun, Tile> pass(p, p.blocks[0], corner);
+    pass.template for_each<T>(p, tile, [&](const auto& access, int line, float (&values)[kRun]) {
+      pass.writer.template normalize<T>(access, line, values);
     });
   }
 };
@@ -45,9 +63,6 @@ struct Quantize {
   using Values = float[kRun];
   // The multipliers of blocks that lie across an output's lines, by block and by position.
   using Ratios = float[kLargestBlock / 32][kLargestBlock];
-
-  template <bool kTransposed, class Tile>
-  using StoringPass = Pass<kTransposed, kRun, Tile, Writer<kRun>, uint8_t>;
 
   // Both outputs of a square block share its maximum.
   template <int kThreads, class Tile>
@@ -68,17 +83,17 @@ struct Quantize {
   OCTILE_DEVICE static void write_output(const Params& p, const Blocks& blocks, const Place& corner,
                                          const Tile& tile, float amax) {
     if (blocks.line_shift == 0) {
-      const StoringPass<kTransposed, Tile> pass(p, blocks, corner);
-      pass.walk.for_each(tile, [&](int line, Values& values) {
-        pass.writer.template quantize<false>(p.scaling, line, values);
+      const Pass<kTransposed, kRun, Tile> pass(p, blocks, corner);
+      pass.template for_each<uint8_t>(p, tile, [&](const auto& access, int line, Values& values) {
+        pass.writer.quantize(access, p.scaling, line, values);
       });
     } else if (blocks.position_shift > 0) {
       const Cursor scale(blocks.scale, kTransposed ? corner.transposed() : corner,
                          blocks.line_shift, blocks.position_shift);
       const float ratio = scale_block(p.scaling, amax, scale.first, threadIdx.x == 0);
-      const StoringPass<kTransposed, Tile> pass(p, blocks, corner);
-      pass.walk.for_each(tile, [&](int line, Values& values) {
-        pass.writer.template write_data<false>(p.scaling, line, values, ratio);
+      const Pass<kTransposed, kRun, Tile> pass(p, blocks, corner);
+      pass.template for_each<uint8_t>(p, tile, [&](const auto& access, int line, Values& values) {
+        pass.writer.write_data(access, p.scaling, line, values, ratio);
       });
     } else {
       write_across<kTransposed>(p, blocks, corner, tile);
@@ -91,8 +106,8 @@ struct Quantize {
     __shared__ __align__(16) Ratios ratios;
     scale_across<!kTransposed>(p, blocks, corner, tile, ratios);
     __syncthreads();
-    const StoringPass<kTransposed, Tile> pass(p, blocks, corner);
-    pass.walk.for_each(tile, [&](int line, Values& values) {
+    const Pass<kTransposed, kRun, Tile> pass(p, blocks, corner);
+    pass.template for_each<uint8_t>(p, tile, [&](const auto& access, int line, Values& values) {
       const float* ratio = ratios[(pass.walk.first + line) >> blocks.line_shift];
 #pragma unroll
       for (int i = 0; i < kRun; i += 4) {
@@ -102,9 +117,7 @@ struct Quantize {
         values[i + 2] = __fmul_rn(values[i + 2], quad.z);
         values[i + 3] = __fmul_rn(values[i + 3], quad.w);
       }
-      const auto& writer = pass.writer;
-      store_any_run<false>(writer.data, writer.inside, line, encode(values, p.scaling.e5m2),
-                           writer.shifts);
+      access.store(pass.writer.data, pass.writer.inside, line, encode(values, p.scaling.e5m2));
     });
     __syncthreads();  // the next output reuses `ratios`
   }
@@ -150,7 +163,7 @@ __global__ void __launch_bounds__(kThreads, kCtasPerSm) kernel(const __grid_cons
   if (blockIdx.x < p.first_wave) filler.prefetch();
   wait_for_previous_kernel();
   release_next_kernel();
-  filler.fill(tile, p.whole_runs);
+  filler.fill(p, corner, tile);
   Op::template write<kThreads>(p, corner, tile);
 }
 

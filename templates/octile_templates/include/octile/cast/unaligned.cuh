@@ -1,9 +1,27 @@
-// Accesses of 16 bytes for lines that don't start on 16 bytes, as in a matrix of an odd size. They
-// shift the bytes in registers, so that memory still sees whole, aligned vectors.
+// Accesses of 16 bytes for lines that don't start or end on 16 bytes, as in a matrix of an odd
+// size.
+//
+// A team is 8, 16 or 32 lanes with neighbouring runs of one line. Its bytes pass through a slot of
+// shared memory, where they are shifted, so that global memory sees whole and aligned vectors. A
+// load may read up to 15 bytes on either side of its line, but none past the tensor's allocation.
 #pragma once
 
 #include "octile/cast/run.cuh"
+#include "octile/common/async.cuh"
 #include "octile/common/warp.cuh"
+
+namespace octile {
+
+// Starts to copy `bytes`, from 0 to 16, to shared memory, and fills the rest of the 16 with zeros.
+OCTILE_DEVICE void copy_vector(char* to, const void* from, int bytes) {
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(shared_address(to)), "l"(from),
+               "r"(bytes)
+               : "memory");
+}
+
+OCTILE_DEVICE void wait_for_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
+
+}  // namespace octile
 
 namespace octile::cast {
 
@@ -11,82 +29,157 @@ OCTILE_DEVICE int misalignment(const char* address) {
   return reinterpret_cast<uintptr_t>(address) % 16;
 }
 
-// The 16 bytes that start `bytes` into `low`, from 0 to 15, and go on in `high`.
-OCTILE_DEVICE uint4 bytes_from(const uint4& low, const uint4& high, int bytes) {
-  uint32_t w[] = {low.x, low.y, low.z, low.w, high.x, high.y, high.z, high.w};
+// As copy_vector, in a tensor that ends at `end`. compute-sanitizer counts every copy as 16 bytes,
+// so the vector in which the tensor ends is copied in smaller pieces.
+OCTILE_DEVICE void copy_vector_within(const char* end, char* to, const char* from, int bytes) {
+  if (OCTILE_UNLIKELY(from + 16 > end && bytes > 0)) {
+#pragma unroll 1
+    for (int first = 0; first < 16; first += 4) {
+      if (first + 4 <= bytes) {
+        asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(shared_address(to + first)),
+                     "l"(from + first)
+                     : "memory");
+        continue;
+      }
+      uint32_t word = 0;
 #pragma unroll
-  for (int i = 0; i < 6; ++i) w[i] = bytes & 8 ? w[i + 2] : w[i];
-#pragma unroll
-  for (int i = 0; i < 5; ++i) w[i] = bytes & 4 ? w[i + 1] : w[i];
-  const auto word = [&](int i) { return __funnelshift_r(w[i], w[i + 1], 8 * bytes); };
-  return {word(0), word(1), word(2), word(3)};
-}
-
-// Loads kVectors x 16 bytes from any address. It also reads up to 15 bytes before them and 16
-// after.
-template <int kVectors>
-OCTILE_DEVICE void load_unaligned(const char* from, uint32_t* words) {
-  const int bytes = misalignment(from);
-  uint4 vectors[kVectors + 1];
-#pragma unroll
-  for (int i = 0; i <= kVectors; ++i)
-    vectors[i] = global<uint4>(const_cast<char*>(from) - bytes + 16 * i);
-#pragma unroll
-  for (int i = 0; i < kVectors; ++i) {
-    const uint4 vector = bytes_from(vectors[i], vectors[i + 1], bytes);
-    memcpy(words + 4 * i, &vector, sizeof vector);
+      for (int i = 0; i < 3; ++i) {
+        if (first + i < bytes)
+          word |= global<uint8_t>(const_cast<char*>(from) + first + i) << 8 * i;
+      }
+      *reinterpret_cast<uint32_t*>(to + first) = word;
+    }
+  } else {
+    copy_vector(to, from, bytes);
   }
 }
 
-// Whether `load_unaligned` may load `count` elements at this position, without leaving their line.
-template <class T>
-OCTILE_DEVICE bool has_margins(const View& view, uint64_t position, int count, int64_t length) {
-  constexpr int kMargin = 16 / sizeof(T);
-  return view.step == sizeof(T) && position >= kMargin && position + count + kMargin <= length;
-}
-
-// Each eight lanes store 128 bytes, 16 a lane, that start at any address. All lanes call this.
-OCTILE_DEVICE void store_unaligned(char* to, const uint32_t (&words)[4], bool stores) {
-  constexpr int kLanes = 8;
-  const int lane = lane_index() % kLanes, bytes = misalignment(to);
-  const auto of_lane = [](const uint4& v, int source) {
-    const auto word = [&](uint32_t own) { return __shfl_sync(kAllLanes, own, source, kLanes); };
-    return uint4{word(v.x), word(v.y), word(v.z), word(v.w)};
-  };
-  const uint4 own = {words[0], words[1], words[2], words[3]};
-  // A lane stores the aligned vector in which its run ends, and that has the next lane's start.
-  const int skipped = -bytes & 15;
-  const uint4 aligned = bytes_from(own, of_lane(own, (lane + 1) % kLanes), skipped);
-  if (stores && lane < kLanes - 1) global<uint4>(to + skipped) = aligned;
-  // The last lane's vector has the last bytes and then the first ones. Each lane stores two.
-  const uint4 ends = of_lane(aligned, kLanes - 1);
-  const uint32_t word = lane & 4 ? (lane & 2 ? ends.w : ends.z) : (lane & 2 ? ends.y : ends.x);
-  char* const start = to - 16 * lane;
+// Reads words from any offset in shared memory, and up to four bytes after them.
+template <int kWords>
+OCTILE_DEVICE void read_shifted(const char* slot, int offset, uint32_t (&words)[kWords]) {
+  const auto* from = reinterpret_cast<const uint32_t*>(slot + (offset & ~3));
 #pragma unroll
-  for (int i = 0; i < 2; ++i) {
-    const int offset = (16 * (kLanes - 1) + skipped + 2 * lane + i) % (16 * kLanes);
-    if (stores) global<uint8_t>(start + offset) = word >> 8 * (lane % 2 * 2 + i);
-  }
+  for (int i = 0; i < kWords; ++i) words[i] = __funnelshift_r(from[i], from[i + 1], 8 * offset);
 }
 
-// Whether a warp's runs of T need `store_unaligned`, and can take it. Whole warps call this, and
-// each eight lanes must hold neighbouring runs of one line.
-template <class T, int kCount>
-OCTILE_DEVICE bool needs_shifting(const Cursor& cursor, const Inside<kCount>& inside) {
-  if constexpr (sizeof(T) * kCount != 16) return false;
-  const bool is_aligned = (misalignment(cursor.first) | cursor.line_stride % 16) == 0;
-  return __all_sync(kAllLanes, cursor.step == sizeof(T) && inside.elements == kCount) &&
-         __any_sync(kAllLanes, !is_aligned);
-}
+// The ways to access runs. Each has `load`, which starts to load a run, `arrived`, which returns
+// that run from what `load` gave, and `store`. `input` counts the runs that a step loads.
 
-// As store_run. `shifts` is false, or what `needs_shifting` gave.
-template <bool kWhole, class T, int kCount>
-OCTILE_DEVICE void store_any_run(const Cursor& cursor, const Inside<kCount>& inside, int line,
-                                 const Run<T, kCount>& run, bool shifts) {
-  if constexpr (!kWhole && sizeof run == 16) {
-    if (shifts) return store_unaligned(cursor.at(line), run.words, inside.has(line));
+// Each thread accesses its own runs, as load_run and store_run do.
+template <bool kIsWhole>
+struct Direct {
+  static constexpr bool kWhole = kIsWhole;
+
+  template <class T, int kCount>
+  OCTILE_DEVICE Run<T, kCount> load(const Cursor& cursor, const Inside<kCount>& inside, int line,
+                                    int = 0) const {
+    return load_run<T, kWhole>(cursor, inside, line);
   }
-  store_run<kWhole>(cursor, inside, line, run);
-}
+
+  template <class AnyRun>
+  OCTILE_DEVICE AnyRun arrived(const AnyRun& run, const Cursor&, int, int = 0) const {
+    return run;
+  }
+
+  template <class T, int kCount>
+  OCTILE_DEVICE void store(const Cursor& cursor, const Inside<kCount>& inside, int line,
+                           const Run<T, kCount>& run) const {
+    store_run<kWhole>(cursor, inside, line, run);
+  }
+};
+
+using Strided = Direct<false>;
+
+// A team accesses its runs of one contiguous line together. Whole warps call these.
+struct Shifted {
+  static constexpr bool kWhole = false;
+  uint32_t lanes;
+  char* slots;              // one for each input; a store reuses the first
+  int elements;             // of the team's runs, that lie inside the matrix
+  bool is_loading = false;  // the loads have been started already
+
+  // The lanes of a team, where that many threads, a power of two or whole warps, share a line.
+  static OCTILE_DEVICE uint32_t lanes_of(uint32_t threads) { return smaller(threads, 32u); }
+
+  // The elements of a team's runs that lie inside a line, which has `left` from `position` 0 on.
+  // The thread's own run starts at `position`.
+  template <int kCount>
+  static OCTILE_DEVICE int elements_of(uint32_t lanes, uint32_t position, int64_t left) {
+    const int first = position & -(lanes * kCount);
+    return clamp<int>(int(clamp<int64_t>(left, 0, 1 << 30)) - first, 0, lanes * kCount);
+  }
+
+  // A team's slots for a step, from `offset` on in the CTA's dynamic shared memory. Each kTeamLanes
+  // lanes have `bytes` of that for each step.
+  static OCTILE_DEVICE char* slots_of(uint32_t lanes, int step, int bytes, int offset = 0) {
+    extern __shared__ __align__(16) char memory[];
+    return memory + offset + (step * blockDim.x + (threadIdx.x & -lanes)) / kTeamLanes * bytes;
+  }
+
+  OCTILE_DEVICE int lane() const { return threadIdx.x & (lanes - 1); }
+
+  OCTILE_DEVICE char* slot(int input, int run_bytes) const {
+    return slots + input * (lanes * run_bytes + 16);
+  }
+
+  template <class T, int kCount>
+  OCTILE_DEVICE Run<T, kCount> load(const Cursor& cursor, const Inside<kCount>&, int line,
+                                    int input = 0) const {
+    constexpr int kBytes = kCount * sizeof(T);
+    if (is_loading) return {};
+    __syncwarp();  // the slot's earlier contents have been read
+    const char* const from = cursor.at(line) - lane() * kBytes;
+    const int skipped = misalignment(from), end = elements ? skipped + elements * sizeof(T) : 0;
+#pragma unroll
+    for (int i = 0; i <= kBytes / 16; ++i) {
+      const int offset = 16 * (i * lanes + lane());
+      if (i == kBytes / 16 && offset > lanes * kBytes) break;
+      copy_vector_within(cursor.end, slot(input, kBytes) + offset, from + (offset - skipped),
+                         clamp(end - offset, 0, 16));
+    }
+    return {};
+  }
+
+  template <class AnyRun>
+  OCTILE_DEVICE AnyRun arrived(AnyRun run, const Cursor& cursor, int line, int input = 0) const {
+    wait_for_copies();
+    __syncwarp();
+    const int offset = lane() * sizeof run;
+    read_shifted(slot(input, sizeof run), misalignment(cursor.at(line) - offset) + offset,
+                 run.words);
+    return run;
+  }
+
+  template <class T, int kCount>
+  OCTILE_DEVICE void store(const Cursor& cursor, const Inside<kCount>&, int line,
+                           const Run<T, kCount>& run) const {
+    constexpr int kBytes = sizeof run;
+    static_assert(kBytes % 16 == 0);
+    __syncwarp();
+#pragma unroll
+    for (int i = 0; i < run.kWords; i += 4) {
+      *reinterpret_cast<uint4*>(slots + lane() * kBytes + 4 * i) = {
+          run.words[i], run.words[i + 1], run.words[i + 2], run.words[i + 3]};
+    }
+    __syncwarp();
+    char* const to = cursor.at(line) - lane() * kBytes;
+    const int count = elements * sizeof(T), head = smaller(-misalignment(to) & 15, count);
+    const int body = (count - head) & ~15;
+#pragma unroll
+    for (int i = 0; i < kBytes / 16; ++i) {
+      const int offset = 16 * (i * lanes + lane());
+      uint32_t words[4];
+      read_shifted(slots, head + offset, words);
+      store_vector_if(offset < body, to + head + offset, {words[0], words[1], words[2], words[3]});
+    }
+    // The elements before the first whole vector, and those after the last, go one by one.
+    using Bits = typename Run<T, kCount>::Bits;
+#pragma unroll 1
+    for (int edge = lane() * sizeof(T); edge < count - body; edge += lanes * sizeof(T)) {
+      const int offset = edge < head ? edge : edge + body;
+      global<Bits>(to + offset) = *reinterpret_cast<const Bits*>(slots + offset);
+    }
+  }
+};
 
 }  // namespace octile::cast

@@ -12,9 +12,8 @@ struct Writer {
   using Values = float[kCount];
   Cursor data, scale;
   Inside<kCount> inside;
-  int lanes;            // the lanes that share a block
-  bool leads;           // this thread's runs start their blocks
-  bool shifts = false;  // see needs_shifting
+  int lanes;   // the lanes that share a block
+  bool leads;  // this thread's runs start their blocks
 
   OCTILE_DEVICE Writer(const Blocks& blocks, const Place& place, int64_t lines, int64_t length)
       : data(blocks.data, place),
@@ -32,27 +31,28 @@ struct Writer {
     return scale_block(scaling, amax(values), scale.at(line), leads && inside.has(line));
   }
 
-  template <bool kWhole>
-  OCTILE_DEVICE void quantize(const Scaling& scaling, int line, Values& values) const {
-    write_data<kWhole>(scaling, line, values, write_scale(scaling, line, values));
+  template <class Access>
+  OCTILE_DEVICE void quantize(const Access& access, const Scaling& scaling, int line,
+                              Values& values) const {
+    write_data(access, scaling, line, values, write_scale(scaling, line, values));
   }
 
-  template <bool kWhole>
-  OCTILE_DEVICE void write_data(const Scaling& scaling, int line, Values& values,
-                                float ratio) const {
+  template <class Access>
+  OCTILE_DEVICE void write_data(const Access& access, const Scaling& scaling, int line,
+                                Values& values, float ratio) const {
 #pragma unroll
     for (float& value : values) value = __fmul_rn(value, ratio);
-    store_any_run<kWhole>(data, inside, line, encode(values, scaling.e5m2), shifts);
+    access.store(data, inside, line, encode(values, scaling.e5m2));
   }
 
-  template <class T, bool kWhole>
-  OCTILE_DEVICE void normalize(int line, Values& values) const {
+  template <class T, class Access>
+  OCTILE_DEVICE void normalize(const Access& access, int line, Values& values) const {
     const float largest = amax(values);
     if (inside.has(line)) {  // this avoids the slow division of zeros
       if (leads) global<T>(scale.at(line)) = T(largest);
       divide<T>(values, largest);
     }
-    store_any_run<kWhole>(data, inside, line, pack<T>(values), shifts);
+    access.store(data, inside, line, pack<T>(values));
   }
 };
 

@@ -5,43 +5,40 @@
 
 namespace octile::train {
 
+// Copies the tokens of the tile's rows, and zeros for padding. A warp takes 16 neighbouring rows.
+// Returns false, with nothing copied, for a tile that starts with padding.
 template <class T>
-__global__ void __launch_bounds__(kGatherThreads, sizeof(T) == 2 ? 5 : 3)
+OCTILE_DEVICE bool gather_tile(const GatherParams& p, const Corner& corner, const Tile<T>& tile) {
+  constexpr int kChunk = 16 / sizeof(T), kLanes = kTile / kChunk;
+  constexpr int kWarpRows = kTile / (kCastThreads / 32);
+  const int first = threadIdx.x / 32 * kWarpRows, position = lane_index() % kLanes * kChunk;
+  const int choice = choice_of(p.sorted, corner.row + first + lane_index() % kWarpRows);
+  if (choice_of(p.sorted, corner.row) < 0) return false;
+  const int own_token = choice < 0 ? -1 : int(p.top_k.divide(choice));
+  const bool inside = corner.column + position < p.cols;
+  const char* const x = p.x + (inside ? int64_t{corner.column + position} * sizeof(T) : 0);
+#pragma unroll
+  for (int step = 0; step < kWarpRows; step += 32 / kLanes) {
+    const int line = step + lane_index() / kLanes, token = __shfl_sync(kAllLanes, own_token, line);
+    copy_vector(tile.at(first + line, position), x + larger(token, 0) * p.x_row_stride,
+                inside && token >= 0 ? 16 : 0);
+  }
+  wait_for_copies();
+  return true;
+}
+
+template <class T>
+__global__ void __launch_bounds__(kCastThreads, sizeof(T) == 2 ? 4 : 2)
     gather_kernel(const __grid_constant__ GatherParams p) {
-  using InputTile = Tile<T, kGatherThreads>;
-  static_assert(InputTile::kBytes == tile_bytes(sizeof(T)));
-  constexpr int kChunk = 16 / sizeof(T), kStride = kGatherThreads / (kTile / kChunk), kInFlight = 8;
+  static_assert(Tile<T>::kBytes == tile_bytes(sizeof(T)));
   extern __shared__ __align__(16) char memory[];
   __shared__ float factors[kTile];
-  const InputTile tile{memory};
+  const Tile<T> tile{memory};
   const Corner corner(p.sorted);
-  const int first = threadIdx.x / (kTile / kChunk),
-            position = threadIdx.x % (kTile / kChunk) * kChunk;
-  const char* const x = p.x + int64_t{corner.column + position} * sizeof(T);
-  const bool inside = corner.column + position < p.cols;
   wait_for_previous_kernel();
   release_next_kernel();
-  if (corner.column >= p.cols || choice_of(p.sorted, corner.row) < 0) return;
+  if (corner.column >= p.cols || !gather_tile(p, corner, tile)) return;
 
-#pragma unroll 1
-  for (int line = first; line < kTile; line += kInFlight * kStride) {
-    int choices[kInFlight];
-    uint4 chunks[kInFlight] = {};
-#pragma unroll
-    for (int i = 0; i < kInFlight; ++i) {
-      choices[i] = choice_of(p.sorted, corner.row + line + i * kStride);
-    }
-#pragma unroll
-    for (int i = 0; i < kInFlight; ++i) {
-      uint32_t token = choices[i];
-      p.top_k.take(token);
-      if (inside && choices[i] >= 0) chunks[i] = load_once(x + token * p.x_row_stride);
-    }
-#pragma unroll
-    for (int i = 0; i < kInFlight; ++i) {
-      *reinterpret_cast<uint4*>(tile.at(line + i * kStride, position)) = chunks[i];
-    }
-  }
   const bool sums = p.column_sums && threadIdx.x < kTile;
   if (sums) {
     const int choice = choice_of(p.sorted, corner.row + threadIdx.x);

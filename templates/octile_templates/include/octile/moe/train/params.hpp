@@ -9,7 +9,7 @@
 namespace octile::train {
 
 constexpr int kTile = 128;
-constexpr int kGatherThreads = 256, kGradientThreads = 512;
+constexpr int kCastThreads = 256, kGradientThreads = 2 * kCastThreads;
 constexpr int kGradientTiles = 3;  // the gate's gradient, up's, and the activation
 constexpr int kBiasThreads = 256, kBiasRows = 32, kBiasColumns = 256;  // of a CTA, at a time
 

@@ -7,10 +7,12 @@
 
 namespace octile::train {
 
-constexpr int kRun = 16;
+// In a cast, a thread takes a run of each of four neighbouring lines, and eight lanes share them.
+constexpr int kRun = 16, kOwnLines = 4, kLineLanes = kTile / kRun;
+static_assert(kCastThreads == kLineLanes * kTile / kOwnLines);
 
-template <class T, int kThreads>
-using Tile = cast::Tile<T, kRun, kTile, kTile, kThreads>;
+template <class T>
+using Tile = cast::Tile<T, kRun, kTile, kTile, kCastThreads>;
 
 struct Corner {
   uint32_t row, column;
@@ -29,47 +31,122 @@ OCTILE_DEVICE int choice_of(const SortedChoices& sorted, uint32_t row) {
   return choice < uint64_t(sorted.choices) ? int(choice) : -1;
 }
 
-// Writes the tile, or its transpose, from `first_position` on in an operand whose lines have that
-// `length`. place_of(line) gives the operand's line for one of the tile's, or -1 for none.
-template <bool kTransposed, class AnyTile, class PlaceOf>
-OCTILE_DEVICE void write_cast(const AnyTile& tile, void* data, float* scale, int first_position,
-                              int length, int scale_pitch, PlaceOf place_of) {
-  if (!data) return;
-  const typename AnyTile::template Walk<kTransposed> walk;
-  const int position = first_position + walk.position;
-  char* const to = static_cast<char*>(data) + position;
-  float* const scales = scale + int64_t{first_position / kTile} * scale_pitch;
-  walk.for_each(tile, [&](int line, float (&values)[kRun]) {
-    const int place = place_of(walk.first + line);
-    const cast::E4m3Block block(
-        cast::largest_among<kTile / kRun>(cast::largest_magnitude(values), kTile / kRun));
-#pragma unroll
-    for (float& value : values) value = __fmul_rn(value, block.ratio);
-    if (place < 0 || position >= length) return;
-    store_words<kRun / 4>(to + int64_t{place} * length, cast::encode(values, false).words);
-    if (walk.position == 0) scales[place] = block.scale;
-  });
+// For each value in two words of T, returns the larger magnitude with either sign. It keeps a NaN.
+template <class T>
+OCTILE_DEVICE uint32_t larger_magnitudes(uint32_t a, uint32_t b) {
+  if constexpr (std::is_same_v<T, cast::bfloat16>) {
+    asm("max.NaN.xorsign.abs.bf16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
+  } else if constexpr (std::is_same_v<T, cast::float16>) {
+    asm("max.NaN.xorsign.abs.f16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
+  } else {
+    a = __float_as_uint(max_or_nan(fabsf(__uint_as_float(a)), fabsf(__uint_as_float(b))));
+  }
+  return a;
 }
 
-template <class AnyTile>
-OCTILE_DEVICE void write_transposed(const AnyTile& tile, const octile_both_casts& out, int row,
+// The casts outsize L2, and should not push out the tokens, which are read again.
+OCTILE_DEVICE void store_early_evicted_if(int condition, char* to, const uint4& vector) {
+  asm volatile(
+      "{ .reg .pred p; setp.ne.b32 p, %0, 0;"
+      "@p st.global.L2::cache_hint.v4.b32 [%1], {%2, %3, %4, %5}, %6; }" ::"r"(condition),
+      "l"(to), "r"(vector.x), "r"(vector.y), "r"(vector.z), "r"(vector.w), "l"(kEvictFirst)
+      : "memory");
+}
+
+// A thread's runs of the tile or of its transpose, packed in the order in which the tile has them.
+template <class T, bool kTransposed>
+struct Runs {
+  static constexpr int kPerWord = 4 / sizeof(T);
+  // The thread's share of the tile is kRows rows of kRowWords words.
+  static constexpr int kRows = kTransposed ? kRun : kOwnLines;
+  static constexpr int kRowWords = (kTransposed ? kOwnLines : kRun) / kPerWord;
+  uint32_t words[kRows][kRowWords];
+
+  OCTILE_DEVICE Runs(const Tile<T>& tile, uint32_t first_line, uint32_t position) {
+    using Vector = std::conditional_t<kRowWords == 2, uint2, uint4>;
+    const char* from = kTransposed ? tile.at(position, first_line) : tile.at(first_line, position);
+#pragma unroll
+    for (int row = 0; row < kRows; ++row, from += tile.kLineBytes) {
+#pragma unroll
+      for (int i = 0; i < kRowWords; i += sizeof(Vector) / 4) {
+        const Vector vector = *reinterpret_cast<const Vector*>(from + 4 * i);
+        memcpy(words[row] + i, &vector, sizeof vector);
+      }
+    }
+  }
+
+  OCTILE_DEVICE float value(int line, int index) const {
+    const int column = kTransposed ? line : index;
+    return cast::unpack<T>(words[kTransposed ? index : line][column / kPerWord], column % kPerWord);
+  }
+
+  OCTILE_DEVICE float largest_magnitude(int line) const {
+    const auto word = [&](int i) {
+      return kTransposed ? words[i][line / kPerWord] : words[line][i];
+    };
+    uint32_t largest = word(0);
+#pragma unroll
+    for (int i = 1; i < (kTransposed ? kRows : kRowWords); ++i) {
+      largest = larger_magnitudes<T>(largest, word(i));
+    }
+    const auto part = [&](int index) { return fabsf(cast::unpack<T>(largest, index)); };
+    return kTransposed ? part(line % kPerWord) : max_or_nan(part(0), part(1));
+  }
+
+  // Returns the largest magnitude of the whole line `lane / 2`, counting among the line's lanes. So
+  // each lane works out one scale, not four.
+  OCTILE_DEVICE float largest_of_one_line() const {
+    const auto keep_one = [](float low, float high, int distance) {
+      const bool upper = lane_index() & distance;
+      const float theirs = __shfl_xor_sync(kAllLanes, upper ? low : high, distance);
+      return max_or_nan(upper ? high : low, theirs);
+    };
+    const float even = keep_one(largest_magnitude(0), largest_magnitude(2), 4);
+    const float odd = keep_one(largest_magnitude(1), largest_magnitude(3), 4);
+    return cast::largest_among<2>(keep_one(even, odd, 2), 2);
+  }
+};
+
+// Writes the tile, or its transpose, from `first_position` on in an operand whose lines have that
+// `length`. place_of(line) gives the operand's line for one of the tile's, or -1 for none.
+// kCastThreads threads call this.
+template <bool kTransposed, class T, class PlaceOf>
+OCTILE_DEVICE void write_cast(const Tile<T>& tile, void* data, float* scale, int first_position,
+                              int length, int scale_pitch, PlaceOf place_of) {
+  if (!data) return;
+  const uint32_t lane = threadIdx.x % kLineLanes;
+  const uint32_t first_line = threadIdx.x % kCastThreads / kLineLanes * kOwnLines;
+  const int position = first_position + lane * kRun, own_place = place_of(first_line + lane / 2);
+  const Runs<T, kTransposed> runs(tile, first_line, lane * kRun);
+  const cast::E4m3Block block(runs.largest_of_one_line());
+  if (own_place >= 0 && lane % 2 == 0) {
+    scale[int64_t{first_position / kTile} * scale_pitch + own_place] = block.scale;
+  }
+#pragma unroll
+  for (int line = 0; line < kOwnLines; ++line) {
+    const float ratio = __shfl_sync(kAllLanes, block.ratio, 2 * line, kLineLanes);
+    const int place = __shfl_sync(kAllLanes, own_place, 2 * line, kLineLanes);
+    float values[kRun];
+#pragma unroll
+    for (int i = 0; i < kRun; ++i) values[i] = __fmul_rn(runs.value(line, i), ratio);
+    const auto bytes = cast::encode(values, false);
+    store_early_evicted_if(place >= 0 && position < length,
+                           static_cast<char*>(data) + int64_t{place} * length + position,
+                           {bytes.words[0], bytes.words[1], bytes.words[2], bytes.words[3]});
+  }
+}
+
+template <class T>
+OCTILE_DEVICE void write_transposed(const Tile<T>& tile, const octile_both_casts& out, int row,
                                     int column, int rows, int cols) {
   write_cast<true>(tile, out.transposed_data, out.transposed_scale, row, rows, cols,
                    [&](int line) { return column + line < cols ? column + line : -1; });
 }
 
-template <class AnyTile>
-OCTILE_DEVICE void write_casts(const AnyTile& tile, const octile_both_casts& out, int row,
-                               int column, int rows, int cols) {
-  write_cast<false>(tile, out.data, out.scale, column, cols, rows,
-                    [&](int line) { return row + line; });
-  write_transposed(tile, out, row, column, rows, cols);
-}
-
 // Sums each column in a fixed order, with each line times factor_of(line). 128 threads call this.
-template <class T, int kThreads, class FactorOf>
-OCTILE_DEVICE void write_column_sums(const Tile<T, kThreads>& tile, float* sums, int row,
-                                     int column, int cols, FactorOf factor_of) {
+template <class T, class FactorOf>
+OCTILE_DEVICE void write_column_sums(const Tile<T>& tile, float* sums, int row, int column,
+                                     int cols, FactorOf factor_of) {
   const int own = threadIdx.x % kTile;
   float sum = 0;
 #pragma unroll kRun
