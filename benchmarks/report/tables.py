@@ -160,8 +160,11 @@ _LAYOUTS = {
     "expert-training": _ratios(_OVER_BFLOAT16),
     "large-expert-training": _ratios(),
     "eager-training": _ratios(("Octile over bfloat16", OCTILE, BFLOAT16)),
-    "cliffs": _ratios(
-        ("Over the round size", OCTILE, results.ROUND), ("Speedup", results.PYTORCH, OCTILE)
+    **dict.fromkeys(
+        ("cliffs", "compiled-cliffs", "host-cliffs"),
+        _ratios(
+            ("Over the round size", OCTILE, results.ROUND), ("Speedup", results.PYTORCH, OCTILE)
+        ),
     ),
     "norm": _ratios(("Speedup", COMPILED, OCTILE)),
     "in-model": _against_peers(summaries.IN_MODEL, lambda row: {}),

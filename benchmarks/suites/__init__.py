@@ -1,5 +1,6 @@
 """The function that measures each table, and the suites that name several tables."""
 
+import functools
 from collections.abc import Callable, Iterable, Sequence
 
 from benchmarks.contest import Settings
@@ -17,6 +18,8 @@ TABLES: dict[str, Callable[[Settings], Iterable[Row]]] = {
     "large-expert-training": modules.large_expert_training,
     "eager-training": host.training,
     "cliffs": cliffs.cliffs,
+    "compiled-cliffs": functools.partial(cliffs.cliffs, compiled=True),
+    "host-cliffs": cliffs.host_cliffs,
     "norm": modules.norm,
     **gemms.TABLES,
     "alignment-scan": alignments.scan,

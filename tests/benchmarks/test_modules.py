@@ -70,22 +70,37 @@ def test_eager_training_has_every_format(measured, monkeypatch):
     assert all(set(row["us"]) == {"bfloat16", "Octile"} for row in rows)
 
 
-def test_every_case_of_the_cliffs_runs_on_ragged_sizes():
-    for case in cliffs.CASES.values():
-        for call in case.make(lambda *size: torch.randn(size).bfloat16(), 9, 128 - case.multiple):
-            assert call() is not None
+@pytest.mark.parametrize("name", cliffs.CASES)
+def test_both_calls_of_a_cliff_run_on_ragged_sizes(name):
+    case = cliffs.CASES[name]
+    operands = case.operands(lambda *size: torch.randn(size).bfloat16(), 9, 256 - case.multiple)
+    for function, arguments in zip((case.ours, case.pytorch), operands, strict=True):
+        assert cliffs.call_once(function, arguments, case.trains) is not None
 
 
-def test_a_cliff_shows_beside_the_round_size(measured, gpu, monkeypatch):
-    def make(random, rows, columns):
-        return gpu.taking(300 if rows % 2 else 100, list), gpu.taking(600, list)
+@pytest.mark.parametrize("table", ["cliffs", "compiled-cliffs"])
+def test_a_cliff_shows_beside_the_round_size(measured, gpu, monkeypatch, table):
+    def operands(random, rows, columns):
+        return [300 if rows % 2 else 100], [600]
 
-    monkeypatch.setattr(cliffs, "CASES", {"call": cliffs.Case(make)})
+    def take(us):
+        return gpu.taking(us, list)()
+
+    monkeypatch.setattr(cliffs, "CASES", {"call": cliffs.Case(take, take, operands)})
     monkeypatch.setattr(cliffs, "SIZES", {(16, 32): (15,)})
-    rows = measured("cliffs")
+    monkeypatch.setattr(torch, "compile", lambda function, **settings: function)
+    rows = measured(table)
     assert [row["problem"] for row in rows] == ["call: 15x32", "call: 16x31"]
     assert rows[0]["us"] == pytest.approx({"Octile": 300, "Round": 100, "PyTorch": 600}, rel=0.02)
-    assert "Over the round size" in tables.render("cliffs", rows)
+    assert "Over the round size" in tables.render(table, rows)
+
+
+def test_the_hosts_cliffs_are_those_of_the_smallest_size(measured, monkeypatch):
+    monkeypatch.setattr(cliffs, "CASES", {"quantize": cliffs.CASES["quantize"]})
+    monkeypatch.setattr(cliffs, "SIZES", {(16, 32): (15,), (64, 64): (63,)})
+    rows = measured("host-cliffs")
+    assert [row["problem"] for row in rows] == ["quantize: 15x32", "quantize: 16x31"]
+    assert all(set(row["us"]) == {"Octile", "Round", "PyTorch"} for row in rows)
 
 
 def test_the_norm_is_timed_with_its_gemm_once_both_contenders_agree(measured, gpu, monkeypatch):
