@@ -44,6 +44,15 @@ def test_the_workspace_is_little_more_than_the_intermediates_and_stops_growing(m
         assert plan.chunk_tokens <= MOE_CHUNK_TOKENS and plan.launches > whole.launches
 
 
+def test_a_joined_shared_expert_keeps_the_routed_experts_rule():
+    routed, joined, other = (
+        octile.explain_moe(4096, experts, 7168, 256, top_k)
+        for experts, top_k in ((256, 8), (257, 9), (257, 8))
+    )
+    assert routed.rule.startswith("measured") and not other.rule.startswith("measured")
+    assert (joined.rule, joined.kernel) == (routed.rule, routed.kernel)
+
+
 def test_batch_invariant_plans_never_split_k():
     for tokens, model in itertools.product(TOKENS, MODELS):
         plan = octile.explain_moe(tokens, *model, options=Options(batch_invariant=True))

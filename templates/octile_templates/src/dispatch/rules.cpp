@@ -131,8 +131,16 @@ Match<Rule> find_rule(const Request& request, const Device& device) {
 
 Match<LayerRule> find_layer_rule(const MoeProblem& problem, const Device& device,
                                  const std::function<bool(const LayerRule&)>& allows) {
-  return search(&RuleFile::layer_rules, &LayerRule::tokens, device,
-                [&](const LayerRule& rule) { return fits(rule, problem) && allows(rule); });
+  const auto find = [&](const MoeProblem& p) {
+    return search(&RuleFile::layer_rules, &LayerRule::tokens, device,
+                  [&](const LayerRule& rule) { return fits(rule, p) && allows(rule); });
+  };
+  const Match<LayerRule> match = find(problem);
+  if (match.rule || problem.top_k < 2) return match;
+  // A shared expert that has joined the routed ones adds an expert and a choice.
+  MoeProblem routed = problem;
+  --routed.experts, --routed.top_k;
+  return find(routed);
 }
 
 void load_rules(const char* path) {
