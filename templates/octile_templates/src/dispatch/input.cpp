@@ -22,7 +22,7 @@ void check_linear_input(const octile_gemm_args& args, bool planning) {
 double widened_us(Request r, const Device& device) {
   Problem& p = r.problem;
   octile_operand x = {}, to = {};
-  x.dtype = p.a_dtype, x.row_stride = p.k, to.scale_k_stride = round_up(p.m, 4);
+  x.dtype = p.a_dtype, x.row_stride = to.row_stride = p.k, to.scale_k_stride = round_up(p.m, 4);
   cast::plan(input_cast(x, to, p.m, p.k), device);
   const int n = p.n, slab = slab_rows(n, p.k);
   p.a_dtype = OCTILE_E4M3, p.a_scale_order = kAlongRows;
@@ -101,7 +101,7 @@ octile_cast_args input_cast(const octile_operand& x, const octile_operand& to, i
   cast.rows = m, cast.cols = k, cast.batch = 1;
   cast.block_rows = 1, cast.block_cols = 128;
   cast.x = {const_cast<void*>(x.data), m > 1 ? x.row_stride : k, 1, 0, 0, x.dtype, 0};
-  cast.data = {const_cast<void*>(to.data), k, 1, 0, 0, OCTILE_E4M3, 0};
+  cast.data = {const_cast<void*>(to.data), to.row_stride, 1, 0, 0, OCTILE_E4M3, 0};
   cast.scale = {const_cast<float*>(to.scale), 1, to.scale_k_stride, 0, 0, OCTILE_FLOAT32, 0};
   return cast;
 }

@@ -9,6 +9,7 @@ namespace octile {
 namespace {
 
 constexpr int kAlignment = 256;
+constexpr int kSectorBytes = 32;  // TMA is slower on rows that start inside a sector
 constexpr double kMostFoldedElements = 0x1p40;
 
 // An FP8 operand with a scale for each 1 x 128, at the start of what is left of the workspace.
@@ -24,12 +25,12 @@ octile_operand allocate(Preparation& preparation, octile_gemm_args& args, int64_
   };
   const int64_t pitch = round_up(rows, 4), scales = pitch * (ceil_div(k, 128) + k_groups);
   octile_operand to = {};
-  to.data = take(matrices * rows * k);
+  to.row_stride = round_up(k, kSectorBytes);
+  to.data = take(matrices * rows * to.row_stride);
   to.scale = static_cast<float*>(take(matrices * scales * sizeof(float)));
-  to.row_stride = k;
   to.scale_row_stride = 1;
   to.scale_k_stride = pitch;
-  if (matrices > 1) to.batch_stride = rows * k, to.scale_batch_stride = scales;
+  if (matrices > 1) to.batch_stride = rows * to.row_stride, to.scale_batch_stride = scales;
   if (k_groups > 0) to.scale_batch_stride = pitch;
   to.dtype = OCTILE_E4M3;
   to.block_rows = 1;

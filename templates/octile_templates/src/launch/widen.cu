@@ -19,6 +19,7 @@ struct Params {
   int first_row, end_row;
   Divisor spans;
   char* data;
+  int64_t row_stride;
   float* scales;
 };
 
@@ -69,7 +70,7 @@ __global__ void __launch_bounds__(32 * kWarps) widen_kernel(const __grid_constan
     uint32_t first[4], second[4];
 #pragma unroll
     for (int j = 0; j < 4; ++j) narrowing.narrow((&blocks[half].x)[j], first[j], second[j]);
-    char* to = p.data + int64_t{row - p.first_row} * w.k + column;
+    char* to = p.data + (row - p.first_row) * p.row_stride + column;
     store_in_order<Format::Narrowing::kInterleaves>(to, first);
     if (column + 16 < w.k) store_in_order<Format::Narrowing::kInterleaves>(to + 16, second);
     if (column > 0) continue;
@@ -87,6 +88,7 @@ void launch_widening(const Widening& widening, int first_row, bool dependent, vo
                     first_row + rows,
                     Divisor::of(ceil_div(widening.k, kSpan)),
                     static_cast<char*>(const_cast<void*>(widening.to.data)),
+                    widening.to.row_stride,
                     const_cast<float*>(widening.to.scale)};
   const dim3 grid(ceil_div(rows, 2 * kWarps) * p.spans.value);
   with_packed_decoder(format_of(widening.from, widening.format), widening.from.zero_point,

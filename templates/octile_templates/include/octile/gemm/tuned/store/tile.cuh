@@ -87,15 +87,23 @@ OCTILE_DEVICE void store_float_strips(const Params& p, const CUtensorMap& map, c
     }
     __syncwarp();
     const int n = column + lane % kSpan;
-    const int rows = smaller(work.rows - row, kStripRows);
+    const int rows = work.n + n < p.n ? smaller(work.rows - row, kStripRows) : 0;
     with_type(p.out.dtype, [&](auto type) {
       auto* origin = tile_origin<decltype(type)>(p.out, work) + row * p.out.row_stride + n;
+      constexpr int kStep = 32 / kSpan, kInFlight = smaller(4, kStripRows / kStep);
 #pragma unroll 1
-      for (int first = 0; first < rows; first += 32 / kSpan) {
-        const int m = first + lane / kSpan;
-        const float value =
-            *reinterpret_cast<float*>(slot + Slots<C>::swizzled(m, lane % kSpan * 4));
-        if (m < rows && work.n + n < p.n) store_value(p.out, origin + m * p.out.row_stride, value);
+      for (int first = lane / kSpan; first < rows; first += kInFlight * kStep) {
+        float values[kInFlight];
+#pragma unroll
+        for (int i = 0; i < kInFlight; ++i) {
+          const int offset = Slots<C>::swizzled(first + i * kStep, lane % kSpan * 4);
+          values[i] = *reinterpret_cast<float*>(slot + offset);
+        }
+#pragma unroll
+        for (int i = 0; i < kInFlight; ++i) {
+          const int m = first + i * kStep;
+          if (m < rows) store_value(p.out, origin + m * p.out.row_stride, values[i]);
+        }
       }
     });
   }
