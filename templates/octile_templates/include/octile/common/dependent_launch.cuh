@@ -22,4 +22,14 @@ OCTILE_DEVICE void prefetch_near(const void* address) {
 // Lets the next kernel start its set-up, once every block has called this or ended.
 OCTILE_DEVICE void release_next_kernel() { asm volatile("griddepcontrol.launch_dependents;"); }
 
+// Waits unless the thread has done so already, and only then releases the next kernel.
+struct WaitOnce {
+  bool has_waited = false;
+
+  OCTILE_DEVICE void operator()() {
+    if (!has_waited) wait_for_previous_kernel(), release_next_kernel();
+    has_waited = true;
+  }
+};
+
 }  // namespace octile

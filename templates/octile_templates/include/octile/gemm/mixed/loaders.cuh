@@ -176,11 +176,7 @@ template <class C>
 OCTILE_DEVICE void load_tokens(const Params& p, int warp) {
   if (warp >= token_warps<C>(p)) return;
   // The release follows the wait, since a layer's later kernels read the groups without waiting.
-  bool has_waited = false;
-  const auto wait = [&] {
-    if (!has_waited) wait_for_previous_kernel(), release_next_kernel();
-    has_waited = true;
-  };
+  WaitOnce wait;
   if (p.groups.ends && !p.reads_early) wait();
   Stage stage(p);
   for_each_tile<C>(p, false, [&](const Work& work) {

@@ -50,11 +50,7 @@ __global__ void __launch_bounds__(32 * C::kWarps, 1) kernel(const __grid_constan
   const Tile<C> tile(p);
   const int warp = uniform(threadIdx.x / 32);
   // The release follows the wait, since a layer's second launch reads the choices without waiting.
-  bool has_waited = false;
-  const auto wait = [&] {
-    if (!has_waited) wait_for_previous_kernel(), release_next_kernel();
-    has_waited = true;
-  };
+  WaitOnce wait;
   if (C::kStep == kGateUp || !p.reads_early) wait();
 
   const int row = blockIdx.y * (is_dense(C::kStep) ? kTileTokens : 1);  // the output's first
