@@ -270,6 +270,7 @@ struct ReadTwice : Share<kSteps> {
 
 template <class Op, int kThreads, int kCtasPerSm>
 __global__ void __launch_bounds__(kThreads, kCtasPerSm) kernel(const __grid_constant__ Params p) {
+  if (p.releases_early) release_next_kernel();
   Op(p).run();
 }
 

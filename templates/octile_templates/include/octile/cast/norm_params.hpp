@@ -17,6 +17,7 @@ struct Params {
   int weight_dtype, residual_dtype;
   uint32_t ratio_mask;  // as in Scaling
   float eps, inverse_length;
+  bool releases_early;  // as in cast::Params
 };
 
 }  // namespace octile::cast::norm
