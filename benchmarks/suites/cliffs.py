@@ -229,7 +229,7 @@ def _rows(
         sets = [case.operands(random, *size) for _ in range(_SETS)]
 
         def call(which: int, index: int) -> object:
-            return call_once(case[which], sets[index][which], case.trains)
+            return call_once((case.ours, case.pytorch)[which], sets[index][which], case.trains)
 
         return {name: functools.partial(call, which) for which, name in enumerate(names)}
 

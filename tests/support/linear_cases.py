@@ -64,7 +64,7 @@ class LinearCase(Settable):
         """`explain` would not know the scales' type, which decides how many splits fit."""
         weight = _unwritten(self.kind, self.n, KINDS[self.kind].k_near(self.k))
         x = torch.empty(self.m, weight.shape[1], dtype=getattr(torch, self.x_dtype))
-        return linear._plan(linear._args(x, weight, None, x.dtype, self.options))
+        return linear._plan(linear.linear_args(x, weight, None, x.dtype, self.options))
 
     def check(self, device, guard=GUARD_BYTES):
         """Runs the case and returns its checked output."""
@@ -133,7 +133,7 @@ class LinearTensors(Buffers):
     def _args(self, options):
         weight = read_weight("weight", self.weight)
         self._aligned = linear._addressable(self.x, weight)
-        args = linear._args(self._aligned, weight, self.bias, self.out.dtype, options)
+        args = linear.linear_args(self._aligned, weight, self.bias, self.out.dtype, options)
         args.stream = launch.current_stream(self.x.get_device())
         return args
 

@@ -45,7 +45,7 @@ def forward(
         return forward(check, tensors, dtype, needs_x, needs_weight)
     steps, y = Steps(), x.new_empty((*x.shape[:-1], len(weight)), dtype=dtype)
     matrix, *others = views = [_matrix(x), *[each.detach() for each in tensors[1:]]]
-    sizes = len(matrix), *weight.shape, needs_x, needs_weight
+    sizes = len(matrix), len(weight), weight.shape[1], needs_x, needs_weight
     kept = x.new_empty(_kept_layouts(*sizes)[1], dtype=torch.uint8)
     casts = kept_casts(kept, *sizes)
     a = steps.cast(matrix, 1, True, needs_weight, casts[2 * needs_x :])

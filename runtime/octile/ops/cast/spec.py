@@ -44,8 +44,8 @@ SCALE_DTYPES = {block: kind.dtypes["scale"][0] for (block, _), kind in _CASTS.it
 _DATA_DTYPES = tuple(dict.fromkeys(dtype for _, dtype in _CASTS))
 _FIXED_BLOCKS = tuple(block for block in SCALE_DTYPES if block != PER_ROW)
 NORMALIZE_SIZES = (16, 32, 64, 128)
+_DATA_PITCH = 16  # columns that start inside a vector cost `quantize_both` a quarter more time
 # The GEMM fetches a K block's scales in one copy if they start on a multiple of 16 bytes.
-_DATA_PITCH = 16
 _SCALE_PITCH = 4
 
 
@@ -241,7 +241,6 @@ def _scaled(
     else:
         # quantize_both writes whole memory sectors only if both casts' MX scales are transposed.
         scale = _matrices(scales, scale_dtype, block == ((1, 32) if paired else (32, 1)))
-    # Columns that start inside a vector cost a cast of both kinds a quarter more time.
     data_shape = _CASTS[block, dtype].data_shape(shape, block)
     return _matrices(data_shape, dtype, column_major, _DATA_PITCH), scale
 
