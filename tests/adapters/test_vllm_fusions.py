@@ -275,7 +275,9 @@ def plain_top_k(device, monkeypatch):
 )
 def test_octile_chooses_the_experts_that_vllm_would(settings, has_bias, plugin, plain_top_k):
     bias = torch.randn(EXPERTS, dtype=torch.float32) / 4 if has_bias else None
-    block, x = Block(e_score_correction_bias=bias, **settings), torch.randn(19, HIDDEN)
+    # With fewer tokens, a joined shared expert would run on the direct kernels. They round their
+    # sums otherwise than the GEMMs that run it for `vllms_result`.
+    block, x = Block(e_score_correction_bias=bias, **settings), torch.randn(40, HIDDEN)
     assert isinstance(block.runner, _router.OctileRunner)
     recorded = []
     block.runner.router.set_capture_fn(recorded.append)

@@ -61,10 +61,10 @@ def _saved_by_octile(format, folder):
     return folder / "quantized", folder / "wide"
 
 
-def _qwen(layouts, folder):
+def _qwen(layouts, folder, dense_layers=(0,)):
     """One layout gets a dense layer and one of experts. Several get a layer of experts each."""
     is_one = isinstance(layouts, str)
-    layers = {"mlp_only_layers": [0]} if is_one else {"num_hidden_layers": len(layouts)}
+    layers = {"mlp_only_layers": [*dense_layers]} if is_one else {"num_hidden_layers": len(layouts)}
     model = tiny_model("qwen3_moe", **_QWEN, **layers)
     return served_checkpoints.write(model, layouts, folder, share_scales=True)
 
@@ -77,7 +77,9 @@ def _config_alone(config, folder):
 # Each writes a quantized checkpoint, and one of the same values in bfloat16.
 _CHECKPOINTS = {
     **{name: functools.partial(_saved_by_octile, name) for name in ("block", "per_row")},
-    **{name: functools.partial(_qwen, name) for name in ("awq", "gptq", "int4")},
+    **{name: functools.partial(_qwen, name) for name in ("awq", "int4")},
+    # Stock vLLM takes this family's dense layers for unquantized under GPTQ, and fails to load.
+    "gptq": functools.partial(_qwen, "gptq", dense_layers=()),
     "nvfp4": functools.partial(_qwen, "modelopt_nvfp4"),
     "fp8": functools.partial(_qwen, ("channel", "tensor")),
     "mx": functools.partial(_qwen, ("mxfp8", "mxfp4")),
