@@ -642,7 +642,7 @@ const std::vector<CatalogEntry>& catalog() {
       {"gemv_16x16_b1_w16_mxfp4", "gemv",
        "{\"name\": \"gemv_16x16_b1_w16_mxfp4\", \"family\": \"gemv\", \"tile\": [16, 16], \"cluster\": [1, 1], \"granularities\": [[1, 1], [1, 128], [128, 1], [128, 128]], \"schedules\": [\"data_parallel\"], \"a_dtype\": \"e4m3\", \"batch_blocks\": 1, \"warps\": 16, \"format\": \"mxfp4\"}"},
       {"direct_moe", "direct",
-       "{\"name\": \"direct_moe\", \"family\": \"direct\", \"threads\": 384, \"ctas_per_sm\": 2, \"formats\": [\"fp8\", \"mxfp4\"]}"},
+       "{\"name\": \"direct_moe\", \"family\": \"direct\", \"threads\": 768, \"ctas_per_sm\": 1, \"formats\": [\"fp8\", \"mxfp4\"]}"},
   };
   return entries;
 }

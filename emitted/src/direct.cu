@@ -6,12 +6,20 @@
 
 namespace octile::direct {
 
-extern const Variant direct_moe = {384, 2, {
-    {reinterpret_cast<const void*>(kernel<false, formats::Fp8, 384, 2>),
-     reinterpret_cast<const void*>(kernel<true, formats::Fp8, 384, 2>)},
+extern const Variant direct_moe = {768, 1, {
+    {
+     {reinterpret_cast<const void*>(kernel<false, formats::Fp8, false, 768, 1>),
+      reinterpret_cast<const void*>(kernel<false, formats::Fp8, true, 768, 1>)},
+     {reinterpret_cast<const void*>(kernel<true, formats::Fp8, false, 768, 1>),
+      reinterpret_cast<const void*>(kernel<true, formats::Fp8, true, 768, 1>)},
+    },
     {},
-    {reinterpret_cast<const void*>(kernel<false, formats::Mxfp4, 384, 2>),
-     reinterpret_cast<const void*>(kernel<true, formats::Mxfp4, 384, 2>)},
+    {
+     {reinterpret_cast<const void*>(kernel<false, formats::Mxfp4, false, 768, 1>),
+      reinterpret_cast<const void*>(kernel<false, formats::Mxfp4, true, 768, 1>)},
+     {reinterpret_cast<const void*>(kernel<true, formats::Mxfp4, false, 768, 1>),
+      reinterpret_cast<const void*>(kernel<true, formats::Mxfp4, true, 768, 1>)},
+    },
     {},
     {},
 }};

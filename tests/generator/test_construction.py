@@ -142,7 +142,7 @@ def test_an_added_tile_joins_the_menu_and_leaves_its_kernels_files_alone(gemms, 
 def test_a_name_gives_back_its_instance():
     for instance in space.candidates("full"):
         assert space.from_name(instance.name) == instance
-    for name in ("tuned_0128x176_block_e4m3_c1x1_r1", "gemv_8x16_b1_w4_fp8", "direct_moe_t384_r2"):
+    for name in ("tuned_0128x176_block_e4m3_c1x1_r1", "gemv_8x16_b1_w4_fp8", "direct_moe_t768_r1"):
         assert space.from_name(name) is None  # an instance has one name
 
 

@@ -82,6 +82,12 @@ def direct_cases():
         case.but(tokens=5, x_dtype="float8_e4m3fn", scales="strided", sliced=True, out="unaligned"),
         case.but(tokens=2, block_rows=(1, 1), x_dtype="float32", out="x", ids_dtype="int32"),
         case.but(routing="none"),
+        case.but(x_dtype="float16", routing="wild").using(sm_limit=3),
+        # A token's experts have more K blocks than a CTA's warps locate at once: 720, or 480.
+        case.but(tokens=1, experts=64, top_k=64, hidden=48, inner=12 * 128 + 16),
+        case.but(
+            tokens=1, experts=48, top_k=48, hidden=48, inner=15 * 128, biases=("float32",) * 2
+        ),
     ]
 
 

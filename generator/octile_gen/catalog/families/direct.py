@@ -8,8 +8,7 @@ from typing import Any
 from octile_gen.catalog.families.base import NUMBER, Family, LayerInstance, Source
 from octile_gen.catalog.formats import FORMATS
 
-SUPPORTED_FORMATS = ("fp8", "mxfp4")  # each instance has a pair of kernels for each
-_FEWEST_THREADS = 64  # one for each choice
+SUPPORTED_FORMATS = ("fp8", "mxfp4")  # each instance has kernels for each
 _FEWEST_REGISTERS = 80
 _SM_REGISTERS = 65536
 
@@ -18,8 +17,8 @@ _SM_REGISTERS = 65536
 class Direct(LayerInstance):
     family = "direct"
 
-    threads: int
-    ctas_per_sm: int
+    threads: int  # the most in a CTA; a launch with many tiles takes fewer
+    ctas_per_sm: int  # of that size
 
     @property
     def name(self) -> str:
@@ -30,8 +29,8 @@ class Direct(LayerInstance):
         return f", {self.threads}, {self.ctas_per_sm}>"
 
     def rejection(self) -> str | None:
-        if self.threads % 32 or self.threads < _FEWEST_THREADS:
-            return f"a CTA has whole warps, and at least {_FEWEST_THREADS} threads"
+        if self.threads % 32:
+            return "a CTA has whole warps"
         registers = _SM_REGISTERS // (self.threads * self.ctas_per_sm)
         if registers < _FEWEST_REGISTERS:
             return f"a thread has {registers} registers, and needs {_FEWEST_REGISTERS}"
@@ -46,7 +45,7 @@ class Direct(LayerInstance):
         return super().manifest() | own
 
 
-DEFAULT = Direct(threads=384, ctas_per_sm=2)
+DEFAULT = Direct(threads=768, ctas_per_sm=1)
 
 
 def from_name(name: str) -> Direct | None:

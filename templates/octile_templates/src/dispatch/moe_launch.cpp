@@ -121,7 +121,15 @@ class SortedChunk : MoeCall {
     return {at<uint8_t>(w_.x), at<float>(w_.x_scales), 1, w_.scale_pitch};
   }
 
-  route::GateUp gate_up_result() const { return gate_up_at(at<void>(w_.gate_up)); }
+  route::GateUp gate_up_result() const {
+    return {at<void>(w_.gate_up),
+            problem.inner,
+            problem.gate_up_rows(),
+            runs_of(problem.inner),
+            {args.gate_up_bias, args.gate_up_bias_dtype},
+            with_defaults(args.activation),
+            is_plain_silu(args.activation) && !args.gate_up_bias};
+  }
 
   route::CastRows cast_activation() const {
     return {at<uint8_t>(w_.h), at<float>(w_.h_scales), 1, w_.scale_pitch};

@@ -5,10 +5,15 @@
 
 namespace octile::direct {
 
+// The plain kernel takes the usual types, and so needs fewer registers and instructions.
+struct Kernels {
+  const void *general, *plain;
+};
+
 struct Variant {
   int threads, ctas_per_sm;
   struct {
-    const void *gate_up, *down;
+    Kernels gate_up, down;
   } kernels[kFormatCount];  // null for the formats that it doesn't run
 };
 

@@ -41,17 +41,6 @@ struct MoeCall {
             problem.hidden,
             runs_of(problem.hidden)};
   }
-
-  // The first product's bfloat16 result at `data`, with the activation to apply to it.
-  route::GateUp gate_up_at(void* data) const {
-    return {data,
-            problem.inner,
-            problem.gate_up_rows(),
-            runs_of(problem.inner),
-            {args.gate_up_bias, args.gate_up_bias_dtype},
-            with_defaults(args.activation),
-            is_plain_silu(args.activation) && !args.gate_up_bias};
-  }
 };
 
 }  // namespace octile

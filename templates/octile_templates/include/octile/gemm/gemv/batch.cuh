@@ -4,10 +4,10 @@
 // lanes share a row or a token, and each has 32 of a block's elements.
 #pragma once
 
+#include "octile/common/bounded_loads.cuh"
 #include "octile/common/half_mma.cuh"
 #include "octile/formats/fp8.cuh"
 #include "octile/gemm/gemv/params.hpp"
-#include "octile/gemm/gemv/ptx.cuh"
 
 namespace octile::gemv {
 

@@ -6,9 +6,14 @@
 
 namespace octile::direct {
 
-constexpr int kMostChoices = 64;
-// 128 elements and their scale, in shared memory.
-constexpr int kBlockBytes = 2 * route::kBlock + sizeof(float);
+constexpr int kTileRows = 16;  // of a weight; in a gated tile, 8 gate rows and their up rows
+constexpr int kDepth = 2;      // the K blocks that a warp has in flight
+constexpr int kRunBlocks = 32 - kDepth;  // the K blocks that a warp locates at once, one a lane
+
+// A general kernel needs 128 registers a thread, which leaves an SM room for 512 threads.
+OCTILE_HOST_DEVICE constexpr int most_threads(int threads, bool is_plain) {
+  return is_plain ? threads : smaller(threads, 512);
+}
 
 // Strides count bytes, and offsets within one expert's matrix fit 32 bits.
 struct Matrices {
@@ -22,17 +27,21 @@ struct Matrices {
   bool scales_as_words;
 };
 
+// The first launch reads a row of `x` for each token, and writes a row of `out` for each choice.
+// The second reads a row for each choice, and writes one for each token.
 struct Params {
   route::Choices choices;
   route::Input x;
-  route::GateUp gate_up;                 // one row for each choice, unsorted
-  Matrices matrices;                     // this launch's weights
-  Floats input_weights, output_weights;  // one of the two is set
-  Floats down_bias;
+  Matrices matrices;
+  Floats choice_weights;  // if this launch applies them
+  Floats bias;            // [experts, rows], if set
+  octile_activation activation;
   octile_output out;
-  int tokens, depth;      // `depth` is the matrix's K
-  Divisor pairs, blocks;  // the matrix's pairs of rows, and its K blocks
-  int prefetch_blocks;  // the blocks that each warp of the second launch prefetches before its wait
+  int rows;                     // of a matrix
+  int tile_step, lower_offset;  // the rows to the next tile, and to a tile's second 8
+  Divisor row_tiles, blocks;    // of a matrix
+  int tiles;                    // for all rows of `out`
+  int tile_blocks;              // in the second launch, those of all of a token's experts
 };
 
 }  // namespace octile::direct

@@ -7,7 +7,7 @@
 #include "octile/common/cache_hints.hpp"
 #include "octile/common/math.hpp"
 
-namespace octile::gemv {
+namespace octile {
 
 #define OCTILE_BEFORE(offset, end) "{ .reg .pred p; setp.lt.s32 p, " offset ", " end "; @p "
 
@@ -17,6 +17,14 @@ OCTILE_DEVICE uint32_t load_word_before(int offset, int end, const char* from) {
                : "+r"(word)
                : "r"(offset), "r"(end), "l"(from));
   return word;
+}
+
+OCTILE_DEVICE uint2 load_two_words_before(int offset, int end, const char* from) {
+  uint2 to = {};
+  asm volatile(OCTILE_BEFORE("%2", "%3") "ld.global.v2.b32 {%0, %1}, [%4]; }"
+               : "+r"(to.x), "+r"(to.y)
+               : "r"(offset), "r"(end), "l"(from));
+  return to;
 }
 
 // Other warps of the SM load the same tokens, so these stay in L1.
@@ -44,4 +52,4 @@ OCTILE_DEVICE void prefetch_before(int offset, int end, const char* address) {
 
 #undef OCTILE_BEFORE
 
-}  // namespace octile::gemv
+}  // namespace octile
