@@ -301,8 +301,6 @@ Plan<Params> plan(const octile_cast_args& args, const Device& device) {
   const int64_t along =
       long_rows ? cluster : ceil_div(p.length, int64_t{1} << p.raster.position_shift);
   const dim3 grid(lay_out_grid(a, along, device.sm_count, p));
-  // Never a plain cast: octile_linear's GEMM reads its weight without waiting for that.
-  p.releases_early = a.op == OCTILE_SILU_MUL_QUANTIZE && releases_early(grid, device);
   const int shared_bytes =
       instance.shared_bytes + (p.shifts ? p.shifted_steps * shifting_bytes(a, instance) : 0);
   return {instance.name,

@@ -33,11 +33,6 @@ View view_of(const octile_tensor& tensor, int64_t rows, int64_t cols, int64_t ba
 // Whether runs of `count` elements can move in the widest accesses.
 bool is_aligned(const View& view, int dtype, int count);
 
-// A cast of a few rows takes less time than the set-up of the GEMM after it, and leaves SMs free.
-inline bool releases_early(const dim3& grid, const Device& device) {
-  return int64_t{grid.x} <= device.sm_count;
-}
-
 constexpr uint32_t kMantissa = 0x7fffff;  // of a float
 
 }  // namespace octile::cast

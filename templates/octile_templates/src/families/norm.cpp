@@ -72,7 +72,8 @@ Plan<Params> plan(const octile_rms_norm_args& a, int32_t all_rows, const Device&
   p.row_threads = Divisor::of(row_threads);
   p.cta_rows = larger(kSharedCtaThreads / row_threads, 1);
   const dim3 grid(ceil_div(p.all_rows, p.cta_rows));
-  p.releases_early = releases_early(grid, device);
+  // A norm of a few rows takes less time than the set-up of the GEMM after it, and leaves SMs free.
+  p.releases_early = int64_t{grid.x} <= device.sm_count;
   const int threads = p.cta_rows * row_threads;
   const bool shifts =
       instance.variant == Variant::kFewShifted || instance.variant == Variant::kManyShifted;

@@ -17,7 +17,7 @@ struct Params {
   int weight_dtype, residual_dtype;
   uint32_t ratio_mask;  // as in Scaling
   float eps, inverse_length;
-  bool releases_early;  // as in cast::Params
+  bool releases_early;  // the next kernel may start before this one has waited
 };
 
 }  // namespace octile::cast::norm

@@ -77,7 +77,6 @@ struct Params {
   int shifted_steps;    // the runs that a thread then has in flight
   int lane_shift;       // streaming: 2^lane_shift threads share a line
   uint32_t first_wave;  // CTAs that may start before the previous kernel ends
-  bool releases_early;  // the next kernel may start before this one has waited
   const int32_t* counts;
   bool plain_silu;  // SiLU without parameters, which is computed with PyTorch's bits
   octile_activation activation;

@@ -221,7 +221,6 @@ OCTILE_DEVICE void cast_lines(const Op& op, const Place& corner, int64_t lines, 
 
 template <class Op, int kThreads, int kSteps, int kCtasPerSm>
 __global__ void __launch_bounds__(kThreads, kCtasPerSm) kernel(const __grid_constant__ Params p) {
-  if (p.releases_early) release_next_kernel();
   const int stride = kThreads >> p.lane_shift;
   const uint32_t lane = threadIdx.x & ((1 << p.lane_shift) - 1);
   Place corner = p.raster.place_of(blockIdx.x);
