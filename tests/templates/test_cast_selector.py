@@ -76,6 +76,7 @@ def test_every_instance_is_reachable():
         large = matrix(8192, 8192, dtype=dtype)
         names.add(selected(args_of(cast_spec.normalize(large, None, 32, 1))))
         names |= {selected(norm_args_of(each)) for each in (x, x.T, large)}
+        names |= {selected(norm_args_of(each[:, 1:])) for each in (x, large)}
         data, scale = specs[0].outputs()
         pairs = [(data, scale.to(scale_dtype)) for scale_dtype in DTYPES]
         for q in *pairs, octile.quantize(x, (1, 32), dtype=FP4):
