@@ -45,6 +45,20 @@ def test_a_fused_router_chooses_as_the_models_own(family, changes, select, devic
     assert select.call_count == 1
 
 
+@pytest.mark.parametrize(
+    ("experts", "groups", "kept", "top_k"),
+    [(64, 4, 3, 2), (256, 8, 7, 1), (16, 4, 4, 2), (16, 4, 1, 2), (16, 1, 1, 2)],
+)
+def test_groups_that_few_tokens_show_are_found(experts, groups, kept, top_k, select):
+    sizes = {"n_routed_experts": experts, "n_group": groups, "topk_group": kept}
+    model = tiny_model("deepseek_v3", num_experts_per_tok=top_k, moe_intermediate_size=16, **sizes)
+    router, x = octile.nn.convert(model.float()).model.layers[1].mlp.gate, torch.randn(4000, 256)
+    expected = router(x)[2].sort().values
+    with torch.no_grad():
+        assert router(x)[2].sort().values.tolist() == expected.tolist()
+    assert (select.call_args.kwargs["top_groups"] or 1) == kept
+
+
 def test_loaded_and_pickled_models_are_fused(select, tmp_path):
     tiny_model("mixtral", num_hidden_layers=1).save_pretrained(tmp_path)
     torch.save(model := octile.hf.from_pretrained(tmp_path), file := io.BytesIO())
@@ -63,6 +77,17 @@ def test_the_models_own_code_runs_where_it_would_be_missed(select):
     model.model.layers[0].mlp.gate.top_k = 4
     output = model(torch.arange(8)[None], output_router_logits=True)
     assert output.router_logits[0].shape == (8, 4) and not select.called
+
+
+def test_a_router_that_ranks_logits_before_their_sigmoid_is_left(select, monkeypatch):
+    def route(self, x):
+        top, ids = (logits := x @ self.weight.T).topk(self.top_k)
+        return logits, top.sigmoid(), ids
+
+    model = tiny_model("mixtral", num_hidden_layers=1, num_local_experts=16, **_TWO)
+    monkeypatch.setattr(type(model.model.layers[0].mlp.gate), "forward", route)
+    logits(octile.nn.convert(model))
+    assert not select.called
 
 
 @pytest.mark.parametrize("change", ["caps its logits", "has its logits read", "has its ids read"])

@@ -24,6 +24,7 @@ from octile_gen.catalog.codes import SCORINGS
 
 _SETTINGS = frozenset((int, float, bool, str, type(None)))
 _MOST_COUNT = 64  # of groups, and of a scale; a router's larger numbers are its sizes
+_QUICK_TOKENS, _TOKENS = 32, 1024  # of the trial that rules out most candidates, and of the last
 
 
 class Routing(NamedTuple):
@@ -39,7 +40,7 @@ class FusedRouter:
     Pickles name `_new`, this attribute and `Routing`.
     """
 
-    _octile_trial: tuple[Routing, list[Any]]  # what it found, and under which settings
+    _octile_trial: tuple[Routing, dict[str, Any]]  # what it found, and under which settings
 
     def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
         if not is_tracing() and len(args) == 1 and not kwargs and self._may_fuse(x := args[0]):
@@ -71,7 +72,7 @@ def fuse_routers(model: Module) -> None:
     found: dict[Any, Routing | None] = {}  # a model's routers are alike, and a trial takes a while
     router: Any
     for router in filter(None, map(_router_of, model.modules())):
-        key = type(router), *_settings(router), *_tensors(router)
+        key = type(router), *_settings(router).items(), *_tensors(router)
         found[key] = found[key] if key in found else _routing_of(router)
         if found[key]:
             router._octile_trial = found[key], _settings(router)
@@ -93,10 +94,10 @@ def _new(own: type) -> Any:
     return object.__new__(_subclass(own))
 
 
-def _settings(router: Module) -> list[Any]:
+def _settings(router: Module) -> dict[str, Any]:
     """Such as `top_k`, which a user may change."""
     own = vars(router).items()
-    return [v for name, v in own if type(v) in _SETTINGS and name[0] != "_" and name != "training"]
+    return {k: v for k, v in own if type(v) in _SETTINGS and k[0] != "_" and k != "training"}
 
 
 def _tensors(router: Module) -> dict[str, Tensor]:
@@ -145,32 +146,66 @@ def _routing_of(router: Module) -> Routing | None:
     drawn = {name: normal(*each.shape) / each.shape[-1] ** 0.5 for name, each in own.items()}
     for name in vectors:  # negative scores show how the experts outside a group are masked
         drawn[name] -= 1
-    x = normal(32, own["weight"].shape[1]) * torch.linspace(0.1, 3, 32, device="cpu")[:, None]
-    result = _run(router, drawn, x)
-    if not (isinstance(result, tuple) and len(result) == 3 and isinstance(result[2], Tensor)):
+    sizes = _QUICK_TOKENS, _TOKENS
+    gains = [torch.linspace(0.1, 3, tokens, device="cpu")[:, None] for tokens in sizes]
+    few, many = (normal(len(each), own["weight"].shape[1]) * each for each in gains)
+    if not ((quick := _trial(router, drawn, few)) and (thorough := _trial(router, drawn, many))):
         return None
-    logits = x @ drawn["weight"].T  # each candidate multiplies these by an identity, to save time
-    identity = torch.eye(logits.shape[1], dtype=logits.dtype, device="cpu")
-
-    def by_expert(ids: Tensor, weights: Tensor) -> Tensor:
-        return torch.zeros_like(logits).scatter_(1, ids.long(), weights.to(logits.dtype))
-
-    expected = by_expert(result[2], result[1])
-    for routing in _candidates(router, result[2].shape[-1], vectors):
+    trials = [quick, thorough]
+    # Where most groups are kept, few tokens show that there are any. With one kept, most do.
+    for name, count in _settings(router).items():
+        narrowed = type(count) is int and count > 1 and _trial(router, drawn | {name: 1}, few)
+        if narrowed and narrowed.ids.shape == quick.ids.shape and not narrowed.chose(quick.ids):
+            trials.insert(0, narrowed._replace(narrowed_count=count))
+    # A sigmoid makes ties of large logits, which a router that ranks the logits doesn't have.
+    top_k = quick.ids.shape[-1]
+    if (large := _trial(router, drawn, 20 * few)) and large.chose(large.logits.topk(top_k)[1]):
+        trials.append(large)
+    for routing in _candidates(router, top_k, vectors):
         given = {key: drawn[name] for key, name in routing.vectors.items()}
-        try:
-            actual = reference.select_experts(logits, identity, **routing.keywords, **given)
-        except OctileError:
-            continue
-        if torch.allclose(by_expert(*actual), expected, rtol=1e-4, atol=1e-7):
+        if all(each.is_passed_by(routing.keywords | given) for each in trials):
             return routing
     return None
 
 
+class _Trial(NamedTuple):
+    """What a router made of some logits."""
+
+    logits: Tensor
+    ids: Tensor
+    weights: Tensor
+    narrowed_count: int = 0  # the value of a setting that was 1 in this trial
+
+    def chose(self, ids: Tensor) -> bool:
+        return self.ids.long().sort()[0].equal(ids.long().sort()[0])
+
+    def is_passed_by(self, keywords: dict[str, Any]) -> bool:
+        counts = (key for key in ("top_groups", "groups") if keywords[key] == self.narrowed_count)
+        keywords = keywords | dict.fromkeys(itertools.islice(counts, 1), 1)
+        identity = torch.eye(self.logits.shape[1], dtype=self.logits.dtype, device="cpu")
+        try:
+            choice = reference.select_experts(self.logits, identity, **keywords)
+        except OctileError:
+            return False
+        expected = self._by_expert(self.ids, self.weights)
+        return torch.allclose(self._by_expert(*choice), expected, rtol=1e-4, atol=1e-7)
+
+    def _by_expert(self, ids: Tensor, weights: Tensor) -> Tensor:
+        return torch.zeros_like(self.logits).scatter_(1, ids.long(), weights.to(self.logits.dtype))
+
+
+def _trial(router: Module, parts: dict[str, Any], x: Tensor) -> _Trial | None:
+    result = _run(router, parts, x)
+    if not (isinstance(result, tuple) and len(result) == 3 and isinstance(result[2], Tensor)):
+        return None
+    return _Trial(x @ parts["weight"].T, result[2], result[1])
+
+
 def _candidates(router: Module, top_k: int, vectors: list[str]) -> Iterator[Routing]:
-    numbers = [n for n in _settings(router) if type(n) in (int, float) and 0 < n <= _MOST_COUNT]
-    counts = sorted({n for n in numbers if type(n) is int})
-    groupings = [(None, None), *((many, few) for few, many in itertools.combinations(counts, 2))]
+    settings = _settings(router).values()
+    numbers = [n for n in settings if type(n) in (int, float) and 0 < n <= _MOST_COUNT]
+    counts = sorted({n for n in numbers if type(n) is int}, reverse=True)
+    groupings = [(None, None), *itertools.combinations_with_replacement(counts, 2)]
     roles = itertools.permutations(("bias", "selection_bias"), len(vectors))
     scales = dict.fromkeys([1.0, *(n for n in numbers if type(n) is float)])
     names = "groups", "top_groups", "scoring", "renormalize", "scale"
