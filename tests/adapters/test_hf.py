@@ -224,6 +224,13 @@ def test_a_dense_model_loads_what_it_saved_with_a_converted_head(tmp_path):
     assert type(other.lm_head) is Linear and relative_error(logits(other), logits(model)) < 0.01
 
 
+def test_a_converted_head_keeps_the_plain_values_that_it_loads():
+    source = octile.nn.convert(tiny_model("llama"), "lm_head", format="int4")
+    model = octile.nn.convert(tiny_model("llama"), format="int4")
+    model.load_state_dict(source.state_dict())
+    assert_same_bits(logits(model), logits(source))
+
+
 def test_experts_with_another_activation_are_dequantized_and_named(tmp_path, caplog):
     quantized, wide = write_checkpoints(tiny_model("mixtral", hidden_act="relu"), "block", tmp_path)
     with caplog.at_level(logging.WARNING, "octile.nn"):

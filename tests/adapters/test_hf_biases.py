@@ -47,15 +47,48 @@ def test_a_state_loads_in_any_split(merged, how):
     state = dict(source.named_parameters()) if how == "parameters" else source.state_dict()
     parts = [state]
     if how.startswith("bias"):
-        parts = [{BIAS: state.pop(BIAS)}, state][:: 1 if how == "bias first" else -1]
+        parts = plain_state(source)[:: 1 if how == "bias first" else -1]
     for part in parts * 2:
         layer.load_state_dict(part, strict=False)
         if part is parts[-1]:
             assert_same_bits(call(layer), call(source))
 
 
+def plain_state(layer):
+    """As a file gives it."""
+    state = copy.deepcopy(layer.state_dict())
+    return {BIAS: state.pop(BIAS)}, state
+
+
+@pytest.mark.parametrize("earlier", ["nothing", "bias first", "bias last", "weight"])
+@pytest.mark.parametrize("merged", [False, True])
+def test_a_fine_tuned_bias_loads_alone_from_either_order(earlier, merged):
+    source, layer = experts(merged), experts()
+    getattr(source, BIAS).add_(0.1 * getattr(source, BIAS).flip(0))
+    bias, rest = plain_state(layer)
+    splits = {"bias first": [bias, rest], "bias last": [rest, bias], "weight": [rest]}
+    for part in *splits.get(earlier, []), plain_state(source)[0], rest:
+        layer.load_state_dict(part, strict=False)
+    assert_same_bits(getattr(layer, BIAS), getattr(source, BIAS))
+
+
+@pytest.mark.parametrize("remedy", ["its weight", "a parameter", "the state's own tensor"])
+def test_a_lone_bias_of_unknown_order_is_not_used(remedy):
+    source, layer = experts(), experts(blank=True)
+    bias, rest = plain_state(source)
+    for _ in range(2):
+        layer.load_state_dict(bias, strict=False)
+    for use in call, octile.nn.Experts.state_dict:
+        with pytest.raises(octile.UnsupportedError, match=f"{BIAS} was loaded without gate_up"):
+            use(layer)
+    own = getattr(source, BIAS) if remedy == "a parameter" else source.state_dict()[BIAS]
+    layer.load_state_dict(rest if remedy == "its weight" else {BIAS: own}, strict=False)
+    assert_same_bits(call(layer), call(source))
+
+
 def test_a_saved_folder_loads_over_the_model_as_when_training_resumes(tmp_path):
     (resumed := copy.deepcopy(model())).save_pretrained(tmp_path)
+    getattr(resumed.model.layers[0].mlp.experts, BIAS).zero_()
     resumed.load_state_dict(tensors_in(tmp_path), strict=False)
     assert_same_bits(call(resumed.model.layers[0].mlp.experts), call(experts()))
 

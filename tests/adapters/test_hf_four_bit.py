@@ -193,3 +193,10 @@ def test_symmetric_gptq_is_read_in_the_version_that_its_zero_points_show(tmp_pat
     rewrite(source, lambda all: all.update({k: all[k] + 0x11111111 for k in all if "qzeros" in k}))
     load(source).save_pretrained(source)
     assert_same_model(load(source), expected)
+
+
+@pytest.mark.parametrize("layout", ["gptq", "gptq_v2", "gptqmodel"])
+def test_a_gptq_model_loads_its_own_folders_tensors(layout, tmp_path):
+    source, _ = checkpoints(layout, tmp_path, "llama")
+    (model := load(source)).load_state_dict(tensors_in(source))
+    assert_same_bits(logits(model), logits(load(source)))

@@ -7,6 +7,7 @@ import torch
 from peft import GraloraConfig, LNTuningConfig, LoraConfig, PeftModel, ShiraConfig, get_peft_model
 from support.tensors import assert_same_bits, relative_error
 from support.tiny_models import CAST_ERROR, dequantized_twin, logits, tiny_model
+from torch.distributed.checkpoint import state_dict as distributed
 
 import octile
 
@@ -65,3 +66,15 @@ def test_methods_that_copy_a_layer_merge_sparsely_or_add_in_place(kind, tmp_path
     tuned.merge_adapter()
     tuned.unmerge_adapter()
     assert relative_error(logits(tuned), expected) < 0.02
+
+
+@pytest.mark.parametrize(("family", "format"), [("llama", "int4"), ("mixtral", "block")])
+def test_a_distributed_state_without_frozen_parameters_is_the_adapter(family, format):
+    settings = LoraConfig(target_modules=["q_proj"], init_lora_weights=False)
+    source, model = (get_peft_model(converted(family, format), settings) for _ in range(2))
+    source.base_model.model.model.layers[0].self_attn.q_proj.lora_B.default.weight.data.mul_(2)
+    options = distributed.StateDictOptions(ignore_frozen_params=True, strict=False)
+    state = distributed.get_model_state_dict(source, options=options)
+    assert [key.split(".")[-3] for key in state] == ["lora_A", "lora_B"]
+    distributed.set_model_state_dict(model, state, options=options)
+    assert_same_bits(logits(model), logits(source))

@@ -118,10 +118,11 @@ def adapt_state(model: Module, state: dict[str, Any], prefix: str, *rest: Any) -
             values, held = state.get(key := f"{name}.{own}"), layer._held(own)
             if not (held and type(values) is Tensor and values.dtype in FLOAT_DTYPES):
                 continue
-            if layer in heads:
-                weight = quantize_weight(values, CLASSES[held.format])
+            # Only an exact cast is kept, since any other would round a merged adapter away.
+            weight = quantize_weight(values, CLASSES[held.format]) if layer in heads else None
+            if weight and (values.is_meta or values.equal(octile.dequantize(weight, values.dtype))):
                 state[key] = QuantizedWeight.of(weight, values.dtype)
-            else:  # quantizing would round a merged adapter away
+            else:
                 state[key] = wrap(Contents(values.contiguous(), layer.arrangement), values.dtype)
 
 

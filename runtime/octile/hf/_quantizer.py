@@ -89,6 +89,8 @@ class OctileQuantizer(HfQuantizer):
             self._filler.quantize(asked.format or "block", asked.skip + kept_unquantized(model))
         self._filler.reserve()
         self._config = config
+        is_gptq = config and config.get("quant_method") == "gptq"
+        self._gptq_version = inventory.gptq_version if is_gptq else None
 
         def finish_loading(report: Any) -> None:
             """transformers calls it between initializing missing weights and adding hooks."""
@@ -108,7 +110,7 @@ class OctileQuantizer(HfQuantizer):
     def _process_model_after_weight_loading(self, model: Any, **kwargs: Any) -> Any:
         """What is left is a model like any that `octile.nn.convert` made."""
         self._filler.finish()
-        configure(model, options=self.quantization_config.options)
+        configure(model, options=self.quantization_config.options, gptq_version=self._gptq_version)
         model.is_quantized = False
         del model.hf_quantizer, model.quantization_method, model.config.quantization_config
         if self._config:

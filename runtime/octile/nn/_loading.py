@@ -24,6 +24,7 @@ class WeightLoad:
         weight: The new weight, or None if there is none yet.
         values: Plain values for a weight that is unquantized already, which PyTorch loads.
         parts: What is left open, if the weight's tensors come in several calls.
+        has_data: Whether the state has the weight's elements, quantized or not.
         has_stored: Whether the state has any of a quantized weight's own tensors.
         missing: The names that the state lacks.
     """
@@ -48,7 +49,8 @@ class WeightLoad:
         self.missing = [each for index, each in enumerate(own_names) if index not in given]
         if given:
             self._read(given, version >= layer._unquantized_version)
-        is_parameter = 0 in given and isinstance(sharding.local(given[0][1]), QuantizedWeight)
+        self.has_data = 0 in given
+        is_parameter = self.has_data and isinstance(sharding.local(given[0][1]), QuantizedWeight)
         self.has_stored = bool(given) and not (is_parameter or self.is_unquantized)
         if is_own or state.is_whole(given) or self.is_unquantized:
             self.missing = []

@@ -179,9 +179,14 @@ class QuantizedModule(torch.nn.Module):
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
         own: dict[str, Tensor] = {}
         super()._save_to_state_dict(own, "", keep_vars)
+        # Under this option, PyTorch removes each frozen parameter from the state by its name.
+        options = arguments_of("torch.distributed.checkpoint.state_dict", "info").get("info")
+        drops_frozen = getattr(options, "ignore_frozen_params", False)
         for name, tensor in own.items():
             entries = {name: tensor}
-            if name in self._stored_names and not keep_vars:
+            if name in self._stored_names and drops_frozen and self._held(name):
+                entries = {name: getattr(self, name)}
+            elif name in self._stored_names and not keep_vars:
                 entries = self._stored(name)
             destination.update({prefix + key: each for key, each in entries.items()})
 
@@ -226,7 +231,8 @@ class QuantizedModule(torch.nn.Module):
             given[prefix + name] = self._parameters[name] if step.values is None else step.values
             self._order_bias(step, given, prefix + self._biases[name])
         for name in own.keys() & self._kept_names:
-            self.register_buffer(name, copied(own[name], given[prefix + weights[0]].device))
+            device = (own[name] if assign else given[prefix + weights[0]]).device
+            self.register_buffer(name, copied(own[name], device))
             given[prefix + name] = self._buffers[name]
 
     def _order_bias(self, step: WeightLoad, given: dict[str, Any], key: str) -> None:

@@ -139,3 +139,9 @@ def test_symmetric_gptq_shows_its_version(offset):
     layer, (values, state) = Linear(K, N, False), checkpoint("gptq_symmetric", 0)
     layer.load_state_dict(state | {"qzeros": state["qzeros"] + offset})
     assert_same_bits(layer.dequantize(), values)
+
+
+def test_an_input_scale_that_comes_before_a_meta_layers_weight_is_kept():
+    state, layer = publish(normal(N, K, seed=0), "modelopt_nvfp4")[1], Linear(K, N, False, "meta")
+    load_in_turn(layer, state, [["input_scale"], state.keys() - {"input_scale"}], assign=True)
+    assert_same_bits(layer.state_dict()["input_scale"], state["input_scale"])

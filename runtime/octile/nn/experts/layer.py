@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Sequence
 from typing import Any, ClassVar
 
@@ -26,6 +25,8 @@ from octile.formats import (
 from octile.nn._loading import WeightLoad
 from octile.nn._module import QuantizedModule, frozen
 from octile.nn._operands import K_MULTIPLE
+from octile.nn.experts import _bias_order
+from octile.nn.experts._bias_order import BIAS, Unpaired
 from octile.nn.experts._product import Frozen, Settings, frozen_experts
 from octile.nn.experts._unquantized import unquantized_experts
 from octile.nn.weight import sharding, state
@@ -42,7 +43,6 @@ from octile.scaled import FLOAT_DTYPES, check_dtype, check_tensor
 
 PROJECTIONS = ("gate_up_proj", "down_proj")
 _PARAMETERS = (*PROJECTIONS, *(f"{name}_bias" for name in PROJECTIONS))
-_BIAS = _PARAMETERS[2]
 _OCTILES_ORDER = Arrangement()
 
 
@@ -69,8 +69,8 @@ class Experts(QuantizedModule):
             they keep that class's `arrangement`, so that its adapters mean the same.
         gate_up_proj_bias, down_proj_bias: `[E, 2 * I]` and `[E, H]` in `dtype`, or None. They keep
             that order too. In a state, one beside a quantized weight has the gate's rows first.
-        _unpaired: "weight" if gate_up's quantized tensors have been loaded without their bias,
-            "bias" for the reverse, and else "". A pickle without it has the bias in Octile's order.
+        _unpaired: Which of gate_up and its bias has been loaded without the other. A pickle without
+            it has the bias in Octile's order.
     """
 
     _stored_names: ClassVar = {
@@ -108,7 +108,7 @@ class Experts(QuantizedModule):
         super().__init__()
         self.num_experts, self.activation = num_experts, check_activation(activation)
         self.hidden_size, self.intermediate_size = hidden_size, intermediate_size
-        self.options, self._unpaired = options, ""
+        self.options, self._unpaired = options, Unpaired.NOTHING
         inner_rows = self.activation.parts * intermediate_size
         sizes = (inner_rows, hidden_size), (hidden_size, intermediate_size)
         for name, (rows, columns) in zip(PROJECTIONS, sizes, strict=True):
@@ -164,7 +164,8 @@ class Experts(QuantizedModule):
         own = self._parameters  # each attribute would cost a microsecond
         tensors: Any = [own[name] if name in own else getattr(self, name) for name in _PARAMETERS]
         if self.arrangement.interleaved and tensors[2] is not None:
-            tensors[2] = self.arrangement.sorted_rows(_BIAS, tensors[2])
+            _bias_order.check_ordered(self._unpaired)
+            tensors[2] = self.arrangement.sorted_rows(BIAS, tensors[2])
         inputs, (gate_up, down, *biases) = (hidden_states, top_k_index, top_k_weights), tensors
         first, second = operand_of(gate_up), operand_of(down)
         if first and second:
@@ -200,42 +201,25 @@ class Experts(QuantizedModule):
     def __setstate__(self, attributes: dict[str, Any]) -> None:
         super().__setstate__(attributes)
         if "_unpaired" not in attributes:
-            self._unpaired = ""
-            self._unsort_bias()
+            self._unpaired = Unpaired.NOTHING
+            if (bias := self._interleaved_bias()) is not None:
+                _bias_order.interleave(bias)
 
     def _interleaved_bias(self) -> Any:
-        return self._parameters.get(_BIAS) if self.arrangement.interleaved else None
-
-    def _unsort_bias(self, source: Tensor | None = None) -> None:
-        """Sets it from one in Octile's order, which by default is what it holds."""
-        if (bias := self._interleaved_bias()) is not None:
-            own = sharding.local(bias).detach()
-            own.copy_(self.arrangement.own_rows(_BIAS, own if source is None else source))
+        return self._parameters.get(BIAS) if self.arrangement.interleaved else None
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
+        _bias_order.check_ordered(self._unpaired)
         super()._save_to_state_dict(destination, prefix, keep_vars)
         bias = self._interleaved_bias()
         if bias is not None and not keep_vars and self._held(PROJECTIONS[0]):
-            rows = self.arrangement.sorted_rows(_BIAS, sharding.local(bias).detach())
-            linked = Linked.of(rows, functools.partial(self._unsort_bias, rows))
-            destination[prefix + _BIAS] = sharding.with_local(bias, linked)
+            rows = self.arrangement.sorted_rows(BIAS, sharding.local(bias).detach())
+            linked = Linked.of(rows, lambda: _bias_order.interleave(self._interleaved_bias(), rows))
+            destination[prefix + BIAS] = sharding.with_local(bias, linked)
 
     def _order_bias(self, step: WeightLoad, given: dict[str, Any], key: str) -> None:
-        if step.name != PROJECTIONS[0] or self._interleaved_bias() is None:
-            return
-        if key in given:
-            is_alone = not (step.has_stored or step.weight is not None or step.values is not None)
-            if step.has_stored or (is_alone and self._unpaired == "weight"):
-                given[key], is_alone = self.arrangement.own_rows(_BIAS, given[key]), False
-            elif is_alone:  # with `assign`, the caller's own tensor would be reordered later
-                given[key] = given[key].clone()
-            self._unpaired = "bias" if is_alone else ""
-        elif step.has_stored:
-            if self._unpaired == "bias":
-                self._unsort_bias()
-            self._unpaired = "weight"
-        elif step.is_unquantized:
-            self._unpaired = ""
+        if step.name == PROJECTIONS[0] and (bias := self._interleaved_bias()) is not None:
+            self._unpaired = _bias_order.order(step, given, key, bias, self._unpaired)
 
     def _plain_forward(self, x: Tensor, ids: Tensor, shares: Tensor, *tensors: Any) -> Tensor:
         """After a merge, under a parametrization, or where a weight itself needs a gradient."""
