@@ -298,6 +298,19 @@ def test_the_sum_goes_into_the_shared_experts_result(tokens, plugin, plain_top_k
         assert relative_error(block.runner(x, x, shared_experts_input=x), y) < 0.005
 
 
+def test_a_shared_expert_of_two_layers_joins_only_one(plugin, plain_top_k):
+    first, x = Block(**JOINED), torch.randn(40, HIDDEN)
+    del plugin.compilation_config.static_forward_context["a.0.experts"]
+    second = Block(**SCALED_OUTPUT)
+    second.shared = second.runner._shared_experts._layer = first.shared
+    _router.take_over_shared_experts(second)
+    assert first.runner.is_joined and not second.runner.is_joined
+    first.shared.down_proj.weight_scale_inv.data *= 4
+    plugin.compilation_config.static_forward_context["a.0.experts"] = first.runner
+    with in_a_step(plugin), torch.no_grad():
+        assert relative_error(first.runner(x, x), vllms_result(first, x)) < 0.005
+
+
 def test_tokens_that_pad_the_batch_take_no_expert(plugin):
     block, x = Block(), torch.randn(8, HIDDEN)
     with in_a_step(plugin, torch.arange(16) >= 5), torch.no_grad():

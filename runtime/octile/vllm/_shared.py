@@ -50,6 +50,7 @@ def join(runner: Any) -> bool:
     method, block = experts.quant_method, shared._layer
     if not (
         isinstance(block, FusedMlp)
+        and not block.is_joined
         and block.is_like_an_expert(method.activation)
         and experts.expert_map is None
         and runner.router.eplb_state is None
@@ -70,6 +71,7 @@ def join(runner: Any) -> bool:
         for parameter, part in zip(map(owners.__getitem__, pair), memory.split(sizes), strict=True):
             moved = part.view(parameter.dtype).as_strided(parameter.shape, parameter.stride())
             parameter.data = moved.copy_(parameter.data)
+    block.is_joined = True
     return True
 
 
