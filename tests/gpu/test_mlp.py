@@ -8,6 +8,7 @@ from support.four_bit_cases import layer
 from support.gpu import capture
 from support.moe_cases import ACTIVATIONS, UNGATED, MoeCase, MoeTensors, activate
 from support.tensors import assert_same_bits, relative_error
+from torch.fx.experimental.proxy_tensor import make_fx
 
 import octile
 from octile import Options
@@ -137,3 +138,5 @@ def test_faults_are_named(device):
     ):
         with pytest.raises(octile.OctileError, match=message):
             octile.fused_mlp(*given, **settings)
+    with pytest.raises(octile.OctileError, match="inner_dtype"):
+        make_fx(lambda x: octile.fused_mlp(x, gate_up, down, inner_dtype=5))(x)

@@ -8,7 +8,7 @@ from torch import Tensor
 from octile.activation import Activation, activation_text, parse_activation
 from octile.formats import CLASSES, Weight, from_stored
 from octile.ops import registry
-from octile.ops.mlp.call import MlpCall
+from octile.ops.mlp.call import MlpCall, check_inner_dtype
 from octile.ops.mlp.launch import run
 from octile.ops.moe.api import empty_result
 from octile.ops.tracing import needs_operator
@@ -41,6 +41,7 @@ def fused_mlp(
         return run(
             MlpCall(x, gate_up, down, activation, gate_up_bias, down_bias, options, inner_dtype)
         )
+    check_inner_dtype(inner_dtype)  # the operator would take a number for a type
     y: Tensor = torch.ops.octile.fused_mlp(
         *((x, None) if isinstance(x, Tensor) else registry.as_pair("x", x)),
         *registry.flatten("gate_up", gate_up),

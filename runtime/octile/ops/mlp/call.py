@@ -26,11 +26,15 @@ class MlpCall(NamedTuple):
     inner_dtype: torch.dtype | None = None
 
 
+def check_inner_dtype(dtype: torch.dtype | None) -> None:
+    if dtype is not None:
+        check_dtype("inner_dtype", dtype, (torch.bfloat16, torch.float16))
+
+
 def as_one_expert(call: MlpCall) -> MoeCall:
     """Checks the shapes first, so that no error message speaks of a dimension of experts."""
     check_x(call.x)
-    if call.inner_dtype is not None:
-        check_dtype("inner_dtype", call.inner_dtype, (torch.bfloat16, torch.float16))
+    check_inner_dtype(call.inner_dtype)
     gate_up, down = read_weight("gate_up", call.gate_up), read_weight("down", call.down)
     check_weight_shapes(gate_up.shape, down.shape, 2, call.activation)
     biases = []
