@@ -35,4 +35,13 @@ OCTILE_DEVICE void send_quad(uint32_t to, uint32_t barrier, const float4& quad) 
       : "memory");
 }
 
+// Starts to copy `bytes`, from 0 to 16, to shared memory, and fills the rest of the 16 with zeros.
+OCTILE_DEVICE void copy_vector(char* to, const void* from, int bytes) {
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(shared_address(to)), "l"(from),
+               "r"(bytes)
+               : "memory");
+}
+
+OCTILE_DEVICE void wait_for_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
+
 }  // namespace octile

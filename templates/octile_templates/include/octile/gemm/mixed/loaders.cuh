@@ -190,7 +190,7 @@ OCTILE_DEVICE void load_tokens(const Params& p, int warp) {
     }
   });
   wait();
-  asm volatile("cp.async.wait_all;" ::: "memory");  // a warp must not exit with copies in flight
+  wait_for_copies();  // a warp must not exit with copies in flight
   if (p.splits.value > 1) return;
   stage.wait_until_empty();
   arrive_if(p.row_tokens || lane_index() == 0, stage.full);

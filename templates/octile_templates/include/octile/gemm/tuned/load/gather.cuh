@@ -26,7 +26,7 @@ struct GatherLoader {
       load_tile(p, fusion.gather, work, stage);
     }
     await_neighbours(p, stage);
-    asm volatile("cp.async.wait_all;" ::: "memory");  // a warp must not exit with copies in flight
+    wait_for_copies();  // a warp must not exit with copies in flight
   }
 
  private:
