@@ -152,12 +152,13 @@ def _routing_of(router: Module) -> Routing | None:
     if not ((quick := _trial(router, drawn, few)) and (thorough := _trial(router, drawn, many))):
         return None
     trials = [quick, thorough]
-    # Where most groups are kept, few tokens show that there are any. With one kept, most do.
+    # A router that keeps most of its groups chooses much like one without groups. So each count is
+    # also tried as 1, which makes a limit on the groups change most choices.
     for name, count in _settings(router).items():
         narrowed = type(count) is int and count > 1 and _trial(router, drawn | {name: 1}, few)
         if narrowed and narrowed.ids.shape == quick.ids.shape and not narrowed.chose(quick.ids):
             trials.insert(0, narrowed._replace(narrowed_count=count))
-    # A sigmoid makes ties of large logits, which a router that ranks the logits doesn't have.
+    # The sigmoids of large logits are all 1, so ranking them differs from ranking the logits.
     top_k = quick.ids.shape[-1]
     if (large := _trial(router, drawn, 20 * few)) and large.chose(large.logits.topk(top_k)[1]):
         trials.append(large)
@@ -174,14 +175,17 @@ class _Trial(NamedTuple):
     logits: Tensor
     ids: Tensor
     weights: Tensor
-    narrowed_count: int = 0  # the value of a setting that was 1 in this trial
+    narrowed_count: int = 0  # the usual value of the router's setting that this trial set to 1
 
     def chose(self, ids: Tensor) -> bool:
         return self.ids.long().sort()[0].equal(ids.long().sort()[0])
 
     def is_passed_by(self, keywords: dict[str, Any]) -> bool:
-        counts = (key for key in ("top_groups", "groups") if keywords[key] == self.narrowed_count)
-        keywords = keywords | dict.fromkeys(itertools.islice(counts, 1), 1)
+        """Whether `select_experts` agrees, with the same setting narrowed to 1."""
+        if keywords["top_groups"] == self.narrowed_count:
+            keywords = keywords | {"top_groups": 1}
+        elif keywords["groups"] == self.narrowed_count:
+            keywords = keywords | {"groups": 1}
         identity = torch.eye(self.logits.shape[1], dtype=self.logits.dtype, device="cpu")
         try:
             choice = reference.select_experts(self.logits, identity, **keywords)

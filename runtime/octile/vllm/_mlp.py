@@ -21,7 +21,7 @@ from octile.vllm._linear import OctileFp8Kernel, PackedLinear, runners, unsuppor
 class FusedMlp:
     """A mixin for a block that is just `down(activation(gate_up(x)))`."""
 
-    is_joined = False  # its weights lie behind one layer's routed experts'
+    is_joined = False  # whether a layer of experts runs it as one more of its own
 
     def configure(self, gate_up: Any, activation: octile.Activation, down: Any) -> None:
         self._projections = gate_up, down  # in a tuple, so that they are not registered again

@@ -22,7 +22,7 @@ _INTERLEAVED = Arrangement(interleaved=True)
 
 
 class Unpaired(enum.Enum):
-    """What has been loaded without the other one of the weight and the bias. Pickles name it."""
+    """Which of the weight and the bias was loaded alone, and awaits the other. Pickles name it."""
 
     NOTHING = enum.auto()
     QUANTIZED_WEIGHT = enum.auto()
@@ -31,13 +31,17 @@ class Unpaired(enum.Enum):
     UNORDERED_BIAS = enum.auto()  # the layer holds it as it came, until a weight shows its order
 
 
+# Whether the bias that follows such a weight has the gate's rows first.
 _IS_SORTED = {Unpaired.QUANTIZED_WEIGHT: True, Unpaired.WEIGHT_VALUES: False}
 
 
 def order(
     step: WeightLoad, given: dict[str, Any], key: str, bias: Tensor, unpaired: Unpaired
 ) -> Unpaired:
-    """Interleaves the state's bias, or else the layer's if it came earlier, where it is sorted."""
+    """Makes a bias interleaved if it came with the gate's rows first. Returns what is now unpaired.
+
+    That is the state's bias, or the layer's own `bias` if an earlier load left its order open.
+    """
     weight = Unpaired.QUANTIZED_WEIGHT if step.has_stored else Unpaired.WEIGHT_VALUES
     if key not in given:
         if not step.has_data:

@@ -24,7 +24,7 @@ _FUSED_FROM_ROWS = 64  # of an average expert, since the fused GEMM has only til
 # Gathering slows a GEMM, but a token is then cast once and not once for each choice. That gains up
 # to this many columns of the product for each of a token's choices.
 _GATHERED_COLUMNS = 64
-_NO_GATE = Activation("relu2", gated=False)
+_NO_GATE = Activation("relu2", gated=False)  # with no gate, `gate_up` only gathers and multiplies
 
 
 def sort_choices(expert_ids: Tensor, experts: int) -> tuple[Tensor, Tensor, Tensor]:

@@ -146,8 +146,9 @@ def are_plain(tensors: Sequence[Tensor]) -> bool:
 def direct_apply(function: Any) -> Callable[..., Tensor]:
     """`function.apply` for a first derivative, without PyTorch's Python around the two passes.
 
-    That serves `torch.func`, which never runs these functions, and chooses between `backward` and
-    `vjp`. `once_differentiable` is skipped where the backward pass records nothing.
+    PyTorch's wrapper of `apply` only serves `torch.func`, which never runs these functions. That of
+    the backward pass only chooses between `backward` and `vjp`. `once_differentiable` is skipped
+    too, where the backward pass records nothing.
     """
     backward, guarded = function.backward, once_differentiable(function.backward)
 

@@ -44,7 +44,8 @@ SCALE_DTYPES = {block: kind.dtypes["scale"][0] for (block, _), kind in _CASTS.it
 _DATA_DTYPES = tuple(dict.fromkeys(dtype for _, dtype in _CASTS))
 _FIXED_BLOCKS = tuple(block for block in SCALE_DTYPES if block != PER_ROW)
 NORMALIZE_SIZES = (16, 32, 64, 128)
-_DATA_PITCH = 16  # columns that start inside a vector cost `quantize_both` a quarter more time
+# `quantize_both` takes a quarter longer if its columns don't start on a multiple of 16 bytes.
+_DATA_PITCH = 16
 # The GEMM fetches a K block's scales in one copy if they start on a multiple of 16 bytes.
 _SCALE_PITCH = 4
 

@@ -204,9 +204,9 @@ void shape_stream(const octile_cast_args& a, const Instance& instance, const Dev
   const int run_shift = ceil_log2(instance.run), thread_shift = ceil_log2(instance.threads);
   const int narrowest = larger(out.position_shift - run_shift, fewest_shift);
   const int64_t runs = ceil_div(p.length, instance.run);
-  // Shifted runs gain more from a warp's width, which leaves fewer sectors written in parts.
   const bool tall = a.op == OCTILE_QUANTIZE && out.scale.line_stride > 0 &&
                     out.scale.line_stride < out.scale.step;
+  // A tall tile of shifted runs is a whole warp wide, so that fewer sectors are written in parts.
   p.lane_shift = larger(tall                               ? (p.shifts ? 5 : 3)
                         : a.op == OCTILE_SILU_MUL_QUANTIZE ? 6
                                                            : thread_shift,

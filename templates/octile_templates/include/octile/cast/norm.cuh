@@ -168,7 +168,8 @@ struct ReadOnce : Share<kSteps> {
   OCTILE_DEVICE void run_with() const {
     const Params& p = this->p;
     // With few rows, the weight is likely to be cold and every wait for memory shows.
-    constexpr bool kWeightFirst = kSteps == 1 && !(kShifts && sizeof(T) == 4);  // which would spill
+    // Beside shifted runs of float32, an early weight would spill registers.
+    constexpr bool kWeightFirst = kSteps == 1 && !(kShifts && sizeof(T) == 4);
     const Direct<!kShifts> direct;
     View gains = this->weight();
     gains.step = sizeof(W);

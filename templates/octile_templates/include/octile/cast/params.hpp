@@ -11,7 +11,7 @@
 namespace octile::cast {
 
 constexpr int kLargestBlock = 128;
-constexpr int kTeamLanes = 8;  // the fewest in a team; see unaligned.cuh
+constexpr int kTeamLanes = 8;  // the fewest lanes that shift a line together, in unaligned.cuh
 
 // The shared memory in which that many lanes shift their runs.
 OCTILE_HOST_DEVICE constexpr int slot_bytes(int run_bytes) { return kTeamLanes * run_bytes + 16; }

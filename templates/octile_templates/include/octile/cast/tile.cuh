@@ -79,8 +79,8 @@ struct Tile {
       __syncthreads();
     }
 
-    // Copies the aligned vectors that hold each line, and then shifts them into place. A line has
-    // one vector too many for the tile, and those lie after it.
+    // Copies the aligned vectors that hold each line, and then shifts them into place. A misaligned
+    // line spans one vector more than the tile holds, so each line's last one lies after the tile.
     OCTILE_DEVICE void fill_shifted(const Tile& tile, const Inside<kLength>& lines) const {
       static_assert(16 * kLines <= kThreads / kTeamLanes * slot_bytes(16));
       static_assert(kStride * sizeof(T) % 16 == 0, "a thread's lines are all misaligned alike");

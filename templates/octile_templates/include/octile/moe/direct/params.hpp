@@ -10,7 +10,8 @@ constexpr int kTileRows = 16;  // of a weight; in a gated tile, 8 gate rows and 
 constexpr int kDepth = 2;      // the K blocks that a warp has in flight
 constexpr int kRunBlocks = 32 - kDepth;  // the K blocks that a warp locates at once, one a lane
 
-// A general kernel needs 128 registers a thread, which leaves an SM room for 512 threads.
+// A plain kernel takes only the usual types. The general one takes all, and needs 128 registers a
+// thread, which leaves an SM room for 512 threads.
 OCTILE_HOST_DEVICE constexpr int most_threads(int threads, bool is_plain) {
   return is_plain ? threads : smaller(threads, 512);
 }

@@ -233,7 +233,8 @@ class Product {
 
   const Params& p_;
   const Decoder decoder_ = {};
-  const uint32_t row_, vector_;                 // the lane's upper row
+  const uint32_t row_;                          // the first of the lane's two rows of weights
+  const uint32_t vector_;                       // the row of the output
   uint32_t row_offsets_[2], scale_offsets_[2];  // in a matrix
   int count_;                                   // the blocks, without any dropped ones at the end
   Place own_;

@@ -44,7 +44,8 @@ OCTILE_DEVICE uint32_t larger_magnitudes(uint32_t a, uint32_t b) {
   return a;
 }
 
-// The casts outsize L2, and should not push out the tokens, which are read again.
+// Stores with the hint that L2 should evict this first. The casts are larger than L2, and would
+// else push out the tokens, which are read again.
 OCTILE_DEVICE void store_early_evicted_if(int condition, char* to, const uint4& vector) {
   asm volatile(
       "{ .reg .pred p; setp.ne.b32 p, %0, 0;"
