@@ -86,6 +86,14 @@ def test_a_lone_bias_of_unknown_order_is_not_used(remedy):
     assert_same_bits(call(layer), call(source))
 
 
+def test_a_functional_call_takes_the_states_bias():
+    layer = experts()
+    with_state = functools.partial(
+        torch.func.functional_call, layer, {BIAS: layer.state_dict()[BIAS]}
+    )
+    assert_same_bits(call(lambda *inputs: with_state(inputs)), call(layer))
+
+
 def test_a_saved_folder_loads_over_the_model_as_when_training_resumes(tmp_path):
     (resumed := copy.deepcopy(model())).save_pretrained(tmp_path)
     getattr(resumed.model.layers[0].mlp.experts, BIAS).zero_()

@@ -163,7 +163,9 @@ class Experts(QuantizedModule):
         """For `[..., H]`, and the `[..., top_k]` choices and their weights."""
         own = self._parameters  # each attribute would cost a microsecond
         tensors: Any = [own[name] if name in own else getattr(self, name) for name in _PARAMETERS]
-        if self.arrangement.interleaved and tensors[2] is not None:
+        if isinstance(tensors[2], Linked):  # `functional_call` gave the state's, which is sorted
+            tensors[2] = tensors[2].unguarded()
+        elif self.arrangement.interleaved and tensors[2] is not None:
             _bias_order.check_ordered(self._unpaired)
             tensors[2] = self.arrangement.sorted_rows(BIAS, tensors[2])
         inputs, (gate_up, down, *biases) = (hidden_states, top_k_index, top_k_weights), tensors
