@@ -40,50 +40,63 @@ def test_the_parameters_mean_what_those_of_the_models_own_class_do():
     assert relative_error(call(experts()), call(twin)) < 0.02
 
 
-@pytest.mark.parametrize("merged", [False, True])
-@pytest.mark.parametrize("how", ["state", "parameters", "bias first", "bias last"])
-def test_a_state_loads_in_any_split(merged, how):
-    source, layer = experts(merged), experts(blank=True)
-    state = dict(source.named_parameters()) if how == "parameters" else source.state_dict()
-    parts = [state]
-    if how.startswith("bias"):
-        parts = plain_state(source)[:: 1 if how == "bias first" else -1]
-    for part in parts * 2:
-        layer.load_state_dict(part, strict=False)
-        if part is parts[-1]:
-            assert_same_bits(call(layer), call(source))
-
-
 def plain_state(layer):
-    """As a file gives it."""
+    """The bias and the rest, as files give them."""
     state = copy.deepcopy(layer.state_dict())
     return {BIAS: state.pop(BIAS)}, state
 
 
-@pytest.mark.parametrize("earlier", ["nothing", "bias first", "bias last", "weight"])
 @pytest.mark.parametrize("merged", [False, True])
-def test_a_fine_tuned_bias_loads_alone_from_either_order(earlier, merged):
+@pytest.mark.parametrize("how", ["state", "parameters"])
+def test_a_whole_state_loads(merged, how):
+    source, layer = experts(merged), experts(blank=True)
+    layer.load_state_dict(
+        source.state_dict() if how == "state" else dict(source.named_parameters())
+    )
+    assert_same_bits(call(layer), call(source))
+
+
+@pytest.mark.parametrize("step", [1, -1])
+@pytest.mark.parametrize("in_order", [list, sorted])
+def test_two_shards_load_wherever_they_part(in_order, step):
+    state = in_order(copy.deepcopy(experts().state_dict()).items())
+    for end in range(1, len(state)):
+        layer = experts(blank=True)
+        for shard in (state[:end], state[end:])[::step]:
+            layer.load_state_dict(dict(shard), strict=False)
+        assert_same_bits(call(layer), call(experts()))
+
+
+@pytest.mark.parametrize("merged", [False, True])
+def test_a_fine_tuned_bias_loads_alone_from_either_order(merged):
     source, layer = experts(merged), experts()
     getattr(source, BIAS).add_(0.1 * getattr(source, BIAS).flip(0))
-    bias, rest = plain_state(layer)
-    splits = {"bias first": [bias, rest], "bias last": [rest, bias], "weight": [rest]}
-    for part in *splits.get(earlier, []), plain_state(source)[0], rest:
+    bias, rest = plain_state(source)
+    for part in rest, bias:
         layer.load_state_dict(part, strict=False)
     assert_same_bits(getattr(layer, BIAS), getattr(source, BIAS))
 
 
+@pytest.mark.parametrize("after_its_weight", [False, True])
 @pytest.mark.parametrize("remedy", ["its weight", "a parameter", "the state's own tensor"])
-def test_a_lone_bias_of_unknown_order_is_not_used(remedy):
+def test_a_lone_bias_of_unknown_order_is_refused(remedy, after_its_weight):
     source, layer = experts(), experts(blank=True)
     bias, rest = plain_state(source)
-    for _ in range(2):
-        layer.load_state_dict(bias, strict=False)
-    for use in call, octile.nn.Experts.state_dict:
-        with pytest.raises(octile.UnsupportedError, match=f"{BIAS} was loaded without gate_up"):
-            use(layer)
+    layer.load_state_dict(rest if after_its_weight else {}, strict=False)
+    for either_order in bias, {BIAS: getattr(source, BIAS).detach()}:
+        with pytest.raises(RuntimeError, match=f"{BIAS} comes without gate_up_proj"):
+            layer.load_state_dict(either_order, strict=False)
+    assert not getattr(layer, BIAS).any()
     own = getattr(source, BIAS) if remedy == "a parameter" else source.state_dict()[BIAS]
-    layer.load_state_dict(rest if remedy == "its weight" else {BIAS: own}, strict=False)
+    layer.load_state_dict(rest | bias if remedy == "its weight" else {BIAS: own}, strict=False)
     assert_same_bits(call(layer), call(source))
+
+
+def test_a_merged_states_bias_is_not_taken_for_sorted_beside_down():
+    state = copy.deepcopy(experts(merged=True).state_dict())
+    del state["gate_up_proj"]
+    with pytest.raises(RuntimeError, match=f"{BIAS} comes without gate_up_proj"):
+        experts(blank=True).load_state_dict(state, strict=False)
 
 
 def test_a_functional_call_takes_the_states_bias():
@@ -117,5 +130,5 @@ def test_a_distributed_checkpoint_and_offloading_keep_the_order(tmp_path):
 def test_an_earlier_releases_pickle_has_the_bias_in_octiles_order():
     old = experts()
     getattr(old, BIAS).copy_(old.state_dict()[BIAS])
-    del old._unpaired
+    old._arrangement = old.arrangement
     assert_same_bits(call(copy.deepcopy(old)), call(experts()))

@@ -26,6 +26,7 @@ class WeightLoad:
         parts: What is left open, if the weight's tensors come in several calls.
         has_data: Whether the state has the weight's elements, quantized or not.
         has_stored: Whether the state has any of a quantized weight's own tensors.
+        stays_quantized: Whether the weight is, and this state's version can't bring plain values.
         missing: The names that the state lacks.
     """
 
@@ -47,8 +48,10 @@ class WeightLoad:
         others = {key: each for key, each in tensors.items() if not (is_own and key == name)}
         given = state.find(others, layer._stored_names[name])
         self.missing = [each for index, each in enumerate(own_names) if index not in given]
+        takes_values = version >= layer._unquantized_version
+        self.stays_quantized = self.held is not None and not takes_values
         if given:
-            self._read(given, version >= layer._unquantized_version)
+            self._read(given, takes_values)
         self.has_data = 0 in given
         is_parameter = self.has_data and isinstance(sharding.local(given[0][1]), QuantizedWeight)
         self.has_stored = bool(given) and not (is_parameter or self.is_unquantized)

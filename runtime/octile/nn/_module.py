@@ -220,6 +220,7 @@ class QuantizedModule(torch.nn.Module):
             self._check_biases(given, prefix)
             assign = metadata.get("assign_to_params_buffers", False)
             steps = {name: WeightLoad(self, name, own, version, assign) for name in weights}
+            self._order_biases(given, prefix, steps)
         except OctileError as error:
             errors.append(f"{prefix}{error}")
             own_tensors = [*self._parameters.items(), *self._buffers.items()]
@@ -229,14 +230,13 @@ class QuantizedModule(torch.nn.Module):
             step.finish()
             missing.extend(prefix + each for each in step.missing if strict)
             given[prefix + name] = self._parameters[name] if step.values is None else step.values
-            self._order_bias(step, given, prefix + self._biases[name])
         for name in own.keys() & self._kept_names:
             device = (own[name] if assign else given[prefix + weights[0]]).device
             self.register_buffer(name, copied(own[name], device))
             given[prefix + name] = self._buffers[name]
 
-    def _order_bias(self, step: WeightLoad, given: dict[str, Any], key: str) -> None:
-        """Puts the state's bias of a weight in the order of the layer's parameter."""
+    def _order_biases(self, given: dict[str, Any], prefix: str, steps: dict[str, Any]) -> None:
+        """Puts the state's biases in the order of the layer's. `steps` has each weight's load."""
 
     def _check_biases(self, given: Mapping[str, Any], prefix: str) -> None:
         for name in self._biases.values():

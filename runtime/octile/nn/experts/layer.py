@@ -22,11 +22,10 @@ from octile.formats import (
     from_stored,
     read_weight,
 )
-from octile.nn._loading import WeightLoad
 from octile.nn._module import QuantizedModule, frozen
 from octile.nn._operands import K_MULTIPLE
 from octile.nn.experts import _bias_order
-from octile.nn.experts._bias_order import BIAS, Unpaired
+from octile.nn.experts._bias_order import BIAS
 from octile.nn.experts._product import Frozen, Settings, frozen_experts
 from octile.nn.experts._unquantized import unquantized_experts
 from octile.nn.weight import sharding, state
@@ -69,8 +68,6 @@ class Experts(QuantizedModule):
             they keep that class's `arrangement`, so that its adapters mean the same.
         gate_up_proj_bias, down_proj_bias: `[E, 2 * I]` and `[E, H]` in `dtype`, or None. They keep
             that order too. In a state, one beside a quantized weight has the gate's rows first.
-        _unpaired: Which of gate_up and its bias has been loaded without the other. A pickle without
-            it has the bias in Octile's order.
     """
 
     _stored_names: ClassVar = {
@@ -108,7 +105,7 @@ class Experts(QuantizedModule):
         super().__init__()
         self.num_experts, self.activation = num_experts, check_activation(activation)
         self.hidden_size, self.intermediate_size = hidden_size, intermediate_size
-        self.options, self._unpaired = options, Unpaired.NOTHING
+        self.options = options
         inner_rows = self.activation.parts * intermediate_size
         sizes = (inner_rows, hidden_size), (hidden_size, intermediate_size)
         for name, (rows, columns) in zip(PROJECTIONS, sizes, strict=True):
@@ -166,7 +163,6 @@ class Experts(QuantizedModule):
         if isinstance(tensors[2], Linked):  # `functional_call` gave the state's, which is sorted
             tensors[2] = tensors[2].unguarded()
         elif self.arrangement.interleaved and tensors[2] is not None:
-            _bias_order.check_ordered(self._unpaired)
             tensors[2] = self.arrangement.sorted_rows(BIAS, tensors[2])
         inputs, (gate_up, down, *biases) = (hidden_states, top_k_index, top_k_weights), tensors
         first, second = operand_of(gate_up), operand_of(down)
@@ -202,16 +198,14 @@ class Experts(QuantizedModule):
 
     def __setstate__(self, attributes: dict[str, Any]) -> None:
         super().__setstate__(attributes)
-        if "_unpaired" not in attributes:
-            self._unpaired = Unpaired.NOTHING
-            if (bias := self._interleaved_bias()) is not None:
-                _bias_order.interleave(bias)
+        # Releases before 0.2.0 had this attribute, and held the bias with the gate's rows first.
+        if "_arrangement" in attributes and (bias := self._interleaved_bias()) is not None:
+            _bias_order.interleave(bias)
 
     def _interleaved_bias(self) -> Any:
         return self._parameters.get(BIAS) if self.arrangement.interleaved else None
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
-        _bias_order.check_ordered(self._unpaired)
         super()._save_to_state_dict(destination, prefix, keep_vars)
         bias = self._interleaved_bias()
         if bias is not None and not keep_vars and self._held(PROJECTIONS[0]):
@@ -219,9 +213,10 @@ class Experts(QuantizedModule):
             linked = Linked.of(rows, lambda: _bias_order.interleave(self._interleaved_bias(), rows))
             destination[prefix + BIAS] = sharding.with_local(bias, linked)
 
-    def _order_bias(self, step: WeightLoad, given: dict[str, Any], key: str) -> None:
-        if step.name == PROJECTIONS[0] and (bias := self._interleaved_bias()) is not None:
-            self._unpaired = _bias_order.order(step, given, key, bias, self._unpaired)
+    def _order_biases(self, given: dict[str, Any], prefix: str, steps: dict[str, Any]) -> None:
+        own = self._interleaved_bias()
+        if own is not None and isinstance(given.get(prefix + BIAS), Tensor):
+            given[prefix + BIAS] = _bias_order.interleaved(given, prefix, own, steps)
 
     def _plain_forward(self, x: Tensor, ids: Tensor, shares: Tensor, *tensors: Any) -> Tensor:
         """After a merge, under a parametrization, or where a weight itself needs a gradient."""
