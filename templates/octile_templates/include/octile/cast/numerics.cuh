@@ -121,4 +121,26 @@ OCTILE_DEVICE void divide(float (&values)[kCount], float amax) {
   }
 }
 
+// For each value in two words of T, returns the larger magnitude with either sign. It keeps a NaN.
+template <class T>
+OCTILE_DEVICE uint32_t larger_magnitudes(uint32_t a, uint32_t b) {
+  if constexpr (std::is_same_v<T, bfloat16>) {
+    asm("max.NaN.xorsign.abs.bf16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
+  } else if constexpr (std::is_same_v<T, float16>) {
+    asm("max.NaN.xorsign.abs.f16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
+  } else {
+    a = __float_as_uint(max_or_nan(fabsf(__uint_as_float(a)), fabsf(__uint_as_float(b))));
+  }
+  return a;
+}
+
+// Comparing 16-bit values in pairs also keeps the compiler from holding them all as float32.
+template <class T, int kCount>
+OCTILE_DEVICE float largest_packed(const Run<T, kCount>& run) {
+  uint32_t largest = run.words[0];
+#pragma unroll
+  for (int i = 1; i < run.kWords; ++i) largest = larger_magnitudes<T>(largest, run.words[i]);
+  return max_or_nan(fabsf(unpack<T>(largest, 0)), fabsf(unpack<T>(largest, 1)));
+}
+
 }  // namespace octile::cast

@@ -6,17 +6,6 @@
 
 namespace octile::cast {
 
-// The 16 bytes that start `bytes` into `low`, from 0 to 15, and go on in `high`.
-OCTILE_DEVICE uint4 bytes_from(const uint4& low, const uint4& high, int bytes) {
-  uint32_t w[] = {low.x, low.y, low.z, low.w, high.x, high.y, high.z, high.w};
-#pragma unroll
-  for (int i = 0; i < 6; ++i) w[i] = bytes & 8 ? w[i + 2] : w[i];
-#pragma unroll
-  for (int i = 0; i < 5; ++i) w[i] = bytes & 4 ? w[i + 1] : w[i];
-  const auto word = [&](int i) { return __funnelshift_r(w[i], w[i + 1], 8 * bytes); };
-  return {word(0), word(1), word(2), word(3)};
-}
-
 template <class T, int kCount, int kLines, int kLength, int kThreads>
 struct Tile {
   static constexpr int kLineBytes = kLength * sizeof(T);

@@ -8,13 +8,10 @@
 
 #include "octile/cast/run.cuh"
 #include "octile/common/async.cuh"
+#include "octile/common/shifting.cuh"
 #include "octile/common/warp.cuh"
 
 namespace octile::cast {
-
-OCTILE_DEVICE int misalignment(const char* address) {
-  return reinterpret_cast<uintptr_t>(address) % 16;
-}
 
 // As copy_vector, in a tensor that ends at `end`. compute-sanitizer counts every copy as 16 bytes,
 // so the vector in which the tensor ends is copied in smaller pieces.
@@ -150,20 +147,19 @@ struct Shifted {
     }
     __syncwarp();
     char* const to = cursor.at(line) - lane() * kBytes;
-    const int count = elements * sizeof(T), head = smaller(-misalignment(to) & 15, count);
-    const int body = (count - head) & ~15;
+    const Pieces pieces(to, elements * sizeof(T));
 #pragma unroll
     for (int i = 0; i < kBytes / 16; ++i) {
       const int offset = 16 * (i * lanes + lane());
       uint32_t words[4];
-      read_shifted(slots, head + offset, words);
-      store_vector_if(offset < body, to + head + offset, {words[0], words[1], words[2], words[3]});
+      read_shifted(slots, pieces.head + offset, words);
+      store_vector_if(offset < pieces.body, to + pieces.head + offset,
+                      {words[0], words[1], words[2], words[3]});
     }
-    // The elements before the first whole vector, and those after the last, go one by one.
     using Bits = typename Run<T, kCount>::Bits;
 #pragma unroll 1
-    for (int edge = lane() * sizeof(T); edge < count - body; edge += lanes * sizeof(T)) {
-      const int offset = edge < head ? edge : edge + body;
+    for (int edge = lane() * sizeof(T); edge < pieces.edges; edge += lanes * sizeof(T)) {
+      const int offset = pieces.offset_of(edge);
       global<Bits>(to + offset) = *reinterpret_cast<const Bits*>(slots + offset);
     }
   }

@@ -56,22 +56,4 @@ struct Writer {
   }
 };
 
-// Comparing 16-bit values in pairs also keeps the compiler from holding them all as float32.
-template <class T, int kCount>
-OCTILE_DEVICE float largest_packed(const Run<T, kCount>& run) {
-  if constexpr (sizeof(T) == 4) {
-    float values[kCount];
-    unpack(run, values);
-    return largest_magnitude(values);
-  } else {
-    using Pair = std::conditional_t<std::is_same_v<T, bfloat16>, __nv_bfloat162, __half2>;
-    Pair pairs[kCount / 2];
-    memcpy(pairs, run.words, sizeof pairs);
-    Pair largest = __habs2(pairs[0]);
-#pragma unroll
-    for (int i = 1; i < kCount / 2; ++i) largest = __hmax2_nan(largest, __habs2(pairs[i]));
-    return max_or_nan(__low2float(largest), __high2float(largest));
-  }
-}
-
 }  // namespace octile::cast

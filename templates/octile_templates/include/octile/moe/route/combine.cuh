@@ -16,6 +16,30 @@ OCTILE_DEVICE void discard_line(const char* line) {
   asm volatile("discard.global.L2 [%0], 128;" ::"l"(line) : "memory");
 }
 
+// A lane's share of its warp's columns. In whole runs they are neighbours. Otherwise each is
+// accessed by itself, so the lanes take the columns in turn, which keeps a warp's accesses
+// contiguous.
+struct Columns {
+  uint64_t first;
+  int step, count;
+
+  OCTILE_DEVICE Columns(const CombineParams& p, uint32_t slab)
+      : first(uint64_t{slab} * 32 * kCombineRun + lane_index() * (p.whole_runs ? kCombineRun : 1)),
+        step(p.whole_runs ? 1 : 32) {
+    const int left = clamp<int64_t>(p.cols - int64_t(first), 0, step * kCombineRun);
+    count = p.whole_runs ? left : ceil_div(left, 32);
+  }
+
+  // `row_stride` counts bytes.
+  template <class T>
+  OCTILE_DEVICE cast::Cursor in(const void* matrix, int64_t row_stride) const {
+    char* const data = static_cast<char*>(const_cast<void*>(matrix)) + first * sizeof(T);
+    return {{data, row_stride, step * int{sizeof(T)}}, {}};
+  }
+
+  OCTILE_DEVICE cast::Inside<kCombineRun> of_rows(int64_t rows) const { return {{}, rows, count}; }
+};
+
 struct Slot {
   int row = kDropped;
   float weight = 0;
@@ -47,11 +71,11 @@ OCTILE_DEVICE void add_weighted(const cast::Run<T, kCombineRun> (&runs)[kCount],
 }
 
 template <class T, bool kWhole>
-OCTILE_DEVICE void add_rows(const CombineParams& p, uint32_t token, const cast::Place& place,
+OCTILE_DEVICE void add_rows(const CombineParams& p, uint32_t token, const Columns& columns,
                             float (&sums)[kCombineRun]) {
-  constexpr int kInFlight = kWhole ? 16 / sizeof(T) : 1;
-  const cast::Cursor y({const_cast<char*>(p.y), p.y_row_stride, sizeof(T)}, place);
-  const cast::Inside<kCombineRun> inside(place, p.y_rows, p.cols);
+  constexpr int kInFlight = kWhole ? 16 / sizeof(T) : 2;
+  const cast::Cursor y = columns.in<T>(p.y, p.y_row_stride);
+  const auto inside = columns.of_rows(p.y_rows);
 #pragma unroll 1
   for (int first = 0; first < p.top_k; first += kInFlight) {
     const Slot own = read_slot(p, token, first + lane_index() % kInFlight);
@@ -78,12 +102,11 @@ OCTILE_DEVICE void add_rows(const CombineParams& p, uint32_t token, const cast::
 
 // Only the expert layer has biases, and its routing is ready, so this runs before the wait.
 template <class T>
-OCTILE_DEVICE void add_biases(const CombineParams& p, uint32_t token, const cast::Place& place,
+OCTILE_DEVICE void add_biases(const CombineParams& p, uint32_t token, const Columns& columns,
                               float (&sums)[kCombineRun]) {
   constexpr int kInFlight = 8 / sizeof(T);
-  char* const data = static_cast<char*>(const_cast<void*>(p.bias.data));
-  const cast::Cursor bias({data, int64_t{p.cols} * int{sizeof(T)}, sizeof(T)}, place);
-  const cast::Inside<kCombineRun> inside(place, kDropped, p.cols);
+  const cast::Cursor bias = columns.in<T>(p.bias.data, int64_t{p.cols} * int{sizeof(T)});
+  const auto inside = columns.of_rows(kDropped);
 #pragma unroll 1
   for (int first = 0; first < p.top_k; first += kInFlight) {
     Slot own = read_slot(p, token, first + lane_index() % kInFlight);
@@ -102,31 +125,30 @@ __global__ void __launch_bounds__(kCombineThreads, 4)
   if (!p.routing_is_ready || p.top_k == 0) wait_for_previous_kernel();
   uint32_t token = blockIdx.x * (kCombineThreads / 32) + threadIdx.x / 32;
   if (token >= p.warps) return;
-  const uint64_t column = (uint64_t{p.slabs.take(token)} * 32 + lane_index()) * kCombineRun;
+  const Columns columns(p, p.slabs.take(token));
   float sums[kCombineRun] = {};
   if (p.bias.data) {
     with_type(p.bias.dtype,
-              [&](auto type) { add_biases<decltype(type)>(p, token, {0, 0, 0, column}, sums); });
+              [&](auto type) { add_biases<decltype(type)>(p, token, columns, sums); });
   }
   if (p.whole_runs) {
-    add_rows<T, true>(p, token, {0, 0, 0, column}, sums);
+    add_rows<T, true>(p, token, columns, sums);
   } else {
-    add_rows<T, false>(p, token, {0, 0, 0, column}, sums);
+    add_rows<T, false>(p, token, columns, sums);
   }
   release_next_kernel();
   with_type(p.out.dtype, [&](auto type) {
-    constexpr int64_t kBytes = sizeof(type);
-    const cast::Place place = {0, 0, token, column};
-    const cast::Cursor out({static_cast<char*>(p.out.data), p.out.row_stride * kBytes, kBytes},
-                           place);
-    const cast::Inside<kCombineRun> inside(place, token + 1, p.cols);
+    using Out = decltype(type);
+    const cast::Cursor out =
+        columns.in<Out>(static_cast<Out*>(p.out.data) + token * p.out.row_stride, 0);
+    const auto inside = columns.of_rows(1);
     if (p.out.accumulate) {
       float held[kCombineRun];
-      cast::unpack(cast::load_run<decltype(type), false>(out, inside, 0), held);
+      cast::unpack(cast::load_run<Out, false>(out, inside, 0), held);
 #pragma unroll
       for (int j = 0; j < kCombineRun; ++j) sums[j] += held[j];
     }
-    cast::store_run<false>(out, inside, 0, cast::pack<decltype(type)>(sums));
+    cast::store_run<false>(out, inside, 0, cast::pack<Out>(sums));
   });
 }
 

@@ -31,19 +31,6 @@ OCTILE_DEVICE int choice_of(const SortedChoices& sorted, uint32_t row) {
   return choice < uint64_t(sorted.choices) ? int(choice) : -1;
 }
 
-// For each value in two words of T, returns the larger magnitude with either sign. It keeps a NaN.
-template <class T>
-OCTILE_DEVICE uint32_t larger_magnitudes(uint32_t a, uint32_t b) {
-  if constexpr (std::is_same_v<T, cast::bfloat16>) {
-    asm("max.NaN.xorsign.abs.bf16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
-  } else if constexpr (std::is_same_v<T, cast::float16>) {
-    asm("max.NaN.xorsign.abs.f16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
-  } else {
-    a = __float_as_uint(max_or_nan(fabsf(__uint_as_float(a)), fabsf(__uint_as_float(b))));
-  }
-  return a;
-}
-
 // Stores with the hint that L2 should evict this first. The casts are larger than L2, and would
 // else push out the tokens, which are read again.
 OCTILE_DEVICE void store_early_evicted_if(int condition, char* to, const uint4& vector) {
@@ -88,7 +75,7 @@ struct Runs {
     uint32_t largest = word(0);
 #pragma unroll
     for (int i = 1; i < (kTransposed ? kRows : kRowWords); ++i) {
-      largest = larger_magnitudes<T>(largest, word(i));
+      largest = cast::larger_magnitudes<T>(largest, word(i));
     }
     const auto part = [&](int index) { return fabsf(cast::unpack<T>(largest, index)); };
     return kTransposed ? part(line % kPerWord) : max_or_nan(part(0), part(1));

@@ -1,6 +1,8 @@
 // Stores a finished tile in the fastest way that the output's type and alignment allow.
 #pragma once
 
+#include "octile/common/ptx.cuh"
+#include "octile/common/shifting.cuh"
 #include "octile/gemm/tuned/store/staging.cuh"
 
 namespace octile::tuned {
@@ -43,6 +45,45 @@ OCTILE_DEVICE void store_transposed_strip(const Params& p, const Work& work, int
   }
 }
 
+// Stores 16-bit output whose rows don't start or end on 16 bytes, which TMA can't. It is staged as
+// for TMA, and then eight lanes shift each row into aligned vectors.
+template <class C>
+OCTILE_DEVICE void store_shifted_strips(const Params& p, const Work& work, DeferredTile<C> staged,
+                                        const Accumulators<C>& accumulators) {
+  constexpr int kRowLanes = 8, kRowsAtOnce = 32 / kRowLanes, kRowBytes = 2 * C::kColumns;
+  staged.hold(p, work, C::kChunks);
+#pragma unroll
+  for (int chunk = 0; chunk < C::kChunks; ++chunk) staged.stage(p, accumulators, chunk);
+  const int lane = lane_index() % kRowLanes, bytes = 2 * clamp(p.n - work.n, 0, C::kColumns);
+#pragma unroll 1
+  for (int own = lane_index() / kRowLanes; own < C::kChunks * kStripRows; own += kRowsAtOnce) {
+    const int chunk = own / kStripRows, row = own % kStripRows;
+    const int m = strip_row<C>(staged.warp, chunk) + row;
+    const uint32_t strip = shared_address(Slots<C>::at(p, staged.warp, chunk * staged.kSpans));
+    const auto from = [&](unsigned byte) {
+      return strip + byte / C::kStoreRowBytes * C::kSlotBytes +
+             Slots<C>::swizzled(row, byte % C::kStoreRowBytes);
+    };
+    char* const to =
+        reinterpret_cast<char*>(tile_origin<uint16_t>(p.out, work) + m * p.out.row_stride);
+    const Pieces pieces(to, m < work.rows ? bytes : 0);
+#pragma unroll
+    for (int first = 0; first < kRowBytes; first += 16 * kRowLanes) {
+      const int offset = first + 16 * lane;
+      const auto vector = [&](int byte) {
+        return load_shared_vector(from(smaller(byte, kRowBytes - 16)));
+      };
+      store_vector_if(offset < pieces.body, to + pieces.head + offset,
+                      bytes_from(vector(offset), vector(offset + 16), pieces.head));
+    }
+#pragma unroll 1
+    for (int edge = 2 * lane; edge < pieces.edges; edge += 2 * kRowLanes) {
+      const int offset = pieces.offset_of(edge);
+      global<uint16_t>(to + offset) = load_shared_half_word(from(offset));
+    }
+  }
+}
+
 // Has TMA store a slot of float32, or add it to the output.
 OCTILE_DEVICE void send_floats(const Params& p, const CUtensorMap& map, const void* slot, int m,
                                int n, int batch) {
@@ -58,8 +99,8 @@ OCTILE_DEVICE void send_floats(const Params& p, const CUtensorMap& map, const vo
   cute::tma_store_arrive();
 }
 
-// Stores output of any type and alignment, staged in float32. The loop is rolled to keep the code
-// small.
+// Stores float32 output, or adds to any type, at any alignment. It is staged in float32, and the
+// loop is rolled to keep the code small.
 template <class C>
 OCTILE_DEVICE void store_float_strips(const Params& p, const CUtensorMap& map, const Work& work,
                                       SlotRing<C>& ring, const Accumulators<C>& accumulators) {
@@ -132,8 +173,10 @@ OCTILE_DEVICE void store_tile(const Params& p, const Work& work, DeferredTile<C>
         }
       }
     });
-  } else if (p.out.dtype == OCTILE_FLOAT32 || !p.out.aligned || p.out.accumulate) {
+  } else if (p.out.dtype == OCTILE_FLOAT32 || p.out.accumulate) {
     store_float_strips<C>(p, deferred.map, work, ring, accumulators);
+  } else if (!p.out.aligned) {
+    store_shifted_strips<C>(p, work, deferred, accumulators);
   } else {
     int strips = 0;
 #pragma unroll
