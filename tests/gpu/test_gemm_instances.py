@@ -60,6 +60,8 @@ def test_any_output_and_scale_layout(kernel):
         cases += [
             case.but(out_dtype="float32", bias="bfloat16", scales=("row_major", "column_major")),
             odd.but(out_dtype="float16", bias="float32", accumulate=True),
+            odd.but(out_dtype="float16", bias="float32"),
+            odd.but(n=case.n, batch=2),
         ]
     check_all(cases, "cuda")
 
