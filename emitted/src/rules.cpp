@@ -175,74 +175,149 @@ const std::vector<BuiltInRules>& built_in_rules() {
        "moe 32 8 1024 7168 2048 1x128 tuned_128x256_block_e4m3_c1x1_r1_gated_gather 1 tuned_128x192_block_e4m3_c1x1_r1 1 798.94\012"
        "moe 256 8 1024 7168 256 1x128 tuned_128x256_block_e4m3_c1x1_r1_gated_gather 1 tuned_64x96_block_e4m3_c1x1_r2 1 556.59\012"
        "moe 256 8 4096 7168 256 1x128 tuned_128x256_block_e4m3_c2x1_r1_gated_gather 1 tuned_192x128_block_e4m3_c1x1_r1 1 922.81\012"
-       "gemm dense 1 4096 7168 5120 int4 mixed_128x256_uncast_r1_int4 data_parallel 1 heuristic 0 362.21\012"
-       "gemm dense 1 4096 24576 4096 int4 mixed_128x256_uncast_r1_int4 data_parallel 1 heuristic 0 1009.01\012"
-       "gemm dense 1 4096 7168 5120 mxfp4 mixed_256x128_e4m3_r1_mxfp4 data_parallel 1 heuristic 0 256.30\012"
-       "gemm dense 1 4096 7168 5120 mxfp4 mixed_128x256_uncast_r1_mxfp4 data_parallel 1 heuristic 0 358.78\012"
-       "gemm dense 1 4096 24576 4096 mxfp4 mixed_128x256_uncast_r1_mxfp4 data_parallel 1 heuristic 0 1000.21\012"
-       "gemm dense 1 4096 7168 5120 nvfp4 mixed_256x128_e4m3_r1_nvfp4 data_parallel 1 heuristic 0 262.08\012"
-       "gemm dense 1 4096 7168 5120 nvfp4 mixed_128x256_uncast_r1_nvfp4 data_parallel 1 heuristic 0 372.02\012"
-       "gemm dense 1 4096 24576 4096 nvfp4 mixed_256x128_e4m3_r1_nvfp4 data_parallel 1 heuristic 0 679.31\012"
-       "gemm dense 1 4096 24576 4096 nvfp4 mixed_128x256_uncast_r1_nvfp4 data_parallel 1 heuristic 0 1044.61\012"
-       "moe 384 8 16 7168 256 int4 mixed_32x256_uncast_r1_int4 1 mixed_8x256_uncast_r2_int4 1 112.19\012"
-       "moe 384 8 128 7168 256 int4 mixed_32x128_uncast_r2_int4 1 mixed_16x256_uncast_r2_int4 1 328.59\012"
-       "moe 384 8 4096 7168 256 int4 mixed_128x256_e4m3_r1_int4 1 mixed_128x256_uncast_r1_int4 1 962.74\012"
-       "moe 384 8 4096 7168 256 int4 mixed_128x256_uncast_r1_int4 1 mixed_128x256_uncast_r1_int4 1 1011.31\012"
-       "moe 256 6 128 4096 256 int4 mixed_32x64_uncast_r3_int4 1 mixed_8x256_uncast_r2_int4 1 135.39\012"
-       "moe 256 6 4096 4096 256 int4 mixed_128x256_e4m3_r1_int4 1 mixed_128x256_uncast_r1_int4 1 428.02\012"
-       "moe 256 6 4096 4096 256 int4 mixed_128x256_uncast_r1_int4 1 mixed_128x256_uncast_r1_int4 1 432.29\012"
-       "moe 32 4 16 2880 2880 int4 mixed_32x192_uncast_r1_int4 1 mixed_32x192_uncast_r1_int4 1 129.63\012"
-       "moe 32 4 128 2880 2880 int4 mixed_32x128_uncast_r2_int4 1 mixed_32x64_uncast_r3_int4 1 169.20\012"
-       "moe 32 4 4096 2880 2880 int4 mixed_256x128_e4m3_r1_int4 1 mixed_256x128_e4m3_r1_int4 1 1064.99\012"
-       "moe 32 4 4096 2880 2880 int4 mixed_128x192_uncast_r1_int4 1 mixed_128x192_uncast_r1_int4 1 1305.78\012"
-       "moe 384 8 16 7168 256 mxfp4 mixed_16x64_uncast_r4_mxfp4 1 mixed_8x256_uncast_r2_mxfp4 1 119.36\012"
-       "moe 384 8 128 7168 256 mxfp4 mixed_32x64_uncast_r3_mxfp4 1 mixed_16x256_uncast_r2_mxfp4 1 345.76\012"
-       "moe 384 8 4096 7168 256 mxfp4 mixed_128x256_e4m3_r1_mxfp4 1 mixed_128x256_uncast_r1_mxfp4 1 960.78\012"
-       "moe 384 8 4096 7168 256 mxfp4 mixed_128x256_uncast_r1_mxfp4 1 mixed_128x256_uncast_r1_mxfp4 1 1027.82\012"
-       "moe 256 6 128 4096 256 mxfp4 mixed_32x64_uncast_r3_mxfp4 1 mixed_8x256_uncast_r2_mxfp4 1 141.94\012"
-       "moe 256 6 4096 4096 256 mxfp4 mixed_128x256_e4m3_r1_mxfp4 1 mixed_128x256_uncast_r1_mxfp4 1 430.26\012"
-       "moe 256 6 4096 4096 256 mxfp4 mixed_128x256_uncast_r1_mxfp4 1 mixed_128x256_uncast_r1_mxfp4 1 446.38\012"
-       "moe 32 4 16 2880 2880 mxfp4 mixed_32x64_uncast_r3_mxfp4 1 mixed_32x64_uncast_r3_mxfp4 1 134.38\012"
-       "moe 32 4 128 2880 2880 mxfp4 mixed_32x128_uncast_r2_mxfp4 1 mixed_32x192_uncast_r1_mxfp4 1 172.14\012"
-       "moe 32 4 4096 2880 2880 mxfp4 mixed_256x128_e4m3_r1_mxfp4 1 mixed_256x128_e4m3_r1_mxfp4 1 1023.49\012"
-       "moe 32 4 4096 2880 2880 mxfp4 mixed_128x256_uncast_r1_mxfp4 1 mixed_128x192_uncast_r1_mxfp4 1 1345.79\012"
-       "moe 384 8 16 7168 256 nvfp4 mixed_16x64_uncast_r4_nvfp4 1 mixed_8x256_uncast_r2_nvfp4 1 136.16\012"
-       "moe 384 8 128 7168 256 nvfp4 mixed_32x64_uncast_r3_nvfp4 1 mixed_16x256_uncast_r2_nvfp4 1 390.70\012"
-       "moe 384 8 4096 7168 256 nvfp4 mixed_128x256_e4m3_r1_nvfp4 1 mixed_128x256_uncast_r1_nvfp4 1 988.18\012"
-       "moe 384 8 4096 7168 256 nvfp4 mixed_128x256_uncast_r1_nvfp4 1 mixed_128x256_uncast_r1_nvfp4 1 1056.03\012"
-       "moe 256 6 128 4096 256 nvfp4 mixed_32x64_uncast_r3_nvfp4 1 mixed_8x256_uncast_r2_nvfp4 1 158.03\012"
-       "moe 256 6 4096 4096 256 nvfp4 mixed_128x256_e4m3_r1_nvfp4 1 mixed_128x256_uncast_r1_nvfp4 1 445.50\012"
-       "moe 256 6 4096 4096 256 nvfp4 mixed_128x256_uncast_r1_nvfp4 1 mixed_128x256_uncast_r1_nvfp4 1 462.21\012"
-       "moe 32 4 16 2880 2880 nvfp4 mixed_32x64_uncast_r3_nvfp4 1 mixed_32x64_uncast_r3_nvfp4 1 141.15\012"
-       "moe 32 4 128 2880 2880 nvfp4 mixed_32x128_uncast_r2_nvfp4 1 mixed_32x64_uncast_r3_nvfp4 1 182.46\012"
-       "moe 32 4 4096 2880 2880 nvfp4 mixed_256x128_e4m3_r1_nvfp4 1 mixed_256x128_e4m3_r1_nvfp4 1 1055.26\012"
-       "moe 32 4 4096 2880 2880 nvfp4 mixed_128x256_uncast_r1_nvfp4 1 mixed_128x192_uncast_r1_nvfp4 1 1388.85\012"
-       "moe 32 4 8 2880 2880 mxfp4 mixed_32x64_uncast_r3_mxfp4 1 mixed_32x64_uncast_r3_mxfp4 1 106.29\012"
-       "moe 32 4 32 2880 2880 mxfp4 mixed_32x64_uncast_r3_mxfp4 1 mixed_32x64_uncast_r3_mxfp4 1 158.54\012"
-       "moe 32 4 64 2880 2880 mxfp4 mixed_16x192_uncast_r1_mxfp4 1 mixed_16x192_uncast_r1_mxfp4 1 164.45\012"
-       "moe 32 4 256 2880 2880 mxfp4 mixed_128x192_e4m3_r1_mxfp4 1 mixed_128x192_e4m3_r1_mxfp4 1 205.07\012"
-       "moe 32 4 256 2880 2880 mxfp4 mixed_64x256_uncast_r1_mxfp4 1 mixed_64x256_uncast_r1_mxfp4 1 213.98\012"
-       "moe 32 4 512 2880 2880 mxfp4 mixed_128x192_e4m3_r1_mxfp4 1 mixed_128x192_e4m3_r1_mxfp4 1 237.02\012"
-       "moe 32 4 512 2880 2880 mxfp4 mixed_128x192_uncast_r1_mxfp4 1 mixed_128x192_uncast_r1_mxfp4 1 268.27\012"
-       "moe 32 4 1024 2880 2880 mxfp4 mixed_192x128_e4m3_r1_mxfp4 1 mixed_192x128_e4m3_r1_mxfp4 1 318.03\012"
-       "moe 32 4 1024 2880 2880 mxfp4 mixed_128x192_uncast_r1_mxfp4 1 mixed_128x192_uncast_r1_mxfp4 1 415.20\012"
-       "moe 128 4 8 2880 2880 mxfp4 mixed_32x64_uncast_r3_mxfp4 1 mixed_32x64_uncast_r3_mxfp4 1 148.46\012"
-       "moe 128 4 16 2880 2880 mxfp4 mixed_32x64_uncast_r3_mxfp4 1 mixed_32x64_uncast_r3_mxfp4 1 235.07\012"
-       "moe 128 4 32 2880 2880 mxfp4 mixed_32x64_uncast_r3_mxfp4 1 mixed_32x64_uncast_r3_mxfp4 1 378.06\012"
-       "moe 128 4 64 2880 2880 mxfp4 mixed_32x64_uncast_r3_mxfp4 1 mixed_32x64_uncast_r3_mxfp4 1 463.66\012"
-       "moe 128 4 128 2880 2880 mxfp4 mixed_16x192_uncast_r1_mxfp4 1 mixed_16x64_uncast_r4_mxfp4 1 580.94\012"
-       "moe 128 4 256 2880 2880 mxfp4 mixed_32x128_uncast_r2_mxfp4 1 mixed_16x64_uncast_r4_mxfp4 1 630.40\012"
-       "moe 128 4 1024 2880 2880 mxfp4 mixed_128x192_e4m3_r1_mxfp4 1 mixed_64x192_e4m3_r1_mxfp4 1 771.95\012"
-       "moe 128 4 1024 2880 2880 mxfp4 mixed_96x256_uncast_r1_mxfp4 1 mixed_64x192_uncast_r1_mxfp4 1 825.47\012"
-       "moe 128 4 4096 2880 2880 mxfp4 mixed_256x128_e4m3_r1_mxfp4 1 mixed_256x128_e4m3_r1_mxfp4 1 1306.42\012"
-       "moe 128 4 4096 2880 2880 mxfp4 mixed_128x256_uncast_r1_mxfp4 1 mixed_128x192_uncast_r1_mxfp4 1 1577.74\012"
-       "moe 384 8 32 7168 256 int4 mixed_16x192_uncast_r1_int4 1 mixed_16x256_uncast_r2_int4 1 172.77\012"
-       "moe 384 8 64 7168 256 int4 mixed_32x128_uncast_r2_int4 1 mixed_16x256_uncast_r2_int4 1 252.82\012"
-       "moe 384 8 256 7168 256 int4 mixed_32x128_uncast_r2_int4 1 mixed_32x128_uncast_r2_int4 1 386.32\012"
-       "moe 384 8 1024 7168 256 int4 mixed_32x128_uncast_r2_int4 1 mixed_32x128_uncast_r2_int4 1 505.38\012"
-       "moe 128 8 64 2048 768 int4 mixed_32x64_uncast_r3_int4 1 mixed_32x64_uncast_r3_int4 1 103.78\012"
-       "moe 128 8 128 2048 768 int4 mixed_32x128_uncast_r2_int4 1 mixed_32x128_uncast_r2_int4 1 112.43\012"
-       "moe 128 8 512 2048 768 int4 mixed_96x256_uncast_r1_int4 1 mixed_96x256_uncast_r1_int4 1 156.02\012"
+       "gemm dense 1 1 7168 5120 int4 streaming_8x32_d1_w10_int4 data_parallel 1 heuristic 0 9.79\012"
+       "gemm dense 1 16 7168 5120 int4 mixed_16x64_uncast_r4_int4 split_k 2 heuristic 0 10.73\012"
+       "gemm dense 1 64 7168 5120 int4 mixed_128x128_uncast_r1_int4 split_k 2 heuristic 0 12.49\012"
+       "gemm dense 1 128 7168 5120 int4 mixed_256x128_e4m3_r1_int4 split_k 2 heuristic 0 16.71\012"
+       "gemm dense 1 128 7168 5120 int4 mixed_128x128_uncast_r1_int4 split_k 2 heuristic 0 17.26\012"
+       "gemm dense 1 4096 7168 5120 int4 mixed_128x256_uncast_r1_int4 data_parallel 1 heuristic 0 366.29\012"
+       "gemm dense 1 1 24576 4096 int4 mixed_32x64_uncast_r3_int4 data_parallel 1 heuristic 0 21.61\012"
+       "gemm dense 1 16 24576 4096 int4 mixed_16x64_uncast_r4_int4 data_parallel 1 heuristic 0 22.26\012"
+       "gemm dense 1 64 24576 4096 int4 mixed_64x192_uncast_r1_int4 data_parallel 1 heuristic 0 23.31\012"
+       "gemm dense 1 128 24576 4096 int4 mixed_128x192_e4m3_r1_int4 data_parallel 1 heuristic 0 32.06\012"
+       "gemm dense 1 128 24576 4096 int4 mixed_128x192_uncast_r1_int4 data_parallel 1 heuristic 0 35.40\012"
+       "gemm dense 1 4096 24576 4096 int4 mixed_128x256_uncast_r1_int4 data_parallel 1 heuristic 0 1019.01\012"
+       "gemm dense 1 1 7168 5120 mxfp4 streaming_8x32_d1_w10_mxfp4 data_parallel 1 heuristic 0 10.79\012"
+       "gemm dense 1 16 7168 5120 mxfp4 mixed_16x64_uncast_r4_mxfp4 split_k 2 heuristic 0 11.71\012"
+       "gemm dense 1 64 7168 5120 mxfp4 mixed_128x128_uncast_r1_mxfp4 split_k 2 heuristic 0 13.97\012"
+       "gemm dense 1 128 7168 5120 mxfp4 mixed_128x128_e4m3_r1_mxfp4 split_k 2 heuristic 0 17.65\012"
+       "gemm dense 1 128 7168 5120 mxfp4 mixed_128x128_uncast_r1_mxfp4 split_k 2 heuristic 0 18.12\012"
+       "gemm dense 1 4096 7168 5120 mxfp4 mixed_256x128_e4m3_r1_mxfp4 data_parallel 1 heuristic 0 256.96\012"
+       "gemm dense 1 4096 7168 5120 mxfp4 mixed_128x256_uncast_r1_mxfp4 data_parallel 1 heuristic 0 365.97\012"
+       "gemm dense 1 1 24576 4096 mxfp4 mixed_32x64_uncast_r3_mxfp4 data_parallel 1 heuristic 0 23.01\012"
+       "gemm dense 1 16 24576 4096 mxfp4 mixed_32x64_uncast_r3_mxfp4 data_parallel 1 heuristic 0 22.90\012"
+       "gemm dense 1 64 24576 4096 mxfp4 mixed_64x192_uncast_r1_mxfp4 data_parallel 1 heuristic 0 25.88\012"
+       "gemm dense 1 128 24576 4096 mxfp4 mixed_128x192_e4m3_r1_mxfp4 data_parallel 1 heuristic 0 31.34\012"
+       "gemm dense 1 128 24576 4096 mxfp4 mixed_128x192_uncast_r1_mxfp4 data_parallel 1 heuristic 0 36.80\012"
+       "gemm dense 1 4096 24576 4096 mxfp4 mixed_128x256_uncast_r1_mxfp4 data_parallel 1 heuristic 0 1013.26\012"
+       "gemm dense 1 1 7168 5120 nvfp4 streaming_8x32_d1_w10_nvfp4 data_parallel 1 heuristic 0 11.13\012"
+       "gemm dense 1 16 7168 5120 nvfp4 mixed_16x64_uncast_r4_nvfp4 split_k 2 heuristic 0 12.18\012"
+       "gemm dense 1 64 7168 5120 nvfp4 mixed_64x128_uncast_r1_nvfp4 split_k 2 heuristic 0 14.60\012"
+       "gemm dense 1 128 7168 5120 nvfp4 mixed_192x128_e4m3_r1_nvfp4 split_k 2 heuristic 0 17.43\012"
+       "gemm dense 1 128 7168 5120 nvfp4 mixed_128x128_uncast_r1_nvfp4 split_k 2 heuristic 0 17.74\012"
+       "gemm dense 1 4096 7168 5120 nvfp4 mixed_256x128_e4m3_r1_nvfp4 data_parallel 1 heuristic 0 265.04\012"
+       "gemm dense 1 4096 7168 5120 nvfp4 mixed_128x256_uncast_r1_nvfp4 data_parallel 1 heuristic 0 380.16\012"
+       "gemm dense 1 1 24576 4096 nvfp4 mixed_32x64_uncast_r3_nvfp4 data_parallel 1 heuristic 0 24.49\012"
+       "gemm dense 1 16 24576 4096 nvfp4 mixed_32x64_uncast_r3_nvfp4 data_parallel 1 heuristic 0 24.70\012"
+       "gemm dense 1 64 24576 4096 nvfp4 mixed_64x192_uncast_r1_nvfp4 data_parallel 1 heuristic 0 26.46\012"
+       "gemm dense 1 128 24576 4096 nvfp4 mixed_128x192_e4m3_r1_nvfp4 data_parallel 1 heuristic 0 33.11\012"
+       "gemm dense 1 128 24576 4096 nvfp4 mixed_128x192_uncast_r1_nvfp4 data_parallel 1 heuristic 0 36.27\012"
+       "gemm dense 1 4096 24576 4096 nvfp4 mixed_128x256_uncast_r1_nvfp4 data_parallel 1 heuristic 0 1045.28\012"
+       "gemm dense 1 1 6144 4096 int4 streaming_8x16_d2_w6_int4 data_parallel 1 heuristic 0 8.17\012"
+       "gemm dense 1 8 6144 4096 int4 streaming_8x32_d1_w10_int4 data_parallel 1 heuristic 0 8.45\012"
+       "gemm dense 1 16 6144 4096 int4 mixed_16x64_uncast_r4_int4 split_k 2 heuristic 0 8.92\012"
+       "gemm dense 1 32 6144 4096 int4 mixed_32x64_uncast_r3_int4 split_k 2 heuristic 0 9.39\012"
+       "gemm dense 1 64 6144 4096 int4 mixed_64x128_uncast_r1_int4 split_k 2 heuristic 0 10.64\012"
+       "gemm dense 1 128 6144 4096 int4 mixed_64x192_uncast_r1_int4 split_k 2 heuristic 0 14.19\012"
+       "gemm dense 1 1 4096 4096 int4 streaming_8x16_d2_w8_int4 data_parallel 1 heuristic 0 6.53\012"
+       "gemm dense 1 8 4096 4096 int4 mixed_32x64_uncast_r3_int4 split_k 4 heuristic 0 6.93\012"
+       "gemm dense 1 16 4096 4096 int4 mixed_16x64_uncast_r4_int4 split_k 3 heuristic 0 7.25\012"
+       "gemm dense 1 32 4096 4096 int4 mixed_32x64_uncast_r3_int4 split_k 3 heuristic 0 7.95\012"
+       "gemm dense 1 64 4096 4096 int4 mixed_64x64_uncast_r1_int4 split_k 2 heuristic 0 8.45\012"
+       "gemm dense 1 128 4096 4096 int4 mixed_128x64_uncast_r1_int4 split_k 2 heuristic 0 10.99\012"
+       "gemm dense 1 1 4096 12288 int4 streaming_8x32_d2_w16_int4 data_parallel 1 heuristic 0 13.15\012"
+       "gemm dense 1 8 4096 12288 int4 mixed_32x64_uncast_r3_int4 split_k 5 heuristic 0 13.25\012"
+       "gemm dense 1 16 4096 12288 int4 mixed_32x64_uncast_r3_int4 split_k 5 heuristic 0 13.91\012"
+       "gemm dense 1 32 4096 12288 int4 mixed_32x64_uncast_r3_int4 split_k 3 heuristic 0 15.02\012"
+       "gemm dense 1 64 4096 12288 int4 mixed_128x128_uncast_r1_int4 split_k 3 heuristic 0 17.52\012"
+       "gemm dense 1 128 4096 12288 int4 mixed_128x64_uncast_r1_int4 split_k 2 heuristic 0 23.58\012"
+       "gemm dense 1 8 24576 4096 int4 mixed_32x64_uncast_r3_int4 data_parallel 1 heuristic 0 22.16\012"
+       "gemm dense 1 32 24576 4096 int4 mixed_32x64_uncast_r3_int4 data_parallel 1 heuristic 0 22.61\012"
+       "moe 384 8 1 7168 256 int4 streaming_moe_n16_w12_n32_w8_int4 1 streaming_moe_n16_w12_n32_w8_int4 1 14.78\012"
+       "moe 384 8 16 7168 256 int4 mixed_32x256_uncast_r1_int4 1 mixed_8x256_uncast_r2_int4 1 115.86\012"
+       "moe 384 8 128 7168 256 int4 mixed_32x128_uncast_r2_int4 1 mixed_8x256_uncast_r2_int4 1 340.78\012"
+       "moe 384 8 4096 7168 256 int4 mixed_128x256_e4m3_r1_int4 1 mixed_128x256_uncast_r1_int4 1 963.73\012"
+       "moe 384 8 4096 7168 256 int4 mixed_128x256_uncast_r1_int4 1 mixed_128x256_uncast_r1_int4 1 1018.51\012"
+       "moe 256 6 1 4096 256 int4 streaming_moe_n16_w12_n16_w24_int4 1 streaming_moe_n16_w12_n16_w24_int4 1 8.93\012"
+       "moe 256 6 16 4096 256 int4 mixed_16x128_uncast_r3_int4 1 mixed_16x256_uncast_r2_int4 1 54.90\012"
+       "moe 256 6 128 4096 256 int4 mixed_32x64_uncast_r3_int4 1 mixed_8x256_uncast_r2_int4 1 140.58\012"
+       "moe 256 6 4096 4096 256 int4 mixed_128x256_e4m3_r1_int4 1 mixed_128x256_uncast_r1_int4 1 425.32\012"
+       "moe 256 6 4096 4096 256 int4 mixed_128x256_uncast_r1_int4 1 mixed_128x256_uncast_r1_int4 1 436.05\012"
+       "moe 32 4 1 2880 2880 int4 streaming_moe_n16_w4_n16_w12_int4 1 streaming_moe_n16_w4_n16_w12_int4 1 25.63\012"
+       "moe 32 4 16 2880 2880 int4 mixed_32x64_uncast_r3_int4 1 mixed_32x192_uncast_r1_int4 1 142.29\012"
+       "moe 32 4 128 2880 2880 int4 mixed_32x192_uncast_r1_int4 1 mixed_32x192_uncast_r1_int4 1 173.02\012"
+       "moe 32 4 4096 2880 2880 int4 mixed_256x128_e4m3_r1_int4 1 mixed_256x128_e4m3_r1_int4 1 1022.62\012"
+       "moe 32 4 4096 2880 2880 int4 mixed_128x256_uncast_r1_int4 1 mixed_128x192_uncast_r1_int4 1 1286.85\012"
+       "moe 384 8 1 7168 256 mxfp4 streaming_moe_n16_w12_n32_w8_mxfp4 1 streaming_moe_n16_w12_n32_w8_mxfp4 1 16.01\012"
+       "moe 384 8 16 7168 256 mxfp4 mixed_16x64_uncast_r4_mxfp4 1 mixed_16x256_uncast_r2_mxfp4 1 125.49\012"
+       "moe 384 8 128 7168 256 mxfp4 mixed_16x64_uncast_r4_mxfp4 1 mixed_16x256_uncast_r2_mxfp4 1 353.84\012"
+       "moe 384 8 4096 7168 256 mxfp4 mixed_128x256_e4m3_r1_mxfp4 1 mixed_128x256_uncast_r1_mxfp4 1 973.95\012"
+       "moe 384 8 4096 7168 256 mxfp4 mixed_128x256_uncast_r1_mxfp4 1 mixed_128x256_uncast_r1_mxfp4 1 1041.02\012"
+       "moe 256 6 1 4096 256 mxfp4 streaming_moe_n16_w12_n32_w16_mxfp4 1 streaming_moe_n16_w12_n32_w16_mxfp4 1 9.78\012"
+       "moe 256 6 16 4096 256 mxfp4 mixed_32x64_uncast_r3_mxfp4 1 mixed_16x256_uncast_r2_mxfp4 1 60.85\012"
+       "moe 256 6 128 4096 256 mxfp4 mixed_32x64_uncast_r3_mxfp4 1 mixed_8x256_uncast_r2_mxfp4 1 149.22\012"
+       "moe 256 6 4096 4096 256 mxfp4 mixed_128x256_e4m3_r1_mxfp4 1 mixed_128x256_uncast_r1_mxfp4 1 424.68\012"
+       "moe 256 6 4096 4096 256 mxfp4 mixed_128x256_uncast_r1_mxfp4 1 mixed_128x256_uncast_r1_mxfp4 1 444.26\012"
+       "moe 32 4 1 2880 2880 mxfp4 streaming_moe_n32_w4_n16_w12_mxfp4 1 streaming_moe_n32_w4_n16_w12_mxfp4 1 27.49\012"
+       "moe 32 4 16 2880 2880 mxfp4 mixed_32x64_uncast_r3_mxfp4 1 mixed_32x64_uncast_r3_mxfp4 1 144.98\012"
+       "moe 32 4 128 2880 2880 mxfp4 mixed_32x128_uncast_r2_mxfp4 1 mixed_32x192_uncast_r1_mxfp4 1 179.33\012"
+       "moe 32 4 4096 2880 2880 mxfp4 mixed_256x128_e4m3_r1_mxfp4 1 mixed_256x128_e4m3_r1_mxfp4 1 982.45\012"
+       "moe 32 4 4096 2880 2880 mxfp4 mixed_128x256_uncast_r1_mxfp4 1 mixed_128x192_uncast_r1_mxfp4 1 1298.37\012"
+       "moe 384 8 1 7168 256 nvfp4 streaming_moe_n16_w12_n32_w8_nvfp4 1 streaming_moe_n16_w12_n32_w8_nvfp4 1 16.34\012"
+       "moe 384 8 16 7168 256 nvfp4 mixed_32x128_uncast_r2_nvfp4 1 mixed_32x128_uncast_r2_nvfp4 1 140.22\012"
+       "moe 384 8 128 7168 256 nvfp4 mixed_32x64_uncast_r3_nvfp4 1 mixed_16x256_uncast_r2_nvfp4 1 398.38\012"
+       "moe 384 8 4096 7168 256 nvfp4 mixed_128x256_e4m3_r1_nvfp4 1 mixed_128x256_uncast_r1_nvfp4 1 996.59\012"
+       "moe 384 8 4096 7168 256 nvfp4 mixed_128x256_uncast_r1_nvfp4 1 mixed_128x256_uncast_r1_nvfp4 1 1064.37\012"
+       "moe 256 6 1 4096 256 nvfp4 streaming_moe_n16_w12_n16_w12_nvfp4 1 streaming_moe_n16_w12_n16_w12_nvfp4 1 10.35\012"
+       "moe 256 6 16 4096 256 nvfp4 mixed_16x128_uncast_r3_nvfp4 1 mixed_32x128_uncast_r2_nvfp4 1 67.22\012"
+       "moe 256 6 128 4096 256 nvfp4 mixed_32x64_uncast_r3_nvfp4 1 mixed_32x128_uncast_r2_nvfp4 1 166.47\012"
+       "moe 256 6 4096 4096 256 nvfp4 mixed_128x256_e4m3_r1_nvfp4 1 mixed_128x256_uncast_r1_nvfp4 1 439.23\012"
+       "moe 256 6 4096 4096 256 nvfp4 mixed_128x256_uncast_r1_nvfp4 1 mixed_128x256_uncast_r1_nvfp4 1 457.90\012"
+       "moe 32 4 1 2880 2880 nvfp4 streaming_moe_n32_w4_n16_w12_nvfp4 1 streaming_moe_n32_w4_n16_w12_nvfp4 1 29.56\012"
+       "moe 32 4 16 2880 2880 nvfp4 mixed_32x64_uncast_r3_nvfp4 1 mixed_32x64_uncast_r3_nvfp4 1 152.32\012"
+       "moe 32 4 128 2880 2880 nvfp4 mixed_32x128_uncast_r2_nvfp4 1 mixed_32x64_uncast_r3_nvfp4 1 190.52\012"
+       "moe 32 4 4096 2880 2880 nvfp4 mixed_256x128_e4m3_r1_nvfp4 1 mixed_256x128_e4m3_r1_nvfp4 1 1017.39\012"
+       "moe 32 4 4096 2880 2880 nvfp4 mixed_128x256_uncast_r1_nvfp4 1 mixed_128x192_uncast_r1_nvfp4 1 1354.22\012"
+       "moe 32 4 2 2880 2880 mxfp4 mixed_32x64_uncast_r3_mxfp4 1 mixed_32x64_uncast_r3_mxfp4 1 47.91\012"
+       "moe 32 4 4 2880 2880 mxfp4 mixed_32x64_uncast_r3_mxfp4 1 mixed_32x64_uncast_r3_mxfp4 1 77.23\012"
+       "moe 32 4 8 2880 2880 mxfp4 mixed_32x64_uncast_r3_mxfp4 1 mixed_16x64_uncast_r4_mxfp4 1 107.96\012"
+       "moe 32 4 32 2880 2880 mxfp4 mixed_32x64_uncast_r3_mxfp4 1 mixed_32x64_uncast_r3_mxfp4 1 165.62\012"
+       "moe 32 4 64 2880 2880 mxfp4 mixed_32x64_uncast_r3_mxfp4 1 mixed_32x64_uncast_r3_mxfp4 1 171.54\012"
+       "moe 32 4 256 2880 2880 mxfp4 mixed_128x192_e4m3_r1_mxfp4 1 mixed_128x192_e4m3_r1_mxfp4 1 208.96\012"
+       "moe 32 4 256 2880 2880 mxfp4 mixed_64x256_uncast_r1_mxfp4 1 mixed_64x256_uncast_r1_mxfp4 1 215.32\012"
+       "moe 32 4 512 2880 2880 mxfp4 mixed_128x192_e4m3_r1_mxfp4 1 mixed_128x192_e4m3_r1_mxfp4 1 237.48\012"
+       "moe 32 4 512 2880 2880 mxfp4 mixed_96x256_uncast_r1_mxfp4 1 mixed_128x192_uncast_r1_mxfp4 1 263.06\012"
+       "moe 32 4 1024 2880 2880 mxfp4 mixed_192x128_e4m3_r1_mxfp4 1 mixed_192x128_e4m3_r1_mxfp4 1 310.77\012"
+       "moe 32 4 1024 2880 2880 mxfp4 mixed_128x256_uncast_r1_mxfp4 1 mixed_128x192_uncast_r1_mxfp4 1 416.03\012"
+       "moe 128 4 1 2880 2880 mxfp4 streaming_moe_n32_w4_n16_w12_mxfp4 1 streaming_moe_n32_w4_n16_w12_mxfp4 1 27.23\012"
+       "moe 128 4 2 2880 2880 mxfp4 mixed_32x64_uncast_r3_mxfp4 1 mixed_32x64_uncast_r3_mxfp4 1 47.69\012"
+       "moe 128 4 4 2880 2880 mxfp4 mixed_32x64_uncast_r3_mxfp4 1 mixed_32x64_uncast_r3_mxfp4 1 83.88\012"
+       "moe 128 4 8 2880 2880 mxfp4 mixed_32x64_uncast_r3_mxfp4 1 mixed_16x64_uncast_r4_mxfp4 1 152.06\012"
+       "moe 128 4 16 2880 2880 mxfp4 mixed_32x64_uncast_r3_mxfp4 1 mixed_32x64_uncast_r3_mxfp4 1 246.21\012"
+       "moe 128 4 32 2880 2880 mxfp4 mixed_32x64_uncast_r3_mxfp4 1 mixed_32x64_uncast_r3_mxfp4 1 394.38\012"
+       "moe 128 4 64 2880 2880 mxfp4 mixed_32x64_uncast_r3_mxfp4 1 mixed_32x192_uncast_r1_mxfp4 1 483.14\012"
+       "moe 128 4 128 2880 2880 mxfp4 mixed_16x192_uncast_r1_mxfp4 1 mixed_16x192_uncast_r1_mxfp4 1 606.05\012"
+       "moe 128 4 256 2880 2880 mxfp4 mixed_32x192_uncast_r1_mxfp4 1 mixed_32x192_uncast_r1_mxfp4 1 644.62\012"
+       "moe 128 4 1024 2880 2880 mxfp4 mixed_128x192_e4m3_r1_mxfp4 1 mixed_128x192_e4m3_r1_mxfp4 1 795.22\012"
+       "moe 128 4 1024 2880 2880 mxfp4 mixed_96x256_uncast_r1_mxfp4 1 mixed_64x192_uncast_r1_mxfp4 1 835.66\012"
+       "moe 128 4 4096 2880 2880 mxfp4 mixed_192x128_e4m3_r1_mxfp4 1 mixed_192x128_e4m3_r1_mxfp4 1 1265.04\012"
+       "moe 128 4 4096 2880 2880 mxfp4 mixed_128x256_uncast_r1_mxfp4 1 mixed_128x192_uncast_r1_mxfp4 1 1559.81\012"
+       "moe 384 8 2 7168 256 int4 streaming_moe_n16_w4_n16_w12_int4 1 streaming_moe_n16_w4_n16_w12_int4 1 23.89\012"
+       "moe 384 8 4 7168 256 int4 streaming_moe_n32_w4_n32_w8_int4 1 streaming_moe_n32_w4_n32_w8_int4 1 43.14\012"
+       "moe 384 8 8 7168 256 int4 mixed_32x128_uncast_r2_int4 1 mixed_16x128_uncast_r3_int4 1 69.91\012"
+       "moe 384 8 32 7168 256 int4 mixed_16x192_uncast_r1_int4 1 mixed_8x256_uncast_r2_int4 1 178.10\012"
+       "moe 384 8 64 7168 256 int4 mixed_16x64_uncast_r4_int4 1 mixed_16x256_uncast_r2_int4 1 265.84\012"
+       "moe 384 8 256 7168 256 int4 mixed_32x64_uncast_r3_int4 1 mixed_32x128_uncast_r2_int4 1 401.57\012"
+       "moe 384 8 1024 7168 256 int4 mixed_32x128_uncast_r2_int4 1 mixed_32x128_uncast_r2_int4 1 520.14\012"
+       "moe 128 8 1 2048 768 int4 streaming_moe_n32_w8_n16_w24_int4 1 streaming_moe_n32_w8_n16_w24_int4 1 12.38\012"
+       "moe 128 8 2 2048 768 int4 streaming_moe_n32_w4_n16_w12_int4 1 streaming_moe_n32_w4_n16_w12_int4 1 18.35\012"
+       "moe 128 8 4 2048 768 int4 streaming_moe_n32_w2_n32_w8_int4 1 streaming_moe_n32_w2_n32_w8_int4 1 31.74\012"
+       "moe 128 8 8 2048 768 int4 mixed_32x64_uncast_r3_int4 1 mixed_16x64_uncast_r4_int4 1 50.55\012"
+       "moe 128 8 16 2048 768 int4 mixed_32x64_uncast_r3_int4 1 mixed_32x64_uncast_r3_int4 1 70.28\012"
+       "moe 128 8 32 2048 768 int4 mixed_32x64_uncast_r3_int4 1 mixed_32x64_uncast_r3_int4 1 92.30\012"
+       "moe 128 8 64 2048 768 int4 mixed_32x64_uncast_r3_int4 1 mixed_16x64_uncast_r4_int4 1 107.19\012"
+       "moe 128 8 128 2048 768 int4 mixed_32x192_uncast_r1_int4 1 mixed_32x192_uncast_r1_int4 1 114.70\012"
+       "moe 128 8 512 2048 768 int4 mixed_96x256_uncast_r1_int4 1 mixed_64x256_uncast_r1_int4 1 154.36\012"
        "card NVIDIA H100 80GB HBM3\012"
        "sms 132\012"
        , true},
@@ -478,7 +553,7 @@ const std::vector<BuiltInRules>& built_in_rules() {
        "moe 256 6 4096 4096 256 int4 mixed_128x256_uncast_r1_int4 1 mixed_128x256_uncast_r1_int4 1 412.47\012"
        "moe 32 4 1 2880 2880 int4 streaming_moe_n32_w4_n16_w12_int4 1 streaming_moe_n32_w4_n16_w12_int4 1 22.29\012"
        "moe 32 4 16 2880 2880 int4 mixed_32x128_uncast_r2_int4 1 mixed_16x64_uncast_r4_int4 1 105.77\012"
-       "moe 32 4 128 2880 2880 int4 mixed_32x128_uncast_r2_int4 1 mixed_32x192_uncast_r1_int4 1 149.48\012"
+       "moe 32 4 128 2880 2880 int4 mixed_32x128_uncast_r2_int4 1 mixed_32x64_uncast_r3_int4 1 149.83\012"
        "moe 32 4 4096 2880 2880 int4 mixed_256x128_e4m3_r1_int4 1 mixed_256x128_e4m3_r1_int4 1 1044.16\012"
        "moe 32 4 4096 2880 2880 int4 mixed_128x192_uncast_r1_int4 1 mixed_128x192_uncast_r1_int4 1 1315.32\012"
        "moe 384 8 1 7168 256 mxfp4 streaming_moe_n16_w12_n32_w8_mxfp4 1 streaming_moe_n16_w12_n32_w8_mxfp4 1 14.27\012"
@@ -487,7 +562,7 @@ const std::vector<BuiltInRules>& built_in_rules() {
        "moe 384 8 4096 7168 256 mxfp4 mixed_128x256_e4m3_r1_mxfp4 1 mixed_128x256_uncast_r1_mxfp4 1 887.33\012"
        "moe 384 8 4096 7168 256 mxfp4 mixed_128x256_uncast_r1_mxfp4 1 mixed_128x256_uncast_r1_mxfp4 1 970.21\012"
        "moe 256 6 1 4096 256 mxfp4 streaming_moe_n16_w12_n32_w16_mxfp4 1 streaming_moe_n16_w12_n32_w16_mxfp4 1 9.66\012"
-       "moe 256 6 16 4096 256 mxfp4 mixed_16x64_uncast_r4_mxfp4 1 mixed_16x256_uncast_r2_mxfp4 1 55.09\012"
+       "moe 256 6 16 4096 256 mxfp4 mixed_16x128_uncast_r3_mxfp4 1 mixed_16x256_uncast_r2_mxfp4 1 55.47\012"
        "moe 256 6 128 4096 256 mxfp4 mixed_16x256_uncast_r2_mxfp4 1 mixed_16x256_uncast_r2_mxfp4 1 132.31\012"
        "moe 256 6 4096 4096 256 mxfp4 mixed_128x256_e4m3_r1_mxfp4 1 mixed_128x256_uncast_r1_mxfp4 1 393.73\012"
        "moe 256 6 4096 4096 256 mxfp4 mixed_128x256_uncast_r1_mxfp4 1 mixed_128x256_uncast_r1_mxfp4 1 420.15\012"
@@ -508,7 +583,7 @@ const std::vector<BuiltInRules>& built_in_rules() {
        "moe 256 6 4096 4096 256 nvfp4 mixed_128x256_uncast_r1_nvfp4 1 mixed_128x256_uncast_r1_nvfp4 1 439.96\012"
        "moe 32 4 1 2880 2880 nvfp4 streaming_moe_n32_w4_n16_w12_nvfp4 1 streaming_moe_n32_w4_n16_w12_nvfp4 1 25.09\012"
        "moe 32 4 16 2880 2880 nvfp4 mixed_32x128_uncast_r2_nvfp4 1 mixed_16x64_uncast_r4_nvfp4 1 122.01\012"
-       "moe 32 4 128 2880 2880 nvfp4 mixed_32x256_uncast_r1_nvfp4 1 mixed_32x256_uncast_r1_nvfp4 1 180.15\012"
+       "moe 32 4 128 2880 2880 nvfp4 mixed_32x128_uncast_r2_nvfp4 1 mixed_32x64_uncast_r3_nvfp4 1 182.55\012"
        "moe 32 4 4096 2880 2880 nvfp4 mixed_256x128_e4m3_r1_nvfp4 1 mixed_256x128_e4m3_r1_nvfp4 1 1037.66\012"
        "moe 32 4 4096 2880 2880 nvfp4 mixed_128x256_uncast_r1_nvfp4 1 mixed_128x192_uncast_r1_nvfp4 1 1397.00\012"
        "moe 32 4 2 2880 2880 mxfp4 streaming_moe_n32_w4_n16_w12_mxfp4 1 streaming_moe_n32_w4_n16_w12_mxfp4 1 42.46\012"
@@ -530,9 +605,9 @@ const std::vector<BuiltInRules>& built_in_rules() {
        "moe 128 4 32 2880 2880 mxfp4 mixed_16x128_uncast_r3_mxfp4 1 mixed_16x256_uncast_r2_mxfp4 1 306.26\012"
        "moe 128 4 64 2880 2880 mxfp4 mixed_16x128_uncast_r3_mxfp4 1 mixed_16x128_uncast_r3_mxfp4 1 395.17\012"
        "moe 128 4 128 2880 2880 mxfp4 mixed_16x256_uncast_r2_mxfp4 1 mixed_16x256_uncast_r2_mxfp4 1 511.17\012"
-       "moe 128 4 256 2880 2880 mxfp4 mixed_32x128_uncast_r2_mxfp4 1 mixed_32x128_uncast_r2_mxfp4 1 537.87\012"
+       "moe 128 4 256 2880 2880 mxfp4 mixed_32x128_uncast_r2_mxfp4 1 mixed_16x64_uncast_r4_mxfp4 1 548.21\012"
        "moe 128 4 1024 2880 2880 mxfp4 mixed_128x192_e4m3_r1_mxfp4 1 mixed_64x192_e4m3_r1_mxfp4 1 717.78\012"
-       "moe 128 4 1024 2880 2880 mxfp4 mixed_64x192_uncast_r1_mxfp4 1 mixed_64x192_uncast_r1_mxfp4 1 848.77\012"
+       "moe 128 4 1024 2880 2880 mxfp4 mixed_128x192_uncast_r1_mxfp4 1 mixed_128x192_uncast_r1_mxfp4 1 837.20\012"
        "moe 128 4 4096 2880 2880 mxfp4 mixed_256x128_e4m3_r1_mxfp4 1 mixed_256x128_e4m3_r1_mxfp4 1 1272.64\012"
        "moe 128 4 4096 2880 2880 mxfp4 mixed_128x256_uncast_r1_mxfp4 1 mixed_128x192_uncast_r1_mxfp4 1 1600.21\012"
        "moe 384 8 2 7168 256 int4 streaming_moe_n16_w4_n32_w8_int4 1 streaming_moe_n16_w4_n32_w8_int4 1 23.12\012"
@@ -546,12 +621,12 @@ const std::vector<BuiltInRules>& built_in_rules() {
        "moe 128 8 2 2048 768 int4 streaming_moe_n32_w4_n32_w16_int4 1 streaming_moe_n32_w4_n32_w16_int4 1 16.93\012"
        "moe 128 8 4 2048 768 int4 streaming_moe_n32_w2_n32_w8_int4 1 streaming_moe_n32_w2_n32_w8_int4 1 26.28\012"
        "moe 128 8 8 2048 768 int4 mixed_16x64_uncast_r4_int4 1 mixed_16x64_uncast_r4_int4 1 44.48\012"
-       "moe 128 8 16 2048 768 int4 mixed_16x256_uncast_r2_int4 1 mixed_16x256_uncast_r2_int4 1 59.53\012"
+       "moe 128 8 16 2048 768 int4 mixed_16x256_uncast_r2_int4 1 mixed_8x256_uncast_r2_int4 1 59.22\012"
        "moe 128 8 32 2048 768 int4 mixed_16x256_uncast_r2_int4 1 mixed_16x256_uncast_r2_int4 1 74.90\012"
        "moe 128 8 64 2048 768 int4 mixed_16x128_uncast_r3_int4 1 mixed_16x128_uncast_r3_int4 1 88.84\012"
        "moe 128 8 128 2048 768 int4 mixed_32x256_uncast_r1_int4 1 mixed_32x256_uncast_r1_int4 1 99.09\012"
        "moe 128 8 512 2048 768 int4 mixed_128x256_e4m3_r1_int4 1 mixed_64x256_uncast_r1_int4 1 150.93\012"
-       "moe 128 8 512 2048 768 int4 mixed_64x192_uncast_r1_int4 1 mixed_96x256_uncast_r1_int4 1 157.60\012"
+       "moe 128 8 512 2048 768 int4 mixed_128x256_uncast_r1_int4 1 mixed_128x256_uncast_r1_int4 1 156.59\012"
        "card NVIDIA H200\012"
        "sms 132\012"
        , true},
@@ -954,155 +1029,155 @@ LayerCosts& layer_costs(int format) {
           .tile_latency_us = 0.52,
           .crowding_share = 0.0109,
           .split_wave_us_per_part = 0.13,
-          .streaming_launch_us = 1.45,
-          .streaming_layer_us = 3.0,
-          .streaming_memory_share = 0.897,
-          .streaming_reread_share = 0.587,
-          .streaming_chunk_us_per_row = 0.00203,
-          .streaming_chunk_us_per_tokens = 0.0202,
+          .streaming_launch_us = 1.48,
+          .streaming_layer_us = 3.21,
+          .streaming_memory_share = 0.84,
+          .streaming_reread_share = 0.666,
+          .streaming_chunk_us_per_row = 0.00189,
+          .streaming_chunk_us_per_tokens = 0.0197,
           .streaming_zero_point_slowdown = 1.3,
-          .streaming_warp_us = 0.0414,
-          .streaming_cta_latency_us = 0.664,
-          .streaming_load_latency_us = 0.452,
-          .streaming_latency_us_per_row = 0.0151,
-          .streaming_latency_us_per_warp = 0.0693,
-          .mixed_launch_us = 2.43,
-          .mixed_layer_us = 5.75,
-          .mixed_memory_share = 1.11,
-          .mixed_penalty_per_row = 1.72e-05,
-          .mixed_products_per_us = 5490000.0,
-          .mixed_products_per_us_cast = 9560000.0,
-          .mixed_mma_products_per_us = 2080000.0,
-          .mixed_chunk_us_per_row = 0.00121,
+          .streaming_warp_us = 0.0391,
+          .streaming_cta_latency_us = 0.633,
+          .streaming_load_latency_us = 0.418,
+          .streaming_latency_us_per_row = 0.0169,
+          .streaming_latency_us_per_warp = 0.0744,
+          .mixed_launch_us = 2.5,
+          .mixed_layer_us = 5.74,
+          .mixed_memory_share = 1.02,
+          .mixed_penalty_per_row = 1.86e-05,
+          .mixed_products_per_us = 5530000.0,
+          .mixed_products_per_us_cast = 9610000.0,
+          .mixed_mma_products_per_us = 2140000.0,
+          .mixed_chunk_us_per_row = 0.00118,
           .mixed_chunk_us_per_row_cast = 0.00138,
           .mixed_zero_point_slowdown = 1.3,
-          .mixed_chunk_us_per_warpgroup = 0.00618,
-          .mixed_hold_us_per_row = 0.000247,
-          .mixed_loaded_bytes_per_us = 193000.0,
-          .mixed_exposed_share = 0.715,
-          .mixed_tile_us_per_warpgroup = 0.0289,
-          .mixed_outputs_per_us = 33800.0,
-          .mixed_outputs_per_us_cast = 19100.0,
-          .mixed_gated_outputs_per_us = 11600.0,
-          .mixed_penalty_per_spare_token = 0.000484,
-          .mixed_chunk_latency_us = 0.12,
-          .mixed_load_latency_us = 0.515,
-          .mixed_tile_latency_us = 0.538,
-          .mixed_awaited_share = 1.16,
-          .mixed_awaited_share_pending = 0.532,
-          .mixed_awaited_decoding_share = 0.727,
-          .mixed_gather_us_per_token = 0.00468,
-          .mixed_gather_us_per_token_cast = 0.00439,
-          .mixed_split_us = 0.29,
-          .mixed_split_us_per_part = 0.151,
-          .mixed_split_us_per_output = 0.000109,
+          .mixed_chunk_us_per_warpgroup = 0.00591,
+          .mixed_hold_us_per_row = 0.00025,
+          .mixed_loaded_bytes_per_us = 217000.0,
+          .mixed_exposed_share = 0.706,
+          .mixed_tile_us_per_warpgroup = 0.0286,
+          .mixed_outputs_per_us = 33100.0,
+          .mixed_outputs_per_us_cast = 19000.0,
+          .mixed_gated_outputs_per_us = 10700.0,
+          .mixed_penalty_per_spare_token = 0.000366,
+          .mixed_chunk_latency_us = 0.113,
+          .mixed_load_latency_us = 0.501,
+          .mixed_tile_latency_us = 0.523,
+          .mixed_awaited_share = 1.19,
+          .mixed_awaited_share_pending = 0.534,
+          .mixed_awaited_decoding_share = 0.697,
+          .mixed_gather_us_per_token = 0.00476,
+          .mixed_gather_us_per_token_cast = 0.00425,
+          .mixed_split_us = 0.303,
+          .mixed_split_us_per_part = 0.164,
+          .mixed_split_us_per_output = 0.000114,
           .mixed_cast_us = 1.17,
-          .mixed_cast_memory_share = 0.832,
-          .mixed_stacked_tiles = 0.202,
-          .mixed_spilled_share = 0.13,
-          .mixed_tile_count_spread = 0.03,
+          .mixed_cast_memory_share = 0.861,
+          .mixed_stacked_tiles = 0.363,
+          .mixed_spilled_share = 0.135,
+          .mixed_tile_count_spread = 0.0305,
       },
       {  // int4
           .router_skew = 0.3,
           .streamed_share = 0.948,
-          .streaming_launch_us = 1.71,
-          .streaming_layer_us = 3.34,
-          .streaming_memory_share = 0.968,
-          .streaming_reread_share = 0.571,
-          .streaming_chunk_us_per_row = 0.00159,
-          .streaming_chunk_us_per_tokens = 0.023,
+          .streaming_launch_us = 1.89,
+          .streaming_layer_us = 3.38,
+          .streaming_memory_share = 0.881,
+          .streaming_reread_share = 0.615,
+          .streaming_chunk_us_per_row = 0.00146,
+          .streaming_chunk_us_per_tokens = 0.0222,
           .streaming_zero_point_slowdown = 1.08,
-          .streaming_warp_us = 0.0723,
-          .streaming_cta_latency_us = 0.749,
-          .streaming_load_latency_us = 0.383,
-          .streaming_latency_us_per_row = 0.0171,
-          .streaming_latency_us_per_warp = 0.0467,
-          .mixed_launch_us = 2.57,
-          .mixed_layer_us = 5.84,
-          .mixed_memory_share = 1.09,
-          .mixed_penalty_per_row = 1.7e-05,
-          .mixed_products_per_us = 5120000.0,
-          .mixed_products_per_us_cast = 8270000.0,
-          .mixed_mma_products_per_us = 1940000.0,
-          .mixed_chunk_us_per_row = 0.000882,
-          .mixed_chunk_us_per_row_cast = 0.00146,
-          .mixed_zero_point_slowdown = 1.25,
-          .mixed_chunk_us_per_warpgroup = 0.00592,
-          .mixed_hold_us_per_row = 0.000267,
-          .mixed_loaded_bytes_per_us = 299000.0,
-          .mixed_exposed_share = 0.611,
-          .mixed_tile_us_per_warpgroup = 0.0307,
-          .mixed_outputs_per_us = 30600.0,
-          .mixed_outputs_per_us_cast = 19700.0,
-          .mixed_gated_outputs_per_us = 9110.0,
-          .mixed_penalty_per_spare_token = 0.00032,
-          .mixed_chunk_latency_us = 0.127,
-          .mixed_load_latency_us = 0.544,
-          .mixed_tile_latency_us = 0.518,
-          .mixed_awaited_share = 1.27,
-          .mixed_awaited_share_pending = 0.445,
-          .mixed_awaited_decoding_share = 0.704,
-          .mixed_gather_us_per_token = 0.00481,
-          .mixed_gather_us_per_token_cast = 0.00427,
-          .mixed_split_us = 0.123,
-          .mixed_split_us_per_part = 0.216,
-          .mixed_split_us_per_output = 0.000106,
-          .mixed_cast_us = 1.16,
-          .mixed_cast_memory_share = 0.667,
-          .mixed_stacked_tiles = 0.586,
-          .mixed_spilled_share = 0.131,
-          .mixed_tile_count_spread = 0.0298,
+          .streaming_warp_us = 0.0656,
+          .streaming_cta_latency_us = 0.664,
+          .streaming_load_latency_us = 0.318,
+          .streaming_latency_us_per_row = 0.0181,
+          .streaming_latency_us_per_warp = 0.0576,
+          .mixed_launch_us = 2.62,
+          .mixed_layer_us = 5.49,
+          .mixed_memory_share = 1.01,
+          .mixed_penalty_per_row = 1.88e-05,
+          .mixed_products_per_us = 5100000.0,
+          .mixed_products_per_us_cast = 8340000.0,
+          .mixed_mma_products_per_us = 1900000.0,
+          .mixed_chunk_us_per_row = 0.000828,
+          .mixed_chunk_us_per_row_cast = 0.00148,
+          .mixed_zero_point_slowdown = 1.28,
+          .mixed_chunk_us_per_warpgroup = 0.00573,
+          .mixed_hold_us_per_row = 0.000296,
+          .mixed_loaded_bytes_per_us = 326000.0,
+          .mixed_exposed_share = 0.567,
+          .mixed_tile_us_per_warpgroup = 0.0297,
+          .mixed_outputs_per_us = 31200.0,
+          .mixed_outputs_per_us_cast = 19400.0,
+          .mixed_gated_outputs_per_us = 8180.0,
+          .mixed_penalty_per_spare_token = 0.000201,
+          .mixed_chunk_latency_us = 0.121,
+          .mixed_load_latency_us = 0.492,
+          .mixed_tile_latency_us = 0.497,
+          .mixed_awaited_share = 1.31,
+          .mixed_awaited_share_pending = 0.438,
+          .mixed_awaited_decoding_share = 0.677,
+          .mixed_gather_us_per_token = 0.00496,
+          .mixed_gather_us_per_token_cast = 0.00419,
+          .mixed_split_us = 0.101,
+          .mixed_split_us_per_part = 0.219,
+          .mixed_split_us_per_output = 0.000109,
+          .mixed_cast_us = 1.12,
+          .mixed_cast_memory_share = 0.697,
+          .mixed_stacked_tiles = 0.629,
+          .mixed_spilled_share = 0.138,
+          .mixed_tile_count_spread = 0.0306,
       },
       {  // nvfp4
           .router_skew = 0.3,
           .streamed_share = 0.948,
-          .streaming_launch_us = 1.44,
-          .streaming_layer_us = 4.0,
-          .streaming_memory_share = 0.901,
-          .streaming_reread_share = 0.575,
-          .streaming_chunk_us_per_row = 0.00239,
-          .streaming_chunk_us_per_tokens = 0.0239,
+          .streaming_launch_us = 1.42,
+          .streaming_layer_us = 3.87,
+          .streaming_memory_share = 0.912,
+          .streaming_reread_share = 0.595,
+          .streaming_chunk_us_per_row = 0.00231,
+          .streaming_chunk_us_per_tokens = 0.0228,
           .streaming_zero_point_slowdown = 1.3,
-          .streaming_warp_us = 0.0401,
-          .streaming_cta_latency_us = 1.26,
-          .streaming_load_latency_us = 0.41,
-          .streaming_latency_us_per_row = 0.0161,
-          .streaming_latency_us_per_warp = 0.0426,
-          .mixed_launch_us = 2.8,
-          .mixed_layer_us = 7.05,
-          .mixed_memory_share = 1.13,
-          .mixed_penalty_per_row = 1.76e-05,
-          .mixed_products_per_us = 5320000.0,
-          .mixed_products_per_us_cast = 8650000.0,
-          .mixed_mma_products_per_us = 1910000.0,
-          .mixed_chunk_us_per_row = 0.0014,
-          .mixed_chunk_us_per_row_cast = 0.0017,
+          .streaming_warp_us = 0.0394,
+          .streaming_cta_latency_us = 1.27,
+          .streaming_load_latency_us = 0.323,
+          .streaming_latency_us_per_row = 0.0209,
+          .streaming_latency_us_per_warp = 0.0431,
+          .mixed_launch_us = 2.86,
+          .mixed_layer_us = 7.03,
+          .mixed_memory_share = 1.04,
+          .mixed_penalty_per_row = 1.79e-05,
+          .mixed_products_per_us = 5340000.0,
+          .mixed_products_per_us_cast = 8610000.0,
+          .mixed_mma_products_per_us = 1920000.0,
+          .mixed_chunk_us_per_row = 0.00135,
+          .mixed_chunk_us_per_row_cast = 0.00168,
           .mixed_zero_point_slowdown = 1.3,
-          .mixed_chunk_us_per_warpgroup = 0.0058,
-          .mixed_hold_us_per_row = 0.000283,
-          .mixed_loaded_bytes_per_us = 306000.0,
-          .mixed_exposed_share = 0.649,
-          .mixed_tile_us_per_warpgroup = 0.0291,
-          .mixed_outputs_per_us = 36100.0,
-          .mixed_outputs_per_us_cast = 22200.0,
-          .mixed_gated_outputs_per_us = 10100.0,
-          .mixed_penalty_per_spare_token = 0.00038,
+          .mixed_chunk_us_per_warpgroup = 0.00586,
+          .mixed_hold_us_per_row = 0.000291,
+          .mixed_loaded_bytes_per_us = 315000.0,
+          .mixed_exposed_share = 0.634,
+          .mixed_tile_us_per_warpgroup = 0.0288,
+          .mixed_outputs_per_us = 37000.0,
+          .mixed_outputs_per_us_cast = 22500.0,
+          .mixed_gated_outputs_per_us = 9290.0,
+          .mixed_penalty_per_spare_token = 0.0003,
           .mixed_chunk_latency_us = 0.122,
-          .mixed_load_latency_us = 0.503,
-          .mixed_tile_latency_us = 0.731,
-          .mixed_awaited_share = 1.28,
-          .mixed_awaited_share_pending = 0.507,
-          .mixed_awaited_decoding_share = 0.702,
-          .mixed_gather_us_per_token = 0.0052,
-          .mixed_gather_us_per_token_cast = 0.00429,
-          .mixed_split_us = 0.177,
-          .mixed_split_us_per_part = 0.244,
-          .mixed_split_us_per_output = 0.000101,
-          .mixed_cast_us = 1.08,
-          .mixed_cast_memory_share = 0.756,
-          .mixed_stacked_tiles = 0.395,
-          .mixed_spilled_share = 0.121,
-          .mixed_tile_count_spread = 0.03,
+          .mixed_load_latency_us = 0.48,
+          .mixed_tile_latency_us = 0.696,
+          .mixed_awaited_share = 1.36,
+          .mixed_awaited_share_pending = 0.515,
+          .mixed_awaited_decoding_share = 0.653,
+          .mixed_gather_us_per_token = 0.00528,
+          .mixed_gather_us_per_token_cast = 0.00424,
+          .mixed_split_us = 0.188,
+          .mixed_split_us_per_part = 0.248,
+          .mixed_split_us_per_output = 0.000103,
+          .mixed_cast_us = 1.06,
+          .mixed_cast_memory_share = 0.778,
+          .mixed_stacked_tiles = 0.462,
+          .mixed_spilled_share = 0.123,
+          .mixed_tile_count_spread = 0.0302,
       },
   };
   return costs[format];
