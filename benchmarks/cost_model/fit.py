@@ -1,9 +1,9 @@
 """Fits the dispatcher's cost models to samples, and rewrites the generator's measured constants.
 
-The result depends only on the samples and on the prior. GEMMs, expert layers and the kernels for
-uncast input are fitted apart, for each format. A part's fit replaces its prior only if it chooses
-clearly better on shapes that were left out of the fit. For uncast input it always does, since that
-prior is only a starting point.
+The result depends only on the samples and on the prior. GEMMs, expert layers, the direct kernels
+and those for uncast input are fitted apart, for each format. A part's fit replaces its prior only
+if it chooses clearly better on shapes that were left out of the fit. For uncast input it always
+does, since that prior is only a starting point.
 """
 
 import argparse
@@ -17,7 +17,7 @@ from pathlib import Path
 import numpy as np
 
 from benchmarks.cost_model.gemm_model import GemmModel
-from benchmarks.cost_model.layer_model import UNCAST_FAMILIES, LayerModel
+from benchmarks.cost_model.layer_model import DIRECT_FAMILY, UNCAST_FAMILIES, LayerModel
 from benchmarks.cost_model.probe import BUILD, compile_probe
 from benchmarks.cost_model.samples import Array, is_widened, read_samples
 from octile_gen.catalog.formats import FORMATS
@@ -36,7 +36,8 @@ Model = GemmModel | LayerModel
 _KINDS: dict[str, Callable[..., Model]] = {
     "GEMMs": GemmModel.of,
     "layers": LayerModel,
-    "uncast": functools.partial(LayerModel, uncast=True),
+    "direct": functools.partial(LayerModel, families=DIRECT_FAMILY),
+    "uncast": functools.partial(LayerModel, families=UNCAST_FAMILIES),
 }
 
 
@@ -48,10 +49,18 @@ def models(files: Sequence[RuleFile], build: Path) -> Iterator[tuple[str, Model]
             own = [
                 dataclasses.replace(file, rules=rules)
                 for file in files
-                if (rules := tuple(rule for rule in file.rules if _part(rule) == (kind, format)))
+                if (rules := _samples_of(file, kind, format))
             ]
             if own:
                 yield f"{format} {kind}", model(library, own, format)
+
+
+def _samples_of(file: RuleFile, kind: str, format: str) -> tuple[Rule, ...]:
+    """The direct kernels are fitted beside the other plans of the layers that they can run."""
+    if kind != "direct":
+        return tuple(rule for rule in file.rules if _part(rule) == (kind, format))
+    shapes = {rule.shape for rule in file.rules if _part(rule) == (kind, format)}
+    return tuple(rule for rule in file.rules if rule.shape in shapes and _part(rule))
 
 
 def _part(rule: Rule) -> tuple[str, str] | None:
@@ -60,6 +69,8 @@ def _part(rule: Rule) -> tuple[str, str] | None:
         return None
     if rule.choice.kernel.startswith(UNCAST_FAMILIES):
         return "uncast", rule.shape.format
+    if rule.choice.kernel.startswith(DIRECT_FAMILY):
+        return "direct", rule.shape.format
     if is_widened(rule):
         return None
     return "layers" if isinstance(rule.shape, ExpertLayer) else "GEMMs", rule.shape.format

@@ -11,8 +11,8 @@ from benchmarks.cost_model.samples import Array, Mask, Times
 from octile_gen.rules.costs import Costs
 from octile_gen.rules.files import RuleFile
 
-# The constants of these families start with their names, and serve linears as well as layers.
-UNCAST_FAMILIES = ("streaming_", "mixed_")
+# The constants of these families start with their names. The first two serve linears as well.
+UNCAST_FAMILIES, DIRECT_FAMILY = ("streaming_", "mixed_"), ("direct_",)
 # One describes users' routers and the other is a policy, so no timing here can tell them.
 _KEPT = ("router_skew", "others_margin")
 # An error that all of a layer's plans share changes no choice, so most of it is forgiven.
@@ -23,12 +23,16 @@ _MOST_STEPS = 10
 
 
 class LayerModel:
-    """With `uncast`, the constants of the kernels for uncast input; without, all the others."""
+    """The constants of `families`, or by default all that belong to none of those above."""
 
     def __init__(
-        self, library: ctypes.CDLL, files: Sequence[RuleFile], format: str, uncast: bool = False
+        self,
+        library: ctypes.CDLL,
+        files: Sequence[RuleFile],
+        format: str,
+        families: tuple[str, ...] = (),
     ) -> None:
-        self._format, self._uncast = format, uncast
+        self._format, self._families = format, families
         self._probes = [Probe(library, file) for file in files]
         self._legal = np.isfinite(self._estimates(Costs.read().layer_costs_of(format)))
         self.times = Times.of(files).where(self._legal)
@@ -41,8 +45,10 @@ class LayerModel:
         from scipy.optimize import least_squares
 
         start, times = prior.layer_costs_of(self._format), self.times.where(keep)
-        own = (name for name in start if name.startswith(UNCAST_FAMILIES) == self._uncast)
-        names, weights = [name for name in own if name not in _KEPT], times.importance()
+        others = (*_KEPT, *UNCAST_FAMILIES, *DIRECT_FAMILY)
+        names = [name for name in start if name.startswith(self._families)]
+        names = names or [name for name in start if not name.startswith(others)]
+        weights = times.importance()
         total_weights = np.bincount(times.shapes, weights)
         no_margin = {"others_margin": 1.0} if "others_margin" in start else {}
 
@@ -60,7 +66,8 @@ class LayerModel:
         found = least_squares(
             residuals, np.zeros(len(names)), loss="soft_l1", f_scale=_OUTLIER, max_nfev=_MOST_STEPS
         )
-        rounded = {name: float(f"{value:.3g}") for name, value in constants(found.x).items()}
+        fitted = constants(found.x)
+        rounded = start | {name: float(f"{fitted[name]:.3g}") for name in names}
         return dataclasses.replace(prior, layers=prior.layers | {self._format: rounded})
 
     def _estimates(self, constants: dict[str, float]) -> Array:

@@ -22,6 +22,12 @@ constexpr auto kLoneWarpgroupRows = 48;
 constexpr auto kFirstBlocksUs = 2.0;
 // The most that a CTA loses by starting behind the kernel before it.
 constexpr auto kLongestLateUs = 8.0;
+// Behind a cast, a swapped tile with fewer rows than M takes this much longer than samples show.
+constexpr auto kShortSwappedSlowdown = 1.3;
+// That holds for weights of more than this size.
+constexpr auto kShortSwappedFromBytes = 2000000.0;
+// The same for a swapped tile with twice the rows that M needs.
+constexpr auto kLooseSwappedSlowdown = 1.05;
 // The SMs that each GPC has for clusters, inferred from the cluster counts at which times jump.
 constexpr int kGpcSms[] = {18, 18, 16, 16, 16, 16, 16, 8};
 // The SMs of the card that has those GPCs.

@@ -54,6 +54,16 @@ double loaded_rows(const Schedule& s, double m, double turns) {
   return a + b;
 }
 
+// Samples follow a plain kernel, but a linear's GEMM starts early behind its cast. There, a swapped
+// tile that doesn't fit the rows falls behind the other choices.
+double misfit_slowdown(const Problem& p, const GemmInstance& instance) {
+  constexpr int kFewestRows = 8;  // of a swapped tile
+  if (p.layout != OCTILE_DENSE || !variant_of(instance).swapped || p.b.record().decodes) return 1;
+  if (p.m > instance.tile_m)
+    return 1.0 * p.n * p.k > kShortSwappedFromBytes ? kShortSwappedSlowdown : 1;
+  return 2 * larger(p.m, kFewestRows) <= instance.tile_m ? kLooseSwappedSlowdown : 1;
+}
+
 template <class... Values>
 std::array<float, sizeof...(Values)> floats(Values... values) {
   return {static_cast<float>(values)...};
@@ -137,6 +147,8 @@ CostTerms Family::cost_terms(const Problem& p, const GemmInstance& instance,
     t[kStreamTraffic] = partial_tiles(s) * size / sms * tile_us;
     t[kStreamTurns] = helper_turns * tile_us;
   }
+  const double slowdown = misfit_slowdown(p, instance);
+  for (double& term : t) term *= slowdown;
   return t;
 }
 
