@@ -98,7 +98,7 @@ def test_the_fit_predicts_what_the_library_estimates(compiled, kind, format, mon
     monkeypatch.setattr(fit, "compile_probe", lambda build: compiled)
     file = estimated(kind, format, 30 if kind == "gemm" else 8)
     models = [model for _, model in fit.models([file], None)]
-    assert sum(len(model.times.us) for model in models) == len(file.rules)
+    assert {us for model in models for us in model.times.us} == {rule.us for rule in file.rules}
     for model in models:
         np.testing.assert_allclose(model.estimates(Costs.read()), model.times.us, rtol=1e-5)
 

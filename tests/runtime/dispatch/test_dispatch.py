@@ -167,6 +167,13 @@ def test_a_forced_gemv_instance_names_what_it_cannot_do(problem, options, cause)
         octile.explain(**{"m": 4, "n": 256, "k": 512} | problem, options=options)
 
 
+@pytest.mark.parametrize("m", [1, 8, 16, 32, 64])
+@pytest.mark.parametrize(("n", "k"), [(7168, 5120), (3584, 18944), (2560, 4096), (2048, 2048)])
+def test_a_swapped_tile_fits_the_rows(m, n, k):
+    kernel = octile.explain(m, n, k).kernel
+    assert "swapped" not in kernel or kernel.startswith(f"tuned_{max(m, 8)}x")
+
+
 def test_groups_that_cannot_have_rows_cost_nothing():
     few, many = (octile.explain(8, 4096, 7168, layout="offsets", batch=g) for g in (8, 256))
     assert (few.kernel, few.estimated_us) == (many.kernel, many.estimated_us)

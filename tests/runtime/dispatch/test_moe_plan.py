@@ -68,6 +68,11 @@ def test_a_few_tokens_on_mxfp4_skip_the_sort(tokens, weight_format, is_direct):
     assert (plan.kernel == DIRECT) == is_direct
 
 
+@pytest.mark.parametrize(("tokens", "experts", "top_k"), [(4, 16, 4), (10, 16, 2), (19, 16, 1)])
+def test_several_tokens_on_small_fp8_experts_skip_the_sort(tokens, experts, top_k):
+    assert octile.explain_moe(tokens, experts, 1536, 192, top_k).kernel == "direct_moe"
+
+
 def test_every_forced_case_runs_its_instance():
     assert layer_instances()
     for kernel in layer_instances():
