@@ -13,8 +13,8 @@ from octile_gen.rules.files import RuleFile
 
 # The constants of these families start with their names. The first two serve linears as well.
 UNCAST_FAMILIES, DIRECT_FAMILY = ("streaming_", "mixed_"), ("direct_",)
-# One describes users' routers and the other is a policy, so no timing here can tell them.
-_KEPT = ("router_skew", "others_margin")
+# The first describes users' routers. The others are margins, which break ties between plans.
+_KEPT = ("router_skew", "others_margin", "direct_slowdown")
 # An error that all of a layer's plans share changes no choice, so most of it is forgiven.
 _FORGIVEN_SHARE = 0.75
 _PULL = 0.3  # of each constant's logarithm towards the prior's
@@ -45,9 +45,9 @@ class LayerModel:
         from scipy.optimize import least_squares
 
         start, times = prior.layer_costs_of(self._format), self.times.where(keep)
-        others = (*_KEPT, *UNCAST_FAMILIES, *DIRECT_FAMILY)
-        names = [name for name in start if name.startswith(self._families)]
-        names = names or [name for name in start if not name.startswith(others)]
+        free = [name for name in start if name not in _KEPT]
+        names = [name for name in free if name.startswith(self._families)]
+        names = names or [n for n in free if not n.startswith(UNCAST_FAMILIES + DIRECT_FAMILY)]
         weights = times.importance()
         total_weights = np.bincount(times.shapes, weights)
         no_margin = {"others_margin": 1.0} if "others_margin" in start else {}

@@ -7,7 +7,7 @@ namespace octile {
 
 // Those of one format of the weights. A slowdown is a factor, and a penalty is added to 1.
 struct LayerCosts {
-  // The fit leaves these two as they are.
+  // The fit leaves these two as they are, and also direct_slowdown.
   double router_skew = 0;    // the deviation of the logarithm of an expert's share of the rows
   double others_margin = 0;  // a factor on instances that aren't recommended for layers
 
