@@ -16,6 +16,8 @@ from octile.nn.experts._product import Frozen, Settings, frozen_experts
 K, N, GROUPS = 384, 272, 3
 E5M2 = torch.float8_e5m2
 SITU = octile.Activation("situ", limit=9.0, up_offset=1, soft_limits=(4.0, None))
+# These exist only if an earlier test of this process has loaded the plugin.
+OF_THE_VLLM_PLUGIN = {"octile::norm_linear", "octile::norm_mlp", "octile::norm_experts"}
 GPT_OSS = octile.Activation(alpha=1.702, limit=7.0, up_offset=1.0)
 
 
@@ -290,7 +292,7 @@ def test_every_operator_passes_opcheck(device, monkeypatch):
     monkeypatch.setattr(torch, "allclose", lambda a, b, **_: torch.equal(bits(a), bits(b)))
     calls = one_call_of_each_operator(device)
     defined = {name for name in torch._C._dispatch_get_all_op_names() if "octile::" in name}
-    assert {operator.name() for operator in calls} == defined
+    assert {operator.name() for operator in calls} == defined - OF_THE_VLLM_PLUGIN
     failures = {}
     for operator, arguments in calls.items():
         verdicts = torch.library.opcheck(operator, arguments, raise_exception=False)
