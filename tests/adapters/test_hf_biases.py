@@ -67,12 +67,13 @@ def test_two_shards_load_wherever_they_part(in_order, step):
         assert_same_bits(call(layer), call(experts()))
 
 
+@pytest.mark.parametrize("kind", [torch.clone, torch.nn.Parameter])  # as earlier releases held it
 @pytest.mark.parametrize("merged", [False, True])
-def test_a_fine_tuned_bias_loads_alone_from_either_order(merged):
+def test_a_fine_tuned_bias_loads_alone_from_either_order(merged, kind):
     source, layer = experts(merged), experts()
     getattr(source, BIAS).add_(0.1 * getattr(source, BIAS).flip(0))
     bias, rest = plain_state(source)
-    for part in rest, bias:
+    for part in rest, {BIAS: kind(bias[BIAS].as_subclass(torch.Tensor))}:
         layer.load_state_dict(part, strict=False)
     assert_same_bits(getattr(layer, BIAS), getattr(source, BIAS))
 

@@ -26,7 +26,7 @@ class WeightLoad:
         parts: What is left open, if the weight's tensors come in several calls.
         has_data: Whether the state has the weight's elements, quantized or not.
         has_stored: Whether the state has any of a quantized weight's own tensors.
-        stays_quantized: Whether the weight is, and this state's version can't bring plain values.
+        stays_quantized: Whether the weight is quantized, and no state of this version changes that.
         missing: The names that the state lacks.
     """
 

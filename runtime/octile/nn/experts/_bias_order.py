@@ -29,14 +29,20 @@ def interleaved(
     if not (gate_up := steps.get("gate_up_proj")):  # it is parametrized, and so saved as values
         return bias
     is_from_shard = any(each.has_stored for each in steps.values()) and gate_up.stays_quantized
-    if gate_up.has_stored or gate_up.has_data:
-        is_sorted = gate_up.has_stored
-    elif isinstance(bias, Parameter) or prefix + "gate_up_proj_blocks" in given:
-        is_sorted = False  # it is from a model's parameters, or from gpt-oss's published files
-    elif isinstance(sharding.local(bias), Linked) or is_from_shard:
+    is_parameter = isinstance(bias, Parameter)
+    is_sorted: bool | None
+    if gate_up.has_stored or gate_up.has_data or prefix + "gate_up_proj_blocks" in given:
+        is_sorted = gate_up.has_stored  # gpt-oss's published blocks are not the layer's own tensors
+    elif isinstance(sharding.local(bias), Linked) or (is_from_shard and not is_parameter):
         is_sorted = True  # it is straight from `state_dict`, or saved with down's tensors
     else:
         is_sorted = _resembles_when_sorted(sharding.local(bias), sharding.local(present).detach())
+    if is_sorted is None and not is_parameter:
+        raise ArgumentError(
+            f"{BIAS} comes without gate_up_proj, which shows the order of its rows; load both in "
+            "one call, or if the bias is interleaved as in the model's own class, pass it as a "
+            "torch.nn.Parameter"
+        )
     return _INTERLEAVED.own_rows(BIAS, bias) if is_sorted else bias
 
 
@@ -46,16 +52,12 @@ def interleave(bias: Tensor, source: Tensor | None = None) -> None:
     own.copy_(_INTERLEAVED.own_rows(BIAS, own if source is None else source))
 
 
-def _resembles_when_sorted(new: Tensor, present: Tensor) -> bool:
-    """A bias that was saved or fine-tuned is much closer to the present one in one order."""
+def _resembles_when_sorted(new: Tensor, present: Tensor) -> bool | None:
+    """A saved or fine-tuned bias is much closer to the present one in one order. None if not."""
     if new.is_meta or new.equal(reordered := _INTERLEAVED.own_rows(BIAS, new)):
         return False
-    if not present.is_meta:
-        distances = [present.float().dist(each.to(present.device)) for each in (new, reordered)]
-        if 2 * min(distances) < max(distances):
-            return bool(distances[1] < distances[0])
-    raise ArgumentError(
-        f"{BIAS} comes without gate_up_proj, which shows the order of its rows; load both in one "
-        "call, or if the bias is interleaved as in the model's own class, pass it as a "
-        "torch.nn.Parameter"
-    )
+    if present.is_meta:
+        return None
+    own = present.float()
+    as_given, as_sorted = (own.dist(each.detach().to(own.device)) for each in (new, reordered))
+    return True if 2 * as_sorted < as_given else False if 2 * as_given < as_sorted else None
