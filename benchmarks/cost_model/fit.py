@@ -57,9 +57,10 @@ def models(files: Sequence[RuleFile], build: Path) -> Iterator[tuple[str, Model]
 
 def _samples_of(file: RuleFile, kind: str, format: str) -> tuple[Rule, ...]:
     """The direct kernels are fitted beside the other plans of the layers that they can run."""
+    own = tuple(rule for rule in file.rules if _part(rule) == (kind, format))
     if kind != "direct":
-        return tuple(rule for rule in file.rules if _part(rule) == (kind, format))
-    shapes = {rule.shape for rule in file.rules if _part(rule) == (kind, format)}
+        return own
+    shapes = {rule.shape for rule in own}
     return tuple(rule for rule in file.rules if rule.shape in shapes and _part(rule))
 
 

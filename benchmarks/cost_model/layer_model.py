@@ -11,7 +11,7 @@ from benchmarks.cost_model.samples import Array, Mask, Times
 from octile_gen.rules.costs import Costs
 from octile_gen.rules.files import RuleFile
 
-# The constants of these families start with their names. The first two serve linears as well.
+# The constants of these families start with their names. The uncast ones serve linears as well.
 UNCAST_FAMILIES, DIRECT_FAMILY = ("streaming_", "mixed_"), ("direct_",)
 # The first describes users' routers. The others are margins, which break ties between plans.
 _KEPT = ("router_skew", "others_margin", "direct_slowdown")
@@ -23,7 +23,7 @@ _MOST_STEPS = 10
 
 
 class LayerModel:
-    """The constants of `families`, or by default all that belong to none of those above."""
+    """The constants of `families`, or by default those of no uncast or direct family."""
 
     def __init__(
         self,
@@ -45,10 +45,7 @@ class LayerModel:
         from scipy.optimize import least_squares
 
         start, times = prior.layer_costs_of(self._format), self.times.where(keep)
-        free = [name for name in start if name not in _KEPT]
-        names = [name for name in free if name.startswith(self._families)]
-        names = names or [n for n in free if not n.startswith(UNCAST_FAMILIES + DIRECT_FAMILY)]
-        weights = times.importance()
+        names, weights = [*filter(self._is_fitted, start)], times.importance()
         total_weights = np.bincount(times.shapes, weights)
         no_margin = {"others_margin": 1.0} if "others_margin" in start else {}
 
@@ -69,6 +66,13 @@ class LayerModel:
         fitted = constants(found.x)
         rounded = start | {name: float(f"{fitted[name]:.3g}") for name in names}
         return dataclasses.replace(prior, layers=prior.layers | {self._format: rounded})
+
+    def _is_fitted(self, name: str) -> bool:
+        if name in _KEPT:
+            return False
+        if self._families:
+            return name.startswith(self._families)
+        return not name.startswith(UNCAST_FAMILIES + DIRECT_FAMILY)
 
     def _estimates(self, constants: dict[str, float]) -> Array:
         parts = [probe.layer_estimates(self._format, constants) for probe in self._probes]

@@ -21,23 +21,13 @@ BIAS = "gate_up_proj_bias"
 _INTERLEAVED = Arrangement(interleaved=True)
 
 
-def interleaved(
+def as_interleaved(
     given: Mapping[str, Any], prefix: str, present: Tensor, steps: Mapping[str, WeightLoad]
 ) -> Tensor:
     """The state's bias, in the order of the `present` one. Raises if nothing shows its order."""
     bias: Tensor = given[prefix + BIAS]
-    if not (gate_up := steps.get("gate_up_proj")):  # it is parametrized, and so saved as values
-        return bias
-    is_from_shard = any(each.has_stored for each in steps.values()) and gate_up.stays_quantized
-    is_parameter = isinstance(bias, Parameter)
-    is_sorted: bool | None
-    if gate_up.has_stored or gate_up.has_data or prefix + "gate_up_proj_blocks" in given:
-        is_sorted = gate_up.has_stored  # gpt-oss's published blocks are not the layer's own tensors
-    elif isinstance(sharding.local(bias), Linked) or (is_from_shard and not is_parameter):
-        is_sorted = True  # it is straight from `state_dict`, or saved with down's tensors
-    else:
-        is_sorted = _resembles_when_sorted(sharding.local(bias), sharding.local(present).detach())
-    if is_sorted is None and not is_parameter:
+    is_sorted = _is_sorted(given, prefix, present, steps)
+    if is_sorted is None and not isinstance(bias, Parameter):
         raise ArgumentError(
             f"{BIAS} comes without gate_up_proj, which shows the order of its rows; load both in "
             "one call, or if the bias is interleaved as in the model's own class, pass it as a "
@@ -50,6 +40,25 @@ def interleave(bias: Tensor, source: Tensor | None = None) -> None:
     """Sets it from one with the gate's rows first, which by default is what it holds."""
     own = sharding.local(bias).detach()
     own.copy_(_INTERLEAVED.own_rows(BIAS, own if source is None else source))
+
+
+def _is_sorted(
+    given: Mapping[str, Any], prefix: str, present: Tensor, steps: Mapping[str, WeightLoad]
+) -> bool | None:
+    """Whether the state's bias has the gate's rows first. None if nothing shows that."""
+    bias, gate_up = given[prefix + BIAS], steps.get("gate_up_proj")
+    if not gate_up:  # it is parametrized, and so saved as values
+        return False
+    if gate_up.has_stored:
+        return True
+    if gate_up.has_data or prefix + "gate_up_proj_blocks" in given:
+        return False  # the weight comes as plain values, or as gpt-oss publishes it
+    if isinstance(sharding.local(bias), Linked):  # it is straight from `state_dict`
+        return True
+    is_beside_quantized_down = any(each.has_stored for each in steps.values())
+    if is_beside_quantized_down and gate_up.stays_quantized and not isinstance(bias, Parameter):
+        return True
+    return _resembles_when_sorted(sharding.local(bias), sharding.local(present).detach())
 
 
 def _resembles_when_sorted(new: Tensor, present: Tensor) -> bool | None:

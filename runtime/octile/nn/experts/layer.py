@@ -216,7 +216,7 @@ class Experts(QuantizedModule):
     def _order_biases(self, given: dict[str, Any], prefix: str, steps: dict[str, Any]) -> None:
         own = self._interleaved_bias()
         if own is not None and isinstance(given.get(prefix + BIAS), Tensor):
-            given[prefix + BIAS] = _bias_order.interleaved(given, prefix, own, steps)
+            given[prefix + BIAS] = _bias_order.as_interleaved(given, prefix, own, steps)
 
     def _plain_forward(self, x: Tensor, ids: Tensor, shares: Tensor, *tensors: Any) -> Tensor:
         """After a merge, under a parametrization, or where a weight itself needs a gradient."""
