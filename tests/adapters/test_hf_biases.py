@@ -50,10 +50,10 @@ def plain_state(layer):
 @pytest.mark.parametrize("how", ["state", "parameters"])
 def test_a_whole_state_loads(merged, how):
     source, layer = experts(merged), experts(blank=True)
-    layer.load_state_dict(
-        source.state_dict() if how == "state" else dict(source.named_parameters())
-    )
-    assert_same_bits(call(layer), call(source))
+    state = source.state_dict() if how == "state" else dict(source.named_parameters())
+    for _ in range(2):
+        layer.load_state_dict(state)
+        assert_same_bits(call(layer), call(source))
 
 
 @pytest.mark.parametrize("step", [1, -1])
@@ -67,9 +67,10 @@ def test_two_shards_load_wherever_they_part(in_order, step):
         assert_same_bits(call(layer), call(experts()))
 
 
-@pytest.mark.parametrize("kind", [torch.clone, torch.nn.Parameter])  # as earlier releases held it
+@pytest.mark.parametrize("kind", [torch.clone, torch.nn.Parameter])
 @pytest.mark.parametrize("merged", [False, True])
 def test_a_fine_tuned_bias_loads_alone_from_either_order(merged, kind):
+    """Earlier releases' parameters had the gate's rows first too."""
     source, layer = experts(merged), experts()
     getattr(source, BIAS).add_(0.1 * getattr(source, BIAS).flip(0))
     bias, rest = plain_state(source)

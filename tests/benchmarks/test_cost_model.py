@@ -97,9 +97,12 @@ def estimated(kind, format, count):
 def test_the_fit_predicts_what_the_library_estimates(compiled, kind, format, monkeypatch):
     monkeypatch.setattr(fit, "compile_probe", lambda build: compiled)
     file = estimated(kind, format, 30 if kind == "gemm" else 8)
-    models = [model for _, model in fit.models([file], None)]
-    assert {us for model in models for us in model.times.us} == {rule.us for rule in file.rules}
-    for model in models:
+    models = dict(fit.models([file], None))
+    # The direct kernels' part also has the other plans of the layers that those can run.
+    shared = {rule.shape for rule in file.rules if rule.choice.kernel == "direct_moe"}
+    twice = [r for r in file.rules if r.shape in shared and r.choice.kernel != "direct_moe"]
+    assert sum(len(model.times.us) for model in models.values()) == len(file.rules) + len(twice)
+    for model in models.values():
         np.testing.assert_allclose(model.estimates(Costs.read()), model.times.us, rtol=1e-5)
 
 
