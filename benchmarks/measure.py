@@ -16,6 +16,7 @@ from tqdm import tqdm
 
 import octile
 from benchmarks import suites, warm_up
+from benchmarks.contenders import deepgemm
 from benchmarks.contest import DeviceLostError, Settings, attempt
 from benchmarks.report import results, tables
 from benchmarks.suites.table import LayerTable, Table
@@ -79,6 +80,7 @@ def run(options: argparse.Namespace) -> int:
         _check_writable(options.json)
     if not torch.cuda.is_available():
         raise ValueError("the benchmarks need a Hopper GPU, and PyTorch sees no CUDA device")
+    deepgemm.share_cache()
     if options.warm_up:
         return 0 if warm_up.compile_peers(chosen, settings) else 1
 

@@ -3,7 +3,9 @@
 import copy
 import functools
 import importlib
+import os
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -15,6 +17,11 @@ from octile import Scaled
 from octile.tune import timing
 from octile.tune.problems import Problem
 from octile_gen.shapes import Shape
+
+
+def share_cache() -> None:
+    """Gives later processes one folder of compiled kernels. vLLM would move it in some of them."""
+    os.environ.setdefault("DG_JIT_CACHE_DIR", str(Path.home() / ".deep_gemm"))
 
 
 @functools.cache

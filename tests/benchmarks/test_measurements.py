@@ -1,3 +1,4 @@
+import os
 import pickle
 import re
 import sys
@@ -94,6 +95,16 @@ def test_warming_up_checks_the_result(small_suites, in_process, capsys):
     sys.modules["deep_gemm"].m_grouped_fp8_fp4_gemm_nt_masked = lambda *a, **k: None
     assert not warm_up.compile_peers(tables, settings)
     assert "wrong result: relative error inf" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("own", [None, "my-kernels"])
+def test_all_processes_keep_deepgemms_kernels_in_one_folder(own, monkeypatch):
+    monkeypatch.setattr(os, "environ", {"DG_JIT_CACHE_DIR": own} if own else {})
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    seen = []
+    monkeypatch.setattr(warm_up, "compile_peers", lambda *_: seen.append(dict(os.environ)))
+    cli.main(["decode", "--warm-up"])
+    assert seen[0]["DG_JIT_CACHE_DIR"].endswith(own or ".deep_gemm")
 
 
 def test_tables_can_be_sent_to_a_worker():
