@@ -16,9 +16,9 @@ from octile.nn.experts._product import Frozen, Settings, frozen_experts
 K, N, GROUPS = 384, 272, 3
 E5M2 = torch.float8_e5m2
 SITU = octile.Activation("situ", limit=9.0, up_offset=1, soft_limits=(4.0, None))
-# These exist only if an earlier test of this process has loaded the plugin.
-OF_THE_VLLM_PLUGIN = {"octile::norm_linear", "octile::norm_mlp", "octile::norm_experts"}
 GPT_OSS = octile.Activation(alpha=1.702, limit=7.0, up_offset=1.0)
+# These operators exist only if an earlier test of this process has loaded the plugin.
+OF_THE_VLLM_PLUGIN = {"octile::norm_linear", "octile::norm_mlp", "octile::norm_experts"}
 
 
 @pytest.fixture(autouse=True)
